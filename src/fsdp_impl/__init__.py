@@ -1,0 +1,5 @@
+"""Fully Sharded Data Parallel training for PyTorch."""
+
+from fsdp_impl.errors import FSDPError
+
+__all__ = ["FSDPError"]
