@@ -1,0 +1,245 @@
+"""The far side of `run_ranks`: a fork server, a supervisor per launch, and the ranks.
+
+    caller --control socket--> server --fork--> supervisor --fork--> rank 0, rank 1, ...
+
+The server pays for imports once and never computes, so it has no threads and no CUDA context and
+is safe to fork. A supervisor kills its ranks when its channel to the caller closes, for whatever
+reason. Ranks answer through files, which cannot block the caller as a half-written pipe would.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import importlib
+import io
+import os
+import pickle
+import shutil
+import signal
+import socket
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NoReturn
+
+import cloudpickle
+import numpy
+import torch
+import torch.distributed as dist
+
+POLL_SECONDS = 0.01
+DUMP_STACK = signal.SIGUSR1
+# A rank that raised stays this long, so that its peers fail of their own errors, not of its exit.
+_LINGER_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """All that the ranks of one launch inherit from the caller."""
+
+    call: bytes
+    world: int
+    device: str
+    group_timeout: float
+    preload: list[str]
+    folder: Path
+    cwd: str
+    path: list[str]
+    environ: dict[str, str]
+
+    def file(self, kind: str, rank: int) -> Path:
+        return self.folder / f"{kind}-{rank}"
+
+
+_reports: Path | None = None
+
+
+def report(value: Any) -> None:
+    """Hand `value` to the caller's `on_report` and restart its timeout. No effect outside ranks."""
+    if _reports is not None:
+        data = _dumps(value)
+        with _reports.open("ab") as file:
+            file.write(len(data).to_bytes(8, "little") + data)
+
+
+def serve(control_fd: int) -> NoReturn:
+    control = socket.socket(fileno=control_fd)
+    while True:
+        _, fds, _, _ = socket.recv_fds(control, 1, 3)
+        if not fds:
+            os._exit(0)
+        channel = Connection(fds[0])
+        with suppress(EOFError, ConnectionError):
+            launch = channel.recv()
+            sys.path[:] = launch.path
+            _preload(launch.preload)
+            if os.fork() == 0:
+                control.close()
+                os.dup2(fds[1], 1)
+                os.dup2(fds[2], 2)
+                _run_and_exit(_supervise, launch, channel)
+        channel.close()
+        os.close(fds[1])
+        os.close(fds[2])
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
+def _preload(names: Iterable[str]) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for name in names:
+            # A rank that really needs a broken module imports it again, and reports why it fails.
+            with suppress(Exception):
+                if name not in sys.modules:
+                    importlib.import_module(name)
+    gc.freeze()  # or each rank's first collection would copy every page it shares with the server
+
+
+def _run_and_exit(function: Callable[..., None], *args: Any) -> NoReturn:
+    try:
+        function(*args)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _supervise(launch: Launch, channel: Connection) -> None:
+    pids: list[int] = []
+    running: dict[int, int] = {}
+    try:
+        for rank in range(launch.world):
+            pid = os.fork()
+            if pid == 0:
+                os.setpgid(0, 0)  # so that what a rank starts, such as data workers, ends with it
+                channel.close()
+                _run_and_exit(_be_rank, launch, rank)
+            with suppress(OSError):
+                os.setpgid(pid, pid)
+            pids.append(pid)
+            running[pid] = rank
+        with suppress(ConnectionError):
+            channel.send(pids)
+            while not channel.poll(POLL_SECONDS):
+                pid, status = os.waitpid(-1, os.WNOHANG) if running else (0, 0)
+                if pid:
+                    kill_rank(pid)
+                    channel.send((running.pop(pid), os.waitstatus_to_exitcode(status)))
+    finally:
+        for pid in running:
+            kill_rank(pid)
+        for pid in running:
+            os.waitpid(pid, 0)
+        shutil.rmtree(launch.folder, ignore_errors=True)
+
+
+def kill_rank(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _be_rank(launch: Launch, rank: int) -> None:
+    global _reports
+    _reports = launch.file("reports", rank)
+    stack_fd = os.open(launch.file("stack", rank), os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(stack_fd)
+    faulthandler.register(DUMP_STACK, stack_fd)
+    try:
+        _inherit(launch, rank)
+        function, args, kwargs = pickle.loads(launch.call)
+        _join_group(launch, rank)
+        answer, failed = _dumps(function(*args, **kwargs)), False
+    except BaseException as error:
+        answer, failed = _describe(error), True
+    for stream in sys.stdout, sys.stderr:
+        with suppress(OSError, ValueError):
+            stream.flush()
+    unfinished = launch.file("unfinished", rank)
+    unfinished.write_bytes(answer)
+    unfinished.rename(launch.file("raised" if failed else "returned", rank))
+    if failed:
+        time.sleep(_LINGER_SECONDS)
+        return
+    supervisor = os.getppid()
+    while os.getppid() == supervisor:  # peers may still be reading what this rank sent
+        time.sleep(1)
+
+
+def _inherit(launch: Launch, rank: int) -> None:
+    os.chdir(launch.cwd)
+    os.environ.clear()
+    os.environ.update({k: v for k, v in launch.environ.items() if "TORCHELASTIC" not in k})
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(launch.world),
+        LOCAL_WORLD_SIZE=str(launch.world),
+        MASTER_ADDR="127.0.0.1",
+        GLOO_SOCKET_IFNAME=loopback,
+        NCCL_SOCKET_IFNAME=loopback,
+        OMP_NUM_THREADS="1",
+    )
+    importlib.invalidate_caches()
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    torch.set_num_threads(1)
+    # Unlike each other, as separate processes are, but the same in every launch.
+    torch.manual_seed(1000 + rank)
+    numpy.random.seed(1000 + rank)
+
+
+def _join_group(launch: Launch, rank: int) -> None:
+    backend = "gloo"
+    if launch.device == "cuda":
+        cards = torch.cuda.device_count()
+        os.environ["LOCAL_RANK"] = str(rank % cards)
+        torch.cuda.set_device(rank % cards)
+        if cards >= launch.world:  # NCCL refuses two ranks on one card
+            backend = "nccl"
+    # Meet first, so that a short group timeout is not spent on a peer's imports.
+    launch.file("ready", rank).touch()
+    while not all(launch.file("ready", peer).exists() for peer in range(launch.world)):
+        time.sleep(POLL_SECONDS / 5)
+    dist.init_process_group(
+        backend,
+        store=dist.FileStore(str(launch.folder / "store"), launch.world),
+        rank=rank,
+        world_size=launch.world,
+        timeout=timedelta(seconds=launch.group_timeout),
+    )
+
+
+def _describe(error: BaseException) -> bytes:
+    try:
+        pickled = cloudpickle.dumps(error)
+    except Exception:
+        pickled = b""
+    summary = f"{type(error).__name__}: {error}"
+    frames = error.__traceback__.tb_next if error.__traceback__ else None
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    return pickle.dumps((time.time(), summary, text, pickled))
+
+
+class _HostPickler(cloudpickle.CloudPickler):
+    """Brings tensors to the CPU, so that the caller needs no CUDA context."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) in (torch.Tensor, torch.nn.Parameter) and obj.is_cuda:
+            return obj.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(obj)
+
+
+def _dumps(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _HostPickler(buffer).dump(value)
+    return buffer.getvalue()
