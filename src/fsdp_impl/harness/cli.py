@@ -1,0 +1,51 @@
+"""The `fsdp-impl` command. Exit 0: holds. 1: differs or failed. 2: bad usage."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from fsdp_impl.harness import commands
+from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.ranks import RankError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="fsdp-impl",
+        description="Find out whether sharding changes a model's training.",
+        epilog="Exit status: 0 if it holds, 1 if it differs, 2 for bad usage.",
+    )
+    parser.add_argument("--version", action="version", version=version("fsdp-impl"))
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for found in pkgutil.iter_modules(commands.__path__):
+        if not found.name.startswith("_"):
+            module = importlib.import_module(f"{commands.__name__}.{found.name}")
+            module.add_parser(subparsers)
+            subparsers.choices[found.name].set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        args = _parser().parse_args(argv)
+        return args.run(args)
+    except UsageError as error:
+        print("fsdp-impl: error:", *str(error).splitlines(), file=sys.stderr)
+        return 2
+    except RankError as error:
+        print(f"fsdp-impl: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as interrupt:
+        print(f"fsdp-impl: interrupted\n\n{interrupt}".rstrip(), file=sys.stderr)
+        return 130
