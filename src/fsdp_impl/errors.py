@@ -1,5 +1,27 @@
-"""The one exception that this package raises."""
+"""The one exception that this package raises, and how its messages name ranks."""
+
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 
 
 class FSDPError(RuntimeError):
     """Sharded training cannot give what one process would; the message names the cause and fix."""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """'rank 3', or 'ranks 0-2, 7'."""
+    ordered = sorted(ranks)
+    runs = [
+        [rank for _, rank in run]
+        for _, run in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0])
+    ]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(spans)}"
+
+
+def by_rank(statements: Mapping[int, str]) -> str:
+    """One indented line for each different statement, with the ranks that it is about."""
+    ranks: dict[str, list[int]] = {}
+    for rank, statement in sorted(statements.items()):
+        ranks.setdefault(statement, []).append(rank)
+    return "".join(f"\n  {name_ranks(who)}: {statement}" for statement, who in ranks.items())

@@ -1,10 +1,17 @@
-"""Mixed-precision policies."""
+"""Mixed-precision policies, and casting the values that cross a unit's border."""
 
 from __future__ import annotations
 
+import copy
+import dataclasses
+from collections.abc import MutableMapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from fsdp_impl.errors import FSDPError
 
 
 @dataclass(frozen=True)
@@ -13,7 +20,7 @@ class MixedPrecision:
 
     Attributes:
         param_dtype: What floating-point weights are gathered and computed in.
-        reduce_dtype: What gradients are added in. The default is `param_dtype`.
+        reduce_dtype: The least precision that gradients are added in; by default `param_dtype`.
         buffer_dtype: What the unit's floating-point buffers are converted to.
         output_dtype: What the unit's floating-point outputs are cast to.
         cast_forward_inputs: Cast floating-point inputs to `param_dtype` at this unit.
@@ -26,3 +33,84 @@ class MixedPrecision:
     output_dtype: torch.dtype | None = None
     cast_forward_inputs: bool = False
     cast_root_forward_inputs: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("param_dtype", "reduce_dtype", "buffer_dtype", "output_dtype"):
+            dtype = getattr(self, name)
+            if dtype is not None and not (
+                isinstance(dtype, torch.dtype) and dtype.is_floating_point
+            ):
+                raise FSDPError(
+                    f"{name} must be a floating-point dtype such as torch.bfloat16, or None, "
+                    f"not {dtype!r}."
+                )
+
+
+def resolve(policy: MixedPrecision | MixedPrecisionPolicy | None) -> MixedPrecision:
+    """Either kind of policy as a `MixedPrecision` with the same meaning."""
+    if policy is None:
+        return MixedPrecision()
+    if isinstance(policy, MixedPrecision):
+        return policy
+    if not isinstance(policy, MixedPrecisionPolicy):
+        raise FSDPError(
+            "mp_policy must be fsdp_impl.MixedPrecision or MixedPrecisionPolicy, not "
+            f"{type(policy).__module__}.{type(policy).__name__}."
+        )
+    known = {field.name for field in dataclasses.fields(MixedPrecision)}
+    for field in dataclasses.fields(policy):
+        if field.name not in known and getattr(policy, field.name) != field.default:
+            raise FSDPError(
+                f"MixedPrecisionPolicy.{field.name} is not supported. Make the modules that need "
+                "another precision units of their own, each with its mp_policy."
+            )
+    return MixedPrecision(
+        param_dtype=policy.param_dtype,
+        reduce_dtype=policy.reduce_dtype,
+        output_dtype=policy.output_dtype,
+        cast_forward_inputs=policy.cast_forward_inputs,
+        cast_root_forward_inputs=False,
+    )
+
+
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    """Cast the floating-point tensors in nested containers and dataclasses.
+
+    The caller's containers are never changed, and one with nothing to cast is passed on as it is.
+    """
+    return _cast(value, dtype, [])
+
+
+def _cast(value: Any, dtype: torch.dtype, seen: list[tuple[Any, Any]]) -> Any:
+    if isinstance(value, torch.Tensor):
+        if not value.is_floating_point() or value.dtype == dtype:
+            return value
+        for original, cast in seen:  # attention layers test `query is key`
+            if original is value:
+                return cast
+        seen.append((value, value.to(dtype)))
+        return seen[-1][1]
+    if isinstance(value, (list, tuple)):
+        items = [_cast(item, dtype, seen) for item in value]
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        parts = dict(value.items())
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
+    else:
+        return value
+    casts = {key: _cast(part, dtype, seen) for key, part in parts.items()}
+    changed = {key: cast for key, cast in casts.items() if cast is not parts[key]}
+    if not changed:
+        return value
+    if type(value) is dict:
+        return casts
+    result = copy.copy(value)
+    for key, cast in changed.items():
+        if isinstance(result, MutableMapping):
+            result[key] = cast
+        else:
+            object.__setattr__(result, key, cast)  # it may be frozen
+    return result

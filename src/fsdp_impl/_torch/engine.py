@@ -1,0 +1,227 @@
+"""What the engine needs of torch's internals."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils import _python_dispatch
+from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
+
+F = TypeVar("F", bound=Callable[..., Any])
+SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+# Tensors
+
+Spec = DTensorSpec
+StridedShard = _StridedShard
+local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
+spec_of: Callable[[Tensor], Spec] = attrgetter("_spec")
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+is_wrapper = _python_dispatch.is_traceable_wrapper_subclass
+concatenate_flat: Callable[[Sequence[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
+add_each = torch._foreach_add_
+scale_each = torch._foreach_mul_
+norm_each = torch._foreach_norm
+
+
+def make_spec(
+    mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype
+) -> Spec:
+    stride = torch._prims_common.make_contiguous_strides_for(tuple(shape))
+    meta = TensorMeta(torch.Size(shape), tuple(stride), dtype)  # type: ignore[arg-type]
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
+
+
+def wrap(local: Tensor, spec: Spec) -> DTensor:
+    """`DTensor.from_local` without its checks, copies and autograd node: thirty times faster."""
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+
+
+def concatenate_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
+    return DeviceMesh._concatenate([outer, inner])
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Identifies a storage while it lives, also one with no memory behind it."""
+    return tensor.untyped_storage()._cdata
+
+
+def interleave(tensors: Sequence[Tensor], out: Tensor) -> None:
+    """Fill row r of `out` with chunk r of each tensor, padded with zeros."""
+    torch._chunk_cat(list(tensors), dim=0, num_chunks=out.size(0), out=out)
+
+
+def user_attributes(param: Tensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(param).items() if name != "_is_param"}
+
+
+# Autograd
+
+
+def graph_task() -> int | None:
+    """The backward call that this thread works for."""
+    task = torch._C._current_graph_task_id()  # type: ignore[attr-defined]
+    return None if task == -1 else task
+
+
+def in_gradient_formula() -> bool:
+    """In a backward, and not in a hook that is handed a parameter's finished gradient."""
+    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return node is not None and not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def backward_fills_every_grad() -> bool:
+    """False under `autograd.grad` and `backward(inputs=...)`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def gradient_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
+    return param._backward_hooks or {}  # type: ignore[return-value]
+
+
+def needs_autograd(param: Tensor) -> bool:
+    """Whether writing `.grad` directly would skip something."""
+    return bool(param._backward_hooks or param._post_accumulate_grad_hooks or not param.is_leaf)
+
+
+def saved_tensor_hooks_allowed() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def current_saved_tensor_hooks() -> SavedTensorHooks | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+
+
+# Modes
+
+
+def outside_compiler(function: F) -> F:
+    """`torch.compiler.disable`, without importing the compiler until the first call."""
+    return torch._disable_dynamo(function)
+
+
+def frame_outside_compiler(function: F) -> F:
+    """The same for this function's own code alone: what it calls is still compiled."""
+    return torch._disable_dynamo(function, recursive=False)
+
+
+@contextmanager
+def bookkeeping(*, grad: bool = False) -> Iterator[None]:
+    """Hide the engine's own operations from the modes that the user's model runs under.
+
+    Inference tensors have no version counter, and selective checkpointing expects a
+    recomputation to repeat the forward's operations, which gathers do not.
+    """
+    mode = _python_dispatch._get_current_dispatch_mode()
+    selective = isinstance(mode, (_CachingTorchDispatchMode, _CachedTorchDispatchMode))
+    with (
+        _python_dispatch._pop_mode_temporarily() if selective else _NOTHING,
+        torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING,
+        torch.set_grad_enabled(grad),
+    ):
+        yield
+
+
+_NOTHING = nullcontext()
+
+
+def profiled(action: str, subject: str) -> AbstractContextManager[Any]:
+    """A named range in `torch.profiler` traces, free when none is being recorded."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        return torch.profiler.record_function(f"fsdp_impl::{action} ({subject})")
+    return _NOTHING
+
+
+# Modules
+
+PARAMETERS = "_parameters"
+CALL = "_call_impl"
+BatchNorm = nn.modules.batchnorm._BatchNorm
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter(PARAMETERS)
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+
+
+def keeps_running_statistics(module: nn.Module) -> bool:
+    if isinstance(module, nn.modules.instancenorm._InstanceNorm):
+        return module.track_running_stats
+    return isinstance(module, BatchNorm)
+
+
+def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(module)._call_impl(module, *args, **kwargs)
+
+
+def refresh_rnn(module: nn.RNNBase) -> None:
+    """Recurrent layers keep a second list of their weights."""
+    parameters = own_parameters(module)
+    weights = [dict.get(parameters, name) for name in module._flat_weights_names]
+    if all(weight is not None for weight in weights):
+        module._flat_weights = weights
+        module._flat_weight_refs = [weakref.ref(weight) for weight in weights]  # type: ignore[arg-type]
+
+
+def announce_collective_forward(module: nn.Module, collective: bool) -> None:
+    """Tell transformers whether every rank must go on generating until the last one is done.
+
+    The compiler drops its guards on a module with this mark, so only generators get it.
+    """
+    if hasattr(type(module), "generate"):
+        vars(module).update(_is_fsdp_managed_module=collective, _fsdp_use_orig_params=True)
+
+
+# Process groups
+
+
+def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
+    try:
+        return group._get_backend(device).options._timeout  # type: ignore[attr-defined]
+    except (AttributeError, RuntimeError):
+        return dist.default_pg_timeout
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    config = dist.get_backend_config(group)
+    backends = dict(entry.split(":") for entry in config.split(",") if ":" in entry)
+    return backends.get(device.type, str(dist.get_backend(group)))
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def private_cpu_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """A gloo group that only its members take part in making, unlike `new_group`."""
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def coalesced(
+    collective: Callable[..., Any], group: dist.ProcessGroup, calls: Sequence[tuple[Tensor, ...]]
+) -> list[Any]:
+    """Launch `collective` on each tuple of arguments, as one operation."""
+    if len(calls) <= 1:
+        return [collective(*arguments, group=group, async_op=True) for arguments in calls]
+    with dist._coalescing_manager(group, async_ops=True) as manager:  # type: ignore[attr-defined]
+        for arguments in calls:
+            collective(*arguments, group=group, async_op=True)
+    return list(manager.works)

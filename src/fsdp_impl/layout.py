@@ -1,0 +1,112 @@
+"""Shard arithmetic. Nothing here needs a process group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ShardLayout:
+    """How one tensor is cut among `world` ranks, as `torch.chunk` cuts it.
+
+    Five rows on four ranks. Every piece has room for two rows, and `.` is padding:
+
+        rank      0     1     2     3
+        piece   [0 1] [2 3] [4 .] [. .]
+
+    Padding only ever follows the last row, so the pieces laid end to end begin with the whole
+    tensor. That holds for any `dim` once it is moved to the front, which is the wire order.
+    """
+
+    shape: tuple[int, ...]
+    world: int
+    dim: int = 0
+
+    @cached_property
+    def wire_shape(self) -> tuple[int, ...]:
+        if not self.shape:
+            return (1,)
+        return (self.shape[self.dim], *self.shape[: self.dim], *self.shape[self.dim + 1 :])
+
+    @cached_property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def piece_rows(self) -> int:
+        return -(-self.wire_shape[0] // self.world)
+
+    @cached_property
+    def piece_numel(self) -> int:
+        return self.piece_rows * math.prod(self.wire_shape[1:])
+
+    def rows(self, rank: int) -> range:
+        total = self.wire_shape[0]
+        return range(min(rank * self.piece_rows, total), min((rank + 1) * self.piece_rows, total))
+
+    def shard_shape(self, rank: int) -> tuple[int, ...]:
+        if not self.shape:
+            return ()
+        return (*self.shape[: self.dim], len(self.rows(rank)), *self.shape[self.dim + 1 :])
+
+    def shard(self, whole: Tensor, rank: int) -> Tensor:
+        """The view of `whole` that `rank` owns."""
+        if self.world == 1:
+            return whole
+        rows = self.rows(rank)
+        return whole.narrow(self.dim, rows.start, len(rows))
+
+    def to_wire(self, tensor: Tensor) -> Tensor:
+        """A whole tensor or a shard in wire order, copied only if it has to be."""
+        if self.dim:
+            tensor = tensor.movedim(self.dim, 0)
+        return tensor.contiguous() if self.shape else tensor.reshape(1)
+
+    def from_wire(self, tensor: Tensor) -> Tensor:
+        if self.dim:
+            return tensor.movedim(0, self.dim).contiguous()
+        return tensor if self.shape else tensor.reshape(())
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Which of several tensors share one message, and which travel alone with no copy.
+
+    A packed message holds, for each rank in turn, that rank's piece of every packed tensor.
+    """
+
+    packed: tuple[int, ...]
+    alone: tuple[int, ...]
+    piece_sizes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, layouts: Sequence[ShardLayout], alone_from_numel: int) -> Packing:
+        small = [0 < layout.numel < alone_from_numel for layout in layouts]
+        if sum(small) == 1:
+            small = [False] * len(layouts)
+        packed = tuple(index for index, is_small in enumerate(small) if is_small)
+        alone = tuple(index for index, is_small in enumerate(small) if not is_small)
+        return cls(packed, alone, tuple(layouts[index].piece_numel for index in packed))
+
+    @cached_property
+    def row_numel(self) -> int:
+        return sum(self.piece_sizes)
+
+
+def merge_neighbours(sizes: Sequence[int], limit: int) -> list[range]:
+    """Cut `sizes` into runs that each hold one item, or add up to at most `limit`."""
+    runs: list[range] = []
+    total = 0
+    for index, size in enumerate(sizes):
+        if runs and total + size <= limit:
+            runs[-1] = range(runs[-1].start, index + 1)
+            total += size
+        else:
+            runs.append(range(index, index + 1))
+            total = size
+    return runs

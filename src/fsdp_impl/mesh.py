@@ -1,0 +1,105 @@
+"""The data-parallel mesh, as the engine sees it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.errors import FSDPError
+
+
+def check_mesh(mesh: object) -> None:
+    """Refuse anything but a 1-D mesh, or a named (replicate, shard) mesh, that holds this rank."""
+    if not isinstance(mesh, DeviceMesh):
+        raise FSDPError(
+            f"mesh must be a DeviceMesh, not {type(mesh).__name__}. Make one with "
+            "init_device_mesh, or from a process group with DeviceMesh.from_group."
+        )
+    if mesh.ndim > 2:
+        raise FSDPError(
+            f"mesh has {mesh.ndim} dimensions, but only its data-parallel ones are sharded over. "
+            'Slice them out, as in mesh["shard"] or mesh["replicate", "shard"].'
+        )
+    if mesh.ndim == 2 and mesh.mesh_dim_names is None:
+        raise FSDPError(
+            "A 2-D mesh (HSDP) needs mesh_dim_names. Make it with "
+            f'init_device_mesh("{mesh.device_type}", {tuple(mesh.shape)}, '
+            'mesh_dim_names=("replicate", "shard")).'
+        )
+    if mesh.get_coordinate() is None:
+        raise FSDPError(
+            f"Rank {dist.get_rank()} is not in {mesh}. Shard the model only on the mesh's ranks."
+        )
+
+
+def default_mesh() -> DeviceMesh:
+    """All ranks in one dimension, on the accelerator if there is one."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device_type = "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
+    if not dist.is_initialized() and "RANK" not in os.environ:
+        raise FSDPError(
+            "There is no process group. Start the script with torchrun, or call "
+            "torch.distributed.init_process_group before sharding."
+        )
+    world = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
+    return init_device_mesh(device_type, (world,))
+
+
+@dataclass(frozen=True)
+class DataMesh:
+    """A checked mesh. Its last dimension shards; the one before it, if any, replicates."""
+
+    device_mesh: DeviceMesh
+    device: torch.device = field(compare=False)
+
+    @classmethod
+    def of(cls, mesh: DeviceMesh | None) -> DataMesh:
+        mesh = default_mesh() if mesh is None else mesh
+        check_mesh(mesh)
+        if mesh.device_type == "cpu":
+            return cls(mesh, torch.device("cpu"))
+        index = torch.get_device_module(mesh.device_type).current_device()
+        return cls(mesh, torch.device(mesh.device_type, index))
+
+    @cached_property
+    def groups(self) -> tuple[dist.ProcessGroup, ...]:
+        return tuple(self.device_mesh.get_all_groups())
+
+    @cached_property
+    def shard_mesh(self) -> DeviceMesh:
+        names = self.device_mesh.mesh_dim_names
+        return self.device_mesh[names[1]] if names and len(names) == 2 else self.device_mesh
+
+    @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """Global ranks in data-parallel order."""
+        return tuple(self.device_mesh.mesh.flatten().tolist())
+
+    @cached_property
+    def size(self) -> int:
+        return self.device_mesh.size()
+
+    @cached_property
+    def shards(self) -> int:
+        return self.device_mesh.size(self.device_mesh.ndim - 1)
+
+    @cached_property
+    def shard_rank(self) -> int:
+        return self.groups[-1].rank()
+
+    @cached_property
+    def replica_rank(self) -> int:
+        return self.groups[0].rank() if len(self.groups) == 2 else 0
+
+    @cached_property
+    def backend(self) -> str:
+        return internals.backend_name(self.groups[-1], self.device)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> DataMesh:
+        return self

@@ -1,0 +1,123 @@
+"""Small messages by which ranks agree on what to do next. They never touch a GPU."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, ClassVar, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.agreement import digest
+from fsdp_impl.errors import FSDPError, by_rank
+from fsdp_impl.mesh import DataMesh
+
+T = TypeVar("T")
+
+_ROLL_CALL_SECONDS = 1.0
+_ROLL_CALL_RANKS = 256  # each costs every waiting rank a request to the store
+
+
+class Channel:
+    """A private CPU group of one set of ranks.
+
+    All models on those ranks share it, so ranks that are in different models find out.
+    """
+
+    _open: ClassVar[dict[tuple[int, ...], Channel]] = {}
+
+    def __init__(self, ranks: tuple[int, ...], timeout: timedelta) -> None:
+        self.ranks = ranks
+        self.failure: str | None = None
+        self.units_made = 0
+        self._timeout = timeout
+        self._world = dist.group.WORLD
+        self._me = ranks.index(dist.get_rank())
+        self._group: Any = None
+
+    @classmethod
+    def of(cls, mesh: DataMesh) -> Channel:
+        ranks = tuple(sorted(mesh.ranks))
+        channel = cls._open.get(ranks)
+        if channel is None or channel._world is not dist.group.WORLD:
+            channel = cls._open[ranks] = cls(ranks, timedelta.max)
+        timeout = internals.group_timeout(mesh.groups[-1], mesh.device)
+        channel._timeout = min(channel._timeout, timeout)
+        return channel
+
+    def exchange(self, note: T, doing: str) -> dict[int, T] | None:
+        """Every rank's note, or None if all are this one: that costs 24 bytes at any size."""
+        self.check()
+        payload = pickle.dumps(note)
+        mark = digest(payload)
+        try:
+            highest, negated_lowest, longest = self._maximum([mark, -mark, len(payload)])
+            if highest == -negated_lowest:
+                return None
+            return dict(zip(self.ranks, self._gather(payload, longest), strict=True))
+        except RuntimeError as error:
+            raise self.lost(doing, error) from error
+        except BaseException as error:
+            self.failure = f"{type(error).__name__} cut short a message between the ranks."
+            raise
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise FSDPError(f"The ranks lost each other earlier; restart the job. {self.failure}")
+
+    def lost(self, doing: str, cause: BaseException) -> FSDPError:
+        """Give the channel up, and find out through the store what the other ranks wait for."""
+        statements = {self.ranks[self._me]: f"waited to {doing}"}
+        with suppress(RuntimeError, OSError):  # the store may have died with its rank
+            self._roll_call(statements)
+        self.failure = (
+            f"A rank died, or did not arrive within {self._timeout.total_seconds():g} s:"
+            f"{by_rank(statements)}\n"
+            "Every rank must run the same number of forwards and of backwards. To run a model on "
+            f"some ranks only, have all enter fsdp_impl.unsharded(model). The cause: {cause}"
+        )
+        return FSDPError(self.failure)
+
+    def _store(self) -> dist.Store:
+        prefix = f"fsdp_impl/{digest(repr(self.ranks).encode())}"
+        return dist.PrefixStore(prefix, internals.default_store())
+
+    def _maximum(self, values: list[int]) -> list[int]:
+        """By dissemination: log2(ranks) hops, where gloo's own collectives go round a ring."""
+        size = len(self.ranks)
+        if self._group is None:
+            self._group = internals.private_cpu_group(self._store(), self._me, size, self._timeout)
+        distance = 1
+        while distance < size:
+            ours = torch.tensor(values, device="cpu")
+            theirs = torch.empty_like(ours)
+            receive = self._group.recv([theirs], (self._me - distance) % size, 0)
+            send = self._group.send([ours], (self._me + distance) % size, 0)
+            receive.wait(self._timeout)
+            send.wait(self._timeout)
+            values = list(map(max, values, theirs.tolist()))
+            distance *= 2
+        return values
+
+    def _gather(self, payload: bytes, length: int) -> list[Any]:
+        ours = torch.frombuffer(bytearray(payload.ljust(length)), dtype=torch.uint8)
+        rows = [torch.empty_like(ours) for _ in self.ranks]
+        self._group.allgather([rows], [ours]).wait()
+        return [pickle.loads(row.numpy().tobytes()) for row in rows]
+
+    def _roll_call(self, statements: dict[int, str]) -> None:
+        me = self.ranks[self._me]
+        silent = [rank for rank in self.ranks[:_ROLL_CALL_RANKS] if rank != me]
+        statements.update(dict.fromkeys(silent, "no answer (dead, stalled or in other code)"))
+        store = self._store()
+        store.set(f"waiting/{me}", statements[me])
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        while silent and time.monotonic() < deadline:
+            time.sleep(_ROLL_CALL_SECONDS / 10)
+            for rank in [rank for rank in silent if store.check([f"waiting/{rank}"])]:
+                statements[rank] = store.get(f"waiting/{rank}").decode()
+                silent.remove(rank)

@@ -1,0 +1,91 @@
+"""The only place where weights and gradients are handed to `torch.distributed`."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from typing import Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fsdp_impl._torch import engine as internals
+
+T = TypeVar("T")
+Message = tuple[int, Tensor]  # a peer's rank in the group, and a flat tensor
+
+_TAG = 0x46534450  # keeps gloo from matching these messages with the user's own
+
+
+class Work(Protocol):
+    def wait(self) -> object: ...
+
+
+# An operation in progress. It yields the work that must be waited for before it is resumed, and
+# its frame keeps the buffers alive until then, which is all that CUDA's allocator needs.
+Stages = Generator[Sequence[Work], None, T]
+
+
+class Wire:
+    """Asynchronous primitives on one process group. Tensors are flat and contiguous."""
+
+    def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
+        self.group = group
+        self.backend = backend
+        self.size = group.size()
+        self.rank = group.rank()
+
+    def piece(self, whole: Tensor) -> Tensor:
+        return whole.view(self.size, whole.numel() // self.size)[self.rank]
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
+        """Messages between two ranks are matched in the order given."""
+        if self.backend == "gloo" and any(not t.is_cpu for _, t in (*sends, *receives)):
+            return self._exchange_through_host(sends, receives)
+        operations = [
+            dist.P2POp(call, _as_bytes(tensor), group=self.group, tag=_TAG, group_peer=peer)
+            for call, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in messages
+            if tensor.numel()
+        ]
+        return list(dist.batch_isend_irecv(operations)) if operations else []
+
+    def all_gather(self, wholes: Sequence[Tensor]) -> list[Work]:
+        """Fill each tensor around this rank's piece, which is already in place."""
+        calls = [(_as_bytes(t), _as_bytes(self.piece(t))) for t in wholes if t.numel()]
+        return internals.coalesced(internals.all_gather_flat, self.group, calls)
+
+    def reduce_scatter(self, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> list[Work]:
+        pairs = zip(pieces, wholes, strict=True)
+        calls = [(_as_real(piece), _as_real(whole)) for piece, whole in pairs if piece.numel()]
+        return internals.coalesced(internals.reduce_scatter_flat, self.group, calls)
+
+    def all_reduce(self, tensors: Sequence[Tensor]) -> list[Work]:
+        calls = [(_as_real(tensor),) for tensor in tensors if tensor.numel()]
+        if self.backend == "gloo":  # it coalesces by copying, and only on the CPU
+            return [dist.all_reduce(t, group=self.group, async_op=True) for (t,) in calls]
+        return internals.coalesced(dist.all_reduce, self.group, calls)
+
+    def _exchange_through_host(
+        self, sends: Sequence[Message], receives: Sequence[Message]
+    ) -> list[Work]:
+        """Gloo sends from host memory only. Ranks that share one GPU come this way."""
+        staged = [(peer, torch.empty_like(tensor, device="cpu")) for peer, tensor in receives]
+        works = self.exchange([(peer, tensor.cpu()) for peer, tensor in sends], staged)
+        return [*works, *(_Copy(t, s) for (_, t), (_, s) in zip(receives, staged, strict=True))]
+
+
+class _Copy:
+    def __init__(self, target: Tensor, source: Tensor) -> None:
+        self._target, self._source = target, source
+
+    def wait(self) -> None:
+        self._target.copy_(self._source)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8)
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
