@@ -1,0 +1,91 @@
+"""Private torch names that the traceable front end needs."""
+
+from __future__ import annotations
+
+import sys
+from types import FrameType
+
+import torch
+import torch.distributed._functional_collectives  # registers the operators' tracing rules
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+STAND_INS = (FakeTensor,)  # subclasses that only stand for a plain tensor
+_MODULE_CALL = nn.Module._call_impl.__code__
+
+
+def all_gather(piece: Tensor, size: int, group: str) -> Tensor:
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_gather_into_tensor(piece.contiguous(), size, group))
+
+
+def reduce_scatter(whole: Tensor, size: int, group: str) -> Tensor:
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.reduce_scatter_tensor(whole.contiguous(), "sum", size, group))
+
+
+def all_reduce(part: Tensor, group: str, op: str = "sum") -> Tensor:
+    ops = torch.ops._c10d_functional
+    return ops.wait_tensor(ops.all_reduce(part.contiguous(), op, group))
+
+
+def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:
+    """A plain function, because the compiler traces it."""
+    return module._parameters  # type: ignore[return-value]
+
+
+def computing() -> bool:
+    """Whether the caller runs inside a module's forward, or inside a backward's recomputation.
+
+    The call stack is asked because a flag cannot be kept: compiled code may not set one, and after
+    a graph break the rest of its forward runs eagerly.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL or frame.f_code.co_name == "forward":
+            return True
+        frame = frame.f_back
+    return torch._C._current_graph_task_id() != -1
+
+
+def are_disjoint_slices(one: DeviceMesh, other: DeviceMesh) -> bool:
+    """Whether two meshes are different dimensions of one named mesh."""
+    names, other_names = one.mesh_dim_names, other.mesh_dim_names
+    if not names or not other_names or set(names) & set(other_names):
+        return False
+    return one._get_root_mesh() == other._get_root_mesh()
+
+
+def pieces_along(param: DTensor, dim: int) -> int:
+    return param._spec.num_shards_map[dim]
+
+
+def shard_within(param: DTensor, dim: int) -> Placement:
+    """The placement that cuts `param`'s local piece along `dim`, from a mesh dimension outside."""
+    pieces = pieces_along(param, dim)
+    return _StridedShard(dim, split_factor=pieces) if pieces > 1 else Shard(dim)
+
+
+class PlainSubclass(Tensor):
+    """A base for subclasses that operators treat as a plain tensor, as they do `nn.Parameter`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Tensor:
+        return Tensor._make_subclass(cls, tensor)
+
+
+class WriteProbe:
+    """Tells whether a tensor has been written in place, without keeping its memory alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._alias = tensor.detach()  # shares the version counter, and keeps it past `.data =`
+        self._alias.data = tensor.new_empty(0)
+        self._version = self._alias._version
+
+    def written(self) -> bool:
+        return self._alias._version != self._version

@@ -1,0 +1,97 @@
+"""Checks that turn a silent difference or a hang into an error. Compiled code runs none of them."""
+
+from __future__ import annotations
+
+from collections import deque
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from fsdp_impl._torch import tracing
+from fsdp_impl.errors import FSDPError
+
+_ACTIONS = ("ends its forward", "gathers", "reduces the gradient of")
+_WRITE_FIX = (
+    "What a forward reads is a gathered copy, so the write would be lost. "
+    "Change the parameter outside the forward, or make it a buffer."
+)
+
+
+class _Gathered(tracing.PlainSubclass):
+    """A gathered weight, whose `.data` offers no way around the check for writes."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise FSDPError(f"A forward assigned to a weight's .data. {_WRITE_FIX}")
+
+
+class Guard:
+    """Watches the eager reads of the weights that one `data_parallel` call placed."""
+
+    def __init__(self, mesh: DeviceMesh, names: list[str]) -> None:
+        self._names = names
+        self._device = mesh.device_type
+        self._groups = [
+            mesh.get_group(dim).group_name for dim in range(mesh.ndim) if mesh.size(dim) > 1
+        ]
+        # Bounded, for callers who only ever run submodules and so never end a forward.
+        self._probes: deque[tuple[int, tracing.WriteProbe]] = deque(maxlen=16 * len(names))
+
+    def agree(self, action: str, index: int = 0) -> None:
+        """Raise on every rank unless all are about to do the same thing.
+
+        Collectives pair up by order alone, so two ranks that chose different experts of one shape
+        would otherwise join each other's shards.
+        """
+        world = dist.get_world_size()
+        code = (index * len(_ACTIONS) + _ACTIONS.index(action)) * world + dist.get_rank()
+        extremes = torch.tensor([code, -code], device=self._device)
+        for group in self._groups:
+            extremes = tracing.all_reduce(extremes, group, "max")
+        highest, negated_lowest = extremes.tolist()
+        (one, one_rank), (other, other_rank) = (
+            divmod(each, world) for each in (-negated_lowest, highest)
+        )
+        if one != other:
+            raise FSDPError(
+                f"Ranks take different paths: rank {one_rank} {self._describe(one)} while rank "
+                f"{other_rank} {self._describe(other)}. Under data_parallel every rank must use "
+                "the same weights in the same order; fully_shard has no such limit."
+            )
+
+    def _describe(self, step: int) -> str:
+        index, action = divmod(step, len(_ACTIONS))
+        return f"{_ACTIONS[action]} {self._names[index]!r}" if action else _ACTIONS[action]
+
+    def watch(self, weight: Tensor, index: int, *, is_copy: bool) -> Tensor:
+        weight = _Gathered.of(weight)
+        if is_copy and not weight.is_inference():  # an inference tensor counts no writes
+            self._probes.append((index, tracing.WriteProbe(weight)))
+        return weight
+
+    def end_forward(self) -> None:
+        self.agree("ends its forward")
+        self._refuse_writes()
+
+    def before_reduction(self, grad: Tensor, index: int) -> None:
+        self.agree("reduces the gradient of", index)
+        self._refuse_writes()
+        if grad.requires_grad and torch.is_grad_enabled():
+            raise FSDPError(
+                f"The summed gradient of {self._names[index]!r} cannot be differentiated again. "
+                "With create_graph=True, ask torch.autograd.grad for the inputs' gradients only."
+            )
+
+    def _refuse_writes(self) -> None:
+        written = [index for index, probe in self._probes if probe.written()]
+        self._probes.clear()
+        if written:
+            raise FSDPError(
+                f"A forward wrote to {self._names[written[0]]!r} in place. {_WRITE_FIX}"
+            )
