@@ -1,0 +1,120 @@
+"""The scoreboard tells right from refused, wrong and hung, and is fair to FSDP2."""
+
+import json
+import os
+import time
+
+import pytest
+import torch
+
+from fsdp_impl import FSDPError
+from fsdp_impl.harness.cases import engines
+from fsdp_impl.harness.cases.catalogue import Case, all_cases
+from fsdp_impl.harness.cases.judging import Failure, judge
+from fsdp_impl.harness.cases.records import Piece, difference, snapshot
+from fsdp_impl.harness.cases.running import run_cases
+from fsdp_impl.harness.cli import main
+
+pytestmark = pytest.mark.cpu_only
+
+
+def on_the_second_rank(name, act, **options):
+    def program(run):
+        run.record("value", torch.ones(3))
+        if run.rank == 1:
+            act(run)
+
+    program.__name__ = name
+    return Case(program, **options)
+
+
+def refuse(run):
+    raise FSDPError("no")
+
+
+def test_each_ending_gets_its_verdict_and_spoils_no_later_case():
+    cases = [
+        on_the_second_rank("differs", lambda run: run.records["value"].values.fill(1 + 1e-8)),
+        on_the_second_rank("raises", refuse, may_refuse=True),
+        on_the_second_rank("exits", lambda run: os._exit(3)),
+        on_the_second_rank("needs_a_package", refuse, imports=("no_such_package.models",)),
+        on_the_second_rank("agrees", lambda run: time.sleep(0.1)),
+    ]
+    verdicts = run_cases(cases, engines.OwnRun, (2,))
+    assert [v.word for v in verdicts.values()] == [
+        "wrong",
+        "refused",
+        "refused",
+        "skipped",
+        "right",
+    ]
+    assert verdicts["differs"].detail == "value holds 1.00000001, not 1 (rank 1)"
+    assert "exit code 3" in verdicts["exits"].detail
+    assert not verdicts["raises"].satisfies(cases[1]), "only one of the two ranks was told"
+
+
+def test_a_wait_that_only_the_timeout_ends_is_a_hang():
+    case = on_the_second_rank("waits", lambda run: run.barrier())
+    assert run_cases([case], engines.OwnRun, (2,), timeout=3)["waits"].word == "hung"
+
+
+def test_only_a_clear_error_on_every_rank_counts_where_refusal_is_allowed():
+    allowed, required = Case(refuse, may_refuse=True), Case(refuse)
+    clear = judge([Failure("FSDPError", "timed out waiting for rank 1")] * 2, {}, 0)
+    assert clear.word == "refused"
+    assert clear.satisfies(allowed) and not clear.satisfies(required)
+    assert not judge([Failure("KeyError", "x")] * 2, {}, 0).satisfies(allowed)
+
+
+def test_a_shard_is_compared_with_its_own_slice():
+    whole = snapshot(torch.arange(5.0))
+
+    def shard(values, index):
+        return Piece(torch.tensor(values).numpy(), (5,), whole.dtype, ((0, 4, index),))
+
+    assert difference(shard([2.0, 3.0], 1), whole, 0) is None
+    assert difference(shard([], 3), whole, 0) is None
+    for wrong in shard([2.0, 3.0], 0), shard([4.0, 0.0], 2), shard([torch.nan], 2), None:
+        assert difference(wrong, whole, 1e-3)
+    assert difference(snapshot(torch.zeros(5)), None, 1e-3)
+
+
+def test_cases_have_names_of_their_own():
+    names = [case.name for case in all_cases()]
+    assert len(set(names)) == len(names)
+
+
+def test_fsdp2_gets_its_options_and_its_documented_limits(capsys):
+    words = ["plain training", "own_seed", "evaluation_before_clipping", "different_parameters"]
+    assert main(["scoreboard", *words, "--timeout", "60", "--format", "json"]) == 0
+    found = {case["name"]: case for case in json.loads(capsys.readouterr().out)["cases"]}
+    assert {case["fsdp_impl"]["verdict"] for case in found.values()} == {"right"}
+    assert found["plain_training"]["fsdp2"] == {"verdict": "right", "detail": "", "note": ""}
+    assert found["evaluation_before_clipping"]["fsdp2"]["verdict"] == "right"
+    seeds = found["each_rank_has_its_own_seed"]["fsdp2"]
+    assert seeds["verdict"] == "wrong" and seeds["note"].startswith("by design")
+    if hasattr(torch.distributed.fsdp.FSDPModule, "set_reduce_scatter_unused_params"):
+        assert found["ranks_use_different_parameters_of_a_unit"]["fsdp2"]["verdict"] == "right"
+
+
+@pytest.mark.parametrize("form", ["table", "markdown"])
+def test_a_fault_of_this_engine_exits_with_1(capsys, monkeypatch, form):
+    class Summing(engines.OwnRun):
+        def fully_shard(self, module, **options):
+            super().fully_shard(module, grad_reduction="sum", **options)
+
+    monkeypatch.setattr(engines, "OwnRun", Summing)
+    assert main(["scoreboard", "plain_training", "--timeout", "60", "--format", form]) == 1
+    out = capsys.readouterr().out
+    assert "fsdp_impl: 0 right, 0 refused, 1 wrong, 0 hung." in out
+    assert f"FSDP2 of torch {torch.__version__}: 1 right" in out
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [["[nonsense]"], ["--mesh", "1"], ["--mesh", "2x2x2"], ["--mesh", "99"], ["--timeout", "nan"]],
+)
+def test_bad_usage_gets_one_line(capsys, arguments):
+    assert main(["scoreboard", *arguments]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert arguments[-1] in line

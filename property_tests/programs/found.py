@@ -1,0 +1,3 @@
+"""Programs that once showed a fault, by what they showed."""
+
+FOUND = {}

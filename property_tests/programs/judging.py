@@ -1,0 +1,37 @@
+"""Whether the ranks saw what one process saw, and how closely they must."""
+
+from fsdp_impl.harness.cases.catalogue import FLOAT64
+from fsdp_impl.harness.cases.judging import Failure, judge
+from property_tests.programs import program as p
+from property_tests.programs.playing import REFUSED
+
+# Sums of some ten terms near 1, each rounded to float32, judged against a floor of 1e-3.
+FLOAT32 = 2**-24 * 10 / 1e-3
+
+
+def tolerance(program):
+    weights = [weight for layer in program.layers for weight in layer.weights]
+    if any(w.float32 for w in weights) or any(layer.compute_float32 for layer in program.layers):
+        return FLOAT32
+    return 0.0 if _promised_same_bits(program) else FLOAT64
+
+
+def _promised_same_bits(program):
+    """Reproducible sums equal those of one process that accumulates microbatches one by one."""
+    return (
+        program.reproducible
+        and program.reduction == "sum"
+        and not any(isinstance(action, p.Clip) for action in program.actions)
+        # A reentrant checkpoint adds to .grad part-way through a microbatch.
+        and not any(
+            "reentrant" in (layer.checkpoint_around, layer.checkpoint_inside)
+            for layer in program.layers
+        )
+    )
+
+
+def verdict(program, endings, expected):
+    if all(not isinstance(ending, Failure) and REFUSED in ending for ending in endings):
+        seen = {name for ending in endings for name in ending}
+        expected = {name: expected[name] for name in expected if name in seen} | {REFUSED: True}
+    return judge(endings, expected, tolerance(program))

@@ -1,0 +1,346 @@
+"""Gradients that do not flow once, straight back from a unit's plain output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fsdp_impl.harness.cases.catalogue import case
+from fsdp_impl.harness.cases.engines import Run
+from fsdp_impl.harness.cases.programs.kit import (
+    WIDTH,
+    block,
+    chain,
+    data,
+    error,
+    evaluate,
+    fit,
+    full,
+    linear,
+    module,
+    net,
+    ones,
+    scales,
+    shard,
+    train,
+    weight,
+)
+
+NOT_THROUGH_AUTOGRAD = "writes .grad itself; autograd never reaches the sharded parameters"
+
+
+def _recomputed(reentrant: bool, *routes: str) -> Callable[..., Tensor]:
+    """A forward with one checkpoint around each route of units."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        x = self.head(x)
+        for route in routes:
+            region = nn.Sequential(*(getattr(self, name) for name in route))
+            x = checkpoint(region, x, use_reentrant=reentrant)
+        return x
+
+    return forward
+
+
+@case()
+def reentrant_checkpoint_with_two_forwards(run: Run) -> None:
+    def unit() -> Any:
+        return module(
+            lambda self, x: checkpoint(lambda x: x * self.w, x, use_reentrant=True), w=ones()
+        )
+
+    model = shard(run, net(lambda self, x: self.b(self.a(x)), a=unit(), b=unit()))
+    run.loss(lambda rank: sum(model(full(x).requires_grad_()).sum() for x in (1, 10))).backward()
+    run.record_gradients(model)
+
+
+@case()
+def reentrant_checkpoint_around_units_with_two_forwards(run: Run) -> None:
+    model = scales(run, _recomputed(True, "a", "b"))
+    run.loss(lambda rank: model(full(1)).sum() + model(full(10)).sum()).backward()
+    run.record_gradients(model)
+
+
+@case()
+def reentrant_checkpoints_share_a_unit(run: Run) -> None:
+    train(run, shard(run, net(_recomputed(True, "ab", "a", "ba"))))
+
+
+@case()
+def checkpoints_share_a_unit(run: Run) -> None:
+    train(run, shard(run, net(_recomputed(False, "ab", "a", "ba"))))
+
+
+@case()
+def nested_checkpoints_of_both_kinds(run: Run) -> None:
+    model = net(
+        lambda self, x: _recomputed(False, "a")(self, _recomputed(True, "b")(self, x)),
+        a=net(_recomputed(True, "ab")),
+        b=net(_recomputed(False, "ab")),
+    )
+    train(run, run.shard(model, model.a.a, model.a, model.b.b, model.b))
+
+
+def _checkpoint_the_root(run: Run, reentrant: bool) -> None:
+    model = shard(run, net())
+
+    def loss(rank: int, step: int) -> Tensor:
+        return error(checkpoint(model, data(rank, step).requires_grad_(), use_reentrant=reentrant))
+
+    train(run, model, loss)
+
+
+@case()
+def checkpoint_around_the_root(run: Run) -> None:
+    _checkpoint_the_root(run, reentrant=False)
+
+
+@case()
+def reentrant_checkpoint_around_the_root(run: Run) -> None:
+    _checkpoint_the_root(run, reentrant=True)
+
+
+@case()
+def backwards_in_the_order_of_their_forwards(run: Run) -> None:
+    model = shard(run, net())
+
+    def backward(step: int) -> None:
+        for loss in [run.loss(fit(model), 3 * step + index) for index in range(3)]:
+            loss.backward()
+
+    train(run, model, backward=backward)
+
+
+@case()
+def two_backwards_through_a_retained_graph(run: Run) -> None:
+    model = shard(run, net())
+
+    def backward(step: int) -> None:
+        outputs = {rank: model(data(rank, step)) for rank in run.ranks}
+        run.loss(lambda rank: error(outputs[rank])).backward(retain_graph=True)
+        run.loss(lambda rank: outputs[rank].sin().sum()).backward()
+
+    train(run, model, backward=backward)
+
+
+@case()
+def unit_returns_a_distribution(run: Run) -> None:
+    policy = module(lambda self, x: torch.distributions.Normal(self.f(x), 1.0), f=block())
+    model = net(lambda self, x: self.head(self.b(self.a(x).log_prob(x))), a=policy)
+    train(run, shard(run, model))
+
+
+@case()
+def root_returns_a_plain_object(run: Run) -> None:
+    model = shard(run, net(lambda self, x: SimpleNamespace(logits=chain(self, x))))
+    train(run, model, lambda rank, step: error(model(data(rank, step)).logits))
+
+
+@case()
+def tensors_go_in_and_out_through_a_cache_object(run: Run) -> None:
+    def unit() -> Any:
+        return module(lambda self, cache: cache.h.append(self.f(cache.h[-1])), f=block())
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        cache = SimpleNamespace(h=[self.head(x)])
+        self.a(cache)
+        self.b(cache)
+        return cache.h[-1]
+
+    train(run, shard(run, net(forward, a=unit(), b=unit())))
+
+
+@case()
+def unit_returns_a_view_of_its_weight(run: Run) -> None:
+    positions = module(lambda self, rows: self.table[:rows], table=weight(7, WIDTH))
+    model = net(lambda self, x: self.head(self.b(x * self.a(len(x)))), a=positions)
+    train(run, shard(run, model))
+
+
+@case(fsdp2_limit="warns against changing a unit's output in place if it is a view")
+def output_view_changed_in_place(run: Run) -> None:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        h = self.a(x)
+        y = self.b(h)
+        y += h
+        return self.head(y)
+
+    viewing = module(lambda self, x: self.f(x).view(-1, WIDTH), f=block())
+    train(run, shard(run, net(forward, b=viewing)))
+
+
+@case()
+def unit_changes_its_input_in_place(run: Run) -> None:
+    train(run, shard(run, net(b=nn.Sequential(nn.ReLU(inplace=True), linear()))))
+
+
+@case()
+def auxiliary_loss_left_on_an_attribute(run: Run) -> None:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        y = self.f(x)
+        self.auxiliary = error(self.gate(y))
+        return y
+
+    model = shard(run, net(b=module(forward, f=block(), gate=linear())))
+    train(run, model, lambda rank, step: fit(model)(rank, step) + model.b.auxiliary)
+
+
+@case()
+def loss_on_a_feature_taken_by_a_hook(run: Run) -> None:
+    model = shard(run, net())
+    features: list[Tensor] = []
+    model.b[1].register_forward_hook(lambda module, inputs, output: features.append(output))
+
+    def loss(rank: int, step: int) -> Tensor:
+        model(data(rank, step))
+        return error(features.pop())
+
+    train(run, model, loss)
+
+
+@case()
+def weight_penalty_outside_forward(run: Run) -> None:
+    model = shard(run, net())
+    parameters = list(model.parameters())
+
+    def loss(rank: int, step: int) -> Tensor:
+        penalty = sum(run.whole(p.square().sum()) for p in parameters)
+        return fit(model)(rank, step) + penalty / 10
+
+    train(run, model, loss)
+
+
+@case(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
+def hook_on_a_parameter(run: Run) -> None:
+    model = shard(run, net())
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+    train(run, model)
+
+
+@case(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
+def hook_on_a_parameter_from_before_sharding(run: Run) -> None:
+    model = net()
+    model.a[0].weight.register_hook(lambda gradient: gradient * 3)
+    train(run, shard(run, model))
+
+
+@case()
+def optimizer_steps_inside_backward(run: Run) -> None:
+    model = shard(run, net())
+    optimizers = {p: torch.optim.SGD([p], lr=0.05) for p in model.parameters()}
+
+    def apply(parameter: Any) -> None:
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(apply)
+    train(run, model)
+
+
+@case(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
+def autograd_grad_of_parameters(run: Run) -> None:
+    model = shard(run, net())
+    parameters = dict(model.named_parameters())
+    for step, names in enumerate([list(parameters), ["b.0.weight"], ["a.2.bias", "head.bias"]]):
+        wanted = [parameters[name] for name in names]
+        found = torch.autograd.grad(run.loss(fit(model), step), wanted, allow_unused=True)
+        for name, gradient in zip(names, found, strict=True):
+            run.record(f"autograd.grad of {name} in call {step}", gradient)
+    run.record_gradients(model)
+
+
+@case(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
+def backward_into_some_parameters(run: Run) -> None:
+    model = shard(run, net())
+    wanted = list(model.b[0].parameters())
+    train(run, model, backward=lambda step: run.loss(fit(model), step).backward(inputs=wanted))
+
+
+@case()
+def adversarial_input_from_autograd_grad(run: Run) -> None:
+    model = shard(run, net())
+
+    def loss(rank: int, step: int) -> Tensor:
+        x = data(rank, step).requires_grad_()
+        (slope,) = torch.autograd.grad(error(model(x)), x)
+        return error(model(x.detach() + slope))
+
+    train(run, model, loss)
+
+
+@case()
+def gradient_penalty(run: Run) -> None:
+    model = shard(run, net())
+
+    def loss(rank: int, step: int) -> Tensor:
+        x = data(rank, step).requires_grad_()
+        score = error(model(x))
+        return score + error(torch.autograd.grad(score, x, create_graph=True)[0])
+
+    train(run, model, loss)
+
+
+@case()
+def forward_differentiates_its_own_energy(run: Run) -> None:
+    def forces(self: Any, x: Tensor) -> Tensor:
+        x = x.clone().requires_grad_()
+        return -torch.autograd.grad(chain(self, x).sum(), x, create_graph=True)[0]
+
+    model = net(
+        forces,
+        head=nn.Linear(WIDTH, 1, bias=False),
+        b=block()[:2].append(nn.Linear(7, WIDTH, bias=False)),
+    )
+    train(run, shard(run, model))
+
+
+@case(may_refuse=True)
+def jacobian_by_torch_func(run: Run) -> None:
+    model = shard(run, net())
+    evaluate(run, torch.func.jacrev(model), "as a Jacobian")
+    train(run, model)
+
+
+@case()
+def activations_saved_on_the_cpu(run: Run) -> None:
+    model = shard(run, net())
+
+    def loss(rank: int, step: int) -> Tensor:
+        with torch.autograd.graph.save_on_cpu():
+            return fit(model)(rank, step)
+
+    train(run, model, loss)
+
+
+class _KeepsWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor) -> Tensor:
+        ctx.x, ctx.w = x, w
+        return x @ w
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        return gradients[0] @ ctx.w.T, ctx.x.T @ gradients[0]
+
+
+@case()
+def custom_function_keeps_the_weight_itself(run: Run) -> None:
+    unit = module(lambda self, x: _KeepsWeight.apply(x, self.w), w=weight(WIDTH, WIDTH))
+    train(run, shard(run, net(b=unit)))
+
+
+@case()
+def overwritten_activation_is_noticed(run: Run) -> None:
+    spoiled = module(lambda self, x: self.f(x).exp().mul_(2), f=block())
+    loss = run.loss(fit(shard(run, net(b=spoiled))), 0)
+    try:
+        loss.backward()
+    except RuntimeError as raised:
+        run.record("autograd's in-place error", "modified by an in" in str(raised))

@@ -1,0 +1,314 @@
+"""Steps that follow something which could leave state behind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fsdp_impl.harness.cases.catalogue import BFLOAT16, case
+from fsdp_impl.harness.cases.engines import Run
+from fsdp_impl.harness.cases.programs.kit import (
+    BF16,
+    STEPS,
+    backward_on,
+    chain,
+    data,
+    error,
+    evaluate,
+    fit,
+    module,
+    net,
+    ones,
+    routed,
+    scale,
+    scales,
+    sgd,
+    shard,
+    train,
+)
+
+ROOT_STAYS_WHOLE = "the root keeps its whole weights after a forward, until it is resharded"
+
+
+class Planted(Exception):
+    """Stands for an error that all ranks meet and catch, such as running out of memory."""
+
+
+def _raise(*args: Any) -> None:
+    raise Planted
+
+
+def _raise_in_backward(module: Any, inputs: Any, output: Tensor) -> None:
+    output.register_hook(_raise)
+
+
+def _fail_once(
+    run: Run, model: Any, where: Any, hook: Callable[..., None], action: Callable[[], Any]
+) -> None:
+    """Run `action` with a forward hook on `where` that makes it fail, and clean up as users do."""
+    with where.register_forward_hook(hook):
+        try:
+            action()
+        except Planted:
+            run.recover(model)
+        else:
+            raise AssertionError("the planted exception was swallowed")
+    model.zero_grad()
+
+
+def _train_through_failures(run: Run, model: Any, where: Any, hook: Callable[..., None]) -> None:
+    def backward(step: int) -> None:
+        if step != 1:
+            _fail_once(run, model, where, hook, lambda: run.loss(fit(model), 50).backward())
+        run.loss(fit(model), step).backward()
+
+    train(run, model, backward=backward)
+
+
+@case()
+def step_after_backward_raised(run: Run) -> None:
+    model = scales(run)
+    _fail_once(run, model, model.a, _raise_in_backward, lambda: backward_on(run, model, 100))
+    backward_on(run, model, 1)
+    run.record_gradients(model)
+
+
+@case()
+def backward_raises_in_the_middle_of_a_unit(run: Run) -> None:
+    model = shard(run, net())
+    _train_through_failures(run, model, model.b[1], _raise_in_backward)
+
+
+@case()
+def forward_raises_in_the_middle_of_a_unit(run: Run) -> None:
+    model = shard(run, net())
+    _train_through_failures(run, model, model.a[1], _raise)
+
+
+@case()
+def recomputation_raises(run: Run) -> None:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return self.b(checkpoint(self.a, self.head(x), use_reentrant=True))
+
+    model = shard(run, net(forward))
+    _train_through_failures(
+        run, model, model.a[1], lambda *_: _raise() if torch.is_grad_enabled() else None
+    )
+
+
+@case()
+def backward_raises_during_accumulation(run: Run) -> None:
+    model = scales(run)
+    with run.no_sync(model):
+        backward_on(run, model, 10)
+    _fail_once(run, model, model.a, _raise_in_backward, lambda: backward_on(run, model, 100))
+    backward_on(run, model, 1)
+    run.record_gradients(model)
+
+
+def _discard_unsynced(run: Run, set_to_none: bool) -> None:
+    model = scales(run)
+    optimizer = sgd(model)
+    for step in range(2):
+        with run.no_sync(model):
+            backward_on(run, model, 100)
+        optimizer.zero_grad(set_to_none)
+        backward_on(run, model, 1)
+        run.record_gradients(model, f"in step {step}")
+
+
+@case()
+def zero_grad_discards_unsynced_gradients(run: Run) -> None:
+    _discard_unsynced(run, set_to_none=True)
+
+
+@case()
+def zero_grad_in_place_discards_unsynced_gradients(run: Run) -> None:
+    _discard_unsynced(run, set_to_none=False)
+
+
+def _skip_in_last_microbatch(run: Run, switch: Callable[[Any, bool], None]) -> None:
+    model = scales(run, routed)
+    switch(model, False)
+    backward_on(run, model, 100, "ab")
+    switch(model, True)
+    backward_on(run, model, 1, "a")
+    run.record_gradients(model, "in step 0")
+    model.zero_grad()
+    backward_on(run, model, 1, "ab")
+    run.record_gradients(model, "in step 1")
+
+
+@case()
+def unit_skipped_after_a_deferred_all_reduce(run: Run) -> None:
+    _skip_in_last_microbatch(run, run.set_all_reduce)
+
+
+@case()
+def unit_skipped_after_an_unsynced_backward(run: Run) -> None:
+    _skip_in_last_microbatch(run, run.set_sync)
+
+
+@case()
+def no_sync_around_backward_alone(run: Run) -> None:
+    model = shard(run, net())
+
+    def backward(step: int) -> None:
+        first, second = run.loss(fit(model), step), run.loss(fit(model), step + 10)
+        with run.no_sync(model):
+            first.backward()
+        second.backward()
+
+    train(run, model, backward=backward)
+
+
+def _evaluation(
+    run: Run, model: Any, mode: Callable[[], Any] = torch.no_grad
+) -> Callable[[int], None]:
+    def evaluate_now(step: int) -> None:
+        with mode():
+            evaluate(run, model, f"at step {step}")
+
+    return evaluate_now
+
+
+@case(fsdp2_limit=ROOT_STAYS_WHOLE)
+def evaluation_before_building_the_optimizer(run: Run) -> None:
+    model = shard(run, net())
+    _evaluation(run, model)(0)
+    train(run, model)
+
+
+@case()
+def inference_mode_before_and_between_steps(run: Run) -> None:
+    model = shard(run, net())
+    optimizer = sgd(model)
+    evaluation = _evaluation(run, model, torch.inference_mode)
+    evaluation(-1)
+    train(run, model, optimizer=optimizer, after_step=evaluation)
+
+
+@case(fsdp2_limit=ROOT_STAYS_WHOLE)
+def evaluation_before_clipping(run: Run) -> None:
+    model = shard(run, net())
+
+    def clip(step: int) -> None:
+        _evaluation(run, model)(step)
+        run.record(f"norm {step}", run.clip(model.parameters(), 0.1))
+
+    train(run, model, before_step=clip)
+
+
+@case(fsdp2_limit=ROOT_STAYS_WHOLE)
+def evaluation_before_the_optimizer_steps(run: Run) -> None:
+    model = shard(run, net())
+    optimizer = sgd(model)
+    for step in range(STEPS):
+        run.loss(fit(model), step).backward()
+        _evaluation(run, model)(step)
+        optimizer.step()
+        optimizer.zero_grad()
+    run.record_weights(model)
+
+
+@case()
+def evaluation_between_forward_and_backward(run: Run) -> None:
+    model = shard(run, net())
+
+    def backward(step: int) -> None:
+        loss = run.loss(fit(model), step)
+        _evaluation(run, model)(step)
+        loss.backward()
+
+    train(run, model, backward=backward)
+
+
+@case()
+def forward_whose_backward_never_comes(run: Run) -> None:
+    model = shard(run, net())
+    kept: list[Tensor] = []
+    train(run, model, after_step=lambda step: kept.append(run.loss(fit(model), 50)))
+
+
+@case()
+def part_of_the_model_runs_without_gradients(run: Run) -> None:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            target = self.b(self.a(x))
+        return self.head(self.a(x) - target)
+
+    train(run, shard(run, net(forward)))
+
+
+@case(fsdp2_limit=ROOT_STAYS_WHOLE)
+def weights_changed_through_data_after_evaluation(run: Run) -> None:
+    model = shard(run, net())
+    parameters = list(model.parameters())
+
+    def halve(step: int) -> None:
+        _evaluation(run, model)(step)
+        for parameter in parameters:
+            parameter.data.mul_(0.5)
+
+    train(run, model, after_step=halve)
+
+
+@case()
+def generator_and_critic_take_turns(run: Run) -> None:
+    generator, critic = shard(run, net()), shard(run, net())
+    both = nn.Sequential(generator, critic)
+    optimizers = sgd(generator), sgd(critic)
+    for step in range(STEPS):
+        fakes = {rank: generator(data(rank, step)) for rank in run.ranks}
+        run.loss(lambda rank, x: error(critic(x[rank].detach())), fakes).backward()
+        optimizers[1].step()
+        critic.requires_grad_(False)
+        run.loss(lambda rank, x: -error(critic(x[rank])), fakes).backward()
+        critic.requires_grad_(True)
+        optimizers[0].step()
+        both.zero_grad()
+    run.record_weights(both)
+
+
+@case(tolerance=BFLOAT16)
+def bf16_branch_first_runs_in_the_last_microbatch(run: Run) -> None:
+    unit = module(lambda self, x, late: x * self.w * (self.v if late else 1), w=ones(), v=ones())
+    model = module(lambda self, x, late: self.a(x, late), a=unit)
+    policy = type(BF16)(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    shard(run, model, mp_policy=policy)
+    with run.no_sync(model):
+        backward_on(run, model, 8, False)
+    backward_on(run, model, 1, True)
+    run.record_gradients(model)
+
+
+@case(tolerance=BFLOAT16)
+def bf16_unit_unfrozen_after_the_first_step(run: Run) -> None:
+    model = module(chain, a=scale(), b=scale().requires_grad_(False), head=scale())
+    shard(run, model, mp_policy=BF16)
+    backward_on(run, model, 8)
+    model.requires_grad_(True)
+    backward_on(run, model, 1)
+    run.record_gradients(model)
+
+
+@case()
+def freezing_changes_from_step_to_step(run: Run) -> None:
+    model = net()
+    model.a.requires_grad_(False)
+    shard(run, model)
+
+    def swap(step: int) -> None:
+        model.a.requires_grad_(step % 2 == 0)
+        model.b[0].requires_grad_(step % 2 == 1)
+
+    train(run, model, after_step=swap)
+
+
+@case()
+def dtype_changed_after_sharding(run: Run) -> None:
+    train(run, shard(run, net().float()).double())

@@ -1,0 +1,152 @@
+"""Programs with a slip in them, which must work anyway or be told."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from fsdp_impl.harness.cases.catalogue import case
+from fsdp_impl.harness.cases.engines import Run
+from fsdp_impl.harness.cases.programs.kit import (
+    STEPS,
+    WIDTH,
+    chain,
+    fit,
+    module,
+    net,
+    sgd,
+    shard,
+    train,
+    weight,
+)
+
+SAME_MODEL = "all ranks must build the same model with the same weights"
+SHARD_FIRST = "the model must be complete, then sharded, then given to the optimizer"
+
+
+@case(fsdp2_limit=SAME_MODEL)
+def each_rank_has_its_own_seed(run: Run) -> None:
+    torch.manual_seed(run.rank)
+    train(run, shard(run, net()))
+
+
+@case(fsdp2_limit=SAME_MODEL)
+def each_rank_draws_its_own_buffer(run: Run) -> None:
+    model = net(lambda self, x: chain(self, x @ self.projection))
+    torch.manual_seed(run.rank)
+    model.register_buffer("projection", torch.randn(WIDTH, WIDTH), persistent=False)
+    train(run, shard(run, model))
+
+
+@case(may_refuse=True, fsdp2_limit=SAME_MODEL)
+def ranks_build_different_shapes(run: Run) -> None:
+    shape = (4, 6) if run.rank else (6, 4)
+    unit = module(lambda self, x: x * self.w.flatten()[:WIDTH], w=weight(*shape))
+    train(run, shard(run, net(a=unit)))
+
+
+@case(may_refuse=True, fsdp2_limit=SAME_MODEL)
+def ranks_shard_in_different_orders(run: Run) -> None:
+    model = net()
+    units = [model.b, model.a] if run.rank else [model.a, model.b]
+    train(run, run.shard(model, *units))
+
+
+@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+def optimizer_built_before_sharding(run: Run) -> None:
+    model = net()
+    optimizer = sgd(model)
+    train(run, shard(run, model), optimizer=optimizer)
+
+
+def _add_adapter(model: Any) -> None:
+    model.a[0] = module(
+        lambda self, x: self.base(x) + self.up(self.down(x)),
+        base=model.a[0],
+        down=nn.Linear(WIDTH, 2),
+        up=nn.Linear(2, 7),
+    )
+
+
+@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+def adapter_added_after_sharding(run: Run) -> None:
+    model = shard(run, net())
+    _add_adapter(model)
+    train(run, model)
+
+
+@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+def adapter_added_after_the_first_step(run: Run) -> None:
+    model = shard(run, net())
+    train(run, model, steps=range(1))
+    _add_adapter(model)
+    train(run, model, steps=range(1, STEPS))
+
+
+@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+def head_replaced_after_sharding(run: Run) -> None:
+    model = shard(run, net())
+    model.head = nn.Linear(WIDTH, 3)
+    train(run, model)
+
+
+@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+def parameter_replaced_after_sharding(run: Run) -> None:
+    model = shard(run, net())
+    model.a[0].weight = weight(7, WIDTH)
+    train(run, model)
+
+
+@case(may_refuse=True, fsdp2_limit="units must be made from the inside out")
+def root_sharded_before_its_children(run: Run) -> None:
+    model = net()
+    for unit in (model, model.a, model.b):
+        run.fully_shard(unit)
+    train(run, model)
+
+
+def _unsynced_gradients(run: Run) -> Any:
+    model = shard(run, net())
+    with run.no_sync(model):
+        run.loss(fit(model), 0).backward()
+    return model
+
+
+@case(may_refuse=True)
+def optimizer_steps_while_sync_is_off(run: Run) -> None:
+    model = _unsynced_gradients(run)
+    sgd(model).step()
+    run.record_weights(model)
+
+
+@case(may_refuse=True)
+def clipping_while_sync_is_off(run: Run) -> None:
+    run.record("norm", run.clip(_unsynced_gradients(run).parameters(), 0.1))
+
+
+@case(may_refuse=True)
+def optimizer_steps_before_a_deferred_all_reduce(run: Run) -> None:
+    model = shard(run, net())
+    run.set_all_reduce(model, False)
+    run.loss(fit(model), 0).backward()
+    sgd(model).step()
+    run.record_weights(model)
+
+
+@case()
+def weights_change_between_forward_and_backward(run: Run) -> None:
+    """One process raises. An engine may too, or give the gradient at the forward's weights."""
+    model = shard(run, net())
+    optimizer = sgd(model)
+    run.loss(fit(model), 0).backward()
+    gradient = model.a[0].weight.grad.clone()
+    loss = run.loss(fit(model), 0)
+    optimizer.step()
+    optimizer.zero_grad()
+    with contextlib.suppress(RuntimeError):
+        loss.backward()
+        gradient = model.a[0].weight.grad
+    run.record("gradient of a.0.weight", gradient)

@@ -1,0 +1,134 @@
+"""What every engine is expected to do: the control for all other groups."""
+
+from __future__ import annotations
+
+import contextlib
+from types import MethodType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from fsdp_impl.harness.cases.catalogue import case
+from fsdp_impl.harness.cases.engines import Run
+from fsdp_impl.harness.cases.programs.kit import (
+    WIDTH,
+    adamw,
+    block,
+    chain,
+    data,
+    error,
+    fit,
+    module,
+    net,
+    routed,
+    shard,
+    train,
+)
+
+
+@case()
+def plain_training(run: Run) -> None:
+    train(run, shard(run, net()))
+
+
+@case()
+def weights_kept_after_forward(run: Run) -> None:
+    model = shard(run, net(), reshard_after_forward=False)
+    train(run, model, optimizer=adamw(model))
+
+
+@case()
+def nested_and_list_units(run: Run) -> None:
+    model = net(lambda self, x: chain(self, self.outer(x)), outer=net())
+    train(run, run.shard(model, model.outer.a, model.outer, [model.a, model.b]))
+
+
+@case()
+def root_without_a_unit_of_its_own(run: Run) -> None:
+    model = module(lambda self, x: self.b(self.a(x)), a=block(), b=block())
+    run.fully_shard(model.a)
+    run.fully_shard(model.b)
+    train(run, model)
+
+
+@case()
+def frozen_parameters(run: Run) -> None:
+    model = net()
+    model.b.requires_grad_(False)
+    model.a[0].weight.requires_grad_(False)
+    train(run, shard(run, model))
+
+
+@case()
+def accumulation_with_and_without_sync(run: Run) -> None:
+    model = shard(run, net())
+
+    def backward(step: int) -> None:
+        for index, synced in enumerate([False, True, False, False, True]):
+            with contextlib.nullcontext() if synced else run.no_sync(model):
+                run.loss(fit(model), 5 * step + index).backward()
+
+    train(run, model, backward=backward)
+
+
+@case()
+def unit_called_twice(run: Run) -> None:
+    train(run, shard(run, net(lambda self, x: routed(self, x, "abab"))))
+
+
+@case()
+def root_called_twice_for_one_loss(run: Run) -> None:
+    model = shard(run, net())
+    train(run, model, lambda rank, step: error(model(data(rank, step)) * model(data(rank, 9))))
+
+
+@case()
+def checkpointed_units(run: Run) -> None:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        x = checkpoint(self.a, self.head(x), use_reentrant=False)
+        return checkpoint(self.b, x, use_reentrant=True)
+
+    train(run, shard(run, net(forward)))
+
+
+@case()
+def checkpointing_inside_units(run: Run) -> None:
+    def unit(reentrant: bool) -> Any:
+        return module(lambda self, x: checkpoint(self.f, x, use_reentrant=reentrant), f=block())
+
+    train(run, shard(run, net(a=unit(False), b=unit(True))))
+
+
+@case()
+def clipping_by_norm(run: Run) -> None:
+    model = shard(run, net())
+    train(
+        run,
+        model,
+        before_step=lambda step: run.record(f"norm {step}", run.clip(model.parameters(), 0.1)),
+    )
+
+
+@case()
+def recurrent_and_attention_layers(run: Run) -> None:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        x = self.a(x)[0]
+        return self.head(self.b(x, x, x)[0])
+
+    model = net(forward, a=nn.LSTM(WIDTH, WIDTH), b=nn.MultiheadAttention(WIDTH, 1))
+    train(run, shard(run, model))
+
+
+@case()
+def registered_forward_method(run: Run) -> None:
+    model = shard(run, net())
+    model.encode = MethodType(lambda self, x: self.head(self.a(x)), model)
+    run.register_method(model, "encode")
+    train(run, model, lambda rank, step: error(model.encode(data(rank, step))))
+
+
+@case()
+def two_models_in_one_graph(run: Run) -> None:
+    first, second = shard(run, net()), shard(run, net())
+    train(run, nn.Sequential(first, second))

@@ -1,0 +1,232 @@
+"""Programs in which the data decides what each rank runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fsdp_impl.harness.cases.catalogue import case
+from fsdp_impl.harness.cases.engines import Run
+from fsdp_impl.harness.cases.programs.kit import (
+    STEPS,
+    adamw,
+    block,
+    chain,
+    data,
+    error,
+    fit,
+    linear,
+    module,
+    net,
+    ones,
+    routed,
+    shard,
+    train,
+)
+
+SAME_ORDER = "all ranks must run the same units in the same order"
+SAME_CALLS = "all ranks must call the model equally often"
+
+
+def _either(run: Run, **spare: Any) -> tuple[Any, Callable[[int, int], Tensor]]:
+    """One unit with `a` and `b`: the first rank's loss is sum(a), the others' 100 * sum(b)."""
+    unit = module(
+        lambda self, rank: 100 * self.b.sum() if rank else self.a.sum(), a=ones(), b=ones(), **spare
+    )
+    model = shard(run, module(lambda self, rank: self.u(rank), u=unit))
+    run.allow_unused(model)
+    return model, lambda rank, step: model(rank)
+
+
+@case()
+def ranks_use_different_parameters_of_a_unit(run: Run) -> None:
+    train(run, *_either(run))
+
+
+@case(fsdp2_limit="its option for unused parameters gives them zero gradients")
+def parameter_that_no_rank_uses(run: Run) -> None:
+    model, loss = _either(run, unused=ones())
+    train(run, model, loss, optimizer=adamw(model))
+
+
+def _routed_net(run: Run, forward: Callable[..., Tensor] = routed) -> Any:
+    model = shard(run, net(forward, c=block(), v=linear()))
+    run.allow_unused(model)
+    return model
+
+
+def _follow(model: Any, *routes: str) -> Callable[[int, int], Tensor]:
+    """The loss when each step has a line of routes, which the ranks take in turn."""
+
+    def loss(rank: int, step: int) -> Tensor:
+        choices = routes[step % len(routes)].split(" ")
+        return error(model(data(rank, step), choices[rank % len(choices)]))
+
+    return loss
+
+
+def _train_on(run: Run, *routes: str, forward: Callable[..., Tensor] = routed) -> None:
+    model = _routed_net(run, forward)
+    train(run, model, _follow(model, *routes), steps=range(max(STEPS, len(routes))))
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def only_one_rank_has_an_image(run: Run) -> None:
+    _train_on(run, "vab ab ab ab")
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def ranks_pick_different_experts(run: Run) -> None:
+    _train_on(run, "a b c b", "b b a a", "c a a b")
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def layers_dropped_at_random(run: Run) -> None:
+    _train_on(run, "abc ac bc ab", "b abc c ", " ab abc a")
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def ranks_repeat_a_unit_unequally(run: Run) -> None:
+    _train_on(run, "ab aaab aab ab", "aaab ab ab aab")
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def ranks_run_units_in_other_orders(run: Run) -> None:
+    _train_on(run, "abc cba bca acb")
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def paths_part_after_steady_steps(run: Run) -> None:
+    _train_on(run, "abc", "abc", "abc", "abc ac abc vabc", "abc")
+
+
+@case()
+def all_ranks_change_path_together(run: Run) -> None:
+    model = shard(run, net(routed, c=block()))
+    train(run, model, _follow(model, "abc", "abc", "ca", "b", "abc"), steps=range(5))
+
+
+def _checkpointing(reentrant: bool) -> Callable[..., Tensor]:
+    def forward(self: Any, x: Tensor, route: str) -> Tensor:
+        x = self.head(x)
+        for name in route:
+            x = checkpoint(getattr(self, name), x, use_reentrant=reentrant)
+        return x
+
+    return forward
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def different_paths_under_checkpointing(run: Run) -> None:
+    _train_on(run, "abc ca b ", "b aab abc c", forward=_checkpointing(False))
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def different_paths_under_reentrant_checkpointing(run: Run) -> None:
+    _train_on(run, "abc ca b ", "b aab abc c", forward=_checkpointing(True))
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def different_paths_while_accumulating(run: Run) -> None:
+    model = _routed_net(run)
+    loss = _follow(model, "va b b b", "b c c b", "c c a c")
+
+    def backward(step: int) -> None:
+        with run.no_sync(model):
+            run.loss(loss, 2 * step).backward()
+        run.loss(loss, 2 * step + 1).backward()
+
+    train(run, model, backward=backward)
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def different_paths_in_evaluation(run: Run) -> None:
+    model = _routed_net(run)
+    loss = _follow(model, "a b c ab", "cb  abc b")
+    with torch.no_grad():
+        for step in range(STEPS):
+            for rank in run.ranks:
+                run.record(f"loss of rank {rank} in batch {step}", loss(rank, step))
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def ranks_take_their_loss_from_different_heads(run: Run) -> None:
+    model = _routed_net(run, lambda self, x: [unit(self.head(x)) for unit in (self.a, self.b)])
+    train(run, model, lambda rank, step: error(model(data(rank, step))[(rank + step) % 2]))
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def one_rank_touches_no_parameter(run: Run) -> None:
+    model = _routed_net(run, lambda self, x, idle: x * 2 if idle else chain(self, x))
+
+    def loss(rank: int, step: int) -> Tensor:
+        return error(model(data(rank, step).requires_grad_(), rank == step))
+
+    train(run, model, loss)
+
+
+@case()
+def one_rank_has_an_empty_batch(run: Run) -> None:
+    model = shard(run, net())
+    train(run, model, lambda rank, step: error(model(data(rank, step, rows=2 * rank))))
+
+
+@case(may_refuse=True, fsdp2_limit=SAME_CALLS)
+def ranks_call_the_root_unequally(run: Run) -> None:
+    model = shard(run, net())
+    train(run, model, lambda rank, step: error(_generate(model, rank, 3 if rank else 2)))
+
+
+@case(may_refuse=True, fsdp2_limit=SAME_CALLS)
+def one_rank_has_an_extra_microbatch(run: Run) -> None:
+    model = shard(run, net())
+
+    def backward(step: int) -> None:
+        for rank in run.ranks:
+            for index in range(2 if rank == 1 else 1):
+                (fit(model)(rank, step + index) / len(run.ranks)).backward()
+
+    train(run, model, backward=backward)
+
+
+def _generate(model: Any, rank: int, length: int) -> Tensor:
+    x = data(rank)
+    for _ in range(length):
+        x = model(x)
+    return x
+
+
+def _sample(run: Run, model: Any, step: int, length: Callable[[int], int]) -> None:
+    with torch.no_grad():
+        for rank in run.ranks:
+            run.record(f"sample {step} of rank {rank}", _generate(model, rank, length(rank)))
+
+
+@case(may_refuse=True, fsdp2_limit=SAME_CALLS)
+def only_the_first_rank_generates(run: Run) -> None:
+    model = shard(run, net())
+    train(run, model, after_step=lambda step: _sample(run, model, step, lambda r: 0 if r else 3))
+
+
+def _sample_unsharded(run: Run, length: Callable[[int], int]) -> None:
+    model = shard(run, net())
+
+    def sample(step: int) -> None:
+        with run.unsharded(model):
+            _sample(run, model, step, length)
+
+    train(run, model, after_step=sample)
+
+
+@case()
+def only_the_first_rank_generates_while_unsharded(run: Run) -> None:
+    _sample_unsharded(run, lambda rank: 0 if rank else 3)
+
+
+@case()
+def ranks_generate_unequal_lengths_while_unsharded(run: Run) -> None:
+    _sample_unsharded(run, lambda rank: 2 + rank)

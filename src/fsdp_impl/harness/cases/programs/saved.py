@@ -1,0 +1,126 @@
+"""Saving and loading, which must leave the run as it would have been."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_impl.harness.cases.catalogue import case
+from fsdp_impl.harness.cases.engines import Run
+from fsdp_impl.harness.cases.programs.kit import (
+    adamw,
+    data,
+    error,
+    evaluate,
+    fit,
+    linear,
+    net,
+    routed,
+    sgd,
+    shard,
+    tokens,
+    train,
+)
+
+
+def _resume(run: Run, build: Callable[[], Any], loss: Callable[[Any], Any] = fit) -> None:
+    model = shard(run, build())
+    optimizer = adamw(model)
+    train(run, model, loss(model), optimizer=optimizer, steps=range(2))
+    run.saving.save(run.folder / "checkpoint", model, optimizer)
+    model = shard(run, build())
+    optimizer = adamw(model)
+    run.saving.load(run.folder / "checkpoint", model, optimizer)
+    train(run, model, loss(model), optimizer=optimizer, steps=range(2, 4))
+
+
+@case()
+def resume(run: Run) -> None:
+    _resume(run, net)
+
+
+@case()
+def resume_with_a_parameter_that_never_had_a_gradient(run: Run) -> None:
+    _resume(run, lambda: net(spare=linear()))
+
+
+@case()
+def resume_before_a_unit_first_runs(run: Run) -> None:
+    def late_b(model: Any) -> Callable[[int, int], Tensor]:
+        return lambda rank, step: error(model(data(rank, step), "a" if step < 2 else "ab"))
+
+    _resume(run, lambda: net(routed), late_b)
+
+
+@case()
+def optimizer_state_read_before_the_first_step(run: Run) -> None:
+    model = shard(run, net())
+    optimizer = adamw(model)
+    run.saving.optimizer_state(model, optimizer)
+    train(run, model, optimizer=optimizer)
+
+
+@case()
+def checkpoint_saved_before_the_first_step(run: Run) -> None:
+    model = shard(run, net())
+    optimizer = adamw(model)
+    run.saving.save(run.folder / "checkpoint", model, optimizer)
+    train(run, model, optimizer=optimizer)
+
+
+@case()
+def optimizer_state_loaded_while_gradients_are_pending(run: Run) -> None:
+    model = shard(run, net())
+    first, second = adamw(model), adamw(model)
+    train(run, model, optimizer=first, steps=range(2))
+    state = run.saving.optimizer_state(model, first)
+    train(
+        run,
+        model,
+        optimizer=second,
+        steps=range(2, 3),
+        before_step=lambda step: run.saving.load_optimizer_state(model, second, state),
+    )
+
+
+@case()
+def whole_weights_read_and_loaded_after_evaluation(run: Run) -> None:
+    model = shard(run, net())
+    optimizer = sgd(model)
+    with torch.no_grad():
+        evaluate(run, model, "at first")
+    for name, tensor in run.saving.full_weights(model).items():
+        run.record(f"whole {name}", tensor)
+    run.saving.load_full_weights(model, net().state_dict())
+    train(run, model, optimizer=optimizer)
+
+
+# Llama computes its norms and rotations in float32 whatever its dtype.
+@case(
+    tolerance=100 * 2**-24,
+    imports=("transformers.models.llama.modeling_llama",),
+    fsdp2_limit="buffers outside the state dict are the user's to rebuild after to_empty",
+)
+def llama_built_on_meta_then_loaded(run: Run) -> None:
+    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    config = LlamaConfig(
+        vocab_size=7,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.5,
+    )
+    folder = run.folder / "llama"
+    if run.rank == 0:
+        LlamaForCausalLM(config).save_pretrained(folder)
+    run.barrier()
+    model = run.saving.pretrained(folder, lambda: LlamaForCausalLM(config), run.mesh)
+    for rank in run.ranks:
+        run.record(f"loss of rank {rank}", model(tokens(rank), labels=tokens(rank)).loss)

@@ -1,0 +1,167 @@
+"""Run cases on real ranks, many to a launch, with a verdict for each however it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import math
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from fsdp_impl.harness.cases.catalogue import Case
+from fsdp_impl.harness.cases.engines import Run, ShardedRun
+from fsdp_impl.harness.cases.judging import Failure, Verdict, judge
+from fsdp_impl.harness.cases.records import Records
+from fsdp_impl.harness.ranks import Outcome, rank_outcomes, report
+
+Launcher = Callable[..., Sequence[Outcome]]
+
+
+def run_cases(
+    cases: Sequence[Case],
+    engine: type[ShardedRun],
+    mesh: tuple[int, ...],
+    *,
+    timeout: float = 60.0,
+    prepare: Callable[[], None] | None = None,
+    on_verdict: Callable[[Case, Verdict], None] | None = None,
+    launch: Launcher | None = None,
+) -> dict[str, Verdict]:
+    """The verdict on each case, by name.
+
+    Args:
+        mesh: `(ranks,)` for FSDP or `(replicas, shards)` for HSDP.
+        timeout: Seconds for which a rank waits for another.
+        prepare: Called first on each rank.
+        launch: `rank_outcomes` with the world first, to start ranks in some other way.
+    """
+    launch = launch or (lambda world, fn, *args, **kw: rank_outcomes(fn, world, *args, **kw))
+    verdicts: dict[str, Verdict] = {}
+
+    def conclude(case: Case, verdict: Verdict) -> None:
+        verdicts[case.name] = verdict
+        if on_verdict:
+            on_verdict(case, verdict)
+
+    for case in cases:
+        packages = [module.partition(".")[0] for module in case.imports]
+        if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+            conclude(case, Verdict("skipped", f"needs {missing[0]}"))
+    while left := [case for case in cases if case.name not in verdicts]:
+        batch = _Batch(left, math.prod(mesh), conclude)
+        with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Spoiled):
+            outcomes = launch(
+                batch.world,
+                functools.partial(_run_on_rank, left, engine, mesh, Path(folder), prepare),
+                timeout=2 * timeout + 30,  # The groups' own timeout is meant to come first.
+                group_timeout=timeout,
+                preload=[module for case in left for module in case.imports],
+                on_report=batch.receive,
+            )
+            batch.close(outcomes)
+    return {case.name: verdicts[case.name] for case in cases}
+
+
+def in_one_process(case: Case, world: int, folder: Path) -> Records:
+    """What `case` records without sharding, on the batches of `world` ranks."""
+    return play_case(case, Run(world, folder))
+
+
+class _Spoiled(Exception):
+    """A case did not come out right, so the next gets fresh ranks."""
+
+
+class _Batch:
+    """Collects the reports of one launch, and judges each case once every rank is through it."""
+
+    def __init__(
+        self, cases: Sequence[Case], world: int, conclude: Callable[[Case, Verdict], None]
+    ) -> None:
+        self.cases, self.world, self.conclude = cases, world, conclude
+        self.expected: dict[int, Records] = {}
+        self.endings: list[dict[int, Records | Failure]] = [{} for _ in cases]
+        self.current = 0
+
+    def receive(self, rank: int, message: tuple[str, int, Any]) -> None:
+        kind, index, value = message
+        if kind == "expected":
+            self.expected[index] = value
+        else:
+            self.endings[index][rank] = value
+        while self.current < len(self.cases) and len(self.endings[self.current]) == self.world:
+            self._judge_current()
+
+    def close(self, outcomes: Sequence[Outcome]) -> None:
+        if self.current == len(self.cases):
+            return
+        if self.current not in self.expected:
+            stacks = "\n".join(f"{outcome}\n{outcome.stack}" for outcome in outcomes)
+            raise RuntimeError(f"could not start {self.cases[self.current].name}:\n{stacks}")
+        for outcome in outcomes:
+            ending = Failure(outcome.status, outcome.summary, outcome.stack)
+            self.endings[self.current].setdefault(outcome.rank, ending)
+        self._judge_current()
+
+    def _judge_current(self) -> None:
+        case, endings = self.cases[self.current], self.endings[self.current]
+        by_rank = [endings[rank] for rank in range(self.world)]
+        verdict = judge(by_rank, self.expected.pop(self.current), case.tolerance)
+        self.conclude(case, verdict)
+        self.current += 1
+        if verdict.word != "right":
+            raise _Spoiled
+
+
+def make_mesh(shape: tuple[int, ...]) -> DeviceMesh:
+    names = ("replicate", "shard")[-len(shape) :]
+    return init_device_mesh(torch.get_default_device().type, shape, mesh_dim_names=names)
+
+
+def failure_of(error: BaseException) -> Failure:
+    return Failure(type(error).__name__, str(error), "".join(traceback.format_exception(error)))
+
+
+def _run_on_rank(
+    cases: Sequence[Case],
+    engine: type[ShardedRun],
+    shape: tuple[int, ...],
+    folder: Path,
+    prepare: Callable[[], None] | None,
+) -> None:
+    warnings.simplefilter("ignore")
+    if prepare:
+        prepare()
+    mesh = make_mesh(shape)
+    # Kept apart from the engine's groups, which a failed case may leave in any state.
+    between_cases = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    for index, case in enumerate(cases):
+        if index % mesh.size() == dist.get_rank():
+            report(("expected", index, in_one_process(case, mesh.size(), folder / f"{index}.one")))
+        dist.barrier(between_cases)
+        try:
+            report(("ending", index, play_case(case, engine(mesh, folder / str(index)))))
+        except Exception as error:
+            report(("ending", index, failure_of(error)))
+    dist.barrier(between_cases)
+
+
+def play_case(case: Case, run: Run) -> Records:
+    run.folder.mkdir(parents=True, exist_ok=True)
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    torch.manual_seed(0)
+    try:
+        case.program(run)
+    finally:
+        torch.set_default_dtype(before)
+    return run.records

@@ -1,0 +1,91 @@
+"""This engine beside the installed FSDP2, case by case."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from fsdp_impl.harness.cases import engines
+from fsdp_impl.harness.cases.catalogue import Case
+from fsdp_impl.harness.cases.judging import Verdict
+from fsdp_impl.harness.cases.running import run_cases
+
+_WORDS = ("right", "refused", "wrong", "hung", "skipped")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One case. `fsdp2_option` is what FSDP2 needed to get it right, if anything."""
+
+    case: Case
+    own: Verdict
+    fsdp2: Verdict
+    fsdp2_option: str | None = None
+
+    @property
+    def title(self) -> str:
+        return self.case.name.replace("_", " ")
+
+    @property
+    def by_design(self) -> bool:
+        return self.fsdp2.word not in ("right", "skipped") and self.case.fsdp2_limit is not None
+
+    @property
+    def note(self) -> str:
+        if self.fsdp2_option:
+            return f"with {self.fsdp2_option}"
+        return f"by design: {self.case.fsdp2_limit}" if self.by_design else ""
+
+    @property
+    def holds(self) -> bool:
+        return self.own.word == "skipped" or self.own.satisfies(self.case)
+
+
+def score(
+    cases: Sequence[Case],
+    mesh: tuple[int, ...],
+    timeout: float,
+    on_verdict: Callable[[Case, Verdict], None] | None = None,
+) -> list[Row]:
+    """Run the cases on both engines. FSDP2 gets the best of its ways to reshard."""
+    run = functools.partial(
+        run_cases, mesh=mesh, timeout=timeout, prepare=_silence, on_verdict=on_verdict
+    )
+    own, theirs = run(cases, engines.OwnRun), run(cases, engines.Fsdp2Run)
+    options: dict[str, str] = {}
+    for variant in engines.Fsdp2AlwaysResharding, engines.Fsdp2NeverResharding:
+        failed = [case for case in cases if theirs[case.name].word not in ("right", "skipped")]
+        for name, verdict in run(failed, variant).items():
+            if verdict.word == "right":
+                theirs[name] = verdict
+                options[name] = f"reshard_after_forward={variant.reshard_after_forward}"
+    return [Row(case, own[case.name], theirs[case.name], options.get(case.name)) for case in cases]
+
+
+def totals(rows: Sequence[Row]) -> list[str]:
+    """A sentence for each engine."""
+    own = Counter(row.own.word for row in rows)
+    theirs = Counter(row.fsdp2.word for row in rows)
+    designed = Counter(row.fsdp2.word for row in rows if row.by_design)
+    return [
+        f"fsdp_impl: {_counts(own, Counter())}.",
+        f"FSDP2 of torch {torch.__version__}: {_counts(theirs, designed)}.",
+    ]
+
+
+def _counts(counts: Counter, designed: Counter) -> str:
+    return ", ".join(
+        f"{counts[word]} {word}" + (f" ({designed[word]} by design)" if designed[word] else "")
+        for word in _WORDS
+        if counts[word] or word != "skipped"
+    )
+
+
+def _silence() -> None:
+    """Aborts and logged errors are verdicts here; their text would only break up the table."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

@@ -1,0 +1,119 @@
+"""`fsdp-impl scoreboard`: awkward training programs on this engine and on torch's FSDP2."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import math
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fsdp_impl.harness.errors import UsageError
+
+if TYPE_CHECKING:
+    from fsdp_impl.harness.cases.catalogue import Case
+    from fsdp_impl.harness.cases.scoreboard import Row
+
+_COLOURS = {"right": "green", "refused": "yellow", "wrong": "red", "hung": "red", "skipped": "dim"}
+_MOST_RANKS = 16
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "scoreboard",
+        help="run awkward programs on this engine and on FSDP2",
+        description="Run small, awkward training programs on CPU ranks, on this engine and on the "
+        "installed FSDP2, and judge each against one float64 process: right, refused, wrong or "
+        "hung. The exit status speaks of this engine alone.",
+    )
+    parser.add_argument(
+        "words", nargs="*", metavar="WORD", help="only cases with a WORD in the name"
+    )
+    parser.add_argument("--mesh", default="2", help="ranks, or REPLICASxSHARDS (default: 2)")
+    parser.add_argument(
+        "--timeout", type=float, default=10.0, help="seconds that make a hang (default: 10)"
+    )
+    parser.add_argument("--format", choices=("table", "markdown", "json"), default="table")
+
+
+def run(args: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from fsdp_impl.harness.cases.scoreboard import score
+
+    cases, mesh = _chosen(args.words), _mesh(args.mesh)
+    if not 0 < args.timeout <= 3600:
+        raise UsageError(f"--timeout must be above 0 and at most 3600, not {args.timeout}")
+    with Console(stderr=True).status("starting ranks") as status:
+        rows = score(cases, mesh, args.timeout, lambda case, _: status.update(case.name))
+    {"table": _print_table, "markdown": _print_markdown, "json": _print_json}[args.format](rows)
+    return 0 if all(row.holds for row in rows) else 1
+
+
+def _chosen(words: Sequence[str]) -> list[Case]:
+    from fsdp_impl.harness.cases.catalogue import all_cases
+
+    cases, parts = all_cases(), [re.sub(r"\s+", "_", word.strip().lower()) for word in words]
+    for word, part in zip(words, parts, strict=True):
+        if not any(part in case.name for case in cases):
+            raise UsageError(f"no case has {word!r} in its name")
+    return [case for case in cases if not parts or any(part in case.name for part in parts)]
+
+
+def _mesh(text: str) -> tuple[int, ...]:
+    if re.fullmatch(r"\d{1,4}([xX]\d{1,4})?", text):
+        mesh = tuple(map(int, text.lower().split("x")))
+        if 2 <= math.prod(mesh) <= _MOST_RANKS:
+            return mesh
+    raise UsageError(f"--mesh must give 2 to {_MOST_RANKS} ranks, as in 3 or 2x2, not {text!r}")
+
+
+def _print_table(rows: Sequence[Row]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from fsdp_impl.harness.cases.scoreboard import totals
+
+    table = Table("Case", "fsdp_impl", "FSDP2", "Note on FSDP2", box=box.SIMPLE_HEAD)
+    for group, members in itertools.groupby(rows, lambda row: row.case.group):
+        table.add_row(Text(group, "bold"))
+        for row in members:
+            words = (Text(v.word, _COLOURS[v.word]) for v in (row.own, row.fsdp2))
+            note = row.note or row.fsdp2.detail.partition("\n")[0][:80]
+            table.add_row(row.title, *words, Text(note, "dim"))
+        table.add_section()
+    console = Console(markup=False, highlight=False)
+    console.print(table)
+    for row in rows:
+        if not row.holds:
+            console.print(f"fsdp_impl fails {row.case.name}: {row.own}", soft_wrap=True)
+    console.print(*totals(rows), sep="\n", soft_wrap=True)
+
+
+def _print_markdown(rows: Sequence[Row]) -> None:
+    from fsdp_impl.harness.cases.scoreboard import totals
+
+    print(*(f"- {line}" for line in totals(rows)), sep="\n")
+    for group, members in itertools.groupby(rows, lambda row: row.case.group):
+        print(f"\n### {group}\n\n| Case | fsdp_impl | FSDP2 | Note on FSDP2 |\n|---|---|---|---|")
+        for row in members:
+            print(f"| {row.title} | {row.own.word} | {row.fsdp2.word} | {row.note} |")
+
+
+def _print_json(rows: Sequence[Row]) -> None:
+    import torch
+
+    cases = [
+        {
+            "name": row.case.name,
+            "group": row.case.group,
+            "fsdp_impl": {"verdict": row.own.word, "detail": row.own.detail, "holds": row.holds},
+            "fsdp2": {"verdict": row.fsdp2.word, "detail": row.fsdp2.detail, "note": row.note},
+        }
+        for row in rows
+    ]
+    print(json.dumps({"version": 1, "torch": str(torch.__version__), "cases": cases}, indent=2))
