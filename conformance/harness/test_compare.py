@@ -1,0 +1,124 @@
+"""`fsdp-impl compare`: its verdicts, its exit status and what it writes."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from fsdp_impl.harness.cli import main
+
+pytestmark = pytest.mark.cpu_only
+
+STEPS = np.arange(1, 201)
+LOSS = 1 + 3 / np.sqrt(STEPS) + 0.05 * np.sin(STEPS)
+
+
+def noisy(size, seed=0):
+    return LOSS + size * np.random.default_rng(seed).standard_normal(len(LOSS))
+
+
+def from_step(step, change):
+    return LOSS + np.where(step <= STEPS, change, 0)
+
+
+@pytest.fixture
+def compare(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(name, run):
+        steps, losses = run if isinstance(run, tuple) else (STEPS, run)
+        rows = map("{},{!r}\n".format, steps.tolist(), losses.tolist())
+        (tmp_path / name).write_text("step,loss\n" + "".join(rows))
+        return name
+
+    def compare(a, b, *options, control=None, name="b.csv"):
+        if control is not None:
+            options += ("--control", write("c.csv", control))
+        status = main(["compare", write("a.csv", a), write(name, b), "--out", "out", *options])
+        printed = capsys.readouterr()
+        summary = json.loads((tmp_path / "out/compare.json").read_text()) if status < 2 else {}
+        return SimpleNamespace(status=status, text=printed.out + printed.err, **summary)
+
+    return compare
+
+
+def test_rounding_noise_holds(compare, tmp_path):
+    result = compare(LOSS, noisy(1e-5))
+    assert (result.status, result.holds, result.parted_at) == (0, True, None)
+    assert "agree at all 200 compared steps" in result.text
+    assert (tmp_path / "out/compare.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("change", [0.01, np.nan, np.inf])
+def test_says_where_the_curves_part(compare, change):
+    result = compare(LOSS, from_step(120, change))
+    assert (result.status, result.parted_at) == (1, 120)
+    assert "part at step 120" in result.text
+
+
+def test_a_control_tightens_and_widens_the_bound(compare):
+    assert compare(LOSS, from_step(50, 2e-4), control=noisy(1e-6)).parted_at == 50
+    assert compare(LOSS, noisy(5e-3, seed=1)).status == 1
+    assert compare(LOSS, noisy(5e-3, seed=1), control=noisy(5e-3, seed=2)).status == 0
+
+
+def test_a_useless_control_is_pointed_out(compare):
+    assert "shows no noise" in compare(LOSS, LOSS, control=LOSS).text
+    assert "over a tenth of the loss" in compare(LOSS, LOSS, control=2 * LOSS).text
+    assert compare(LOSS, LOSS, control=LOSS * np.nan).status == 2
+
+
+def test_tolerance_and_rounded_logs(compare):
+    assert compare(LOSS, LOSS.round(4), "--tolerance", "1e-9").status == 0
+    assert compare(LOSS, (LOSS + 3e-4).round(4), "--tolerance", "1e-9").status == 1
+    assert compare(LOSS, np.nextafter(LOSS, 9), "--tolerance", "0").status == 1
+
+
+def test_aligns_by_step_across_gaps_and_a_restart(compare):
+    steps = np.concatenate([STEPS[:80], STEPS[50:150:2]])
+    losses = np.concatenate([from_step(60, np.nan)[:80], LOSS[50:150:2]])
+    result = compare(LOSS, (steps, losses))
+    assert (result.status, result.shared_steps) == (0, 100)
+    assert "restarts at step 51" in result.text
+    assert "A alone logs steps 52, 54, 56 and 97 more" in result.text
+
+
+def test_steps_where_both_runs_are_nan_are_not_compared(compare):
+    result = compare(from_step(198, np.nan), from_step(198, np.nan))
+    assert "agree at all 197 compared steps" in result.text
+    assert "neither run is finite at steps 198, 199, 200" in result.text
+
+
+def test_names_a_likely_cause(compare):
+    assert "B is 4 times A" in compare(LOSS, 4 * LOSS).text
+    assert "try --shift 1" in compare(LOSS, (STEPS - 1, LOSS)).text
+    assert compare(LOSS, (STEPS - 1, LOSS), "--shift", "1").status == 0
+    assert "within the bound again after step 7" in compare(LOSS, LOSS + (STEPS == 7)).text
+
+
+@pytest.mark.parametrize(
+    ("b", "options", "message"),
+    [
+        ((STEPS + 500, LOSS), (), "no step in common"),
+        (LOSS, ("--tolerance", "nan"), "--tolerance must be"),
+        (LOSS, ("--control", "missing.csv"), "missing.csv: No such file"),
+        (LOSS, ("--out", "a.csv"), "cannot write to a.csv"),
+    ],
+)
+def test_bad_usage_gets_one_line(compare, b, options, message):
+    result = compare(LOSS, b, *options)
+    assert result.status == 2
+    assert message in result.text
+    assert result.text.count("\n") == 1
+
+
+def test_file_names_stay_text(compare):
+    assert "[red]$^$\\x1b.csv" in compare(LOSS, LOSS, name="[red]$^$\x1b.csv").text
+
+
+@pytest.mark.slow
+def test_a_million_steps(compare):
+    steps = np.arange(1_000_000)
+    loss = 1 + 1 / (1 + steps)
+    assert compare((steps, loss), (steps, loss + (steps == 765_432))).parted_at == 765_432

@@ -1,0 +1,168 @@
+"""Loss logs as people really save them give the same curve, or a message that names the cause."""
+
+import json
+import math
+import os
+
+import pytest
+from torch.utils.tensorboard import SummaryWriter
+
+from fsdp_impl.harness.compare.columns import Choices
+from fsdp_impl.harness.compare.curve import MOST_BYTES, MOST_RECORDS
+from fsdp_impl.harness.compare.reading import read_curve
+from fsdp_impl.harness.errors import UsageError
+
+pytestmark = pytest.mark.cpu_only
+
+CURVE = {10: 2.5, 999: 1.75, 2000: 0.125}
+CSV = "step,loss\n10,2.5\n999,1.75\n2000,0.125\n"
+RECORDS = [{"step": step, "loss": loss} for step, loss in CURVE.items()]
+JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
+EXTRA = [{"step": 2000, "eval_loss": 9.0}, {"step": 2000, "train_loss": 1.4, "total_flos": 1e9}]
+TRAINER = json.dumps({"global_step": 2000, "log_history": RECORDS + EXTRA}, indent=2)
+
+
+def points(curve):
+    return dict(zip(curve.steps.tolist(), curve.losses.tolist(), strict=True))
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, suffix="", **choices):
+        path = tmp_path / "log"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_curve(f"{path}{suffix}", Choices(**choices))
+
+    return read
+
+
+SAME = {
+    "plain": CSV,
+    "byte-order mark and CRLF": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "UTF-16 with tabs": CSV.replace(",", "\t").encode("utf-16"),
+    "Windows title": ("Läufe; März\n\n" + CSV).encode("cp1252"),
+    "title like a header": "Training loss, by step\nlr,0.001\n\n" + CSV,
+    "decimal commas": "sep=;\nStep;LOSS\n10;2,5\n;\n999;1,75\n2.000;0,125\n",
+    "quoted decimal commas": 'step,loss\n10,"2,5"\n999,"1,75"\n"2 000","0,125"\n',
+    "thousands": CSV.replace("2000", '"2,000"'),
+    "aligned": "# step  loss\n   10  2.5\n  999  1.75\n 2e3  1.25e-1\n",
+    "markdown": "| Step | Training Loss |\n|---|---|\n| 10 | 2.5 |\n|999|1.75|\n| 2000 | .125 |",
+    "units and a total": CSV.replace("loss\n", "Loss (nats)\ncount,nats\n") + "Total,4.375\n",
+    "no header": CSV.removeprefix("step,loss\n"),
+    "newest first": "loss,step\n0.125,2000\n1.75,999\n2.5,10\n",
+    "appended after a restart": "step,loss\n10,2.5\n999,7\n1500,8\nstep,loss\n999,1.75\n2000,.125",
+    "killed while writing": CSV + "20",
+    "TensorBoard export": "Wall time,Step,Value\n1.5,10,2.5\n2.5,999,1.75\n3.5,2000,0.125\n",
+    "sparse columns": "step,val_loss,train_loss\n10,,2.5\n10,3,\n999,,1.75\n2000,,0.125\n",
+    "W&B export": "Step,a - loss,a - loss__MIN\n10,2.5,0\n999,1.75,0\n2000,0.125,0\n",
+    "printed tensors": CSV.replace("2.5", '"tensor(2.5, grad_fn=<Mean>)"'),
+    "JSON Lines": '{"lr": 0.1}\n\n' + JSONL + '{"step": 2001, "lo',
+    "nested": "\n".join(json.dumps({"Iter": s, "train": {"Loss": v}}) for s, v in CURVE.items()),
+    "JSON list": json.dumps(RECORDS),
+    "JSON columns": json.dumps({"steps": list(CURVE), "loss": list(CURVE.values())}),
+    "Trainer": TRAINER,
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_same_curve(read, name):
+    assert points(read(SAME[name])) == CURVE
+
+
+REFUSED = [
+    ("\n", "it is empty"),
+    ("step,loss\n", "no value of 'loss'"),
+    ("step,accuracy\n1,0.5\n", "nothing is named like a training loss among 'step', 'accuracy'"),
+    ("step,lm_loss,aux_loss\n1,2,3\n", "may be any of 'lm_loss', 'aux_loss'"),
+    ("step,loss,loss\n1,2,3\n", "several columns are named 'loss'"),
+    (CSV.replace("1.75", "#REF!"), "line 3: the loss '#REF!' is not a number"),
+    (CSV.replace("999", "oops"), "line 3: 'oops' under 'step'"),
+    (CSV.replace("999", "9.5"), "line 3: the step '9.5' is not a whole number"),
+    (CSV.replace("1.75", "1,75"), "line 3 has 3 fields where the header has 2"),
+    (CSV.replace("1.75", '"1,75"'), "line 3: the loss '1,75' is not a number in the style"),
+    (CSV.replace("1.75", '"1.75'), "line 3 is not valid CSV"),
+    ('step,loss\n1,"2,345"\n', "line 2: the comma in '2,345' may mark decimals or thousands"),
+    ("step,loss\n" + "".join(f"{i // 2},{i}\n" for i in range(20)), "several values"),
+    ("epoch,step,loss\n0,1,3\n0,2,2\n1,1,1\n", "line 4: the step starts again with each epoch"),
+    ("1,2,3\n4,5,6\n", "no header"),
+    (JSONL.replace("1.75}", "1.75"), "line 2 is not valid JSON"),
+    (JSONL.replace("1.75", "true"), "line 2: the loss 'True' is not a number"),
+    (JSONL.replace('"step": 999, ', ""), "line 2: the step .* is not a number"),
+    (TRAINER[:-3], "cut short"),
+    ("[" * 100_000, "nested too deeply"),
+    (b"PK\x03\x04", "save the sheet as CSV"),
+    (bytes(range(256)), "neither text nor"),
+    ("step,loss" + "\n" * (MOST_RECORDS + 1), "over 5,000,000 records"),
+]
+
+
+@pytest.mark.parametrize(("content", "message"), REFUSED, ids=[message for _, message in REFUSED])
+def test_refusal_names_the_file_and_the_cause(read, content, message):
+    with pytest.raises(UsageError, match=f"log: .*{message}"):
+        read(content)
+
+
+def test_the_user_settles_what_is_unclear(read):
+    assert points(read("t,a,b\n5,2,3\n", ":B", step="T")) == {5: 3}
+    assert points(read(TRAINER, metric="eval_loss")) == {2000: 9}
+    assert points(read('step,loss\n1,"2,345"\n', decimal=",")) == {1: 2.345}
+    assert points(read('step,loss\n1,"2,345"\n', decimal=".")) == {1: 2345}
+
+
+def test_nan_is_a_value_and_a_blank_is_a_gap(read):
+    curve = read("step,loss\n1,NaN\n2,\n3,-inf\n4,n/a\n")
+    assert curve.steps.tolist() == [1, 3]
+    assert math.isnan(curve.losses[0])
+    assert curve.losses[1] == -math.inf
+
+
+def test_what_was_assumed_is_said(read):
+    assert "restarts at step 999" in read(SAME["appended after a restart"]).notes[0]
+    assert "line 5 is cut short" in read(SAME["killed while writing"]).notes[0]
+    assert "numbered from 1" in read("loss\n3\n2\n").notes[0]
+
+
+def test_too_large_a_file_is_refused_unread(tmp_path):
+    path = tmp_path / "log.csv"
+    path.touch()
+    os.truncate(path, MOST_BYTES + 1)
+    with pytest.raises(UsageError, match="over 512 MiB"):
+        read_curve(str(path), Choices())
+
+
+def write_events(folder, curve, **options):
+    with SummaryWriter(folder) as writer:
+        writer.add_text("notes on the loss", "text")
+        for step, loss in curve.items():
+            writer.add_scalar("train/loss", loss, step, **options)
+            writer.add_scalar("eval/loss", 9.0, step)
+            writer.add_scalar("lr", 0.5, step)
+
+
+def test_event_files_of_a_restarted_run(tmp_path):
+    write_events(tmp_path / "run", {10: 2.5, 999: 7.0, 1500: 8.0})
+    write_events(tmp_path / "run", {999: 1.75, 2000: 0.125}, new_style=True)
+    assert points(read_curve(str(tmp_path), Choices())) == CURVE
+    assert set(read_curve(f"{tmp_path}:LR", Choices()).losses) == {0.5}
+    with pytest.raises(UsageError, match="no 'accuracy' among 'eval/loss', 'lr', 'train/loss'"):
+        read_curve(f"{tmp_path}:accuracy", Choices())
+    write_events(tmp_path / "other", CURVE)
+    with pytest.raises(UsageError, match=r"several runs \('other', 'run'\)"):
+        read_curve(str(tmp_path), Choices())
+
+
+def test_cut_and_damaged_event_files(tmp_path, read):
+    write_events(tmp_path / "run", CURVE)
+    data = next((tmp_path / "run").iterdir()).read_bytes()
+    assert points(read(data[:-5])) == CURVE
+    damaged = bytearray(data)
+    damaged[data.rindex(b"train/loss") + 12] ^= 1
+    with pytest.raises(UsageError, match="damaged at byte"):
+        read(bytes(damaged))
+
+
+def test_a_trainer_folder_gives_its_latest_checkpoint(tmp_path):
+    for step, state in ((900, "{}"), (2000, TRAINER)):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+        (tmp_path / f"checkpoint-{step}" / "trainer_state.json").write_text(state)
+    assert points(read_curve(str(tmp_path), Choices())) == CURVE

@@ -1,0 +1,75 @@
+"""`fsdp-impl compare A B`: judge the loss curves of two runs made elsewhere."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+from fsdp_impl.harness.errors import UsageError
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "compare",
+        help="judge the loss curves of two runs made elsewhere",
+        description="Align two runs' losses by step, say where they part, and plot them. A run is "
+        "a CSV, JSON Lines, TensorBoard event or trainer_state.json file, or a folder with the "
+        "latter two. FILE:NAME picks a column or tag. Limits: 512 MiB and 5,000,000 records a run.",
+    )
+    add = parser.add_argument
+    add("a", metavar="A", help="the reference run")
+    add("b", metavar="B", help="the run to judge")
+    add("--control", metavar="C", help="a correct rerun of A, whose distance from A sets the bound")
+    add(
+        "--tolerance",
+        type=float,
+        metavar="T",
+        help="the allowed difference as a fraction of the loss; 0 asks for equal values "
+        "(default: 0.001, or only the control's bound)",
+    )
+    add("--metric", metavar="NAME", help="the column or tag to compare (default: training loss)")
+    add("--step-column", metavar="NAME", help="the column that counts steps")
+    add("--shift", type=int, default=0, metavar="N", help="add N to B's steps")
+    add(
+        "--decimal",
+        choices=(".", ","),
+        metavar="MARK",
+        help="the decimal mark, if 1,234 is unclear",
+    )
+    add(
+        "--out",
+        type=Path,
+        default=Path("fsdp-impl-out"),
+        metavar="DIR",
+        help="where to write compare.png and compare.json (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from fsdp_impl.harness.compare import report
+    from fsdp_impl.harness.compare.columns import Choices
+    from fsdp_impl.harness.compare.reading import read_curve
+    from fsdp_impl.harness.compare.verdict import judge
+
+    if args.tolerance is not None and not 0 <= args.tolerance < math.inf:
+        raise UsageError(f"--tolerance must be a number from 0 up, not {args.tolerance}")
+    if abs(args.shift) > 2**53:
+        raise UsageError(f"--shift {args.shift} is larger than any step")
+    choices = Choices(args.metric, args.step_column, args.decimal)
+    sources = {"A": args.a, "B": args.b, "control": args.control}
+    curves = {name: read_curve(path, choices) for name, path in sources.items() if path is not None}
+    curves["B"] = dataclasses.replace(curves["B"], steps=curves["B"].steps + args.shift)
+    verdict = judge(curves["A"], curves["B"], curves.get("control"), args.tolerance)
+
+    runs = {name: report.Run(sources[name], curve) for name, curve in curves.items()}
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+        written = report.write(args.out, runs, verdict)
+    except OSError as error:
+        raise UsageError(f"cannot write to {args.out}: {error.strerror}; use --out") from None
+    report.show(runs, verdict)
+    print("Wrote", " and ".join(report.printable(str(path)) for path in written))
+    return 0 if verdict.parted is None else 1

@@ -1,0 +1,1 @@
+"""Judging the loss curves of runs made elsewhere: `fsdp-impl compare`."""

@@ -1,0 +1,71 @@
+"""From a text log's columns to its curve, whichever format they came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fsdp_impl.harness.compare import names, numbers
+from fsdp_impl.harness.compare.curve import Curve, Steps
+from fsdp_impl.harness.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user said about a log. None means to work it out."""
+
+    metric: str | None = None
+    step: str | None = None
+    decimal: str | None = None
+
+
+@dataclass
+class Columns:
+    """`cells(spellings)` has a cell for each record, and `where(i)` finds record i in the file."""
+
+    names: Sequence[str]
+    cells: Callable[[list[str]], Sequence[Any]]
+    where: numbers.Where
+    decimal: str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def curve_of(columns: Columns, choices: Choices) -> Curve:
+    metric = names.choose_loss(columns.names, choices.metric)
+    step = names.choose_step(columns.names, choices.step)
+    cells = columns.cells(metric)
+    rows = [row for row, cell in enumerate(cells) if numbers.is_logged(cell)]
+
+    def logged(column: Sequence[Any]) -> Sequence[Any]:
+        return column if len(rows) == len(column) else [column[row] for row in rows]
+
+    def where(index: int) -> str:
+        return columns.where(rows[index])
+
+    losses, mark = numbers.read_losses(logged(cells), where, choices.decimal or columns.decimal)
+    epoch = names.step_candidates(columns.names, "epoch")
+    if step:
+        steps = numbers.read_steps(logged(columns.cells(step)), where, mark)
+        if epoch and np.any(np.diff(steps) < 0):
+            _refuse_steps_per_epoch(steps, logged(columns.cells(epoch)), where)
+    else:
+        steps = np.arange(1, len(losses) + 1)
+        columns.notes.append("no step column, so the values are numbered from 1")
+    return Curve.from_log(metric[0].strip(), steps, losses, columns.notes)
+
+
+def _refuse_steps_per_epoch(steps: Steps, epochs: Sequence[Any], where: numbers.Where) -> None:
+    """Such a counter looks like restarts, and all but the last epoch would be dropped."""
+    for row in np.flatnonzero(np.diff(steps) < 0):
+        try:
+            before, after = (float(str(cell).replace(",", ".")) for cell in epochs[row : row + 2])
+        except ValueError:
+            continue
+        if after > before:
+            raise UsageError(
+                f"{where(row + 1)}: the step starts again with each epoch; "
+                "name a column that counts through the whole run with --step-column"
+            )

@@ -1,0 +1,131 @@
+"""TensorBoard event files.
+
+A file is a row of records: length (8 bytes), its checksum (4), an `Event`, its checksum (4).
+TensorBoard's own reader checksums in pure Python, which takes minutes on a long run, so only its
+message types are used here.
+"""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fsdp_impl.harness.compare import names
+from fsdp_impl.harness.compare.curve import Curve, check_record_count
+from fsdp_impl.harness.errors import UsageError
+
+_HEAD, _TAIL = 12, 4
+_LONGEST_SCALAR = 2**16  # longer records are images, graphs and the like
+_LENGTH = struct.Struct("<Q")
+
+
+def is_event_file(data: bytes) -> bool:
+    return len(data) >= _HEAD and bool(_intact(data, np.array([0]), 8)[0])
+
+
+def read_events(files: Mapping[str, bytes], wanted: str | None) -> Curve:
+    """One curve from the files of one run, which writes a new file when it restarts."""
+    notes: list[str] = []
+    framed = [_records(name, data, notes) for name, data in files.items()]
+    framed = sorted(filter(None, framed), key=lambda records: _parse(records[0]).wall_time)
+    records = [record for each in framed for record in each]
+
+    # Most tags are not losses, and passing over their records unparsed saves most of the time.
+    words = names.plain(wanted or "loss").split()
+    clue = max(filter(str.isascii, words), key=len, default="").encode()
+    series = _scalars([record for record in records if clue in record.lower()])
+    if not names.loss_candidates(series, wanted):
+        series = _scalars(records[:10_000]) if wanted else _scalars(records)
+    tag = names.choose_loss(sorted(series), wanted)[0]
+    check_record_count(len(series[tag]))
+    steps, losses = zip(*series[tag], strict=True)
+    return Curve.from_log(tag, np.array(steps, np.int64), np.array(losses, np.float64), notes)
+
+
+def _records(name: str, data: bytes, notes: list[str]) -> list[bytes]:
+    starts, lengths = [], []
+    position, end = 0, len(data)
+    while position + _HEAD <= end:
+        (length,) = _LENGTH.unpack_from(data, position)
+        following = position + _HEAD + length + _TAIL
+        if following > end or not length:
+            break
+        if length <= _LONGEST_SCALAR:
+            starts.append(position + _HEAD)
+            lengths.append(length)
+        position = following
+    if position < end:
+        rest = data[position:]
+        if len(rest) >= _HEAD and not is_event_file(rest) and rest.strip(b"\0"):
+            raise UsageError(f"{name} is damaged at byte {position}")
+        notes.append(f"the last record of {name} is cut short and left out")
+    offsets, sizes = np.array(starts, np.int64), np.array(lengths, np.int64)
+    for length in np.unique(sizes[sizes <= 512]):  # what holds a scalar, in practice
+        alike = offsets[sizes == length]
+        if not (intact := _intact(data, alike, int(length))).all():
+            raise UsageError(f"{name} is damaged at byte {alike[np.argmin(intact)] - _HEAD}")
+    return [data[start : start + length] for start, length in zip(starts, lengths, strict=True)]
+
+
+def _intact(data: bytes, starts: NDArray[np.int64], length: int) -> NDArray[np.bool_]:
+    """Whether the `length` bytes at each start match the masked CRC-32C that follows them."""
+    raw = np.frombuffer(data, np.uint8)
+    crc = np.full(len(starts), 0xFFFFFFFF, np.uint32)
+    for offset in range(length):
+        crc = _crc_table()[crc.astype(np.uint8) ^ raw[offset:][starts]] ^ (crc >> 8)
+    crc = ~crc
+    masked = ((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)
+    return masked == raw[starts[:, None] + length + np.arange(4)].view("<u4")[:, 0]
+
+
+@functools.cache
+def _crc_table() -> NDArray[np.uint32]:
+    table = np.arange(256, dtype=np.uint32)
+    for _ in range(8):
+        table = (table >> 1) ^ ((table & 1) * np.uint32(0x82F63B78))
+    return table
+
+
+@functools.cache
+def _event_type() -> Any:
+    try:
+        from tensorboard.compat.proto.event_pb2 import Event
+    except ImportError:
+        raise UsageError("event files need TensorBoard: pip install tensorboard") from None
+    return Event
+
+
+def _parse(record: bytes) -> Any:
+    return next(_events([record]))
+
+
+def _events(records: Sequence[bytes]) -> Iterator[Any]:
+    parse = _event_type().FromString
+    from google.protobuf.message import DecodeError
+
+    try:
+        yield from map(parse, records)
+    except DecodeError:
+        raise UsageError("it holds a record that is not a TensorBoard event") from None
+
+
+def _scalars(records: Sequence[bytes]) -> dict[str, list[tuple[int, float]]]:
+    _event_type()
+    from tensorboard.util.tensor_util import make_ndarray
+
+    series = defaultdict(list)
+    for event in _events(records):
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                series[value.tag].append((event.step, value.simple_value))
+            elif value.HasField("tensor"):
+                array = make_ndarray(value.tensor)
+                if array.size == 1 and array.dtype.kind in "fiu":
+                    series[value.tag].append((event.step, array.item()))
+    return series

@@ -1,0 +1,111 @@
+"""From a path to a curve: finds the run's files, and tells their format by their content."""
+
+from __future__ import annotations
+
+import codecs
+import dataclasses
+import gc
+import os
+import re
+from pathlib import Path
+
+from fsdp_impl.harness.compare.columns import Choices, curve_of
+from fsdp_impl.harness.compare.curve import MOST_BYTES, Curve
+from fsdp_impl.harness.compare.events import is_event_file, read_events
+from fsdp_impl.harness.compare.names import listed
+from fsdp_impl.harness.compare.records import read_json
+from fsdp_impl.harness.compare.tables import read_table
+from fsdp_impl.harness.errors import UsageError
+
+_EVENTS = "*tfevents*"
+_MARKS = (  # UTF-32 first: its mark begins with UTF-16's
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+_OTHER_FORMATS = {
+    b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
+    b"\x1f\x8b": "compressed with gzip; unpack it first",
+    b"PAR1": "a Parquet file; save it as CSV",
+    b"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
+}
+
+
+def read_curve(source: str, choices: Choices) -> Curve:
+    """Read `PATH` or `PATH:METRIC`, where the path is a file or a run's folder."""
+    path, colon, metric = source.rpartition(":")
+    if colon and not os.path.exists(source) and os.path.exists(path):
+        choices = dataclasses.replace(choices, metric=metric)
+    else:
+        path = source
+    collecting = gc.isenabled()
+    gc.disable()  # a million rows hold no cycles, and looking for them doubles the time
+    try:
+        return _read(Path(path), choices)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror or error}") from None
+    except RecursionError:
+        raise UsageError(f"{path}: its JSON is nested too deeply") from None
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def _read(path: Path, choices: Choices) -> Curve:
+    paths = _files_of_run(path) if path.is_dir() else [path]
+    too_large = UsageError(f"it is over {MOST_BYTES >> 20} MiB, the limit; export the loss alone")
+    if sum(each.stat().st_size for each in paths) > MOST_BYTES:
+        raise too_large
+    files = {each.name: _bytes_of(each) for each in paths}
+    if any(len(data) > MOST_BYTES for data in files.values()):  # a pipe has no size to ask for
+        raise too_large
+    if any(map(is_event_file, files.values())):
+        return read_events(files, choices.metric)
+    text = _decode(files.popitem()[1])
+    if not text.strip():
+        raise UsageError("it is empty")
+    is_json = re.match(r"\s*(\{|\[\s*[-\d\[\]{\"])", text)
+    return curve_of(read_json(text) if is_json else read_table(text, choices), choices)
+
+
+def _bytes_of(path: Path) -> bytes:
+    with path.open("rb") as stream:
+        return stream.read(MOST_BYTES + 1)
+
+
+def _files_of_run(folder: Path) -> list[Path]:
+    if own := sorted(folder.glob(_EVENTS)):
+        return own
+    if (state := folder / "trainer_state.json").is_file():
+        return [state]
+    events = sorted(folder.glob(f"*/{_EVENTS}")) + sorted(folder.glob(f"*/*/{_EVENTS}"))
+    runs = sorted({str(each.parent.relative_to(folder)) for each in events})
+    if len(runs) == 1:
+        return events
+    # Each checkpoint holds the history so far. A longer number is a later one.
+    if states := list(folder.glob("checkpoint-*/trainer_state.json")):
+        return [max(states, key=lambda each: (len(each.parent.name), each.parent.name))]
+    if runs:
+        raise UsageError(f"it holds several runs ({listed(runs)}); name the folder of one")
+    raise UsageError("the folder holds no event file and no trainer_state.json; name a file")
+
+
+def _decode(data: bytes) -> str:
+    for start, what in _OTHER_FORMATS.items():
+        if data.startswith(start):
+            raise UsageError(f"it is {what}")
+    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8")
+    if encoding == "utf-8" and (data[:8:2].count(0) == 4) != (data[1:8:2].count(0) == 4):
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+    # A machine that lost power leaves zeros; files laid end to end have marks in the middle.
+    text = text.rstrip("\0").replace("\ufeff", "")
+    if "\0" in text:
+        raise UsageError("it is neither text nor an intact TensorBoard event file")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    return re.sub(r"(?m)^```.*", "", text) if "```" in text else text
