@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -16,10 +17,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    from fsdp_impl.harness.results import Measure
+
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000")
 ALARM = "#D55E00"
 ALLOWED = "#E8EDF0"
+_BOUND_BAR = "#D0D9DF"
 _DASHES = ("-", "--", "-.", ":")
 _MOST_POINTS = 4000
 
@@ -117,3 +121,47 @@ def _thin(x: np.ndarray, values: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     starts = np.linspace(0, len(x), _MOST_POINTS // 2, endpoint=False).astype(int)
     extremes = np.stack([np.fmin.reduceat(y, starts), np.fmax.reduceat(y, starts)], axis=1)
     return np.repeat(x[starts], 2), extremes.ravel()
+
+
+def plot_measures(target: str | Path | IO[bytes], measures: Sequence[tuple[str, Measure]]) -> None:
+    """Write a PNG of `check`'s measures, each with its comparison: a panel per kind of tensor."""
+    from matplotlib.lines import Line2D
+    from matplotlib.patches import Patch
+    from matplotlib.ticker import MaxNLocator
+
+    kinds = list(dict.fromkeys(m.kind for _, m in sorted(measures, key=lambda x: x[1].step == 0)))
+    comparisons = list(dict.fromkeys(comparison for comparison, _ in measures))
+    styles = dict(zip(comparisons, zip(COLOURS, "osD^", strict=False), strict=False))
+    width = 0.8 / len(comparisons)
+    finite = [v for _, m in measures for v in (m.difference, m.bound) if math.isfinite(v)]
+    ceiling = max(finite) if all(math.isfinite(m.difference) for _, m in measures) else 1.0
+    columns = min(len(kinds), 4)
+    rows = -(-len(kinds) // columns)
+    with picture(target, 0.6 + 2.3 * rows) as figure:
+        panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
+        for comparison, measure in measures:
+            axes = panels[kinds.index(measure.kind)]
+            x = measure.step + width * (comparisons.index(comparison) + 0.5) - 0.4
+            colour, marker = styles[comparison]
+            axes.bar(x, measure.bound, width * 0.9, color=_BOUND_BAR)
+            height = measure.difference if math.isfinite(measure.difference) else ceiling
+            if measure.holds:
+                axes.plot(x, height, marker, color=colour, markersize=4)
+            else:
+                axes.plot(x, height, "X", color=ALARM, markersize=10, clip_on=False)
+        for axes, kind in zip(panels, kinds, strict=False):
+            axes.set_title(kind, loc="left", fontsize=10)
+            axes.set(xlabel="step", xlim=(-0.6, max(m.step for _, m in measures) + 0.6))
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+            axes.grid(axis="x", visible=False)
+        for axes in panels[len(kinds) :]:
+            axes.remove()
+        scale_with_zero(panels[0], [*finite, ceiling])
+        figure.supylabel("relative difference", fontsize=10)
+        keys = [Line2D([], [], color=c, marker=m, linestyle="") for c, m in styles.values()]
+        figure.legend(
+            [Patch(color=_BOUND_BAR), *keys],
+            ["bound", *styles],
+            loc="outside lower center",
+            ncols=5,
+        )

@@ -23,7 +23,7 @@ def load_config(name: str) -> Any:
         import transformers
     except ImportError:
         raise UsageError(
-            f"{name!r} is not FILE.py:JOB, and a Hugging Face model needs `pip install transformers`"
+            f"{name!r} is not FILE.py:JOB, and a model by name needs `pip install transformers`"
         ) from None
     try:
         return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

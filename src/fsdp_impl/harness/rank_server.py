@@ -26,6 +26,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NoReturn
@@ -59,15 +60,24 @@ class Launch:
         return self.folder / f"{kind}-{rank}"
 
 
-_reports: Path | None = None
+_listener: Callable[[Any], None] | None = None
 
 
 def report(value: Any) -> None:
     """Hand `value` to the caller's `on_report` and restart its timeout. No effect outside ranks."""
-    if _reports is not None:
-        data = _dumps(value)
-        with _reports.open("ab") as file:
-            file.write(len(data).to_bytes(8, "little") + data)
+    if _listener is not None:
+        _listener(value)
+
+
+def set_listener(listener: Callable[[Any], None] | None) -> None:
+    global _listener
+    _listener = listener
+
+
+def _append_report(path: Path, value: Any) -> None:
+    data = _dumps(value)
+    with path.open("ab") as file:
+        file.write(len(data).to_bytes(8, "little") + data)
 
 
 def serve(control_fd: int) -> NoReturn:
@@ -149,8 +159,7 @@ def kill_rank(pid: int) -> None:
 
 
 def _be_rank(launch: Launch, rank: int) -> None:
-    global _reports
-    _reports = launch.file("reports", rank)
+    set_listener(partial(_append_report, launch.file("reports", rank)))
     stack_fd = os.open(launch.file("stack", rank), os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stack_fd)
     faulthandler.register(DUMP_STACK, stack_fd)

@@ -1,0 +1,275 @@
+"""Reads the likely cause of a difference from its pattern.
+
+Each function here is a hypothesis. It returns a sentence if it explains nearly all of the
+difference, and otherwise nothing: no cause is better than a guessed one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fsdp_impl.harness import records
+from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, STATE, WEIGHT, Record
+from fsdp_impl.harness.results import Measure
+from fsdp_impl.harness.tensors import distance, size_of, widen
+from fsdp_impl.harness.trainer import Step
+
+if TYPE_CHECKING:
+    from fsdp_impl.harness.judge import Judge
+
+# The share of a difference that a hypothesis may leave unexplained.
+_UNEXPLAINED = 0.05
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What was compared. `before` is the state that the step began with, `earlier` the last's."""
+
+    judge: Judge
+    seen: Record
+    expected: Record
+    step: Step | None = None
+    before: Record | None = None
+    earlier: Record | None = None
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    scene: Scene
+    kind: str
+    name: str
+    seen: Tensor
+    expected: Tensor
+
+    @cached_property
+    def error(self) -> float:
+        return distance(self.seen, self.expected)
+
+    def looks_like(self, candidate: Any) -> bool:
+        return distance(self.seen, candidate) <= _UNEXPLAINED * self.error
+
+    def previous(self) -> Any:
+        return (self.scene.before or {}).get(self.kind, {}).get(self.name)
+
+
+def explain(scene: Scene, measure: Measure) -> str:
+    kind, name = measure.kind, measure.name
+    seen, expected = (record.get(kind, {}).get(name) for record in (scene.seen, scene.expected))
+    if isinstance(seen, records.Inconsistent):
+        return f"the ranks disagree: {seen.reason}"
+    if seen is None and expected is not None:
+        return f"the {kind} is missing"
+    if expected is None and isinstance(seen, Tensor):
+        if kind == GRADIENT and not size_of(seen):
+            return "it is zeros where one process has None, so the optimizer will not skip it"
+        return f"one process has no such {kind}"
+    if not isinstance(seen, Tensor) or not isinstance(expected, Tensor):
+        return ""
+    if seen.shape != expected.shape:
+        return f"its shape is {tuple(seen.shape)}, not {tuple(expected.shape)}"
+    suspect = _Suspect(scene, kind, name, seen.to_dense(), expected.to_dense())
+    if (~suspect.seen.isfinite() & suspect.expected.isfinite()).any():
+        return "it holds NaN or infinity, as when memory is read before it is written"
+    if suspect.error == float("inf"):
+        return ""
+    for hypothesis in _HYPOTHESES:
+        if cause := hypothesis(suspect):
+            return cause
+    return ""
+
+
+def rounded_to_bfloat16(seen: Tensor | None, expected: Tensor | None, world: int) -> bool:
+    """Whether all of `seen`, or of the sum that it is the mean of, fits bfloat16 unduly."""
+
+    def misfits(values: Tensor) -> int:
+        return int(((values - values.bfloat16()).abs() > 1e-6 * values.abs()).sum())
+
+    if seen is None or expected is None or not size_of(seen):
+        return False
+    a, b = widen(seen), widen(expected)
+    return any(misfits(a * scale) == 0 and misfits(b * scale) >= 16 for scale in (1, world))
+
+
+def _factor(seen: Tensor, expected: Tensor) -> float | None:
+    """`c` where `seen` is `c * expected`, if there is one."""
+    a, b = widen(seen).flatten(), widen(expected).flatten()
+    if not size_of(b):
+        return None
+    factor = (a @ b / (b @ b)).item()
+    return factor if distance(a, factor * b) <= _UNEXPLAINED * distance(a, b) else None
+
+
+def _unchanged(suspect: _Suspect) -> str | None:
+    if suspect.kind in (WEIGHT, STATE, BUFFER) and suspect.looks_like(suspect.previous()):
+        return "the step left it unchanged"
+    if suspect.kind == records.CLIPPED:
+        if suspect.looks_like(suspect.scene.seen[GRADIENT][suspect.name]):
+            return "it was not clipped"
+    return None
+
+
+def _stale_weights(suspect: _Suspect) -> str | None:
+    scene = suspect.scene
+    if suspect.kind == OUTPUT and scene.step and scene.before and scene.earlier:
+        stale = {**scene.before, WEIGHT: scene.earlier[WEIGHT]}
+        if suspect.looks_like(scene.judge.replay_passes(scene.step, stale)[OUTPUT][suspect.name]):
+            return "stale weights: the forward used those from before the last optimizer step"
+    return None
+
+
+def _lost_state(suspect: _Suspect) -> str | None:
+    scene = suspect.scene
+    if suspect.kind == STATE and scene.step and scene.before and scene.before[STATE]:
+        afresh = scene.judge.replay_update(scene.step, {**scene.before, STATE: {}}, scene.seen)
+        if suspect.looks_like(afresh[STATE].get(suspect.name)):
+            return "the optimizer state was lost: the optimizer started afresh"
+    return None
+
+
+def _untied(suspect: _Suspect) -> str | None:
+    if suspect.kind != GRADIENT:
+        return None
+    weights = suspect.scene.judge.process.parameters()
+    names = [name for name, weight in weights.items() if weight is weights[suspect.name]]
+    parts = [suspect.scene.seen[GRADIENT].get(name) for name in names]
+    if any(distance(part, suspect.seen) for part in parts):
+        return f"a tie came apart: {' and '.join(names)} are one weight, but got unlike gradients"
+    return None
+
+
+def _norm(suspect: _Suspect) -> str | None:
+    if suspect.kind != records.NORM:
+        return None
+    if size_of(suspect.seen) > size_of(suspect.expected):
+        return "the norm counts too much, such as padding, or a replica twice"
+    return "the norm counts too little, such as only this rank's shards"
+
+
+def _constant_factor(suspect: _Suspect) -> str | None:
+    if not size_of(suspect.seen):
+        return "it is all zeros"
+    if suspect.seen.numel() == 1:  # any two numbers are a factor apart
+        return None
+    if (factor := _factor(suspect.seen, suspect.expected)) is not None:
+        world = suspect.scene.judge.recipe.world
+        cause = f"a constant factor of {factor:.4g}"
+        if suspect.kind == GRADIENT and world > 1 and abs(factor / world - 1) < 0.02:
+            return f"{cause}, the number of ranks: a sum where a mean was asked for"
+        if suspect.kind == GRADIENT and world > 1 and abs(factor * world - 1) < 0.02:
+            return f"{cause}, one over the number of ranks: a mean where a sum was asked for"
+        return cause
+    start = suspect.previous() if suspect.kind == WEIGHT else None
+    if start is not None:
+        factor = _factor(suspect.seen - start, suspect.expected - start)
+        if factor is not None:
+            return f"the update is off by a constant factor of {factor:.4g}"
+    return None
+
+
+def _slices(suspect: _Suspect) -> list[records.Slice]:
+    """The shards of the suspect's parameter, if the suspect has that parameter's shape."""
+    parameter = records.parameter_of(suspect.name)
+    weight = suspect.scene.judge.initial[WEIGHT].get(parameter)
+    if weight is None or weight.shape != suspect.seen.shape:
+        return []
+    return suspect.scene.seen.get(records.SLICES, {}).get(parameter, [])
+
+
+def _shifted(suspect: _Suspect) -> str | None:
+    if suspect.seen.ndim == 0:
+        return None
+    whole = records.Slice((), 0, 0, len(suspect.seen))
+    for part in whole, *_slices(suspect):
+        for shift in 1, -1:
+            seen, moved, still = (
+                tensor.narrow(part.dim, part.start, part.length).movedim(part.dim, 0)
+                for tensor in (
+                    suspect.seen,
+                    suspect.expected.roll(shift, part.dim),
+                    suspect.expected,
+                )
+            )
+            rows = slice(1, None) if shift == 1 else slice(-1)  # the row that enters is unknown
+            error = distance(seen[rows], still[rows])
+            if error > _UNEXPLAINED * suspect.error and (
+                distance(seen[rows], moved[rows]) <= _UNEXPLAINED * error
+            ):
+                where = f"the shard of {records.name_ranks(part.ranks)}" if part.ranks else "it"
+                return f"{where} is off by one row"
+    return None
+
+
+def _one_shard(suspect: _Suspect) -> str | None:
+    for part in _slices(suspect):
+        if part.length in (0, suspect.seen.shape[part.dim]):
+            continue
+        seen = suspect.seen.narrow(part.dim, part.start, part.length)
+        patched = suspect.expected.clone()
+        expected = patched.narrow(part.dim, part.start, part.length)
+        factor = _factor(seen, expected)
+        expected.copy_(seen)
+        if suspect.looks_like(patched):
+            cause = (
+                f"only the shard of {records.name_ranks(part.ranks)} is wrong "
+                f"(rows {part.start} to {part.start + part.length - 1})"
+            )
+            return cause if factor is None else f"{cause}, by a constant factor of {factor:.4g}"
+    return None
+
+
+def _rounded(suspect: _Suspect) -> str | None:
+    scene = suspect.scene
+    if rounded_to_bfloat16(suspect.seen, suspect.expected, scene.judge.recipe.world):
+        verb = "added in" if suspect.kind == GRADIENT else "rounded to"
+        return f"it was {verb} bfloat16, where float32 was asked for"
+    return None
+
+
+def _miscounted(suspect: _Suspect) -> str | None:
+    """Fit the gradient as a sum of each microbatch's own, and of the last step's."""
+    scene, name = suspect.scene, suspect.name
+    if suspect.kind != GRADIENT or scene.step is None or scene.before is None:
+        return None
+    process, world = scene.judge.process, scene.judge.recipe.world
+    scene.judge.replay_passes(scene.step, scene.before)
+    process.load_buffers(scene.before[BUFFER])
+    parts = {}
+    for index in scene.step.indices(world):
+        process.backward(scene.step, only=index)
+        label = f"microbatch {index} (rank {(index - scene.step.first) % world})"
+        parts[label] = records.snapshot(process.parameters()[name].grad)
+    stale = "the last step's gradient"
+    parts[stale] = scene.before.get(records.CLIPPED, scene.before.get(GRADIENT, {})).get(name)
+    parts = {label: widen(part).flatten() for label, part in parts.items() if size_of(part)}
+    target = widen(suspect.seen).flatten()
+    if not 0 < 2 * len(parts) <= len(target):  # with so few elements, anything would fit
+        return None
+    basis = torch.stack(list(parts.values()), dim=1)
+    counts = torch.linalg.lstsq(basis, target[:, None]).solution[:, 0]
+    if distance(basis @ counts, target) > _UNEXPLAINED * suspect.error:
+        return None
+    wrong = [
+        f"{label} is missing" if abs(count) < 0.02 else f"{label} counts {count:.3g} times"
+        for label, count in zip(parts, counts.tolist(), strict=True)
+        if abs(count - (label != stale)) > 0.02
+    ]
+    return ", ".join(wrong)
+
+
+_HYPOTHESES = (
+    _unchanged,
+    _stale_weights,
+    _lost_state,
+    _untied,
+    _norm,
+    _constant_factor,
+    _shifted,
+    _one_shard,
+    _rounded,
+    _miscounted,
+)

@@ -1,0 +1,37 @@
+"""The options that `check` and `parity` share."""
+
+from __future__ import annotations
+
+import argparse
+
+from fsdp_impl.harness.trainer import PRECISIONS
+
+JOB_HELP = "FILE.py:JOB, or a Hugging Face model's name or folder"
+
+
+def add_run_options(parser: argparse.ArgumentParser, *, steps: int, out: str) -> None:
+    parser.add_argument(
+        "--engine",
+        metavar="E",
+        default="fsdp_impl",
+        help="fsdp_impl (default), compiled, fsdp2, ddp, or one that the job's file registers",
+    )
+    parser.add_argument(
+        "--steps", type=int, metavar="N", default=steps, help=f"optimizer steps (default: {steps})"
+    )
+    parser.add_argument(
+        "--precision",
+        choices=PRECISIONS,
+        default="fp32",
+        help="fp32 (default) is the model as built; bf16 keeps float32 master weights",
+    )
+    parser.add_argument("--seed", type=int, metavar="N", default=0, help="(default: 0)")
+    parser.add_argument(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help="how long ranks may make no progress (default: scaled to the job, at least 120)",
+    )
+    parser.add_argument(
+        "--out", metavar="DIR", default=out, help=f"where the reports go (default: {out})"
+    )

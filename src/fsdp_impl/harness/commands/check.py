@@ -1,0 +1,41 @@
+"""`fsdp-impl check`: find the first tensor that sharding changes."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from fsdp_impl.harness.checking import check
+from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
+from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.launching import Torchrun
+from fsdp_impl.harness.reports import terminal
+from fsdp_impl.harness.results import CheckFailed
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "check",
+        help="find the first tensor that sharding changes in your model",
+        description="Compare outputs, gradients, weights, buffers and optimizer state with one "
+        "plain process and with DDP; then sum with mean; then a save and resume.",
+    )
+    parser.add_argument("job", metavar="JOB", help=JOB_HELP)
+    parser.add_argument("--world", metavar="N,N", help="numbers of ranks (default: 2,3)")
+    parser.add_argument("--mesh", metavar="RxS,RxS", help="2-D meshes: replicas x shards")
+    add_run_options(parser, steps=3, out="fsdp-impl-check")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
+
+
+def run(args: argparse.Namespace) -> int:
+    if Torchrun.world() is not None:
+        raise UsageError("check starts its own ranks: run it without torchrun")
+    names = ("world", "mesh", "engine", "steps", "precision", "seed", "device", "timeout", "out")
+    options = {name: getattr(args, name) for name in names}
+    try:
+        with terminal.status() as tell:
+            report = check(args.job, on_progress=tell, **options)
+    except CheckFailed as failure:
+        report = failure.report
+    terminal.print_check(report, args.out)
+    return 1 if report.failures else 0

@@ -1,0 +1,116 @@
+"""`fsdp-impl parity`: train under several engines and compare the loss curves."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fsdp_impl.harness import planning
+from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
+from fsdp_impl.harness.demo import demo_job, read_text
+from fsdp_impl.harness.engines import find_engine
+from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.launching import Spawner, Torchrun
+from fsdp_impl.harness.loading import load_job
+from fsdp_impl.harness.parity import parity
+from fsdp_impl.harness.reports import files, terminal
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "parity",
+        help="compare whole loss curves with one process, DDP and FSDP2",
+        description="Train a job under an engine, its baselines and one plain process, and "
+        "compare their first gradients and whole loss curves. It also runs under torchrun.",
+    )
+    job = parser.add_mutually_exclusive_group()
+    job.add_argument(
+        "job", metavar="JOB", nargs="?", help=f"{JOB_HELP} (default: a small transformer)"
+    )
+    job.add_argument("--text", metavar="FILE", help="what the small transformer learns")
+    mesh = parser.add_mutually_exclusive_group()
+    mesh.add_argument("--world", metavar="N", help="ranks (default: one per GPU, or 3 on CPU)")
+    mesh.add_argument("--mesh", dest="world", metavar="RxS", help="a 2-D mesh: replicas x shards")
+    add_run_options(parser, steps=100, out="fsdp-impl-parity")
+    parser.add_argument(
+        "--against",
+        metavar="E,E",
+        help="baselines beside one process, or none (default: ddp,fsdp2)",
+    )
+    parser.add_argument("--reduction", choices=("mean", "sum"), help="(default: the engine's own)")
+    parser.add_argument(
+        "--accumulate",
+        type=int,
+        metavar="N",
+        help="microbatches per rank and step (default: 1, or 2 with --reproducible)",
+    )
+    parser.add_argument(
+        "--reproducible", action="store_true", help="demand one process's result, bit for bit"
+    )
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="(default: cuda if there is one)")
+
+
+def _mesh(asked: str | None, device: str) -> tuple[int, ...]:
+    started = Torchrun.world()
+    if asked is None:
+        # Two ranks would hide the order of a sum, and most uneven shards.
+        return (started or (torch.cuda.device_count() if device == "cuda" else 3),)
+    mesh, *more = planning.parse_meshes(asked)
+    if more:
+        raise UsageError(f"parity runs on one mesh, not on {asked}")
+    if started is None:
+        planning.require_startable(mesh)
+    elif math.prod(mesh) != started:
+        raise UsageError(f"the mesh {asked} does not fit the {started} ranks that torchrun started")
+    return mesh
+
+
+def _baselines(asked: str | None, reproducible: bool) -> list[str]:
+    if asked is None:
+        return [] if reproducible else ["ddp", "fsdp2"]
+    names = [] if asked == "none" else [name.strip() for name in asked.split(",")]
+    if names and reproducible:
+        raise UsageError("--reproducible compares with one process alone: leave out --against")
+    return [find_engine(name)[0] for name in names]
+
+
+def run(args: argparse.Namespace) -> int:
+    planning.require_positive(steps=args.steps, accumulate=args.accumulate, timeout=args.timeout)
+    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    mesh = _mesh(args.world, device)
+    if args.job is not None:
+        job = load_job(args.job)
+    else:
+        job = demo_job(None if args.text is None else read_text(args.text))
+    against = _baselines(args.against, args.reproducible)
+    options = {
+        key: getattr(args, key) for key in ("precision", "reduction", "reproducible", "seed")
+    }
+    recipe = planning.make_recipe(*find_engine(args.engine), mesh, device=device, **options)
+    under_torchrun = Torchrun.world() is not None
+    speaks = not under_torchrun or os.environ["RANK"] == "0"
+    folder = files.make_folder(args.out) if speaks else None
+
+    with terminal.progress(args.steps, shown=speaks) as on_progress:
+        found = parity(
+            job,
+            args.engine,
+            against,
+            recipe,
+            steps=args.steps,
+            accumulate=args.accumulate or (2 if args.reproducible else 1),
+            spawner=(Torchrun if under_torchrun else Spawner)(device, args.timeout),
+            on_progress=on_progress,
+        )
+    if folder is not None:
+        files.write_parity(found, folder)
+        terminal.print_parity(found, args.out)
+    if under_torchrun:
+        dist.barrier()  # or a rank's exit status would have torchrun end the one that reports
+        dist.destroy_process_group()
+    return 1 if found.failures else 0

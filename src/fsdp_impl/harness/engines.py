@@ -1,0 +1,308 @@
+"""One interface over every way to train a `Job`, and the engines that come with the harness."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import fsdp as torch_fsdp
+from torch.distributed.device_mesh import DeviceMesh
+
+import fsdp_impl
+from fsdp_impl._torch.harness import BatchNorm, ddp_with_local_buffers, stand_in
+from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.job import Job, Parameters
+from fsdp_impl.harness.tensors import cast_floats
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an engine is asked for.
+
+    Attributes:
+        mesh: ("shard",), or ("replicate", "shard"). None only for one plain process.
+        compute_dtype: If given, the dtype of the root's inputs and, in forward and backward, of
+            all weights but BatchNorm's. Gradients are still added in float32.
+        reduction: Whether the ranks' gradients are averaged ("mean") or added ("sum").
+        reproducible: Whether the result must be one process's, bit for bit.
+    """
+
+    mesh: Any
+    compute_dtype: torch.dtype | None = None
+    reduction: str = "mean"
+    reproducible: bool = False
+
+
+class Engine:
+    """A way to train on one rank. Subclass it: `shard` is required, and the rest has defaults.
+
+    `self.model` must stay the job's own module, with its own parameter names. Keep a wrapper in
+    another attribute and call it from `loss`.
+    """
+
+    #: The reductions that it offers, its default first.
+    reductions: ClassVar[tuple[str, ...]] = ("mean",)
+    #: Whether it honours `Setup.reproducible`.
+    reproducible: ClassVar[bool] = False
+    #: Whether `save` and `load` work.
+    checkpoints: ClassVar[bool] = True
+
+    def __init__(self, job: Job, model: nn.Module, setup: Setup) -> None:
+        self.job = job
+        self.model: Any = model
+        self.setup = setup
+        self.shard()
+        self.optimizer = job.optimizer(Parameters(self.model))
+
+    def shard(self) -> None:
+        """Spread `self.model` over `self.setup.mesh`."""
+        raise NotImplementedError(f"{type(self).__name__} must define shard()")
+
+    def units(self) -> list[Any]:
+        """The inner modules that the job wants sharded, children before their parents."""
+        if self.job.units is None:
+            from fsdp_impl.auto import choose_units
+
+            units = list(choose_units(self.model))
+        else:
+            units = [unit for unit in self.job.units(self.model) if unit is not self.model]
+
+        def depth_first(unit: Any) -> int:
+            members = unit if isinstance(unit, list) else [unit]
+            return sum(1 for member in members for _ in member.modules())
+
+        return sorted(units, key=depth_first)
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        """Surrounds a microbatch whose gradients need not be reduced yet."""
+        return nullcontext()
+
+    def loss(self, batch: Any) -> Tensor:
+        return self.job.loss(self.model, batch)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def clip(self, max_norm: float) -> Tensor:
+        """Clip the gradients by their global L2 norm, and return that norm."""
+        return nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
+
+    def step(self) -> None:
+        self.optimizer.step()
+
+    def zero_grad(self) -> None:
+        self.model.zero_grad()
+
+    def save(self, path: Path) -> None:
+        from torch.distributed import checkpoint
+
+        checkpoint.save(self._checkpoint_state(), checkpoint_id=path)
+
+    def load(self, path: Path) -> None:
+        from torch.distributed import checkpoint
+        from torch.distributed.checkpoint.state_dict import set_state_dict
+
+        state = self._checkpoint_state()
+        checkpoint.load(state, checkpoint_id=path)
+        set_state_dict(
+            self.model,
+            self.optimizer,
+            model_state_dict=state["model"],
+            optim_state_dict=state["optimizer"],
+        )
+
+    def _checkpoint_state(self) -> dict[str, Any]:
+        from torch.distributed.checkpoint.state_dict import get_state_dict
+
+        return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer)))
+
+
+class Unsharded(Engine):
+    """The model as it is. In low precision it computes with copies of its float32 weights."""
+
+    reductions = ("mean", "sum")
+
+    def shard(self) -> None:
+        self._undo: list[Callable[[], None]] = []
+        if (dtype := self.setup.compute_dtype) is not None:
+            self.model.register_forward_pre_hook(
+                lambda _, args, kwargs: cast_floats((args, kwargs), dtype), with_kwargs=True
+            )
+
+    def loss(self, batch: Any) -> Tensor:
+        if (dtype := self.setup.compute_dtype) is not None:
+            copies: dict[Tensor, Tensor] = {}
+            for module in self.model.modules():
+                for name, weight in list(module.named_parameters("", False, False)):
+                    if weight.is_floating_point() and not isinstance(module, BatchNorm):
+                        copy = copies.setdefault(weight, weight.to(dtype))
+                        self._undo.append(stand_in(module, name, copy))
+        return self._forward(batch)
+
+    def _forward(self, batch: Any) -> Tensor:
+        return super().loss(batch)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()  # first, because activation checkpointing reads the copies again
+        while self._undo:
+            self._undo.pop()()
+
+    def save(self, path: Path) -> None:
+        if torch.distributed.get_rank() == 0:
+            torch.save((self.model.state_dict(), self.optimizer.state_dict()), path)
+        torch.distributed.barrier()
+
+    def load(self, path: Path) -> None:
+        model, optimizer = torch.load(path, map_location="cpu")
+        self.model.load_state_dict(model)
+        self.optimizer.load_state_dict(optimizer)
+
+
+class _WithLoss(nn.Module):
+    """Lets DDP wrap the whole loss, which then sees the model's own methods and attributes."""
+
+    def __init__(self, model: nn.Module, loss: Callable[[Any, Any], Tensor]) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+        # DDP has every rank warn, from C++, when it is told to expect unused parameters in vain.
+        self.unused = nn.Parameter(next(model.parameters()).new_zeros(1, dtype=torch.float32))
+
+    def forward(self, batch: Any) -> Tensor:
+        return self.loss(self.model, batch)
+
+
+class DDP(Unsharded):
+    """torch's DistributedDataParallel over all ranks, with buffers left per rank."""
+
+    reductions = ("mean",)
+
+    def shard(self) -> None:
+        super().shard()
+        self.wrapper = ddp_with_local_buffers(
+            _WithLoss(self.model, self.job.loss), find_unused_parameters=True
+        )
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        return self.wrapper.no_sync()
+
+    def _forward(self, batch: Any) -> Tensor:
+        return self.wrapper(batch)
+
+
+class FSDP2(Engine):
+    """torch's own `fully_shard`."""
+
+    reductions = ("mean", "sum")
+
+    def shard(self) -> None:
+        units, dtype = self.units(), self.setup.compute_dtype
+        if dtype is not None:
+            norms = [module for module in self.model.modules() if isinstance(module, BatchNorm)]
+            units = [unit for unit in units if unit not in norms]
+            for norm in norms:
+                torch_fsdp.fully_shard(norm, mesh=self.setup.mesh)
+        for unit in [*units, self.model]:
+            policy = torch_fsdp.MixedPrecisionPolicy(
+                dtype, torch.float32 if dtype else None, cast_forward_inputs=unit is self.model
+            )
+            torch_fsdp.fully_shard(unit, mesh=self.setup.mesh, mp_policy=policy)
+        if self.setup.reduction == "sum":
+            for module in self.model.modules():
+                if isinstance(module, torch_fsdp.FSDPModule):
+                    module.set_gradient_divide_factor(1.0)
+                    module.set_force_sum_reduction_for_comms(True)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        self.model.set_requires_gradient_sync(False)
+        yield
+        self.model.set_requires_gradient_sync(True)
+
+
+class _ThisPackage(Engine):
+    def precision(self) -> fsdp_impl.MixedPrecision:
+        dtype = self.setup.compute_dtype
+        return fsdp_impl.MixedPrecision(dtype, torch.float32 if dtype else None)
+
+    def clip(self, max_norm: float) -> Tensor:
+        return fsdp_impl.clip_grad_norm_(self.model.parameters(), max_norm)
+
+    def save(self, path: Path) -> None:
+        fsdp_impl.save_checkpoint(path, self.model, self.optimizer)
+
+    def load(self, path: Path) -> None:
+        fsdp_impl.load_checkpoint(path, self.model, self.optimizer)
+
+
+class FsdpImpl(_ThisPackage):
+    """This package's `fully_shard`."""
+
+    reductions = ("mean", "sum")
+    reproducible = True
+
+    def shard(self) -> None:
+        options: dict[str, Any] = {
+            "mesh": self.setup.mesh,
+            "mp_policy": self.precision(),
+            "grad_reduction": self.setup.reduction,
+            "reproducible": self.setup.reproducible,
+        }
+        if self.job.units is None:
+            fsdp_impl.auto_shard(self.model, **options)
+            return
+        units = self.units()
+        if self.setup.compute_dtype is not None:
+            fsdp_impl.auto_wrap_bn(self.model, mesh=self.setup.mesh)
+            units = [unit for unit in units if not isinstance(unit, BatchNorm)]
+        for unit in [*units, self.model]:
+            fsdp_impl.fully_shard(unit, **options)
+
+    def no_sync(self) -> AbstractContextManager[Any]:
+        return self.model.no_sync()
+
+
+class Compiled(_ThisPackage):
+    """This package's `data_parallel`, under `torch.compile`."""
+
+    reductions = ("sum",)
+    #: This one traces both passes but keeps torch's kernels, and so its dropout masks.
+    backend: ClassVar[str] = "aot_eager"
+
+    def shard(self) -> None:
+        mesh: DeviceMesh = self.setup.mesh
+        mode = "hybrid_shard" if mesh.ndim == 2 else "fully_shard"
+        fsdp_impl.data_parallel(self.model, mesh, mode, mp_policy=self.precision())
+        self.model.forward = torch.compile(self.model.forward, backend=self.backend)
+
+
+_engines: dict[str, type[Engine]] = {
+    "fsdp_impl": FsdpImpl,
+    "compiled": Compiled,
+    "fsdp2": FSDP2,
+    "ddp": DDP,
+}
+_BUILT_IN = tuple(_engines)
+
+
+def register_engine(name: str, engine: type[Engine]) -> None:
+    """Make `engine` available by `name`; in a job's file, that is to `--engine`."""
+    if name in _BUILT_IN:
+        raise UsageError(f"{name!r} is the name of a built-in engine")
+    if not (isinstance(engine, type) and issubclass(engine, Engine)):
+        raise UsageError(f"an engine must be a subclass of Engine, not {engine!r}")
+    _engines[name] = engine
+
+
+def find_engine(engine: str | type[Engine]) -> tuple[str, type[Engine]]:
+    """An engine's name and class, from either."""
+    if isinstance(engine, type) and issubclass(engine, Engine):
+        names = [name for name, known in _engines.items() if known is engine]
+        return (names[0] if names else engine.__name__), engine
+    if engine not in _engines:
+        raise UsageError(f"unknown engine {engine!r}: choose from {', '.join(_engines)}")
+    return engine, _engines[engine]

@@ -1,0 +1,304 @@
+"""Judges a recorded run, one half-step at a time, against one plain process.
+
+The reference starts every half-step from the engine's own numbers: forward and backward from its
+weights, and the optimizer from its gradients. So rounding never builds up, bounds stay near the
+last bit however long the run is, and a difference points at the operation that made it.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_impl.harness import causes
+from fsdp_impl.harness.bounds import MARGIN
+from fsdp_impl.harness.errors import UsageError, brief
+from fsdp_impl.harness.job import Job
+from fsdp_impl.harness.ranks import report
+from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, NORM, OUTPUT, STATE, WEIGHT, Record
+from fsdp_impl.harness.reference import EXACT, FLOAT64, NUDGES, REORDERED, Control, OneProcess
+from fsdp_impl.harness.results import Finding, Measure, Result, nearest_to_bound
+from fsdp_impl.harness.tensors import distance, named_tensors, rounding_of, size_of
+from fsdp_impl.harness.trainer import Recipe, Step
+
+# Gradients that are further than this from the reference are not called right, whatever the noise.
+_MOST_NOISE = 0.25
+
+Tensors = dict[tuple[str, str], Any]
+
+
+def _flatten(record: Record, kinds: Sequence[str]) -> Tensors:
+    """The record's tensors, in the order in which a step computes them."""
+    flat: Tensors = {}
+    for kind in kinds:
+        items = list(record.get(kind, {}).items())
+        for name, value in reversed(items) if kind == GRADIENT else items:
+            if isinstance(value, int | float):
+                flat[kind, name] = torch.tensor(float(value))
+            elif isinstance(value, list | tuple | dict):
+                flat.update({(kind, name + path): v for path, v in named_tensors(value)})
+            elif not isinstance(value, str):
+                flat[kind, name] = value
+    return flat
+
+
+class _Noise:
+    """The distance of each tensor of a reference from its controls."""
+
+    def __init__(self, expected: Tensors) -> None:
+        self.expected = expected
+        self.sizes = {key: size_of(value) for key, value in expected.items()}
+        self.largest = dict.fromkeys(expected, 0.0)
+
+    def apart(self, other: Tensors) -> dict[tuple[str, str], float]:
+        keys = {**self.expected, **other}
+        return {key: distance(other.get(key), self.expected.get(key)) for key in keys}
+
+    def add(self, apart: dict[tuple[str, str], float]) -> None:
+        for key, largest in self.largest.items():
+            if math.isfinite(apart[key]):
+                self.largest[key] = max(largest, apart[key])
+
+    def bounds(self) -> dict[tuple[str, str], float]:
+        # Absolute, since a gradient that is truly zero is all noise. A small tensor can match its
+        # controls by luck, so none is held tighter than is typical of its kind.
+        relative: dict[str, list[float]] = {}
+        for key, size in self.sizes.items():
+            if size and rounding_of(self.expected[key]):
+                relative.setdefault(key[0], []).append(self.largest[key] / size)
+        typical = {kind: statistics.median_low(values) for kind, values in relative.items()}
+        bounds = {}
+        for key, size in self.sizes.items():
+            rounding = rounding_of(self.expected[key])
+            floor = rounding and max(rounding, typical.get(key[0], 0.0))
+            bounds[key] = MARGIN * max(self.largest[key], floor * size)
+        return bounds
+
+    def measures(
+        self, step: int, apart: dict[tuple[str, str], float], bounds: dict[tuple[str, str], float]
+    ) -> list[Measure]:
+        scale = {key: self.sizes.get(key) or 1.0 for key in apart}
+        return [
+            Measure(step, *key, apart[key] / scale[key], bounds.get(key, 0.0) / scale[key])
+            for key in apart
+        ]
+
+
+class Judge:
+    """Each method adds what it compared to a `Result`, and says whether that still holds."""
+
+    def __init__(self, job: Job, recipe: Recipe) -> None:
+        self.job, self.recipe = job, recipe
+        self.process = OneProcess(job, recipe)
+        self.initial = self.process.state()
+        self.notes: dict[str, None] = {}
+        self.unusable: set[Control] = set()
+        self._float64: OneProcess | None = None
+        self._weights_after_passes: dict[str, Tensor] = {}
+
+    def exactly(
+        self, result: Result, step: int, seen: Record, expected: Record, kinds: Sequence[str]
+    ) -> bool:
+        noise = _Noise(_flatten(expected, kinds))
+        measures = noise.measures(step, noise.apart(_flatten(seen, kinds)), {})
+        return self._conclude(result, measures, causes.Scene(self, seen, expected))
+
+    def passes(
+        self,
+        result: Result,
+        step: Step,
+        before: Record,
+        seen: Record,
+        *,
+        earlier: Record | None = None,
+        baseline: Record | None = None,
+    ) -> bool:
+        """Outputs, buffers and gradients; against `baseline`, if given, at the same bounds."""
+        low_precision = self.process.rounding > torch.finfo(torch.float32).eps
+        expected, measures = self._measure(
+            step,
+            seen,
+            (OUTPUT, BUFFER, GRADIENT),
+            lambda control: self.replay_passes(step, before, control),
+            # In low precision float64 is far away, and an engine that needs less is held to less.
+            least_controls=1 if low_precision else 2,
+            baseline=baseline,
+        )
+        scene = causes.Scene(self, seen, baseline or expected, step, before, earlier)
+        if not self._conclude(result, measures, scene):
+            return False
+        self._refuse_loose_bounds(seen, expected)
+        if self.recipe.precision == "bf16" and baseline is None:
+            return self._added_in_float32(result, step, measures, scene)
+        return True
+
+    def first_step(self, step: Step, seen: Record, baseline: Record | None) -> Result:
+        """The first forward and backward, against another engine's or else one process's."""
+        result, own = Result(self.recipe.mesh_name), Result(self.recipe.mesh_name)
+        self.passes(result, step, self.initial, seen, baseline=baseline)
+        if result.failed and baseline and not self.passes(own, step, self.initial, baseline):
+            remark = f"The baseline itself differs from one process: {own.finding}."
+            return Result(result.mesh, verdict="skipped", remark=remark)
+        return result
+
+    def update(self, result: Result, step: Step, before: Record, seen: Record) -> bool:
+        """Clipping and the optimizer. Follows `passes` of the same step."""
+        expected, measures = self._measure(
+            step,
+            seen,
+            (NORM, CLIPPED, STATE, WEIGHT),
+            lambda control: self.replay_update(step, before, seen, control),
+            least_controls=2,
+        )
+        return self._conclude(result, measures, causes.Scene(self, seen, expected, step, before))
+
+    def _process_for(self, control: Control) -> OneProcess:
+        process = self.process
+        if control.float64:
+            process = self._float64 or OneProcess(self.job, control.applied_to(self.recipe))
+            self._float64 = process
+        process.control = control
+        return process
+
+    def replay_passes(self, step: Step, before: Record, control: Control = EXACT) -> Record:
+        process = self._process_for(control)
+        process.load_weights(before[WEIGHT])
+        process.load_buffers(before[BUFFER])
+        process.nudge()
+        record = process.passes(step)
+        if control is EXACT:  # a forward may write to its weights
+            self._weights_after_passes = process.weights()
+        return record
+
+    def replay_update(
+        self, step: Step, before: Record, seen: Record, control: Control = EXACT
+    ) -> Record:
+        process = self._process_for(control)
+        process.load_weights(self._weights_after_passes)
+        process.load_optimizer(before)
+        process.load_gradients(seen[GRADIENT])
+        process.nudge(gradients=True)
+        record = process.clip(step)
+        if record:
+            process.load_gradients(seen[CLIPPED])
+            process.nudge(gradients=True)
+        process.engine.step()
+        return {**record, **process.optimizer_record(), WEIGHT: process.weights()}
+
+    def _measure(
+        self,
+        step: Step,
+        seen: Record,
+        kinds: Sequence[str],
+        replay: Callable[[Control], Record],
+        least_controls: int,
+        baseline: Record | None = None,
+    ) -> tuple[Record, list[Measure]]:
+        """Add controls until all is within bounds: more of them could only widen those."""
+        expected = replay(EXACT)
+        noise = _Noise(_flatten(expected, kinds))
+        _refuse_non_finite(step, noise.expected)
+        against = noise if baseline is None else _Noise(_flatten(baseline, kinds))
+        apart = against.apart(_flatten(seen, kinds))
+        controls = 0
+        for control in REORDERED, FLOAT64, *NUDGES:
+            report(None)
+            controls += self._add_control(noise, control, kinds, replay)
+            measures = noise.measures(step.number, apart, noise.bounds())
+            first = next((measure for measure in measures if not measure.holds), None)
+            if controls >= least_controls and (first is None or math.isinf(first.difference)):
+                break
+        return expected, measures
+
+    def _add_control(
+        self,
+        noise: _Noise,
+        control: Control,
+        kinds: Sequence[str],
+        replay: Callable[[Control], Record],
+    ) -> bool:
+        if control in self.unusable or (control.float64 and self.recipe.precision == "fp64"):
+            return False
+        try:
+            apart = noise.apart(_flatten(replay(control), kinds))
+        except Exception as error:
+            if not control.float64:
+                raise
+            return self._give_up_float64(f"The job does not run in float64 ({brief(error)})")
+        tolerance = math.sqrt(self.process.rounding)
+        moved = [
+            name
+            for (kind, name), size in noise.sizes.items()
+            if kind == OUTPUT and apart[kind, name] > tolerance * size
+        ]
+        if moved and control is REORDERED:
+            raise UsageError(
+                f"the job is not repeatable: {moved[0]} changed when one process ran it again; "
+                "batch(i) must depend on i alone, random numbers must come from the default "
+                "generators, and a model's state must be in its parameters and buffers"
+            )
+        if moved and control.float64:
+            return self._give_up_float64(
+                "In float64 the job's outputs change by more than rounding, as when it calls randn"
+            )
+        noise.add(apart)
+        return True
+
+    def _give_up_float64(self, why: str) -> bool:
+        self.unusable.add(FLOAT64)
+        self._float64 = None
+        self.notes[f"{why}, so the bounds come from the other controls."] = None
+        return False
+
+    def _refuse_loose_bounds(self, seen: Record, expected: Record) -> None:
+        gradients = expected[GRADIENT]
+        apart = math.hypot(*(distance(seen[GRADIENT][k], v) for k, v in gradients.items()))
+        size = math.hypot(*map(size_of, gradients.values()))
+        if apart > _MOST_NOISE * size:
+            raise UsageError(
+                f"the job cannot be judged in {self.recipe.precision}: its gradients move by "
+                f"{apart / size:.0%} with rounding alone; use a higher precision"
+            )
+
+    def _added_in_float32(
+        self, result: Result, step: Step, measures: list[Measure], scene: causes.Scene
+    ) -> bool:
+        """A bfloat16 sum hides within bfloat16's noise, but leaves its low bits empty."""
+        for measure in measures:
+            name = measure.name
+            if measure.kind == GRADIENT and causes.rounded_to_bfloat16(
+                scene.seen[GRADIENT][name], scene.expected[GRADIENT][name], self.recipe.world
+            ):
+                bound = MARGIN * rounding_of(scene.expected[GRADIENT][name])
+                rounded = Measure(step.number, GRADIENT, name, measure.difference, bound)
+                return self._conclude(result, [rounded], scene)
+        return True
+
+    def _conclude(self, result: Result, measures: list[Measure], scene: causes.Scene) -> bool:
+        by_kind: dict[str, list[Measure]] = {}
+        for measure in measures:
+            by_kind.setdefault(measure.kind, []).append(measure)
+        for group in by_kind.values():
+            result.tensors += len(group)
+            result.measures.append(nearest_to_bound(group))
+            if wrong := [measure for measure in group if not measure.holds]:
+                cause = causes.explain(scene, wrong[0])
+                result.finding = Finding(wrong[0], cause, len(wrong), len(group))
+                result.verdict = "differs"
+                return False
+        return True
+
+
+def _refuse_non_finite(step: Step, expected: Tensors) -> None:
+    for (kind, name), value in expected.items():
+        matters = kind == GRADIENT or (kind == OUTPUT and name.startswith("loss"))
+        if matters and value is not None and not value.to_dense().isfinite().all():
+            raise UsageError(
+                f"in one plain process the job's {kind} {name} is NaN or infinite at step "
+                f"{step.number}, so there is nothing to compare with"
+            )

@@ -1,0 +1,243 @@
+"""Loss-curve parity: whole runs of an engine, its baselines and one process, side by side."""
+
+from __future__ import annotations
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fsdp_impl.harness import bounds, records
+from fsdp_impl.harness.engines import Engine, find_engine
+from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.job import Job
+from fsdp_impl.harness.judge import Judge
+from fsdp_impl.harness.launching import Spawner, failure_of, try_out
+from fsdp_impl.harness.ranks import RankError, report
+from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, WEIGHT, Record
+from fsdp_impl.harness.reference import EXACT, FLOAT64, NUDGES, REORDERED, Control, OneProcess
+from fsdp_impl.harness.results import Finding, Measure, Result
+from fsdp_impl.harness.trainer import Recipe, Step, Trainer
+
+ONE_PROCESS = EXACT.name
+LOSS = "loss"
+# Is told the run's name, and how many of its steps are done.
+OnProgress = Callable[[str, int], None]
+
+
+@dataclass
+class Parity:
+    """`results` compares the engine with each of the other `curves`; `bound` is absolute."""
+
+    engine: str
+    recipe: Recipe
+    curves: dict[str, list[float]] = field(default_factory=dict)
+    bound: list[float] = field(default_factory=list)
+    controls: list[str] = field(default_factory=list)
+    seconds_per_step: dict[str, float] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.failed]
+
+    def differences(self) -> dict[str, np.ndarray]:
+        own = self.curves[self.engine]
+        others = {name: curve for name, curve in self.curves.items() if name != self.engine}
+        return {name: bounds.curve_difference(own, curve) for name, curve in others.items()}
+
+
+@dataclass
+class _Trace:
+    losses: list[dict[int, float]]
+    first_step: Record
+    last_weights: Record
+    seconds_per_step: float
+
+    @staticmethod
+    def join(traces: list[_Trace]) -> _Trace:
+        by_step = zip(*(trace.losses for trace in traces), strict=True)
+        return _Trace(
+            [{k: v for part in parts for k, v in part.items()} for parts in by_step],
+            records.join([trace.first_step for trace in traces]),
+            records.join([trace.last_weights for trace in traces]),
+            max(trace.seconds_per_step for trace in traces),
+        )
+
+    @property
+    def curve(self) -> list[float]:
+        return [sum(step[index] for index in sorted(step)) / len(step) for step in self.losses]
+
+
+def _train(trainer: Trainer, steps: list[Step]) -> _Trace:
+    losses, seconds = [], []
+    for step in steps:
+        started = time.perf_counter()
+        losses.append(trainer.backward(step, keep_outputs=step.number == 1))
+        if step.number == 1:
+            first_step = {**trainer.last_passes(), WEIGHT: trainer.weights()}
+        trainer.engine.step()
+        seconds.append(time.perf_counter() - started)
+        report(step.number)
+    last_weights = {WEIGHT: trainer.weights()} if trainer.recipe.reproducible else {}
+    return _Trace(losses, first_step, last_weights, statistics.median(seconds))
+
+
+def _train_engine(job: Job, engine: type[Engine], recipe: Recipe, steps: list[Step]) -> _Trace:
+    return _train(Trainer(job, engine, recipe), steps)
+
+
+def _train_alone(job: Job, control: Control, recipe: Recipe, steps: list[Step]) -> _Trace | None:
+    try:
+        process = OneProcess(job, control.applied_to(recipe))
+        process.control = control
+        process.nudge()
+        return _train(process, steps)
+    except Exception:
+        if control.float64:  # a job need not run in float64
+            return None
+        raise
+
+
+def _judge_tensors(
+    job: Job, recipe: Recipe, steps: list[Step], own: _Trace, others: dict[str, _Trace]
+) -> tuple[dict[str, Result], list[str], float]:
+    judge, results = Judge(job, recipe), {}
+    for name, other in others.items():
+        if recipe.reproducible:
+            result = results[name] = Result(recipe.mesh_name)
+            if judge.exactly(
+                result, 1, own.first_step, other.first_step, (OUTPUT, BUFFER, GRADIENT)
+            ):
+                judge.exactly(result, len(steps), own.last_weights, other.last_weights, (WEIGHT,))
+        else:
+            baseline = None if name == ONE_PROCESS else other.first_step
+            results[name] = judge.first_step(steps[0], own.first_step, baseline)
+    return results, list(judge.notes), judge.process.rounding
+
+
+def parity(
+    job: Job,
+    engine: str | type[Engine],
+    against: Sequence[str | type[Engine]],
+    recipe: Recipe,
+    *,
+    steps: int = 100,
+    accumulate: int = 1,
+    spawner: Spawner | None = None,
+    on_progress: OnProgress = lambda run, done: None,
+) -> Parity:
+    """Compare first-step tensors and whole loss curves. Raises `RankError` if `engine` fails."""
+    name, engine = find_engine(engine)
+    baselines = {key: cls for key, cls in map(find_engine, against) if key != name}
+    plan = [Step(n + 1, n * accumulate * recipe.world, accumulate) for n in range(steps)]
+    spawner = spawner or Spawner(recipe.device)
+    spawner.timeout = try_out(spawner, job, recipe, plan[-1].indices(recipe.world)[-1])
+    runner = _Runner(job, recipe, plan, spawner, on_progress)
+    found = Parity(name, recipe)
+
+    own = runner.on_ranks(name, engine)
+    others, skipped = {ONE_PROCESS: runner.reference()}, []
+    for key, baseline in baselines.items():
+        try:
+            others[key] = runner.on_ranks(key, baseline)
+        except RankError as error:
+            why = failure_of(error, recipe.mesh_name, runner.doing).remark
+            remark = f"{key} cannot run this job. {why}"
+            skipped.append(Result(recipe.mesh_name, f"against {key}", "skipped", remark=remark))
+    traces = {name: own, **others}
+    found.curves = {key: trace.curve for key, trace in traces.items()}
+    found.seconds_per_step = {key: trace.seconds_per_step for key, trace in traces.items()}
+
+    results, found.notes, rounding = spawner.alone(_judge_tensors, job, recipe, plan, own, others)
+    found.bound = [0.0] * steps if recipe.reproducible else runner.measure_bound(found, rounding)
+    for key, difference in found.differences().items():
+        results[key].comparison = f"against {key}"
+        _judge_curve(results[key], difference, found.bound)
+        if results[key].failed and not results[ONE_PROCESS].failed:
+            results[key].remark = f"{name} matches one process, so it is {key} that is off."
+    found.results = [*results.values(), *skipped]
+    return found
+
+
+def _judge_curve(result: Result, difference: np.ndarray, bound: list[float]) -> None:
+    parted = bounds.first_excess(difference, bound)
+    at = int(difference.argmax()) if parted is None else parted
+    measure = Measure(at + 1, LOSS, "curve", float(difference[at]), bound[at])
+    result.measures.append(measure)
+    if parted is not None and result.verdict == "holds":
+        beyond = int(np.greater(difference, bound).sum())
+        result.verdict, result.finding = "differs", Finding(measure, "", beyond, len(bound))
+
+
+@dataclass
+class _Runner:
+    job: Job
+    recipe: Recipe
+    plan: list[Step]
+    spawner: Spawner
+    on_progress: OnProgress
+    doing: dict[int, str] = field(default_factory=dict)
+
+    def _listener(self, run: str) -> Callable[[int, Any], None]:
+        def on_report(rank: int, done: int) -> None:
+            self.doing[rank] = f"step {done + 1}"
+            if rank == 0:
+                self.on_progress(run, done)
+
+        self.doing = dict.fromkeys(range(self.recipe.world), "sharding or step 1")
+        self.on_progress(run, 0)
+        return on_report
+
+    def on_ranks(self, name: str, engine: type[Engine]) -> _Trace:
+        recipe = self.recipe
+        if recipe.reduction not in engine.reductions:  # the loss is scaled to make up for it
+            recipe = replace(recipe, reduction=engine.reductions[0])
+        arguments = (_train_engine, self.job, engine, recipe, self.plan)
+        traces = self.spawner.on_ranks(recipe.world, *arguments, on_report=self._listener(name))
+        return _Trace.join(traces)
+
+    def _alone(self, control: Control, name: str) -> Any:
+        arguments = (_train_alone, self.job, control, self.recipe, self.plan)
+        return self.spawner.alone(*arguments, on_report=self._listener(name))
+
+    def reference(self) -> _Trace:
+        trace = self._alone(EXACT, ONE_PROCESS)
+        for number, loss in enumerate(trace.curve, 1):
+            if not math.isfinite(loss):
+                raise UsageError(f"in one plain process the job's loss is {loss} at step {number}")
+        return trace
+
+    def measure_bound(self, found: Parity, rounding: float) -> list[float]:
+        """Add controls until all curves are within the bound: more could only widen it."""
+        reference = np.array(found.curves[ONE_PROCESS])
+        float32 = torch.finfo(torch.float32).eps
+        floor = min(rounding, float32) * np.abs(reference)
+        least_controls = 1 if rounding > float32 else 2
+        curves: list[list[float]] = []
+        for control in REORDERED, FLOAT64, *NUDGES[:3]:
+            if control.float64 and self.recipe.precision == "fp64":
+                continue
+            trace = self._alone(control, f"control {len(curves) + 1}: {control.name}")
+            if control.float64 and not (
+                trace and math.isclose(trace.curve[0], reference[0], rel_tol=math.sqrt(rounding))
+            ):
+                continue
+            curves.append(trace.curve)
+            found.controls.append(control.name)
+            bound = bounds.curve_bound(reference, curves, floor)
+            within = all((apart <= bound).all() for apart in found.differences().values())
+            if within and len(curves) >= least_controls:
+                break
+        if bound[-1] > 0.1 * np.ptp(reference) > 0:
+            found.notes.append(
+                "Rounding alone moves this job's curve a long way, so the curves prove little; "
+                "`fsdp-impl check` does not let rounding build up."
+            )
+        return bound.tolist()

@@ -1,0 +1,176 @@
+"""What a run leaves to be judged.
+
+Each rank records only what it holds, and the pieces are joined afterwards, so recording needs no
+collective that a broken engine could leave hanging, and replicas that disagree are seen.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from fsdp_impl.harness.tensors import distance, map_tensors, size_of
+
+# kind -> name -> value
+Record = dict[str, dict[str, Any]]
+
+OUTPUT = "output"
+GRADIENT = "gradient"
+NORM = "gradient norm"
+CLIPPED = "clipped gradient"
+STATE = "optimizer state"
+WEIGHT = "weight"
+BUFFER = "buffer"
+# Not compared: the optimizer's parameter groups, and which ranks own which slice of a weight.
+GROUPS = "groups"
+SLICES = "slices"
+_PER_RANK = (OUTPUT, BUFFER)
+
+
+def buffer_key(name: str, rank: int) -> str:
+    return f"{name} on rank {rank}"
+
+
+def state_key(parameter: str, key: object) -> str:
+    return f"{key} of {parameter}"
+
+
+def parameter_of(name: str) -> str:
+    """The parameter that a weight, gradient or `state_key` is about."""
+    return name.split(" of ", 1)[-1]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One rank's part of a DTensor. `dims` has, per mesh dimension, the tensor's cut or None."""
+
+    local: Tensor
+    shape: tuple[int, ...]
+    ranks: list[Any]
+    dims: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Inconsistent:
+    """Stands for a tensor on which the ranks do not agree."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Slice:
+    ranks: tuple[int, ...]
+    dim: int
+    start: int
+    length: int
+
+
+def snapshot(value: Any) -> Any:
+    """A copy on the CPU, in which DTensors are pieces."""
+    return map_tensors(_snapshot_tensor, value)
+
+
+def _snapshot_tensor(tensor: Tensor) -> Tensor | Piece:
+    tensor = tensor.detach()
+    if isinstance(tensor, DTensor):
+        if all(type(placement) in (Shard, Replicate) for placement in tensor.placements):
+            dims = tuple(getattr(placement, "dim", None) for placement in tensor.placements)
+            local = tensor.to_local().to("cpu", copy=True)
+            return Piece(local, tuple(tensor.shape), tensor.device_mesh.mesh.tolist(), dims)
+        tensor = tensor.full_tensor()
+    return tensor.to("cpu", copy=True)
+
+
+def join(records: Sequence[Record]) -> Record:
+    """One record of whole tensors, from each rank's."""
+    whole: Record = {}
+    for kind in records[0]:
+        names = dict.fromkeys(name for record in records for name in record[kind])
+        if kind in _PER_RANK:
+            whole[kind] = {k: _local(v) for record in records for k, v in record[kind].items()}
+        else:
+            whole[kind] = {name: _join([r[kind].get(name) for r in records]) for name in names}
+    whole[SLICES] = {
+        name: _slices([record[WEIGHT][name] for record in records])
+        for name, value in whole.get(WEIGHT, {}).items()
+        if isinstance(value, Tensor)
+    }
+    return whole
+
+
+def _local(value: Any) -> Any:
+    return value.local if isinstance(value, Piece) else value
+
+
+def _join(values: list[Any]) -> Any:
+    first = values[0]
+    if len({type(value) for value in values}) > 1:
+        held = [rank for rank, value in enumerate(values) if value is not None]
+        if len(held) < len(values):
+            return Inconsistent(f"it exists only on {name_ranks(held)}")
+        return Inconsistent("it is sharded on some ranks and whole on others")
+    if isinstance(first, Piece):
+        # Ranks on different meshes each hold the whole between them, so they are replicas too.
+        meshes = {str(piece.ranks): piece for piece in values}.values()
+        whole = _agreed([(p.ranks, _assemble(values, p.ranks, p.dims)) for p in meshes])
+        if isinstance(whole, Tensor) and whole.shape != first.shape:
+            return Inconsistent(f"its shards add up to {tuple(whole.shape)}, not {first.shape}")
+        return whole
+    if isinstance(first, Tensor):
+        return _agreed(list(enumerate(values)))
+    if isinstance(first, list | tuple) and all(len(value) == len(first) for value in values):
+        parts = [_join(list(column)) for column in zip(*values, strict=True)]
+        return tuple(parts) if isinstance(first, tuple) else parts
+    return first
+
+
+def _assemble(pieces: list[Piece], ranks: Any, dims: tuple[int | None, ...]) -> Any:
+    if not dims:
+        return pieces[ranks].local
+    parts = [_assemble(pieces, row, dims[1:]) for row in ranks]
+    if dims[0] is None or any(isinstance(part, Inconsistent) for part in parts):
+        return _agreed(list(zip(ranks, parts, strict=True)))
+    try:
+        return torch.cat([part for part in parts if part.numel()] or parts, dims[0])
+    except RuntimeError:
+        return Inconsistent(f"its shards do not fit: {[tuple(part.shape) for part in parts]}")
+
+
+def _agreed(replicas: list[tuple[Any, Any]]) -> Any:
+    for _, value in replicas:
+        if isinstance(value, Inconsistent):
+            return value
+    holders, first = replicas[0]
+    for others, value in replicas[1:]:
+        if apart := distance(value, first):
+            relative = apart / max(size_of(first), size_of(value), 1e-300)
+            return Inconsistent(
+                f"the copies on {name_ranks(holders)} and on {name_ranks(others)} are "
+                f"{relative:.1e} apart, so they were not reduced or kept in step"
+            )
+    return first
+
+
+def _slices(pieces: list[Any]) -> list[Slice]:
+    first = pieces[0]
+    if not isinstance(first, Piece):
+        return []
+    cuts = [(axis, dim) for axis, dim in enumerate(first.dims) if dim is not None]
+    if len(cuts) != 1:
+        return []
+    [(axis, dim)] = cuts
+    owners = [row.flatten().tolist() for row in torch.tensor(first.ranks).unbind(axis)]
+    lengths = [pieces[r[0]].local.shape[dim] if pieces[r[0]].local.numel() else 0 for r in owners]
+    starts = itertools.accumulate(lengths, initial=0)
+    return [Slice(tuple(r), dim, a, n) for r, a, n in zip(owners, starts, lengths, strict=False)]
+
+
+def name_ranks(ranks: Any) -> str:
+    flat = torch.tensor(ranks).flatten().tolist()
+    return f"rank{'s' * (len(flat) > 1)} {', '.join(map(str, flat))}"

@@ -1,0 +1,143 @@
+"""One plain process that does the work of every rank, and the controls that measure its noise."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_impl.harness import records
+from fsdp_impl.harness.engines import Unsharded
+from fsdp_impl.harness.job import Job, Parameters
+from fsdp_impl.harness.records import Record, snapshot
+from fsdp_impl.harness.tensors import map_tensors, rounding_of
+from fsdp_impl.harness.trainer import Recipe, Step, Trainer
+
+
+@dataclass(frozen=True)
+class Control:
+    """A change that is as right as the reference, but rounds differently."""
+
+    name: str
+    reverse: bool = False
+    float64: bool = False
+    nudge_seed: int | None = None
+
+    def applied_to(self, recipe: Recipe) -> Recipe:
+        return replace(recipe, precision="fp64") if self.float64 else recipe
+
+
+EXACT = Control("one process")
+REORDERED = Control("another summation order", reverse=True)
+FLOAT64 = Control("float64", float64=True)
+# Moving every input of the arithmetic by its last bit draws all rounding errors anew. That also
+# finds the rare jumps, such as a ReLU whose input is within rounding of zero.
+NUDGES = tuple(Control("last-bit changes", reverse=True, nudge_seed=seed) for seed in range(8))
+
+
+class OneProcess(Trainer):
+    """Accumulates all ranks' microbatches in index order, and keeps a set of buffers per rank."""
+
+    def __init__(self, job: Job, recipe: Recipe) -> None:
+        super().__init__(job, Unsharded, recipe)
+        self.control = EXACT
+        self._rank_buffers = [_clone(self._buffers()) for _ in range(recipe.world)]
+
+    def _mesh(self) -> None:
+        return None
+
+    @property
+    def rounding(self) -> float:
+        """The relative spacing of the numbers that forward and backward compute with."""
+        if self.recipe.precision == "bf16":
+            return torch.finfo(torch.bfloat16).eps
+        return max(map(rounding_of, self.parameters().values()))
+
+    def backward(
+        self, step: Step, keep_outputs: bool = False, only: int | None = None
+    ) -> dict[int, float]:
+        self.engine.zero_grad()
+        self.outputs = {}
+        world = self.recipe.world
+        indices = list(step.indices(world)) if only is None else [only]
+        if self.control.reverse:
+            indices.sort(key=lambda index: -((index - step.first) % world))
+        losses = {}
+        for index in indices:
+            rank = (index - step.first) % world
+            for name, buffer in self._rank_buffers[rank].items():
+                owner, _, attribute = name.rpartition(".")
+                setattr(self.engine.model.get_submodule(owner), attribute, buffer)
+            losses[index] = self._microbatch(step, index, keep_outputs)
+            self._rank_buffers[rank] = self._buffers()
+        if self.recipe.reduction == "mean":
+            for weight in self.engine.model.parameters():
+                if weight.grad is not None:
+                    weight.grad = weight.grad / world
+        return losses
+
+    def buffers(self) -> dict[str, Any]:
+        return {
+            records.buffer_key(name, rank): snapshot(buffer)
+            for rank, buffers in enumerate(self._rank_buffers)
+            for name, buffer in buffers.items()
+        }
+
+    def _adopt(self, value: Any) -> Any:
+        def adopt(tensor: Tensor) -> Tensor:
+            widened = self.recipe.precision == "fp64" and tensor.is_floating_point()
+            return tensor.to(self.recipe.device, torch.float64 if widened else None, copy=True)
+
+        return map_tensors(adopt, value)
+
+    @torch.no_grad()
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        for name, weight in self.engine.model.named_parameters():
+            weight.copy_(weights[name])
+
+    def load_buffers(self, recorded: dict[str, Tensor]) -> None:
+        for rank, buffers in enumerate(self._rank_buffers):
+            suffix = records.buffer_key("", rank)
+            for key, value in recorded.items():
+                if key.endswith(suffix):
+                    name = key.removesuffix(suffix)
+                    if name in buffers and buffers[name].shape == value.shape:
+                        buffers[name].detach().copy_(value)  # in place, so ties between them last
+                    else:
+                        buffers[name] = self._adopt(value)
+
+    def load_gradients(self, gradients: dict[str, Tensor | None]) -> None:
+        for name, weight in self.engine.model.named_parameters():
+            gradient = gradients[name]
+            weight.grad = None if gradient is None else gradient.to(weight, copy=True)
+
+    def load_optimizer(self, record: Record) -> None:
+        optimizer = self.engine.optimizer = self.job.optimizer(Parameters(self.engine.model))
+        weights = self.parameters()
+        for name, value in record[records.STATE].items():
+            key, parameter = name.split(" of ", 1)
+            optimizer.state[weights[parameter]][key] = self._adopt(value)
+        for name, value in record[records.GROUPS].items():
+            key, number = name.split(" of ", 1)
+            optimizer.param_groups[int(number)][key] = self._adopt(value)
+        optimizer.load_state_dict(optimizer.state_dict())  # puts each tensor on its right device
+
+    @torch.no_grad()
+    def nudge(self, gradients: bool = False) -> None:
+        """If the control says so, move the weights, or their gradients, by about their last bit."""
+        if self.control.nudge_seed is None:
+            return
+        generator = torch.Generator().manual_seed(self.control.nudge_seed)
+        for weight in self.engine.model.parameters():
+            tensor = weight.grad if gradients else weight
+            if tensor is not None and rounding_of(tensor) and not tensor.is_sparse:
+                spacing = rounding_of(tensor) if gradients else self.rounding
+                noise = torch.empty(tensor.shape, device="cpu").uniform_(-1, 1, generator=generator)
+                tensor += tensor * (spacing * noise).to(tensor)
+
+
+def _clone(buffers: dict[str, Tensor]) -> dict[str, Tensor]:
+    clones = {buffer: buffer.detach().clone() for buffer in buffers.values()}
+    return {name: clones[buffer] for name, buffer in buffers.items()}

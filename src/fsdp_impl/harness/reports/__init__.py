@@ -1,0 +1,1 @@
+"""Verdicts for people and for programs. Users' text stays text in all of them."""

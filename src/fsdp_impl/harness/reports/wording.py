@@ -1,0 +1,26 @@
+"""Sentences that several reports share."""
+
+from __future__ import annotations
+
+from fsdp_impl.harness.parity import Parity
+from fsdp_impl.harness.results import Report
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey and XML cannot hold."""
+    return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
+
+
+def check_verdict(report: Report) -> str:
+    if report.failures:
+        meshes = ", ".join(dict.fromkeys(result.mesh for result in report.failures))
+        return f"{report.engine} {report.verdict} on mesh {meshes}."
+    tensors = sum(result.tensors for result in report.results)
+    return f"{report.engine} holds: all {tensors:,} tensors compared are within their bounds."
+
+
+def parity_title(found: Parity) -> str:
+    recipe = found.recipe
+    ranks = f"{recipe.mesh_name} rank{'s' * (recipe.world > 1)}"
+    mode = "reproducible" if recipe.reproducible else f"{recipe.reduction} reduction"
+    return f"{found.engine}: {len(found.bound)} steps on {ranks} ({recipe.device}), {recipe.precision}, {mode}"

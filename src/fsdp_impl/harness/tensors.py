@@ -1,0 +1,94 @@
+"""Finding tensors in a user's values, and measuring the distance between two."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _children(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return {}
+
+
+def named_tensors(value: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The tensors in nested mappings, sequences and dataclasses, each with the way to it."""
+    if isinstance(value, Tensor):
+        yield path, value
+    for key, child in _children(value).items():
+        yield from named_tensors(
+            child, f"{path}.{key}" if isinstance(key, str) else f"{path}[{key}]"
+        )
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """`value` with its tensors replaced. A container in which nothing changes is not copied."""
+    if isinstance(value, Tensor):
+        return function(value)
+    old = _children(value)
+    new = {key: map_tensors(function, child) for key, child in old.items()}
+    changed = {key: child for key, child in new.items() if child is not old[key]}
+    if not changed:
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", type(value))(new.values())
+    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
+        return new
+    result = copy.copy(value)
+    for key, child in changed.items():
+        if isinstance(value, MutableMapping | list):
+            result[key] = child
+        else:
+            object.__setattr__(result, key, child)
+    return result
+
+
+def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+    return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """A dense, real, float64 view of the values."""
+    tensor = tensor.to_dense()
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+
+
+def size_of(value: Any) -> float:
+    """The L2 norm of a tensor's finite elements. Anything else has none."""
+    if not isinstance(value, Tensor):
+        return 0.0
+    return widen(value).nan_to_num(0.0, 0.0, 0.0).norm().item()
+
+
+def distance(actual: Any, expected: Any) -> float:
+    """The L2 norm of the difference, in float64.
+
+    It is infinite if only one is a tensor, if shapes differ, or if they are not finite in the
+    same places and the same way.
+    """
+    if not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
+        return 0.0 if actual is None and expected is None else math.inf
+    if actual.shape != expected.shape or actual.is_complex() != expected.is_complex():
+        return math.inf
+    a, b = widen(actual), widen(expected)
+    norm = (a - b).norm().item()
+    if not math.isfinite(norm):
+        norm = (a - b).masked_fill((a == b) | (a.isnan() & b.isnan()), 0.0).norm().item()
+    return norm if math.isfinite(norm) else math.inf
+
+
+def rounding_of(value: Any) -> float:
+    """The relative spacing of a tensor's dtype; zero where values are exact."""
+    inexact = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    return torch.finfo(value.dtype).eps if inexact else 0.0

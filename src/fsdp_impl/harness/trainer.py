@@ -1,0 +1,200 @@
+"""Drives an engine through steps in which every run sees the same data and random numbers."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from fsdp_impl.harness import records
+from fsdp_impl.harness.engines import Engine, Setup
+from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.job import Job
+from fsdp_impl.harness.records import Record, snapshot
+from fsdp_impl.harness.tensors import cast_floats, map_tensors, named_tensors
+
+PRECISIONS = ("fp32", "bf16", "fp64")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a job is run. `mesh` is (shards,) or (replicas, shards); "fp32" is the model as built."""
+
+    mesh: tuple[int, ...] = (2,)
+    precision: str = "fp32"
+    reduction: str = "mean"
+    reproducible: bool = False
+    seed: int = 0
+    device: str = "cpu"
+
+    @property
+    def world(self) -> int:
+        return math.prod(self.mesh)
+
+    @property
+    def mesh_name(self) -> str:
+        return "x".join(map(str, self.mesh))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One optimizer step. Its loss is the mean of its microbatches' losses.
+
+    Microbatch `k` of rank `r` has the index `first + k * world + r`.
+    """
+
+    number: int
+    first: int = 0
+    per_rank: int = 1
+    no_sync: bool = False
+    max_norm: float | None = None
+
+    def indices(self, world: int) -> range:
+        return range(self.first, self.first + self.per_rank * world)
+
+
+def seed_all(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    torch.manual_seed(seed % 2**63)
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+class Trainer:
+    """One rank's share of a run."""
+
+    def __init__(self, job: Job, engine: type[Engine], recipe: Recipe) -> None:
+        self.job, self.recipe = job, recipe
+        self.outputs: dict[str, Tensor] = {}
+        self._returned: list[Any] | None = None
+        seed_all(recipe.seed)
+        model = job.model()
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"the job's model() must return a Module, not {type(model).__name__}")
+        model.to(recipe.device)
+        if recipe.precision == "fp64":
+            model.double()
+        dtype = torch.bfloat16 if recipe.precision == "bf16" else None
+        setup = Setup(self._mesh(), dtype, recipe.reduction, recipe.reproducible)
+        self.engine = engine(job, model, setup)
+        model.register_forward_hook(self._after_forward)
+
+    def _mesh(self) -> Any:
+        names = ("replicate", "shard")[-len(self.recipe.mesh) :]
+        return init_device_mesh(self.recipe.device, self.recipe.mesh, mesh_dim_names=names)
+
+    def _after_forward(self, model: nn.Module, args: Any, output: Any) -> Any:
+        if self._returned is not None:
+            self._returned.append({path: snapshot(value) for path, value in named_tensors(output)})
+        return cast_floats(output, torch.float32) if self.recipe.precision == "bf16" else None
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """By every name, so that a tie that came apart shows."""
+        return dict(self.engine.model.named_parameters(remove_duplicate=False))
+
+    def backward(self, step: Step, keep_outputs: bool = False) -> dict[int, float]:
+        """Leave the step's gradients in the model. Returns this rank's losses by microbatch."""
+        self.engine.zero_grad()
+        self.outputs = {}
+        mine = step.indices(self.recipe.world)[dist.get_rank() :: self.recipe.world]
+        losses = {}
+        for index in mine:
+            with self.engine.no_sync() if step.no_sync and index != mine[-1] else nullcontext():
+                losses[index] = self._microbatch(step, index, keep_outputs)
+        return losses
+
+    def _microbatch(self, step: Step, index: int, keep_outputs: bool) -> float:
+        seed_all((self.recipe.seed + 1) * 1_000_003 + index)
+        batch = map_tensors(lambda tensor: tensor.to(self.recipe.device), self.job.batch(index))
+        in_float64 = self.recipe.precision == "fp64"
+        if in_float64:
+            batch = cast_floats(batch, torch.float64)
+        self._returned = [] if keep_outputs else None
+        with _default_dtype(torch.float64) if in_float64 else nullcontext():
+            loss = self.engine.loss(batch)
+            returned, self._returned = self._returned, None
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss)
+                raise UsageError(f"the job's loss() must return a scalar tensor, not {found}")
+            ranks_added = self.recipe.world if self.recipe.reduction == "sum" else 1
+            self.engine.backward(loss / (step.per_rank * ranks_added))
+        if returned is not None:
+            for call, tensors in enumerate(returned):
+                name = f"call {call + 1}" if len(returned) > 1 else "model(...)"
+                for path, value in tensors.items():
+                    self.outputs[f"{name}{path} in microbatch {index}"] = value
+            self.outputs[f"loss in microbatch {index}"] = snapshot(loss)
+        return loss.item()
+
+    def gradients(self) -> dict[str, Any]:
+        return {name: snapshot(weight.grad) for name, weight in self.parameters().items()}
+
+    def weights(self) -> dict[str, Any]:
+        return snapshot(self.parameters())
+
+    def _buffers(self) -> dict[str, Any]:
+        return dict(self.engine.model.named_buffers(remove_duplicate=False))
+
+    def buffers(self) -> dict[str, Any]:
+        rank = dist.get_rank()
+        return {records.buffer_key(k, rank): snapshot(v) for k, v in self._buffers().items()}
+
+    def optimizer_record(self) -> Record:
+        optimizer = self.engine.optimizer
+        return {
+            records.STATE: {
+                records.state_key(name, key): snapshot(value)
+                for name, weight in self.engine.model.named_parameters()
+                for key, value in optimizer.state.get(weight, {}).items()
+            },
+            records.GROUPS: {
+                records.state_key(str(number), key): snapshot(value)
+                for number, group in enumerate(optimizer.param_groups)
+                for key, value in group.items()
+                if key != "params"
+            },
+        }
+
+    def state(self) -> Record:
+        """All that the next step starts from."""
+        return {
+            records.WEIGHT: self.weights(),
+            records.BUFFER: self.buffers(),
+            **self.optimizer_record(),
+        }
+
+    def passes(self, step: Step) -> Record:
+        """Run a step's forwards and backwards, and record them."""
+        self.backward(step, keep_outputs=True)
+        return self.last_passes()
+
+    def last_passes(self) -> Record:
+        return {
+            records.OUTPUT: self.outputs,
+            records.BUFFER: self.buffers(),
+            records.GRADIENT: self.gradients(),
+        }
+
+    def clip(self, step: Step) -> Record:
+        if step.max_norm is None:
+            return {}
+        norm = snapshot(torch.as_tensor(self.engine.clip(step.max_norm)))
+        return {records.NORM: {"of all parameters": norm}, records.CLIPPED: self.gradients()}
