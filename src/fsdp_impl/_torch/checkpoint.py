@@ -1,0 +1,135 @@
+"""The private and version-dependent torch names that saving and loading need."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+
+# What torch.compile and activation checkpointing put into the names of what they wrap.
+WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
+EXTRA_STATE = "_extra_state"
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, sharing its memory, outside autograd."""
+    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def as_dtensor(
+    local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    """`DTensor.from_local`, except that an offloaded shard stays where it is."""
+    whole = torch.empty(tuple(shape), device="meta")
+    meta = TensorMeta(whole.shape, whole.stride(), local.dtype)
+    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
+    return DTensor(local, spec, requires_grad=False)
+
+
+def split_factor(placement: Placement) -> int:
+    """Into how many parts later mesh dimensions cut a tensor before this placement does."""
+    return int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    return module._modules.get("_orig_mod")
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's own parameters and buffers, to be read and replaced with no hook running."""
+    return module._parameters, module._buffers
+
+
+def unsaved_buffer_names(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def private_cpu_group(name: str, rank: int, size: int, like: dist.ProcessGroup) -> Any:
+    """A gloo group unknown to c10d, so that `destroy_process_group` cannot cut a save short."""
+    store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+    backend: Any = like._get_backend(like._device_types[0])
+    timeout = getattr(getattr(backend, "options", None), "_timeout", timedelta(minutes=30))
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+class Record(NamedTuple):
+    """One `torch.save` inside a data file: an object, or the part of a tensor at `offsets`."""
+
+    file: str
+    start: int
+    length: int
+    offsets: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+
+@dataclass
+class Entry:
+    """A leaf of the saved tree; an object has no shape and one record."""
+
+    path: tuple[str | int, ...]
+    shape: tuple[int, ...] | None = None
+    dtype: torch.dtype | None = None
+    records: list[Record] = field(default_factory=list)
+
+    @property
+    def key(self) -> str:
+        return ".".join(map(str, self.path))
+
+
+def encode_metadata(entries: Iterable[Entry]) -> bytes:
+    """The `.metadata` file by which `torch.distributed.checkpoint` finds these entries."""
+    from torch.distributed.checkpoint import metadata as dcp
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    kinds: dict[str, Any] = {}
+    paths, places = {}, {}
+    for entry in entries:
+        paths[entry.key] = entry.path
+        if entry.shape is None or entry.dtype is None:
+            kinds[entry.key] = dcp.BytesStorageMetadata()
+            places[dcp.MetadataIndex(entry.key)] = _StorageInfo(*entry.records[0][:3])
+            continue
+        chunks = []
+        for index, record in enumerate(entry.records):
+            offsets = torch.Size(record.offsets)
+            chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(record.sizes)))
+            places[dcp.MetadataIndex(entry.key, offsets, index)] = _StorageInfo(*record[:3])
+        properties = dcp.TensorProperties(entry.dtype)
+        kinds[entry.key] = dcp.TensorStorageMetadata(properties, torch.Size(entry.shape), chunks)
+    return pickle.dumps(dcp.Metadata(kinds, paths, places, version="1.0.0"), protocol=4)
+
+
+def decode_metadata(data: bytes) -> list[Entry]:
+    from torch.distributed.checkpoint import metadata as dcp
+
+    metadata = pickle.loads(data)
+
+    def place(key: str, offsets: torch.Size | None = None) -> tuple[str, int, int]:
+        info = metadata.storage_data[dcp.MetadataIndex(key, offsets)]
+        if getattr(info, "transform_descriptors", None):
+            raise ValueError(f"{key} was written through {info.transform_descriptors}")
+        return info.relative_path, info.offset, info.length
+
+    entries = []
+    for key, kind in metadata.state_dict_metadata.items():
+        path = tuple((metadata.planner_data or {}).get(key, (key,)))
+        if isinstance(kind, dcp.TensorStorageMetadata):
+            records = [
+                Record(*place(key, chunk.offsets), tuple(chunk.offsets), tuple(chunk.sizes))
+                for chunk in kind.chunks
+                if chunk.sizes.numel()
+            ]
+            entries.append(Entry(path, tuple(kind.size), kind.properties.dtype, records))
+        else:
+            entries.append(Entry(path, records=[Record(*place(key))]))
+    return entries

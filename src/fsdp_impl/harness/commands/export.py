@@ -1,0 +1,47 @@
+"""`fsdp-impl export`: a checkpoint's weights as a safetensors folder."""
+
+from __future__ import annotations
+
+import argparse
+import math
+from typing import Any
+
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.state.export import FILE_SIZE, export_checkpoint
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "export",
+        help="write a checkpoint's weights as a folder that from_pretrained loads",
+        description="Write the weights of a checkpoint as safetensors, in one process and one "
+        "tensor at a time. Checkpoints hold pickles: export only those you trust.",
+    )
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="saved here or by torch's helpers")
+    parser.add_argument(
+        "folder", metavar="DIR", help="weights in it are replaced, the rest is kept"
+    )
+    parser.add_argument(
+        "--config", metavar="PATH", help="config.json or its folder, if the checkpoint has none"
+    )
+    parser.add_argument(
+        "--max-file-size",
+        metavar="GB",
+        type=float,
+        default=FILE_SIZE / 1e9,
+        help="start another file beyond this size (default: %(default)g)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 0 < args.max_file_size < math.inf:
+        raise UsageError("--max-file-size must be a positive number of gigabytes")
+    limit = math.ceil(args.max_file_size * 1e9)
+    try:
+        written = export_checkpoint(args.checkpoint, args.folder, args.config, limit)
+    except FSDPError as error:
+        raise UsageError(str(error)) from error
+    size = sum(tensor.nbytes for tensor in written.values())
+    print(f"Wrote {len(written)} tensors ({size / 1e6:,.1f} MB) to {args.folder}")
+    return 0

@@ -1,0 +1,194 @@
+"""Safetensors folders that `from_pretrained` loads, from a live model or from a checkpoint."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.state import branches, huggingface, tensor_files
+from fsdp_impl.state.folder import Draft, as_folder
+from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
+from fsdp_impl.state.model import agreed_state, clean, unwrap
+from fsdp_impl.state.pretrained import same_values
+from fsdp_impl.state.shards import Box, Stored, gather, misfit, plain_copy
+from fsdp_impl.state.storage import Reader
+from fsdp_impl.state.team import Team
+from fsdp_impl.state.tree import some
+
+FILE_SIZE = 5 * 10**9
+
+
+def export_safetensors(
+    model: nn.Module, path: str | os.PathLike[str], *, max_file_size: int = FILE_SIZE
+) -> None:
+    """Write the weights, and a transformers model's config, into the folder `path`.
+
+    Every rank calls this. The first one writes, one tensor at a time; a tied weight is stored once.
+    Weights that the folder held are replaced, and its other files are left alone.
+    """
+    team, task = Team.of(model, otherwise=Team.world), f"export to {path}"
+    state = agreed_state(team, task, model, filled=True)
+    with ExitStack() as cleanup:
+        with team.together(task):
+            if huggingface.is_adapted(unwrap(model)):
+                raise FSDPError("the model has peft adapters; merge them first, or save them alone")
+            if team.leads:
+                texts = huggingface.config_files(unwrap(model))
+                plan = _Plan.make(_as_stored(state), texts, max_file_size, lambda a, b: a is b)
+                draft = Draft(as_folder(path))
+                cleanup.callback(draft.close)
+        # The others serve every sharded tensor in the leader's order, even if it fails to write.
+        order = team.broadcast(plan.order if team.leads else None)
+        pending = iter(order)
+
+        def fetch(name: str, *, keep: bool = True) -> Any:
+            value = state[name]
+            if isinstance(value, DTensor):
+                return gather(value, keep=keep)
+            return plain_copy(value) if keep else None
+
+        with team.together(task):
+            try:
+                if team.leads:
+                    plan.write(draft, lambda _: fetch(next(pending)))
+            finally:
+                for name in pending:
+                    fetch(name, keep=False)
+            cleanup.close()
+
+
+def export_checkpoint(
+    checkpoint: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    config: str | os.PathLike[str] | None = None,
+    max_file_size: int = FILE_SIZE,
+) -> dict[str, Tensor]:
+    """As `export_safetensors`, from a checkpoint and in one process. Returns the shapes written.
+
+    `config` is a config.json, or its folder, for a checkpoint that carries none.
+    """
+    with Team.alone().together(f"export {checkpoint}"), ExitStack() as cleanup:
+        reader = Reader(as_folder(checkpoint))
+        reader.check_files()
+        saved = reader.tree["model"] if reader.manifest else branches.take_model(reader.tree, None)
+        texts = (reader.manifest or {}).get("config_files", {})
+        if config is not None:
+            texts = _read_config(as_folder(config))
+        stored = (
+            {clean(name): value for name, value in saved.items()} if isinstance(saved, dict) else {}
+        )
+        plan = _Plan.make(stored, texts, max_file_size, same_values)
+        draft = Draft(as_folder(path))
+        cleanup.callback(draft.close)
+        plan.write(draft, lambda name: stored[name].whole())
+    return plan.outline
+
+
+def _read_config(path: Path) -> dict[str, str]:
+    files = {CONFIG: path / CONFIG if path.is_dir() else path}
+    if (generation := files[CONFIG].with_name(GENERATION_CONFIG)).is_file():
+        files[GENERATION_CONFIG] = generation
+    return {n: json.dumps(tensor_files.read_json(f), indent=2) + "\n" for n, f in files.items()}
+
+
+def _as_stored(state: Mapping[str, Any]) -> dict[str, Any]:
+    """The shapes and ties of live state; its values come through the collectives instead."""
+
+    def unread(_: Box) -> Tensor:
+        raise AssertionError("live tensors are gathered, not read")
+
+    tensors = {
+        id(t): Stored(tuple(t.shape), t.dtype, unread)
+        for t in state.values()
+        if isinstance(t, Tensor)
+    }
+    return {name: tensors.get(id(value), value) for name, value in state.items()}
+
+
+@dataclass
+class _Plan:
+    conversions: list[Conversion]
+    outline: dict[str, Tensor]  # the tensors of the files, on the meta device
+    files: dict[str, list[str]]
+    texts: dict[str, str]
+    aliases: dict[str, str]
+
+    @staticmethod
+    def make(
+        stored: dict[str, Any],
+        texts: dict[str, str],
+        limit: int,
+        equal: Callable[[Stored, Stored], bool],
+    ) -> _Plan:
+        if objects := [name for name, value in stored.items() if not isinstance(value, Stored)]:
+            raise FSDPError(f"safetensors holds only tensors, which {some(objects)} are not")
+        if not isinstance(limit, int) or limit <= 0:
+            raise FSDPError(f"the size of a file must be a positive number of bytes, not {limit!r}")
+        if any(".base_layer." in name for name in stored) and any(".lora_" in n for n in stored):
+            raise FSDPError("the model has peft adapters; merge them first, or save them alone")
+        fresh = huggingface.build_on_meta(texts[CONFIG]) if CONFIG in texts else None
+        if fresh is None:
+            first = {value: name for name, value in reversed(stored.items())}
+            aliases = {name: first[value] for name, value in stored.items() if first[value] != name}
+            conversions = [Conversion(n, [(n, None)]) for n in stored if n not in aliases]
+        else:
+            # A tie that the config does not make is stored twice, or loading would lose a side.
+            aliases = {
+                name: source
+                for name, source in huggingface.tie_sources(fresh).items()
+                if {name, source} <= stored.keys() and equal(stored[name], stored[source])
+            }
+            conversions = huggingface.conversions_to_disk(fresh, stored.keys() - aliases.keys())
+        outline: dict[str, Tensor] = {}
+        for conversion in conversions:
+            outline.update(conversion.run(lambda name: stored[name].on_meta()))
+        if fresh is not None:
+            _check_loadable(fresh, outline)
+        files = tensor_files.split_into_files(outline, limit)
+        return _Plan(conversions, outline, files, texts, aliases)
+
+    @property
+    def order(self) -> list[str]:
+        """The model's tensors in the order in which `write` asks for them."""
+        return [name for conversion in self.conversions for name in conversion.order]
+
+    def write(self, draft: Draft, fetch: Callable[[str], Tensor]) -> None:
+        def values() -> Iterator[Tensor]:
+            for conversion in self.conversions:
+                yield from conversion.run(fetch).values()
+
+        stream = values()
+        for file, names in self.files.items():
+            outline = {name: self.outline[name] for name in names}
+            tensor_files.write_file(draft.path / file, outline, stream, self.aliases)
+        size = sum(tensor.nbytes for tensor in self.outline.values())
+        tensor_files.publish(draft, self.files, size, self.texts)
+
+
+def _check_loadable(fresh: nn.Module, outline: dict[str, Tensor]) -> None:
+    """`from_pretrained` initialises at random what it does not find, so that must be nothing."""
+    state = fresh.state_dict()
+    found = huggingface.as_in_model(fresh, state, _as_stored(outline))
+    ties = huggingface.tie_sources(fresh)
+    problems = [
+        p for name in state if name in found and (p := misfit(name, found[name], state[name]))
+    ]
+    absent = [
+        n for n in state if n not in found and n not in ties and not huggingface.may_lack(fresh, n)
+    ]
+    if absent:
+        problems.append(f"there is no {some(absent)}")
+    if problems:
+        raise FSDPError(
+            f"the weights do not fit the {type(fresh).__name__} that their config describes, so "
+            f"from_pretrained could not load them: {'; '.join(problems[:6])}"
+        )

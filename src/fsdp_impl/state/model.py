@@ -1,0 +1,141 @@
+"""A model's state under the names it has without wrappers, and the loading of such state."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch.checkpoint import EXTRA_STATE, WRAPPER_NAMES, compiled_original
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.state import unfilled
+from fsdp_impl.state.shards import Stored, fill, misfit, own_box, same_bits
+from fsdp_impl.state.team import Team
+from fsdp_impl.state.tree import leaves, map_leaves, some
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DDP and `torch.compile`."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    original = compiled_original(model)
+    return model if original is None else unwrap(original)
+
+
+def clean(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
+
+
+def named_state(model: nn.Module) -> dict[str, Any]:
+    """The live state; the names of a tied weight all lead to one object."""
+    return {clean(name): value for name, value in unwrap(model).state_dict(keep_vars=True).items()}
+
+
+def is_weight(name: str, value: Any) -> bool:
+    """Parameters and buffers are filled in place; all else is handed to the module whole."""
+    return isinstance(value, Tensor) and name.rpartition(".")[2] != EXTRA_STATE
+
+
+def tie_groups(state: Mapping[str, Any]) -> list[list[str]]:
+    """The names of each parameter and buffer."""
+    groups: dict[int, list[str]] = {}
+    for name, value in state.items():
+        if is_weight(name, value):
+            groups.setdefault(id(value), []).append(name)
+    return list(groups.values())
+
+
+def agreed_state(team: Team, task: str, model: nn.Module, *, filled: bool) -> dict[str, Any]:
+    """The live state, once it is sure that all ranks speak of the same model."""
+    with team.together(task):
+        state = named_state(model)
+        tensors = [(path[0], t) for path, t in leaves(state) if isinstance(t, Tensor)]
+        if filled and (empty := [name for name, tensor in tensors if tensor.is_meta]):
+            raise FSDPError(f"{some(empty)} are on the meta device and have no values yet")
+        for _, tensor in tensors:
+            own_box(tensor)
+    outline = [
+        f"{name} {tuple(value.shape)} {value.dtype}" if isinstance(value, DTensor) else name
+        for name, value in state.items()
+    ]
+    team.insist_alike(task, "the model's state", outline)
+    return state
+
+
+class ModelLoad:
+    """Loading in steps, so that everything that can fail comes before the first change."""
+
+    def __init__(self, model: nn.Module, saved: Mapping[str, Any]) -> None:
+        """Check `saved`, whose tensors are `Stored`, against the model."""
+        self._model = unwrap(model)
+        self._state = named_state(model)
+        self._saved = {clean(str(name)): value for name, value in saved.items()}
+        self._groups = tie_groups(self._state)
+        self._parts: dict[str, Tensor] = {}
+        self._objects: dict[str, Any] = {}
+        self._check()
+        self._rebuilt = unfilled.rebuild_unsaved(self._model)
+
+    def _check(self) -> None:
+        weights = {name for group in self._groups for name in group}
+        wanted = self._groups + [[name] for name in self._state if name not in weights]
+        problems = []
+        if missing := [names[0] for names in wanted if not self._saved.keys() & names]:
+            problems.append(f"nothing was saved for {some(missing)}")
+        if unexpected := [name for name in self._saved if name not in self._state]:
+            problems.append(f"the model has no {some(unexpected)}")
+        for name, value in self._saved.items():
+            if name in weights and not isinstance(value, Stored):
+                problems.append(f"{name!r} was saved as {type(value).__name__}, not as a tensor")
+            elif name in weights and (problem := misfit(name, value, self._state[name])):
+                problems.append(problem)
+        if problems:
+            raise FSDPError("; ".join(problems[:6]))
+
+    def read(self) -> None:
+        """Bring this rank's parts into host memory. All ranks read in the same order."""
+        untied = []
+        for names in sorted(self._groups):
+            box = own_box(self._state[names[0]])
+            sources = dict.fromkeys(self._saved[name] for name in names if name in self._saved)
+            first, *others = [source.read(box) for source in sources]
+            self._parts[names[0]] = first
+            if not all(same_bits(first, other) for other in others):
+                untied.append(names)
+        for name, value in sorted(self._state.items()):
+            if not is_weight(name, value):
+                self._objects[name] = read_whole(self._saved[name])
+        if untied:
+            raise FSDPError(f"{some(untied[0])} are one weight in the model but were saved unequal")
+
+    def try_objects(self) -> None:
+        """Hand modules their extra state, which their own code may refuse."""
+        if self._objects:
+            before = {name: copy.deepcopy(self._state[name]) for name in self._objects}
+            self._state.update(before)
+            self._hand_over(self._objects)
+
+    def undo(self) -> None:
+        if self._objects:
+            self._hand_over({name: self._state[name] for name in self._objects})
+
+    def apply(self) -> None:
+        unfilled.materialise(self._model, self._rebuilt)
+        state = self._model.state_dict(keep_vars=False)
+        for name in list(state):
+            if clean(name) in self._parts:
+                fill(state[name], self._parts.pop(clean(name)))
+        # Copies each tensor onto itself, but runs the hooks of modules that derive their state.
+        self._hand_over(self._objects, state)
+
+    def _hand_over(self, objects: dict[str, Any], state: Any = None) -> None:
+        state = self._model.state_dict() if state is None else state
+        state.update({name: objects[clean(name)] for name in state if clean(name) in objects})
+        self._model.load_state_dict(state)
+
+
+def read_whole(tree: Any) -> Any:
+    return map_leaves(lambda _, leaf: leaf.whole() if isinstance(leaf, Stored) else leaf, tree)

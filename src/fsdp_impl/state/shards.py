@@ -1,0 +1,180 @@
+"""Which part of a tensor a rank holds, and tensors that are read part by part."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Placement
+
+from fsdp_impl._torch.checkpoint import local_tensor, split_factor
+from fsdp_impl.errors import FSDPError
+
+
+@dataclass(frozen=True)
+class Box:
+    """A rectangular part of a tensor."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @staticmethod
+    def whole(shape: Sequence[int]) -> Box:
+        return Box((0,) * len(shape), tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.sizes)
+
+    @property
+    def index(self) -> tuple[slice, ...]:
+        return tuple(slice(at, at + n) for at, n in zip(self.offsets, self.sizes, strict=True))
+
+    def within(self, outer: Box) -> Box:
+        """The same elements, counted from the corner of `outer`."""
+        offsets = zip(self.offsets, outer.offsets, strict=True)
+        return Box(tuple(mine - theirs for mine, theirs in offsets), self.sizes)
+
+    def overlap(self, other: Box) -> Box:
+        pairs = list(zip(self.index, other.index, strict=True))
+        return Box(
+            tuple(max(a.start, b.start) for a, b in pairs),
+            tuple(max(0, min(a.stop, b.stop) - max(a.start, b.start)) for a, b in pairs),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """A tensor that lies elsewhere. `read` returns a part of it, in new host memory."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[Box], Tensor]
+
+    def whole(self) -> Tensor:
+        return self.read(Box.whole(self.shape))
+
+    def on_meta(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
+
+def sharded_dim(placement: Placement) -> int | None:
+    return getattr(placement, "dim", None)
+
+
+def box_at(
+    shape: Sequence[int],
+    placements: Sequence[Placement],
+    mesh_shape: Sequence[int],
+    coordinate: Sequence[int],
+) -> Box:
+    """The part held at one coordinate of a mesh, in `torch.chunk` layout."""
+    if any(placement.is_partial() for placement in placements):
+        raise FSDPError(f"a tensor placed as {tuple(placements)} has no value until it is reduced")
+    offsets, sizes = [0] * len(shape), list(shape)
+    for dim in range(len(shape)):
+        # A strided shard cuts what the mesh dimensions to its right have left.
+        order: list[int] = []
+        for axis in reversed(range(len(placements))):
+            if sharded_dim(placements[axis]) == dim:
+                parts = [math.prod(mesh_shape[a] for a in order[:n]) for n in range(len(order) + 1)]
+                if split_factor(placements[axis]) not in parts:
+                    raise FSDPError(f"shards placed as {tuple(placements)} are not contiguous")
+                order.insert(parts.index(split_factor(placements[axis])), axis)
+        for axis in order:
+            chunk = -(-sizes[dim] // mesh_shape[axis])
+            skipped = min(chunk * coordinate[axis], sizes[dim])
+            offsets[dim] += skipped
+            sizes[dim] = min(chunk, sizes[dim] - skipped)
+    return Box(tuple(offsets), tuple(sizes))
+
+
+def box_on(like: DTensor, shape: Sequence[int], placements: Sequence[Placement]) -> Box:
+    """This rank's part of a tensor with the given shape and placements, on the mesh of `like`."""
+    mesh = like.device_mesh
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise FSDPError(f"this rank is not part of {mesh}, which holds the model")
+    return box_at(shape, placements, mesh.shape, coordinate)
+
+
+def own_box(tensor: Tensor) -> Box:
+    if not isinstance(tensor, DTensor):
+        return Box.whole(tensor.shape)
+    box, held = box_on(tensor, tensor.shape, tensor.placements), local_tensor(tensor)
+    if box.sizes != tuple(held.shape) and (box.numel or held.numel()):
+        raise FSDPError(
+            f"a tensor of shape {tuple(tensor.shape)} placed as {tensor.placements} should have a "
+            f"shard of shape {box.sizes} here, but has {tuple(held.shape)}"
+        )
+    return box
+
+
+def plain_copy(tensor: Tensor, device: Any = "cpu") -> Tensor:
+    """A contiguous copy of this rank's part, without any tensor subclass around it."""
+    local = local_tensor(tensor)
+    if local.layout != torch.strided or local.is_quantized:
+        return local.to(device, copy=True)
+    copy = torch.empty(local.shape, dtype=local.dtype, device=device)
+    copy.copy_(local)
+    return copy
+
+
+def as_bytes(contiguous: Tensor) -> Tensor:
+    """The same memory as bytes, which every backend can send whatever the dtype."""
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
+
+
+def fill(tensor: Tensor, part: Tensor) -> None:
+    """Write this rank's part of `tensor`."""
+    if part.numel():
+        local_tensor(tensor).copy_(part)
+
+
+def gather(tensor: DTensor, *, keep: bool = True) -> Tensor | None:
+    """The whole tensor in host memory. Every rank of its mesh calls this."""
+    mesh, placements = tensor.device_mesh, tensor.placements
+    axes = [a for a, p in enumerate(placements) if sharded_dim(p) is not None and mesh.size(a) > 1]
+    if not axes or not tensor.numel():
+        return plain_copy(tensor).reshape(tensor.shape) if keep else None
+    largest = box_at(tensor.shape, placements, mesh.shape, [0] * mesh.ndim).numel
+    local = local_tensor(tensor)
+    parts = torch.zeros(largest, dtype=tensor.dtype, device=mesh.device_type)
+    parts[: local.numel()].view(local.shape).copy_(local)
+    here = list(mesh.get_coordinate() or ())
+    for axis in reversed(axes):
+        group = mesh.get_group(axis)
+        line = mesh.mesh[(*here[:axis], slice(None), *here[axis + 1 :])].tolist()
+        joined = parts.new_empty((len(line), *parts.shape))
+        slots = [joined[line.index(rank)] for rank in dist.get_process_group_ranks(group)]
+        dist.all_gather([as_bytes(slot) for slot in slots], as_bytes(parts), group=group)
+        parts = joined
+    if not keep:
+        return None
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+    for place in itertools.product(*(range(mesh.size(axis)) for axis in axes)):
+        coordinate = [place[axes.index(a)] if a in axes else 0 for a in range(mesh.ndim)]
+        box = box_at(tensor.shape, placements, mesh.shape, coordinate)
+        whole[box.index].copy_(parts[place][: box.numel].view(box.sizes))
+    return whole
+
+
+def same_bits(a: Tensor, b: Tensor) -> bool:
+    alike = a.shape == b.shape and a.dtype == b.dtype
+    return alike and torch.equal(as_bytes(a.contiguous()), as_bytes(b.contiguous()))
+
+
+def misfit(name: str, saved: Stored, target: Tensor) -> str | None:
+    """Why `saved` cannot be loaded into `target`, if it cannot."""
+    if saved.shape != tuple(target.shape):
+        return f"{name!r} has shape {tuple(target.shape)} but was saved with {saved.shape}"
+    kinds = [(d.is_floating_point, d.is_complex) for d in (saved.dtype, target.dtype)]
+    if kinds[0] != kinds[1]:
+        return f"{name!r} is {target.dtype} but was saved as {saved.dtype}"
+    return None

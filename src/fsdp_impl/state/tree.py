@@ -1,0 +1,69 @@
+"""Nested containers of state, and the paths of their leaves."""
+
+from __future__ import annotations
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+Path = tuple[Any, ...]
+
+
+def map_leaves(change: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
+    """A copy of `tree`, in containers of the same types, with `change(path, leaf)` as leaves."""
+    if isinstance(tree, dict):
+        mapped = copy.copy(tree)
+        for key, value in tree.items():
+            mapped[key] = map_leaves(change, value, (*path, key))
+        return mapped
+    if type(tree) in (list, tuple, deque):
+        items = [map_leaves(change, value, (*path, index)) for index, value in enumerate(tree)]
+        return deque(items, tree.maxlen) if isinstance(tree, deque) else type(tree)(items)
+    return change(path, tree)
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if isinstance(tree, dict) or type(tree) in (list, tuple, deque):
+        for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from leaves(value, (*path, key))
+    else:
+        yield path, tree
+
+
+def contains(tree: Any, kind: type) -> bool:
+    return any(isinstance(leaf, kind) for _, leaf in leaves(tree))
+
+
+def grow(found: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
+    """The tree with these leaves, where a number in a path stands for a place in a list."""
+    root: dict[Any, Any] = {}
+    branches = [root]
+    for path, leaf in found:
+        node = root
+        for step in path[:-1]:
+            if step not in node:
+                branches.append(node.setdefault(step, {}))
+            node = node[step]
+        node[path[-1]] = leaf
+    made = {id(branch) for branch in branches}
+
+    def with_lists(node: Any) -> Any:
+        if id(node) not in made:
+            return node
+        if node and all(isinstance(step, int) for step in node):
+            return [with_lists(node.get(index)) for index in range(max(node) + 1)]
+        return {step: with_lists(child) for step, child in node.items()}
+
+    return with_lists(root)
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def some(names: Iterable[Any], limit: int = 6) -> str:
+    """The first few of `names`, for a message."""
+    texts = [repr(name) for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest

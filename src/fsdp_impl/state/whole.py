@@ -1,0 +1,179 @@
+"""State dicts of whole tensors, in and out. They travel one tensor at a time."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.state.model import ModelLoad, agreed_state, clean, unwrap
+from fsdp_impl.state.optimizer import Optimizers, collect
+from fsdp_impl.state.optimizer_load import OptimizerLoad
+from fsdp_impl.state.shards import Box, Stored, gather, plain_copy
+from fsdp_impl.state.team import Team
+from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
+
+
+def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
+    """The state dict that the unsharded model would have, copied to host memory.
+
+    Every rank calls this. Buffers and ignored parameters are the first rank's. With `rank0_only`
+    the other ranks get an empty dict.
+    """
+    team, task = Team.of(model), "read the model's state"
+    state = agreed_state(team, task, model, filled=True)
+    whole: Any = OrderedDict(_collect_whole(team, task, state, rank0_only))
+    versions = getattr(unwrap(model).state_dict(), "_metadata", {})
+    whole._metadata = OrderedDict((clean(name), value) for name, value in versions.items())
+    return whole
+
+
+def optim_state_dict(
+    model: nn.Module, optim: Optimizers, *, rank0_only: bool = False
+) -> dict[str, Any]:
+    """`{"state": {parameter name: {...}}, "param_groups": [...]}` with whole tensors, on the host.
+
+    Every rank calls this, and nothing is changed by it. A parameter that was never stepped has no
+    entry in "state". With `rank0_only` the other ranks get an empty dict.
+    """
+    team, task = Team.of(model), "read the optimizer's state"
+    return _collect_whole(team, task, collect(team, task, model, optim), rank0_only)
+
+
+def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> None:
+    """Load the first rank's `state` of whole tensors; the other ranks may pass None.
+
+    If it does not fit, every rank raises FSDPError and the model stays as it was.
+    """
+    team, task = Team.of(model), "load the model's state"
+    agreed_state(team, task, model, filled=False)
+    saved = _offer(team, task, state)
+    with team.together(task):
+        load = ModelLoad(model, saved)
+    carry_out(team, task, load, None)
+
+
+def load_optim_state_dict(
+    model: nn.Module, optim: Optimizers, state: Mapping[str, Any] | None
+) -> None:
+    """Load the first rank's `state`, as `optim_state_dict` gave it on any mesh.
+
+    The other ranks may pass None. Weights and pending gradients are not touched.
+    """
+    team, task = Team.of(model), "load the optimizer's state"
+    saved = _offer(team, task, state)
+    with team.together(task):
+        load = OptimizerLoad(model, optim, saved, getattr(saved, "_metadata", None))
+    carry_out(team, task, None, load)
+
+
+def carry_out(team: Team, task: str, model: ModelLoad | None, optim: OptimizerLoad | None) -> None:
+    """Read, then make the changes that can be undone, and overwrite weights only after those."""
+    loads = [load for load in (model, optim) if load is not None]
+    with team.together(task):
+        for load in loads:
+            load.read()
+    try:
+        with team.together(task):
+            if optim:
+                optim.apply()
+            if model:
+                model.try_objects()
+    except FSDPError:
+        for load in loads:
+            load.undo()
+        raise
+    if model:
+        with team.together(task):
+            model.apply()
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """One of the leader's tensors, without its values. `path` is the first place it appears."""
+
+    path: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    sharded: bool
+
+
+def _share_outline(team: Team, task: str, tree: Any) -> Any:
+    known: dict[Any, _Outline] = {}
+
+    def outline(path: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if leaf.layout != torch.strided or leaf.is_quantized:
+            return plain_copy(leaf)
+        described = _Outline(path, tuple(leaf.shape), leaf.dtype, isinstance(leaf, DTensor))
+        return known.setdefault(id(leaf), described)
+
+    with team.together(task):
+        outlines = map_leaves(outline, tree) if team.leads else None
+        if team.groups:
+            pickle.dumps(outlines)
+    return team.broadcast(outlines)
+
+
+def _from_leader(team: Team, outline: _Outline, tensors: dict[Path, Any]) -> Tensor:
+    if team.leads:
+        return team.broadcast_tensor(plain_copy(tensors[outline.path], team.device))
+    return team.broadcast_tensor(
+        torch.empty(outline.shape, dtype=outline.dtype, device=team.device)
+    )
+
+
+def _collect_whole(team: Team, task: str, tree: Any, rank0_only: bool) -> Any:
+    tensors, keep = dict(leaves(tree)), team.leads or not rank0_only
+    done: dict[Path, Tensor | None] = {}
+
+    def whole(_: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, _Outline):
+            return copy.deepcopy(leaf)
+        if leaf.path not in done:
+            if leaf.sharded:
+                done[leaf.path] = gather(tensors[leaf.path], keep=keep)
+            elif rank0_only:
+                done[leaf.path] = plain_copy(tensors[leaf.path]) if keep else None
+            else:
+                done[leaf.path] = _from_leader(team, leaf, tensors).cpu()
+        return done[leaf.path]
+
+    result = map_leaves(whole, _share_outline(team, task, tree))
+    return result if keep else {}
+
+
+def _offer(team: Team, task: str, state: Any) -> Any:
+    """The leader's state on every rank, whose tensors are broadcast when all ranks read them."""
+    tensors = {}
+    with team.together(task):
+        if team.leads:
+            if not isinstance(state, Mapping):
+                raise FSDPError(f"the first rank must pass a dict, not {type(state).__name__}")
+            state = state if isinstance(state, dict) else dict(state)
+            tensors = dict(leaves(state))
+        for path, leaf in tensors.items():
+            if isinstance(leaf, DTensor) or (isinstance(leaf, Tensor) and leaf.is_meta):
+                kind = "on the meta device" if leaf.is_meta else "sharded"
+                raise FSDPError(f"{dotted(path)!r} is {kind}; whole tensors with values are needed")
+    offered: dict[Path, Stored] = {}
+
+    def offer(_: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, _Outline):
+            return leaf
+
+        def read(box: Box) -> Tensor:
+            return plain_copy(_from_leader(team, leaf, tensors)[box.index])
+
+        return offered.setdefault(leaf.path, Stored(leaf.shape, leaf.dtype, read))
+
+    return map_leaves(offer, _share_outline(team, task, state))
