@@ -1,5 +1,45 @@
 """Fully Sharded Data Parallel training for PyTorch."""
 
-from fsdp_impl.errors import FSDPError
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
-__all__ = ["FSDPError"]
+from fsdp_impl.auto import auto_shard
+from fsdp_impl.batchnorm import auto_wrap_bn
+from fsdp_impl.clip import clip_grad_norm_
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.module import FSDPModule, register_fsdp_forward_method
+from fsdp_impl.precision import MixedPrecision
+from fsdp_impl.shard import fully_shard
+from fsdp_impl.state import (
+    export_safetensors,
+    full_state_dict,
+    load_checkpoint,
+    load_full_state_dict,
+    load_optim_state_dict,
+    optim_state_dict,
+    save_checkpoint,
+)
+from fsdp_impl.traceable import data_parallel
+from fsdp_impl.whole import unsharded
+
+__all__ = [
+    "CPUOffloadPolicy",
+    "FSDPError",
+    "FSDPModule",
+    "MixedPrecision",
+    "MixedPrecisionPolicy",
+    "OffloadPolicy",
+    "auto_shard",
+    "auto_wrap_bn",
+    "clip_grad_norm_",
+    "data_parallel",
+    "export_safetensors",
+    "full_state_dict",
+    "fully_shard",
+    "load_checkpoint",
+    "load_full_state_dict",
+    "load_optim_state_dict",
+    "optim_state_dict",
+    "register_fsdp_forward_method",
+    "save_checkpoint",
+    "unsharded",
+]

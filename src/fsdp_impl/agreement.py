@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError, by_rank, name_ranks
@@ -66,13 +65,12 @@ def agree(
 
 def copy_first_rank(tensor: Tensor, mesh: DataMesh, what: str, *, dims: int = 2) -> None:
     """Overwrite `tensor` with the first rank's, along the first `dims` mesh dimensions."""
-    if isinstance(tensor, DTensor):
-        copy_first_rank(internals.local_of(tensor), mesh, what, dims=dims)
-    elif internals.is_wrapper(tensor):
-        for name in tensor.__tensor_flatten__()[0]:
-            copy_first_rank(getattr(tensor, name), mesh, what, dims=dims)
-    elif tensor.numel() and mesh.size > 1 and mesh.backend != "fake" and not tensor.is_meta:
-        target = tensor.detach()
+    if mesh.size == 1 or mesh.backend == "fake" or tensor.is_meta:
+        return
+    for leaf in internals.leaves(tensor):
+        if not leaf.numel() or leaf.layout is not torch.strided:
+            continue
+        target = leaf.detach()
         for dim, stride in enumerate(target.stride()):
             if stride == 0:  # an expanded dimension cannot be written to
                 target = target.narrow(dim, 0, 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -51,6 +52,9 @@ def default_mesh() -> DeviceMesh:
     return init_device_mesh(device_type, (world,))
 
 
+_latest: list[Any] = [None, None, None]
+
+
 @dataclass(frozen=True)
 class DataMesh:
     """A checked mesh. Its last dimension shards; the one before it, if any, replicates."""
@@ -60,12 +64,18 @@ class DataMesh:
 
     @classmethod
     def of(cls, mesh: DeviceMesh | None) -> DataMesh:
-        mesh = default_mesh() if mesh is None else mesh
-        check_mesh(mesh)
-        if mesh.device_type == "cpu":
-            return cls(mesh, torch.device("cpu"))
-        index = torch.get_device_module(mesh.device_type).current_device()
-        return cls(mesh, torch.device(mesh.device_type, index))
+        """The units of a model share one, so that set-up does not cost units times ranks."""
+        asked, world, made = _latest
+        if made is not None and asked is mesh and world is dist.group.WORLD:
+            return made
+        device_mesh = default_mesh() if mesh is None else mesh
+        check_mesh(device_mesh)
+        device = torch.device(device_mesh.device_type)
+        if device.type != "cpu":
+            device = torch.device(device.type, torch.get_device_module(device).current_device())
+        made = cls(device_mesh, device)
+        _latest[:] = mesh, dist.group.WORLD, made
+        return made
 
     @cached_property
     def groups(self) -> tuple[dist.ProcessGroup, ...]:

@@ -81,18 +81,19 @@ def cast_floats(value: Any, dtype: torch.dtype) -> Any:
     return _cast(value, dtype, [])
 
 
-def _cast(value: Any, dtype: torch.dtype, seen: list[tuple[Any, Any]]) -> Any:
+def _cast(value: Any, dtype: torch.dtype, casts: list[tuple[Any, Any]]) -> Any:
+    """Each cast is added to `casts`: `torch.compile` can count those, but not compare containers."""
+    before = len(casts)
     if isinstance(value, torch.Tensor):
         if not value.is_floating_point() or value.dtype == dtype:
             return value
-        for original, cast in seen:  # attention layers test `query is key`
-            if original is value:
-                return cast
-        seen.append((value, value.to(dtype)))
-        return seen[-1][1]
+        # Attention layers test `query is key`.
+        earlier = [cast for original, cast in casts if original is value]
+        casts.append((value, earlier[0] if earlier else value.to(dtype)))
+        return casts[-1][1]
     if isinstance(value, (list, tuple)):
-        items = [_cast(item, dtype, seen) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
+        items = [_cast(item, dtype, casts) for item in value]
+        if len(casts) == before:
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, MutableMapping):
@@ -101,16 +102,15 @@ def _cast(value: Any, dtype: torch.dtype, seen: list[tuple[Any, Any]]) -> Any:
         parts = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
     else:
         return value
-    casts = {key: _cast(part, dtype, seen) for key, part in parts.items()}
-    changed = {key: cast for key, cast in casts.items() if cast is not parts[key]}
-    if not changed:
+    parts = {key: _cast(part, dtype, casts) for key, part in parts.items()}
+    if len(casts) == before:
         return value
     if type(value) is dict:
-        return casts
+        return parts
     result = copy.copy(value)
-    for key, cast in changed.items():
+    for key, part in parts.items():
         if isinstance(result, MutableMapping):
-            result[key] = cast
+            result[key] = part
         else:
-            object.__setattr__(result, key, cast)  # it may be frozen
+            object.__setattr__(result, key, part)  # it may be frozen
     return result

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 from torch.utils.checkpoint import _CachedTorchDispatchMode, _CachingTorchDispatchMode
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -58,9 +58,24 @@ def storage_key(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+has_storage = torch._C._has_storage
+
+
+def leaves(tensor: Any) -> list[Tensor]:
+    """The plain tensors that hold the data of a tensor, which may be a subclass."""
+    if type(tensor) is Tensor or not is_wrapper(tensor):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [leaf for each in inner if isinstance(each, Tensor) for leaf in leaves(each)]
+
+
 def interleave(tensors: Sequence[Tensor], out: Tensor) -> None:
     """Fill row r of `out` with chunk r of each tensor, padded with zeros."""
     torch._chunk_cat(list(tensors), dim=0, num_chunks=out.size(0), out=out)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return _pytree.tree_map_only(Tensor, function, value)
 
 
 def user_attributes(param: Tensor) -> dict[str, Any]:
@@ -93,6 +108,13 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def gradient_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
     return param._backward_hooks or {}  # type: ignore[return-value]
+
+
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """The same dictionaries, so that the handles still remove them."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(source, name):
+            setattr(target, name, getattr(source, name))
 
 
 def needs_autograd(param: Tensor) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -48,23 +48,23 @@ class Wire:
             for peer, tensor in messages
             if tensor.numel()
         ]
-        return list(dist.batch_isend_irecv(operations)) if operations else []
+        return _launch(dist.batch_isend_irecv, operations) if operations else []
 
     def all_gather(self, wholes: Sequence[Tensor]) -> list[Work]:
         """Fill each tensor around this rank's piece, which is already in place."""
         calls = [(_as_bytes(t), _as_bytes(self.piece(t))) for t in wholes if t.numel()]
-        return internals.coalesced(internals.all_gather_flat, self.group, calls)
+        return _launch(internals.coalesced, internals.all_gather_flat, self.group, calls)
 
     def reduce_scatter(self, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> list[Work]:
         pairs = zip(pieces, wholes, strict=True)
         calls = [(_as_real(piece), _as_real(whole)) for piece, whole in pairs if piece.numel()]
-        return internals.coalesced(internals.reduce_scatter_flat, self.group, calls)
+        return _launch(internals.coalesced, internals.reduce_scatter_flat, self.group, calls)
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> list[Work]:
         calls = [(_as_real(tensor),) for tensor in tensors if tensor.numel()]
         if self.backend == "gloo":  # it coalesces by copying, and only on the CPU
             return [dist.all_reduce(t, group=self.group, async_op=True) for (t,) in calls]
-        return internals.coalesced(dist.all_reduce, self.group, calls)
+        return _launch(internals.coalesced, dist.all_reduce, self.group, calls)
 
     def _exchange_through_host(
         self, sends: Sequence[Message], receives: Sequence[Message]
@@ -81,6 +81,15 @@ class _Copy:
 
     def wait(self) -> None:
         self._target.copy_(self._source)
+
+
+def _launch(call: Callable[..., Any], *arguments: Any) -> list[Work]:
+    try:
+        return list(call(*arguments))
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # gloo refuses to send to a rank that it knows is gone
+        raise ConnectionError(str(error)) from error
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

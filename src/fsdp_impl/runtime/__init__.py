@@ -1,0 +1,1 @@
+"""What happens while a sharded model runs. docs/architecture.md is the map."""

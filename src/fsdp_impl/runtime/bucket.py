@@ -1,0 +1,126 @@
+"""Buckets: the parameters that travel together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fsdp_impl.layout import Packing, merge_neighbours
+from fsdp_impl.mesh import DataMesh
+from fsdp_impl.runtime import tuning
+from fsdp_impl.runtime.slot import Slot
+from fsdp_impl.runtime.unit import Unit
+from fsdp_impl.transport.wire import Wire
+
+
+class Kind(NamedTuple):
+    """What the parameters of one message must have in common."""
+
+    mesh: DataMesh
+    replicated: bool
+    local: bool
+    stored: torch.dtype
+    compute: torch.dtype
+    reduce: torch.dtype
+    offload: bool
+    reshard: str
+
+    @classmethod
+    def of(cls, slot: Slot) -> Kind:
+        unit, stored, compute = slot.unit, slot.param.dtype, slot.compute_dtype
+        reduce = unit.precision.reduce_dtype if stored.is_floating_point else None
+        return cls(
+            mesh=unit.mesh,
+            replicated=slot.replicated,
+            local=unit.storage == "local",
+            stored=stored,
+            compute=compute,
+            reduce=reduce or compute,
+            offload=unit.offload,
+            reshard=str(None if slot.replicated else unit.reshard_after_forward),
+        )
+
+
+@dataclass(eq=False)
+class Part:
+    """The slots of one unit that lie in one bucket. They share an autograd node."""
+
+    slots: list[Slot]
+    trainable: list[Slot] = field(default_factory=list)
+
+    @property
+    def bucket(self) -> Bucket:
+        return self.slots[0].bucket
+
+
+class Bucket:
+    """A large unit has one bucket for each `Kind` of parameter; small neighbours share theirs."""
+
+    def __init__(self, index: int, kind: Kind, parts: list[Part], names: dict[Unit, str]) -> None:
+        self.index, self.kind, self.parts = index, kind, parts
+        self.slots = [slot for part in parts for slot in part.slots]
+        self.params = [slot.param for slot in self.slots]
+        self.units = [part.slots[0].unit for part in parts]
+        for position, slot in enumerate(self.slots):
+            slot.bucket, slot.position = self, position
+        ends = dict.fromkeys([names[self.units[0]], names[self.units[-1]]])
+        self.name = " to ".join(ends)
+        self.nbytes = _nbytes(self.slots, kind)
+        self.trainable = 0  # a bit for each position
+
+        mesh = kind.mesh
+        self.device = torch.device("meta") if self.params[0].is_meta else mesh.device
+        wires = [] if kind.local else [Wire(group, mesh.backend) for group in mesh.groups]
+        self.shard_wire = wires.pop() if self.slots[0].layout.world > 1 else None
+        # Ranks that hold the same values, the innermost mesh dimension first.
+        self.replica_wires = [wire for wire in reversed(wires) if wire.size > 1]
+        self.alone_numel = tuning.ALONE_BYTES // kind.compute.itemsize
+
+        self.plain = [slot for slot in self.slots if not slot.extended]
+        self.extended = [slot for slot in self.slots if slot.extended]
+        self.packing = Packing.of([slot.layout for slot in self.plain], self.alone_numel)
+        self.near_pieces: list[Tensor] | None = None  # see `near_group`
+
+    @property
+    def reshard(self) -> bool | None:
+        """True, False, or None to let the engine choose. A root's weights are needed first."""
+        choices = [unit.reshard_after_forward for unit in self.units]
+        if any(choices) and not self.kind.replicated:
+            return True
+        if False in choices or (self.units[0].parent is None and len(self.units) == 1):
+            return False
+        return None
+
+    @property
+    def near_group(self) -> int:
+        """With an integer reshard_after_forward, how many neighbours keep a copy between them."""
+        choice = self.units[0].reshard_after_forward
+        return choice if type(choice) is int and not self.extended else 0
+
+    def note_trainable(self) -> None:
+        self.trainable = sum(1 << s.position for s in self.slots if s.param.requires_grad)
+        for part in self.parts:
+            part.trainable = [slot for slot in part.slots if slot.param.requires_grad]
+
+
+def make_buckets(slots: Iterable[Slot], names: dict[Unit, str]) -> list[Bucket]:
+    by_kind: dict[Kind, dict[Unit, Part]] = {}
+    for slot in slots:
+        slot.part = by_kind.setdefault(Kind.of(slot), {}).setdefault(slot.unit, Part([]))
+        slot.part.slots.append(slot)
+    buckets: list[Bucket] = []
+    for kind, by_unit in by_kind.items():
+        parts = list(by_unit.values())
+        # A user who asks for resharding gets it unit by unit.
+        limit = tuning.MERGE_BYTES if kind.reshard in ("None", "False") else -1
+        for run in merge_neighbours([_nbytes(part.slots, kind) for part in parts], limit):
+            buckets.append(Bucket(len(buckets), kind, parts[run.start : run.stop], names))
+    return buckets
+
+
+def _nbytes(slots: Iterable[Slot], kind: Kind) -> int:
+    return sum(slot.layout.numel for slot in slots) * kind.compute.itemsize

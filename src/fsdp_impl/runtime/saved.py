@@ -1,0 +1,103 @@
+"""Resharding, as a saved-tensor hook: autograd saves a small handle in place of a weight."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.runtime.graph import refuse_stale
+from fsdp_impl.runtime.slot import Slot
+
+if TYPE_CHECKING:
+    from fsdp_impl.runtime.tree import Tree
+
+
+class _View(NamedTuple):
+    """A view of a gathered weight, or of one of the plain tensors inside it."""
+
+    slot: Slot
+    leaf: int
+    version: int
+    since: int
+    clock: int
+    geometry: tuple[Any, ...]
+
+
+class _Wrapper(NamedTuple):
+    """A tensor subclass, such as a DTensor, with a weight inside."""
+
+    cls: Any
+    inner: dict[str, Any]
+    rest: tuple[Any, ...]
+
+
+class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
+    """Whatever is not a weight goes on to the enclosing hooks, such as a checkpoint's."""
+
+    def __init__(self, tree: Tree, enclosing: internals.SavedTensorHooks | None) -> None:
+        super().__init__(self._pack, self._unpack)
+        self.tree = tree
+        self._residency, self._enclosing = tree.residency, enclosing
+
+    @internals.outside_compiler
+    def _pack(self, tensor: Tensor) -> Any:
+        if (handle := self._handle(tensor)) is not None:
+            return handle
+        if self._enclosing:
+            return self._enclosing[0](tensor), None
+        # An output that is saved as it is would keep its own graph alive for ever.
+        return tensor if tensor.is_leaf else tensor.detach(), internals.version_of(tensor)
+
+    @internals.outside_compiler
+    def _unpack(self, packed: Any) -> Tensor:
+        self.tree.join_backward()
+        if type(packed) is not tuple:
+            return self._restore(packed)
+        tensor, version = packed
+        if self._enclosing:
+            return self._enclosing[1](tensor)
+        if internals.version_of(tensor) != version:  # autograd skips this check under hooks
+            raise RuntimeError(
+                "A tensor needed for gradient computation has been modified by an inplace "
+                f"operation: {tensor.dtype}{list(tensor.shape)} was saved at version {version} "
+                f"and is now at version {internals.version_of(tensor)}."
+            )
+        return tensor
+
+    def _handle(self, tensor: Tensor) -> _View | _Wrapper | None:
+        if type(tensor) is not Tensor:
+            return self._wrapper_handle(tensor) if internals.is_wrapper(tensor) else None
+        if not internals.has_storage(tensor):
+            return None
+        found = self._residency.by_storage.get(internals.storage_key(tensor))
+        if found is None:
+            return None
+        slot, leaf, copy = found
+        whole = internals.leaves(copy.gathered.wholes[slot.position])[leaf]
+        if tensor.dtype != whole.dtype or tensor.is_conj() or tensor.is_neg():
+            return None
+        geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+        version = copy.gathered.versions[slot.position]
+        return _View(slot, leaf, version, copy.since, self._residency.clock, geometry)
+
+    def _wrapper_handle(self, tensor: Any) -> _Wrapper | None:
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: getattr(tensor, name) for name in names}
+        handles = {n: self._handle(t) for n, t in inner.items() if isinstance(t, Tensor)}
+        if not any(handles.values()):
+            return None
+        inner.update({name: handle for name, handle in handles.items() if handle})
+        return _Wrapper(type(tensor), inner, (context, tensor.shape, tensor.stride()))
+
+    def _restore(self, handle: Any) -> Any:
+        if isinstance(handle, _View):
+            refuse_stale(handle.slot, handle.version)
+            whole = self._residency.whole(handle.slot, handle.since, handle.clock)
+            return internals.leaves(whole)[handle.leaf].as_strided(*handle.geometry)
+        if isinstance(handle, _Wrapper):
+            inner = {name: self._restore(each) for name, each in handle.inner.items()}
+            return handle.cls.__tensor_unflatten__(inner, *handle.rest)
+        return handle

@@ -1,0 +1,96 @@
+"""The parameter dictionary of a module that has sharded weights."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.errors import FSDPError
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a parameter was before sharding, where its DTensor does not say."""
+
+    shape: tuple[int, ...]  # under tensor parallelism, of this rank's part
+    stride: tuple[int, ...] | None  # None if contiguous
+    mesh: DeviceMesh  # that the sharded parameter lives on
+    tensor_parallel_mesh: DeviceMesh | None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
+        return self
+
+
+class ParameterTable(dict[str, Any]):
+    """Holds the sharded parameters, and answers a running model with gathered ones.
+
+    This is how a read from outside a weight's own unit gathers on demand. While its unit runs, a
+    module holds a plain dictionary of gathered weights instead, which is faster and traceable.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.ignored: set[str] = set()
+        self.origins: dict[str, Origin] = {}
+        self.read: Callable[[Any, bool], Any] | None = None
+        self._seen: dict[str, tuple[weakref.ref[Tensor], Any]] = {}
+
+    @classmethod
+    def of(cls, module: nn.Module) -> ParameterTable:
+        table = internals.own_parameters(module)
+        if not isinstance(table, ParameterTable):
+            table = vars(module)[internals.PARAMETERS] = cls(table)
+        return table
+
+    def __getitem__(self, name: str) -> Any:
+        param = super().__getitem__(name)
+        return param if self.read is None else self.read(param, True)
+
+    def items(self) -> Any:
+        return self._as_read().items()
+
+    def values(self) -> Any:
+        return self._as_read().values()
+
+    def _as_read(self) -> dict[str, Any]:
+        read = self.read or (lambda param, by_name: param)
+        return {name: read(param, False) for name, param in super().items()}
+
+    def refuse_lost_writes(self, prefix: str) -> None:
+        """`p.data = x` gives a DTensor another storage but leaves its values as they were."""
+        lost = []
+        for name, param in super().items():
+            if isinstance(param, DTensor) and name not in self.ignored:
+                local, storage = internals.local_of(param), param.untyped_storage()
+                seen_local, seen_storage = self._seen.get(name, (None, None))
+                if seen_local and seen_local() is local and seen_storage is not storage:
+                    lost.append(prefix + name)
+                self._seen[name] = (weakref.ref(local), storage)
+        if lost:
+            raise FSDPError(
+                f"`.data = ...` was assigned on {', '.join(lost)}, and torch drops such a write "
+                "to a sharded parameter. Write in place instead: under torch.no_grad(), "
+                "`param.copy_(value)` or `param.mul_(factor)`."
+            )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> ParameterTable:
+        twin = ParameterTable(copy.deepcopy(dict(self), memo))
+        twin.ignored, twin.origins = set(self.ignored), dict(self.origins)
+        twin.refuse_lost_writes("")
+        return twin
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+def stored_parameters(module: nn.Module) -> dict[str, Tensor]:
+    """A module's own parameters as they are kept, gathering nothing."""
+    return {n: p for n, p in dict.items(internals.own_parameters(module)) if p is not None}

@@ -1,0 +1,235 @@
+"""A call into a unit: its modules hold gathered weights for as long as the call lasts."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.precision import cast_floats
+from fsdp_impl.runtime.bucket import Bucket
+from fsdp_impl.runtime.saved import SavedWeights
+from fsdp_impl.runtime.slot import Slot
+from fsdp_impl.runtime.survey import Member
+from fsdp_impl.runtime.table import stored_parameters
+from fsdp_impl.runtime.tree import Tree
+from fsdp_impl.runtime.unit import Unit, copied_along, unit_of
+
+
+@internals.frame_outside_compiler
+def run_unit(
+    unit: Unit,
+    module: nn.Module,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    called: bool = False,
+) -> Any:
+    """`called` says that the unit's module was called, rather than a method or a submodule."""
+    visit = Visit(unit, module, called)
+    try:
+        args, kwargs = visit.enter(args, kwargs)
+        output = function(*args, **kwargs)
+    except BaseException:
+        visit.abandon()
+        raise
+    return visit.leave(output)
+
+
+def current_tree(unit: Unit) -> Tree:
+    """The unit's tree, made anew if the model has changed since it last ran."""
+    root = unit.root
+    tree = root.tree
+    if tree is None or not (tree.exposures or (not tree.outdated and tree.survey.is_current())):
+        if tree is not None:
+            tree.abandon()
+        with internals.bookkeeping():
+            tree = root.tree = Tree(root)
+        for each, modules in tree.survey.modules.items():
+            open_doorways(each, modules)
+            for member in tree.survey.members[each]:
+                member.table.read = tree.read
+    if unit not in tree.index_of:  # it has been taken out of its model
+        unit.parent = None
+        return current_tree(unit)
+    return tree
+
+
+class Visit:
+    @internals.outside_compiler
+    def __init__(self, unit: Unit, module: nn.Module, called: bool) -> None:
+        self._unit, self._module, self._called = unit, module, called
+        self._grad_enabled = torch.is_grad_enabled()
+        tree = unit.root.tree
+        self._opens_pass = tree is None or not (tree.depth or tree.recomputing)
+        self._tree = tree = current_tree(unit) if self._opens_pass or tree is None else tree
+        self._hooks: SavedWeights | None = None
+        self._shown: list[tuple[Member, Any, dict[str, Any], list[int]]] = []
+        self._doorways: list[tuple[dict[str, Any], Any]] = []
+        self._buckets: list[Bucket] = []
+        self._was_active = unit.active
+        if self._opens_pass:
+            with internals.bookkeeping():
+                tree.begin_forward(unit, self._grad_enabled)
+        tree.depth += 1
+        self._counted = True
+
+    @internals.outside_compiler
+    def enter(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        unit, tree, precision = self._unit, self._tree, self._unit.precision
+        if not unit.active:
+            with internals.bookkeeping(), internals.profiled("unit", tree.survey.names[unit]):
+                tree.join_backward()
+                self._show(self._gather())
+            unit.active = True
+        self._push_hooks()
+        at_root = precision.cast_root_forward_inputs and unit.parent is None
+        wanted = precision.cast_forward_inputs or at_root
+        if wanted and precision.param_dtype and self._module in unit.modules:
+            return cast_floats((args, kwargs), precision.param_dtype)
+        return args, kwargs
+
+    @internals.outside_compiler
+    def leave(self, output: Any) -> Any:
+        unit, tree = self._unit, self._tree
+        is_last = self._module is unit.modules[-1]
+        try:
+            self._refuse_new_parameters()
+            buckets = self._undo()
+            if is_last and not tree.recomputing:
+                for bucket in buckets:
+                    if bucket.units[-1] is unit and bucket.reshard:
+                        tree.residency.release(bucket)
+        except BaseException:
+            self.abandon()
+            raise
+        if self._opens_pass:
+            with internals.bookkeeping():
+                token = tree.end_forward(self._grad_enabled)
+            if token is not None:
+                output = internals.map_tensors(partial(_depending_on, token), output)
+        dtype = unit.precision.output_dtype
+        return cast_floats(output, dtype) if dtype and is_last else output
+
+    @internals.outside_compiler
+    def abandon(self) -> None:
+        self._undo()
+        if self._opens_pass:
+            self._tree.abandon()
+
+    def _gather(self) -> dict[Slot, Tensor]:
+        residency = self._tree.residency
+        residency.clock += 1
+        weights: dict[Slot, Tensor] = {}
+        for part in self._tree.parts_of[self._unit]:
+            self._buckets.append(part.bucket)
+            residency.in_use[part.bucket] += 1
+            weights.update(residency.weights(part, self._grad_enabled))
+        return weights
+
+    def _show(self, weights: dict[Slot, Tensor]) -> None:
+        survey = self._tree.survey
+        for member in survey.members[self._unit]:
+            state, shown = vars(member.module), {**member.table}
+            for name, slot in member.slots.items():
+                shown[name] = weights[slot]
+            previous = state[internals.PARAMETERS]
+            self._shown.append((member, previous, shown, list(map(id, shown.values()))))
+            state[internals.PARAMETERS] = shown
+            if isinstance(member.module, nn.RNNBase):
+                internals.refresh_rnn(member.module)
+        for state in map(vars, survey.modules[self._unit]):
+            if type(state.get(internals.CALL)) is Doorway:
+                self._doorways.append((state, state.pop(internals.CALL)))
+
+    def _push_hooks(self) -> None:
+        """A checkpoint counts what is saved, so a recomputation must get the same hooks.
+
+        Calls of a unit are repeated as calls. Other ways in may lead into a running unit the
+        first time and into a resting one the second, so under foreign hooks they add none.
+        """
+        if not torch.is_grad_enabled() or not internals.saved_tensor_hooks_allowed():
+            return
+        enclosing = internals.current_saved_tensor_hooks()
+        if enclosing is None:
+            wanted = self._tree.saving
+        else:
+            owner = getattr(enclosing[0], "__self__", None)
+            ours = isinstance(owner, SavedWeights)
+            wanted = getattr(owner, "tree", None) is not self._tree if ours else self._called
+        if wanted:
+            self._hooks = SavedWeights(self._tree, enclosing)
+            self._hooks.__enter__()
+
+    def _refuse_new_parameters(self) -> None:
+        for member, _, shown, ids in self._shown:
+            if list(map(id, shown.values())) != ids:
+                raise FSDPError(
+                    f"The forward of {member.prefix.removesuffix('.') or self._tree.name} added or "
+                    "replaced a parameter. Create all parameters before sharding."
+                )
+
+    def _undo(self) -> list[Bucket]:
+        """Put the modules back at rest, once. Returns the buckets that they were using."""
+        if self._hooks is not None:
+            self._hooks.__exit__()
+        for member, previous, _, _ in self._shown:
+            vars(member.module)[internals.PARAMETERS] = previous
+            if isinstance(member.module, nn.RNNBase):
+                internals.refresh_rnn(member.module)
+        for state, doorway in self._doorways:
+            state[internals.CALL] = doorway
+        buckets = self._buckets
+        self._tree.residency.in_use.subtract(buckets)
+        self._unit.active = self._was_active
+        self._tree.depth -= self._counted
+        self._hooks, self._shown, self._doorways, self._buckets = None, [], [], []
+        self._counted = False
+        return buckets
+
+
+def _depending_on(token: Tensor, output: Tensor) -> Tensor:
+    """The same values, with a backward in which this rank serves the others."""
+    return output + token.sum().to(output) if output.is_floating_point() else output
+
+
+class Doorway:
+    """Stands in for the call of a submodule while its unit rests, and enters the unit first.
+
+    That makes `model.encoder(x)` work on a sharded model. It is taken away while the unit runs,
+    so it costs nothing there and the compiler never meets it.
+    """
+
+    def __init__(self, module: nn.Module, unit: Unit | None) -> None:
+        self._module, self._unit = module, unit
+
+    @internals.frame_outside_compiler
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = partial(internals.call_with_hooks, self._module)
+        if self._unit is None or self._unit.active:
+            return call(*args, **kwargs)
+        return run_unit(self._unit, self._module, call, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Doorway:
+        return Doorway(copy.deepcopy(self._module, memo), copied_along(self._unit, memo))
+
+    def __reduce__(self) -> Any:
+        return partial, (internals.call_with_hooks, self._module)
+
+
+def enclosing_unit(module: nn.Module) -> Unit | None:
+    """The unit that holds the parameters of a module that is not a unit itself."""
+    doorway = vars(module).get(internals.CALL)
+    return doorway._unit if isinstance(doorway, Doorway) else None
+
+
+def open_doorways(unit: Unit, modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if unit_of(module) is None and any(map(stored_parameters, module.modules())):
+            vars(module)[internals.CALL] = Doorway(module, unit)
