@@ -12,6 +12,8 @@ from property_tests.programs.generating import programs
 from property_tests.programs.judging import verdict
 from property_tests.programs.running import Pools
 
+# Percent of the programs on each mesh. Left to itself, Hypothesis dwells on a few.
+SHARES = {"1": 5, "2": 25, "2x1": 5, "3": 20, "1x3": 5, "4": 15, "2x2": 25}
 ON_RANKS = settings(
     deadline=None, suppress_health_check=list(HealthCheck), report_multiple_bugs=False
 )
@@ -38,18 +40,25 @@ def require_right(found):
     assert found.word == "right", str(found)
 
 
-@settings(ON_RANKS, max_examples=100, derandomize=True)
-@given(program=programs())
-def test_seeded_programs(outcome, program):
-    require_right(outcome(program))
+def search(outcome, mesh, total, **options):
+    @settings(ON_RANKS, max_examples=total * SHARES[mesh] // 100, **options)
+    @given(programs(tuple(map(int, mesh.split("x")))))
+    def every_program_is_right(program):
+        require_right(outcome(program))
+
+    every_program_is_right()
+
+
+@pytest.mark.parametrize("mesh", SHARES)
+def test_seeded_programs(outcome, mesh):
+    search(outcome, mesh, 120, derandomize=True)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-@settings(ON_RANKS, max_examples=2000, derandomize=False)
-@given(program=programs())
-def test_two_thousand_new_programs(outcome, program):
-    require_right(outcome(program))
+@pytest.mark.parametrize("mesh", SHARES)
+def test_two_thousand_new_programs(outcome, mesh):
+    search(outcome, mesh, 2000, derandomize=False)
 
 
 @pytest.mark.parametrize("name", FOUND)

@@ -4,7 +4,9 @@ from hypothesis import strategies as st
 
 from property_tests.programs import program as p
 
-MESHES = [(2,), (3,), (2, 2), (4,), (1,), (2, 1), (1, 3)]
+# Bytes at which the engine sends a weight alone, merges units and keeps them: its own, those that
+# treat all weights as large, and those that put some of a program's weights on each side.
+SIZES = [None, (0, 0, 0), (150, 600, 500), (150, 0, 500), (1000, 300, 0)]
 
 
 def mostly(usual, *others):
@@ -71,8 +73,12 @@ def actions(detours):
 
 
 @st.composite
-def programs(draw):
-    mesh = draw(st.sampled_from(MESHES))
+def programs(draw, mesh):
+    reduction, reproducible = draw(
+        st.sampled_from(
+            [("mean", False), ("sum", False), ("sum", True), ("mean", False), ("mean", True)]
+        )
+    )
     # Most programs stay in float64, where the bound is tight.
     float32 = sometimes if draw(sometimes) else st.just(False)
     detour = st.builds(
@@ -86,9 +92,9 @@ def programs(draw):
         actions=draw(some(actions(some(detour, 3)), 14, least=draw(st.integers(1, 8)))),
         mesh=mesh,
         transport=draw(st.sampled_from(["direct", "collective"])),
-        thresholds=draw(st.sampled_from(["default", "zero", "small"])),
-        reduction=draw(st.sampled_from(["mean", "sum"])),
-        reproducible=draw(sometimes),
+        sizes=draw(st.sampled_from(SIZES)),
+        reduction=reduction,
+        reproducible=reproducible,
         foreach=draw(st.booleans()),
         anchor=draw(st.sampled_from(["input", "first", "last"])),
     )

@@ -152,7 +152,7 @@ class Model:
         whole_tree = {"grad_reduction": "sum"} if self.program.reduction == "sum" else {}
         if self.program.reproducible:
             whole_tree["reproducible"] = True
-        run.fully_shard(self.root, **_options(self.root.layer), **whole_tree)
+        run.fully_shard(self.root, **self._options(self.root.layer), **whole_tree)
 
     def _shard_below(self, run, parent):
         units = []
@@ -163,14 +163,15 @@ class Model:
             elif child.layer.unit != "none":
                 units.append([child])
         for unit in units:
-            run.fully_shard(unit if len(unit) > 1 else unit[0], **_options(unit[0].layer))
+            run.fully_shard(unit if len(unit) > 1 else unit[0], **self._options(unit[0].layer))
 
-
-def _options(layer):
-    options = {
-        "reshard_after_forward": layer.reshard,
-        "shard_placement_fn": lambda p: Shard(1) if p.shape == (WIDTH, COLUMNS) else None,
-    }
-    if layer.compute_float32:
-        options["mp_policy"] = MixedPrecisionPolicy(torch.float32, cast_forward_inputs=False)
-    return options
+    def _options(self, layer):
+        options = {
+            "reshard_after_forward": layer.reshard,
+            "shard_placement_fn": lambda p: Shard(1) if p.shape == (WIDTH, COLUMNS) else None,
+        }
+        # Units that share a weight must compute in one dtype.
+        tied = any(w.tied_to is not None for node in self.nodes for w in node.layer.weights)
+        if (self.root.layer if tied else layer).compute_float32:
+            options["mp_policy"] = MixedPrecisionPolicy(torch.float32, cast_forward_inputs=False)
+        return options

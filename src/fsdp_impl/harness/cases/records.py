@@ -1,7 +1,8 @@
 """What a program saw, kept as plain data, and how it differs from what one process saw.
 
 Recording does not communicate, so it cannot hang or mend an engine whose ranks disagree: each rank
-keeps its own shard, and is compared with the same slice of the whole tensor.
+keeps its own shard, and is compared with the same slice of the whole tensor. Values are NumPy
+arrays because there are thousands of tiny ones, and pickling a tensor costs more than computing it.
 """
 
 from __future__ import annotations

@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from fsdp_impl.harness.cases.scoreboard import Row
 
 _COLOURS = {"right": "green", "refused": "yellow", "wrong": "red", "hung": "red", "skipped": "dim"}
-_MOST_RANKS = 16
 
 
 def add_parser(subparsers: Any) -> None:
@@ -63,11 +62,13 @@ def _chosen(words: Sequence[str]) -> list[Case]:
 
 
 def _mesh(text: str) -> tuple[int, ...]:
-    if re.fullmatch(r"\d{1,4}([xX]\d{1,4})?", text):
-        mesh = tuple(map(int, text.lower().split("x")))
-        if 2 <= math.prod(mesh) <= _MOST_RANKS:
-            return mesh
-    raise UsageError(f"--mesh must give 2 to {_MOST_RANKS} ranks, as in 3 or 2x2, not {text!r}")
+    from fsdp_impl.harness.planning import parse_meshes, require_startable
+
+    mesh, *others = parse_meshes(text)
+    if others or math.prod(mesh) < 2:
+        raise UsageError(f"--mesh takes one mesh of two ranks or more, not {text!r}")
+    require_startable(mesh)
+    return mesh
 
 
 def _print_table(rows: Sequence[Row]) -> None:

@@ -55,7 +55,8 @@ def reentrant_checkpoint_with_two_forwards(run: Run) -> None:
         )
 
     model = shard(run, net(lambda self, x: self.b(self.a(x)), a=unit(), b=unit()))
-    run.loss(lambda rank: sum(model(full(x).requires_grad_()).sum() for x in (1, 10))).backward()
+    first, second = full(1).requires_grad_(), full(10).requires_grad_()
+    run.loss(lambda rank: model(first).sum() + model(second).sum()).backward()
     run.record_gradients(model)
 
 

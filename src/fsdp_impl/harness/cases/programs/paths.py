@@ -53,7 +53,7 @@ def parameter_that_no_rank_uses(run: Run) -> None:
     train(run, model, loss, optimizer=adamw(model))
 
 
-def _routed_net(run: Run, forward: Callable[..., Tensor] = routed) -> Any:
+def _routed_net(run: Run, forward: Callable[..., Any] = routed) -> Any:
     model = shard(run, net(forward, c=block(), v=linear()))
     run.allow_unused(model)
     return model
@@ -182,15 +182,15 @@ def ranks_call_the_root_unequally(run: Run) -> None:
 
 
 @case(may_refuse=True, fsdp2_limit=SAME_CALLS)
-def one_rank_has_an_extra_microbatch(run: Run) -> None:
+def ranks_take_turns_to_have_an_extra_microbatch(run: Run) -> None:
     model = shard(run, net())
 
     def backward(step: int) -> None:
         for rank in run.ranks:
-            for index in range(2 if rank == 1 else 1):
+            for index in range(2 if rank == step else 1):
                 (fit(model)(rank, step + index) / len(run.ranks)).backward()
 
-    train(run, model, backward=backward)
+    train(run, model, backward=backward, steps=range(run.world))
 
 
 def _generate(model: Any, rank: int, length: int) -> Tensor:
