@@ -107,9 +107,9 @@ def _factor(seen: Tensor, expected: Tensor) -> float | None:
 def _unchanged(suspect: _Suspect) -> str | None:
     if suspect.kind in (WEIGHT, STATE, BUFFER) and suspect.looks_like(suspect.previous()):
         return "the step left it unchanged"
-    if suspect.kind == records.CLIPPED:
-        if suspect.looks_like(suspect.scene.seen[GRADIENT][suspect.name]):
-            return "it was not clipped"
+    unclipped = suspect.scene.seen.get(GRADIENT, {}).get(suspect.name)
+    if suspect.kind == records.CLIPPED and suspect.looks_like(unclipped):
+        return "it was not clipped"
     return None
 
 
@@ -253,18 +253,18 @@ def _miscounted(suspect: _Suspect) -> str | None:
     counts = torch.linalg.lstsq(basis, target[:, None]).solution[:, 0]
     if distance(basis @ counts, target) > _UNEXPLAINED * suspect.error:
         return None
-    wrong = [
-        f"{label} is missing" if abs(count) < 0.02 else f"{label} counts {count:.3g} times"
-        for label, count in zip(parts, counts.tolist(), strict=True)
-        if abs(count - (label != stale)) > 0.02
-    ]
+    wrong = []
+    for label, count in zip(parts, counts.tolist(), strict=True):
+        if abs(count - (label != stale)) > 0.02:
+            how = "is missing" if abs(count) < 0.02 else f"counts {count:.3g} times"
+            wrong.append(f"{label} {'is still in it' if label == stale else how}")
     return ", ".join(wrong)
 
 
 _HYPOTHESES = (
+    _lost_state,
     _unchanged,
     _stale_weights,
-    _lost_state,
     _untied,
     _norm,
     _constant_factor,

@@ -54,7 +54,7 @@ class ByteTransformer(nn.Module):
 
 
 def read_text(path: str | Path) -> bytes:
-    """The start of a file, with Unix line ends; as UTF-8 if a byte-order mark names its encoding."""
+    """The start of a file, with Unix line ends; as UTF-8 if it has a byte-order mark."""
     try:
         with open(path, "rb") as file:
             data = file.read(_MOST_TEXT)

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 import fsdp_impl
 from fsdp_impl._torch.harness import BatchNorm, ddp_with_local_buffers, stand_in
+from fsdp_impl.auto import choose_units
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.job import Job, Parameters
 from fsdp_impl.harness.tensors import cast_floats
@@ -66,8 +67,6 @@ class Engine:
     def units(self) -> list[Any]:
         """The inner modules that the job wants sharded, children before their parents."""
         if self.job.units is None:
-            from fsdp_impl.auto import choose_units
-
             units = list(choose_units(self.model))
         else:
             units = [unit for unit in self.job.units(self.model) if unit is not self.model]
@@ -119,7 +118,8 @@ class Engine:
     def _checkpoint_state(self) -> dict[str, Any]:
         from torch.distributed.checkpoint.state_dict import get_state_dict
 
-        return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer)))
+        model, optimizer = get_state_dict(self.model, self.optimizer)
+        return {"model": model, "optimizer": optimizer}
 
 
 class Unsharded(Engine):

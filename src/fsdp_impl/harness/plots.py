@@ -92,7 +92,7 @@ def plot_curves(
             labels.append(f"parted at step {parted_at:.12g}")
         scale_with_zero(below, np.concatenate([limit, *map(np.ravel, differences.values())]))
         below.set(xlabel="step", ylabel="absolute difference")
-        below.xaxis.set_major_locator(MaxNLocator(integer=True))
+        below.xaxis.set_major_locator(MaxNLocator(integer=True, steps=(1, 2, 5, 10)))
         figure.legend(lines, labels, loc="outside lower center", ncols=min(len(labels), 5))
 
 
@@ -135,8 +135,8 @@ def plot_measures(target: str | Path | IO[bytes], measures: Sequence[tuple[str, 
     width = 0.8 / len(comparisons)
     finite = [v for _, m in measures for v in (m.difference, m.bound) if math.isfinite(v)]
     ceiling = max(finite) if all(math.isfinite(m.difference) for _, m in measures) else 1.0
-    columns = min(len(kinds), 4)
-    rows = -(-len(kinds) // columns)
+    rows = math.ceil(len(kinds) / 4)
+    columns = math.ceil(len(kinds) / rows)
     with picture(target, 0.6 + 2.3 * rows) as figure:
         panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
         for comparison, measure in measures:

@@ -144,7 +144,8 @@ def print_parity(found: Parity, out: str) -> None:
     if found.controls:
         _say(
             console,
-            f"Each cell is the difference from {found.engine} and its bound: relative for gradients, absolute for the loss.",
+            f"Differences from {found.engine}, and their bounds: relative for gradients, "
+            "absolute for the loss.",
             "dim",
         )
         _say(console, f"Bounds are measured: {', '.join(dict.fromkeys(found.controls))}.", "dim")

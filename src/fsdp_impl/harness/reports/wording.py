@@ -23,4 +23,5 @@ def parity_title(found: Parity) -> str:
     recipe = found.recipe
     ranks = f"{recipe.mesh_name} rank{'s' * (recipe.world > 1)}"
     mode = "reproducible" if recipe.reproducible else f"{recipe.reduction} reduction"
-    return f"{found.engine}: {len(found.bound)} steps on {ranks} ({recipe.device}), {recipe.precision}, {mode}"
+    run = f"{len(found.bound)} steps on {ranks} ({recipe.device})"
+    return f"{found.engine}: {run}, {recipe.precision}, {mode}"

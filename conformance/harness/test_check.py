@@ -1,0 +1,111 @@
+"""`check` raises no false alarm, and says why when it cannot judge a job."""
+
+import itertools
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from conformance.harness import sample_jobs
+from conformance.harness.sample_jobs import tied
+from fsdp_impl.harness import CheckFailed, Job, UsageError, check
+
+
+def verdicts(report):
+    return {result.comparison: result.verdict for result in report.results}
+
+
+ALL_HOLD = dict.fromkeys(
+    ("against one process", "against DDP", "sum against mean", "save and resume"), "holds"
+)
+
+
+def test_dropout_and_batch_norm_are_judged_to_the_last_bits(ranks):
+    report = check(sample_jobs.conv, world=3, device=ranks.device)
+    assert verdicts(report) == ALL_HOLD
+    measures = [measure for result in report.results for measure in result.measures]
+    assert {"output", "buffer", "gradient", "weight", "optimizer state"} <= {
+        m.kind for m in measures
+    }
+    assert max(measure.bound for measure in measures if measure.kind == "output") < 1e-4
+
+
+def test_bfloat16_with_a_tie(ranks):
+    report = check(tied, world=2, steps=2, precision="bf16", device=ranks.device)
+    assert verdicts(report) == ALL_HOLD
+
+
+def test_ranks_on_different_paths_and_a_note_on_what_went_untested(ranks):
+    report = check(sample_jobs.routed, world=2, steps=2, device=ranks.device)
+    assert verdicts(report) == ALL_HOLD
+    assert report.notes == ["No batch gave a gradient to experts.3.weight, experts.3.bias."]
+
+
+def test_the_compiled_engine(ranks):
+    report = check(tied, world=2, steps=1, engine="compiled", device=ranks.device)
+    assert verdicts(report) == ALL_HOLD | {"sum against mean": "skipped"}
+
+
+@pytest.mark.cpu_only
+def test_other_random_numbers_in_float64_do_not_loosen_the_bounds():
+    report = check(sample_jobs.noisy, world=2, steps=1, engine="fsdp2")
+    assert verdicts(report) == ALL_HOLD
+    assert "In float64 the job's outputs change" in report.notes[0]
+    assert max(measure.bound for measure in report.results[0].measures) < 1e-4
+
+
+@pytest.mark.cpu_only
+def test_a_job_that_no_engine_could_split_is_blamed_itself():
+    def loss(model, batch):
+        return tied.loss(model, batch) * (1 + dist.get_rank())
+
+    with pytest.raises(CheckFailed, match="DDP differs from one process too"):
+        check(replace(tied, loss=loss), world=2, steps=1, engine="fsdp2")
+
+
+def drifting_batches():
+    calls = itertools.count()
+    return lambda index: (torch.arange(16).view(2, 8) + next(calls)) % 13
+
+
+UNFIT = {
+    "is not repeatable": {"batch": drifting_batches()},
+    r"ZeroDivisionError.*test_check.py, line": {"loss": lambda model, batch: 1 / 0},
+    r"scalar tensor, not shape \(2, 8, 13\)": {"loss": lambda model, batch: model(batch)},
+    "NaN or infinite": {"loss": lambda model, batch: F.relu(model(batch)).log().sum()},
+    "must return a Module": {"model": dict},
+    "not in the model": {"units": lambda model: [torch.nn.Linear(1, 1)]},
+    r"batch\(5\), the last": {"batch": lambda index: [tied.batch(0), tied.batch(1)][index]},
+    "cannot be sent": {"batch": lambda index, lock=threading.Lock(): tied.batch(index)},  # noqa: B008
+}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("words", UNFIT)
+def test_an_unfit_job_is_a_usage_error(words):
+    with pytest.raises(UsageError, match=words):
+        check(replace(tied, **UNFIT[words]), world=2, steps=1, engine="ddp")
+
+
+@pytest.mark.cpu_only
+def test_a_job_takes_a_model_factory():
+    with pytest.raises(UsageError, match="must build a new module"):
+        Job(sample_jobs.Tied(), tied.batch, tied.loss)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("engine", ["fsdp_impl", "fsdp2", "ddp"])
+def test_no_false_alarm(ranks, engine, seed):
+    job = (tied, sample_jobs.conv, sample_jobs.noisy, sample_jobs.factored, sample_jobs.conv)[
+        seed % 5
+    ]
+    precision = "bf16" if seed % 4 == 3 else "fp32"
+    mesh = ("3", "2", "2x2")[seed % 3]
+    report = check(
+        job, mesh=mesh, engine=engine, precision=precision, seed=seed, device=ranks.device
+    )
+    assert verdicts(report)["save and resume"] == "holds"
