@@ -50,6 +50,15 @@ def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def detach_tables(twin: nn.Module, copies: dict[nn.Module, nn.Module]) -> None:
+    """Give a shallow copy of a module tables of its own, with the `copies` as its children."""
+    vars(twin).update(
+        _parameters=dict(twin._parameters.items()),
+        _buffers=dict(twin._buffers.items()),
+        _modules={n: None if m is None else copies[m] for n, m in twin._modules.items()},
+    )
+
+
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 

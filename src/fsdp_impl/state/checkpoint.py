@@ -76,7 +76,7 @@ def save_checkpoint(
             notes = _notes(team, model) if team.leads else {}
         # The name is new each time; uuid leaves the random generators alone.
         stem = team.broadcast(draft and draft.path / uuid.uuid4().hex[-16:])
-        notes["extra_differs"] = any(team.gather(bool(own_extra)).values())
+        notes["extra_differs"] = bool(team.largest(bool(own_extra))[0])
         writers = team.in_background() if asynchronous else team
         close = cleanup.pop_all()
 

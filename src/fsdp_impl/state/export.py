@@ -14,12 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.state import branches, huggingface, tensor_files
+from fsdp_impl.state import adapters, branches, huggingface, tensor_files
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
 from fsdp_impl.state.model import agreed_state, clean, unwrap
-from fsdp_impl.state.pretrained import same_values
-from fsdp_impl.state.shards import Box, Stored, gather, misfit, plain_copy
+from fsdp_impl.state.shards import Box, Stored, gather, misfit, plain_copy, same_values
 from fsdp_impl.state.storage import Reader
 from fsdp_impl.state.team import Team
 from fsdp_impl.state.tree import some
@@ -39,8 +38,7 @@ def export_safetensors(
     state = agreed_state(team, task, model, filled=True)
     with ExitStack() as cleanup:
         with team.together(task):
-            if huggingface.is_adapted(unwrap(model)):
-                raise FSDPError("the model has peft adapters; merge them first, or save them alone")
+            adapters.refuse_adapters(unwrap(model), ())
             if team.leads:
                 texts = huggingface.config_files(unwrap(model))
                 plan = _Plan.make(_as_stored(state), texts, max_file_size, lambda a, b: a is b)
@@ -133,8 +131,7 @@ class _Plan:
             raise FSDPError(f"safetensors holds only tensors, which {some(objects)} are not")
         if not isinstance(limit, int) or limit <= 0:
             raise FSDPError(f"the size of a file must be a positive number of bytes, not {limit!r}")
-        if any(".base_layer." in name for name in stored) and any(".lora_" in n for n in stored):
-            raise FSDPError("the model has peft adapters; merge them first, or save them alone")
+        adapters.refuse_adapters(None, stored)
         fresh = huggingface.build_on_meta(texts[CONFIG]) if CONFIG in texts else None
         if fresh is None:
             first = {value: name for name, value in reversed(stored.items())}

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state.shards import Box, Stored, plain_copy
+from fsdp_impl.state.tensor_files import INDEX, SINGLE, listed_files, read_json
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -32,32 +33,16 @@ def is_model(module: nn.Module) -> bool:
     return library is not None and isinstance(module, library.PreTrainedModel)
 
 
-def is_adapted(module: nn.Module) -> bool:
-    library = sys.modules.get("peft")
-    return library is not None and isinstance(module, library.PeftModel)
-
-
-def is_adapter(model: Any, name: str) -> bool:
-    """Whether peft added the tensor called `name`."""
-    return not set(name.split(".")).isdisjoint(model.peft_config)
-
-
 def architecture(model: nn.Module) -> str:
     """The name of the model's class, as it was before sharding gave it a subclass."""
-    from torch.distributed.fsdp import FSDPModule
-
-    return next(
-        kind.__name__
-        for kind in type(model).__mro__
-        if issubclass(kind, nn.Module)
-        and not issubclass(kind, FSDPModule)
-        and not kind.__module__.startswith("fsdp_impl.")
-        # A class made at run time cannot be found under its name.
-        and (
-            getattr(sys.modules.get(kind.__module__), kind.__name__, None) is kind
-            or "<locals>" in kind.__qualname__
-        )
-    )
+    kinds = type(model).__mro__
+    # Sharding puts its mixin in front of the original class, in a class made at run time.
+    mixins = [
+        index
+        for index, kind in enumerate(kinds)
+        if kind.__module__.startswith(("torch.distributed.", "fsdp_impl."))
+    ]
+    return kinds[max(mixins, default=-1) + 1].__name__
 
 
 def initialise(host: Any, module: nn.Module) -> None:
@@ -76,13 +61,13 @@ def config_files(model: Any) -> dict[str, str]:
     return files
 
 
-def generation_config(model: Any, folder: Path, read: Callable[[Path], dict[str, Any]]) -> Any:
+def generation_config(model: Any, folder: Path) -> Any:
     """The folder's settings for `generate`, if it has any and the model's are still the default."""
     if not (is_model(model) and model.can_generate() and (folder / GENERATION_CONFIG).is_file()):
         return None
     kind = type(model.generation_config)
     untouched = model.generation_config == kind.from_model_config(model.config)
-    return kind.from_dict(read(folder / GENERATION_CONFIG)) if untouched else None
+    return kind.from_dict(read_json(folder / GENERATION_CONFIG)) if untouched else None
 
 
 def build_on_meta(config_text: str) -> Any:
@@ -99,8 +84,8 @@ def build_on_meta(config_text: str) -> Any:
         return kind(kind.config_class.from_dict(config))
 
 
-def download(name: str, pick: Callable[[Callable[[str], Path | None]], Path]) -> Path:
-    """Fetch from the Hub, or find in its cache, the files that `pick` asks for."""
+def download(name: str) -> Path:
+    """The weights file or index of a model on the Hub, in its cache with all that it needs."""
     try:
         from huggingface_hub import errors, hf_hub_download
     except ImportError as error:
@@ -111,14 +96,20 @@ def download(name: str, pick: Callable[[Callable[[str], Path | None]], Path]) ->
     def fetch(file: str) -> Path | None:
         try:
             return Path(hf_hub_download(name, file))
-        except errors.EntryNotFoundError:
+        except errors.EntryNotFoundError:  # also when offline, with nothing in the cache
             return None
         except Exception as error:
             raise FSDPError(
                 f"{name} is no folder, and the Hub did not serve it: {error}"
             ) from error
 
-    return pick(fetch)
+    entry = fetch(SINGLE) or fetch(INDEX)
+    if entry is None:
+        raise FSDPError(f"it is no folder, and no {SINGLE} or {INDEX} came from the Hub")
+    shards = set(listed_files(entry).values()) if entry.name == INDEX else set()
+    for file in (*sorted(shards), CONFIG, GENERATION_CONFIG):
+        fetch(file)
+    return entry
 
 
 def may_lack(model: Any, name: str) -> bool:

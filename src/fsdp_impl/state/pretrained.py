@@ -5,25 +5,25 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.state import huggingface, unfilled
+from fsdp_impl.state import adapters, huggingface, unfilled
 from fsdp_impl.state.folder import as_folder
 from fsdp_impl.state.model import clean, named_state, tie_groups, unwrap
-from fsdp_impl.state.shards import Box, Stored, fill, misfit, own_box, same_bits
+from fsdp_impl.state.shards import Stored, fill, misfit, own_box, same_values
 from fsdp_impl.state.team import Team
-from fsdp_impl.state.tensor_files import INDEX, SINGLE, open_tensors, read_json
+from fsdp_impl.state.tensor_files import open_tensors, read_json
 from fsdp_impl.state.tree import some
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_ELEMENTS_AT_A_TIME = 1 << 22
 
 
 @dataclass
@@ -49,11 +49,13 @@ class Weights:
             for name, stored in self.stored.items():
                 fill(state[name], stored.read(own_box(state[name])))
             if self.generation_config is not None:
-                _pretrained_part(model)[0].generation_config = self.generation_config
+                _body(model).generation_config = self.generation_config
 
 
-def open_weights(model: nn.Module, weights: str | os.PathLike[str], mesh: Any = None) -> Weights:
-    """Match `weights` (a folder, a file or a name on the Hub) with a model that is not yet sharded.
+def open_weights(
+    model: nn.Module, weights: str | os.PathLike[str], mesh: DeviceMesh | None = None
+) -> Weights:
+    """Match `weights` (a folder, a file or a name on the Hub) with a model not yet sharded.
 
     Nothing is changed. Every rank of `mesh`, or of the world, calls this and gets the same errors.
     """
@@ -61,25 +63,34 @@ def open_weights(model: nn.Module, weights: str | os.PathLike[str], mesh: Any = 
     seed = team.broadcast(torch.initial_seed())
     with team.together(task):
         model, path = unwrap(model), _locate(weights)
-        folder = path if path.is_dir() else path.parent
-        config_path = folder / huggingface.CONFIG
-        body, outer_name = _pretrained_part(model)
-        config = (
-            read_json(config_path) if huggingface.is_model(body) and config_path.is_file() else {}
-        )
+        folder, body = path if path.is_dir() else path.parent, _body(model)
+        config = {}
+        if huggingface.is_model(body) and (folder / huggingface.CONFIG).is_file():
+            config = read_json(folder / huggingface.CONFIG)
         if config.get("quantization_config"):
             raise FSDPError("they are quantised, and only from_pretrained can read those")
 
         state = named_state(model)
-        inner = {name: state[outer] for name, outer in outer_name.items()}
-        found = _by_model_names(body, inner, open_tensors(path))
-        offered = {outer_name[name]: found[name] for name in found if name in inner}
+        names = [name for group in tie_groups(state) for name in group]
+        # What each tensor is called in the module that the files describe.
+        inner = (
+            adapters.original_names(model, names) if body is not model else {n: n for n in names}
+        )
+        inner_state = {inner[name]: state[name] for name in inner}
+        found = _by_model_names(body, inner_state, open_tensors(path))
+        unused = [n for n in found if n not in inner_state and not huggingface.may_ignore(body, n)]
+        offered = {name: found[inner[name]] for name in inner if inner[name] in found}
+        if body is not model:  # a trainable copy of a tied head starts as the embedding
+            ties = huggingface.tie_sources(body)
+            offered = {
+                n: found[ties[i]] for n, i in inner.items() if ties.get(i) in found
+            } | offered
         stored, missing = _match(state, offered, compare_ties=team.leads)
-        inner_name = {outer: name for name, outer in outer_name.items()}
-        unused = [n for n in found if n not in inner and not huggingface.may_ignore(body, n)]
-        wanted, new = _to_rebuild(model, body, missing, inner_name, config, unused)
+        wanted, new = _to_rebuild(model, {n: inner.get(n) for n in missing}, config, unused)
         rebuilt = unfilled.rebuild(model, {**unfilled.unsaved(model), **wanted}, seed)
-        generation_config = huggingface.generation_config(body, folder, read_json)
+        generation_config = huggingface.generation_config(body, folder)
+    outline = [f"{name} {tensor.dtype}" for name, tensor in stored.items()]
+    team.insist_alike(task, "the tensors that they find", outline)
     if team.leads and new:
         warnings.warn(f"{weights} lacks {some(new)}, which start untrained.", stacklevel=3)
     if team.leads and unused:
@@ -94,31 +105,11 @@ def _locate(weights: str | os.PathLike[str]) -> Path:
     is_name = isinstance(weights, str) and _HUB_NAME.fullmatch(weights)
     if not is_name or path.suffix in (".safetensors", ".json"):
         raise FSDPError(f"{path} does not exist")
-
-    def pick(fetch: Callable[[str], Path | None]) -> Path:
-        entry = fetch(SINGLE) or fetch(INDEX)
-        if entry is None:
-            raise FSDPError(f"it is no folder, and the Hub has no {SINGLE} or {INDEX} by that name")
-        shards = read_json(entry).get("weight_map", {}).values() if entry.name == INDEX else ()
-        for name in (*sorted(set(shards)), huggingface.CONFIG, huggingface.GENERATION_CONFIG):
-            fetch(name)
-        return entry
-
-    return huggingface.download(str(weights), pick)
+    return huggingface.download(str(weights))
 
 
-def _pretrained_part(model: Any) -> tuple[Any, dict[str, str]]:
-    """The module that the files describe, and the model's name for each of its tensors."""
-    names = [name for names in tie_groups(named_state(model)) for name in names]
-    if not huggingface.is_adapted(model):
-        return model, {name: name for name in names}
-    body = model.get_base_model()
-    prefix = next(f"{name}." for name, module in model.named_modules() if module is body)
-    return body, {
-        re.sub(r"\.(base_layer|original_module)(?=\.)", "", name.removeprefix(prefix)): name
-        for name in names
-        if name.startswith(prefix) and not huggingface.is_adapter(model, name)
-    }
+def _body(model: Any) -> Any:
+    return model.get_base_model() if adapters.is_adapted(model) else model
 
 
 def _by_model_names(
@@ -161,55 +152,33 @@ def _match(
     return stored, missing
 
 
-def same_values(a: Stored, b: Stored) -> bool:
-    if a is b or a.shape != b.shape or not a.shape:
-        return a is b or same_bits(a.whole(), b.whole())
-    whole = Box.whole(a.shape)
-    rows = max(1, _ELEMENTS_AT_A_TIME * a.shape[0] // max(1, whole.numel))
-    boxes = (
-        Box((start, *whole.offsets[1:]), (rows, *a.shape[1:])).overlap(whole)
-        for start in range(0, a.shape[0], rows)
-    )
-    return all(same_bits(a.read(box), b.read(box)) for box in boxes)
-
-
 def _to_rebuild(
-    model: nn.Module,
-    body: Any,
-    missing: list[str],
-    inner_name: dict[str, str],
-    config: dict[str, Any],
-    unused: list[str],
+    model: nn.Module, missing: dict[str, str | None], config: dict[str, Any], unused: list[str]
 ) -> tuple[dict[str, unfilled.Slot], list[str]]:
     """Which of the `missing` tensors to initialise, and which start untrained; others raise."""
+    body = _body(model)
     slots = {clean(name): slot for name, slot in unfilled.slots(model).items()}
     partly_meta = any(parameter.is_meta for parameter in model.parameters())
-    saved_as = config.get("architectures")
-    other_task = bool(saved_as) and huggingface.architecture(body) not in saved_as  # type: ignore[operator]
+    saved_as = config.get("architectures") or []
+    other_task = saved_as and huggingface.architecture(body) not in saved_as
     ties = huggingface.tie_sources(body)
     wanted, new, lost = {}, [], []
-    for name in missing:
-        inner = inner_name.get(name)
+    for name, inner in missing.items():
         if name not in slots:
             lost.append(name)
             continue
         tensor = unfilled.tensor_in(slots[name])
-        if inner in ties and not huggingface.is_adapted(model):
-            raise FSDPError(f"{name!r} should be tied to {ties[inner]!r}; call model.tie_weights()")
-        if (
-            inner is None
-            or huggingface.may_lack(body, inner)
-            or name.endswith("num_batches_tracked")
-        ):
-            pass  # adapters, and what is computed rather than learnt
-        elif (other_task and huggingface.is_head(body, inner)) or (
-            partly_meta and not tensor.is_meta and isinstance(tensor, nn.Parameter)
-        ):
-            new.append(name)
-        else:
-            lost.append(name)
         if tensor.is_meta:
             wanted[name] = slots[name]
+        if inner is None:
+            if tensor.is_meta:
+                adapters.check_rebuildable(model, name)
+        elif inner in ties and ties[inner] not in missing.values():
+            raise FSDPError(f"{name!r} should be tied to {ties[inner]!r}; call model.tie_weights()")
+        elif not (huggingface.may_lack(body, inner) or name.endswith(".num_batches_tracked")):
+            made_by_user = partly_meta and isinstance(tensor, nn.Parameter) and not tensor.is_meta
+            is_new = made_by_user or (other_task and huggingface.is_head(body, inner))
+            (new if is_new else lost).append(name)
     if lost:
         instead = f" (they do have {some(unused, 3)}, which the model lacks)" if unused else ""
         raise FSDPError(

@@ -16,6 +16,8 @@ from torch.distributed.tensor import DTensor, Placement
 from fsdp_impl._torch.checkpoint import local_tensor, split_factor
 from fsdp_impl.errors import FSDPError
 
+_COMPARED_AT_A_TIME = 1 << 20  # elements
+
 
 @dataclass(frozen=True)
 class Box:
@@ -168,6 +170,18 @@ def gather(tensor: DTensor, *, keep: bool = True) -> Tensor | None:
 def same_bits(a: Tensor, b: Tensor) -> bool:
     alike = a.shape == b.shape and a.dtype == b.dtype
     return alike and torch.equal(as_bytes(a.contiguous()), as_bytes(b.contiguous()))
+
+
+def same_values(a: Stored, b: Stored) -> bool:
+    if a is b or a.shape != b.shape or not a.shape:
+        return a is b or same_bits(a.whole(), b.whole())
+    whole = Box.whole(a.shape)
+    rows = max(1, _COMPARED_AT_A_TIME * a.shape[0] // max(1, whole.numel))
+    boxes = (
+        Box((start, *whole.offsets[1:]), (rows, *a.shape[1:])).overlap(whole)
+        for start in range(0, a.shape[0], rows)
+    )
+    return all(same_bits(a.read(box), b.read(box)) for box in boxes)
 
 
 def misfit(name: str, saved: Stored, target: Tensor) -> str | None:

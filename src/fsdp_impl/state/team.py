@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import uuid
 import weakref
+import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -100,6 +101,13 @@ class Team:
             known[self.ranks] = private_cpu_group(name, self.index, len(self.ranks), self.groups[0])
         return Team(self.rank, self.ranks, (known[self.ranks],))
 
+    def largest(self, *numbers: int) -> list[int]:
+        """For each of `numbers`, the largest that any rank has."""
+        values = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        for group in self.groups:
+            _finish(group.allreduce, values, dist.ReduceOp.MAX)
+        return values.tolist()
+
     def broadcast_tensor(self, contiguous: Tensor) -> Tensor:
         """The leader's tensor; the others pass one of its shape and dtype to be written over."""
         if not self.groups or not contiguous.numel():
@@ -147,12 +155,13 @@ class Team:
         except Exception as error:
             failure = error
         try:
+            if not self.largest(failure is not None)[0]:
+                return
             reasons = self.gather(None if failure is None else _reason(failure))
             verdict = self.broadcast(self._verdict(reasons))
         except _LostContact as error:
             raise FSDPError(f"Cannot {task}: {error}") from failure or error
-        if verdict:
-            raise FSDPError(f"Cannot {task}: {verdict}") from failure
+        raise FSDPError(f"Cannot {task}: {verdict}") from failure
 
     def _verdict(self, reasons: dict[int, str | None]) -> str | None:
         failed = {rank: reason for rank, reason in reasons.items() if reason is not None}
@@ -164,6 +173,12 @@ class Team:
 
     def insist_alike(self, task: str, what: str, items: Sequence[Any]) -> None:
         """Raise on every rank unless all have the same `items`."""
+        checksum = zlib.crc32(repr(sorted(map(repr, items))).encode())
+        try:
+            if self.largest(checksum, -checksum) == [checksum, -checksum]:
+                return
+        except _LostContact as error:
+            raise FSDPError(f"Cannot {task}: {error}") from error
         with self.together(task):
             first = self.broadcast(items)
             if odd := sorted(set(first) ^ set(items), key=repr):

@@ -47,7 +47,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _listed(index: Path) -> dict[str, str]:
+def listed_files(index: Path) -> dict[str, str]:
     files = read_json(index).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise FSDPError(f'{index} has no "weight_map" from tensor names to file names')
@@ -79,7 +79,7 @@ def open_tensors(path: Path) -> dict[str, Stored]:
         files = [path]
     tensors: dict[str, Stored] = {}
     for file in files:
-        listed = _listed(file) if file.suffix == ".json" else None
+        listed = listed_files(file) if file.suffix == ".json" else None
         for name in sorted(set(listed.values())) if listed else [file.name]:
             found = _tensors_in(file.parent / name)
             if listed:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl._torch.checkpoint import tensor_tables, unsaved_buffer_names
+from fsdp_impl._torch.checkpoint import detach_tables, tensor_tables, unsaved_buffer_names
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.state import huggingface
+from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.shards import as_bytes, fill, own_box, same_bits
 from fsdp_impl.state.tree import some
 
@@ -108,10 +108,9 @@ def _initialise_copy(
     copies = {module: object.__new__(type(module)) for module in model.modules()}
     for module, twin in copies.items():
         for name, value in vars(module).items():
-            shallow = copy.copy(value) if isinstance(value, dict | list | set) else value
+            shallow = copy.copy(value) if type(value) in (dict, list, set) else value
             vars(twin)[name] = copies.get(value, value) if isinstance(value, nn.Module) else shallow
-        for name, child in module._modules.items():
-            twin._modules[name] = child if child is None else copies[child]
+        detach_tables(twin, copies)
     real = {id(tensor_in(slot)) for slot in targets}
     for module, name in slots(model).values():
         tensor = tensor_in((module, name))
@@ -149,6 +148,8 @@ def _initialisers(
                 yield method
     if host is not None:
         yield lambda: huggingface.initialise(host, twin)
+    if adapters.is_adapted(module):
+        yield lambda: adapters.initialise(twin)
 
 
 def materialise(
