@@ -17,9 +17,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import fsdp_impl
-from fsdp_impl import FSDPError
-from fsdp_impl.precision import MixedPrecision
-from fsdp_impl.traceable import data_parallel
+from fsdp_impl import FSDPError, MixedPrecision, data_parallel
 
 COMPILER = ("torch._dynamo", "torch._functorch.aot_autograd", "torch._inductor.compile_fx")
 EXACT = {"rtol": 1e-11, "atol": 1e-12}  # float64, in another order of summation
@@ -219,7 +217,7 @@ def test_tensor_parallel_weights(ranks):
         mesh = make_mesh(2, 2, names=("dp", "tp"))
         plain, model = pair(lambda: nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 5)))
         parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
-        with pytest.raises(FSDPError, match=r"'0\.weight' is already a DTensor"):
+        with pytest.raises(FSDPError, match=r"0\.weight is already a DTensor"):
             data_parallel(model, mesh["tp"])
         data_parallel(model, mesh["dp"])
         assert_trains_alike(plain, model, floats(4, 3), mesh=mesh["dp"])
@@ -397,8 +395,8 @@ def test_bad_requests_change_nothing(ranks):
             (nn.Linear(2, 2), (line, "fully_shard", bf16), "MixedPrecision"),
             (nn.Linear(2, 2), (line, "fully_shard", None, -1), "shard_dim"),
             (nn.Linear(2, 2 + dist.get_rank()), (line,), r"1\.weight"),
-            (nn.LazyLinear(2), (line,), r"'1\.weight' has no shape"),
-            (nn.Embedding(2, 2, max_norm=1), (line,), r"max_norm .* '1\.weight'"),
+            (nn.LazyLinear(2), (line,), r"1\.weight has no shape"),
+            (nn.Embedding(2, 2, max_norm=1), (line,), r"max_norm .* 1\.weight"),
         ]:
             model = nn.Sequential(nn.Linear(2, 2), layer)
             weight, values = model[0].weight, model[0].weight.detach().clone()
@@ -422,9 +420,9 @@ class Experts(nn.ModuleList):
 @pytest.mark.parametrize(
     ("mode", "paths", "message"),
     [
-        ("fully_shard", ([0], [1]), r"rank 0 gathers '0\.weight' while rank 1 gathers '1\.weight'"),
-        ("fully_shard", ([0], [0, 1]), r"rank 0 ends its forward while rank 1 gathers '1\.weight'"),
-        ("replicate", ([0], [1]), r"rank 0 reduces the gradient of '0\.weight' while rank 1"),
+        ("fully_shard", ([0], [1]), r"rank 0 gathers 0\.weight while rank 1 gathers 1\.weight"),
+        ("fully_shard", ([0], [0, 1]), r"rank 0 ends its forward while rank 1 gathers 1\.weight"),
+        ("replicate", ([0], [1]), r"rank 0 reduces the gradient of 0\.weight while rank 1"),
     ],
 )
 def test_ranks_on_different_paths_are_told(ranks, mode, paths, message):
@@ -464,7 +462,52 @@ def test_a_parameter_added_later_is_refused(ranks):
     def job():
         model = data_parallel(nn.Sequential(nn.Linear(2, 2)), make_mesh())
         model.append(nn.Linear(2, 2))
-        with pytest.raises(FSDPError, match=r"'1\.weight' was added after data_parallel"):
+        with pytest.raises(FSDPError, match=r"1\.weight was added after data_parallel"):
             model(torch.ones(2))
 
     ranks(2, job)
+
+
+def test_mistakes_between_steps_are_refused(ranks):
+    def job():
+        model = nn.Linear(2, 2)
+        too_early = torch.optim.SGD(model.parameters())
+        data_parallel(model, make_mesh())(torch.ones(2)).sum().backward()
+        with pytest.raises(FSDPError, match="as it was before sharding"):
+            too_early.step()
+        model.weight.data = model.weight.data / 2
+        with pytest.raises(FSDPError, match="was assigned on weight"):
+            model(torch.ones(2))
+        with pytest.raises(FSDPError, match="not both"):
+            data_parallel(fsdp_impl.fully_shard(nn.Linear(2, 2)), make_mesh())
+
+    ranks(2, job)
+
+
+def test_a_registered_method_gathers(ranks):
+    def job():
+        plain, model = pair(Checkpointed)
+        fsdp_impl.register_fsdp_forward_method(data_parallel(model, make_mesh()), "region")
+        assert_close(model.region(floats(4, 5)(0)), plain.region(floats(4, 5)(0)), **EXACT)
+
+    ranks(2, job)
+
+
+def test_clipping_and_checkpoints(ranks, tmp_path):
+    def job():
+        plain, model = pair(Awkward)
+        data_parallel(model, make_mesh(), shard_dim=1)
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(tokens(dist.get_rank())).sum().backward()
+        for rank in range(3):
+            plain(tokens(rank)).sum().backward()
+        norm = fsdp_impl.clip_grad_norm_(model.parameters(), 1.0)
+        assert_close(norm, nn.utils.clip_grad_norm_(plain.parameters(), 1.0), **EXACT)
+        optimizer.step()
+        fsdp_impl.save_checkpoint(tmp_path / "saved", model, optimizer)
+
+        other = fsdp_impl.fully_shard(Awkward().double())
+        fsdp_impl.load_checkpoint(tmp_path / "saved", other, torch.optim.AdamW(other.parameters()))
+        assert_close(*map(fsdp_impl.full_state_dict, (other, model)), rtol=0, atol=0)
+
+    ranks(3, job)

@@ -10,10 +10,7 @@ import torch.distributed._functional_collectives  # registers the operators' tra
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
 
-STAND_INS = (FakeTensor,)  # subclasses that only stand for a plain tensor
 _MODULE_CALL = nn.Module._call_impl.__code__
 
 
@@ -59,14 +56,8 @@ def are_disjoint_slices(one: DeviceMesh, other: DeviceMesh) -> bool:
     return one._get_root_mesh() == other._get_root_mesh()
 
 
-def pieces_along(param: DTensor, dim: int) -> int:
-    return param._spec.num_shards_map[dim]
-
-
-def shard_within(param: DTensor, dim: int) -> Placement:
-    """The placement that cuts `param`'s local piece along `dim`, from a mesh dimension outside."""
-    pieces = pieces_along(param, dim)
-    return _StridedShard(dim, split_factor=pieces) if pieces > 1 else Shard(dim)
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor.detach()) in (Tensor, FakeTensor) and tensor.layout is torch.strided
 
 
 class PlainSubclass(Tensor):

@@ -1,33 +1,37 @@
-"""`data_parallel`: check the request, place every parameter, and hook the model's boundary."""
+"""`data_parallel`: check the request, shard every parameter, and give each a route back."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor, Shard
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import tracing
-from fsdp_impl.agreement import agree, describe, start_from_first_rank
+from fsdp_impl.agreement import agree, copy_first_rank, describe
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.mesh import DataMesh, check_mesh
-from fsdp_impl.precision import MixedPrecision, cast_floats, resolve
-from fsdp_impl.traceable import placing
-from fsdp_impl.traceable.gather import Route
+from fsdp_impl.parameters import Sharding, _shard_loaded_tensors
+from fsdp_impl.precision import MixedPrecision, resolve
+from fsdp_impl.runtime.optimizers import SUCCESSOR, watch_optimizers
+from fsdp_impl.runtime.table import stored_parameters
+from fsdp_impl.runtime.unit import Unit
+from fsdp_impl.shard import _bridge_precision
+from fsdp_impl.traceable.boundary import Boundary, boundary_of
+from fsdp_impl.traceable.gather import Cut, Route, TensorParallel
 from fsdp_impl.traceable.guards import Guard
 from fsdp_impl.traceable.reading import gather_on_read, routes_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _MESH_DIMS = {"replicate": (1, 2), "fully_shard": (1,), "hybrid_shard": (2,)}
-_BOUNDARY = "_data_parallel_boundary"
-# Parameters already replaced, so that a tie survives being met in two calls.
-_replaced = WeakIdKeyDictionary()
+# On a replaced parameter, beside its successor, so that a tie survives being met in two calls.
+_ROUTE = "_fsdp_impl_route"
 
 
 def data_parallel(
@@ -54,51 +58,45 @@ def data_parallel(
     Returns:
         `model`.
     """
-    _check_request(model, mesh, mode, shard_dim)
-    policy = resolve(mp_policy)
-    sharded_dim = None if mode == "replicate" else shard_dim
-    slots = _unplaced_slots(model)
-    weights: dict[Tensor, _Slot] = {}
-    for slot in slots:
-        if slot.param not in _replaced:
-            weights.setdefault(slot.param, slot)
-    named = {slot.name: param for param, slot in weights.items()}
-    buffers = dict(model.named_buffers())
-
+    check_mesh(mesh)
     data_mesh, what = DataMesh.of(mesh), type(model).__name__
-    problem = next(filter(None, (_objection(s, mesh, sharded_dim) for s in weights.values())), None)
-    options = f"mode={mode!r}, shard_dim={shard_dim}, mp_policy={policy}"
-    agree(data_mesh, what, [] if problem else [options, *describe(named)], problem=problem)
-    values = {name: placing.local(tensor) for name, tensor in (named | buffers).items()}
-    start_from_first_rank(values, mesh, what)
+    try:
+        _check_request(model, mesh, mode, shard_dim)
+        storage: Literal["whole", "sharded"] = "whole" if mode == "replicate" else "sharded"
+        unit = Unit([model], data_mesh, resolve(mp_policy), storage=storage)
+        sites = _unplaced_sites(model)
+        weights: dict[Tensor, tuple[_Site, Sharding]] = {}
+        for site in sites:
+            if _ROUTE not in vars(site.param) and site.param not in weights:
+                weights[site.param] = site, _plan(site, unit, shard_dim)
+    except FSDPError as error:
+        agree(data_mesh, what, [], problem=str(error))
+        raise
+    named = {site.name: site.param for site, _ in weights.values()}
+    tensors = named | dict(model.named_buffers())
+    facts = [f"mode is {mode}, shard_dim {shard_dim}, {unit.precision}", *describe(tensors)]
+    on_meta = agree(data_mesh, what, facts, flag=any(t.is_meta for t in tensors.values()))
 
-    guard = Guard(mesh, [slot.name for slot in weights.values()])
-    for index, (param, slot) in enumerate(weights.items()):
-        dim = placing.dim_to_shard(param, sharded_dim)
-        # Normalisation kernels want weights in the dtype of the statistics, which bf16 would stall.
-        cast = param.is_floating_point() and not internals.keeps_running_statistics(slot.module)
-        route = Route(
-            index,
-            *placing.cut_and_replicas(param, mesh, dim),
-            param_dtype=policy.param_dtype if cast else None,
-            reduce_dtype=policy.reduce_dtype if cast else None,
-            tensor_parallel=placing.tensor_parallel(param),
-            guard=guard,
-            # cuDNN repacks a recurrent layer's weights in place, which changes no value.
-            watch_writes=not isinstance(slot.module, nn.RNNBase),
-        )
-        _replaced[param] = placing.at_rest(param, data_mesh, dim), route
-    for slot in slots:
-        resting, route = _replaced[slot.param]
-        setattr(slot.module, slot.attribute, resting)
-        gather_on_read(slot.module, {slot.attribute: route})
-    _place_buffers(model, data_mesh.device, policy.buffer_dtype)
-    _Boundary(policy, guard).install(model)
+    shards = [plan.cut(unit, from_first_rank=not on_meta) for _, plan in weights.values()]
+    guard = Guard(mesh, list(named))
+    for index, ((site, plan), shard) in enumerate(zip(weights.values(), shards, strict=True)):
+        plan.succeed(shard)
+        vars(site.param)[_ROUTE] = _route(index, site, plan, unit, guard)
+    for site in sites:
+        setattr(site.module, site.attribute, vars(site.param)[SUCCESSOR][1])
+        gather_on_read(site.module, site.attribute, vars(site.param)[_ROUTE])
+    for module in dict.fromkeys(site.module for site in sites):
+        module.register_load_state_dict_pre_hook(_shard_loaded_tensors)
+        if unit.precision.param_dtype is not None:
+            _bridge_precision(module, unit.precision.param_dtype)
+    _place_buffers(model, unit, from_first_rank=not on_meta)
+    Boundary(unit.precision, guard).install(model)
+    watch_optimizers()
     return model
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _Site:
     """One attribute that holds a parameter. A tied weight has several."""
 
     name: str
@@ -107,21 +105,20 @@ class _Slot:
     param: Tensor
 
 
-def _unplaced_slots(model: nn.Module) -> list[_Slot]:
+def _unplaced_sites(model: nn.Module) -> list[_Site]:
     return [
-        _Slot(f"{prefix}.{attribute}".lstrip("."), module, attribute, param)
+        _Site(f"{prefix}.{attribute}".lstrip("."), module, attribute, param)
         for prefix, module in model.named_modules()
-        for attribute, param in tracing.own_parameters(module).items()
-        if param is not None and attribute not in routes_of(module)
+        for attribute, param in stored_parameters(module).items()
+        if attribute not in routes_of(module) or not isinstance(param, DTensor)
     ]
 
 
 def _check_request(model: nn.Module, mesh: DeviceMesh, mode: str, shard_dim: int) -> None:
     if not isinstance(model, nn.Module):
         raise FSDPError(f"data_parallel takes an nn.Module, not a {type(model).__name__}.")
-    if mode not in _MESH_DIMS:
+    if mode not in tuple(_MESH_DIMS):
         raise FSDPError(f"mode must be one of {', '.join(map(repr, _MESH_DIMS))}, not {mode!r}.")
-    check_mesh(mesh)
     if mesh.ndim not in _MESH_DIMS[mode]:
         raise FSDPError(
             f"mode={mode!r} does not fit a {mesh.ndim}-D mesh. Use 'fully_shard' on a 1-D mesh, "
@@ -129,69 +126,71 @@ def _check_request(model: nn.Module, mesh: DeviceMesh, mode: str, shard_dim: int
         )
     if not isinstance(shard_dim, int) or shard_dim < 0:
         raise FSDPError(f"shard_dim must be an integer from 0 up, not {shard_dim!r}.")
-    if hasattr(model, _BOUNDARY):
+    if boundary_of(model) is not None:
         raise FSDPError(
             f"data_parallel was already applied to this {type(model).__name__}. "
             "Apply it once, after the last change to the model's parameters."
         )
+    if any(isinstance(module, FSDPModule) for module in model.modules()):
+        raise FSDPError("This model is under fully_shard. Use that or data_parallel, not both.")
 
 
-def _objection(slot: _Slot, mesh: DeviceMesh, shard_dim: int | None) -> str | None:
-    if isinstance(slot.module, nn.Embedding | nn.EmbeddingBag) and slot.module.max_norm is not None:
-        return (
-            f"max_norm makes the forward write to {slot.name!r}, and a write to a gathered copy is "
+def _plan(site: _Site, unit: Unit, shard_dim: int) -> Sharding:
+    name, param = site.name, site.param
+    if isinstance(site.module, nn.Embedding | nn.EmbeddingBag) and site.module.max_norm is not None:
+        raise FSDPError(
+            f"max_norm makes the forward write to {name}, and a write to a gathered copy is "
             "lost. Drop max_norm and renormalise the parameter after the optimizer's step."
         )
-    return placing.objection(slot.name, slot.param, mesh, shard_dim)
+    if isinstance(param, DTensor) and not tracing.are_disjoint_slices(
+        unit.mesh.device_mesh, param.device_mesh
+    ):
+        raise FSDPError(
+            f"{name} is already a DTensor on {param.device_mesh}. To add data parallelism, slice "
+            "both meshes from one named mesh, such as mesh['dp'] and mesh['tp']."
+        )
+    local = internals.local_of(param) if isinstance(param, DTensor) else param
+    if not nn.parameter.is_lazy(local) and not tracing.is_plain(local):
+        raise FSDPError(
+            f"{name} is not a plain dense tensor, which data_parallel needs. "
+            "fully_shard takes tensor subclasses."
+        )
+    return Sharding.of(name, param, unit, lambda p: Shard(shard_dim if shard_dim < p.ndim else 0))
 
 
-def _place_buffers(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+def _route(index: int, site: _Site, plan: Sharding, unit: Unit, guard: Guard) -> Route:
+    mesh, param = unit.mesh, site.param
+    groups, cut = list(mesh.groups), None
+    if plan.dim is not None and mesh.shards > 1:
+        cut = Cut(plan.dim, plan.origin.shape[plan.dim], mesh.shards, groups.pop().group_name)
+    # Normalisation kernels want weights in the dtype of the statistics, which bf16 would stall.
+    cast = param.is_floating_point() and not internals.keeps_running_statistics(site.module)
+    split = isinstance(param, DTensor) and TensorParallel(param.device_mesh, param.placements)
+    return Route(
+        index,
+        cut,
+        replica_groups=tuple(group.group_name for group in groups if group.size() > 1),
+        param_dtype=unit.precision.param_dtype if cast else None,
+        reduce_dtype=unit.precision.reduce_dtype if cast else None,
+        tensor_parallel=split or None,
+        guard=guard,
+        # cuDNN repacks a recurrent layer's weights in place, which changes no value.
+        watch_writes=not isinstance(site.module, nn.RNNBase),
+    )
+
+
+def _place_buffers(model: nn.Module, unit: Unit, *, from_first_rank: bool) -> None:
     placed: dict[Tensor, Tensor] = {}  # so that a shared buffer stays one tensor
     for module in model.modules():
-        cast = not internals.keeps_running_statistics(module)
+        dtype: torch.dtype | None = unit.precision.buffer_dtype
+        if internals.keeps_running_statistics(module):
+            dtype = None
         for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
             if buffer not in placed:
                 placed[buffer] = buffer.to(
-                    device=None if buffer.is_meta else device,
-                    dtype=dtype if cast and buffer.is_floating_point() else None,
+                    device=None if buffer.is_meta else unit.mesh.device,
+                    dtype=dtype if buffer.is_floating_point() else None,
                 )
+                if from_first_rank:
+                    copy_first_rank(placed[buffer], unit.mesh, name)
             setattr(module, name, placed[buffer])
-
-
-class _Boundary:
-    """The hooks around the forward of the module that `data_parallel` was called on."""
-
-    def __init__(self, policy: MixedPrecision, guard: Guard) -> None:
-        self.policy, self.guard, self.is_root = policy, guard, True
-
-    def install(self, model: nn.Module) -> None:
-        for module in model.modules():
-            if (inner := getattr(module, _BOUNDARY, None)) is not None:
-                inner.is_root = False
-        setattr(model, _BOUNDARY, self)
-        model.register_forward_pre_hook(self.enter, prepend=True, with_kwargs=True)
-        model.register_forward_hook(self.leave)
-
-    def enter(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if self.is_root:
-            _refuse_late_parameters(model)
-        policy = self.policy
-        wanted = policy.cast_forward_inputs or (self.is_root and policy.cast_root_forward_inputs)
-        if wanted and policy.param_dtype is not None:
-            return cast_floats((args, kwargs), policy.param_dtype)
-        return args, kwargs
-
-    def leave(self, model: nn.Module, args: Any, output: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            self.guard.end_forward()
-        dtype = self.policy.output_dtype
-        return output if dtype is None else cast_floats(output, dtype)
-
-
-def _refuse_late_parameters(model: nn.Module) -> None:
-    for name, param in model.named_parameters():
-        if type(param) is nn.Parameter and param.requires_grad:
-            raise FSDPError(
-                f"{name!r} was added after data_parallel, so its gradient would not be summed and "
-                "the ranks would drift apart. Apply data_parallel last, or to the new module too."
-            )

@@ -67,7 +67,7 @@ class Guard:
 
     def _describe(self, step: int) -> str:
         index, action = divmod(step, len(_ACTIONS))
-        return f"{_ACTIONS[action]} {self._names[index]!r}" if action else _ACTIONS[action]
+        return f"{_ACTIONS[action]} {self._names[index]}" if action else _ACTIONS[action]
 
     def watch(self, weight: Tensor, index: int, *, is_copy: bool) -> Tensor:
         weight = _Gathered.of(weight)
@@ -84,7 +84,7 @@ class Guard:
         self._refuse_writes()
         if grad.requires_grad and torch.is_grad_enabled():
             raise FSDPError(
-                f"The summed gradient of {self._names[index]!r} cannot be differentiated again. "
+                f"The summed gradient of {self._names[index]} cannot be differentiated again. "
                 "With create_graph=True, ask torch.autograd.grad for the inputs' gradients only."
             )
 
@@ -92,6 +92,4 @@ class Guard:
         written = [index for index, probe in self._probes if probe.written()]
         self._probes.clear()
         if written:
-            raise FSDPError(
-                f"A forward wrote to {self._names[written[0]]!r} in place. {_WRITE_FIX}"
-            )
+            raise FSDPError(f"A forward wrote to {self._names[written[0]]} in place. {_WRITE_FIX}")

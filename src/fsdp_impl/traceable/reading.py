@@ -18,11 +18,11 @@ _BASE = "_data_parallel_base"
 
 def routes_of(module: nn.Module) -> dict[str, Route]:
     """The routes of the module's own parameters, by attribute name."""
-    return getattr(module, _ROUTES, {})
+    return vars(module).get(_ROUTES, {})
 
 
-def gather_on_read(module: nn.Module, routes: dict[str, Route]) -> None:
-    routes = routes_of(module) | routes
+def gather_on_read(module: nn.Module, name: str, route: Route) -> None:
+    routes = routes_of(module) | {name: route}
     base = vars(type(module)).get(_BASE, type(module))
     setattr(module, _ROUTES, routes)
     module.__class__ = _reading_class(base, tuple(routes))
