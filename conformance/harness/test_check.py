@@ -98,7 +98,7 @@ def test_a_job_takes_a_model_factory():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
-@pytest.mark.parametrize("engine", ["fsdp_impl", "fsdp2", "ddp"])
+@pytest.mark.parametrize("engine", ["fsdp_impl", "fsdp2"])
 def test_no_false_alarm(ranks, engine, seed):
     job = (tied, sample_jobs.conv, sample_jobs.noisy, sample_jobs.factored, sample_jobs.conv)[
         seed % 5

@@ -67,6 +67,7 @@ def test_a_raise_gives_its_traceback_and_the_others_stacks():
     with pytest.raises(RankError, match="rank 1 raised ZeroDivisionError") as caught:
         run_ranks(fail_on_rank_one, 2, lambda: 1 / 0, on_report=lambda _, pid: pids.append(pid))
     assert isinstance(caught.value.first.error, ZeroDivisionError)
+    assert "lambda: 1 / 0" in caught.value.first.stack
     assert all("fail_on_rank_one" in outcome.stack for outcome in caught.value.outcomes)
     assert len(pids) == 2 and not any(map(is_running, pids))
 

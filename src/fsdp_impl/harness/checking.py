@@ -46,7 +46,7 @@ def check(
     Args:
         job: A `Job`, "FILE.py:JOB", or a Hugging Face model's name or folder.
         world: A number of ranks, or several. With no `mesh` either, 2 and 3.
-        mesh: A 2-D mesh as "REPLICASxSHARDS", or several.
+        mesh: A 2-D mesh as "2x3" or (2, 3) for two replicas of three shards, or several.
         steps: How many optimizer steps come before the save and resume.
         precision: "fp32" (the model as built), "bf16" (with float32 master weights) or "fp64".
         timeout: Seconds without progress after which the engine counts as hung. By default it
@@ -58,6 +58,9 @@ def check(
         CheckFailed: An `AssertionError`: the engine differs, hung or crashed.
         UsageError: The job or an option is at fault.
     """
+    __tracebackhide__ = True  # pytest then shows the caller's line and the finding
+    if isinstance(mesh, tuple | list) and all(isinstance(size, int) for size in mesh):
+        mesh = [mesh]
     meshes = [
         m for given in (world, mesh) if given is not None for m in planning.parse_meshes(given)
     ]
@@ -82,7 +85,7 @@ def check(
     tell("trying the job in one process")
     largest = max(recipes, key=lambda recipe: recipe.world)
     last_index = schedule(largest.world, steps + 1)[-1].indices(largest.world)[-1]
-    timeout = try_out(Spawner(device, timeout), job, largest, last_index)
+    timeout = try_out(Spawner(device, timeout), job, largest, last_index, engine)
     found = Report(job_name, name, precision, device, seed, str(torch.__version__))
     for recipe in recipes:
         with tempfile.TemporaryDirectory(prefix="fsdp-impl-check-") as scratch:

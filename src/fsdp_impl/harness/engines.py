@@ -52,6 +52,8 @@ class Engine:
     reproducible: ClassVar[bool] = False
     #: Whether `save` and `load` work.
     checkpoints: ClassVar[bool] = True
+    #: What the default timeout allows on top, for compiling.
+    warm_up_seconds: ClassVar[float] = 0.0
 
     def __init__(self, job: Job, model: nn.Module, setup: Setup) -> None:
         self.job = job
@@ -270,6 +272,7 @@ class Compiled(_ThisPackage):
     """This package's `data_parallel`, under `torch.compile`."""
 
     reductions = ("sum",)
+    warm_up_seconds = 600.0
     #: This one traces both passes but keeps torch's kernels, and so its dropout masks.
     backend: ClassVar[str] = "aot_eager"
 

@@ -18,6 +18,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+from fsdp_impl.harness.engines import Engine
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.job import Job
 from fsdp_impl.harness.rank_server import set_listener
@@ -143,7 +144,9 @@ def failure_of(error: RankError, mesh: str, doing: dict[int, str]) -> Result:
     return Result(mesh, verdict="crashed", ranks=ranks, remark=remark.rstrip(".") + ".")
 
 
-def try_out(spawner: Spawner, job: Job, recipe: Recipe, last_index: int) -> float:
+def try_out(
+    spawner: Spawner, job: Job, recipe: Recipe, last_index: int, *engines: type[Engine]
+) -> float:
     """Take a step in one process, so that no engine is blamed for a broken job.
 
     Returns the spawner's timeout, or if it has none, one that is generous for this job.
@@ -155,7 +158,7 @@ def try_out(spawner: Spawner, job: Job, recipe: Recipe, last_index: int) -> floa
             f'the job cannot be sent to its ranks ({brief(error)}): name it as "FILE.py:JOB"'
         ) from error
     seconds = spawner.alone(_time_one_step, job, recipe, last_index)
-    return spawner.timeout or 120 + 30 * seconds
+    return spawner.timeout or 60 + 30 * seconds + max(e.warm_up_seconds for e in engines)
 
 
 def _time_one_step(job: Job, recipe: Recipe, last_index: int) -> float:

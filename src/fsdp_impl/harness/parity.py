@@ -138,7 +138,8 @@ def parity(
     baselines = {key: cls for key, cls in map(find_engine, against) if key != name}
     plan = [Step(n + 1, n * accumulate * recipe.world, accumulate) for n in range(steps)]
     spawner = spawner or Spawner(recipe.device)
-    spawner.timeout = try_out(spawner, job, recipe, plan[-1].indices(recipe.world)[-1])
+    last_index = plan[-1].indices(recipe.world)[-1]
+    spawner.timeout = try_out(spawner, job, recipe, last_index, engine, *baselines.values())
     runner = _Runner(job, recipe, plan, spawner, on_progress)
     found = Parity(name, recipe)
 

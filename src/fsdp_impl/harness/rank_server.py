@@ -13,6 +13,7 @@ import faulthandler
 import gc
 import importlib
 import io
+import marshal
 import os
 import pickle
 import shutil
@@ -29,6 +30,7 @@ from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import CodeType
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -75,7 +77,7 @@ def set_listener(listener: Callable[[Any], None] | None) -> None:
 
 
 def _append_report(path: Path, value: Any) -> None:
-    data = _dumps(value)
+    data = _HostPickler.dumps(value)
     with path.open("ab") as file:
         file.write(len(data).to_bytes(8, "little") + data)
 
@@ -167,7 +169,7 @@ def _be_rank(launch: Launch, rank: int) -> None:
         _inherit(launch, rank)
         function, args, kwargs = pickle.loads(launch.call)
         _join_group(launch, rank)
-        answer, failed = _dumps(function(*args, **kwargs)), False
+        answer, failed = _HostPickler.dumps(function(*args, **kwargs)), False
     except BaseException as error:
         answer, failed = _describe(error), True
     for stream in sys.stdout, sys.stderr:
@@ -239,16 +241,25 @@ def _describe(error: BaseException) -> bytes:
     return pickle.dumps((time.time(), summary, text, pickled))
 
 
-class _HostPickler(cloudpickle.CloudPickler):
+class Pickler(cloudpickle.CloudPickler):
+    """Keeps the file names of closures, which cloudpickle drops and tracebacks need."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+    @classmethod
+    def dumps(cls, value: Any) -> bytes:
+        buffer = io.BytesIO()
+        cls(buffer).dump(value)
+        return buffer.getvalue()
+
+
+class _HostPickler(Pickler):
     """Brings tensors to the CPU, so that the caller needs no CUDA context."""
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) in (torch.Tensor, torch.nn.Parameter) and obj.is_cuda:
             return obj.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(obj)
-
-
-def _dumps(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    _HostPickler(buffer).dump(value)
-    return buffer.getvalue()

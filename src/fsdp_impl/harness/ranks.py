@@ -20,14 +20,25 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
-import cloudpickle
 import torch
 
-from fsdp_impl.harness.rank_server import DUMP_STACK, POLL_SECONDS, Launch, kill_rank, report
+from fsdp_impl.harness.rank_server import (
+    DUMP_STACK,
+    POLL_SECONDS,
+    Launch,
+    Pickler,
+    kill_rank,
+    report,
+)
 
 __all__ = ["Outcome", "RankError", "RanksInterrupted", "rank_outcomes", "report", "run_ranks"]
 
-_ALWAYS_PRELOADED = ("torch._dynamo", "torch.distributed.tensor", "torch.distributed.fsdp")
+_ALWAYS_PRELOADED = (
+    "torch._dynamo",
+    "torch.distributed.tensor",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint.state_dict",
+)
 # What the caller has imported of these, its ranks will probably want.
 _MIRRORED = ("torch", "fsdp_impl", "transformers", "peft", "accelerate", "pytest", "hypothesis")
 # How long the other ranks get to fail too, once one has.
@@ -129,7 +140,7 @@ def rank_outcomes(
     if device == "cuda" and not torch.cuda.is_available():
         raise RuntimeError("device 'cuda' was asked for, but torch finds no GPU")
     launch = Launch(
-        call=cloudpickle.dumps((fn, args, kwargs)),
+        call=Pickler.dumps((fn, args, kwargs)),
         world=world,
         device=device,
         group_timeout=timeout + 1800 if group_timeout is None else group_timeout,

@@ -30,7 +30,7 @@ def add_run_options(parser: argparse.ArgumentParser, *, steps: int, out: str) ->
         "--timeout",
         type=float,
         metavar="SECONDS",
-        help="how long ranks may make no progress (default: scaled to the job, at least 120)",
+        help="how long ranks may make no progress (default: scaled to the job, at least 60)",
     )
     parser.add_argument(
         "--out", metavar="DIR", default=out, help=f"where the reports go (default: {out})"
