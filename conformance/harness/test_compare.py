@@ -7,6 +7,10 @@ import numpy as np
 import pytest
 
 from fsdp_impl.harness.cli import main
+from fsdp_impl.harness.engines import find_engine
+from fsdp_impl.harness.parity import ONE_PROCESS, Parity
+from fsdp_impl.harness.planning import make_recipe
+from fsdp_impl.harness.reports.files import write_parity
 
 pytestmark = pytest.mark.cpu_only
 
@@ -115,6 +119,17 @@ def test_bad_usage_gets_one_line(compare, b, options, message):
 
 def test_file_names_stay_text(compare):
     assert "[red]$^$\\x1b.csv" in compare(LOSS, LOSS, name="[red]$^$\x1b.csv").text
+
+
+def test_reads_the_curves_that_parity_writes(tmp_path, capsys):
+    curves = {"fsdp_impl": from_step(90, 0.1), ONE_PROCESS: LOSS, "ddp": noisy(1e-6)}
+    recipe = make_recipe(*find_engine("fsdp_impl"), (3,))
+    lists = {name: curve.tolist() for name, curve in curves.items()}
+    write_parity(Parity("fsdp_impl", recipe, lists, [1e-4] * len(LOSS)), tmp_path)
+    table, out = tmp_path / "curves.csv", f"--out={tmp_path}"
+    assert main(["compare", f"{table}:{ONE_PROCESS}", f"{table}:ddp", out]) == 0
+    assert main(["compare", f"{table}:ddp", str(tmp_path), out]) == 1
+    assert "part at step 90" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.reports.wording import printable
 
 
 def add_parser(subparsers: Any) -> None:
@@ -42,7 +43,7 @@ def add_parser(subparsers: Any) -> None:
     add(
         "--out",
         type=Path,
-        default=Path("fsdp-impl-out"),
+        default=Path("fsdp-impl-compare"),
         metavar="DIR",
         help="where to write compare.png and compare.json (default: %(default)s)",
     )
@@ -71,5 +72,5 @@ def run(args: argparse.Namespace) -> int:
     except OSError as error:
         raise UsageError(f"cannot write to {args.out}: {error.strerror}; use --out") from None
     report.show(runs, verdict)
-    print("Wrote", " and ".join(report.printable(str(path)) for path in written))
+    print("Wrote", " and ".join(printable(str(path)) for path in written))
     return 0 if verdict.parted is None else 1

@@ -31,10 +31,11 @@ class Columns:
     where: numbers.Where
     decimal: str | None = None
     notes: list[str] = field(default_factory=list)
+    metric: str | None = None  # if the format has settled it
 
 
 def curve_of(columns: Columns, choices: Choices) -> Curve:
-    metric = names.choose_loss(columns.names, choices.metric)
+    metric = names.choose_loss(columns.names, columns.metric or choices.metric)
     step = names.choose_step(columns.names, choices.step)
     cells = columns.cells(metric)
     rows = [row for row, cell in enumerate(cells) if numbers.is_logged(cell)]

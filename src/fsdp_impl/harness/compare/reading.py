@@ -13,7 +13,7 @@ from fsdp_impl.harness.compare.columns import Choices, curve_of
 from fsdp_impl.harness.compare.curve import MOST_BYTES, Curve
 from fsdp_impl.harness.compare.events import is_event_file, read_events
 from fsdp_impl.harness.compare.names import listed
-from fsdp_impl.harness.compare.records import read_json
+from fsdp_impl.harness.compare.records import is_json, read_json
 from fsdp_impl.harness.compare.tables import read_table
 from fsdp_impl.harness.errors import UsageError
 
@@ -66,8 +66,7 @@ def _read(path: Path, choices: Choices) -> Curve:
     text = _decode(files.popitem()[1])
     if not text.strip():
         raise UsageError("it is empty")
-    is_json = re.match(r"\s*(\{|\[\s*[-\d\[\]{\"])", text)
-    return curve_of(read_json(text) if is_json else read_table(text, choices), choices)
+    return curve_of(read_json(text) if is_json(text) else read_table(text, choices), choices)
 
 
 def _bytes_of(path: Path) -> bytes:
@@ -78,8 +77,9 @@ def _bytes_of(path: Path) -> bytes:
 def _files_of_run(folder: Path) -> list[Path]:
     if own := sorted(folder.glob(_EVENTS)):
         return own
-    if (state := folder / "trainer_state.json").is_file():
-        return [state]
+    for name in ("trainer_state.json", "curves.csv"):
+        if (folder / name).is_file():
+            return [folder / name]
     events = sorted(folder.glob(f"*/{_EVENTS}")) + sorted(folder.glob(f"*/*/{_EVENTS}"))
     runs = sorted({str(each.parent.relative_to(folder)) for each in events})
     if len(runs) == 1:
@@ -106,6 +106,7 @@ def _decode(data: bytes) -> str:
     # A machine that lost power leaves zeros; files laid end to end have marks in the middle.
     text = text.rstrip("\0").replace("\ufeff", "")
     if "\0" in text:
-        raise UsageError("it is neither text nor an intact TensorBoard event file")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UsageError(f"it is neither text nor an event file: line {line} has a zero byte")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     return re.sub(r"(?m)^```.*", "", text) if "```" in text else text

@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from fsdp_impl.harness.compare.columns import Columns
 from fsdp_impl.harness.compare.curve import check_record_count
+from fsdp_impl.harness.compare.names import listed
 from fsdp_impl.harness.errors import UsageError
 
 Record = dict[str, Any]
 
 
+def is_json(text: str) -> bool:
+    """Whether an object or an array comes first, after any lines of comment."""
+    return bool(re.match(r'(?:\s|(?:#|//).*\n)*(?:\{|\[\s*[-\d\[\]{"])', text[:100_000]))
+
+
 def read_json(text: str) -> Columns:
+    if "\n#" in text or "\n//" in text or text.startswith(("#", "//")):
+        text = re.sub(r"(?m)^(#|//).*", "", text)
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
@@ -40,11 +49,9 @@ def _read_lines(text: str) -> Columns:
     lines = text.split("\n")
     numbers = [number for number, line in enumerate(lines, 1) if line.strip()]
     notes = []
-    try:
-        json.loads(lines[numbers[-1] - 1])
-    except json.JSONDecodeError:
-        if len(numbers) > 1 and lines[numbers[-1] - 1].lstrip().startswith("{"):
-            notes.append(f"line {numbers.pop()} is cut short and left out")
+    last = lines[numbers[-1] - 1].strip()
+    if len(numbers) > 1 and last.startswith("{") and last.count("{") > last.count("}"):
+        notes.append(f"line {numbers.pop()} is cut short and left out")
     try:  # one call for all lines is three times as fast
         records = json.loads(f"[{','.join(lines[number - 1] for number in numbers)}]")
     except json.JSONDecodeError:
@@ -69,6 +76,8 @@ def _records_in(document: Any) -> list[Any]:
     history = [value for key, value in document.items() if key.casefold() == "log_history"]
     lists = {key: value for key, value in _flat(document).items() if isinstance(value, list)}
     tables = [value for value in lists.values() if value and isinstance(value[0], dict)]
+    if isinstance(curves := document.get("curves"), dict) and "engine" in document:
+        raise UsageError(f"it is the report of a parity run on {listed(curves)}; name curves.csv")
     if history and isinstance(history[0], list):
         return history[0]
     if len(tables) == 1:

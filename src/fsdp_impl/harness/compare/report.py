@@ -15,6 +15,7 @@ from fsdp_impl.harness.bounds import curve_difference
 from fsdp_impl.harness.compare.curve import Curve
 from fsdp_impl.harness.compare.verdict import Verdict
 from fsdp_impl.harness.plots import plot_curves
+from fsdp_impl.harness.reports.wording import printable
 
 
 @dataclass(frozen=True)
@@ -98,11 +99,6 @@ def write(folder: Path, runs: Mapping[str, Run], verdict: Verdict) -> list[Path]
     }
     data.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
     return [picture, data]
-
-
-def printable(text: str) -> str:
-    """Names from files may hold control characters, and paths may hold bytes that are not text."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _tail(text: str) -> str:

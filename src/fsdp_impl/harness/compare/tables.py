@@ -29,7 +29,10 @@ def read_table(text: str, choices: Choices) -> Columns:
     check_record_count(text.count("\n"))
     lines = text.split("\n")
     header = _find_header(lines[:_HEADER_WITHIN], choices)
-    loss = names.choose_loss(header.names, choices.metric)
+    metric = choices.metric
+    if metric is None and _is_from_parity(header.names):
+        metric = header.names[1]  # the engine under test
+    loss = names.choose_loss(header.names, metric)
     step = names.choose_step(header.names, choices.step)
     for spellings in (loss, step):
         if len(spellings) > 1:
@@ -49,7 +52,7 @@ def read_table(text: str, choices: Choices) -> Columns:
     # Spreadsheets separate by semicolons where the comma marks decimals.
     commas = header.separator == ";" and any("," in row[0] for row in rows)
     return Columns(
-        wanted, cells, lambda i: f"line {line_numbers[i]}", "," if commas else None, notes
+        wanted, cells, lambda i: f"line {line_numbers[i]}", "," if commas else None, notes, loss[0]
     )
 
 
@@ -106,6 +109,11 @@ def _rows(lines: Iterable[str], separator: str, before: int = 0) -> Iterator[tup
         raise UsageError(
             f"line {number + 1} is not valid CSV ({error}); check its quotes"
         ) from None
+
+
+def _is_from_parity(header: list[str]) -> bool:
+    plain = list(map(names.plain, header))
+    return plain[:1] == ["step"] and "one process" in plain and "bound" in plain
 
 
 def _is_filler(row: list[str]) -> bool:
