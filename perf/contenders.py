@@ -1,0 +1,85 @@
+"""The engines that are measured, each set up as its own documentation advises."""
+
+import warnings
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp.wrap import CustomPolicy
+from torch.nn.parallel import DistributedDataParallel
+
+from fsdp_impl.harness.engines import FSDP2, Compiled, Engine, FsdpImpl, Setup
+
+
+class FSDP1(Engine):
+    """With flat parameters, its default, which spares the optimizer most of its work."""
+
+    def shard(self):
+        units, dtype = set(self.units()), self.setup.compute_dtype
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            self.model = fsdp.FullyShardedDataParallel(
+                self.model,
+                auto_wrap_policy=CustomPolicy(units.__contains__),
+                mixed_precision=dtype and fsdp.MixedPrecision(dtype, torch.float32),
+                device_id=next(self.model.parameters()).device,
+            )
+
+
+class DDP(Engine):
+    """The harness's DDP looks for unused parameters, which would slow it down unfairly here."""
+
+    def shard(self):
+        self.model = DistributedDataParallel(self.model, gradient_as_bucket_view=True)
+
+    def loss(self, batch):
+        dtype = self.setup.compute_dtype
+        with torch.autocast(self.setup.mesh.device_type, dtype, enabled=dtype is not None):
+            return super().loss(batch)
+
+
+class Inductor(Compiled):
+    backend = "inductor"
+
+
+@dataclass(frozen=True)
+class Contender:
+    """An engine with its options. It travels to the ranks, where `start` builds the model."""
+
+    engine: type[Engine]
+    compute_dtype: torch.dtype | None = None
+    reproducible: bool = False
+
+    def start(self, job, device):
+        reduction = "sum" if self.reproducible else self.engine.reductions[0]
+        mesh = init_device_mesh(device, (dist.get_world_size(),))
+        setup = Setup(mesh, self.compute_dtype, reduction, self.reproducible)
+        torch.manual_seed(0)
+        engine = self.engine(job, job.model().to(device), setup)
+        torch.manual_seed(1 + dist.get_rank())
+        return Training(engine, job.batch(dist.get_rank()).to(device))
+
+
+class Training:
+    """One rank's model, optimizer and batch."""
+
+    def __init__(self, engine, batch):
+        self.engine, self._batch = engine, batch
+
+    def passes(self):
+        self.engine.backward(self.engine.loss(self._batch))
+
+    def step(self):
+        self.passes()
+        self.engine.step()
+        self.engine.zero_grad()
+
+
+OURS, RIVAL = "fsdp_impl", "FSDP2"
+
+
+def line_up(compute_dtype=None):
+    engines = {OURS: FsdpImpl, RIVAL: FSDP2, "FSDP1": FSDP1, "DDP": DDP}
+    return {name: Contender(engine, compute_dtype) for name, engine in engines.items()}

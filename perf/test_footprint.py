@@ -1,0 +1,37 @@
+"""Peak memory and bytes sent, beside FSDP2, FSDP1 and DDP."""
+
+from statistics import median
+
+import pytest
+import torch
+
+from perf.contenders import OURS, RIVAL, line_up
+from perf.ratios import Ratio
+from perf.workloads import MLPS_OF_32_MIB, SHAPES
+
+MIB = 1 << 20
+
+
+def in_mib(nbytes, spec):
+    values = {name: value / MIB for name, value in nbytes.items()}
+    return {name: f"{value:{spec}} MiB" for name, value in values.items()}, values
+
+
+def test_peak_memory(rig, figures):
+    contenders = line_up()
+    peaks = rig.peak_memory(MLPS_OF_32_MIB, {n: contenders.pop(n) for n in (OURS, RIVAL)})
+    peaks |= rig.peak_memory(MLPS_OF_32_MIB, contenders, launches=1)
+    ratio = Ratio.of(peaks[OURS], peaks[RIVAL])
+    cells, bars = in_mib({name: median(each) for name, each in peaks.items()}, ".0f")
+    figures.add("memory", "8 units of 32 MiB", {**cells, "against FSDP2": f"{ratio}"}, bars)
+    assert min(peaks[OURS]) > 256 * MIB, "the meter missed the shards or their gradients"
+    assert ratio.median <= (0.95 if rig.device == "cpu" else 1)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("row", ["deep", "wide", "bf16"])
+def test_bytes_sent(rig, figures, row):
+    shape, dtype = ("wide", torch.bfloat16) if row == "bf16" else (row, None)
+    sent = rig.bytes_sent(SHAPES[shape], line_up(dtype))
+    figures.add("traffic", f"{shape}, bf16" if dtype else shape, *in_mib(sent, ".1f"))
+    assert 0 < sent[OURS] <= sent[RIVAL]
