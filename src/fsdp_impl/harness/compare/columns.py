@@ -38,7 +38,7 @@ def curve_of(columns: Columns, choices: Choices) -> Curve:
     metric = names.choose_loss(columns.names, columns.metric or choices.metric)
     step = names.choose_step(columns.names, choices.step)
     cells = columns.cells(metric)
-    rows = [row for row, cell in enumerate(cells) if numbers.is_logged(cell)]
+    rows = numbers.logged_rows(cells)
 
     def logged(column: Sequence[Any]) -> Sequence[Any]:
         return column if len(rows) == len(column) else [column[row] for row in rows]

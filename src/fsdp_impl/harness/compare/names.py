@@ -76,5 +76,5 @@ def listed(names: Iterable[str]) -> str:
 
 def _matching(names: Collection[str], wanted: str) -> list[str]:
     if wanted in names:
-        return [name for name in names if name.strip().casefold() == wanted.casefold()]
+        return [name for name in names if name.strip().casefold() == wanted.strip().casefold()]
     return [name for name in names if plain(name) == plain(wanted) != ""]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,13 @@ def is_logged(cell: Any) -> bool:
     return cell.strip().lower() not in _NOT_LOGGED if isinstance(cell, str) else cell is not None
 
 
+def logged_rows(cells: Sequence[Any]) -> Sequence[int]:
+    """The rows that are not gaps."""
+    if set(map(type, cells)) == {float}:
+        return range(len(cells))
+    return list(itertools.compress(itertools.count(), map(is_logged, cells)))
+
+
 def looks_numeric(cell: str) -> bool:
     text = _clean(cell)
     return _value(text, ".") is not None or _value(text, ",") is not None
@@ -33,15 +41,18 @@ def read_losses(cells: Sequence[Any], where: Where, decimal: str | None) -> tupl
     """The values, and the decimal mark that they use. `decimal` settles a case like 1,234."""
     if decimal != "," and (values := _ordinary(cells)) is not None:
         return values, "."
-    texts = list(map(_clean, cells))
-    mark = _decimal_mark(texts, where, decimal)
-    return _convert(cells, [_value(text, mark) for text in texts], where, "loss"), mark
+    mark = _decimal_mark(map(_clean, cells), where, decimal)
+    if mark == ",":  # swap the marks: a thousands point then fails, and takes the slow way
+        values = _ordinary([str(cell).replace(".", "?").replace(",", ".") for cell in cells])
+        if values is not None:
+            return values, mark
+    return _convert(cells, [_value(_clean(cell), mark) for cell in cells], where, "loss"), mark
 
 
 def read_steps(cells: Sequence[Any], where: Where, decimal: str) -> Steps:
     values = _ordinary(cells)
     # 1.000 and 2.000 beside 999, or beside decimal commas, are thousands.
-    marked = [isinstance(cell, str) and "." in cell for cell in cells]
+    marked = [type(cell) is str and "." in cell for cell in cells]
     if values is None or (any(marked) and (decimal == "," or not all(marked))):
         texts = list(map(_clean, cells))
         mark = decimal if all("," in text or "." in text for text in texts) else None
@@ -73,17 +84,17 @@ def _clean(cell: Any) -> str:
     return text if text.isalnum() else _SPACE_IN_NUMBER.sub("", text)
 
 
-def _decimal_mark(texts: Sequence[str], where: Where, otherwise: str | None) -> str:
-    for text in texts:
+def _decimal_mark(texts: Iterable[str], where: Where, otherwise: str | None) -> str:
+    """The mark in the first number that can be read in only one way."""
+    doubtful = None
+    for row, text in enumerate(texts):
         last = max(text.rfind("."), text.rfind(","))
         if last >= 0 and not _GROUPED.fullmatch(text):
             return text[last]
-    doubtful = next((row for row, text in enumerate(texts) if "," in text), None)
+        if doubtful is None and "," in text:
+            doubtful = f"{where(row)}: the comma in {text!r} may mark decimals or thousands"
     if otherwise is None and doubtful is not None:
-        raise UsageError(
-            f"{where(doubtful)}: the comma in {texts[doubtful]!r} may mark decimals or thousands; "
-            "say which with --decimal , or --decimal ."
-        )
+        raise UsageError(f"{doubtful}; say which with --decimal , or --decimal .")
     return otherwise or "."
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 
 from fsdp_impl.harness.compare import names
 from fsdp_impl.harness.compare.columns import Choices, Columns
@@ -41,19 +41,41 @@ def read_table(text: str, choices: Choices) -> Columns:
     places = [header.names.index(name) for name in wanted]
 
     notes = [] if header.line else [f"no header, so the columns are {names.listed(header.names)}"]
-    line_numbers, rows = [], []
-    for number, row in _data(lines, header, places[len(step)], places[0], notes):
-        line_numbers.append(number)
-        rows.append([row[place] for place in places])
-
-    def cells(spellings: list[str]) -> list[str]:
-        return list(map(itemgetter(wanted.index(spellings[0])), rows))
+    key = places[len(step)]
+    line_numbers: Sequence[int]
+    if flat := _regular_cells(lines[header.line :], header, key):
+        columns = [flat[place :: len(header.names)] for place in places]
+        line_numbers = range(header.line + 1, len(lines) + 1)
+    else:
+        rows = [
+            (number, *(row[place] for place in places))
+            for number, row in _data(lines, header, key, places[0], notes)
+        ]
+        line_numbers, *columns = (list(map(itemgetter(i), rows)) for i in range(len(places) + 1))
 
     # Spreadsheets separate by semicolons where the comma marks decimals.
-    commas = header.separator == ";" and any("," in row[0] for row in rows)
+    commas = header.separator == ";" and any("," in cell for cell in columns[0])
     return Columns(
-        wanted, cells, lambda i: f"line {line_numbers[i]}", "," if commas else None, notes, loss[0]
+        wanted,
+        lambda spellings: columns[wanted.index(spellings[0])],
+        lambda index: f"line {line_numbers[index]}",
+        decimal="," if commas else None,
+        notes=notes,
+        metric=loss[0],
     )
+
+
+def _regular_cells(lines: list[str], header: _Header, key: int) -> list[str] | None:
+    """All cells in one list, if every line is a full row with no quotes. Long logs are like this."""
+    lines = lines[:-1] if lines[-1:] == [""] else lines
+    separator, width = header.separator, len(header.names)
+    text = separator.join(lines)
+    if separator == " " or '"' in text or "#" in text:
+        return None
+    if set(map(methodcaller("count", separator), lines)) != {width - 1}:
+        return None
+    cells = text.split(separator)
+    return cells if all(map(str.isdigit, cells[key::width])) else None
 
 
 def _data(
