@@ -127,22 +127,29 @@ def test_compiles_as_one_graph(ranks, mode, shape, shard_dim, backend):
         compiled = torch.compile(model, fullgraph=True, backend=backend)
         with torch._dynamo.config.patch(error_on_recompile=True):
             assert_trains_alike(plain, model, tokens, run=compiled)
+        whole_shapes = {(11, 5), (5, 11), (7, 5), (5, 7)}
+        kept_whole = whole_shapes & saved_shapes(compiled, tokens(0))
+        assert bool(kept_whole) == (mode == "replicate")
 
     ranks(torch.Size(shape).numel(), job, timeout=500, group_timeout=500, preload=COMPILER)
 
 
+def saved_shapes(run, inputs):
+    """The shapes of what a forward keeps for its backward."""
+    shapes = set()
+
+    def pack(tensor):
+        shapes.add(tensor.shape)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        run(inputs)
+    return shapes
+
+
 def test_compiled_backward_keeps_shards_only(ranks):
     def largest_saved(run):
-        sizes = []
-
-        def pack(tensor):
-            sizes.append(tensor.numel())
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            output = run(torch.ones(2, 63))
-        output.sum().backward()
-        return max(sizes)
+        return max(shape.numel() for shape in saved_shapes(run, torch.ones(2, 63)))
 
     def job():
         model = nn.Sequential(nn.Linear(63, 63), nn.GELU(), nn.Linear(63, 63))
@@ -431,6 +438,27 @@ def test_ranks_on_different_paths_are_told(ranks, mode, paths, message):
         data_parallel(model, make_mesh(), mode)
         with pytest.raises(FSDPError, match=message):
             model(torch.ones(2), paths[dist.get_rank()]).sum().backward()
+
+    ranks(2, job)
+
+
+def test_paths_are_told_apart_across_calls(ranks):
+    def job():
+        mesh = make_mesh()
+        experts = [data_parallel(nn.Linear(2, 2), mesh) for _ in range(2)]
+        with pytest.raises(FSDPError, match="gathers another module's weight"):
+            experts[dist.get_rank()](torch.ones(2))
+
+    ranks(2, job)
+
+
+def test_one_rank_may_evaluate_a_replicated_model_alone(ranks):
+    def job():
+        plain, model = pair(Awkward)
+        data_parallel(model, make_mesh(), "replicate")
+        if dist.get_rank() == 0:
+            assert_close(model(tokens(0)), plain(tokens(0)), **EXACT)
+        assert_trains_alike(plain, model, tokens)
 
     ranks(2, job)
 

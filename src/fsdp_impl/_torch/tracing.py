@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fsdp_impl._torch.engine import in_gradient_formula
+
 _MODULE_CALL = nn.Module._call_impl.__code__
 
 
@@ -45,7 +47,7 @@ def computing() -> bool:
         if frame.f_code is _MODULE_CALL or frame.f_code.co_name == "forward":
             return True
         frame = frame.f_back
-    return torch._C._current_graph_task_id() != -1
+    return in_gradient_formula()
 
 
 def are_disjoint_slices(one: DeviceMesh, other: DeviceMesh) -> bool:

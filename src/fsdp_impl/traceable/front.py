@@ -16,12 +16,12 @@ from fsdp_impl._torch import tracing
 from fsdp_impl.agreement import agree, copy_first_rank, describe
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.mesh import DataMesh, check_mesh
-from fsdp_impl.parameters import Sharding, _shard_loaded_tensors
+from fsdp_impl.parameters import Sharding, shard_loaded_tensors
 from fsdp_impl.precision import MixedPrecision, resolve
 from fsdp_impl.runtime.optimizers import SUCCESSOR, watch_optimizers
 from fsdp_impl.runtime.table import stored_parameters
 from fsdp_impl.runtime.unit import Unit
-from fsdp_impl.shard import _bridge_precision
+from fsdp_impl.shard import bridge_precision
 from fsdp_impl.traceable.boundary import Boundary, boundary_of
 from fsdp_impl.traceable.gather import Cut, Route, TensorParallel
 from fsdp_impl.traceable.guards import Guard
@@ -78,7 +78,7 @@ def data_parallel(
     on_meta = agree(data_mesh, what, facts, flag=any(t.is_meta for t in tensors.values()))
 
     shards = [plan.cut(unit, from_first_rank=not on_meta) for _, plan in weights.values()]
-    guard = Guard(mesh, list(named))
+    guard = Guard(data_mesh, list(named), sharded=storage == "sharded" and bool(named))
     for index, ((site, plan), shard) in enumerate(zip(weights.values(), shards, strict=True)):
         plan.succeed(shard)
         vars(site.param)[_ROUTE] = _route(index, site, plan, unit, guard)
@@ -86,9 +86,9 @@ def data_parallel(
         setattr(site.module, site.attribute, vars(site.param)[SUCCESSOR][1])
         gather_on_read(site.module, site.attribute, vars(site.param)[_ROUTE])
     for module in dict.fromkeys(site.module for site in sites):
-        module.register_load_state_dict_pre_hook(_shard_loaded_tensors)
+        module.register_load_state_dict_pre_hook(shard_loaded_tensors)
         if unit.precision.param_dtype is not None:
-            _bridge_precision(module, unit.precision.param_dtype)
+            bridge_precision(module, unit.precision.param_dtype)
     _place_buffers(model, unit, from_first_rank=not on_meta)
     Boundary(unit.precision, guard).install(model)
     watch_optimizers()

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl._torch import tracing
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.mesh import DataMesh
 
 _ACTIONS = ("ends its forward", "gathers", "reduces the gradient of")
 _WRITE_FIX = (
     "What a forward reads is a gathered copy, so the write would be lost. "
     "Change the parameter outside the forward, or make it a buffer."
 )
+# By a mesh's ranks. Calls on one mesh share its collectives, so their weights are numbered on.
+_weights_numbered: Counter[tuple[int, ...]] = Counter()
 
 
 class _Gathered(tracing.PlainSubclass):
@@ -34,12 +36,11 @@ class _Gathered(tracing.PlainSubclass):
 class Guard:
     """Watches the eager reads of the weights that one `data_parallel` call placed."""
 
-    def __init__(self, mesh: DeviceMesh, names: list[str]) -> None:
-        self._names = names
-        self._device = mesh.device_type
-        self._groups = [
-            mesh.get_group(dim).group_name for dim in range(mesh.ndim) if mesh.size(dim) > 1
-        ]
+    def __init__(self, mesh: DataMesh, names: list[str], *, sharded: bool) -> None:
+        self._names, self._sharded, self._device = names, sharded, mesh.device.type
+        self._first = _weights_numbered[mesh.ranks]
+        _weights_numbered[mesh.ranks] += len(names)
+        self._groups = [group.group_name for group in mesh.groups if group.size() > 1]
         # Bounded, for callers who only ever run submodules and so never end a forward.
         self._probes: deque[tuple[int, tracing.WriteProbe]] = deque(maxlen=16 * len(names))
 
@@ -50,7 +51,8 @@ class Guard:
         would otherwise join each other's shards.
         """
         world = dist.get_world_size()
-        code = (index * len(_ACTIONS) + _ACTIONS.index(action)) * world + dist.get_rank()
+        step = (self._first + index) * len(_ACTIONS) + _ACTIONS.index(action)
+        code = step * world + dist.get_rank()
         extremes = torch.tensor([code, -code], device=self._device)
         for group in self._groups:
             extremes = tracing.all_reduce(extremes, group, "max")
@@ -66,8 +68,9 @@ class Guard:
             )
 
     def _describe(self, step: int) -> str:
-        index, action = divmod(step, len(_ACTIONS))
-        return f"{_ACTIONS[action]} {self._names[index]}" if action else _ACTIONS[action]
+        number, action = divmod(step, len(_ACTIONS))
+        name = dict(enumerate(self._names, self._first)).get(number, "another module's weight")
+        return f"{_ACTIONS[action]} {name}" if action else _ACTIONS[action]
 
     def watch(self, weight: Tensor, index: int, *, is_copy: bool) -> Tensor:
         weight = _Gathered.of(weight)
@@ -76,7 +79,8 @@ class Guard:
         return weight
 
     def end_forward(self) -> None:
-        self.agree("ends its forward")
+        if self._sharded:  # or one rank may evaluate alone
+            self.agree("ends its forward")
         self._refuse_writes()
 
     def before_reduction(self, grad: Tensor, index: int) -> None:

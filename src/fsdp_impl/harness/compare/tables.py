@@ -66,7 +66,7 @@ def read_table(text: str, choices: Choices) -> Columns:
 
 
 def _regular_cells(lines: list[str], header: _Header, key: int) -> list[str] | None:
-    """All cells in one list, if every line is a full row with no quotes. Long logs are like this."""
+    """All cells in one list, if every line is a full row with no quotes, as in most long logs."""
     lines = lines[:-1] if lines[-1:] == [""] else lines
     separator, width = header.separator, len(header.names)
     text = separator.join(lines)
