@@ -1,0 +1,1 @@
+"""Hugging Face libraries on sharded models. Each module here imports the library that it serves."""
