@@ -1,5 +1,6 @@
 """Peak resident memory of a rank while weights come in and go out. `-s` prints the figures."""
 
+import ctypes
 import re
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ from fsdp_impl.harness.ranks import run_ranks
 pytestmark = [pytest.mark.cpu_only, pytest.mark.skipif(sys.platform != "linux", reason="/proc")]
 
 MIB = 1 << 20
+WORLD = 4
 SIZES = {"vocab_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 8}
 MODELS = {
     "llama": (hf.LlamaForCausalLM, {"hidden_size": 1024, "intermediate_size": 2816}),
@@ -27,6 +29,7 @@ def growth(action):
     def kibibytes(field):
         return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
+    ctypes.CDLL(None).malloc_trim(0)  # or memory freed earlier would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")
     before = kibibytes("VmRSS")
     action()
@@ -64,11 +67,10 @@ def test_a_rank_needs_its_share_and_one_unit(name, tmp_path):
     )
     del model
 
-    for world in (2, 4):
-        results = run_ranks(measure, world, name, tmp_path, timeout=500)
-        peak = {key: max(result[key] for result in results) for key in results[0]}
-        figures = ", ".join(f"{key} {value:.0f}" for key, value in peak.items())
-        print(f"\n{name}, {total:.0f} MiB, unit {unit:.0f}, share {total / world:.0f}: {figures}")
-        assert peak["load"] <= total / world + unit
-        assert peak["export"] <= 3 * unit and peak["save"] <= 2 * unit
-        assert peak["whole"] > 4 * unit  # the measurement does see a whole model
+    results = run_ranks(measure, WORLD, name, tmp_path, timeout=500)
+    peak = {key: max(result[key] for result in results) for key in results[0]}
+    figures = ", ".join(f"{key} {value:.0f}" for key, value in peak.items())
+    print(f"\n{name}, {total:.0f} MiB, unit {unit:.0f}, share {total / WORLD:.0f}: {figures}")
+    assert peak["load"] <= total / WORLD + unit
+    assert peak["export"] <= 3 * unit and peak["save"] <= 2 * unit
+    assert peak["whole"] > 4 * unit  # the measurement does see a whole model

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from conformance.state.support import (
     adamw,
     assert_same,
+    backward,
     by_name,
     mesh_of,
     net,
@@ -78,6 +79,33 @@ def test_a_run_moves_between_meshes_and_into_one_process(ranks, tmp_path):
     assert_same(model.state_dict(), expected.state_dict(), 1e-12)
     assert_same(by_name(model, optim), by_name(expected, expected_optim), 1e-12)
     assert "unused.weight" not in by_name(model, optim)["state"]
+
+
+def test_a_reproducible_run_continues_bit_for_bit_on_another_mesh(ranks, tmp_path):
+    def steps(model, optim, numbers, rank=0, world=1):
+        for step in numbers:
+            for microbatch in range(rank, 6, world):
+                backward(model, 6 * step + microbatch)
+            optim.step()
+            optim.zero_grad()
+
+    def leg(start):
+        model = shard(net(seed=start), reproducible=True, grad_reduction="sum")
+        optim = adamw(model)
+        if start:
+            load_checkpoint(tmp_path, model, optim)
+        steps(model, optim, range(start, start + 2), dist.get_rank(), dist.get_world_size())
+        save_checkpoint(tmp_path, model, optim)
+        return full_state_dict(model)
+
+    def undisturbed():
+        model = net()
+        steps(model, adamw(model), range(4))
+        return {name: parameter.detach() for name, parameter in model.named_parameters()}
+
+    ranks(3, leg, 0)
+    resumed, expected = ranks(2, leg, 2)[0], ranks(1, undisturbed)[0]
+    assert_same({name: resumed[name] for name in expected}, expected)
 
 
 def test_extra_may_hold_sharded_tensors_and_may_differ_between_ranks(ranks, tmp_path):
@@ -205,8 +233,11 @@ def test_a_model_on_the_meta_device_resumes_with_its_optimizer(ranks, tmp_path):
             resumed = net()
         resumed_optim = adamw(shard(resumed))
         assert "meta device" in refusal(save_checkpoint, tmp_path, resumed)
+        hooked = []
+        resumed.a.bias.register_post_accumulate_grad_hook(hooked.append)
         load_checkpoint(tmp_path, resumed, resumed_optim)
         assert train(resumed, resumed_optim, range(2, 4)) == train(model, optim, range(2, 4))
+        assert len(hooked) == 2
         assert_same(full_state_dict(resumed), full_state_dict(model))
         assert_same(optim_state_dict(resumed, resumed_optim), optim_state_dict(model, optim))
 

@@ -93,7 +93,7 @@ def test_a_plain_model_goes_out_one_tensor_at_a_time_with_its_tie_stored_once(ra
         return len(gathered), max(most)
 
     (count, most), other = ranks(2, run)
-    assert count == len(list(net().parameters())) and most <= 1 and other == (0, 0)
+    assert count == len(list(net().parameters())) and most == 0 and other == (0, 0)
     assert "head.weight" not in tensors_in(tmp_path)
     model = net(seed=1)
     load_model(model, tmp_path / "model.safetensors")

@@ -161,7 +161,9 @@ class _Plan:
     def write(self, draft: Draft, fetch: Callable[[str], Tensor]) -> None:
         def values() -> Iterator[Tensor]:
             for conversion in self.conversions:
-                yield from conversion.run(fetch).values()
+                made = conversion.run(fetch)
+                for name in list(made):
+                    yield made.pop(name)
 
         stream = values()
         for file, names in self.files.items():

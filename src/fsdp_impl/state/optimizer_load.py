@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from fsdp_impl.state.optimizer import (
     as_list,
     parameter_names,
 )
-from fsdp_impl.state.shards import Stored, box_on, sharded_dim
+from fsdp_impl.state.shards import Stored, box_on, plain_copy, sharded_dim
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves, some
 
 # What torch's optimizers keep as plain scalars even for a parameter that is itself a scalar.
@@ -58,6 +59,7 @@ class OptimizerLoad:
                 raise FSDPError(f"state was saved for {name!r}, which the optimizer does not hold")
             if not isinstance(state, dict):
                 raise FSDPError(f"the state of {name!r} is a {type(state).__name__}, not a dict")
+            state = map_leaves(_as_stored, state)
             self._states[parameter] = name, state
             present = dict(leaves(owner[parameter].state.get(parameter, {}), (name,)))
             for path, leaf in leaves(state, (name,)):
@@ -173,9 +175,9 @@ class OptimizerLoad:
             device = parameter.device_mesh.device_type if isinstance(parameter, DTensor) else "cpu"
 
         def place(path: Path, leaf: Any) -> Any:
-            if path not in self._layouts or path[-1] == "step":
-                return leaf
-            tensor = leaf.values if isinstance(leaf, _Shard) else leaf
+            if path not in self._layouts or (path == (name, "step") and isinstance(leaf, Tensor)):
+                return leaf  # torch knows where its optimizers want their step
+            tensor: Tensor = leaf.values if isinstance(leaf, _Shard) else leaf
             own_dtype = self._forms.get(path, (path[-1] in _COUNTERS,))[-1]
             cast = tensor.is_floating_point() and parameter.is_floating_point() and not own_dtype
             on_host = path[-1] == "mu_product" and not settings.get("capturable")
@@ -198,9 +200,17 @@ class OptimizerLoad:
         return map_leaves(place, state, (name,))
 
 
+@dataclass
 class _Shard:
-    def __init__(self, values: Tensor, shape: tuple[int, ...]) -> None:
-        self.values, self.shape = values, shape
+    values: Tensor
+    shape: tuple[int, ...]  # of the whole
+
+
+def _as_stored(_: Path, leaf: Any) -> Any:
+    """A tensor in a tuple comes out of a checkpoint with the tuple, already read."""
+    if not isinstance(leaf, Tensor) or leaf.layout != torch.strided:
+        return leaf
+    return Stored(tuple(leaf.shape), leaf.dtype, lambda box: plain_copy(leaf[box.index]))
 
 
 def _likely_form(path: Path, saved: Stored, parameter: DTensor, present: Any) -> str:

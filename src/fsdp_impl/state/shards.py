@@ -159,6 +159,8 @@ def gather(tensor: DTensor, *, keep: bool = True) -> Tensor | None:
         parts = joined
     if not keep:
         return None
+    if len(axes) == 1 and sharded_dim(placements[axes[0]]) == 0 and parts.numel() == tensor.numel():
+        return parts.view(tensor.shape).cpu()  # even rows, end to end, are the tensor already
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     for place in itertools.product(*(range(mesh.size(axis)) for axis in axes)):
         coordinate = [place[axes.index(a)] if a in axes else 0 for a in range(mesh.ndim)]
