@@ -66,7 +66,7 @@ def auto_shard(
     if weights is not None:
         from fsdp_impl.state.pretrained import open_weights
 
-        source = open_weights(model, weights)
+        source = open_weights(model, weights, mesh=data_mesh.device_mesh)
 
     inner_options = dict(fully_shard_options)
     if isinstance(precision := inner_options.get("mp_policy"), MixedPrecision):
@@ -79,7 +79,7 @@ def auto_shard(
         fully_shard(model, mesh=mesh, **fully_shard_options)
     if source is not None:
         root = unit_of(model)
-        source.load_into(model, "cpu" if root and root.offload else data_mesh.device)
+        source.load_into(model, data_mesh.device, "cpu" if root and root.offload else None)
     return model
 
 

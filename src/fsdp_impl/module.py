@@ -12,6 +12,7 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
@@ -19,6 +20,7 @@ from fsdp_impl.runtime.exposure import Exposure
 from fsdp_impl.runtime.table import ParameterTable, stored_parameters
 from fsdp_impl.runtime.unit import UNIT, Unit, unit_of, units_in
 from fsdp_impl.runtime.visit import current_tree, run_unit
+from fsdp_impl.state.unfilled import rebuilding_buffers
 
 
 def _hint(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -153,6 +155,11 @@ class FSDPModule(fsdp.FSDPModule):
         "fsdp_impl. Import the function from fsdp_impl, or see docs/migrating.md."
     )
 
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
+        """Buffers that no state dict holds, such as rotary tables, are rebuilt and not left empty."""
+        with rebuilding_buffers(cast(nn.Module, self)):
+            return super().to_empty(device=device, recurse=recurse)  # type: ignore[misc]
+
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """Conversions swap a DTensor with a new one, and the user's attributes with it."""
         self.reshard()
@@ -185,6 +192,9 @@ class _UnshardHandle(fsdp.UnshardHandle):
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     """Have a method of a sharded module run as its forward does. Other modules are left alone."""
     if not isinstance(module, FSDPModule):
+        from fsdp_impl.traceable.boundary import register_forward_method  # it imports this file
+
+        register_forward_method(module, method_name)
         return
     method = getattr(module, method_name, None)
     if not callable(method):
@@ -204,11 +214,13 @@ def make_unit_module(module: nn.Module, unit: Unit) -> None:
 
 @functools.cache
 def _sharded_class(cls: type[nn.Module]) -> type:
-    namespace = {
+    namespace: dict[str, Any] = {
         "_unsharded_class": cls,
         "__module__": cls.__module__,
         "forward": _entering_unit(cls.forward),
     }
+    if hasattr(cls, "save_pretrained") and hasattr(cls, "config_class"):
+        namespace["save_pretrained"] = _needing_whole_weights(cls.save_pretrained)
     return type(cls)(f"FSDP{cls.__name__}", (FSDPModule, cls), namespace)  # type: ignore[misc]
 
 
@@ -219,6 +231,22 @@ def _entering_unit(function: Callable[..., Any]) -> Callable[..., Any]:
         if unit.active:
             return function(self, *args, **kwargs)
         return run_unit(unit, self, MethodType(function, self), args, kwargs)
+
+    return method
+
+
+def _needing_whole_weights(save: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers deletes a folder's old weights before it finds that it cannot write shards."""
+
+    @functools.wraps(save)
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = kwargs.get("state_dict") or self.state_dict()
+        if any(isinstance(value, DTensor) for value in state.values()):
+            raise FSDPError(
+                "save_pretrained needs whole weights. Call fsdp_impl.export_safetensors(model, "
+                "path) on every rank, or save inside fsdp_impl.unsharded(model)."
+            )
+        return save(self, *args, **kwargs)
 
     return method
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from fsdp_impl.agreement import copy_first_rank
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.runtime.extension import check_hooks
-from fsdp_impl.runtime.optimizers import SUCCESSOR
+from fsdp_impl.runtime.optimizers import SUCCESSOR, refuse_gradient
 from fsdp_impl.runtime.table import Origin, ParameterTable
 from fsdp_impl.runtime.unit import Unit
 
@@ -79,7 +80,9 @@ class Sharding:
     def succeed(self, sharded: nn.Parameter) -> None:
         """The old parameter leads to the new: a tie in a later unit follows that."""
         vars(sharded).update(internals.user_attributes(self.param))
-        internals.share_gradient_hooks(self.param, sharded)
+        internals.move_gradient_hooks(self.param, sharded)
+        if self.param.requires_grad:
+            self.param.register_hook(partial(refuse_gradient, self.name, sharded))
         vars(self.param)[SUCCESSOR] = (self.name, sharded, self.origin)
 
 
@@ -87,7 +90,7 @@ def install(module: nn.Module, name: str, sharded: Tensor, origin: Origin) -> No
     if not isinstance(internals.own_parameters(module), ParameterTable) or not (
         ParameterTable.of(module).origins
     ):
-        module.register_load_state_dict_pre_hook(_shard_loaded_tensors)
+        module.register_load_state_dict_pre_hook(shard_loaded_tensors)
         module.register_state_dict_pre_hook(_refuse_lost_writes)
     table = ParameterTable.of(module)
     table[name], table.origins[name] = sharded, origin
@@ -121,7 +124,7 @@ def _choose_dim(name: str, param: Any, choose: PlacementFn | None) -> int | None
     return placement.dim % param.ndim
 
 
-def _shard_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def shard_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Lets `load_state_dict` take whole tensors: each rank keeps its part of its own copy."""
     for name, param in internals.own_parameters(module).items():
         value = state.get(prefix + name)

@@ -82,7 +82,7 @@ def cast_floats(value: Any, dtype: torch.dtype) -> Any:
 
 
 def _cast(value: Any, dtype: torch.dtype, casts: list[tuple[Any, Any]]) -> Any:
-    """Each cast is added to `casts`: `torch.compile` can count those, but not compare containers."""
+    """Each cast is added to `casts`: the compiler can count those, but not compare containers."""
     before = len(casts)
     if isinstance(value, torch.Tensor):
         if not value.is_floating_point() or value.dtype == dtype:

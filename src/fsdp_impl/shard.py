@@ -151,6 +151,8 @@ def check_unit(
 
 
 def _modules(target: Any) -> list[nn.Module]:
+    from fsdp_impl.traceable.reading import routes_of  # its package imports this file
+
     given = list(target) if isinstance(target, list | tuple) else [target]
     if not given or not all(isinstance(module, nn.Module) for module in given):
         raise FSDPError(f"fully_shard takes a module or a list of modules, not {target!r:.80}.")
@@ -162,6 +164,11 @@ def _modules(target: Any) -> list[nn.Module]:
                 raise FSDPError(
                     f"{name or 'This module'} was sharded by torch's fully_shard. Use fsdp_impl's "
                     "for every unit of a model."
+                )
+            if routes_of(inner):
+                raise FSDPError(
+                    f"{name or 'This module'} is under data_parallel already. Use that or "
+                    "fully_shard, not both."
                 )
     inside = {inner for module in given for inner in module.modules() if inner is not module}
     return [module for module in dict.fromkeys(given) if module not in inside]
@@ -241,7 +248,7 @@ class _Draft:
         if dtype := unit.precision.param_dtype:
             whole_units = (m for u in self._inner if u.storage != "sharded" for m in u.modules)
             for module in (*self._own, *whole_units):
-                _bridge_precision(module, dtype)
+                bridge_precision(module, dtype)
         for tree in live_trees:
             tree.outdated = True
         watch_optimizers()
@@ -279,8 +286,8 @@ class _Draft:
         return buffer
 
 
-def _bridge_precision(module: nn.Module, dtype: torch.dtype) -> None:
-    """Normalisation kernels take half-precision inputs with float32 statistics, and no other mix."""
+def bridge_precision(module: nn.Module, dtype: torch.dtype) -> None:
+    """Normalisation kernels mix half-precision inputs with float32 statistics, and no others."""
     if internals.keeps_running_statistics(module):
         tensors = (*stored_parameters(module).values(), *internals.own_buffers(module).values())
         stored = next((t.dtype for t in tensors if t is not None and t.is_floating_point()), dtype)

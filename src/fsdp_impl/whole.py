@@ -36,9 +36,15 @@ def unsharded(model: nn.Module, *, writeback: bool = False) -> Iterator[None]:
             exposures.append(exposure := Exposure(tree, units, scoped=True))
             stack.callback(exposure.end)
         yield
-        if writeback:
-            for exposure in exposures:
+        for exposure in exposures:
+            if writeback:
                 exposure.write_back()
+            elif exposure.tree.survey.restructured():
+                raise FSDPError(
+                    f"Modules of {exposure.tree.name} were added, removed or replaced inside "
+                    "unsharded(). That stays, while changes to the weights are dropped, so a merge "
+                    "of adapters is lost. Pass writeback=True."
+                )
     for tree in by_tree:
         if not tree.self_sufficient:
             tree.settle("the exit from unsharded()", force_sync=False)

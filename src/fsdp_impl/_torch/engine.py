@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
@@ -78,6 +79,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, value)
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
 def user_attributes(param: Tensor) -> dict[str, Any]:
     return {name: value for name, value in vars(param).items() if name != "_is_param"}
 
@@ -110,16 +115,21 @@ def gradient_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
     return param._backward_hooks or {}  # type: ignore[return-value]
 
 
-def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+def move_gradient_hooks(source: Tensor, target: Tensor) -> None:
     """The same dictionaries, so that the handles still remove them."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if getattr(source, name):
             setattr(target, name, getattr(source, name))
+            setattr(source, name, OrderedDict())
 
 
 def needs_autograd(param: Tensor) -> bool:
     """Whether writing `.grad` directly would skip something."""
     return bool(param._backward_hooks or param._post_accumulate_grad_hooks or not param.is_leaf)
+
+
+def under_function_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def saved_tensor_hooks_allowed() -> bool:

@@ -35,7 +35,6 @@ class Graph:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self.root: Tensor | None = None  # Collect's token, during a forward
-        self.touched = False  # whether this forward used anything trainable
         self.recomputed: set[Bucket] = set()  # used where a reentrant checkpoint may use them again
         self._tokens: weakref.WeakValueDictionary[Bucket | None, Tensor]
         self._tokens = weakref.WeakValueDictionary()
@@ -52,7 +51,7 @@ class Graph:
             root = _Collect.apply(self._tree, slots, *(slot.param for slot in slots))
         if root is not None:
             self._tokens[None] = root
-        self.root, self.touched, self._grad_enabled = root, False, grad_enabled
+        self.root, self._grad_enabled = root, grad_enabled
 
     def forget(self) -> None:
         """New forwards get new nodes; autograd would run reused ones late."""
@@ -63,7 +62,6 @@ class Graph:
         return bucket in self._tokens
 
     def note_use(self, bucket: Bucket, grad_enabled: bool) -> None:
-        self.touched |= bool(bucket.trainable)
         if self._grad_enabled and not grad_enabled:
             self.recomputed.add(bucket)
 

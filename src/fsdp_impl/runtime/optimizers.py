@@ -28,6 +28,16 @@ def watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
+def refuse_gradient(name: str, successor: Tensor, gradient: Tensor) -> None:
+    """A hook on a replaced parameter, which a list or a closure in the model may still hold."""
+    if any(tree.awaits_backward for tree in trees_of([successor])):
+        raise FSDPError(
+            f"A gradient reached {name} as it was before sharding, which is no longer trained. "
+            "The model keeps that old tensor somewhere, such as in a list, a closure or a tie to "
+            "a module outside every unit. Read it from its module when it is needed."
+        )
+
+
 def trees_of(params: Iterable[Tensor]) -> list[Tree]:
     """In the same order on every rank."""
     ids = set(map(id, params))
@@ -75,6 +85,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Foreach and fused steps leave a DTensor's version alone, and stale weights are told by it."""
     params = _parameters(optimizer)
     for tree in trees_of(params):
+        tree.root.steps += 1
         slots = tree.survey.slots
         stepped = [param for param in params if id(param) in slots and param.grad is not None]
         torch.autograd.graph.increment_version(stepped)

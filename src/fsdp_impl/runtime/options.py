@@ -22,7 +22,7 @@ class TreeOptions:
             return factor
         if factor not in (None, 1):
             raise FSDPError(
-                f'grad_reduction="sum" divides by nothing, but set_gradient_divide_factor({factor}) '
-                "was called too. Use one of the two."
+                'grad_reduction="sum" divides by nothing, but '
+                f"set_gradient_divide_factor({factor}) was called too. Use one of the two."
             )
         return 1

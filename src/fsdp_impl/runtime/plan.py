@@ -77,7 +77,7 @@ class Plan:
 
 
 class PlanBook:
-    """The last plan of each kind of pass, so that training and evaluation do not undo each other."""
+    """The last plan of each kind of pass, so that evaluation does not undo training's."""
 
     def __init__(self) -> None:
         self._ops: dict[Hashable, list[Op]] = {}

@@ -19,6 +19,9 @@ from fsdp_impl.transport.channel import Channel
 from fsdp_impl.transport.wire import Stages
 
 
+REFUSE = "refuse"  # what a rank does that cannot start a pass; the body says why
+
+
 class Note(NamedTuple):
     """A message on the channel. Ranks whose `model` or `doing` differ cannot go on together."""
 
@@ -34,6 +37,7 @@ class Pass:
     model: tuple[int, ...]
     title: str  # such as "a forward of Llama"
     settings: Hashable  # must be the same on every rank
+    steps: int  # of optimizers since the last pass; so must this
     explain: Callable[[], list[str]]  # the settings in words
     hint: Hashable  # may differ by rank; it only helps to pick the plan
     launch: Callable[[Op], Stages[Any]]
@@ -96,12 +100,12 @@ class Schedule:
         self._unwanted: Flight | None = None
         self._reductions: list[Flight] = []
 
-        notes = self.share(f"start {job.title}", (job.settings, job.hint))
-        if any(settings != job.settings for settings, _ in notes.values()):
+        notes = self.share(f"start {job.title}", ((job.settings, job.steps), job.hint))
+        if any(settings != (job.settings, job.steps) for settings, _ in notes.values()):
             difference = first_difference(self.share("compare settings", job.explain()))
             raise FSDPError(
                 f"The ranks disagree at the start of {job.title}:{difference}\n"
-                "Make the same changes to the model and its options on every rank."
+                "Every rank must make the same changes to the model, its options and its weights."
             )
         hints = frozenset(hint for _, hint in notes.values()) or frozenset([job.hint])
         self.key = (job.title, job.settings, hints)
@@ -231,6 +235,8 @@ class Schedule:
 
 
 def _out_of_step(notes: dict[int, Note]) -> FSDPError:
+    if refusals := {rank: note.body for rank, note in notes.items() if note.doing == REFUSE}:
+        return FSDPError(f"The model cannot run on every rank:{by_rank(refusals)}")
     several = len({note.model for note in notes.values()}) > 1
     where = {
         rank: f"waits to {note.doing}" + (f" (made by sharding call {note.model[0]})" * several)

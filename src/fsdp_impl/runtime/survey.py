@@ -30,7 +30,7 @@ class Member:
 def walk(
     modules: list[nn.Module], prefix: str = ""
 ) -> Iterator[tuple[str, nn.Module, Unit | None]]:
-    """Each module down to the next units, once, with its name prefix and the unit that it starts."""
+    """Each module down to the next units, with its name prefix and the unit that it starts."""
     seen = set(modules)
     stack = [(f"{prefix}{i}." if len(modules) > 1 else prefix, m) for i, m in enumerate(modules)]
     stack.reverse()
@@ -86,9 +86,12 @@ class Survey:
         self._specs = list(map(internals.spec_of, self._params))
         self._refuse_outsiders()
 
+    def restructured(self) -> bool:
+        return list(map(id, self._list_contents())) != self._ids
+
     def is_current(self) -> bool:
-        """Whether the model is unchanged. It is asked before every forward, so it is all C loops."""
-        if list(map(id, self._list_contents())) != self._ids:
+        """Whether the model is unchanged. Every forward asks, so the loops are all in C."""
+        if self.restructured():
             return False
         self._refuse_outsiders()
         return list(map(Tensor.untyped_storage, self._params)) == self._storages and (

@@ -107,17 +107,24 @@ class Tree:
                 self.graph.begin_forward(grad_enabled)
             schedule.prefetch()
 
-    def end_forward(self, grad_enabled: bool) -> Tensor | None:
-        """If only other ranks trained anything, returns a token that leads into their backward."""
+    def end_forward(self, output: Any, grad_enabled: bool) -> Any:
         with self.abandoning_on_error():
             self.residency.end_pass(keep=grad_enabled)
-        schedule, root = self._schedule, self.graph.root
+        schedule, root = self._schedule, self.graph.root if grad_enabled else None
         self._schedule = self._forward = self.graph.root = None
-        reports = schedule.close(self.graph.touched) if schedule else {}
+        # A rank whose output owes nothing to any parameter must still serve the others' backward.
+        results = internals.tensors_in(output) if root is not None and self.mesh.size > 1 else []
+        nodes = {result.grad_fn for result in results if result.grad_fn is not None}
+        reports = schedule.close(bool(nodes)) if schedule else {}
+        for node in nodes:
+            node.register_prehook(self._join_whole_backward)
+        if root is not None and not nodes and any(reports.values()):
+            with torch.enable_grad():
+                output = internals.map_tensors(partial(_depending_on, root), output)
         if not self._forwards_pending[0]:
             self._drop_near_copies()
         self._announce_end(False)
-        return root if grad_enabled and any(reports.values()) and not self.graph.touched else None
+        return output
 
     def read(self, param: Any, by_name: bool) -> Any:
         """What a module gives for a parameter while its unit is not running."""
@@ -142,6 +149,15 @@ class Tree:
         if self._schedule is None and internals.graph_task() is not None:
             with internals.bookkeeping():
                 self.backward()
+
+    @property
+    def awaits_backward(self) -> bool:
+        return self._forwards_pending[0] > 0 or self._backward is not None
+
+    @internals.outside_compiler
+    def _join_whole_backward(self, gradients: Any) -> None:
+        if internals.backward_fills_every_grad():
+            self.join_backward()
 
     def backward(self) -> Backward:
         if self._backward is None:
@@ -192,7 +208,7 @@ class Tree:
         backward = Backward(self, local=local, force_sync=force_sync)
         if self._schedule is not None:
             forward, self._schedule = self._schedule, None
-            forward.close(self.graph.touched)
+            forward.close()
         hint = (self._forwards_pending, backward.hint)
         schedule = self._open(title, backward.settings, backward.explain, hint, local, backward)
         self._schedule = backward.schedule = schedule
@@ -278,8 +294,13 @@ class Tree:
                 return backward.reduce(op)
             return gather.gather(self.buckets[op.bucket], self.transport, op.variant)
 
+        steps = self.root.steps
+        if not local:
+            self.root.steps = 0
+
         def explain_all() -> list[str]:
             return [
+                f"{steps} optimizer steps were taken since the last pass",
                 *self._structure(),
                 *describe({s.name: s.param for s in self.slots}),
                 *explain(),
@@ -290,6 +311,7 @@ class Tree:
             model=self.root.serial,
             title=f"{title} of {self.name}",
             settings=(self._signature, tuple(b.trainable for b in self.buckets), settings),
+            steps=steps,
             explain=explain_all,
             hint=hint,
             launch=launch,
@@ -303,6 +325,7 @@ class Tree:
     def _structure(self) -> list[str]:
         return [
             f"the transport is {self.transport.name}",
+            *(f"{name} was sharded by call {u.serial[0]}" for u, name in self.survey.names.items()),
             *(
                 f"{slot.name} is {slot.param.dtype}{list(slot.param.shape)}, computed in "
                 f"{bucket.kind.compute} and sent with {bucket.name}"
@@ -350,6 +373,10 @@ class _Epilogue:
 
     def __del__(self) -> None:
         self._tree._abandon_backward(only=self._backward)
+
+
+def _depending_on(token: Tensor, output: Tensor) -> Tensor:
+    return output + token.sum().to(output) if output.is_floating_point() else output
 
 
 def _run_here(stages: Stages[gather.Gathered]) -> gather.Gathered:

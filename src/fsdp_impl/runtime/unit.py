@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
@@ -45,8 +45,9 @@ class Unit:
     parent: Unit | None = None
     tree: Tree | None = None
     plans: PlanBook | None = None  # of a root; they outlive a tree that one rank alone rebuilds
+    steps: int = 0  # of a root: optimizer steps since its last pass
     active: bool = False
-    copies_made: int = field(default=0)
+    copies_made: int = 0
 
     @property
     def root(self) -> Unit:

@@ -13,13 +13,16 @@ from torch import Tensor, nn
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.precision import cast_floats
+from fsdp_impl.runtime import recovery
 from fsdp_impl.runtime.bucket import Bucket
 from fsdp_impl.runtime.saved import SavedWeights
+from fsdp_impl.runtime.schedule import REFUSE, Note
 from fsdp_impl.runtime.slot import Slot
 from fsdp_impl.runtime.survey import Member
 from fsdp_impl.runtime.table import stored_parameters
 from fsdp_impl.runtime.tree import Tree
 from fsdp_impl.runtime.unit import Unit, copied_along, unit_of
+from fsdp_impl.transport.channel import Channel
 
 
 @internals.frame_outside_compiler
@@ -46,19 +49,37 @@ def current_tree(unit: Unit) -> Tree:
     """The unit's tree, made anew if the model has changed since it last ran."""
     root = unit.root
     tree = root.tree
-    if tree is None or not (tree.exposures or (not tree.outdated and tree.survey.is_current())):
-        if tree is not None:
-            tree.abandon()
-        with internals.bookkeeping():
-            tree = root.tree = Tree(root)
-        for each, modules in tree.survey.modules.items():
-            open_doorways(each, modules)
-            for member in tree.survey.members[each]:
-                member.table.read = tree.read
+    try:
+        if tree is None or not (tree.exposures or (not tree.outdated and tree.survey.is_current())):
+            tree = _rebuild(root)
+    except FSDPError as error:
+        _tell_other_ranks(root, error)
+        raise
     if unit not in tree.index_of:  # it has been taken out of its model
         unit.parent = None
         return current_tree(unit)
     return tree
+
+
+def _rebuild(root: Unit) -> Tree:
+    if root.tree is not None:
+        root.tree.abandon()
+    with internals.bookkeeping():
+        tree = root.tree = Tree(root)
+    for unit, modules in tree.survey.modules.items():
+        open_doorways(unit, modules)
+        for member in tree.survey.members[unit]:
+            member.table.read = tree.read
+    return tree
+
+
+def _tell_other_ranks(root: Unit, error: FSDPError) -> None:
+    """Those whose model is in order are waiting for this rank to start a pass."""
+    mesh = root.tree.mesh if root.tree else root.mesh
+    if mesh.size > 1 and mesh.backend != "fake" and not root.static_graph:
+        channel = Channel.of(mesh)
+        tell = partial(channel.exchange, Note(root.serial, REFUSE, str(error)), "report an error")
+        recovery.wind_down(tell, channel, mesh.device)
 
 
 class Visit:
@@ -66,6 +87,11 @@ class Visit:
     def __init__(self, unit: Unit, module: nn.Module, called: bool) -> None:
         self._unit, self._module, self._called = unit, module, called
         self._grad_enabled = torch.is_grad_enabled()
+        if internals.under_function_transform():
+            raise FSDPError(
+                f"{type(module).__name__} is sharded, and torch.func transforms cannot pass "
+                "through a gather. Use torch.autograd.grad, or transform a plain copy of the model."
+            )
         tree = unit.root.tree
         self._opens_pass = tree is None or not (tree.depth or tree.recomputing)
         self._tree = tree = current_tree(unit) if self._opens_pass or tree is None else tree
@@ -111,9 +137,7 @@ class Visit:
             raise
         if self._opens_pass:
             with internals.bookkeeping():
-                token = tree.end_forward(self._grad_enabled)
-            if token is not None:
-                output = internals.map_tensors(partial(_depending_on, token), output)
+                output = tree.end_forward(output, self._grad_enabled)
         dtype = unit.precision.output_dtype
         return cast_floats(output, dtype) if dtype and is_last else output
 
@@ -192,11 +216,6 @@ class Visit:
         self._hooks, self._shown, self._doorways, self._buckets = None, [], [], []
         self._counted = False
         return buckets
-
-
-def _depending_on(token: Tensor, output: Tensor) -> Tensor:
-    """The same values, with a backward in which this rank serves the others."""
-    return output + token.sum().to(output) if output.is_floating_point() else output
 
 
 class Doorway:

@@ -15,6 +15,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.agreement import digest
 from fsdp_impl.errors import FSDPError, by_rank
 from fsdp_impl.mesh import DataMesh
+from fsdp_impl.transport.threads import calm_gloo
 
 T = TypeVar("T")
 
@@ -91,6 +92,7 @@ class Channel:
         size = len(self.ranks)
         if self._group is None:
             self._group = internals.private_cpu_group(self._store(), self._me, size, self._timeout)
+            calm_gloo()
         distance = 1
         while distance < size:
             ours = torch.tensor(values, device="cpu")
