@@ -1,3 +1,25 @@
 """Programs that once showed a fault, by what they showed."""
 
-FOUND = {}
+from property_tests.programs.program import (
+    Backward,
+    Detour,
+    Layer,
+    Program,
+    Raise,
+    Toggle,
+    Weight,
+)
+
+ONE_WEIGHT = (Layer(weights=(Weight(),)),)
+
+FOUND = {
+    "a rank's output depends on no weight": Program(
+        ONE_WEIGHT, (Backward(detours=(Detour(rank=0),)),)
+    ),
+    "that rank raises in backward": Program(
+        ONE_WEIGHT, (Raise(detours=(Detour(rank=2),), in_backward=True),), mesh=(3,)
+    ),
+    "a weight is frozen while its gradient is unsynced": Program(
+        ONE_WEIGHT, (Backward(sync="off"), Toggle())
+    ),
+}

@@ -312,3 +312,17 @@ def freezing_changes_from_step_to_step(run: Run) -> None:
 @case()
 def dtype_changed_after_sharding(run: Run) -> None:
     train(run, shard(run, net().float()).double())
+
+
+@case()
+def unit_frozen_for_the_forward_only(run: Run) -> None:
+    model = shard(run, net())
+
+    def loss(rank: int, step: int) -> Tensor:
+        whole = fit(model)(rank, step)
+        model.b.requires_grad_(False)
+        without_b = fit(model)(rank, step + 10)
+        model.b.requires_grad_(True)
+        return whole + without_b
+
+    train(run, model, loss)

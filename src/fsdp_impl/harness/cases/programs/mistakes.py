@@ -13,6 +13,7 @@ from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
     STEPS,
     WIDTH,
+    block,
     chain,
     fit,
     module,
@@ -150,3 +151,11 @@ def weights_change_between_forward_and_backward(run: Run) -> None:
         loss.backward()
         gradient = model.a[0].weight.grad
     run.record("gradient of a.0.weight", gradient)
+
+
+@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+def unit_swapped_for_a_new_one_after_the_first_step(run: Run) -> None:
+    model = shard(run, net())
+    train(run, model, steps=range(1))
+    model.b = run.shard(block())
+    train(run, model, steps=range(1, STEPS))

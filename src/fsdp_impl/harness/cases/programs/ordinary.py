@@ -6,12 +6,15 @@ import contextlib
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
+    STEPS,
     WIDTH,
     adamw,
     block,
@@ -19,6 +22,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     data,
     error,
     fit,
+    linear,
     module,
     net,
     routed,
@@ -132,3 +136,53 @@ def registered_forward_method(run: Run) -> None:
 def two_models_in_one_graph(run: Run) -> None:
     first, second = shard(run, net()), shard(run, net())
     train(run, nn.Sequential(first, second))
+
+
+@case()
+def loss_in_chunks_with_a_backward_each(run: Run) -> None:
+    model = net(lambda self, x: self.b(self.a(x)))
+    run.shard(model, model.a, [model.b, model.head])
+
+    def backward(step: int) -> None:
+        for rank in run.ranks:
+            hidden = model(data(rank, step))
+            cut = hidden.detach().requires_grad_()
+            for chunk in cut.split(1):
+                (error(model.head(chunk)) / len(run.ranks)).backward()
+            hidden.backward(cut.grad)
+
+    train(run, model, backward=backward)
+
+
+@case()
+def dropout_under_checkpointing(run: Run) -> None:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        return self.head(checkpoint(self.b, self.a(x), use_reentrant=False))
+
+    model = shard(run, net(forward, b=block().insert(1, nn.Dropout())))
+
+    def loss(rank: int, step: int) -> Tensor:
+        torch.manual_seed(10 * step + rank)
+        return fit(model)(rank, step)
+
+    train(run, model, loss)
+
+
+@case()
+def gradients_edited_and_applied_by_hand(run: Run) -> None:
+    model = shard(run, net())
+    for step in range(STEPS):
+        run.loss(fit(model), step).backward()
+        nn.utils.clip_grad_value_(model.parameters(), 0.1, foreach=False)
+        model.b[0].bias.grad = None
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                parameter.data.sub_(parameter.grad, alpha=0.1)
+                parameter.grad = parameter.grad / 2
+    run.record_weights(model)
+
+
+@case()
+def pruned_layer_rebuilds_its_weight_in_a_hook(run: Run) -> None:
+    pruned = prune.l1_unstructured(linear(), "weight", amount=0.4)
+    train(run, shard(run, net(a=pruned)))

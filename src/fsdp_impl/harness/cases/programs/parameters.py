@@ -291,3 +291,39 @@ def infinity_norm_with_an_empty_shard(run: Run) -> None:
 @case()
 def one_norm_with_an_empty_shard(run: Run) -> None:
     _clip_thin(run, 1.0)
+
+
+@case(may_refuse=True)
+def forward_resets_its_weight_in_one_step_only(run: Run) -> None:
+    def forward(self: Any, x: Tensor, reset: bool) -> Tensor:
+        if reset:
+            self.w.data[0] = 0
+        return x * self.w
+
+    unit = module(forward, w=weight(WIDTH))
+    model = shard(run, net(lambda self, x, reset: self.head(self.a(x, reset)), a=unit))
+    train(run, model, lambda rank, step: error(model(data(rank, step), step == 2)))
+
+
+@case(may_refuse=True)
+def forward_replaces_the_data_of_its_weight(run: Run) -> None:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        self.w.data = self.w.data.clamp(-0.1, 0.1)
+        return x + self.w
+
+    train(run, shard(run, net(a=module(forward, w=weight(WIDTH)))))
+
+
+@case()
+def root_returns_its_weight_for_the_loss(run: Run) -> None:
+    model = shard(run, net(lambda self, x: (self.b(self.a(x)), self.head.weight)))
+    train(run, model, lambda rank, step: error(F.linear(*model(data(rank, step)))))
+
+
+@case(fsdp2_limit="a unit belongs to one root")
+def unit_shared_by_two_models(run: Run) -> None:
+    first = net()
+    second = net(a=first.a)
+    shard(run, first)
+    run.shard(second, second.b)
+    train(run, nn.Sequential(first, second))
