@@ -60,7 +60,7 @@ def curve_of(columns: Columns, choices: Choices) -> Curve:
 
 def _refuse_steps_per_epoch(steps: Steps, epochs: Sequence[Any], where: numbers.Where) -> None:
     """Such a counter looks like restarts, and all but the last epoch would be dropped."""
-    for row in np.flatnonzero(np.diff(steps) < 0):
+    for row in np.flatnonzero(np.diff(steps) < 0).tolist():
         try:
             before, after = (float(str(cell).replace(",", ".")) for cell in epochs[row : row + 2])
         except ValueError:

@@ -107,7 +107,7 @@ def _parse(record: bytes) -> Any:
 
 def _events(records: Sequence[bytes]) -> Iterator[Any]:
     parse = _event_type().FromString
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     try:
         yield from map(parse, records)

@@ -90,7 +90,7 @@ def _records_in(document: Any) -> list[Any]:
 
 
 def _flat(record: Record, prefix: str = "") -> Record:
-    flat = {}
+    flat: Record = {}
     for key, value in record.items():
         flat |= (
             _flat(value, f"{prefix}{key}/") if isinstance(value, dict) else {prefix + key: value}
