@@ -55,7 +55,7 @@ def die_before(count, root):
     [
         (0, True, False),
         (1, True, True),
-        (0, False, False),
+        pytest.param(0, False, False, marks=pytest.mark.slow),
         pytest.param(0, True, True, marks=pytest.mark.slow),
         pytest.param(1, True, False, marks=pytest.mark.slow),
     ],
@@ -89,6 +89,13 @@ def test_a_rank_is_killed_before_each_change_to_the_disk(
         assert len(list(path.parent.rglob("*"))) == 3
     assert [outcome.status for outcome in outcomes] == ["returned"] * 2
     assert [version for version, _ in itertools.groupby(found)] == [1 if reused else None, 2]
+
+
+def test_a_new_path_does_not_exist_until_its_checkpoint_is_whole(tmp_path, monkeypatch):
+    seen, sync = [], os.fsync
+    monkeypatch.setattr(os, "fsync", lambda f: (seen.append(version_in(tmp_path / "new")), sync(f)))
+    save_checkpoint(tmp_path / "new", net(seed=1), extra=1)
+    assert seen == [None, None, None, 1]
 
 
 def test_the_others_raise_when_a_rank_dies_halfway_through_its_file(ranks, tmp_path):

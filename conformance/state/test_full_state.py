@@ -88,6 +88,18 @@ def test_tensor_parallel_shards_compute_with_what_was_loaded(ranks):
         assert_same(sharded, plain, 1e-12)
 
 
+def test_no_gathered_copy_outlives_a_load(ranks):
+    def run():
+        model, tokens = shard(net()), torch.arange(4)
+        for seed, gather in enumerate((lambda: model(tokens), model.unshard), start=1):
+            with torch.no_grad():
+                gather()
+                load_full_state_dict(model, net(seed).state_dict())
+                assert_same(model(tokens), net(seed)(tokens), 1e-12)
+
+    ranks(2, run)
+
+
 def test_each_half_of_the_world_can_have_its_own_model(ranks, tmp_path):
     def run():
         half = dist.get_rank() // 2

@@ -15,6 +15,7 @@ from fsdp_impl.state.export import export_checkpoint
 EXAMPLE = Path(__file__).parents[2] / "examples" / "survive_restart.py"
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_a_killed_run_ends_as_an_undisturbed_one(ranks, tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--max-restarts=1"]

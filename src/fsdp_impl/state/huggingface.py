@@ -267,5 +267,5 @@ def _read_converted(
         return plain_copy(convert(None)[box.index])
     result = torch.empty(box.sizes, dtype=dtype, device="cpu")
     for row in range(box.sizes[0] if box.numel else 0):
-        result[row] = convert(box.offsets[0] + row)[(0, *box.index[1:])]
+        result[row] = convert(box.offsets[0] + row)[0][box.index[1:]]
     return result

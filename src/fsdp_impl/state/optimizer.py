@@ -53,8 +53,8 @@ def parameter_names(model: nn.Module, optimizers: list[Optimizer]) -> dict[Tenso
             if parameter not in names:
                 raise FSDPError(
                     f"the optimizer holds a parameter of shape {tuple(parameter.shape)} that is "
-                    "not in the model. Build the optimizer after sharding, and pass a module that "
-                    "contains all its parameters"
+                    "not in the model. Build the optimizer after sharding, pass a module that "
+                    "contains all its parameters, and call this outside unsharded()"
                 )
             if parameter in seen:
                 raise FSDPError(f"two optimizers hold {names[parameter][0]!r}")

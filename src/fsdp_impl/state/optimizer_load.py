@@ -144,7 +144,8 @@ class OptimizerLoad:
         for number, optimizer in enumerate(self._optimizers):
             self._before.append((optimizer, optimizer.state, optimizer.param_groups))
             states: dict[int, Any] = {}
-            groups, parameters = [], []
+            groups: list[dict[str, Any]] = []
+            parameters: list[Tensor] = []
             for group, saved in zip(optimizer.param_groups, self._groups[number], strict=True):
                 settings = {**group, **{k: v for k, v in saved.items() if k != "param_names"}}
                 for key, value in group.items():
@@ -170,7 +171,7 @@ class OptimizerLoad:
             optimizer.state, optimizer.param_groups = state, groups
 
     def _placed(self, parameter: Any, settings: dict[str, Any]) -> dict[Any, Any]:
-        device = local_tensor(parameter).device
+        device: Any = local_tensor(parameter).device
         if device.type == "meta":  # loaded together with the model, which gets its memory last
             device = parameter.device_mesh.device_type if isinstance(parameter, DTensor) else "cpu"
 

@@ -162,7 +162,9 @@ def _to_rebuild(
     saved_as = config.get("architectures") or []
     other_task = saved_as and huggingface.architecture(body) not in saved_as
     ties = huggingface.tie_sources(body)
-    wanted, new, lost = {}, [], []
+    wanted: dict[str, unfilled.Slot] = {}
+    new: list[str] = []
+    lost: list[str] = []
     for name, inner in missing.items():
         if name not in slots:
             lost.append(name)

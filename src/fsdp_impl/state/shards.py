@@ -152,7 +152,8 @@ def gather(tensor: DTensor, *, keep: bool = True) -> Tensor | None:
     here = list(mesh.get_coordinate() or ())
     for axis in reversed(axes):
         group = mesh.get_group(axis)
-        line = mesh.mesh[(*here[:axis], slice(None), *here[axis + 1 :])].tolist()
+        along: Any = (*here[:axis], slice(None), *here[axis + 1 :])
+        line = mesh.mesh[along].tolist()
         joined = parts.new_empty((len(line), *parts.shape))
         slots = [joined[line.index(rank)] for rank in dist.get_process_group_ranks(group)]
         dist.all_gather([as_bytes(slot) for slot in slots], as_bytes(parts), group=group)

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import private_cpu_group
@@ -53,6 +54,9 @@ class Team:
         """The ranks that share `model`; one that nobody shares is this process's own."""
         if not isinstance(model, nn.Module):
             raise FSDPError(f"expected a model (an nn.Module), got {type(model).__name__}")
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # or what `unshard` gathered would pass for the parameters
         meshes = {t.device_mesh for t in model.state_dict().values() if isinstance(t, DTensor)}
         if not meshes:
             for module in model.modules():
