@@ -1,6 +1,6 @@
 """Small jobs, each unlike the others in a way that could trip a harness."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -112,5 +112,10 @@ routed = Job(
     units=lambda model: model.experts,
 )
 
-# Whole-matrix statistics make this optimizer's sums depend on the sharding.
-factored = replace(tied, optimizer=lambda parameters: torch.optim.Adafactor(parameters, lr=0.01))
+# This optimizer multiplies whole matrices, in bfloat16, so sharding changes its rounding.
+muon = Job(
+    model=lambda: nn.Sequential(nn.Linear(6, 9, False), nn.ReLU(), nn.Linear(9, 4, False)),
+    batch=lambda index: torch.randn(8, 6),
+    loss=lambda model, x: model(x).square().mean(),
+    optimizer=lambda parameters: torch.optim.Muon(parameters),
+)

@@ -97,12 +97,10 @@ def test_a_job_takes_a_model_factory():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("engine", ["fsdp_impl", "fsdp2"])
+@pytest.mark.parametrize("seed", range(20))
 def test_no_false_alarm(ranks, engine, seed):
-    job = (tied, sample_jobs.conv, sample_jobs.noisy, sample_jobs.factored, sample_jobs.conv)[
-        seed % 5
-    ]
+    job = (tied, sample_jobs.conv, sample_jobs.noisy, sample_jobs.muon, sample_jobs.conv)[seed % 5]
     precision = "bf16" if seed % 4 == 3 else "fp32"
     mesh = ("3", "2", "2x2")[seed % 3]
     report = check(

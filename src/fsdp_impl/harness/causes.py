@@ -1,7 +1,7 @@
 """Reads the likely cause of a difference from its pattern.
 
 Each function here is a hypothesis. It returns a sentence if it explains nearly all of the
-difference, and otherwise nothing: no cause is better than a guessed one.
+difference, and otherwise nothing, which is better than a guess.
 """
 
 from __future__ import annotations
@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 
 # The share of a difference that a hypothesis may leave unexplained.
 _UNEXPLAINED = 0.05
+_BY_ELIMINATION = {
+    GRADIENT: "the outputs match, so look at the backward pass and the reduction",
+    WEIGHT: "the gradients match, so look at the optimizer's options and its use of shards",
+}
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ def explain(scene: Scene, measure: Measure) -> str:
     for hypothesis in _HYPOTHESES:
         if cause := hypothesis(suspect):
             return cause
-    return ""
+    return _BY_ELIMINATION.get(kind, "") if scene.step else ""
 
 
 def rounded_to_bfloat16(seen: Tensor | None, expected: Tensor | None, world: int) -> bool:

@@ -102,7 +102,9 @@ class Engine:
     def save(self, path: Path) -> None:
         from torch.distributed import checkpoint
 
-        checkpoint.save(self._checkpoint_state(), checkpoint_id=path)
+        # By default each buffer would come from whichever rank has least to write.
+        planner = checkpoint.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+        checkpoint.save(self._checkpoint_state(), checkpoint_id=path, planner=planner)
 
     def load(self, path: Path) -> None:
         from torch.distributed import checkpoint

@@ -187,7 +187,7 @@ class Judge:
         if record:
             process.load_gradients(seen[CLIPPED])
             process.nudge(gradients=True)
-        process.engine.step()
+        process.step()
         return {**record, **process.optimizer_record(), WEIGHT: process.weights()}
 
     def _measure(

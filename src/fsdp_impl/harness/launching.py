@@ -168,7 +168,7 @@ def _time_one_step(job: Job, recipe: Recipe, last_index: int) -> float:
         process = OneProcess(job, recipe)
         doing = f"its first step in {recipe.precision}"
         losses = process.backward(Step(1))
-        process.engine.step()
+        process.step()
         doing = "units()"
         modules = set(process.engine.model.modules())
         for unit in job.units(process.engine.model) if job.units else ():

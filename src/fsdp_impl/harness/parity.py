@@ -82,7 +82,7 @@ def _train(trainer: Trainer, steps: list[Step]) -> _Trace:
         losses.append(trainer.backward(step, keep_outputs=step.number == 1))
         if step.number == 1:
             first_step = {**trainer.last_passes(), WEIGHT: trainer.weights()}
-        trainer.engine.step()
+        trainer.step()
         seconds.append(time.perf_counter() - started)
         report(step.number)
     last_weights = {WEIGHT: trainer.weights()} if trainer.recipe.reproducible else {}

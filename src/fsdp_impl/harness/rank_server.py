@@ -38,6 +38,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
+from fsdp_impl.transport.threads import stop_preempting
+
 POLL_SECONDS = 0.01
 DUMP_STACK = signal.SIGUSR1
 # A rank that raised stays this long, so that its peers fail of their own errors, not of its exit.
@@ -204,6 +206,7 @@ def _inherit(launch: Launch, rank: int) -> None:
     importlib.invalidate_caches()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     torch.set_num_threads(1)
+    stop_preempting(0)  # ranks share cores here, and threads started later inherit it
     # Unlike each other, as separate processes are, but the same in every launch.
     torch.manual_seed(1000 + rank)
     numpy.random.seed(1000 + rank)

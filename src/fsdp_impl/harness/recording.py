@@ -99,7 +99,7 @@ def record_run(job: Job, run: Run) -> None:
         if not run.gradients_only:
             report(f"step {step.number}, clipping and the optimizer")
             record |= trainer.clip(step)
-            trainer.engine.step()
+            trainer.step()
             record |= trainer.state()
         run.write(step.number, record)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fsdp_impl.harness import records
 from fsdp_impl.harness.engines import Unsharded
@@ -35,6 +37,20 @@ FLOAT64 = Control("float64", float64=True)
 # Moving every input of the arithmetic by its last bit draws all rounding errors anew. That also
 # finds the rare jumps, such as a ReLU whose input is within rounding of zero.
 NUDGES = tuple(Control("last-bit changes", reverse=True, nudge_seed=seed) for seed in range(8))
+
+
+class _NudgedSums(TorchFunctionMode):
+    """Moves the last bit of 16-bit sums, such as Muon's products, whose order sharding changes."""
+
+    _SUMS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "sum", "norm"})
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_sum = getattr(func, "__name__", "") in self._SUMS
+        if is_sum and rounding_of(result) and result.element_size() == 2:
+            noise = torch.empty_like(result).uniform_(-1, 1)
+            result += result * noise * rounding_of(result)
+        return result
 
 
 class OneProcess(Trainer):
@@ -123,6 +139,10 @@ class OneProcess(Trainer):
             key, number = name.split(" of ", 1)
             optimizer.param_groups[int(number)][key] = self._adopt(value)
         optimizer.load_state_dict(optimizer.state_dict())  # puts each tensor on its right device
+
+    def step(self) -> None:
+        with nullcontext() if self.control.nudge_seed is None else _NudgedSums():
+            super().step()
 
     @torch.no_grad()
     def nudge(self, gradients: bool = False) -> None:

@@ -144,6 +144,9 @@ class Trainer:
             self.outputs[f"loss in microbatch {index}"] = snapshot(loss)
         return loss.item()
 
+    def step(self) -> None:
+        self.engine.step()
+
     def gradients(self) -> dict[str, Any]:
         return {name: snapshot(weight.grad) for name, weight in self.parameters().items()}
 
