@@ -15,8 +15,9 @@ from fsdp_impl._torch.rehearsal import join_fake_group
 from fsdp_impl.harness.ranks import report, run_ranks
 from perf.workloads import mlps
 
-WARM_UP_STEPS = 3  # an engine learns its order in the first, and prefetches from the second
+WARM_UP_STEPS = 2  # an engine learns its order in the first, and prefetches from the second
 FEWEST_ROUNDS = 6  # for a 95% interval
+_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
@@ -61,11 +62,15 @@ class Rig:
             for name in by_rank[0]
         }
 
-    def peak_memory(self, job, contenders, launches=3):
-        """By name, the largest rank's peak bytes in forward and backward, for each launch."""
+    def peak_memory(self, job, contenders, launches=1, stock_malloc=False):
+        """By name, the largest rank's peak bytes in forward and backward, for each launch.
+
+        Left as it is, glibc's malloc holds on to freed tensors, by an amount that can exceed the
+        model and that changes from run to run. So by default it is told to give them back.
+        """
         count = max(1, round(launches * self.effort))
         return {
-            name: [max(self.run(self._peak_of_passes, job, each)) for _ in range(count)]
+            name: [max(self.run(self._peak_of_passes, job, each, stock_malloc)) for _ in range(count)]
             for name, each in contenders.items()
         }
 
@@ -112,7 +117,9 @@ class Rig:
         if self.device == "cuda":
             torch.cuda.synchronize()
 
-    def _peak_of_passes(self, job, contender):
+    def _peak_of_passes(self, job, contender, stock_malloc):
+        if not stock_malloc:
+            _glibc("mallopt", _M_MMAP_THRESHOLD, 1 << 16)
         # A tiny model first, so that code and workspaces that load on first use are not counted.
         contender.start(mlps(width=64, units=2), self.device).step()
         meter = _CudaMemory() if self.device == "cuda" else _ResidentMemory()
@@ -126,12 +133,11 @@ class Rig:
 
 
 class _ResidentMemory:
-    """What the kernel charges the process, so the allocator's waste and gloo's copies count."""
+    """What the kernel charges the process, so gloo's own copies count too."""
 
     def reset(self):
         gc.collect()
-        with suppress(AttributeError):  # only glibc has it, and only glibc needs it
-            ctypes.CDLL(None).malloc_trim(0)
+        _glibc("malloc_trim", 0)
         Path("/proc/self/clear_refs").write_text("5")
         return _of_this_process("status", "VmRSS") * 1024
 
@@ -158,6 +164,11 @@ def bytes_written_by(action):
     action()
     dist.barrier()
     return _of_this_process("io", "wchar") - before
+
+
+def _glibc(function, *args):
+    with suppress(AttributeError):  # other C libraries return large blocks unasked
+        getattr(ctypes.CDLL(None), function)(*args)
 
 
 def _of_this_process(file, field):

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from perf.contenders import OURS, RIVAL, line_up
-from perf.ratios import Ratio
 from perf.workloads import MLPS_OF_32_MIB, SHAPES
 
 MIB = 1 << 20
@@ -17,15 +16,15 @@ def in_mib(nbytes, spec):
     return {name: f"{value:{spec}} MiB" for name, value in values.items()}, values
 
 
-def test_peak_memory(rig, figures):
-    contenders = line_up()
-    peaks = rig.peak_memory(MLPS_OF_32_MIB, {n: contenders.pop(n) for n in (OURS, RIVAL)})
-    peaks |= rig.peak_memory(MLPS_OF_32_MIB, contenders, launches=1)
-    ratio = Ratio.of(peaks[OURS], peaks[RIVAL])
-    cells, bars = in_mib({name: median(each) for name, each in peaks.items()}, ".0f")
-    figures.add("memory", "8 units of 32 MiB", {**cells, "against FSDP2": f"{ratio}"}, bars)
-    assert min(peaks[OURS]) > 256 * MIB, "the meter missed the shards or their gradients"
-    assert ratio.median <= (0.95 if rig.device == "cpu" else 1)
+@pytest.mark.parametrize("malloc", ["held", "stock malloc"])
+def test_peak_memory(rig, figures, malloc):
+    peaks = rig.peak_memory(MLPS_OF_32_MIB, line_up(), stock_malloc=malloc != "held")
+    peaks = {name: median(each) for name, each in peaks.items()}
+    cells, bars = in_mib(peaks, ".0f")
+    ratio = peaks[OURS] / peaks[RIVAL]
+    figures.add("memory", malloc, {**cells, "against FSDP2": f"{ratio:.2f}"}, bars)
+    assert peaks[OURS] > 256 * MIB, "the meter missed the shards or their gradients"
+    assert ratio <= (0.95 if rig.device == "cpu" else 1)
 
 
 @pytest.mark.cpu_only

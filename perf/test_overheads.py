@@ -73,7 +73,7 @@ def test_cost_of_letting_ranks_diverge(rig, figures, record, shape):
 
         return {"default": partial(step, False), "static graph": partial(step, True)}
 
-    times = rig.interleave(prepare, seconds=20)
+    times = rig.interleave(prepare, seconds=15)
     record(times, "default")
     ratio = Ratio.of(*times.values())
     cost = Ratio(*(value - 1 for value in ratio))

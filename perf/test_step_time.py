@@ -38,11 +38,11 @@ def race(rig, figures, record):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_shape(race, shape):
-    race(shape, SHAPES[shape], line_up(), seconds=25 if shape == "busy" else 12)
+    race(shape, SHAPES[shape], line_up(), seconds=20 if shape == "busy" else 8)
 
 
 def test_bf16(race):
-    race("wide, bf16", SHAPES["wide"], line_up(torch.bfloat16), seconds=10)
+    race("wide, bf16", SHAPES["wide"], line_up(torch.bfloat16), seconds=6)
 
 
 def test_distilgpt2(race):

@@ -1,0 +1,89 @@
+"""The regression gate: step time and peak memory, as ratios to FSDP2's in the same run."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from perf.contenders import OURS, RIVAL
+from perf.instruments import Rig
+from perf.ratios import Ratio
+
+FORMAT = 1
+BASELINES = Path(__file__).with_name("baselines.json")
+TIE = 1.02  # where both engines do the same work, as on one rank, either may come out ahead
+DRIFT = 1.05  # between runs, beyond the noise that each sees within itself
+NOISIEST = 1.5  # from one end of an interval to the other; wider, and it could hide a regression
+
+
+def rigs(device, cards):
+    """By name, the arrangements of ranks that a machine with so many GPUs offers."""
+    rig = Rig(device)
+    found = {"fake-8": replace(rig, world=8, fake=True)}  # copies, host time and memory alone
+    if device == "cpu":
+        return {"gloo-2": rig, **found}
+    found["nccl-1"] = replace(rig, world=1)
+    # NCCL refuses two ranks on one card, so the rank runner gives those gloo.
+    found[f"nccl-{cards}" if cards > 1 else "shared-card-2"] = replace(rig, world=max(2, cards))
+    return found
+
+
+def time_ratio(rig, job, ours, rival, seconds):
+    times = rig.step_times(job, {OURS: ours, RIVAL: rival}, seconds)
+    return Ratio.of(times[OURS], times[RIVAL])
+
+
+def memory_ratio(rig, job, ours, rival):
+    peaks = rig.peak_memory(job, {OURS: ours, RIVAL: rival}, launches=2)
+    return Ratio.of(peaks[OURS], peaks[RIVAL])
+
+
+def objections(ratio, baseline=None):
+    """Why a ratio to FSDP2 fails the gate. Only what lies beyond the measured noise counts."""
+    found = []
+    if ratio.low > TIE:
+        found.append(f"{ratio} times FSDP2's, and must not exceed it")
+    if baseline is not None and _rise_beyond_noise(ratio, baseline) > DRIFT:
+        found.append(f"{ratio} times FSDP2's, up from the recorded {baseline}")
+    if not found and ratio.high > ratio.low * NOISIEST:
+        found.append(f"{ratio} is too noisy to judge: use a quieter machine, or more --effort")
+    return found
+
+
+def _rise_beyond_noise(ratio, baseline):
+    """The two runs' noise is independent, so it adds in quadrature."""
+    noise = math.hypot(math.log(ratio.median / ratio.low), math.log(baseline.high / baseline.median))
+    return ratio.median / baseline.median / math.exp(noise)
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """The ratios recorded for one device model."""
+
+    model: str
+    path: Path = BASELINES
+
+    def get(self, name):
+        entry = self._read()["devices"].get(self.model, {}).get(name)
+        return entry and Ratio(*(entry[field] for field in Ratio._fields))
+
+    def judge(self, name, ratio, *, record=False):
+        """The objections. With `record`, a ratio that FSDP2 alone allows becomes the baseline."""
+        found = objections(ratio, None if record else self.get(name))
+        if record and not found:
+            stored = self._read()
+            entry = {field: round(value, 4) for field, value in ratio._asdict().items()}
+            entries = stored["devices"].setdefault(self.model, {})
+            entries[name] = {**entry, "torch": torch.__version__}
+            draft = self.path.with_suffix(".partial")
+            draft.write_text(json.dumps(stored, indent=1, sort_keys=True) + "\n")
+            draft.replace(self.path)
+        return found
+
+    def _read(self):
+        stored = json.loads(self.path.read_text())
+        if stored.get("format") != FORMAT:
+            raise ValueError(f"{self.path} has format {stored.get('format')}, not {FORMAT}")
+        return stored

@@ -1,0 +1,56 @@
+"""Never slower or larger than FSDP2, nor than the ratios recorded for this device model."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from perf import gate
+from perf.contenders import OURS, RIVAL, line_up
+from perf.figures import device_model
+from perf.workloads import MLPS_OF_32_MIB, SHAPES, transformer
+
+# The CPU's shapes leave a GPU waiting for the host, so it also gets one that keeps it busy.
+TIMED = {
+    "deep": (SHAPES["deep"], None),
+    "wide": (SHAPES["wide"], None),
+    "large-bf16": (transformer(width=2048, blocks=8, tokens=4096, heads=16), torch.bfloat16),
+}
+
+
+def pytest_generate_tests(metafunc):
+    device = metafunc.config.getoption("--device")
+    rigs = gate.rigs(device, torch.cuda.device_count())
+    effort = metafunc.config.getoption("--effort")
+    metafunc.parametrize(
+        ("mode", "rig"),
+        [pytest.param(name, replace(rig, effort=effort), id=name) for name, rig in rigs.items()],
+    )
+    if "shape" in metafunc.fixturenames:
+        metafunc.parametrize("shape", list(TIMED) if device == "cuda" else ["deep", "wide"])
+
+
+@pytest.fixture
+def judge(pytestconfig, figures, mode, rig):
+    baselines = gate.Baselines(device_model(rig.device))
+
+    def run(quantity, ratio):
+        name = f"{mode}, {quantity}"
+        recorded = baselines.get(name)
+        found = baselines.judge(name, ratio, record=pytestconfig.getoption("--record-baseline"))
+        cells = {"against FSDP2": f"{ratio}", "baseline": f"{recorded or 'none'}"}
+        figures.add("gate", name, {**cells, "verdict": "fails" if found else "passes"})
+        assert not found, f"{name}: {'; '.join(found)}"
+
+    return run
+
+
+def test_gate_on_time(judge, rig, shape):
+    job, dtype = TIMED[shape]
+    contenders = line_up(dtype)
+    ratio = gate.time_ratio(rig, job, contenders[OURS], contenders[RIVAL], seconds=4)
+    judge(f"time of {shape}", ratio)
+
+
+def test_gate_on_memory(judge, rig):
+    judge("memory", gate.memory_ratio(rig, MLPS_OF_32_MIB, line_up()[OURS], line_up()[RIVAL]))
