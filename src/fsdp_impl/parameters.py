@@ -79,7 +79,9 @@ class Sharding:
 
     def succeed(self, sharded: nn.Parameter) -> None:
         """The old parameter leads to the new: a tie in a later unit follows that."""
-        vars(sharded).update(internals.user_attributes(self.param))
+        of_subclass = vars(self.param.detach())  # its inner tensors are attributes too
+        attributes = internals.user_attributes(self.param).items()
+        vars(sharded).update({name: value for name, value in attributes if name not in of_subclass})
         internals.move_gradient_hooks(self.param, sharded)
         if self.param.requires_grad:
             self.param.register_hook(partial(refuse_gradient, self.name, sharded))

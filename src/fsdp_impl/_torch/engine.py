@@ -125,7 +125,8 @@ def move_gradient_hooks(source: Tensor, target: Tensor) -> None:
 
 def needs_autograd(param: Tensor) -> bool:
     """Whether writing `.grad` directly would skip something."""
-    return bool(param._backward_hooks or param._post_accumulate_grad_hooks or not param.is_leaf)
+    hooked = param._backward_hooks or param._post_accumulate_grad_hooks
+    return param.requires_grad if hooked else not param.is_leaf
 
 
 def under_function_transform() -> bool:

@@ -83,7 +83,7 @@ class Backward:
         fresh = self._fresh.setdefault(slots[0].bucket, {})
         bits = 0
         for slot, gradient in zip(slots, weight_gradients, strict=True):
-            if gradient is not None:
+            if gradient is not None and slot.param.requires_grad:  # it may be frozen by now
                 whole = slot.whole_from(gradient)
                 fresh[slot] = fresh[slot] + whole if slot in fresh else whole
                 bits |= 1 << slot.position
@@ -97,8 +97,7 @@ class Backward:
             return
         if self.targets[bucket.index] == Pending.ALL:
             for slot, whole in self._fresh.pop(bucket).items():
-                if slot.param.requires_grad:
-                    gradients.add(slot, whole, Pending.ALL, 1 / self._divisor(bucket))
+                gradients.add(slot, whole, Pending.ALL, 1 / self._divisor(bucket))
         elif not self._tree.options.reproducible or bucket in self._leftovers:
             self.schedule.request(self._op(bucket))
         elif bucket not in self._tree.graph.recomputed and not self._done:
@@ -157,7 +156,7 @@ class Backward:
             self._tree.has_unreduced = any(self.targets)
         for_autograd = {}
         for slot, shard in self._held.items():
-            if self._is_used(slot) and slot.param.requires_grad:
+            if self._is_used(slot):
                 if self._returning or internals.needs_autograd(slot.param):
                     for_autograd[slot] = internals.wrap(shard, slot.spec)
                 else:
@@ -213,7 +212,7 @@ class Backward:
     def _goes_to_grad(self, slot: Slot) -> bool:
         """Zeros must not become the gradient of a parameter that no rank turns out to have used."""
         param = slot.param
-        if self._returning or internals.needs_autograd(param) or not param.requires_grad:
+        if self._returning or internals.needs_autograd(param):
             return False
         return self._is_used(slot) or param.grad is not None
 
@@ -252,7 +251,7 @@ class Backward:
         """A gradient has the same placements on every rank, also on one that added nothing."""
         if self.targets[bucket.index] == Pending.ALL:
             for slot in bucket.slots:
-                if self._is_used(slot) and slot.param.requires_grad:
+                if self._is_used(slot):
                     gradients.hold_as(slot, Pending.ALL)
 
 

@@ -18,7 +18,6 @@ from fsdp_impl.runtime.plan import GATHER, VOTE, Op, PlanBook
 from fsdp_impl.transport.channel import Channel
 from fsdp_impl.transport.wire import Stages
 
-
 REFUSE = "refuse"  # what a rank does that cannot start a pass; the body says why
 
 

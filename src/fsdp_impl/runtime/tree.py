@@ -26,6 +26,7 @@ from fsdp_impl.runtime.schedule import Pass, Schedule
 from fsdp_impl.runtime.slot import Slot
 from fsdp_impl.runtime.survey import Survey
 from fsdp_impl.runtime.unit import Unit
+from fsdp_impl.runtime.writes import suspects
 from fsdp_impl.transport import choose_transport
 from fsdp_impl.transport.channel import Channel
 from fsdp_impl.transport.wire import Stages
@@ -64,7 +65,8 @@ class Tree:
         self.outdated = False
         self.depth = 0  # of calls into units
         self.saving = False  # whether saved weights are swapped for handles
-        self.audit = False
+        self.audited: set[Slot] = set()  # in this forward: all, in forwards 1, 2, 4, 8 and so on
+        self._suspects = suspects(survey)
         self._schedule: Schedule | None = None
         self._backward: Backward | None = None
         self._forward: tuple[int | None, Callable[[], Schedule]] | None = None
@@ -93,7 +95,8 @@ class Tree:
         self._schedule = schedule = open_schedule()
         self._forward = internals.graph_task(), open_schedule
         self._forwards_run += 1
-        self.audit = self._forwards_run.bit_count() == 1 and self.mesh.backend != "fake"
+        if self.mesh.backend != "fake":
+            self.audited = self._suspects if self._forwards_run.bit_count() > 1 else set(self.slots)
         # Without handles each graph holds its own weights: only one small model's are harmless.
         self.saving = grad_enabled and (
             self._forwards_pending[0] > 0 or not self.residency.fits_whole()
@@ -273,6 +276,7 @@ class Tree:
     def gathering(self) -> Iterator[None]:
         """A pass for gathers that no forward or backward asked for."""
         self._abandon_backward()
+        self._note_trainable()
         self._schedule = schedule = self._open("an unsharding", (), list, None, False)
         with self.abandoning_on_error():
             self._even_out_replicas()

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -10,12 +13,13 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.runtime.bucket import Bucket
 from fsdp_impl.runtime.gather import Gathered
 from fsdp_impl.runtime.slot import Slot
+from fsdp_impl.runtime.survey import Survey
 
 
 class WriteWatch:
-    def __init__(self, bucket: Bucket, gathered: Gathered, audit: bool) -> None:
-        """An `audit` also compares values: a write through `.data` leaves no other trace."""
-        self._bucket, self._gathered, self._audit = bucket, gathered, audit
+    def __init__(self, bucket: Bucket, gathered: Gathered, audited: set[Slot]) -> None:
+        """The values of `audited` are compared too: a write through `.data` leaves no other trace."""
+        self._bucket, self._gathered, self._audited = bucket, gathered, audited
         self._versions = list(map(internals.version_of, gathered.wholes))
         self._weights: list[tuple[Slot, Tensor]] = []
 
@@ -31,7 +35,8 @@ class WriteWatch:
                 if whole is not slot.local or self._bucket.replica_wires:
                     raise written_in_forward(slot.name)
             elif type(weight) is Tensor and (
-                weight.data_ptr() != whole.data_ptr() or (self._audit and self._differs(slot))
+                weight.data_ptr() != whole.data_ptr()
+                or (slot in self._audited and self._differs(slot))
             ):
                 raise written_in_forward(slot.name)
 
@@ -42,6 +47,29 @@ class WriteWatch:
             return False
         ours, expected = slot.layout.shard(whole, slot.rank), slot.local.to(whole)
         return not (torch.equal(ours, expected) or expected.isnan().any())
+
+
+def suspects(survey: Survey) -> set[Slot]:
+    """The parameters below a module whose forward mentions `.data`. They are always audited."""
+    modules = (module for each in survey.modules.values() for module in each)
+    below = {inner for m in modules if _mentions_data(type(m)) for inner in m.modules()}
+    members = (member for each in survey.members.values() for member in each)
+    return {slot for member in members if member.module in below for slot in member.slots.values()}
+
+
+@cache
+def _mentions_data(cls: type) -> bool:
+    """In its forward, or in the methods that this names. torch's own layers never write so."""
+    names, unread = {"forward"}, ["forward"]
+    while unread:
+        name = unread.pop()
+        for base in cls.__mro__:
+            method = vars(base).get(name)
+            if inspect.isfunction(method) and not base.__module__.startswith("torch."):
+                found = set(getattr(inspect.unwrap(method), "__code__", method.__code__).co_names)
+                unread += found - names
+                names |= found
+    return "data" in names
 
 
 def written_in_forward(name: str) -> FSDPError:

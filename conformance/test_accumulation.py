@@ -1,0 +1,140 @@
+"""Gradient accumulation, stock optimizers and loss scaling."""
+
+import itertools
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import Partial
+
+from conformance.support import (
+    Stack,
+    assert_same_gradients,
+    assert_same_weights,
+    backward_both,
+    batch,
+    each_path,
+    meshes,
+    on_mesh,
+    recording,
+    sharded_twins,
+    train_both,
+    whole,
+)
+from fsdp_impl import MixedPrecision
+
+
+@meshes
+def test_any_mix_of_synced_and_unsynced_backwards(ranks, shape):
+    def body(mesh):
+        kinds = ("all", "shards", "none") if mesh.ndim == 2 else ("all", "none")
+        for _ in each_path():
+            model, plain = sharded_twins(mesh, lambda: Stack(depth=1))
+            for modes in itertools.product(kinds, repeat=2):
+                for step, mode in enumerate((*modes, "all")):
+                    model.set_requires_gradient_sync(mode != "none")
+                    model.set_requires_all_reduce(mode == "all")
+                    backward_both(model, plain, step)
+                assert all(p.grad.placements == p.placements for p in model.parameters())
+                assert_same_gradients(model, plain)
+                for each in (model, plain):
+                    each.zero_grad(set_to_none=modes[0] != "none")
+
+    on_mesh(ranks, shape, body)
+
+
+def test_an_unsynced_gradient_is_a_partial_sum_that_costs_no_message(ranks):
+    def body():
+        model, plain = sharded_twins(reshard_after_forward=False)
+        with model.no_sync():
+            backward_both(model, plain)
+            loss = model(batch(0)).sum() * 0
+            with recording() as log:
+                loss.backward()
+        assert log == []
+        assert all(p.grad.placements == (Partial("sum"),) for p in model.parameters())
+        assert_same_gradients(model, plain)
+
+    ranks(3, body)
+
+
+def test_deferring_the_all_reduce_sends_none(ranks):
+    def body(mesh):
+        pytest.MonkeyPatch().setenv("FSDP_IMPL_TRANSPORT", "collective")
+        model, plain = sharded_twins(mesh)
+        for last in (False, True):
+            model.set_requires_all_reduce(last)
+            with recording() as log:
+                backward_both(model, plain)
+            assert ("all_reduce" in dict(log)) == last
+
+    on_mesh(ranks, (2, 2), body)
+
+
+def test_a_step_reduces_what_is_pending(ranks):
+    def body():
+        model, plain = sharded_twins()
+        model.set_requires_gradient_sync(False)
+        backward_both(model, plain)
+        for each in (model, plain):
+            torch.optim.Adam(each.parameters()).step()
+        assert_same_weights(model, plain)
+
+    ranks(3, body)
+
+
+def test_sum_and_divide_factor_hold_for_the_whole_tree(ranks):
+    def body():
+        model, plain = sharded_twins()
+        model.blocks[1].set_gradient_divide_factor(dist.get_world_size() / 5)
+        summed, _ = sharded_twins(grad_reduction="sum")
+        backward_both(model, plain)
+        backward_both(summed, sharded_twins()[1])
+        for a, b, expected in zip(*(m.parameters() for m in (model, summed, plain)), strict=True):
+            torch.testing.assert_close(whole(a.grad), expected.grad * 5)
+            torch.testing.assert_close(whole(b.grad), expected.grad * dist.get_world_size())
+
+    ranks(3, body)
+
+
+def test_stock_optimizers(ranks):
+    optim = torch.optim
+    makers = [
+        lambda params: optim.SGD(params, lr=0.01, momentum=0.9, nesterov=True),
+        lambda params: optim.AdamW(params, foreach=True),
+        lambda params: optim.AdamW(params, fused=True),
+        lambda params: optim.Adam(params, amsgrad=True),
+        optim.RMSprop,
+        optim.Adagrad,
+    ]
+
+    def body():
+        for make in makers:
+            train_both(*sharded_twins(), optimizer=make)
+
+    ranks(3, body)
+
+
+def test_grad_scaler_skips_a_step_on_every_rank(ranks):
+    def body():
+        for _ in each_path():
+            policy = MixedPrecision(torch.float16, torch.float32)
+            model, _ = sharded_twins(dtype=torch.float32, mp_policy=policy)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=64.0)
+            # Only the first rank owns this weight, and only the last one overflows.
+            weight, moved = model.head.weight, []
+            for overflow, syncing in ((False, True), (True, True), (True, False), (False, False)):
+                before = whole(weight).clone()
+                factor = 1e9 if overflow and dist.get_rank() == 2 else 1.0
+                with nullcontext() if syncing else model.no_sync():
+                    scaler.scale(model(batch(0)).float().square().mean() * factor).backward()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                moved.append(not torch.equal(whole(weight), before))
+            assert moved == [True, False, False, True]
+            assert scaler.get_scale() == 16
+
+    ranks(3, body)

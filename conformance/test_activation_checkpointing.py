@@ -1,0 +1,103 @@
+"""Checkpoints and other saved-tensor hooks, around units and inside them."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from conformance.support import (
+    Block,
+    Stack,
+    batch,
+    each_path,
+    shard_blocks,
+    sharded_twins,
+    train_both,
+    twins,
+)
+from fsdp_impl import FSDPError
+
+SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+KINDS = {
+    "reentrant": partial(checkpoint, use_reentrant=True),
+    "non-reentrant": partial(checkpoint, use_reentrant=False),
+    "selective": partial(checkpoint, use_reentrant=False, context_fn=SELECTIVE),
+}
+
+
+def checkpointed(kind, function, x):
+    return KINDS[kind](function, x)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_around_and_inside_units(ranks, kind):
+    def run(function, x):
+        return checkpointed(kind, function, x)
+
+    class Inside(Block):
+        def forward(self, x):
+            return x + run(self.branch, x) + run(lambda y: y @ self.up.weight.T[:, :1], x)
+
+    class Around(Stack):
+        def forward(self, x):
+            x = run(self.blocks[0], self.first(x))
+            x = run(lambda y: self.blocks[2](self.blocks[1](y)), x)
+            return run(self.head, run(self.blocks[0].forward, x))
+
+    def around_root(model, index):
+        return run(model, batch(index).requires_grad_()).square().mean()
+
+    def body():
+        for _ in each_path():
+            train_both(*sharded_twins(make=lambda: Stack(block=Inside)), steps=2)
+            train_both(*sharded_twins(make=Around), steps=2)
+            train_both(*sharded_twins(), steps=2, loss=around_root)
+
+    ranks(2, body)
+
+
+def test_checkpoint_wrapper_and_save_on_cpu(ranks):
+    def offloaded(model, index):
+        with torch.autograd.graph.save_on_cpu():
+            return model(batch(index)).square().mean()
+
+    def body():
+        for _ in each_path():
+            model, plain = twins(lambda: Stack(block=lambda: checkpoint_wrapper(Block())))
+            train_both(shard_blocks(model), plain)
+            train_both(*sharded_twins(), loss=offloaded)
+
+    ranks(2, body)
+
+
+def test_a_gradient_penalty(ranks):
+    def penalty(model, index):
+        x = batch(index).requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+        return slope.square().sum() + model(x).mean()
+
+    def body():
+        for _ in each_path():
+            train_both(*sharded_twins(), loss=penalty)
+
+    ranks(2, body)
+
+
+def test_changes_between_forward_and_backward_are_refused_as_in_one_process(ranks):
+    def body():
+        for _ in each_path():
+            model, _ = sharded_twins()
+            x = batch(0)
+            loss = model(x).sum()
+            x.mul_(2)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                loss.backward()
+            loss = model(x).sum()
+            loss.backward(retain_graph=True)
+            torch.optim.AdamW(model.parameters(), foreach=True).step()
+            with pytest.raises(FSDPError, match="between a forward and its backward"):
+                loss.backward()
+
+    ranks(2, body)

@@ -1,0 +1,244 @@
+"""The order and size of a step's messages, and what is held in memory meanwhile."""
+
+import os
+import weakref
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+from conformance.support import (
+    LIKE_A_LARGE_MODEL,
+    batch,
+    on_mesh,
+    recording,
+    sharded_twins,
+)
+from fsdp_impl import MixedPrecision
+from fsdp_impl.runtime.schedule import Flight
+from fsdp_impl.transport.channel import Channel
+from fsdp_impl.transport.wire import Wire
+from property_tests import hostile_wire
+
+
+def trace(mesh, transport, sizes, options):
+    """The second step on the first rank, when the plan is known."""
+    os.environ["FSDP_IMPL_TRANSPORT"] = transport
+    hostile_wire.set_sizes(sizes)
+    model, _ = sharded_twins(mesh, dtype=torch.float32, **options)
+    model(batch(0, torch.float32)).sum().backward()
+    with recording() as log, pytest.MonkeyPatch.context() as patch:
+        resume, exchange = Flight._resume, Channel.exchange
+
+        def named(flight):
+            start = len(log)
+            resume(flight)
+            what = f"{flight.op.action} {flight._subject}"
+            log[start:] = [f"{what}: {call} {nbytes}" for call, nbytes in log[start:]]
+            log.extend([f"{what}: done"] * flight.done)
+
+        patch.setattr(Flight, "_resume", named)
+        patch.setattr(Channel, "exchange", lambda *a: log.append(f"[{a[2]}]") or exchange(*a))
+        for index, block in enumerate(model.blocks):
+            block.register_forward_hook(lambda *_, i=index: log.append(f"  compute blocks.{i}"))
+        model(batch(1, torch.float32)).sum().backward()
+    return "\n".join(log)
+
+
+def step_on(ranks, shape, transport, sizes=LIKE_A_LARGE_MODEL, **options):
+    return on_mesh(ranks, shape, trace, transport, sizes, options)[0]
+
+
+def test_direct_with_prefetch_and_overlap(ranks):
+    assert_expected_inline(
+        step_on(ranks, (2,), "direct"),
+        """\
+[start a forward of Stack]
+gather Stack: exchange [112, 48]
+gather blocks.0: exchange [140, 160, 68]
+gather Stack: done
+gather blocks.1: exchange [140, 160, 68]
+gather blocks.0: done
+  compute blocks.0
+gather blocks.2: exchange [140, 160, 68]
+gather blocks.1: done
+  compute blocks.1
+gather blocks.2: done
+  compute blocks.2
+[finish a forward of Stack]
+[start a backward of Stack]
+gather blocks.1: exchange [140, 160, 68]
+reduce blocks.2: exchange [140, 120, 68]
+gather blocks.0: exchange [140, 160, 68]
+gather blocks.1: done
+reduce blocks.2: done
+reduce blocks.1: exchange [140, 120, 68]
+gather blocks.0: done
+reduce blocks.1: done
+reduce blocks.0: exchange [140, 120, 68]
+reduce blocks.0: done
+reduce Stack: exchange [84, 48]
+[finish a backward of Stack]
+reduce Stack: done""",
+    )
+
+
+def test_collective_on_hsdp(ranks):
+    assert_expected_inline(
+        step_on(ranks, (2, 2), "collective", reshard_after_forward=False),
+        """\
+[start a forward of Stack]
+gather Stack: all_gather [224, 96]
+gather blocks.0: all_gather [280, 320, 136]
+gather Stack: done
+gather blocks.1: all_gather [280, 320, 136]
+gather blocks.0: done
+  compute blocks.0
+gather blocks.2: all_gather [280, 320, 136]
+gather blocks.1: done
+  compute blocks.1
+gather blocks.2: done
+  compute blocks.2
+[finish a forward of Stack]
+[start a backward of Stack]
+reduce blocks.2: reduce_scatter [280, 320, 136]
+reduce blocks.2: all_reduce [140, 160, 68]
+reduce blocks.1: reduce_scatter [280, 320, 136]
+reduce blocks.2: done
+reduce blocks.1: all_reduce [140, 160, 68]
+reduce blocks.0: reduce_scatter [280, 320, 136]
+reduce blocks.1: done
+reduce blocks.0: all_reduce [140, 160, 68]
+reduce Stack: reduce_scatter [224, 96]
+[finish a backward of Stack]
+reduce blocks.0: done
+reduce Stack: all_reduce [112, 48]
+reduce Stack: done""",
+    )
+
+
+def test_small_units_share_messages_and_bf16_travels_as_bf16(ranks):
+    policy = MixedPrecision(torch.bfloat16, torch.float32)
+    assert_expected_inline(
+        step_on(ranks, (2,), "direct", None, mp_policy=policy),
+        """\
+[start a forward of Stack]
+gather Stack to blocks.2: exchange [632]
+gather Stack to blocks.2: done
+  compute blocks.0
+  compute blocks.1
+  compute blocks.2
+[finish a forward of Stack]
+[start a backward of Stack]
+reduce Stack to blocks.2: exchange [632]
+[finish a backward of Stack]
+reduce Stack to blocks.2: done""",
+    )
+
+
+def test_an_integer_reshard_regathers_among_neighbours(ranks):
+    def body(mesh):
+        model, _ = sharded_twins(mesh, reshard_after_forward=2)
+        model.requires_grad_(False)
+        loss = model(batch(0).requires_grad_()).sum()
+        peers, exchange = set(), Wire.exchange
+        Wire.exchange = lambda w, s, r: peers.update(p for p, _ in s) or exchange(w, s, r)
+        loss.backward()
+        return peers
+
+    assert on_mesh(ranks, (4,), body) == [{1}, {0}, {3}, {2}]
+
+
+def test_a_static_graph_exchanges_nothing(ranks):
+    def body():
+        model, _ = sharded_twins()
+        model.set_static_graph()
+        Channel.exchange = None
+        for _ in range(2):
+            model(batch(0)).sum().backward()
+        return all(param.grad is not None for param in model.parameters())
+
+    assert all(ranks(2, body))
+
+
+def test_large_parameters_are_received_and_reduced_in_place(ranks):
+    def body():
+        os.environ["FSDP_IMPL_TRANSPORT"] = "direct"
+        hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+        model, _ = sharded_twins()
+        sent, received, seen, exchange = [], [], [], Wire.exchange
+
+        def spy(wire, sends, receives):
+            sent.extend(tensor for _, tensor in sends)
+            received.extend(tensor for _, tensor in receives)
+            return exchange(wire, sends, receives)
+
+        def look(module, args):
+            seen.append(module.weight)
+            module.weight.register_hook(seen.append)
+
+        Wire.exchange = spy
+        model.blocks[0].down.register_forward_pre_hook(look)
+        model(batch(0)).sum().backward()
+        weight, gradient = seen
+        storages = lambda tensors: {t.untyped_storage().data_ptr() for t in tensors}  # noqa: E731
+        assert storages([weight, model.blocks[0].down.weight.grad.to_local()]) <= storages(received)
+        assert storages([gradient]) <= storages(sent)
+
+    ranks(2, body)
+
+
+@pytest.mark.parametrize(
+    ("choice", "sizes", "alive"),
+    [
+        (True, None, 0),
+        (False, LIKE_A_LARGE_MODEL, 3),
+        (None, LIKE_A_LARGE_MODEL, 1),
+        (None, None, 3),
+    ],
+)
+def test_what_stays_gathered_until_the_backward(ranks, choice, sizes, alive):
+    def body():
+        hostile_wire.set_sizes(sizes)
+        model, _ = sharded_twins(reshard_after_forward=choice)
+        storages = []
+        for block in model.blocks:
+            block.up.register_forward_pre_hook(
+                lambda module, _: storages.append(weakref.ref(module.weight.untyped_storage()))
+            )
+        loss = model(batch(0)).sum()
+        assert sum(storage() is not None for storage in storages) == alive
+        loss.backward()
+        assert not any(storage() is not None for storage in storages)
+
+    ranks(2, body)
+
+
+def test_weights_can_stay_gathered_across_microbatches(ranks):
+    def body():
+        model, _ = sharded_twins(reshard_after_forward=False)
+        model.set_reshard_after_backward(False)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=True)
+        counts = []
+        for index in range(5):
+            with recording() as log:
+                loss = model(batch(index)).sum()
+            loss.backward()
+            counts.append(len(log))
+            if index == 3:
+                optimizer.step()
+        assert counts[0] and not counts[3] and counts[4]
+
+    ranks(2, body)
+
+
+def test_profiles_name_units_and_collectives(ranks):
+    def body():
+        model, _ = sharded_twins(reshard_after_forward=True)
+        with torch.profiler.profile() as profile:
+            model(batch(0)).sum().backward()
+        names = {event.name for event in profile.events()}
+        for action in ("unit", "gather", "wait for gather", "reduce", "wait for reduce"):
+            assert f"fsdp_impl::{action} (blocks.1)" in names
+
+    ranks(2, body)

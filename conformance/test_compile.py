@@ -1,0 +1,50 @@
+"""`torch.compile` on the blocks of a sharded model, and around it."""
+
+import pytest
+import torch
+
+from conformance.support import (
+    LIKE_A_LARGE_MODEL,
+    assert_same_gradients,
+    backward_both,
+    shard_blocks,
+    twins,
+)
+from property_tests import hostile_wire
+
+
+@pytest.mark.parametrize("where", ["blocks before", "blocks after", "wrapped", "root", "around"])
+def test_compiled_models_equal_one_process(ranks, where):
+    def body():
+        hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+        graphs = []
+
+        def backend(graph, inputs):
+            graphs.append(graph)
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+        model, plain = twins()
+        for index, block in enumerate(model.blocks):
+            if where == "blocks before":
+                block.compile(backend=backend, fullgraph=True)
+            elif where == "wrapped":
+                model.blocks[index] = torch.compile(block, backend=backend, fullgraph=True)
+        runner = shard_blocks(model)
+        for block in model.blocks if where == "blocks after" else ():
+            block.compile(backend=backend, fullgraph=True)
+        if where == "root":
+            model.compile(backend=backend)
+        elif where == "around":
+            runner = torch.compile(model, backend=backend)
+
+        counts = []
+        for step in range(3):
+            backward_both(runner, plain, step)
+            counts.append(len(graphs))
+        for index, block in enumerate(model.blocks):
+            model.blocks[index] = getattr(block, "_orig_mod", block)
+        assert_same_gradients(model, plain)
+        assert counts[0] == counts[2]
+        assert any("tanh" in graph.code for graph in graphs)
+
+    ranks(2, body, timeout=240)

@@ -1,0 +1,122 @@
+"""HSDP needs `mesh_dim_names`, and all-gather extensions see only the shard mesh."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+
+from conformance.support import (
+    Stack,
+    backward_both,
+    batch,
+    each_path,
+    make_mesh,
+    meshes,
+    on_mesh,
+    recording,
+    shard_blocks,
+    train_both,
+    twins,
+    whole,
+)
+from examples.int8_all_gather import Int8Gathered, gather_linears_as_int8, quantize
+from fsdp_impl import FSDPError, MixedPrecision, fully_shard
+
+meshes_seen = []
+
+
+def take_meshes_seen():
+    return meshes_seen  # a closure would be sent a copy of the list
+
+
+class Halves(Int8Gathered):
+    """The short signature: lossless, as two tensors of other dtypes and a count of rows."""
+
+    def fsdp_pre_all_gather(self, mesh):
+        meshes_seen.append(mesh)
+        signs = self.values_ < 0
+        return (self.values_.abs().view(torch.int64), signs, torch.tensor(len(self))), "note"
+
+    def fsdp_post_all_gather(self, gathered, metadata, param_dtype, *, out=None):
+        magnitudes, signs, rows = gathered
+        assert (metadata, rows.sum()) == ("note", len(signs))
+        weight = (magnitudes.view(torch.float64) * (1 - 2 * signs)).to(param_dtype)
+        return weight, (weight,)
+
+
+class StaysWrapped(Int8Gathered):
+    """The long signature. The forward gets a subclass too, as it does with float8 weights."""
+
+    def fsdp_pre_all_gather(self, mesh, outer_size, outer_stride, module, mp_policy):
+        meshes_seen.append(mesh)
+        assert (outer_size, outer_stride) == (module.size, (module.size[1], 1))
+        assert mp_policy.param_dtype is None
+        return (self.values_,), None
+
+    def fsdp_post_all_gather(self, gathered, metadata, param_dtype, *, out=None):
+        return StaysWrapped(gathered[0]), gathered
+
+
+def extended_twins(subclass):
+    model, plain = twins()
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.size = layer.weight.shape
+            layer.weight = nn.Parameter(subclass(layer.weight.detach()))
+    return model, plain
+
+
+def test_an_unnamed_2d_mesh_is_refused(ranks):
+    def body():
+        model = Stack()
+        mesh = init_device_mesh(torch.get_default_device().type, (2, 1))
+        with pytest.raises(FSDPError, match=r'mesh_dim_names=\("replicate", "shard"\)'):
+            fully_shard(model, mesh=mesh)
+        assert type(model) is Stack
+
+    ranks(2, body)
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 2), (2, 2, 1), (1, 2, 2)])
+def test_hooks_of_both_signatures_get_the_shard_mesh(ranks, shape):
+    def body():
+        names = ("replicate", "shard", "other")[: max(len(shape), 2)]
+        full = make_mesh(shape, names)
+        mesh = full["replicate", "shard"] if len(shape) == 3 else full
+        for _ in each_path():
+            for subclass in (Halves, StaysWrapped):
+                model, plain = extended_twins(subclass)
+                train_both(shard_blocks(model, mesh), plain, steps=2, mesh=mesh)
+        return {(m.mesh_dim_names, m == full["shard"]) for m in take_meshes_seen()}
+
+    assert all(seen == {(("shard",), True)} for seen in ranks(torch.Size(shape).numel(), body))
+
+
+@meshes
+def test_the_int8_example_trains_on_quantized_weights(ranks, shape):
+    def body(mesh):
+        for _ in each_path():
+            model, plain = twins()
+            shard_blocks(gather_linears_as_int8(model), mesh)
+            for layer in plain.modules():
+                if isinstance(layer, nn.Linear):
+                    layer.weight.data = torch.mul(*quantize(layer.weight.data))
+            backward_both(model, plain)
+            for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+                torch.testing.assert_close(whole(ours.grad), theirs.grad)
+
+    on_mesh(ranks, shape, body)
+
+
+def test_the_int8_example_sends_fewer_bytes(ranks):
+    def body():
+        sent = []
+        for convert in (gather_linears_as_int8, lambda model: model):
+            model = convert(nn.Linear(256, 256, bias=False))
+            fully_shard(model, mp_policy=MixedPrecision(torch.bfloat16))
+            with recording() as log:
+                assert model(batch(0, torch.float32, (1, 256))).dtype == torch.bfloat16
+            sent.append(sum(sum(nbytes) for _, nbytes in log))
+        assert sent[0] / sent[1] == (256 + 4) / 512
+
+    ranks(2, body)

@@ -1,0 +1,203 @@
+"""What `fully_shard` makes of a model, and that each of its arguments still trains it right."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from conformance.support import (
+    WIDTH,
+    Stack,
+    assert_same_weights,
+    batch,
+    each_path,
+    meshes,
+    on_mesh,
+    shard_blocks,
+    sharded_twins,
+    train_both,
+    twins,
+    whole,
+)
+from fsdp_impl import CPUOffloadPolicy, FSDPError, fully_shard, register_fsdp_forward_method
+
+
+@meshes
+def test_shards_are_fsdp2s(ranks, shape):
+    def body(mesh):
+        ours, theirs = twins()
+        shard_blocks(ours, mesh)
+        fsdp.fully_shard(theirs, mesh=mesh)
+        for (name, a), (expected_name, b) in zip(
+            ours.named_parameters(), theirs.named_parameters(), strict=True
+        ):
+            assert (name, type(a), a.placements) == (expected_name, DTensor, b.placements)
+            assert isinstance(a, nn.Parameter)
+            assert torch.equal(a.to_local(), b.to_local())
+
+    on_mesh(ranks, shape, body)
+
+
+@pytest.mark.parametrize("shape", [(1,), (4,), (2, 2), (2, 1)])
+def test_reshard_after_forward(ranks, shape):
+    def body(mesh):
+        for _ in each_path():
+            for choice in (None, True, False, *[2] * (shape == (4,))):
+                train_both(*sharded_twins(mesh, reshard_after_forward=choice), steps=2)
+
+    on_mesh(ranks, shape, body)
+
+
+def test_list_nested_and_frozen_units(ranks):
+    def body():
+        for _ in each_path():
+            model, plain = twins(lambda: Stack(depth=4))
+            for each in (model, plain):
+                each.blocks[0].requires_grad_(False)
+                each.blocks[1].up.weight.requires_grad_(False)
+            fully_shard(model.blocks[1].up)
+            fully_shard([model.blocks[0], model.blocks[1]], reshard_after_forward=True)
+            fully_shard([model.blocks[3], model.head])
+            train_both(fully_shard(model), plain)
+
+    ranks(3, body)
+
+
+def test_blocks_without_a_sharded_root(ranks):
+    def body():
+        model, plain = twins(lambda: nn.Sequential(*Stack().blocks))
+        for block in model:
+            fully_shard(block)
+        train_both(model, plain)
+
+    ranks(2, body)
+
+
+@meshes
+def test_shard_placement_fn(ranks, shape):
+    def body(mesh):
+        def choose(param):
+            return Shard(-1) if param.ndim == 2 else Replicate() if param.numel() == 1 else None
+
+        for _ in each_path():
+            model, plain = sharded_twins(mesh, shard_placement_fn=choose)
+            assert model.first.weight.placements[-1] == Shard(1)
+            assert model.head.bias.placements[-1] == Replicate()
+            train_both(model, plain)
+
+    on_mesh(ranks, shape, body)
+
+
+def test_ignored_parameters_stay_local(ranks):
+    def body():
+        model, plain = twins()
+        bias = model.head.bias
+        shard_blocks(model, ignored_params={bias})
+        for each in (model, plain):
+            each(batch(dist.get_rank())).square().sum().backward()
+        assert model.head.bias is bias
+        torch.testing.assert_close(bias.grad, plain.head.bias.grad)
+
+    ranks(2, body)
+
+
+def test_cpu_offload(ranks):
+    def body():
+        for _ in each_path():
+            model, plain = sharded_twins(offload_policy=CPUOffloadPolicy())
+            train_both(model, plain)
+            model(batch(0)).sum().backward()
+            assert all(p.to_local().is_cpu and p.grad.to_local().is_cpu for p in model.parameters())
+
+    ranks(2, body)
+
+
+@meshes
+def test_meta_construction(ranks, shape):
+    def body(mesh):
+        with torch.device("meta"):
+            model = Stack().double()
+        model.head.weight.no_decay = True
+        shard_blocks(model, mesh)
+        with pytest.raises(FSDPError, match="still on the meta device"):
+            model(batch(0))
+        model.to_empty(device=mesh.device_type)
+        assert model.head.weight.no_decay
+        with torch.no_grad():
+            for param in model.parameters():
+                param.to_local().normal_(std=0.3)  # each rank has its own seed
+            model(batch(0))
+        _, plain = twins()
+        plain.load_state_dict({name: whole(value) for name, value in model.state_dict().items()})
+        train_both(model, plain)  # fails unless the replicas have become equal
+
+    on_mesh(ranks, shape, body)
+
+
+def test_other_ways_into_a_unit(ranks):
+    class Model(Stack):
+        def embed(self, x):
+            return self.blocks[0](nn.functional.linear(x, self.first.weight))
+
+    def loss(model, index):
+        x = batch(index)
+        parts = model.embed(x), model.forward(x), model.head(x), model.blocks[1].up(x)
+        return sum(part.square().mean() for part in (*parts, model.blocks[2](x)))
+
+    def body():
+        for _ in each_path():
+            model, plain = sharded_twins(make=Model)
+            register_fsdp_forward_method(model, "embed")
+            train_both(copy.deepcopy(model), copy.deepcopy(plain), loss=loss)
+            train_both(model, plain, loss=loss)
+
+    ranks(2, body)
+
+
+def test_recurrent_and_attention_layers(ranks):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            attention = nn.TransformerEncoderLayer(WIDTH, 1, 9, dropout=0.0)
+            self.blocks = nn.ModuleList([nn.LSTM(WIDTH, WIDTH), attention])
+
+        def forward(self, x):
+            return self.blocks[1](self.blocks[0](self.blocks[0](x)[0])[0])[:, 0]
+
+    def body():
+        for _ in each_path():
+            model, plain = sharded_twins(make=Model)
+            train_both(model, plain)
+            assert_same_weights(copy.deepcopy(model), plain)
+
+    ranks(2, body)
+
+
+def test_units_on_different_meshes(ranks):
+    def body(mesh):
+        model, plain = twins()
+        fully_shard(model.blocks[1], mesh=mesh)
+        train_both(fully_shard(model), plain)
+
+    on_mesh(ranks, (2, 2), body)
+
+
+def test_a_slice_of_a_sharded_sequential_is_plain(ranks):
+    def body():
+        model = fully_shard(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
+        assert type(model[:1]) is nn.Sequential
+
+    ranks(1, body)
+
+
+@pytest.mark.cpu_only
+def test_import_is_light():
+    heavy = "matplotlib rich transformers safetensors torch._dynamo torch.distributed.checkpoint"
+    script = f"import sys, fsdp_impl; print([m for m in {heavy.split()} if m in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"

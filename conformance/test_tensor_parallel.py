@@ -1,0 +1,60 @@
+"""Sharding on top of tensor parallelism."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from conformance.support import (
+    Block,
+    Stack,
+    assert_same_gradients,
+    assert_same_weights,
+    backward_both,
+    each_path,
+    make_mesh,
+    shard_blocks,
+    train_both,
+    twins,
+)
+from fsdp_impl import clip_grad_norm_, unsharded
+
+
+def parallel_twins(mesh):
+    model, plain = twins(lambda: Stack(depth=2, block=lambda: Block(hidden=12)))
+    for block in model.blocks:
+        parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    return model, plain
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (2, 2, 2)], ids=["fsdp x tp", "hsdp x tp"])
+def test_equals_one_process(ranks, shape):
+    def body():
+        full = make_mesh(shape, ("replicate", "shard", "tp"))
+        mesh = full[full.mesh_dim_names[:-1]]
+        for _ in each_path():
+            model, plain = parallel_twins(full["tp"])
+            train_both(shard_blocks(model, mesh), plain, steps=2, mesh=mesh)
+
+        with model.no_sync():
+            backward_both(model, plain, mesh=mesh)
+        backward_both(model, plain, 1, mesh=mesh)
+        norm = clip_grad_norm_(model.parameters(), 0.1)
+        torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(plain.parameters(), 0.1))
+        assert_same_gradients(model, plain)
+
+        with unsharded(model, writeback=True), torch.no_grad():
+            for each in (model, plain):
+                each.blocks[0].up.weight.mul_(2)
+        assert_same_weights(model, plain)
+        theirs, start = parallel_twins(full["tp"])
+        model.load_state_dict(start.state_dict())
+        fsdp.fully_shard(theirs, mesh=mesh)
+        for a, b in zip(model.parameters(), theirs.parameters(), strict=True):
+            assert a.placements == b.placements
+            assert torch.equal(a.to_local(), b.to_local())
+
+    ranks(math.prod(shape), body, timeout=240)

@@ -1,0 +1,80 @@
+"""Shard arithmetic and plans, which need no processes."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fsdp_impl.errors import name_ranks
+from fsdp_impl.layout import Packing, ShardLayout, merge_neighbours
+from fsdp_impl.runtime.plan import GATHER, REDUCE, Op, Plan
+
+pytestmark = pytest.mark.cpu_only
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
+
+
+@st.composite
+def layouts(draw, sides, worlds):
+    shape = tuple(draw(st.lists(sides, min_size=1, max_size=3)))
+    return ShardLayout(shape, draw(worlds), draw(st.integers(0, len(shape) - 1)))
+
+
+small = layouts(st.integers(0, 9), st.integers(1, 12))
+
+
+@seeded
+@given(layouts(st.integers(1, 200_000), st.integers(1, 8192)))
+def test_shards_are_torchs_chunks_on_thousands_of_ranks(layout):
+    chunks = torch.empty(layout.shape, device="meta").chunk(layout.world, layout.dim)
+    shapes = [layout.shard_shape(rank) for rank in range(layout.world)]
+    assert shapes[: len(chunks)] == [chunk.shape for chunk in chunks]
+    assert not any(map(math.prod, shapes[len(chunks) :]))
+
+
+@seeded
+@given(small)
+def test_padded_pieces_end_to_end_begin_with_the_whole(layout):
+    whole = torch.arange(layout.numel).view(layout.shape)
+    pieces = torch.full((layout.world, layout.piece_numel), -1)
+    for rank, piece in enumerate(pieces):
+        shard = layout.to_wire(layout.shard(whole, rank)).flatten()
+        piece[: len(shard)] = shard
+    joined = pieces.flatten()[: layout.numel].view(layout.wire_shape)
+    assert torch.equal(layout.from_wire(joined), whole)
+
+
+@seeded
+@given(st.lists(small), st.integers(0, 100))
+def test_every_tensor_travels_once(tensors, limit):
+    packing = Packing.of(tensors, limit)
+    assert sorted(packing.packed + packing.alone) == list(range(len(tensors)))
+    assert all(0 < tensors[index].numel < limit for index in packing.packed)
+
+
+@seeded
+@given(st.lists(st.integers(0, 50)), st.integers(-1, 100))
+def test_merging_keeps_the_order_and_the_limit(sizes, limit):
+    runs = merge_neighbours(sizes, limit)
+    assert [index for run in runs for index in run] == list(range(len(sizes)))
+    assert all(len(run) == 1 or sum(sizes[i] for i in run) <= limit for run in runs)
+
+
+@seeded
+@given(st.lists(st.builds(Op, st.sampled_from([GATHER, REDUCE]), *[st.integers(0, 4)] * 2)))
+def test_prefetching_only_moves_gathers_earlier(ops):
+    order = Plan(ops).order
+    assert sorted(order) == list(range(len(ops)))
+    for place, index in enumerate(order):
+        overtaken = [later for later in order[place:] if later < index]
+        assert not overtaken or ops[index].action == GATHER
+        assert all(ops[other].action == REDUCE for other in overtaken)
+
+
+def test_ranks_are_named_in_runs():
+    assert [name_ranks(r) for r in ([3], [1, 0], [0, 1, 2, 7])] == [
+        "rank 3",
+        "ranks 0, 1",
+        "ranks 0-2, 7",
+    ]
