@@ -16,6 +16,7 @@ pytestmark = [pytest.mark.cpu_only, pytest.mark.skipif(sys.platform != "linux", 
 
 MIB = 1 << 20
 WORLD = 4
+M_MMAP_THRESHOLD = -3
 SIZES = {"vocab_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 8}
 MODELS = {
     "llama": (hf.LlamaForCausalLM, {"hidden_size": 1024, "intermediate_size": 2816}),
@@ -47,8 +48,11 @@ def measure(name, folder):
     tiny = auto_shard(on_meta(folder / "tiny"), weights=folder / "tiny")
     export_safetensors(tiny, folder / "export"), save_checkpoint(folder / "checkpoint", tiny)
     model = on_meta(folder / "large")
+    load = growth(lambda: auto_shard(model, weights=folder / "large"))
+    # From here glibc returns large blocks at once; what it would keep varies from run to run.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, MIB)
     return {
-        "load": growth(lambda: auto_shard(model, weights=folder / "large")),
+        "load": load,
         "export": growth(lambda: export_safetensors(model, folder / "export")),
         "save": growth(lambda: save_checkpoint(folder / "checkpoint", model)),
         "whole": growth(lambda: full_state_dict(model)),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from fsdp_impl.errors import FSDPError
@@ -61,15 +60,16 @@ def refuse_optimizer(args: Any) -> None:
 def join_ranks(args: Any) -> None:
     """Leave a default process group, whose ranks `args` knows of."""
     started = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE", 1)
-    if args.world_size != int(started) and args.device.type == "cpu":
+    if args.device.type == "cpu" and args.world_size != int(started):
         # With no accelerator and no use_cpu, each process would take itself for the only one.
         args.use_cpu = True
         vars(args).pop("_setup_devices", None)
+    device = args.device  # reading it looks for the other ranks again
     if args.world_size != int(started):
         raise FSDPError(
             f"{started} processes were started, but the TrainingArguments see {args.world_size}. "
             "Start the script with torchrun, and on a machine without GPUs set use_cpu=True."
         )
     if not dist.is_initialized():
-        backend = dist.get_default_backend_for_device(torch.device(args.device))
+        backend = dist.get_default_backend_for_device(device)
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
