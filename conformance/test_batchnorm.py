@@ -80,7 +80,8 @@ def test_stored_precision_is_kept_in_a_low_precision_model(ranks, wrapped):
             fully_shard(model, mp_policy=MixedPrecision(low, stored, buffer_dtype=low))
             seen = []
             model[1].register_forward_hook(lambda m, *_, to=seen: to.append(m.weight.dtype))
-            assert (output := model(images(0, stored))).dtype == low
+            output = model(images(0, stored))
+            assert output.dtype == low
             assert seen == [stored] == [model[1].running_var.dtype]
             output.float().square().mean().backward()
 

@@ -54,7 +54,9 @@ def objections(ratio, baseline=None):
 
 def _rise_beyond_noise(ratio, baseline):
     """The two runs' noise is independent, so it adds in quadrature."""
-    noise = math.hypot(math.log(ratio.median / ratio.low), math.log(baseline.high / baseline.median))
+    noise = math.hypot(
+        math.log(ratio.median / ratio.low), math.log(baseline.high / baseline.median)
+    )
     return ratio.median / baseline.median / math.exp(noise)
 
 

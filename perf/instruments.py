@@ -70,7 +70,9 @@ class Rig:
         """
         count = max(1, round(launches * self.effort))
         return {
-            name: [max(self.run(self._peak_of_passes, job, each, stock_malloc)) for _ in range(count)]
+            name: [
+                max(self.run(self._peak_of_passes, job, each, stock_malloc)) for _ in range(count)
+            ]
             for name, each in contenders.items()
         }
 

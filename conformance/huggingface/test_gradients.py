@@ -109,7 +109,6 @@ def all_gradients(cases):
             found[name, "ddp"] = under_ddp(name, torch.float32)
             found[name, "ddp in float64"] = under_ddp(name, torch.float64)
         report((name, way))
-    open("/tmp/hf_cpu","a").write(f"gradients {__import__('time').process_time()}\n")
     return found
 
 

@@ -149,7 +149,6 @@ def train_all(folder):
     found["generate"] = [predictions(kind, folder) for kind in (Seq2SeqTrainer, hf.Seq2SeqTrainer)]
     found["buffers"] = evaluated_and_saved(folder)
     found["refusals"] = refusals(folder)
-    open("/tmp/hf_cpu","a").write(f"trainer {__import__('time').process_time()}\n")
     return found
 
 
@@ -214,7 +213,9 @@ def without_torchrun(folder):
     dist.destroy_process_group()
     for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
         del os.environ[name]
-    stock, ours = (trainer_for(kind, build("llama"), arguments(folder)) for kind in (hf.Trainer, Trainer))
+    stock, ours = (
+        trainer_for(kind, build("llama"), arguments(folder)) for kind in (hf.Trainer, Trainer)
+    )
     assert isinstance(ours.model, FSDPModule)
     return {"job": [train(ours), train(stock)]}
 

@@ -156,7 +156,7 @@ class FSDPModule(fsdp.FSDPModule):
     )
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
-        """Buffers that no state dict holds, such as rotary tables, are rebuilt and not left empty."""
+        """Buffers that no state dict holds, such as rotary tables, are rebuilt, not left empty."""
         with rebuilding_buffers(cast(nn.Module, self)):
             return super().to_empty(device=device, recurse=recurse)  # type: ignore[misc]
 

@@ -18,7 +18,7 @@ from fsdp_impl.runtime.survey import Survey
 
 class WriteWatch:
     def __init__(self, bucket: Bucket, gathered: Gathered, audited: set[Slot]) -> None:
-        """The values of `audited` are compared too: a write through `.data` leaves no other trace."""
+        """`audited` are compared by value too: a write through `.data` leaves no other trace."""
         self._bucket, self._gathered, self._audited = bucket, gathered, audited
         self._versions = list(map(internals.version_of, gathered.wholes))
         self._weights: list[tuple[Slot, Tensor]] = []
