@@ -18,7 +18,7 @@ from fsdp_impl.state import (
     optim_state_dict,
     save_checkpoint,
 )
-from fsdp_impl.traceable import data_parallel
+from fsdp_impl.traceable.front import data_parallel
 from fsdp_impl.whole import unsharded
 
 __all__ = [

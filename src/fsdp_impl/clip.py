@@ -45,14 +45,13 @@ def clip_grad_norm_(
     if math.isinf(order):
         norm = _extreme(groups, order)
     elif order == 0:  # torch counts the gradients that are not all zero
-        norm = sum(group.nonzero_tensors().to(groups[0].device) for group in groups)
+        norm = _added(group.nonzero_tensors() for group in groups)
     elif any(tree.options.reproducible for tree in trees):
         norm = _norm_in_any_order(groups, order)
     else:
-        norm = sum(group.sum_of_powers(order).to(groups[0].device) for group in groups)
-        norm = norm ** (1 / order)
+        norm = _added(group.sum_of_powers(order) for group in groups) ** (1 / order)
     wide = any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
-    total = torch.as_tensor(norm).to(torch.float64 if wide else torch.float32)
+    total = norm.to(torch.float64 if wide else torch.float32)
     if error_if_nonfinite and not total.isfinite():
         raise FSDPError(f"The norm of the gradients is {total.item()}, so they cannot be clipped.")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
@@ -93,6 +92,11 @@ class _Group:
     def nonzero_tensors(self) -> Tensor:
         flags = torch.stack([shard.any().to(self.device, torch.int64) for shard in self.counted])
         return self.reduce(flags, dist.ReduceOp.MAX).sum()
+
+
+def _added(values: Iterable[Tensor]) -> Tensor:
+    first, *others = values
+    return sum((value.to(first.device) for value in others), first)
 
 
 def _local(grad: Tensor) -> Tensor:

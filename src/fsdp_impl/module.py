@@ -21,6 +21,7 @@ from fsdp_impl.runtime.table import ParameterTable, stored_parameters
 from fsdp_impl.runtime.unit import UNIT, Unit, unit_of, units_in
 from fsdp_impl.runtime.visit import current_tree, run_unit
 from fsdp_impl.state.unfilled import rebuilding_buffers
+from fsdp_impl.traceable.boundary import register_forward_method
 
 
 def _hint(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -192,8 +193,6 @@ class _UnshardHandle(fsdp.UnshardHandle):
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     """Have a method of a sharded module run as its forward does. Other modules are left alone."""
     if not isinstance(module, FSDPModule):
-        from fsdp_impl.traceable.boundary import register_forward_method  # it imports this file
-
         register_forward_method(module, method_name)
         return
     method = getattr(module, method_name, None)
@@ -209,11 +208,11 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 def make_unit_module(module: nn.Module, unit: Unit) -> None:
     vars(module)[UNIT] = unit
     vars(module).pop(internals.CALL, None)
-    module.__class__ = _sharded_class(type(module))
+    module.__class__ = _sharded_class(cast(type, type(module)))
 
 
 @functools.cache
-def _sharded_class(cls: type[nn.Module]) -> type:
+def _sharded_class(cls: Any) -> type:
     namespace: dict[str, Any] = {
         "_unsharded_class": cls,
         "__module__": cls.__module__,
@@ -221,12 +220,12 @@ def _sharded_class(cls: type[nn.Module]) -> type:
     }
     if hasattr(cls, "save_pretrained") and hasattr(cls, "config_class"):
         namespace["save_pretrained"] = _needing_whole_weights(cls.save_pretrained)
-    return type(cls)(f"FSDP{cls.__name__}", (FSDPModule, cls), namespace)  # type: ignore[misc]
+    return type(cls)(f"FSDP{cls.__name__}", (FSDPModule, cls), namespace)
 
 
 def _entering_unit(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         unit = self._fsdp_impl_unit
         if unit.active:
             return function(self, *args, **kwargs)
@@ -251,7 +250,7 @@ def _needing_whole_weights(save: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _blank(cls: type[nn.Module]) -> nn.Module:
+def _blank(cls: type) -> nn.Module:
     return object.__new__(_sharded_class(cls))
 
 

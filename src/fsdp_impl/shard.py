@@ -26,6 +26,7 @@ from fsdp_impl.runtime.table import ParameterTable, stored_parameters
 from fsdp_impl.runtime.tree import live_trees
 from fsdp_impl.runtime.unit import Unit, tree_wide, unit_of
 from fsdp_impl.runtime.visit import open_doorways
+from fsdp_impl.traceable.reading import routes_of
 from fsdp_impl.transport.channel import Channel
 
 M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
@@ -105,12 +106,11 @@ def unit_options(
                 f"{mesh.shards} shards, not {reshard!r}."
             )
         reshard = {mesh.shards: True, 1: False}.get(reshard, reshard)
-    offload = isinstance(offload_policy, CPUOffloadPolicy)
     return {
         "precision": resolve(mp_policy),
         "reshard_after_forward": reshard,
-        "offload": offload,
-        "pin_memory": offload and offload_policy.pin_memory,
+        "offload": isinstance(offload_policy, CPUOffloadPolicy),
+        "pin_memory": isinstance(offload_policy, CPUOffloadPolicy) and offload_policy.pin_memory,
         "grad_reduction": grad_reduction,
         "reproducible": reproducible,
     }
@@ -151,8 +151,6 @@ def check_unit(
 
 
 def _modules(target: Any) -> list[nn.Module]:
-    from fsdp_impl.traceable.reading import routes_of  # its package imports this file
-
     given = list(target) if isinstance(target, list | tuple) else [target]
     if not given or not all(isinstance(module, nn.Module) for module in given):
         raise FSDPError(f"fully_shard takes a module or a list of modules, not {target!r:.80}.")
@@ -160,7 +158,7 @@ def _modules(target: Any) -> list[nn.Module]:
         if unit_of(module) is not None:
             raise FSDPError(f"This {type(module).__name__} is sharded already. Shard it only once.")
         for name, inner in module.named_modules():
-            if isinstance(inner, fsdp.FSDPModule) and unit_of(inner) is None:
+            if unit_of(inner) is None and isinstance(inner, fsdp.FSDPModule):
                 raise FSDPError(
                     f"{name or 'This module'} was sharded by torch's fully_shard. Use fsdp_impl's "
                     "for every unit of a model."

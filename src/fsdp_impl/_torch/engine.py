@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -31,7 +31,7 @@ local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
 spec_of: Callable[[Tensor], Spec] = attrgetter("_spec")
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 is_wrapper = _python_dispatch.is_traceable_wrapper_subclass
-concatenate_flat: Callable[[Sequence[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors  # type: ignore[attr-defined]
+concatenate_flat = torch._C._nn.flatten_dense_tensors
 add_each = torch._foreach_add_
 scale_each = torch._foreach_mul_
 norm_each = torch._foreach_norm
@@ -41,7 +41,7 @@ def make_spec(
     mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype
 ) -> Spec:
     stride = torch._prims_common.make_contiguous_strides_for(tuple(shape))
-    meta = TensorMeta(torch.Size(shape), tuple(stride), dtype)  # type: ignore[arg-type]
+    meta = TensorMeta(torch.Size(shape), tuple(stride), dtype)
     return DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
 
 
@@ -92,13 +92,13 @@ def user_attributes(param: Tensor) -> dict[str, Any]:
 
 def graph_task() -> int | None:
     """The backward call that this thread works for."""
-    task = torch._C._current_graph_task_id()  # type: ignore[attr-defined]
+    task = torch._C._current_graph_task_id()
     return None if task == -1 else task
 
 
 def in_gradient_formula() -> bool:
     """In a backward, and not in a hook that is handed a parameter's finished gradient."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return node is not None and not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
@@ -112,7 +112,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def gradient_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
-    return param._backward_hooks or {}  # type: ignore[return-value]
+    return param._backward_hooks or {}
 
 
 def move_gradient_hooks(source: Tensor, target: Tensor) -> None:
@@ -138,7 +138,7 @@ def saved_tensor_hooks_allowed() -> bool:
 
 
 def current_saved_tensor_hooks() -> SavedTensorHooks | None:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 # Modes
@@ -146,12 +146,12 @@ def current_saved_tensor_hooks() -> SavedTensorHooks | None:
 
 def outside_compiler(function: F) -> F:
     """`torch.compiler.disable`, without importing the compiler until the first call."""
-    return torch._disable_dynamo(function)
+    return cast(F, torch._disable_dynamo(function))
 
 
 def frame_outside_compiler(function: F) -> F:
     """The same for this function's own code alone: what it calls is still compiled."""
-    return torch._disable_dynamo(function, recursive=False)
+    return cast(F, torch._disable_dynamo(function, recursive=False))
 
 
 @contextmanager
@@ -224,7 +224,7 @@ def announce_collective_forward(module: nn.Module, collective: bool) -> None:
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     try:
-        return group._get_backend(device).options._timeout  # type: ignore[attr-defined]
+        return group._get_backend(device).options._timeout
     except (AttributeError, RuntimeError):
         return dist.default_pg_timeout
 
@@ -254,7 +254,7 @@ def coalesced(
     """Launch `collective` on each tuple of arguments, as one operation."""
     if len(calls) <= 1:
         return [collective(*arguments, group=group, async_op=True) for arguments in calls]
-    with dist._coalescing_manager(group, async_ops=True) as manager:  # type: ignore[attr-defined]
+    with dist._coalescing_manager(group, async_ops=True) as manager:
         for arguments in calls:
             collective(*arguments, group=group, async_op=True)
     return list(manager.works)

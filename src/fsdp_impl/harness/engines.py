@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -129,7 +129,7 @@ class Engine:
 class Unsharded(Engine):
     """The model as it is. In low precision it computes with copies of its float32 weights."""
 
-    reductions = ("mean", "sum")
+    reductions: ClassVar[tuple[str, ...]] = ("mean", "sum")
 
     def shard(self) -> None:
         self._undo: list[Callable[[], None]] = []
@@ -280,6 +280,7 @@ class Compiled(_ThisPackage):
 
     def shard(self) -> None:
         mesh: DeviceMesh = self.setup.mesh
+        mode: Literal["hybrid_shard", "fully_shard"]
         mode = "hybrid_shard" if mesh.ndim == 2 else "fully_shard"
         fsdp_impl.data_parallel(self.model, mesh, mode, mp_policy=self.precision())
         self.model.forward = torch.compile(self.model.forward, backend=self.backend)

@@ -190,7 +190,7 @@ class _Use(torch.autograd.Function):
         return x.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         wanted = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
         return gradient, *(w.new_empty(w.shape) if needed else None for w, needed in wanted)
 

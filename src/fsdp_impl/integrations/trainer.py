@@ -127,7 +127,7 @@ class _Accelerator(accelerate.Accelerator):
         """A sharded model gets autocast and compilation, once, and no DDP around it."""
         if not units_in(model):
             return super().prepare_model(model, device_placement, evaluation_mode)
-        known = vars(self).setdefault("_prepared", [])
+        known = self.__dict__.setdefault("_prepared", [])
         if not any(model is each for each in known):
             known[:] = model, super().prepare_model(model, False, evaluation_mode=True)
         return known[1]

@@ -154,7 +154,7 @@ class Backward:
                 self._match_other_ranks(bucket)
         if not self._returning:
             self._tree.has_unreduced = any(self.targets)
-        for_autograd = {}
+        for_autograd: dict[Slot, Tensor] = {}
         for slot, shard in self._held.items():
             if self._is_used(slot):
                 if self._returning or internals.needs_autograd(slot.param):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from functools import cache
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -52,7 +53,7 @@ class WriteWatch:
 def suspects(survey: Survey) -> set[Slot]:
     """The parameters below a module whose forward mentions `.data`. They are always audited."""
     modules = (module for each in survey.modules.values() for module in each)
-    below = {inner for m in modules if _mentions_data(type(m)) for inner in m.modules()}
+    below = {inner for m in modules if _mentions_data(cast(type, type(m))) for inner in m.modules()}
     members = (member for each in survey.members.values() for member in each)
     return {slot for member in members if member.module in below for slot in member.slots.values()}
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fsdp_impl.transport.wire import Stages, Wire
+from fsdp_impl.transport.wire import Message, Stages, Wire
 
 _SWAP_WHOLE_UP_TO = 1 << 16  # elements received; below this a second trip costs more than the bytes
 
@@ -43,7 +43,8 @@ class Direct:
 
 def gather_among(wire: Wire, wholes: Sequence[Tensor], ranks: range) -> Stages[None]:
     """Fill each tensor with one piece from each of `ranks`; this rank's is already in place."""
-    sends, receives = [], []
+    sends: list[Message] = []
+    receives: list[Message] = []
     for whole in wholes:
         pieces = dict(zip(ranks, whole.view(len(ranks), whole.numel() // len(ranks)), strict=True))
         own = pieces.pop(wire.rank)
