@@ -1,5 +1,7 @@
 """The `--device` option, and the `ranks` fixture that honours it."""
 
+import os
+
 import pytest
 import torch
 
@@ -22,6 +24,8 @@ class Ranks:
 
     def __init__(self, device):
         self.device = device
+        # For tests that wait it out. Loading CUDA's libraries must not use it up.
+        self.short_timeout = 20 if device == "cuda" else 4
 
     def __call__(self, world, fn, /, *args, **kwargs):
         return run_ranks(self._on_device(fn), world, *args, device=self.device, **kwargs)
@@ -32,6 +36,10 @@ class Ranks:
     def _on_device(self, fn):
         def on_this_card(*args, **kwargs):
             torch.set_default_device(torch.device("cuda", torch.cuda.current_device()))
+            # Tests compare bits, and measure their bounds in true float32.
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            torch.backends.cudnn.allow_tf32 = False
             return fn(*args, **kwargs)
 
         return on_this_card if self.device == "cuda" else fn

@@ -72,6 +72,16 @@ def each_path():
             assert hostile_wire.outstanding() == 0
 
 
+def seeded(make, seed=0):
+    """`make()` with the same weights on every device, whose own generators would differ."""
+    torch.manual_seed(seed)
+    if (device := torch.get_default_device()).type != "cuda":
+        return make()
+    with torch.device("cpu"):
+        model = make()
+    return model.to(device)
+
+
 def twins(make=Stack, dtype=torch.float64):
     torch.manual_seed(0)
     model = make().to(dtype)

@@ -25,6 +25,9 @@ from fsdp_impl.runtime import gather
 @pytest.mark.parametrize("transport", ["direct", "collective"])
 @pytest.mark.parametrize("how", ["dies", "stalls"])
 def test_the_others_say_what_they_waited_for(ranks, how, transport):
+    if ranks.device == "cuda" and torch.cuda.device_count() >= 3:
+        pytest.skip("NCCL's watchdog ends the waiting ranks itself")
+
     def body():
         os.environ["FSDP_IMPL_TRANSPORT"] = transport
         model, plain = sharded_twins(reshard_after_forward=True)
@@ -47,7 +50,7 @@ def test_the_others_say_what_they_waited_for(ranks, how, transport):
         finally:
             store.set(f"done {dist.get_rank()}", "")
 
-    for outcome in ranks.outcomes(3, body, group_timeout=4)[:2]:
+    for outcome in ranks.outcomes(3, body, group_timeout=ranks.short_timeout)[:2]:
         assert outcome.status == "returned", outcome.summary
         assert "waited to " in outcome.value
         assert "2: no answer" in outcome.value

@@ -72,7 +72,9 @@ def test_a_rank_that_generates_alone_is_told_who_it_waits_for(ranks):
                 model(data(0))
 
     case = Case(others_go_elsewhere)
-    verdict = run_cases([case], OwnRun, (2,), timeout=4, launch=ranks.outcomes)[case.name]
+    verdict = run_cases([case], OwnRun, (2,), timeout=ranks.short_timeout, launch=ranks.outcomes)[
+        case.name
+    ]
     waiting, elsewhere = verdict.endings
     assert (waiting.kind, elsewhere) == ("FSDPError", None)
     assert "rank 1" in waiting.message

@@ -14,6 +14,7 @@ from torch.distributed import fsdp as fsdp2
 from torch.testing import assert_close
 
 import fsdp_impl
+from conformance.support import seeded
 from conformance.test_data_parallel import COMPILER, make_mesh, whole
 
 VOCABULARY, LENGTH, STEPS = 13, 64, 12
@@ -24,7 +25,10 @@ MESHES = {"fsdp": (3,), "hsdp": (2, 2)}
 
 
 def build():
-    torch.manual_seed(0)
+    return seeded(_layers)
+
+
+def _layers():
     block = [nn.Linear(10, 17), nn.GELU(), nn.Linear(17, 10), nn.LayerNorm(10)]
     layers = nn.Embedding(VOCABULARY, 10), nn.Sequential(*block), nn.Linear(10, VOCABULARY)
     return nn.Sequential(*layers).double()

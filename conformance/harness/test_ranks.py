@@ -5,11 +5,16 @@ import signal
 import subprocess
 import sys
 import time
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
+from fsdp_impl._torch.engine import group_timeout
+from fsdp_impl._torch.harness import adapt_to_shared_card
 from fsdp_impl.harness.ranks import RankError, rank_outcomes, report, run_ranks
 
 pytestmark = pytest.mark.cpu_only
@@ -143,3 +148,15 @@ def test_neither_ctrl_c_nor_a_killed_caller_leaves_a_process(tmp_path):
         finally:
             caller.kill()
     assert_all_end(second[0] + second[1])
+
+
+@pytest.mark.cpu_only
+def test_the_all_gather_for_a_shared_card_gives_torchs_result(ranks):
+    def body():
+        whole = torch.arange(10.0).view(5, 2)
+        adapt_to_shared_card(timedelta(seconds=77), dispatch_key="CPU")
+        mesh = init_device_mesh("cpu", (3,))
+        assert torch.equal(distribute_tensor(whole, mesh, [Shard(0)]).full_tensor(), whole)
+        return group_timeout(dist.new_group(), whole.device)
+
+    assert ranks(3, body) == [timedelta(seconds=77)] * 3

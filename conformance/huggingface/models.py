@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 
+from conformance.support import seeded
 from fsdp_impl.harness.records import GRADIENT, join, snapshot
 
 VOCABULARY = 37  # no world size divides it
@@ -61,8 +62,7 @@ MODELS = {
 
 def build(name, **changes):
     kind, options = MODELS[name]
-    torch.manual_seed(0)
-    return kind(kind.config_class(**{**options, **changes})).train()
+    return seeded(lambda: kind(kind.config_class(**{**options, **changes})).train())
 
 
 def tokens(seed, rows, length):

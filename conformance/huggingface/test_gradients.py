@@ -49,6 +49,12 @@ def fresh(name, bf16=False):
     # A Switch router converts its weight to this dtype in its forward, which sharding refuses.
     changes = {"router_dtype": "bfloat16"} if bf16 and name == "switch" else {}
     model = build(name.removesuffix("+lora"), **changes)
+    if torch.get_default_device().type == "cuda":  # it draws other masks in float64
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+            elif isinstance(getattr(module, "dropout", None), float):
+                module.dropout = 0.0
     return with_lora(model) if name.endswith("+lora") else model
 
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
+import torch.distributed as dist
 import transformers as hf
 from torch.nn.utils.rnn import pad_sequence
 
@@ -28,6 +29,7 @@ def arguments(folder, kind=hf.TrainingArguments, **changes):
     usual = {
         "output_dir": str(folder),
         "use_cpu": torch.get_default_device().type == "cpu",
+        "ddp_backend": dist.get_backend() if dist.is_initialized() else None,
         "max_steps": STEPS,
         "per_device_train_batch_size": 2,
         "learning_rate": 0.01,

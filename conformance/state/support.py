@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from conformance.support import seeded
 from fsdp_impl import FSDPError, fully_shard
 
 
@@ -35,8 +36,7 @@ class Net(nn.Module):
 
 
 def net(seed=0, **options):
-    torch.manual_seed(seed)
-    return Net(**options).double()
+    return seeded(lambda: Net(**options).double(), seed)
 
 
 def mesh_of(*shape, names=("replicate", "shard")):

@@ -181,6 +181,12 @@ def profiled(action: str, subject: str) -> AbstractContextManager[Any]:
     return _NOTHING
 
 
+def current_stream(device: torch.device) -> torch.Stream | None:
+    if device.type in ("cpu", "meta") or torch._guards.active_fake_mode():
+        return None
+    return torch.accelerator.current_stream(device)
+
+
 # Modules
 
 PARAMETERS = "_parameters"

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-__all__ = ["BatchNorm", "ddp_with_local_buffers", "stand_in"]
+from fsdp_impl._torch.engine import all_gather_flat
+
+__all__ = ["BatchNorm", "adapt_to_shared_card", "ddp_with_local_buffers", "stand_in"]
+
+_kernels: list[torch.library.Library] = []  # they last as long as the object does
 
 
 def stand_in(module: nn.Module, name: str, tensor: Tensor) -> Callable[[], None]:
@@ -24,3 +31,24 @@ def ddp_with_local_buffers(module: nn.Module, **options: Any) -> DistributedData
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     options["forward_sync_buffers" if renamed else "broadcast_buffers"] = False
     return DistributedDataParallel(module, **options)
+
+
+def adapt_to_shared_card(timeout: timedelta, dispatch_key: str = "CUDA") -> None:
+    """For the harness's own ranks, when they have gloo for CUDA tensors.
+
+    A mesh then makes groups of its own, with the default timeout. And the all-gather behind
+    `full_tensor` takes gloo's coalesced form, which crashes on device memory.
+    """
+
+    def gather(piece: Tensor, size: int, group: Any) -> Tensor:
+        if isinstance(group, str):
+            group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        rows = torch.atleast_1d(piece)
+        whole = rows.new_empty((size * len(rows), *rows.shape[1:]))
+        if rows.numel():
+            all_gather_flat(whole.view(-1), rows.contiguous().view(-1), group=group)
+        return whole
+
+    dist.distributed_c10d.default_pg_timeout = timeout
+    _kernels.append(torch.library.Library("_c10d_functional", "IMPL"))
+    _kernels[-1].impl("all_gather_into_tensor", gather, dispatch_key)

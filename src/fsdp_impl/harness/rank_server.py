@@ -38,6 +38,7 @@ import numpy
 import torch
 import torch.distributed as dist
 
+from fsdp_impl._torch.harness import adapt_to_shared_card
 from fsdp_impl.transport.threads import stop_preempting
 
 POLL_SECONDS = 0.01
@@ -213,13 +214,15 @@ def _inherit(launch: Launch, rank: int) -> None:
 
 
 def _join_group(launch: Launch, rank: int) -> None:
-    backend = "gloo"
+    backend, timeout = "gloo", timedelta(seconds=launch.group_timeout)
     if launch.device == "cuda":
         cards = torch.cuda.device_count()
         os.environ["LOCAL_RANK"] = str(rank % cards)
         torch.cuda.set_device(rank % cards)
         if cards >= launch.world:  # NCCL refuses two ranks on one card
             backend = "nccl"
+        else:
+            adapt_to_shared_card(timeout)
     # Meet first, so that a short group timeout is not spent on a peer's imports.
     launch.file("ready", rank).touch()
     while not all(launch.file("ready", peer).exists() for peer in range(launch.world)):
@@ -229,7 +232,7 @@ def _join_group(launch: Launch, rank: int) -> None:
         store=dist.FileStore(str(launch.folder / "store"), launch.world),
         rank=rank,
         world_size=launch.world,
-        timeout=timedelta(seconds=launch.group_timeout),
+        timeout=timeout,
     )
 
 

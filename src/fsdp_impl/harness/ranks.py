@@ -147,7 +147,7 @@ def rank_outcomes(
         preload=_modules_to_preload(preload, device),
         cwd=os.getcwd(),
         path=[os.path.abspath(entry) for entry in sys.path],
-        environ=dict(os.environ),
+        environ={**os.environ, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})},
         folder=Path(tempfile.mkdtemp(prefix="fsdp-impl-ranks-")),
     )
     ranks = _Ranks(launch, on_report)
@@ -169,7 +169,7 @@ def _modules_to_preload(asked: Sequence[str], device: str) -> list[str]:
 class _Server:
     """A fork server, which lives until the caller exits."""
 
-    def __init__(self, path: list[str]) -> None:
+    def __init__(self, path: list[str], environ: dict[str, str]) -> None:
         self.control, theirs = socket.socketpair()
         program = (
             f"import sys; sys.path[:] = {path!r}; "
@@ -183,7 +183,7 @@ class _Server:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 # Asking NVML whether there is a GPU, unlike asking CUDA, leaves forking safe.
-                env={**os.environ, **threads, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
+                env={**environ, **threads, "PYTORCH_NVML_BASED_CUDA_CHECK": "1"},
                 start_new_session=True,  # Ctrl-C is for the caller, which wants the ranks' stacks
             )
         atexit.register(self.stop)
@@ -199,10 +199,10 @@ _servers_lock = threading.Lock()
 
 
 def _submit(launch: Launch, channel: socket.socket) -> None:
-    key = (os.getpid(), launch.device, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    key = (os.getpid(), launch.device, launch.environ.get("CUDA_VISIBLE_DEVICES"))
     with _servers_lock:
         if key not in _servers or _servers[key].process.poll() is not None:
-            _servers[key] = _Server(launch.path)
+            _servers[key] = _Server(launch.path, launch.environ)
         socket.send_fds(_servers[key].control, [b"L"], [channel.fileno(), 1, 2])
 
 

@@ -71,7 +71,8 @@ class Extension:
         rows = piece.size(0)
         if piece.shape == self._local.shape and piece.shape != (1,):  # that may be a scale
             rows = self.slot.layout.piece_rows  # the hook has left the padding to us
-        joined = piece.new_zeros((self.slot.layout.world * rows, *piece.shape[1:]))
+        shape = (self.slot.layout.world * rows, *piece.shape[1:])
+        joined = piece.new_zeros(shape, device=self.slot.bucket.device)
         joined.narrow(0, self.slot.rank * rows, piece.size(0)).copy_(piece)
         return joined
 

@@ -14,6 +14,7 @@ from contextlib import suppress
 
 import torch
 
+from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.transport.channel import Channel
 
@@ -26,12 +27,13 @@ _serving: threading.Thread | None = None
 def wind_down(serve: Callable[[], object], channel: Channel, device: torch.device) -> None:
     global _serving
     earlier, go_on = _serving, threading.Event()
+    stream = internals.current_stream(device)
 
     def run() -> None:
         if earlier is not None:
             earlier.join()
-        if device.type != "cpu":
-            torch.get_device_module(device).set_device(device)
+        if stream is not None:
+            torch.accelerator.set_stream(stream)  # and with it the device
         try:
             with torch.no_grad(), suppress(FSDPError):
                 _when_memory_allows(serve, go_on)

@@ -61,7 +61,7 @@ class Residency:
             self._evictable[bucket] = self._evictable.pop(bucket)
         if not recomputing:
             graph.note_use(bucket, grad_enabled)
-            copy.watch = copy.watch or WriteWatch(bucket, copy.gathered, self._tree.audited)
+            copy.watch = copy.watch or WriteWatch(bucket, copy.gathered, self._tree.audit)
         weights = copy.weights.get((part, recomputing))
         if weights is None:
             with torch.enable_grad():

@@ -26,7 +26,7 @@ from fsdp_impl.runtime.schedule import Pass, Schedule
 from fsdp_impl.runtime.slot import Slot
 from fsdp_impl.runtime.survey import Survey
 from fsdp_impl.runtime.unit import Unit
-from fsdp_impl.runtime.writes import suspects
+from fsdp_impl.runtime.writes import Audit
 from fsdp_impl.transport import choose_transport
 from fsdp_impl.transport.channel import Channel
 from fsdp_impl.transport.wire import Stages
@@ -65,12 +65,11 @@ class Tree:
         self.outdated = False
         self.depth = 0  # of calls into units
         self.saving = False  # whether saved weights are swapped for handles
-        self.audited: set[Slot] = set()  # in this forward: all, in forwards 1, 2, 4, 8 and so on
-        self._suspects = suspects(survey)
+        self.audit = Audit(survey)
+        self.stream: torch.Stream | None = None  # of the forward
         self._schedule: Schedule | None = None
         self._backward: Backward | None = None
         self._forward: tuple[int | None, Callable[[], Schedule]] | None = None
-        self._forwards_run = 0
         self._forwards_pending: tuple[int, Hashable] = (0, None)
         self._trainable: list[bool] = []
         self._reducers: dict[tuple[Bucket, int], Reducer] = {}
@@ -94,9 +93,9 @@ class Tree:
         open_schedule = partial(self._open, "a forward", (), list, hint, local)
         self._schedule = schedule = open_schedule()
         self._forward = internals.graph_task(), open_schedule
-        self._forwards_run += 1
+        self.stream = internals.current_stream(self.device)
         if self.mesh.backend != "fake":
-            self.audited = self._suspects if self._forwards_run.bit_count() > 1 else set(self.slots)
+            self.audit.begin_forward()
         # Without handles each graph holds its own weights: only one small model's are harmless.
         self.saving = grad_enabled and (
             self._forwards_pending[0] > 0 or not self.residency.fits_whole()
@@ -113,12 +112,15 @@ class Tree:
     def end_forward(self, output: Any, grad_enabled: bool) -> Any:
         with self.abandoning_on_error():
             self.residency.end_pass(keep=grad_enabled)
+            self.audit.conclude()
         schedule, root = self._schedule, self.graph.root if grad_enabled else None
         self._schedule = self._forward = self.graph.root = None
         # A rank whose output owes nothing to any parameter must still serve the others' backward.
         results = internals.tensors_in(output) if root is not None and self.mesh.size > 1 else []
         nodes = {result.grad_fn for result in results if result.grad_fn is not None}
         reports = schedule.close(bool(nodes)) if schedule else {}
+        if self.stream is not None and any(bucket.kind.offload for bucket in self.buckets):
+            self.stream.synchronize()  # or the host could change shards that are being copied
         for node in nodes:
             node.register_prehook(self._join_whole_backward)
         if root is not None and not nodes and any(reports.values()):
@@ -247,9 +249,9 @@ class Tree:
         if self._backward is not None and only in (None, self._backward):
             self._backward.abandon()
             self._backward = None
-            self._wind_down()
             self._forwards_pending = (0, None)
             self.graph.forget()
+            self._wind_down()  # last: on autograd's thread, the caller goes on meanwhile
 
     def _wind_down(self) -> None:
         schedule, self._schedule = self._schedule, None

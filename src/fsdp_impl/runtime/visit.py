@@ -109,6 +109,8 @@ class Visit:
     @internals.outside_compiler
     def enter(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         unit, tree, precision = self._unit, self._tree, self._unit.precision
+        if tree.stream is not None and not tree.recomputing:
+            self._refuse_other_stream()
         if not unit.active:
             with internals.bookkeeping(), internals.profiled("unit", tree.survey.names[unit]):
                 tree.join_backward()
@@ -190,6 +192,14 @@ class Visit:
         if wanted:
             self._hooks = SavedWeights(self._tree, enclosing)
             self._hooks.__enter__()
+
+    def _refuse_other_stream(self) -> None:
+        """Buffers belong to the stream that prefetched them, which may reuse them at once."""
+        if internals.current_stream(self._tree.device) != self._tree.stream:
+            raise FSDPError(
+                f"{self._tree.survey.names[self._unit]} was called on another stream than "
+                f"{self._tree.name}. Call all units of a model on one stream, and fork inside them."
+            )
 
     def _refuse_new_parameters(self) -> None:
         for member, _, shown, ids in self._shown:

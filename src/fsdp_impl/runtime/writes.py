@@ -18,9 +18,8 @@ from fsdp_impl.runtime.survey import Survey
 
 
 class WriteWatch:
-    def __init__(self, bucket: Bucket, gathered: Gathered, audited: set[Slot]) -> None:
-        """`audited` are compared by value too: a write through `.data` leaves no other trace."""
-        self._bucket, self._gathered, self._audited = bucket, gathered, audited
+    def __init__(self, bucket: Bucket, gathered: Gathered, audit: Audit) -> None:
+        self._bucket, self._gathered, self._audit = bucket, gathered, audit
         self._versions = list(map(internals.version_of, gathered.wholes))
         self._weights: list[tuple[Slot, Tensor]] = []
 
@@ -35,23 +34,48 @@ class WriteWatch:
                 # The only copy of a parameter keeps what is written to it.
                 if whole is not slot.local or self._bucket.replica_wires:
                     raise written_in_forward(slot.name)
-            elif type(weight) is Tensor and (
-                weight.data_ptr() != whole.data_ptr()
-                or (slot in self._audited and self._differs(slot))
-            ):
+            elif type(weight) is Tensor:
+                if weight.data_ptr() != whole.data_ptr():
+                    raise written_in_forward(slot.name)
+                if slot in self._audit.due:
+                    self._audit.compare(slot, whole, self._gathered.versions[slot.position])
+
+
+class Audit:
+    """Compares weights with their shards, since a write through `.data` leaves no other trace.
+
+    Suspects are due in every forward, and the others in forwards 1, 2, 4, 8 and so on.
+    """
+
+    def __init__(self, survey: Survey) -> None:
+        self.due: set[Slot] = set()
+        self._all, self._suspects = set(survey.slots.values()), _suspects(survey)
+        self._forwards = 0
+        self._findings: list[tuple[Slot, Tensor]] = []
+
+    def begin_forward(self) -> None:
+        self._forwards += 1
+        self.due = self._suspects if self._forwards.bit_count() > 1 else self._all
+        self._findings = []
+
+    def compare(self, slot: Slot, whole: Tensor, version: int) -> None:
+        updated = internals.version_of(slot.param) != version
+        if not (updated or slot.extended or slot.exposed is not None or whole.is_meta):
+            ours = slot.layout.shard(whole, slot.rank)
+            with internals.bookkeeping():
+                self._findings.append((slot, ours.ne(slot.local.to(whole)).any()))
+
+    def conclude(self) -> None:
+        """All are read at once, so the host waits for the device only here."""
+        findings, self._findings = self._findings, []
+        flags = torch.stack([flag for _, flag in findings]).tolist() if findings else []
+        for (slot, _), differs in zip(findings, flags, strict=True):
+            if differs and not slot.local.isnan().any():
                 raise written_in_forward(slot.name)
 
-    def _differs(self, slot: Slot) -> bool:
-        whole = self._gathered.wholes[slot.position]
-        updated = internals.version_of(slot.param) != self._gathered.versions[slot.position]
-        if updated or slot.extended or slot.exposed is not None or whole.is_meta:
-            return False
-        ours, expected = slot.layout.shard(whole, slot.rank), slot.local.to(whole)
-        return not (torch.equal(ours, expected) or expected.isnan().any())
 
-
-def suspects(survey: Survey) -> set[Slot]:
-    """The parameters below a module whose forward mentions `.data`. They are always audited."""
+def _suspects(survey: Survey) -> set[Slot]:
+    """The parameters below a module whose forward mentions `.data`."""
     modules = (module for each in survey.modules.values() for module in each)
     below = {inner for m in modules if _mentions_data(cast(type, type(m))) for inner in m.modules()}
     members = (member for each in survey.members.values() for member in each)

@@ -50,6 +50,8 @@ class Guard:
         Collectives pair up by order alone, so two ranks that chose different experts of one shape
         would otherwise join each other's shards.
         """
+        if not self._groups:
+            return
         world = dist.get_world_size()
         step = (self._first + index) * len(_ACTIONS) + _ACTIONS.index(action)
         code = step * world + dist.get_rank()

@@ -41,18 +41,14 @@ class Wire:
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
         """Messages between two ranks are matched in the order given."""
         if self.backend == "gloo" and any(not t.is_cpu for _, t in (*sends, *receives)):
-            return self._exchange_through_host(sends, receives)
-        operations = [
-            dist.P2POp(call, _as_bytes(tensor), group=self.group, tag=_TAG, group_peer=peer)
-            for call, messages in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, tensor in messages
-            if tensor.numel()
-        ]
-        return _launch(dist.batch_isend_irecv, operations) if operations else []
+            return self._post_through_host(sends, receives)
+        return self._post(sends, receives)
 
     def all_gather(self, wholes: Sequence[Tensor]) -> list[Work]:
         """Fill each tensor around this rank's piece, which is already in place."""
         calls = [(_as_bytes(t), _as_bytes(self.piece(t))) for t in wholes if t.numel()]
+        if self.backend == "gloo":  # it coalesces by copying, and crashes on device memory
+            return self._one_by_one(internals.all_gather_flat, calls)
         return _launch(internals.coalesced, internals.all_gather_flat, self.group, calls)
 
     def reduce_scatter(self, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> list[Work]:
@@ -62,16 +58,28 @@ class Wire:
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> list[Work]:
         calls = [(_as_real(tensor),) for tensor in tensors if tensor.numel()]
-        if self.backend == "gloo":  # it coalesces by copying, and only on the CPU
-            return [dist.all_reduce(t, group=self.group, async_op=True) for (t,) in calls]
+        if self.backend == "gloo":
+            return self._one_by_one(dist.all_reduce, calls)
         return _launch(internals.coalesced, dist.all_reduce, self.group, calls)
 
-    def _exchange_through_host(
+    def _one_by_one(self, collective: Callable[..., Any], calls: Sequence[Any]) -> list[Work]:
+        return _launch(lambda: [collective(*c, group=self.group, async_op=True) for c in calls])
+
+    def _post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
+        operations = [
+            dist.P2POp(call, _as_bytes(tensor), group=self.group, tag=_TAG, group_peer=peer)
+            for call, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, tensor in messages
+            if tensor.numel()
+        ]
+        return _launch(dist.batch_isend_irecv, operations) if operations else []
+
+    def _post_through_host(
         self, sends: Sequence[Message], receives: Sequence[Message]
     ) -> list[Work]:
         """Gloo sends from host memory only. Ranks that share one GPU come this way."""
         staged = [(peer, torch.empty_like(tensor, device="cpu")) for peer, tensor in receives]
-        works = self.exchange([(peer, tensor.cpu()) for peer, tensor in sends], staged)
+        works = self._post([(peer, tensor.cpu()) for peer, tensor in sends], staged)
         return [*works, *(_Copy(t, s) for (_, t), (_, s) in zip(receives, staged, strict=True))]
 
 

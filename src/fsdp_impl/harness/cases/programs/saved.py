@@ -105,6 +105,7 @@ def whole_weights_read_and_loaded_after_evaluation(run: Run) -> None:
     fsdp2_limit="buffers outside the state dict are the user's to rebuild after to_empty",
 )
 def llama_built_on_meta_then_loaded(run: Run) -> None:
+    from safetensors.torch import save_file
     from transformers import LlamaConfig, LlamaForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
@@ -119,7 +120,10 @@ def llama_built_on_meta_then_loaded(run: Run) -> None:
     )
     folder = run.folder / "llama"
     if run.rank == 0:
-        LlamaForCausalLM(config).save_pretrained(folder)
+        # Not save_pretrained, which writes nothing if the one process is played by another rank.
+        config.save_pretrained(folder)
+        weights = LlamaForCausalLM(config).state_dict()
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
     run.barrier()
     model = run.saving.pretrained(folder, lambda: LlamaForCausalLM(config), run.mesh)
     for rank in run.ranks:
