@@ -15,6 +15,7 @@ from conformance.support import (
     sharded_twins,
 )
 from fsdp_impl import MixedPrecision
+from fsdp_impl.runtime import tuning
 from fsdp_impl.runtime.schedule import Flight
 from fsdp_impl.transport.channel import Channel
 from fsdp_impl.transport.wire import Wire
@@ -25,6 +26,7 @@ def trace(mesh, transport, sizes, options):
     """The second step on the first rank, when the plan is known."""
     os.environ["FSDP_IMPL_TRANSPORT"] = transport
     hostile_wire.set_sizes(sizes)
+    tuning.SPLIT_BYTES = 0 if options.pop("halves", False) else 1 << 20
     model, _ = sharded_twins(mesh, dtype=torch.float32, **options)
     model(batch(0, torch.float32)).sum().backward()
     with recording() as log, pytest.MonkeyPatch.context() as patch:
@@ -76,6 +78,37 @@ reduce blocks.1: exchange [140, 120, 68]
 gather blocks.0: done
 reduce blocks.1: done
 reduce blocks.0: exchange [140, 120, 68]
+reduce blocks.0: done
+reduce Stack: exchange [84, 48]
+[finish a backward of Stack]
+reduce Stack: done""",
+    )
+
+
+def test_half_of_a_large_unit_is_reduced_while_the_other_is_computed(ranks):
+    backward = step_on(ranks, (2,), "direct", halves=True).partition("backward of Stack]\n")[2]
+    assert_expected_inline(
+        backward,
+        """\
+gather blocks.1, second half: exchange [160]
+gather blocks.1: exchange [140, 68]
+reduce blocks.2, second half: exchange [120]
+reduce blocks.2, second half: done
+reduce blocks.2: exchange [140, 68]
+gather blocks.0, second half: exchange [160]
+gather blocks.0: exchange [140, 68]
+gather blocks.1, second half: done
+reduce blocks.2: done
+reduce blocks.1, second half: exchange [120]
+gather blocks.1: done
+reduce blocks.1, second half: done
+reduce blocks.1: exchange [140, 68]
+gather blocks.0, second half: done
+reduce blocks.1: done
+reduce blocks.0, second half: exchange [120]
+gather blocks.0: done
+reduce blocks.0, second half: done
+reduce blocks.0: exchange [140, 68]
 reduce blocks.0: done
 reduce Stack: exchange [84, 48]
 [finish a backward of Stack]
@@ -147,6 +180,20 @@ def test_an_integer_reshard_regathers_among_neighbours(ranks):
         return peers
 
     assert on_mesh(ranks, (4,), body) == [{1}, {0}, {3}, {2}]
+
+
+def test_a_repeated_unit_is_prefetched_one_call_ahead(ranks):
+    def body():
+        model, _ = sharded_twins(reshard_after_forward=True)
+        for _ in range(2):
+            with recording() as log:
+                launched = []
+                hook = model.blocks[0].register_forward_hook(lambda *_: launched.append(len(log)))  # noqa: B023
+                model(batch(0), route=[0] * 5)
+                hook.remove()
+        return launched
+
+    assert ranks(2, body)[0] == [3, 4, 5, 6, 6]
 
 
 def test_a_static_graph_exchanges_nothing(ranks):

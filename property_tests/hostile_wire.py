@@ -30,6 +30,7 @@ def outstanding():
 def set_sizes(sizes=None):
     """(alone, merge, keep) in bytes. Small ones send tiny models down the paths of large ones."""
     tuning.ALONE_BYTES, tuning.MERGE_BYTES, tuning.KEEP_BYTES = sizes or _DEFAULT_SIZES
+    tuning.SPLIT_BYTES = 4 * tuning.MERGE_BYTES
 
 
 class _Late:

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fsdp_impl.errors import name_ranks
-from fsdp_impl.layout import Packing, ShardLayout, merge_neighbours
+from fsdp_impl.layout import Packing, ShardLayout, merge_neighbours, tail_of
 from fsdp_impl.runtime.plan import GATHER, REDUCE, Op, Plan
 
 pytestmark = pytest.mark.cpu_only
@@ -59,6 +59,15 @@ def test_merging_keeps_the_order_and_the_limit(sizes, limit):
     runs = merge_neighbours(sizes, limit)
     assert [index for run in runs for index in run] == list(range(len(sizes)))
     assert all(len(run) == 1 or sum(sizes[i] for i in run) <= limit for run in runs)
+
+
+@seeded
+@given(st.lists(st.integers(0, 50)), st.integers(0, 30))
+def test_a_tail_is_the_last_large_items_and_about_half(sizes, least):
+    if tail := tail_of(sizes, least):
+        assert tail == [index for index in range(tail[0], len(sizes)) if sizes[index] >= least]
+        assert sum(sizes) <= 4 * sum(sizes[index] for index in tail) <= 3 * sum(sizes)
+    assert tail_of([least + 1] * 4 + [0], least + 1) == [2, 3]
 
 
 @seeded

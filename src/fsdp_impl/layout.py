@@ -98,6 +98,22 @@ class Packing:
         return sum(self.piece_sizes)
 
 
+def tail_of(sizes: Sequence[int], least: int) -> list[int]:
+    """The last items of at least `least`, as many as come nearest to half of all.
+
+    Empty unless that is between a quarter and three quarters.
+    """
+    large = [index for index, size in enumerate(sizes) if size >= least]
+    tails = [large[start:] for start in range(len(large))]
+    total = sum(sizes)
+
+    def imbalance(tail: list[int]) -> int:
+        return abs(2 * sum(sizes[index] for index in tail) - total)
+
+    best = min(tails, key=imbalance, default=[])
+    return best if 2 * imbalance(best) <= total else []
+
+
 def merge_neighbours(sizes: Sequence[int], limit: int) -> list[range]:
     """Cut `sizes` into runs that each hold one item, or add up to at most `limit`."""
     runs: list[range] = []

@@ -111,6 +111,13 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def run_when_ready(*outputs: Tensor) -> None:
+    """Of the nodes that are ready, autograd runs the newest. Make these pass for it."""
+    for output in outputs:
+        if output.grad_fn is not None:
+            output.grad_fn._set_sequence_nr(2**64 - 2)  # type: ignore[attr-defined]
+
+
 def gradient_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
     return param._backward_hooks or {}
 
@@ -201,6 +208,10 @@ def keeps_running_statistics(module: nn.Module) -> bool:
     if isinstance(module, nn.modules.instancenorm._InstanceNorm):
         return module.track_running_stats
     return isinstance(module, BatchNorm)
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

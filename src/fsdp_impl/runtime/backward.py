@@ -192,6 +192,8 @@ class Backward:
     def _op(self, bucket: Bucket) -> Op:
         variant = _CARRY if bucket in self._leftovers else ""
         unit = self._tree.index_of[bucket.units[0]]
+        if bucket.is_tail:  # reduced in a turn of its own
+            unit += len(self._tree.index_of)
         return Op(REDUCE, bucket.index, unit, variant, self._masks[bucket.index])
 
     def _mark_used(self, slot: Slot) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fsdp_impl.layout import Packing, merge_neighbours
+from fsdp_impl.layout import Packing, merge_neighbours, tail_of
 from fsdp_impl.mesh import DataMesh
 from fsdp_impl.runtime import tuning
 from fsdp_impl.runtime.slot import Slot
@@ -51,6 +51,7 @@ class Part:
 
     slots: list[Slot]
     trainable: list[Slot] = field(default_factory=list)
+    is_tail: bool = False  # of a large unit: the half whose gradients come first
 
     @property
     def bucket(self) -> Bucket:
@@ -58,7 +59,7 @@ class Part:
 
 
 class Bucket:
-    """A large unit has one bucket for each `Kind` of parameter; small neighbours share theirs."""
+    """A unit has one for each `Kind` of parameter, or two if large. Small neighbours share."""
 
     def __init__(self, index: int, kind: Kind, parts: list[Part], names: dict[Unit, str]) -> None:
         self.index, self.kind, self.parts = index, kind, parts
@@ -67,8 +68,13 @@ class Bucket:
         self.units = [part.slots[0].unit for part in parts]
         for position, slot in enumerate(self.slots):
             slot.bucket, slot.position = self, position
+        for part in parts:
+            for slot in part.slots:
+                slot.part = part
         ends = dict.fromkeys([names[self.units[0]], names[self.units[-1]]])
-        self.name = " to ".join(ends)
+        self.is_tail = parts[0].is_tail
+        self.tail: Bucket | None = None
+        self.name = " to ".join(ends) + ", second half" * self.is_tail
         self.nbytes = _nbytes(self.slots, kind)
         self.trainable = 0  # a bit for each position
 
@@ -108,18 +114,29 @@ class Bucket:
 
 
 def make_buckets(slots: Iterable[Slot], names: dict[Unit, str]) -> list[Bucket]:
-    by_kind: dict[Kind, dict[Unit, Part]] = {}
+    by_kind: dict[Kind, dict[Unit, list[Slot]]] = {}
     for slot in slots:
-        slot.part = by_kind.setdefault(Kind.of(slot), {}).setdefault(slot.unit, Part([]))
-        slot.part.slots.append(slot)
+        by_kind.setdefault(Kind.of(slot), {}).setdefault(slot.unit, []).append(slot)
     buckets: list[Bucket] = []
     for kind, by_unit in by_kind.items():
-        parts = list(by_unit.values())
+        parts = [part for of_unit in by_unit.values() for part in _cut(of_unit, kind)]
         # A user who asks for resharding gets it unit by unit.
         limit = tuning.MERGE_BYTES if kind.reshard in ("None", "False") else -1
         for run in merge_neighbours([_nbytes(part.slots, kind) for part in parts], limit):
             buckets.append(Bucket(len(buckets), kind, parts[run.start : run.stop], names))
+            if buckets[-1].is_tail:
+                buckets[-2].tail = buckets[-1]
     return buckets
+
+
+def _cut(slots: list[Slot], kind: Kind) -> list[Part]:
+    """Matrices are mostly used in the order of their definition; norms may be defined last."""
+    sizes = [_nbytes([slot], kind) for slot in slots]
+    wanted = sum(sizes) > tuning.SPLIT_BYTES and slots[0].layout.world > 1
+    tail = [slots[index] for index in tail_of(sizes, tuning.ALONE_BYTES)] if wanted else []
+    if not tail:
+        return [Part(slots)]
+    return [Part([slot for slot in slots if slot not in tail]), Part(tail, is_tail=True)]
 
 
 def _nbytes(slots: Iterable[Slot], kind: Kind) -> int:

@@ -74,6 +74,9 @@ class Graph:
             token = _token(self._tree).requires_grad_() if loose else self._token_of(part.bucket)
             trained = [weights[slot] for slot in part.trainable]
             attached = _Use.apply(token, self._tree, part, trained, gathered.versions)
+            # A tail need not wait for the rest of its unit, unless that may need a frozen weight.
+            if part.is_tail and len(trained) == len(weights):
+                internals.run_when_ready(attached[0], token)
             weights.update(zip(part.trainable, attached, strict=True))
         return weights
 

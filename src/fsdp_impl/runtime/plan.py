@@ -16,7 +16,7 @@ class Op(NamedTuple):
 
     action: str
     bucket: int = -1
-    unit: int = -1  # consecutive operations of one unit count as one step
+    unit: int = -1  # the buckets of one unit are gathered in one step, and reduced together
     variant: str = ""
     mask: int = 0  # of a reduction: a bit for each parameter in it
 
@@ -35,6 +35,7 @@ class Plan:
         self.steps: list[int] = []
         self.order: list[int] = []
         self._gather_steps = 0
+        self._step: list[Op] = []  # the gathers of the last step
         self._append(ops)
         gathers = deque(index for index, op in enumerate(self.ops) if op.action == GATHER)
 
@@ -69,9 +70,10 @@ class Plan:
 
     def _append(self, ops: Iterable[Op]) -> None:
         for op in ops:
-            previous = self.ops[-1] if self.ops else Op("")
-            if op.action == GATHER and (previous.action, previous.unit) != (GATHER, op.unit):
-                self._gather_steps += 1
+            if op.action == GATHER:
+                if not self._step or self._step[0].unit != op.unit or op in self._step:
+                    self._gather_steps, self._step = self._gather_steps + 1, []
+                self._step.append(op)
             self.ops.append(op)
             self.steps.append(self._gather_steps - 1)
 

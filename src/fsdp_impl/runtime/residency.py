@@ -41,6 +41,7 @@ class Residency:
         self.clock = 0  # counts entries into units; a backward runs it down again
         self.in_use: Counter[Bucket] = Counter()
         self.by_storage: dict[int, tuple[Slot, int, Copy]] = {}
+        self._has_recomputed = False
         self._copies: dict[Bucket, Copy] = {}
         self._evictable: dict[Bucket, None] = {}  # the least recently used first
 
@@ -59,7 +60,9 @@ class Residency:
             copy = self._fetch(bucket, self.clock)
         elif bucket in self._evictable:
             self._evictable[bucket] = self._evictable.pop(bucket)
-        if not recomputing:
+        if recomputing:
+            self._has_recomputed = True
+        else:
             graph.note_use(bucket, grad_enabled)
             copy.watch = copy.watch or WriteWatch(bucket, copy.gathered, self._tree.audit)
         weights = copy.weights.get((part, recomputing))
@@ -89,8 +92,11 @@ class Residency:
             self._detach(self._copies.pop(bucket))
 
     def release_after_backward(self, bucket: Bucket) -> None:
-        if not _is_retained(bucket):
+        # A recomputation in the first half of a unit would gather the second again.
+        if not _is_retained(bucket) and not (bucket.is_tail and self._has_recomputed):
             self.release(bucket)
+            if bucket.tail is not None:
+                self.release(bucket.tail)
 
     def end_pass(self, *, keep: bool) -> None:
         """With `keep`, a backward may follow, and it starts where this pass stopped."""

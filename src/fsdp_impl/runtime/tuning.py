@@ -9,5 +9,8 @@ ALONE_BYTES = 1 << 20
 # Neighbouring units share their messages while together they are no larger than this.
 MERGE_BYTES = 4 << 20
 
+# A larger unit is cut in two, so that half its gradients are sent while the rest are computed.
+SPLIT_BYTES = 16 << 20
+
 # With reshard_after_forward=None, this much of the last-used weights waits for the backward.
 KEEP_BYTES = 32 << 20

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import inspect
 from functools import cache
-from typing import cast
+from types import CodeType, MethodType
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
@@ -77,24 +77,40 @@ class Audit:
 def _suspects(survey: Survey) -> set[Slot]:
     """The parameters below a module whose forward mentions `.data`."""
     modules = (module for each in survey.modules.values() for module in each)
-    below = {inner for m in modules if _mentions_data(cast(type, type(m))) for inner in m.modules()}
+    below = {inner for m in modules if _mentions_data(m) for inner in m.modules()}
     members = (member for each in survey.members.values() for member in each)
     return {slot for member in members if member.module in below for slot in member.slots.values()}
 
 
-@cache
-def _mentions_data(cls: type) -> bool:
-    """In its forward, or in the methods that this names. torch's own layers never write so."""
-    names, unread = {"forward"}, ["forward"]
+def _mentions_data(module: nn.Module) -> bool:
+    """In its forward or hooks, or in the methods and neighbouring functions that those name.
+
+    torch's own layers never write so.
+    """
+    scopes = [vars(module), *map(vars, type(module).__mro__)]
+    unread = [*internals.forward_hooks(module), *(scope.get("forward") for scope in scopes)]
+    read = set()
     while unread:
-        name = unread.pop()
-        for base in cls.__mro__:
-            method = vars(base).get(name)
-            if inspect.isfunction(method) and not base.__module__.startswith("torch."):
-                found = set(getattr(inspect.unwrap(method), "__code__", method.__code__).co_names)
-                unread += found - names
-                names |= found
-    return "data" in names
+        found = unread.pop()
+        function = found.__func__ if isinstance(found, MethodType | staticmethod) else found
+        if not inspect.isfunction(function) or function in read:
+            continue
+        unread.append(vars(function).get("__wrapped__"))
+        read.add(function)
+        if not (function.__module__ or "").startswith("torch."):
+            names = _names_in(function.__code__)
+            if "data" in names:
+                return True
+            unread += (scope[name] for scope in scopes for name in names & scope.keys())
+            nearby = filter(inspect.isfunction, map(function.__globals__.get, names))
+            unread += (each for each in nearby if each.__module__ == function.__module__)
+    return False
+
+
+@cache
+def _names_in(code: CodeType) -> frozenset[str]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(code.co_names).union(*inner)
 
 
 def written_in_forward(name: str) -> FSDPError:
