@@ -261,6 +261,23 @@ def test_what_stays_gathered_until_the_backward(ranks, choice, sizes, alive):
     ranks(2, body)
 
 
+@pytest.mark.parametrize(("static", "regathers"), [(False, True), (True, False)])
+def test_large_activations_take_the_place_of_kept_weights(ranks, static, regathers):
+    def body():
+        hostile_wire.set_sizes((128, 0, 3000))  # room for two of the blocks
+        model, _ = sharded_twins()
+        model.set_static_graph(static)
+        launches = []
+        for rows in (1, 1, 100, 100):
+            loss = model(batch(0, shape=(rows, 7))).sum()
+            with recording() as log:
+                loss.backward()
+            launches.append(len(log))
+        return launches[3] > launches[1]
+
+    assert ranks(2, body) == [regathers] * 2
+
+
 def test_weights_can_stay_gathered_across_microbatches(ranks):
     def body():
         model, _ = sharded_twins(reshard_after_forward=False)

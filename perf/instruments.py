@@ -95,13 +95,14 @@ class Rig:
         # Else a full collection, over all the contenders' objects, is charged to one of them.
         gc.collect()
         gc.freeze()
-        rounds = torch.tensor(max(FEWEST_ROUNDS, int(seconds / round_time)), device=self.device)
+        rounds = torch.tensor(max(FEWEST_ROUNDS, int(seconds / round_time / 2)), device=self.device)
         if not self.fake:
             dist.broadcast(rounds, 0)
         times = {name: [] for name in names}
         for number in range(rounds.item()):
             first = number % len(names)
             for name in names[first:] + names[:first]:
+                steps[name]()  # or it is timed on the heap and the caches that another left
                 times[name].append(self._time(steps[name]))
             report("measuring")
         return times

@@ -39,9 +39,10 @@ class Residency:
         self._tree = tree
         self._keep_bytes = tuning.KEEP_BYTES
         self.clock = 0  # counts entries into units; a backward runs it down again
+        self.activation_bytes = 0  # saved by this forward so far
         self.in_use: Counter[Bucket] = Counter()
         self.by_storage: dict[int, tuple[Slot, int, Copy]] = {}
-        self._has_recomputed = False
+        self._has_recomputed = self._may_adapt = False
         self._copies: dict[Bucket, Copy] = {}
         self._evictable: dict[Bucket, None] = {}  # the least recently used first
 
@@ -105,8 +106,11 @@ class Residency:
             if not _is_retained(bucket) and (not keep or bucket.reshard):
                 self.release(bucket)
 
-    def drop_outdated(self) -> None:
+    def begin_forward(self) -> None:
         """Not every write to a parameter can be seen, so only on request is a copy used again."""
+        self.activation_bytes = 0
+        # Ranks with a static graph must all keep the same, whatever the size of their batches.
+        self._may_adapt = not self._tree.options.static_graph()
         for bucket, copy in list(self._copies.items()):
             versions = map(internals.version_of, bucket.params)
             if not _is_retained(bucket) or list(versions) != copy.gathered.versions:
@@ -128,7 +132,9 @@ class Residency:
         return copy
 
     def _make_room(self) -> None:
-        spare = self._keep_bytes
+        # Large activations leave no memory to spare, and take long enough to hide a gather.
+        activations = self.activation_bytes if self._may_adapt else 0
+        spare = min(self._keep_bytes, 2 * self._keep_bytes - activations)
         for bucket in reversed(list(self._evictable)):
             if not self.in_use[bucket] and (bucket.reshard or (spare := spare - bucket.nbytes) < 0):
                 self.release(bucket)

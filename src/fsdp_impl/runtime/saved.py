@@ -48,6 +48,7 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
             return handle
         if self._enclosing:
             return self._enclosing[0](tensor), None
+        self._residency.activation_bytes += tensor.numel() * tensor.element_size()
         # An output that is saved as it is would keep its own graph alive for ever.
         return tensor if tensor.is_leaf else tensor.detach(), internals.version_of(tensor)
 

@@ -87,7 +87,7 @@ class Tree:
     def begin_forward(self, entry: Unit, grad_enabled: bool) -> None:
         self._abandon_backward()
         self._note_trainable()
-        self.residency.drop_outdated()
+        self.residency.begin_forward()
         local = entry in self.self_sufficient
         hint = (self.index_of[entry], grad_enabled)
         open_schedule = partial(self._open, "a forward", (), list, hint, local)
