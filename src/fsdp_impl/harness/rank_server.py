@@ -30,7 +30,7 @@ from datetime import timedelta
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -253,6 +253,9 @@ class Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):
             return marshal.loads, (marshal.dumps(obj),)
+        # It knows plain modules only, and torch's `config` modules are of a subclass.
+        if isinstance(obj, ModuleType) and type(obj) is not ModuleType:
+            return importlib.import_module, (obj.__name__,)
         return super().reducer_override(obj)
 
     @classmethod

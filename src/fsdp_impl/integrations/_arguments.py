@@ -60,8 +60,8 @@ def refuse_optimizer(args: Any) -> None:
 def join_ranks(args: Any) -> None:
     """Leave a default process group, whose ranks `args` knows of."""
     started = dist.get_world_size() if dist.is_initialized() else os.environ.get("WORLD_SIZE", 1)
-    if args.device.type == "cpu" and args.world_size != int(started):
-        # With no accelerator and no use_cpu, each process would take itself for the only one.
+    if args.device.type == "cpu" and int(started) > 1 and not args.use_cpu:
+        # With no accelerator and no use_cpu, each process would act as the only one.
         args.use_cpu = True
         vars(args).pop("_setup_devices", None)
     device = args.device  # reading it looks for the other ranks again

@@ -147,6 +147,7 @@ class Backward:
         for bucket in sorted({*self._fresh, *self._leftovers}, key=lambda each: -each.index):
             self.flush(bucket)
         reports = self.schedule.close(tuple(self._used))
+        del self.schedule  # it refers back to this, and may hold weights that nobody claimed
         for bucket in self._tree.buckets if reports else ():
             if not bucket.kind.local:
                 theirs = (reports[rank][bucket.index] for rank in bucket.kind.mesh.ranks)

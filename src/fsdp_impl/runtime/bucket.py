@@ -132,7 +132,7 @@ def make_buckets(slots: Iterable[Slot], names: dict[Unit, str]) -> list[Bucket]:
 def _cut(slots: list[Slot], kind: Kind) -> list[Part]:
     """Matrices are mostly used in the order of their definition; norms may be defined last."""
     sizes = [_nbytes([slot], kind) for slot in slots]
-    wanted = sum(sizes) > tuning.SPLIT_BYTES and slots[0].layout.world > 1
+    wanted = sum(sizes) > tuning.SPLIT_BYTES
     tail = [slots[index] for index in tail_of(sizes, tuning.ALONE_BYTES)] if wanted else []
     if not tail:
         return [Part(slots)]

@@ -42,6 +42,10 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         self.tree = tree
         self._residency, self._enclosing = tree.residency, enclosing
 
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        del self.pack_hook, self.unpack_hook  # bound methods, which would make a cycle
+
     @internals.outside_compiler
     def _pack(self, tensor: Tensor) -> Any:
         if (handle := self._handle(tensor)) is not None:
