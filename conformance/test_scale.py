@@ -12,7 +12,7 @@ def test_calls_and_host_work_are_the_same_on_8_and_4096_ranks(monkeypatch):
     layers = 4
     smallest, *others = (measure(world, layers) for world in WORLDS)
     assert smallest.traffic.calls["reduce-scatter"] == 2 * (layers + 1)  # each unit in halves
-    assert layers + 1 <= smallest.traffic.calls["all-gather"] <= 2 * layers + 1
+    assert 2 * (layers + 1) <= smallest.traffic.calls["all-gather"] <= 2 * (2 * layers + 1)
     for scale in others:
         assert scale.traffic.calls == smallest.traffic.calls
         # Only padding is added, once there are more ranks than a weight has rows.
