@@ -21,7 +21,15 @@ from conformance.state.support import (
     shards,
     train,
 )
-from fsdp_impl import full_state_dict, load_checkpoint, optim_state_dict, save_checkpoint
+from fsdp_impl import (
+    export_safetensors,
+    full_state_dict,
+    load_checkpoint,
+    load_full_state_dict,
+    load_optim_state_dict,
+    optim_state_dict,
+    save_checkpoint,
+)
 from fsdp_impl.state import storage
 
 
@@ -127,6 +135,30 @@ def test_extra_may_hold_sharded_tensors_and_may_differ_between_ranks(ranks, tmp_
     assert not (tmp_path / "no").exists()
     with pytest.warns(UserWarning, match="each had their own extra"):
         assert load_checkpoint(tmp_path / "saved", net())["rank"] == 0
+
+
+def test_an_evaluation_in_inference_mode_may_save_and_load(ranks, tmp_path):
+    def run():
+        model = shard(net())
+        optim = adamw(model)
+        train(model, optim, range(2))
+        with torch.inference_mode():
+            save_checkpoint(tmp_path / "saved", model, optim)
+            export_safetensors(model, tmp_path / "exported")
+            weights, moments = full_state_dict(model), optim_state_dict(model, optim)
+        expected = train(model, optim, range(2, 4))
+        with torch.inference_mode():
+            load_checkpoint(tmp_path / "saved", model, optim)
+        assert train(model, optim, range(2, 4)) == expected
+        with torch.inference_mode():
+            load_full_state_dict(model, weights)
+            load_optim_state_dict(model, optim, moments)
+            served = net(seed=1)
+            load_checkpoint(tmp_path / "saved", served)
+        assert train(model, optim, range(2, 4)) == expected
+        assert_same(dict(served.state_dict()), dict(weights))
+
+    ranks(2, run)
 
 
 def test_an_asynchronous_save_holds_the_state_at_the_call(ranks, tmp_path):

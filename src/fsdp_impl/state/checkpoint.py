@@ -20,7 +20,14 @@ from fsdp_impl._torch.checkpoint import Entry, local_tensor
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import background, branches, huggingface, randomness, storage, tree
 from fsdp_impl.state.folder import Draft, as_folder
-from fsdp_impl.state.model import ModelLoad, agreed_state, read_whole, tie_groups, unwrap
+from fsdp_impl.state.model import (
+    ModelLoad,
+    agreed_state,
+    outside_inference_mode,
+    read_whole,
+    tie_groups,
+    unwrap,
+)
 from fsdp_impl.state.optimizer import Optimizers, as_list, collect, parameter_names
 from fsdp_impl.state.optimizer_load import OptimizerLoad
 from fsdp_impl.state.shards import Box, own_box, sharded_dim
@@ -29,6 +36,7 @@ from fsdp_impl.state.team import Team, name_ranks
 from fsdp_impl.state.whole import carry_out
 
 
+@outside_inference_mode
 def save_checkpoint(
     path: str | os.PathLike[str],
     model: nn.Module,
@@ -166,6 +174,7 @@ def _begin(team: Team, folder: Path, cleanup: ExitStack) -> Draft:
     return draft
 
 
+@outside_inference_mode
 def load_checkpoint(
     path: str | os.PathLike[str], model: nn.Module, optim: Optimizers | None = None
 ) -> Any:
@@ -238,6 +247,6 @@ def _own_state(team: Team, saved: dict[str, Any], manifest: Any) -> tuple[Any, d
         warnings.warn(
             f"The {len(ranks)} ranks that saved this checkpoint each had their own extra; all "
             f"{size} ranks now get the first one's.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return extra, own["random"]

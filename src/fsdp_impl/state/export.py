@@ -17,7 +17,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import adapters, branches, huggingface, tensor_files
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
-from fsdp_impl.state.model import agreed_state, clean, unwrap
+from fsdp_impl.state.model import agreed_state, clean, outside_inference_mode, unwrap
 from fsdp_impl.state.shards import Box, Stored, gather, misfit, plain_copy, same_values
 from fsdp_impl.state.storage import Reader
 from fsdp_impl.state.team import Team
@@ -26,6 +26,7 @@ from fsdp_impl.state.tree import some
 FILE_SIZE = 5 * 10**9
 
 
+@outside_inference_mode
 def export_safetensors(
     model: nn.Module, path: str | os.PathLike[str], *, max_file_size: int = FILE_SIZE
 ) -> None:

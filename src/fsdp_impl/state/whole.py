@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.state.model import ModelLoad, agreed_state, clean, unwrap
+from fsdp_impl.state.model import ModelLoad, agreed_state, clean, outside_inference_mode, unwrap
 from fsdp_impl.state.optimizer import Optimizers, collect
 from fsdp_impl.state.optimizer_load import OptimizerLoad
 from fsdp_impl.state.shards import Box, Stored, gather, plain_copy
@@ -22,6 +22,7 @@ from fsdp_impl.state.team import Team
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 
+@outside_inference_mode
 def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
     """The state dict that the unsharded model would have, copied to host memory.
 
@@ -36,6 +37,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     return whole
 
 
+@outside_inference_mode
 def optim_state_dict(
     model: nn.Module, optim: Optimizers, *, rank0_only: bool = False
 ) -> dict[str, Any]:
@@ -48,6 +50,7 @@ def optim_state_dict(
     return _collect_whole(team, task, collect(team, task, model, optim), rank0_only)
 
 
+@outside_inference_mode
 def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> None:
     """Load the first rank's `state` of whole tensors; the other ranks may pass None.
 
@@ -61,6 +64,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> N
     carry_out(team, task, load, None)
 
 
+@outside_inference_mode
 def load_optim_state_dict(
     model: nn.Module, optim: Optimizers, state: Mapping[str, Any] | None
 ) -> None:
