@@ -59,6 +59,11 @@ SAME = {
     "JSON Lines": '{"lr": 0.1}\n\n' + JSONL + '{"step": 2001, "lo',
     "nested": "\n".join(json.dumps({"Iter": s, "train": {"Loss": v}}) for s, v in CURVE.items()),
     "commented JSON": "// run 7\n" + JSONL,
+    "titled JSON": "Run 7, on 8 ranks\n\n" + JSONL,
+    "validation rows": "step,Split,loss\n10,train,2.5\n10,Val,9\n999,train,1.75\n2000,,.125\n",
+    "validation records": JSONL + '{"step": 999, "loss": 9, "mode": "eval"}\n',
+    "one rank, restarted": "rank,step,loss\n0,10,2.5\n0,999,7\n0,999,1.75\n0,2000,.125\n",
+    **{name: CSV.replace("step", name) for name in ("GLOBALSTEP", "iter_num", "num_updates")},
     "JSON list": json.dumps(RECORDS),
     "JSON columns": json.dumps({"steps": list(CURVE), "loss": list(CURVE.values())}),
     "Trainer": TRAINER,
@@ -85,6 +90,10 @@ REFUSED = [
     ('step,loss\n1,"2,345"\n', "line 2: the comma in '2,345' may mark decimals or thousands"),
     ("step,loss\n" + "".join(f"{i // 2},{i}\n" for i in range(20)), "several values"),
     ("epoch,step,loss\n0,1,3\n0,2,2\n1,1,1\n", "line 4: the step starts again with each epoch"),
+    ("rank,step,loss\n0,1,3\n0,2,2\n1,1,4\n1,2,3\n", "line 4: .* for 'rank' '0', '1'"),
+    ("step,metric,value\n1,loss,3\n1,lr,.1\n", "several values, for 'metric' 'loss', 'lr'"),
+    ("step 1: loss 2.5\nstep 2: loss 2.25\n", "line 1 is free text"),
+    ("Run 7\n" + JSONL.replace("1.75}", "1.75"), "line 3 is not valid JSON"),
     ("1,2,3\n4,5,6\n", "no header"),
     (JSONL.replace("1.75}", "1.75"), "line 2 is not valid JSON"),
     (JSONL.replace("1.75", "true"), "line 2: the loss 'True' is not a number"),
@@ -122,6 +131,10 @@ def test_what_was_assumed_is_said(read):
     assert "restarts at step 999" in read(SAME["appended after a restart"]).notes[0]
     assert "line 5 is cut short" in read(SAME["killed while writing"]).notes[0]
     assert "numbered from 1" in read("loss\n3\n2\n").notes[0]
+    assert "numbered from 1" in read("loss,ms_per_step,it/s\n3,70,5\n2,71,6\n").notes[0]
+    assert "1 row is left out" in read(SAME["validation rows"]).notes[0]
+    assert "out of order" in read("step,loss\n10,3\n20,9\n15,2\n").notes[0]
+    assert not read(SAME["newest first"]).notes
 
 
 def test_too_large_a_file_is_refused_unread(tmp_path):

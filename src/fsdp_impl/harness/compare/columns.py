@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fsdp_impl.harness.compare import names, numbers
-from fsdp_impl.harness.compare.curve import Curve, Steps
+from fsdp_impl.harness.compare.curve import Curve, Steps, counted
 from fsdp_impl.harness.errors import UsageError
 
 
@@ -38,7 +38,7 @@ def curve_of(columns: Columns, choices: Choices) -> Curve:
     metric = names.choose_loss(columns.names, columns.metric or choices.metric)
     step = names.choose_step(columns.names, choices.step)
     cells = columns.cells(metric)
-    rows = numbers.logged_rows(cells)
+    rows = _without_held_out(columns, numbers.logged_rows(cells))
 
     def logged(column: Sequence[Any]) -> Sequence[Any]:
         return column if len(rows) == len(column) else [column[row] for row in rows]
@@ -52,10 +52,38 @@ def curve_of(columns: Columns, choices: Choices) -> Curve:
         steps = numbers.read_steps(logged(columns.cells(step)), where, mark)
         if epoch and np.any(np.diff(steps) < 0):
             _refuse_steps_per_epoch(steps, logged(columns.cells(epoch)), where)
+        for name in names.series_columns(columns.names):
+            _refuse_several_series(steps, name, logged(columns.cells([name])), where)
     else:
         steps = np.arange(1, len(losses) + 1)
         columns.notes.append("no step column, so the values are numbered from 1")
     return Curve.from_log(metric[0].strip(), steps, losses, columns.notes)
+
+
+def _without_held_out(columns: Columns, rows: Sequence[int]) -> Sequence[int]:
+    """Validation losses in the same column would pass for restarts, and replace the others."""
+    for name in names.split_columns(columns.names):
+        labels = columns.cells([name])
+        kept = [row for row in rows if not names.is_held_out(labels[row])]
+        if 0 < len(kept) < len(rows):
+            count = counted(len(rows) - len(kept), "row")
+            columns.notes.append(f"{count} left out, as validation or test by {name.strip()!r}")
+            rows = kept
+    return rows
+
+
+def _refuse_several_series(
+    steps: Steps, column: str, labels: Sequence[Any], where: numbers.Where
+) -> None:
+    """One rank's or metric's values after another's look like a restart too."""
+    order = np.argsort(steps, kind="stable")
+    for at in np.flatnonzero(np.diff(steps[order]) == 0).tolist():
+        first, second = (str(labels[row]).strip() for row in order[at : at + 2])
+        if first != second:
+            raise UsageError(
+                f"{where(order[at + 1])}: step {steps[order[at]]} has several values, for "
+                f"{column.strip()!r} {names.listed([first, second])}; keep the rows of one"
+            )
 
 
 def _refuse_steps_per_epoch(steps: Steps, epochs: Sequence[Any], where: numbers.Where) -> None:

@@ -32,6 +32,8 @@ class Curve:
             raise UsageError(f"there is no value of {metric!r}")
         order = np.argsort(steps, kind="stable")
         if np.all(np.diff(steps[order]) > 0):
+            if 0 < np.count_nonzero(np.diff(steps) < 0) < len(steps) - 1:
+                notes = [*notes, "the steps are out of order but none repeats, so all values count"]
             return cls(metric, steps[order], losses[order], tuple(notes))
 
         jumps = np.diff(steps)

@@ -13,7 +13,12 @@ _STEPS = (
     *("global step", "train global step", "trainer global step", "step", "steps", "train step"),
     *("training step", "iteration", "iterations", "iter", "it", "update", "batch"),
 )
-_NOT_TRAINING = {"val", "valid", "validation", "eval", "test", "dev", "min", "max", "scale"}
+_COUNTING = {"num", "number", "no", "nr", "n", "idx", "index", "count"}
+_HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
+_NOT_TRAINING = {*_HELD_OUT, "min", "max", "scale"}
+# Columns that say what a row is about, in a log that several series share.
+_SPLITS = ("split", "phase", "mode", "stage", "subset", "set")
+_SERIES = ("rank", "global rank", "local rank", "metric", "tag", "key", "name")
 
 
 def plain(name: str) -> str:
@@ -43,7 +48,24 @@ def step_candidates(names: Collection[str], wanted: str | None) -> list[str]:
     for known in _STEPS:
         if found := _matching(names, known):
             return found
+    for known in _STEPS:  # such as GLOBALSTEP, iter_num and num_updates
+        for name in names:
+            words = [w.removesuffix("s") or w for w in plain(name).split() if w not in _COUNTING]
+            if "".join(words) == known.replace(" ", "").removesuffix("s"):
+                return _matching(names, name)
     return []
+
+
+def split_columns(names: Iterable[str]) -> list[str]:
+    return [name for name in names if plain(name) in _SPLITS]
+
+
+def series_columns(names: Iterable[str]) -> list[str]:
+    return [name for name in names if plain(name) in _SERIES]
+
+
+def is_held_out(label: object) -> bool:
+    return isinstance(label, str) and label.strip().casefold() in _HELD_OUT
 
 
 def choose_loss(names: Collection[str], wanted: str | None) -> list[str]:
@@ -65,7 +87,7 @@ def choose_step(names: Collection[str], wanted: str | None) -> list[str]:
     if not found and wanted is not None:
         raise UsageError(f"no step column {wanted!r} among {listed(names)}")
     if not found and (unclear := [name for name in names if "step" in plain(name).split()[-1:]]):
-        return [name for name in unclear if "loss" not in plain(name)][:1]
+        return [name for name in unclear if {"loss", "per"}.isdisjoint(plain(name).split())][:1]
     return found
 
 

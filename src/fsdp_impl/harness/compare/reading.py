@@ -13,7 +13,7 @@ from fsdp_impl.harness.compare.columns import Choices, curve_of
 from fsdp_impl.harness.compare.curve import MOST_BYTES, Curve
 from fsdp_impl.harness.compare.events import is_event_file, read_events
 from fsdp_impl.harness.compare.names import listed
-from fsdp_impl.harness.compare.records import is_json, read_json
+from fsdp_impl.harness.compare.records import is_json, read_json, without_title
 from fsdp_impl.harness.compare.tables import read_table
 from fsdp_impl.harness.errors import UsageError
 
@@ -63,7 +63,7 @@ def _read(path: Path, choices: Choices) -> Curve:
         raise too_large
     if any(map(is_event_file, files.values())):
         return read_events(files, choices.metric)
-    text = _decode(files.popitem()[1])
+    text = without_title(_decode(files.popitem()[1]))
     if not text.strip():
         raise UsageError("it is empty")
     return curve_of(read_json(text) if is_json(text) else read_table(text, choices), choices)

@@ -20,6 +20,15 @@ def is_json(text: str) -> bool:
     return bool(re.match(r'(?:\s|(?:#|//).*\n)*(?:\{|\[\s*[-\d\[\]{"])', text[:100_000]))
 
 
+def without_title(text: str) -> str:
+    """JSON Lines with the few lines of text above them made blank; anything else as it is."""
+    title = re.match(r'(?:(?![ \t]*\{).*\n){1,10}(?=[ \t]*\{ ?")', text[:100_000])
+    last = text[-100_000:].rstrip().rpartition("\n")[2]
+    if title is None or is_json(text) or not last.lstrip().startswith("{"):
+        return text
+    return "\n" * title[0].count("\n") + text[title.end() :]
+
+
 def read_json(text: str) -> Columns:
     if "\n#" in text or "\n//" in text or text.startswith(("#", "//")):
         text = re.sub(r"(?m)^(#|//).*", "", text)
@@ -41,7 +50,11 @@ def _starts_with_a_record(text: str) -> bool:
 
 def _invalid(error: json.JSONDecodeError, line: int) -> UsageError:
     cut = "; the file seems cut short" * (error.pos >= len(error.doc.rstrip()))
-    return UsageError(f"line {line} is not valid JSON ({error.msg} at column {error.colno}){cut}")
+    return UsageError(f"line {line} is not valid JSON ({_reason(error)}){cut}")
+
+
+def _reason(error: json.JSONDecodeError) -> str:
+    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
 
 
 def _read_lines(text: str) -> Columns:
@@ -65,9 +78,7 @@ def _line(line: str, number: int) -> Any:
     try:
         return json.loads(line)
     except json.JSONDecodeError as error:
-        raise UsageError(
-            f"line {number} is not valid JSON ({error.msg} at column {error.colno})"
-        ) from None
+        raise UsageError(f"line {number} is not valid JSON ({_reason(error)})") from None
 
 
 def _records_in(document: Any) -> list[Any]:

@@ -38,6 +38,7 @@ def read_table(text: str, choices: Choices) -> Columns:
         if len(spellings) > 1:
             raise UsageError(f"line {header.line}: several columns are named {spellings[0]!r}")
     wanted = [*loss, *step, *names.step_candidates(header.names, "epoch")[:1]]
+    wanted += [*names.split_columns(header.names), *names.series_columns(header.names)]
     places = [header.names.index(name) for name in wanted]
 
     notes = [] if header.line else [f"no header, so the columns are {names.listed(header.names)}"]
@@ -51,6 +52,11 @@ def read_table(text: str, choices: Choices) -> Columns:
             (number, *(row[place] for place in places))
             for number, row in _data(lines, header, key, places[0], notes)
         ]
+        if not rows and re.search(r"\d\.\d", loss[0]):
+            raise UsageError(
+                f"line {header.line} is free text, not a header; write the log as a table with "
+                "the columns step,loss, or as JSON Lines"
+            )
         line_numbers, *columns = (list(map(itemgetter(i), rows)) for i in range(len(places) + 1))
 
     # Spreadsheets separate by semicolons where the comma marks decimals.
