@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from conformance.harness import sample_jobs
 from conformance.harness.sample_jobs import tied
 from fsdp_impl.harness import CheckFailed, Job, UsageError, check
+from fsdp_impl.harness.results import Measure, Result
+from fsdp_impl.harness.tensors import distance, size_of
 
 
 def verdicts(report):
@@ -64,6 +66,21 @@ def test_a_job_that_no_engine_could_split_is_blamed_itself():
 
     with pytest.raises(CheckFailed, match="DDP differs from one process too"):
         check(replace(tied, loss=loss), world=2, steps=1, engine="fsdp2")
+
+
+@pytest.mark.cpu_only
+def test_every_element_of_a_large_tensor_counts():
+    ones = torch.ones(400, 400)
+    other = ones.clone().t()
+    other[0, 0], other[-1, -1] = 4, 5
+    assert (size_of(ones), distance(other, ones)) == pytest.approx((400, 5), rel=1e-12)
+    other[200, 0] = torch.nan
+    assert (distance(other, ones), distance(other, other)) == (torch.inf, 0)
+
+
+@pytest.mark.cpu_only
+def test_a_run_that_hung_is_not_shown_as_identical():
+    assert Result("2", verdict="hung", measures=[Measure(0, "weight", "w", 0, 0)]).closest is None
 
 
 def drifting_batches():

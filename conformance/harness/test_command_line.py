@@ -2,14 +2,17 @@
 
 import csv
 import json
+import signal
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
 
+from fsdp_impl.harness import checking
 from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.demo import read_text
+from fsdp_impl.harness.loading import load_job
 
 pytestmark = pytest.mark.cpu_only
 
@@ -24,7 +27,7 @@ lock = threading.Lock()  # cannot be pickled
 
 def model():
     net = torch.nn.Sequential()
-    net.add_module({ODD_NAME!r}, torch.nn.Linear(3, 5))
+    net.add_module({ODD_NAME!r}, torch.nn.Linear(3, 1))  # the first gradient is one number
     return net
 
 def batch(index):
@@ -61,7 +64,7 @@ def fsdp_impl(arguments):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     (tmp_path / "my-job.py").write_text(JOB_FILE)
-    (tmp_path / "broken.py").write_text("import torch\nraise OSError('no\\ndata')")
+    (tmp_path / "broken.py").write_text("import torch\nraise OSError('no\\x1b[2J\\ndata')")
     (tmp_path / "short.txt").write_text("hello")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -86,6 +89,22 @@ def test_check_reports_a_difference_in_every_format(folder, capsys):
     assert "data:image/png;base64," in page and "http" not in page.split("base64")[0]
 
 
+def test_a_terminated_check_removes_its_records(monkeypatch):
+    folders = []
+
+    def terminated(bench, run):
+        folders.append(run.folder.parent)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(checking._Bench, "check", terminated)
+    before = signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that a failure spares pytest
+    try:
+        assert fsdp_impl("check my-job.py") == 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert not folders[0].exists()
+
+
 def test_check_takes_a_hugging_face_folder(folder, capsys):
     import transformers
 
@@ -93,6 +112,21 @@ def test_check_takes_a_hugging_face_folder(folder, capsys):
     config.save_pretrained(folder / "gpt")
     assert fsdp_impl("check gpt --world 2 --steps 1") == 0
     assert "fsdp_impl holds" in capsys.readouterr().out
+
+
+def test_classifiers_get_the_tokens_that_they_look_for(folder):
+    import transformers as hf
+
+    sizes = {"vocab_size": 5, "num_attention_heads": 1, "bos_token_id": 1, "eos_token_id": 2}
+    layers = {"encoder_layers": 1, "decoder_layers": 1, "decoder_attention_heads": 1}
+    for name, config in (
+        ("GPT2", hf.GPT2Config(n_layer=1, n_embd=4, **sizes)),
+        ("Bart", hf.BartConfig(d_model=4, **layers, **sizes)),
+    ):
+        config.architectures = [f"{name}ForSequenceClassification"]
+        config.save_pretrained(folder / name)
+        job = load_job(name)
+        assert all(job.loss(job.model(), job.batch(index)).isfinite() for index in range(3))
 
 
 def test_parity_shows_where_curves_part(folder, capsys):
@@ -142,6 +176,9 @@ def test_parity_under_torchrun(folder):
         ("check my-job.py:other", "defines no 'other': its jobs are job"),
         ("check my-job.py:not_a_job", "not a fsdp_impl.harness.Job"),
         ("check broken.py:job", "broken.py, line 2"),
+        ("check broken.py", "OSError: no\\x1b[2J"),
+        ("check my-job", "for the job in my-job.py, name that file"),
+        ("check ./nowhere", "not FILE.py:JOB, a folder or a name on the Hub"),
         ("check short.txt:job", "not a Python file"),
         ("check my-job.py --engine zero", "unknown engine 'zero'"),
         ("check my-job.py --world 2,0", "'0' is not a mesh"),

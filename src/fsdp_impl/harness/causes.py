@@ -6,6 +6,7 @@ difference, and otherwise nothing, which is better than a guess.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -49,6 +50,7 @@ class _Suspect:
     name: str
     seen: Tensor
     expected: Tensor
+    others: list[Measure]  # that differ too
 
     @cached_property
     def error(self) -> float:
@@ -61,7 +63,9 @@ class _Suspect:
         return (self.scene.before or {}).get(self.kind, {}).get(self.name)
 
 
-def explain(scene: Scene, measure: Measure) -> str:
+def explain(scene: Scene, wrong: list[Measure]) -> str:
+    """Why the first of `wrong`, which are all of one kind, differs."""
+    measure = wrong[0]
     kind, name = measure.kind, measure.name
     seen, expected = (record.get(kind, {}).get(name) for record in (scene.seen, scene.expected))
     if isinstance(seen, records.Inconsistent):
@@ -76,7 +80,7 @@ def explain(scene: Scene, measure: Measure) -> str:
         return ""
     if seen.shape != expected.shape:
         return f"its shape is {tuple(seen.shape)}, not {tuple(expected.shape)}"
-    suspect = _Suspect(scene, kind, name, seen.to_dense(), expected.to_dense())
+    suspect = _Suspect(scene, kind, name, seen.to_dense(), expected.to_dense(), wrong[1:])
     if (~suspect.seen.isfinite() & suspect.expected.isfinite()).any():
         return "it holds NaN or infinity, as when memory is read before it is written"
     if suspect.error == float("inf"):
@@ -154,12 +158,27 @@ def _norm(suspect: _Suspect) -> str | None:
     return "the norm counts too little, such as only this rank's shards"
 
 
+def _shared_by_a_larger_tensor(suspect: _Suspect) -> bool:
+    for other in suspect.others:
+        expected = suspect.scene.expected.get(other.kind, {}).get(other.name)
+        if (
+            math.isfinite(other.difference)
+            and isinstance(expected, Tensor)
+            and expected.numel() > 1
+        ):
+            factor = _factor(suspect.scene.seen[other.kind][other.name], expected)
+            return factor is not None and suspect.looks_like(factor * suspect.expected)
+    return False
+
+
 def _constant_factor(suspect: _Suspect) -> str | None:
     if not size_of(suspect.seen):
         return "it is all zeros"
-    if suspect.seen.numel() == 1:  # any two numbers are a factor apart
+    factor = _factor(suspect.seen, suspect.expected)
+    # Any two numbers are a factor apart.
+    if suspect.seen.numel() == 1 and not _shared_by_a_larger_tensor(suspect):
         return None
-    if (factor := _factor(suspect.seen, suspect.expected)) is not None:
+    if factor is not None:
         world = suspect.scene.judge.recipe.world
         cause = f"a constant factor of {factor:.4g}"
         if suspect.kind == GRADIENT and world > 1 and abs(factor / world - 1) < 0.02:

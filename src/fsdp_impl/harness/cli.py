@@ -13,6 +13,7 @@ from typing import NoReturn
 from fsdp_impl.harness import commands
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.ranks import RankError
+from fsdp_impl.harness.reports.wording import printable
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,10 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         args = _parser().parse_args(argv)
         return args.run(args)
     except UsageError as error:
-        print("fsdp-impl: error:", *str(error).splitlines(), file=sys.stderr)
+        print("fsdp-impl: error:", *map(printable, str(error).splitlines()), file=sys.stderr)
         return 2
     except RankError as error:
-        print(f"fsdp-impl: {error}", file=sys.stderr)
+        print(printable(f"fsdp-impl: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
         print(f"fsdp-impl: interrupted\n\n{interrupt}".rstrip(), file=sys.stderr)

@@ -287,7 +287,7 @@ class Judge:
             result.tensors += len(group)
             result.measures.append(nearest_to_bound(group))
             if wrong := [measure for measure in group if not measure.holds]:
-                cause = causes.explain(scene, wrong[0])
+                cause = causes.explain(scene, wrong)
                 result.finding = Finding(wrong[0], cause, len(wrong), len(group))
                 result.verdict = "differs"
                 return False

@@ -141,7 +141,7 @@ def failure_of(error: RankError, mesh: str, doing: dict[int, str]) -> Result:
         )
         return Result(mesh, verdict="hung", ranks=ranks, remark=remark)
     remark = f"In {first.doing}, rank {first.rank} {first.status} {first.summary.splitlines()[0]}"
-    return Result(mesh, verdict="crashed", ranks=ranks, remark=remark.rstrip(".") + ".")
+    return Result(mesh, verdict="crashed", ranks=ranks, remark=remark.rstrip(".!") + ".")
 
 
 def try_out(

@@ -152,7 +152,7 @@ def plot_measures(target: str | Path | IO[bytes], measures: Sequence[tuple[str, 
         for axes, kind in zip(panels, kinds, strict=False):
             axes.set_title(kind, loc="left", fontsize=10)
             axes.set(xlabel="step", xlim=(-0.6, max(m.step for _, m in measures) + 0.6))
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
             axes.grid(axis="x", visible=False)
         for axes in panels[len(kinds) :]:
             axes.remove()

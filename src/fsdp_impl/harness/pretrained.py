@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +21,11 @@ _ROWS, _TOKENS = 2, 16
 
 def load_config(name: str) -> Any:
     """The configuration of a hub model, a folder or a config.json. No remote code is run."""
+    if not os.path.exists(name):
+        if os.path.isfile(f"{name}.py"):
+            raise UsageError(f"there is no folder {name}; for the job in {name}.py, name that file")
+        if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+            raise UsageError(f"{name!r} is not FILE.py:JOB, a folder or a name on the Hub")
     try:
         import transformers
     except ImportError:
@@ -60,6 +67,12 @@ def pretrained_job(name: str) -> Job:
     config = load_config(name)
     config.use_cache = False
     cls = model_class(config)
+    text = config.get_text_config()
+    if (
+        cls.__name__.endswith("ForSequenceClassification")
+        and getattr(text, "pad_token_id", None) is None
+    ):
+        text.pad_token_id = 0  # a decoder takes no batch without one
     path = Path(name)
     has_weights = not path.exists() or any(
         file.suffix in (".safetensors", ".bin") for file in path.glob("*")
@@ -95,6 +108,12 @@ def _random_inputs(cls: Any, config: Any, index: int) -> dict[str, Tensor]:
         inputs["pixel_values"] = images(config.vision_config)
     elif main == "input_ids":
         inputs[main] = tokens(config.get_text_config())
+        if config.is_encoder_decoder and isinstance(
+            end := getattr(config, "eos_token_id", None), int
+        ):
+            # Their classifiers read the end token, and want as many in each row.
+            inputs[main][inputs[main] == end] = (end + 1) % config.get_text_config().vocab_size
+            inputs[main][:, -1] = end
     elif main == "pixel_values":
         inputs[main] = images(getattr(config, "encoder", config))
     elif main == "input_values":

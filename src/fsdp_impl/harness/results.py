@@ -89,10 +89,10 @@ class Result:
 
     @property
     def closest(self) -> Measure | None:
-        """The finding, or else the tensor that came nearest to being one."""
+        """The finding, or if all holds, the tensor that came nearest to being one."""
         if self.finding is not None:
             return self.finding.measure
-        return nearest_to_bound(self.measures) if self.measures else None
+        return nearest_to_bound(self.measures) if self.measures and not self.failed else None
 
     def account(self, stacks: bool = True) -> str:
         """What went wrong, in full."""

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_PIECE = 1 << 15  # elements
+
 
 def _children(value: Any) -> dict[Any, Any]:
     if isinstance(value, Mapping):
@@ -64,11 +66,16 @@ def widen(tensor: Tensor) -> Tensor:
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
 
 
+def _in_pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """Widened a little at a time: a whole float64 copy costs more than the arithmetic on it."""
+    return map(widen, tensor.to_dense().flatten().split(_PIECE))
+
+
 def size_of(value: Any) -> float:
     """The L2 norm of a tensor's finite elements. Anything else has none."""
     if not isinstance(value, Tensor):
         return 0.0
-    return widen(value).nan_to_num(0.0, 0.0, 0.0).norm().item()
+    return math.hypot(*(p.nan_to_num(0.0, 0.0, 0.0).norm().item() for p in _in_pieces(value)))
 
 
 def distance(actual: Any, expected: Any) -> float:
@@ -81,7 +88,10 @@ def distance(actual: Any, expected: Any) -> float:
         return 0.0 if actual is None and expected is None else math.inf
     if actual.shape != expected.shape or actual.is_complex() != expected.is_complex():
         return math.inf
-    a, b = widen(actual), widen(expected)
+    return math.hypot(*map(_distance, _in_pieces(actual), _in_pieces(expected)))
+
+
+def _distance(a: Tensor, b: Tensor) -> float:
     norm = (a - b).norm().item()
     if not math.isfinite(norm):
         norm = (a - b).masked_fill((a == b) | (a.isnan() & b.isnan()), 0.0).norm().item()

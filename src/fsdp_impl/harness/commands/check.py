@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fsdp_impl.harness.checking import check
@@ -27,13 +31,26 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
 
 
+@contextmanager
+def _terminating_as_on_ctrl_c() -> Iterator[None]:
+    """A time limit in CI would otherwise leave gigabytes of records in the temporary folder."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def run(args: argparse.Namespace) -> int:
     if Torchrun.world() is not None:
         raise UsageError("check starts its own ranks: run it without torchrun")
     names = ("world", "mesh", "engine", "steps", "precision", "seed", "device", "timeout", "out")
     options = {name: getattr(args, name) for name in names}
     try:
-        with terminal.status() as tell:
+        with _terminating_as_on_ctrl_c(), terminal.status() as tell:
             report = check(args.job, on_progress=tell, **options)
     except CheckFailed as failure:
         report = failure.report
