@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import Partial
+from torch.distributed.tensor import DTensor, Partial
 
 from conformance.support import (
     Stack,
@@ -19,6 +19,7 @@ from conformance.support import (
     on_mesh,
     recording,
     sharded_twins,
+    squared,
     train_both,
     whole,
 )
@@ -138,3 +139,49 @@ def test_grad_scaler_skips_a_step_on_every_rank(ranks):
             assert scaler.get_scale() == 16
 
     ranks(3, body)
+
+
+@meshes
+def test_a_penalty_on_the_shards_adds_to_unsynced_gradients(ranks, shape):
+    def loss(model, index):
+        penalty = model.first.weight.square().sum()
+        penalty = penalty.full_tensor() if isinstance(penalty, DTensor) else penalty
+        return squared(model, index) + penalty
+
+    def body(mesh):
+        model, plain = sharded_twins(mesh)
+        with model.no_sync():
+            backward_both(model, plain, 0, loss)
+        backward_both(model, plain, 1, loss)
+        assert_same_gradients(model, plain)
+
+    on_mesh(ranks, shape, body)
+
+
+def test_a_closure_that_does_not_sync(ranks):
+    def body():
+        model, plain = sharded_twins()
+
+        def closure():
+            with model.no_sync():
+                backward_both(model, plain)
+
+        torch.optim.SGD(model.parameters(), 0.1).step(closure)
+        torch.optim.SGD(plain.parameters(), 0.1).step()
+        assert_same_weights(model, plain)
+
+    ranks(2, body)
+
+
+def test_unsynced_gradients_can_be_scaled(ranks):
+    def body():
+        model, plain = sharded_twins()
+        with model.no_sync():
+            backward_both(model, plain)
+        for each in (model, plain):
+            grads = [param.grad.mul_(3) for param in each.parameters()]
+            torch._foreach_mul_(grads, 5), torch._foreach_div_(grads, 7)
+        backward_both(model, plain, 1)
+        assert_same_gradients(model, plain)
+
+    ranks(2, body)

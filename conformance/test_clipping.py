@@ -13,7 +13,9 @@ from conformance.support import (
     backward_both,
     meshes,
     on_mesh,
+    shard_blocks,
     sharded_twins,
+    twins,
 )
 from fsdp_impl import FSDPError, clip_grad_norm_
 
@@ -69,3 +71,13 @@ def test_unsynced_gradients_and_torchs_own_clipping(ranks):
             assert_same_gradients(model, plain)
 
     ranks(3, body)
+
+
+def test_an_ignored_parameter_gives_every_rank_the_same_norm(ranks):
+    def body():
+        model, plain = twins()
+        shard_blocks(model, ignored_params=set(model.head.parameters()))
+        backward_both(model, plain)
+        return clip_grad_norm_(model.parameters(), 0.01).item()
+
+    assert len(set(ranks(3, body))) == 1

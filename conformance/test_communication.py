@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 from expecttest import assert_expected_inline
 
 from conformance.support import (
@@ -267,8 +268,11 @@ def test_large_activations_take_the_place_of_kept_weights(ranks, static, regathe
         hostile_wire.set_sizes((128, 0, 3000))  # room for two of the blocks
         model, _ = sharded_twins()
         model.set_static_graph(static)
+        # It would hang if the ranks wanted different gathers.
+        for block in model.blocks:
+            block.register_full_backward_hook(lambda *_: dist.all_reduce(torch.ones(1)))
         launches = []
-        for rows in (1, 1, 100, 100):
+        for rows in (1, 1, *[100 if dist.get_rank() else 1] * 2):  # one rank's decide for all
             loss = model(batch(0, shape=(rows, 7))).sum()
             with recording() as log:
                 loss.backward()

@@ -2,12 +2,16 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from conformance.support import (
     LIKE_A_LARGE_MODEL,
+    Block,
+    Stack,
     assert_same_gradients,
     backward_both,
     shard_blocks,
+    train_both,
     twins,
 )
 from property_tests import hostile_wire
@@ -48,3 +52,20 @@ def test_compiled_models_equal_one_process(ranks, where):
         assert any("tanh" in graph.code for graph in graphs)
 
     ranks(2, body, timeout=240)
+
+
+def test_a_compiled_part_is_checkpointed_inside_its_unit(ranks):
+    class Wrapping(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Block()
+
+        def forward(self, x):
+            return checkpoint(self.inner, x, use_reentrant=False)
+
+    def body():
+        model, plain = twins(lambda: Stack(1, Wrapping))
+        model.blocks[0].inner.compile(backend="aot_eager")
+        train_both(shard_blocks(model, reshard_after_forward=True), plain, steps=2)
+
+    ranks(2, body)

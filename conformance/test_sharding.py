@@ -14,7 +14,9 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from conformance.support import (
     WIDTH,
     Stack,
+    assert_same_gradients,
     assert_same_weights,
+    backward_both,
     batch,
     each_path,
     meshes,
@@ -201,3 +203,46 @@ def test_import_is_light():
     heavy = "matplotlib rich transformers safetensors torch._dynamo torch.distributed.checkpoint"
     script = f"import sys, fsdp_impl; print([m for m in {heavy.split()} if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
+def test_single_elements_with_stride_zero_and_a_scripted_submodule(ranks):
+    class Odd(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.one = nn.Parameter(torch.ones(1))
+            self.register_buffer("spread", torch.ones(1).expand(3))
+            self.scripted = torch.jit.script(nn.Tanh())
+
+        def forward(self, x):
+            return self.scripted(x).sum() + self.one.sum()
+
+    def body():
+        model, plain = twins(Odd)
+        backward_both(fully_shard(model), plain, loss=lambda m, index: m(batch(index)))
+        assert_same_gradients(model, plain)
+        with pytest.raises(FSDPError, match="TorchScript"):
+            fully_shard(nn.Sequential(torch.jit.script(nn.Linear(2, 2))))
+
+    ranks(2, body)
+
+
+@pytest.mark.parametrize("trainable", [True, False])
+def test_requires_grad_cannot_change_in_a_forward(ranks, trainable):
+    def body():
+        model, _ = sharded_twins()
+        model.head.requires_grad_(not trainable)
+        model.head.register_forward_pre_hook(lambda m, _: m.requires_grad_(trainable) and None)
+        with pytest.raises(FSDPError, match="changed requires_grad"):
+            model(batch(0))
+
+    ranks(2, body)
+
+
+def test_a_conversion_while_an_old_graph_lives(ranks):
+    def body():
+        model, plain = sharded_twins()
+        kept = model(batch(0))
+        backward_both(model.to(kept.device), plain)
+        assert_same_gradients(model, plain)
+
+    ranks(2, body)

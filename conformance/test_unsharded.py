@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from conformance.support import (
     assert_same_gradients,
     assert_same_weights,
+    backward_both,
     batch,
     each_path,
     meshes,
@@ -17,7 +18,7 @@ from conformance.support import (
     squared,
     train_both,
 )
-from fsdp_impl import FSDPError, MixedPrecision, unsharded
+from fsdp_impl import FSDPError, MixedPrecision, clip_grad_norm_, unsharded
 
 
 @meshes
@@ -72,5 +73,38 @@ def test_part_of_a_model_nesting_and_exceptions(ranks):
             model.first.weight.data.zero_()
             optimizer.step()
         train_both(model, plain)
+
+    ranks(2, body)
+
+
+def test_unshard_and_reshard_act_on_one_unit(ranks):
+    def body():
+        model, plain = sharded_twins()
+        model.blocks[0].unshard(), model.blocks[1].unshard(), model.blocks[0].reshard()
+        assert [isinstance(b.up.weight, DTensor) for b in model.blocks] == [True, False, True]
+        backward_both(model, plain)
+        assert_same_gradients(model, plain)
+
+    ranks(2, body)
+
+
+def test_shown_parameters_are_not_mistaken_for_the_trained_ones(ranks):
+    def body():
+        model, plain = sharded_twins()
+        backward_both(model, plain)
+        with unsharded(model):
+            optimizer = torch.optim.SGD(model.parameters())
+            with pytest.raises(FSDPError, match="gathered copy of first"):
+                clip_grad_norm_(model.parameters(), 1)
+            model.zero_grad()
+            model.head.requires_grad_(False)
+        assert all(param.grad is None for param in model.parameters())
+        assert not model.head.weight.requires_grad
+        with pytest.raises(FSDPError, match="gathered copy of first"):
+            optimizer.step()
+        model.unshard()
+        model.first.weight.data.zero_()
+        with pytest.raises(FSDPError, match="written to after unshard"):
+            model.reshard()
 
     ranks(2, body)

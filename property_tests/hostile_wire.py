@@ -6,6 +6,7 @@ is being sent must not change.
 
 import torch
 
+from fsdp_impl._torch.engine import as_bytes
 from fsdp_impl.runtime import tuning
 from fsdp_impl.transport.wire import Wire
 
@@ -53,7 +54,7 @@ class _Late:
 
 
 def _bytes(tensor):
-    return tensor.data.view(torch.uint8) if tensor.numel() else torch.empty(0, dtype=torch.uint8)
+    return as_bytes(tensor.data) if tensor.numel() else torch.empty(0, dtype=torch.uint8)
 
 
 def _doubles(tensors):

@@ -8,6 +8,7 @@ from property_tests.programs.program import (
     Raise,
     Toggle,
     Weight,
+    ZeroGrad,
 )
 
 ONE_WEIGHT = (Layer(weights=(Weight(),)),)
@@ -21,5 +22,8 @@ FOUND = {
     ),
     "a weight is frozen while its gradient is unsynced": Program(
         ONE_WEIGHT, (Backward(sync="off"), Toggle())
+    ),
+    "a foreach optimizer zeroes unsynced gradients in place": Program(
+        ONE_WEIGHT, (Backward(sync="off"), ZeroGrad(set_to_none=False)), foreach=True
     ),
 }

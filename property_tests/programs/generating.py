@@ -1,5 +1,7 @@
 """Hypothesis strategies for programs. Each choice shrinks towards its first, plainest value."""
 
+from functools import cache
+
 from hypothesis import strategies as st
 
 from property_tests.programs import program as p
@@ -14,6 +16,7 @@ def mostly(usual, *others):
     return st.sampled_from([usual] * 3 * len(others) + list(others))
 
 
+@cache  # Hypothesis validates each new strategy, which takes longer than running the program.
 def some(strategy, most, least=0):
     return st.lists(strategy, min_size=least, max_size=most).map(tuple)
 
@@ -21,8 +24,15 @@ def some(strategy, most, least=0):
 index = st.integers(0, 7)
 sometimes = mostly(False, True)
 checkpoints = mostly(None, "plain", "reentrant")
+detour = st.builds(
+    p.Detour,
+    layer=st.just(0) | index,
+    operations=some(index, 5),
+    rank=st.sampled_from([0, 1, 2, 3, None]),
+)
 
 
+@cache
 def weights(float32):
     kinds = ["gain", "matrix", "bias", "scalar", "columns", "transposed", "channels_last"]
     return st.builds(
@@ -35,6 +45,7 @@ def weights(float32):
     )
 
 
+@cache
 def layers(shards, float32):
     subgroups = [size for size in range(2, shards) if shards % size == 0]
     return st.builds(
@@ -51,6 +62,7 @@ def layers(shards, float32):
     )
 
 
+@cache
 def actions(detours):
     backward = st.builds(
         p.Backward,
@@ -81,12 +93,6 @@ def programs(draw, mesh):
     )
     # Most programs stay in float64, where the bound is tight.
     float32 = sometimes if draw(sometimes) else st.just(False)
-    detour = st.builds(
-        p.Detour,
-        layer=st.just(0) | index,
-        operations=some(index, 5),
-        rank=st.sampled_from([0, 1, 2, 3, None]),
-    )
     return p.Program(
         layers=draw(some(layers(mesh[-1], float32), 7, least=draw(st.integers(1, 4)))),
         actions=draw(some(actions(some(detour, 3)), 14, least=draw(st.integers(1, 8)))),

@@ -108,6 +108,7 @@ class Node(nn.Module):
             raise Planted
         if raises and x.requires_grad:
             x.register_hook(_raise)
+            x = x * 1  # A hook on the root's output would raise before the backward has reached it.
         if self.layer.returns == "view":
             return x.view(x.shape)
         return SimpleNamespace(value=x) if self.layer.returns == "object" else x

@@ -77,7 +77,7 @@ def copy_first_rank(tensor: Tensor, mesh: DataMesh, what: str, *, dims: int = 2)
         message = target.to(mesh.device).contiguous()
         with _together(mesh, what):
             for group in mesh.groups[:dims]:
-                dist.broadcast(message.view(-1).view(torch.uint8), group=group, group_src=0)
+                dist.broadcast(internals.as_bytes(message.view(-1)), group=group, group_src=0)
         if message is not target:
             target.copy_(message)
 

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.agreement import copy_first_rank
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.runtime.optimizers import prepare_to_read_gradients
 
@@ -31,7 +32,7 @@ def clip_grad_norm_(
     """Scale the gradients so that their joint norm is at most `max_norm`. Call it on every rank.
 
     Returns the norm before clipping, as a plain tensor that is the same on every rank. A
-    parameter that is not sharded counts once, as this rank has it. `foreach` has no effect.
+    parameter that is not sharded counts once, as the first rank has it. `foreach` has no effect.
     """
     params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     order = float(norm_type)
@@ -42,14 +43,14 @@ def clip_grad_norm_(
     if not grads:
         return torch.tensor(0.0)
     groups = _by_mesh(grads)
-    if math.isinf(order):
-        norm = _extreme(groups, order)
-    elif order == 0:  # torch counts the gradients that are not all zero
-        norm = _added(group.nonzero_tensors() for group in groups)
-    elif any(tree.options.reproducible for tree in trees):
-        norm = _norm_in_any_order(groups, order)
-    else:
-        norm = _added(group.sum_of_powers(order) for group in groups) ** (1 / order)
+    try:
+        norm = _norm(groups, order, any(tree.options.reproducible for tree in trees))
+    except _NoAnswer as error:
+        if trees:
+            raise trees[0].channel.lost(f"clip the gradients of {trees[0].name}", error) from error
+        raise
+    if trees and any(group.mesh is None for group in groups):
+        copy_first_rank(norm, trees[0].mesh, "the norm")  # or shards would get different factors
     wide = any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
     total = norm.to(torch.float64 if wide else torch.float32)
     if error_if_nonfinite and not total.isfinite():
@@ -59,6 +60,20 @@ def clip_grad_norm_(
     for device in {shard.device for shard in shards}:
         internals.scale_each([s for s in shards if s.device == device], factor.to(device))
     return total
+
+
+def _norm(groups: list[_Group], order: float, in_any_order: bool) -> Tensor:
+    if math.isinf(order):
+        return _extreme(groups, order)
+    if order == 0:  # torch counts the gradients that are not all zero
+        return _added(group.nonzero_tensors() for group in groups)
+    if in_any_order:
+        return _norm_in_any_order(groups, order)
+    return _added(group.sum_of_powers(order) for group in groups) ** (1 / order)
+
+
+class _NoAnswer(FSDPError):
+    pass
 
 
 @dataclass
@@ -71,7 +86,10 @@ class _Group:
 
     def reduce(self, value: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
         for group in self.mesh.get_all_groups() if self.mesh else ():
-            dist.all_reduce(value, op, group)
+            try:
+                dist.all_reduce(value, op, group)
+            except RuntimeError as error:
+                raise _NoAnswer(f"A rank did not take part in clip_grad_norm_: {error}") from error
         return value
 
     def norms(self, order: float) -> Tensor:

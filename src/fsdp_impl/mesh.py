@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -52,7 +53,8 @@ def default_mesh() -> DeviceMesh:
     return init_device_mesh(device_type, (world,))
 
 
-_latest: list[Any] = [None, None, None]
+# By the ids of the default group and of the mesh that was asked for, which each value holds.
+_in_use: WeakValueDictionary[tuple[int, int], DataMesh] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -61,20 +63,20 @@ class DataMesh:
 
     device_mesh: DeviceMesh
     device: torch.device = field(compare=False)
+    world: Any = field(compare=False, repr=False)
 
     @classmethod
     def of(cls, mesh: DeviceMesh | None) -> DataMesh:
         """The units of a model share one, so that set-up does not cost units times ranks."""
-        asked, world, made = _latest
-        if made is not None and asked is mesh and world is dist.group.WORLD:
+        if (made := _in_use.get((id(dist.group.WORLD), id(mesh)))) is not None:
             return made
         device_mesh = default_mesh() if mesh is None else mesh
         check_mesh(device_mesh)
         device = torch.device(device_mesh.device_type)
         if device.type != "cpu":
             device = torch.device(device.type, torch.get_device_module(device).current_device())
-        made = cls(device_mesh, device)
-        _latest[:] = mesh, dist.group.WORLD, made
+        made = cls(device_mesh, device, dist.group.WORLD)
+        _in_use[id(made.world), id(mesh)] = made
         return made
 
     @cached_property

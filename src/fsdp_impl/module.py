@@ -19,7 +19,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.runtime.exposure import Exposure
 from fsdp_impl.runtime.table import ParameterTable, stored_parameters
 from fsdp_impl.runtime.unit import UNIT, Unit, unit_of, units_in
-from fsdp_impl.runtime.visit import current_tree, run_unit
+from fsdp_impl.runtime.visit import Doorway, current_tree, run_unit
 from fsdp_impl.state.unfilled import rebuilding_buffers
 from fsdp_impl.traceable.boundary import register_forward_method
 
@@ -120,9 +120,25 @@ class FSDPModule(fsdp.FSDPModule):
         if (tree := unit.root.tree) is not None and unit in tree.parts_of:
             for exposure in list(tree.exposures):
                 if not exposure.scoped and unit in exposure.units:
-                    exposure.end()
+                    exposure.end(compare=True)
             for part in tree.parts_of[unit]:
                 tree.residency.release(part.bucket)
+
+    def finalize_backward(self, *, async_op: bool = False) -> _Finished | None:
+        """Reduce what unsynced backwards left, as far as gradient sync is on now."""
+        if (tree := _unit(self).root.tree) is not None:
+            if tree.has_unreduced and not tree.self_sufficient:
+                tree.settle("finalize_backward", force_sync=False)
+            tree.residency.end_pass(keep=False)
+        return _Finished() if async_op else None
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Gradients stay with the shards, also while whole parameters are shown."""
+        holder = nn.Module()
+        modules = cast(nn.Module, self).modules()
+        params = (param for module in modules for param in stored_parameters(module).values())
+        internals.own_parameters(holder).update((str(id(param)), param) for param in params)
+        holder.zero_grad(set_to_none)
 
     def reset_iter_state(self) -> None:
         """Never needed: a pass that raises is wound down by itself."""
@@ -137,6 +153,9 @@ class FSDPModule(fsdp.FSDPModule):
     set_separate_reduce_scatter_group = _hint
     set_allocate_memory_from_process_group_for_comm = _hint
     set_symm_mem_for_comm = _hint
+    set_manual_backward_finalization = _hint
+    set_unshard_in_current_stream = _hint
+    set_keep_unsharded_storage = _hint
     _set_unshard_async_op = _hint
 
     set_custom_all_gather = _refused(
@@ -146,6 +165,18 @@ class FSDPModule(fsdp.FSDPModule):
     set_custom_reduce_scatter = _refused(
         "set_custom_reduce_scatter is not supported. Choose the precision with "
         "mp_policy.reduce_dtype, and the algorithm with FSDP_IMPL_TRANSPORT."
+    )
+    set_custom_all_reduce = _refused(
+        "set_custom_all_reduce is not supported. Choose the precision with "
+        "mp_policy.reduce_dtype, and the algorithm with FSDP_IMPL_TRANSPORT."
+    )
+    set_reduce_scatter_input_fn = _refused(
+        "set_reduce_scatter_input_fn is not supported: large gradients are sent with no copy. To "
+        "change a gradient, use param.register_hook."
+    )
+    get_all_gather_copy_in_stream = _refused(
+        "get_all_gather_copy_in_stream is not supported: shards are copied on the stream of the "
+        "forward. Use torch.accelerator.current_stream()."
     )
     set_all_reduce_hook = _refused(
         "set_all_reduce_hook is not supported. Use a 2-D mesh to reduce across replicas, or "
@@ -166,6 +197,7 @@ class FSDPModule(fsdp.FSDPModule):
         self.reshard()
         if (tree := _unit(self).root.tree) is not None:
             tree.residency.clear()
+            tree.graph.forget()  # its nodes lead to the tensors that are about to be swapped out
         modules = list(cast(nn.Module, self).modules())
         params = [param for module in modules for param in stored_parameters(module).values()]
         attributes = [dict(vars(param)) for param in params]
@@ -176,6 +208,11 @@ class FSDPModule(fsdp.FSDPModule):
             if isinstance(table, ParameterTable):
                 table.refuse_lost_writes("")  # takes note of the new storages
         return result
+
+
+class _Finished:
+    def wait(self) -> None:
+        """The work was done by the call that returned this."""
 
 
 class _UnshardHandle(fsdp.UnshardHandle):
@@ -208,6 +245,9 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
 def make_unit_module(module: nn.Module, unit: Unit) -> None:
     vars(module)[UNIT] = unit
     vars(module).pop(internals.CALL, None)
+    if isinstance(compiled := vars(module).get(internals.COMPILED_CALL), Doorway):
+        vars(module)[internals.COMPILED_CALL] = compiled.replaces
+    internals.stand_in_for_fsdp2_state(module)
     module.__class__ = _sharded_class(cast(type, type(module)))
 
 

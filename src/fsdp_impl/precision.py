@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.nested import replace_tensors
 
 
 @dataclass(frozen=True)
@@ -74,43 +73,6 @@ def resolve(policy: MixedPrecision | MixedPrecisionPolicy | None) -> MixedPrecis
 
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
-    """Cast the floating-point tensors in nested containers and dataclasses.
-
-    The caller's containers are never changed, and one with nothing to cast is passed on as it is.
-    """
-    return _cast(value, dtype, [])
-
-
-def _cast(value: Any, dtype: torch.dtype, casts: list[tuple[Any, Any]]) -> Any:
-    """Each cast is added to `casts`: the compiler can count those, but not compare containers."""
-    before = len(casts)
-    if isinstance(value, torch.Tensor):
-        if not value.is_floating_point() or value.dtype == dtype:
-            return value
-        # Attention layers test `query is key`.
-        earlier = [cast for original, cast in casts if original is value]
-        casts.append((value, earlier[0] if earlier else value.to(dtype)))
-        return casts[-1][1]
-    if isinstance(value, (list, tuple)):
-        items = [_cast(item, dtype, casts) for item in value]
-        if len(casts) == before:
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, MutableMapping):
-        parts = dict(value.items())
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        parts = {f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}
-    else:
-        return value
-    parts = {key: _cast(part, dtype, casts) for key, part in parts.items()}
-    if len(casts) == before:
-        return value
-    if type(value) is dict:
-        return parts
-    result = copy.copy(value)
-    for key, part in parts.items():
-        if isinstance(result, MutableMapping):
-            result[key] = part
-        else:
-            object.__setattr__(result, key, part)  # it may be frozen
-    return result
+    return replace_tensors(
+        value, lambda t: t.is_floating_point() and t.dtype != dtype, lambda t: t.to(dtype)
+    )

@@ -163,6 +163,11 @@ def _modules(target: Any) -> list[nn.Module]:
                     f"{name or 'This module'} was sharded by torch's fully_shard. Use fsdp_impl's "
                     "for every unit of a model."
                 )
+            if isinstance(inner, torch.jit.ScriptModule) and stored_parameters(inner):
+                raise FSDPError(
+                    f"{name or 'This module'} is TorchScript, which cannot be given gathered "
+                    "weights. Shard the module that it was made from, and use torch.compile."
+                )
             if routes_of(inner):
                 raise FSDPError(
                     f"{name or 'This module'} is under data_parallel already. Use that or "
@@ -232,9 +237,7 @@ class _Draft:
         for module, name, buffer in self._buffers.values():
             internals.own_buffers(module)[name] = buffers[id(buffer)]
 
-        channel = Channel.of(unit.mesh)
-        channel.units_made += 1
-        unit.serial, unit.born_on_meta = (channel.units_made,), on_meta
+        unit.serial, unit.born_on_meta = (Channel.of(unit.mesh).count_unit(unit.mesh),), on_meta
         for inner in self._inner:
             if inner.parent is None:
                 inner.parent, inner.tree = unit, None

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import fsdp
+from torch.distributed._composable.contract import STATE_KEY
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -35,6 +39,12 @@ concatenate_flat = torch._C._nn.flatten_dense_tensors
 add_each = torch._foreach_add_
 scale_each = torch._foreach_mul_
 norm_each = torch._foreach_norm
+# On `Partial` DTensors, torch 2.13 raises for the first, and 2.11 silently skips the others.
+SCALINGS = (
+    torch.ops.aten._foreach_zero_.default,
+    torch.ops.aten._foreach_mul_.Scalar,
+    torch.ops.aten._foreach_div_.Scalar,
+)
 
 
 def make_spec(
@@ -45,9 +55,9 @@ def make_spec(
     return DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
 
 
-def wrap(local: Tensor, spec: Spec) -> DTensor:
+def wrap(local: Tensor, spec: Spec, cls: type[DTensor] = DTensor) -> DTensor:
     """`DTensor.from_local` without its checks, copies and autograd node: thirty times faster."""
-    return DTensor.__new__(DTensor, local, spec, requires_grad=False)
+    return DTensor.__new__(cls, local, spec, requires_grad=False)
 
 
 def concatenate_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
@@ -79,8 +89,12 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     return _pytree.tree_map_only(Tensor, function, value)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in _pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
+flatten = _pytree.tree_leaves
+
+
+def as_bytes(flat: Tensor) -> Tensor:
+    """A single element counts as contiguous whatever its stride, but cannot be viewed so."""
+    return (flat.as_strided((1,), (1,)) if flat.numel() == 1 else flat).view(torch.uint8)
 
 
 def user_attributes(param: Tensor) -> dict[str, Any]:
@@ -198,6 +212,7 @@ def current_stream(device: torch.device) -> torch.Stream | None:
 
 PARAMETERS = "_parameters"
 CALL = "_call_impl"
+COMPILED_CALL = "_compiled_call_impl"
 BatchNorm = nn.modules.batchnorm._BatchNorm
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter(PARAMETERS)
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
@@ -216,6 +231,23 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(module)._call_impl(module, *args, **kwargs)
+
+
+def stand_in_for_fsdp2_state(module: nn.Module) -> None:
+    """Before torch had `finalize_backward`, its pipeline stages reached into this state."""
+    if not hasattr(fsdp.FSDPModule, "finalize_backward"):
+        states = vars(module).setdefault(STATE_KEY, OrderedDict())
+        states[inspect.unwrap(fsdp.fully_shard)] = _FSDP2State(module)
+
+
+class _FSDP2State:
+    _state_ctx = SimpleNamespace(all_states=())
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def _root_post_backward_final_callback(self) -> None:
+        self._module.finalize_backward()
 
 
 def refresh_rnn(module: nn.RNNBase) -> None:

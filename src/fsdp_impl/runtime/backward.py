@@ -58,6 +58,10 @@ class Backward:
         return self._returning, self._divide_by, tuple(map(int, self.targets))
 
     @property
+    def reduced(self) -> bool:
+        return any(self._used)
+
+    @property
     def hint(self) -> bool:
         return bool(self._leftovers)
 

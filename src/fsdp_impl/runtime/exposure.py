@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
@@ -15,6 +16,8 @@ from fsdp_impl.runtime.gather import STORED
 from fsdp_impl.runtime.slot import Slot
 from fsdp_impl.runtime.tree import Tree
 from fsdp_impl.runtime.unit import Unit
+
+STANDS_IN_FOR = "_fsdp_impl_stands_in_for"  # on an exposed parameter: the name of the sharded one
 
 
 class Exposure:
@@ -28,20 +31,25 @@ class Exposure:
         self.tree, self.units, self.scoped = tree, list(units), scoped
         parts = dict.fromkeys(part for unit in self.units for part in tree.parts_of[unit])
         buckets = dict.fromkeys(part.bucket for part in parts)
-        self.slots = [slot for bucket in buckets for slot in bucket.slots]
+        members = (member for unit in self.units for member in tree.survey.members[unit])
+        # A pass needs no other rank only if it finds whole buckets.
+        groups = (b.slots for b in buckets) if scoped else (m.slots.values() for m in members)
+        self.slots = list(dict.fromkeys(slot for group in groups for slot in group))
         self._versions: dict[Slot, int] = {}  # of the slots that no outer exposure shows already
         shown: dict[Slot, Tensor] = {}
         with internals.bookkeeping():
             tree.residency.clear()
-            missing = any(slot.exposed is None for slot in self.slots)
+            missing = {slot for slot in self.slots if slot.exposed is None}
             with tree.gathering() if missing else nullcontext():
                 for bucket in buckets:
-                    if any(slot.exposed is None for slot in bucket.slots):
+                    if not missing.isdisjoint(bucket.slots):
                         wholes = tree.gather(bucket, STORED if scoped else "").wholes
-                        shown.update(zip(bucket.slots, wholes, strict=True))
+                        shown.update((s, wholes[s.position]) for s in bucket.slots if s in missing)
             for slot, whole in shown.items():
                 slot.exposed = self._as_parameter(slot, whole)
                 self._versions[slot] = internals.version_of(slot.exposed)
+        self._trainable = {slot: slot.param.requires_grad for slot in shown}
+        self._shard_versions = {slot: internals.version_of(slot.param) for slot in shown}
         self._made_self_sufficient = set(self.units) - tree.self_sufficient if scoped else set()
         tree.self_sufficient |= self._made_self_sufficient
         tree.exposures.append(self)
@@ -61,13 +69,12 @@ class Exposure:
         if not (self.scoped or stays):
             self.end()
 
-    def end(self) -> None:
-        written = [
-            slot.name
-            for slot, version in self._versions.items()
-            if slot.exposed is not None and internals.version_of(slot.exposed) != version
-        ]
-        for slot in self._versions:
+    def end(self, *, compare: bool = False) -> None:
+        """With `compare`, writes through `.data` are looked for too, which waits for the device."""
+        written = [slot.name for slot in self._versions if self._was_written(slot, compare)]
+        for slot, was_trainable in self._trainable.items():
+            if slot.exposed is not None and slot.exposed.requires_grad != was_trainable:
+                slot.param.requires_grad_(not was_trainable)
             slot.exposed = None
         self.tree.self_sufficient -= self._made_self_sufficient
         self.tree.exposures.remove(self)
@@ -79,10 +86,21 @@ class Exposure:
                 "of it. Make such changes inside fsdp_impl.unsharded(model, writeback=True)."
             )
 
+    def _was_written(self, slot: Slot, compare: bool) -> bool:
+        if slot.exposed is None:
+            return False
+        if internals.version_of(slot.exposed) != self._versions[slot]:
+            return True
+        updated = internals.version_of(slot.param) != self._shard_versions[slot]
+        if not compare or updated or slot.extended or slot.local.is_meta:
+            return False
+        ours = slot.layout.shard(slot.whole_from(slot.exposed.detach()), slot.rank)
+        return not torch.allclose(ours, slot.local.to(ours), 0, 0, equal_nan=True)
+
     def _as_parameter(self, slot: Slot, whole: Tensor) -> Tensor:
         weight = slot.weight_from(whole.clone() if whole is slot.local else whole)
         param = nn.Parameter(weight, requires_grad=slot.param.requires_grad)
-        vars(param).update(internals.user_attributes(slot.param))
+        vars(param).update(internals.user_attributes(slot.param), **{STANDS_IN_FOR: slot.name})
         if param.requires_grad:
             param.register_post_accumulate_grad_hook(partial(_pass_gradient_on, self.tree, slot))
         return param

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.runtime.slot import Slot
+from fsdp_impl.runtime.unreduced import Unreduced
 
 
 class Pending(IntEnum):
@@ -76,7 +77,8 @@ def hold_as(slot: Slot, state: Pending) -> Tensor:
     total = torch.zeros(shape, dtype=slot.param.dtype, device=slot.param.device)
     if grad is not None:
         _add_into(total, state, slot, internals.local_of(grad), current, 1)
-    slot.param.grad = internals.wrap(total, slot.specs[state])
+    cls = Unreduced if state else DTensor
+    slot.param.grad = internals.wrap(total, slot.specs[state], cls)
     return total
 
 

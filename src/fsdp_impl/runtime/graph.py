@@ -162,8 +162,7 @@ class _Collect(Function):
     def backward(ctx: Any, token: Tensor) -> Any:
         tree, slots = ctx.state
         with internals.bookkeeping():
-            backward = tree.backward()
-            finished = tree.end_backward() if backward.task == internals.graph_task() else {}
+            finished = tree.collect()
         for slot in slots:
             if hooks := internals.gradient_hooks(slot.param):
                 hooks.update({key: _SkipNone.around(hook) for key, hook in hooks.items()})

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -16,6 +17,7 @@ from torch.optim.optimizer import (
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.runtime.exposure import STANDS_IN_FOR
 from fsdp_impl.runtime.tree import Tree, live_trees
 
 # On a parameter that sharding has replaced: its name, and the DTensor that took its place.
@@ -55,6 +57,12 @@ def prepare_to_read_gradients(params: list[Tensor], reader: str) -> list[Tree]:
                 "after sharding. If the parameter is tied to a module outside every unit, shard "
                 "the root too."
             )
+        if STANDS_IN_FOR in vars(param) and param.requires_grad:
+            raise FSDPError(
+                f"{reader} was given a gathered copy of {vars(param)[STANDS_IN_FOR]}, which holds "
+                "no gradient and is not trained. Take model.parameters() outside unsharded(), or "
+                "after reshard()."
+            )
     trees = trees_of(params)
     for tree in trees:
         if tree.self_sufficient:
@@ -72,9 +80,26 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 @internals.outside_compiler
-def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    params = _parameters(optimizer)
-    for tree in prepare_to_read_gradients(params, f"{type(optimizer).__name__}.step"):
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    """`args` begin with the optimizer."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    _prepare_to_step(optimizer)
+    if not callable(closure) or not any(isinstance(p, DTensor) for p in _parameters(optimizer)):
+        return None
+
+    def closure_then_prepare() -> Any:
+        loss = closure()
+        _prepare_to_step(optimizer)
+        return loss
+
+    if len(args) > 1:
+        return (args[0], closure_then_prepare, *args[2:]), kwargs
+    return args, {**kwargs, "closure": closure_then_prepare}
+
+
+def _prepare_to_step(optimizer: Optimizer) -> None:
+    reader = f"{type(optimizer).__name__}.step"
+    for tree in prepare_to_read_gradients(_parameters(optimizer), reader):
         for exposure in list(tree.exposures):
             exposure.end()
         tree.residency.clear()

@@ -40,9 +40,10 @@ class Residency:
         self._keep_bytes = tuning.KEEP_BYTES
         self.clock = 0  # counts entries into units; a backward runs it down again
         self.activation_bytes = 0  # saved by this forward so far
+        self.crowded = False  # whether they were large on any rank in the last one
         self.in_use: Counter[Bucket] = Counter()
         self.by_storage: dict[int, tuple[Slot, int, Copy]] = {}
-        self._has_recomputed = self._may_adapt = False
+        self._has_recomputed = False
         self._copies: dict[Bucket, Copy] = {}
         self._evictable: dict[Bucket, None] = {}  # the least recently used first
 
@@ -109,11 +110,21 @@ class Residency:
     def begin_forward(self) -> None:
         """Not every write to a parameter can be seen, so only on request is a copy used again."""
         self.activation_bytes = 0
-        # Ranks with a static graph must all keep the same, whatever the size of their batches.
-        self._may_adapt = not self._tree.options.static_graph()
         for bucket, copy in list(self._copies.items()):
             versions = map(internals.version_of, bucket.params)
             if not _is_retained(bucket) or list(versions) != copy.gathered.versions:
+                self.release(bucket)
+
+    def has_large_activations(self) -> bool:
+        """They leave no memory to spare, and their backward takes long enough to hide a gather."""
+        return self.activation_bytes > 2 * self._keep_bytes
+
+    def note_crowding(self, crowded: bool) -> None:
+        """Ranks on one path must want the same gathers, so this is agreed, not each one's own."""
+        self.crowded = crowded
+        if crowded and self._evictable:
+            last = next(reversed(self._evictable)).units
+            for bucket in [each for each in self._evictable if each.units != last]:
                 self.release(bucket)
 
     def clear(self) -> None:
@@ -132,9 +143,7 @@ class Residency:
         return copy
 
     def _make_room(self) -> None:
-        # Large activations leave no memory to spare, and take long enough to hide a gather.
-        activations = self.activation_bytes if self._may_adapt else 0
-        spare = min(self._keep_bytes, 2 * self._keep_bytes - activations)
+        spare = 0 if self.crowded else self._keep_bytes
         for bucket in reversed(list(self._evictable)):
             if not self.in_use[bucket] and (bucket.reshard or (spare := spare - bucket.nbytes) < 0):
                 self.release(bucket)

@@ -93,4 +93,6 @@ class ParameterTable(dict[str, Any]):
 
 def stored_parameters(module: nn.Module) -> dict[str, Tensor]:
     """A module's own parameters as they are kept, gathering nothing."""
-    return {n: p for n, p in dict.items(internals.own_parameters(module)) if p is not None}
+    table = internals.own_parameters(module)
+    items = dict.items(table) if isinstance(table, dict) else table.items()  # TorchScript's is not
+    return {name: param for name, param in items if param is not None}

@@ -6,15 +6,16 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.agreement import copy_first_rank, describe, digest
+from fsdp_impl.agreement import describe, digest
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.runtime import gather, gradients, recovery
+from fsdp_impl.runtime import gather, gradients, outputs, recovery, sameness
 from fsdp_impl.runtime.backward import Backward, accumulate_through_autograd
 from fsdp_impl.runtime.bucket import Bucket, Part, make_buckets
 from fsdp_impl.runtime.graph import Graph
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from fsdp_impl.runtime.exposure import Exposure
 
 live_trees: weakref.WeakSet[Tree] = weakref.WeakSet()
+_last_to_run: weakref.WeakValueDictionary[Channel, Tree] = weakref.WeakValueDictionary()
 
 
 class Tree:
@@ -53,7 +55,7 @@ class Tree:
             unit: list(dict.fromkeys(s.part for member in members for s in member.slots.values()))
             for unit, members in survey.members.items()
         }
-        self.mesh = _widest_mesh(survey)
+        self.mesh = sameness.widest_mesh(survey)
         self.device = self.buckets[0].device if self.buckets else self.mesh.device
         self.channel = Channel.of(self.mesh)
         self.transport = choose_transport(self.mesh.backend, self.mesh.device)
@@ -70,9 +72,12 @@ class Tree:
         self._schedule: Schedule | None = None
         self._backward: Backward | None = None
         self._forward: tuple[int | None, Callable[[], Schedule]] | None = None
+        # Backwards that ended to let another model run, with what they have yet to hand over.
+        self._gave_way: dict[Backward, dict[Slot, Tensor]] = {}
         self._forwards_pending: tuple[int, Hashable] = (0, None)
         self._trainable: list[bool] = []
         self._reducers: dict[tuple[Bucket, int], Reducer] = {}
+        self._structure = partial(sameness.structure, survey, self.buckets, self.transport.name)
         self._signature = digest(repr(self._structure()).encode())
         self._plans = root.plans = root.plans or PlanBook()
         live_trees.add(self)
@@ -86,11 +91,16 @@ class Tree:
 
     def begin_forward(self, entry: Unit, grad_enabled: bool) -> None:
         self._abandon_backward()
+        self._gave_way.clear()
         self._note_trainable()
         self.residency.begin_forward()
         local = entry in self.self_sufficient
         hint = (self.index_of[entry], grad_enabled)
-        open_schedule = partial(self._open, "a forward", (), list, hint, local)
+        turns = count()
+
+        def open_schedule() -> Schedule:
+            return self._open("a forward", (), list, (hint, next(turns)), local)
+
         self._schedule = schedule = open_schedule()
         self._forward = internals.graph_task(), open_schedule
         self.stream = internals.current_stream(self.device)
@@ -104,7 +114,7 @@ class Tree:
             self._forwards_pending = (min(self._forwards_pending[0] + 1, 3), schedule.key)
         with self.abandoning_on_error():
             if not local:
-                self._even_out_replicas()
+                sameness.even_out_replicas(self.survey)
             with torch.enable_grad():
                 self.graph.begin_forward(grad_enabled)
             schedule.prefetch()
@@ -113,23 +123,48 @@ class Tree:
         with self.abandoning_on_error():
             self.residency.end_pass(keep=grad_enabled)
             self.audit.conclude()
+            self._resume_forward()
         schedule, root = self._schedule, self.graph.root if grad_enabled else None
         self._schedule = self._forward = self.graph.root = None
         # A rank whose output owes nothing to any parameter must still serve the others' backward.
-        results = internals.tensors_in(output) if root is not None and self.mesh.size > 1 else []
-        nodes = {result.grad_fn for result in results if result.grad_fn is not None}
-        reports = schedule.close(bool(nodes)) if schedule else {}
+        joins = grad_enabled and self.mesh.size > 1
+        nodes = outputs.nodes_of(output) if joins else set()
+        report = bool(nodes), self.residency.has_large_activations()
+        reports = (schedule.close(report) if schedule else {}).values() or [report]
+        if self.saving and schedule and not (schedule.alone and self.options.static_graph()):
+            self.residency.note_crowding(any(large for _, large in reports))
+        if root is not None and not nodes and any(differentiable for differentiable, _ in reports):
+            output = outputs.depending_on(root, output)
+            nodes = outputs.nodes_of(output)
         if self.stream is not None and any(bucket.kind.offload for bucket in self.buckets):
             self.stream.synchronize()  # or the host could change shards that are being copied
         for node in nodes:
             node.register_prehook(self._join_whole_backward)
-        if root is not None and not nodes and any(reports.values()):
-            with torch.enable_grad():
-                output = internals.map_tensors(partial(_depending_on, root), output)
         if not self._forwards_pending[0]:
             self._drop_near_copies()
         self._announce_end(False)
         return output
+
+    def _resume_forward(self) -> None:
+        """After a backward, or another model's pass, that was called inside it."""
+        if self._schedule is None and self._forward is not None:
+            self._schedule = self._forward[1]()
+
+    def give_way(self) -> None:
+        """Models on the same ranks share groups, so only one has a pass open at a time.
+
+        Ranks switch where a root is called, or its backward begins, which all do in one order.
+        """
+        backward = self._backward
+        if self._schedule is None or self._schedule.alone:
+            return
+        if backward is None:
+            schedule, self._schedule = self._schedule, None
+            schedule.close((False, False))
+        elif internals.graph_task() is None:
+            self._abandon_backward()
+        else:
+            self._gave_way[backward] = self.end_backward(giving_way=True)
 
     def read(self, param: Any, by_name: bool) -> Any:
         """What a module gives for a parameter while its unit is not running."""
@@ -174,11 +209,23 @@ class Tree:
         return self._backward
 
     def finish_with(self, bucket: Bucket) -> None:
-        backward = self.backward()
-        self.residency.release_after_backward(bucket)
-        backward.flush(bucket)
+        if self._backward is not None or not self._gave_way:
+            backward = self.backward()
+            self.residency.release_after_backward(bucket)
+            backward.flush(bucket)
 
-    def end_backward(self) -> dict[Slot, Tensor]:
+    def collect(self) -> dict[Slot, Tensor]:
+        """At the last node of a graph: end its backward, and return what `end_backward` does."""
+        task = internals.graph_task()
+        ended = [self._gave_way.pop(each) for each in list(self._gave_way) if each.task == task]
+        if (self._backward is not None or not ended) and self.backward().task == task:
+            ended.append(self.end_backward())
+        finished: dict[Slot, Tensor] = {}
+        for slot, gradient in (pair for each in ended for pair in each.items()):
+            finished[slot] = finished[slot] + gradient if slot in finished else gradient
+        return finished
+
+    def end_backward(self, *, giving_way: bool = False) -> dict[Slot, Tensor]:
         """Returns the gradients that must reach their parameters through autograd."""
         assert self._backward is not None
         self.residency.end_pass(keep=False)
@@ -191,8 +238,8 @@ class Tree:
         self._schedule = self._backward = None
         self._forget_forwards()
         self._announce_end(True)
-        if self._forward is not None:  # it was called inside a forward, which goes on
-            self._schedule = self._forward[1]()
+        if self._forward is not None and not giving_way:
+            self._resume_forward()
         return finished
 
     def settle(self, title: str, *, force_sync: bool) -> None:
@@ -210,11 +257,16 @@ class Tree:
 
     def _begin_backward(self, title: str, *, local: bool, force_sync: bool) -> Backward:
         self._note_trainable()
+        if self.options.reproducible and any(each.reduced for each in self._gave_way):
+            raise FSDPError(
+                f"The backward returns to {self.name} after another sharded model, so its bits "
+                "would depend on the mesh. Put both in one parent module, shard that, and call it."
+            )
         backward = Backward(self, local=local, force_sync=force_sync)
         if self._schedule is not None:
             forward, self._schedule = self._schedule, None
-            forward.close()
-        hint = (self._forwards_pending, backward.hint)
+            forward.close((False, False))
+        hint = (self._forwards_pending, backward.hint, len(self._gave_way), self.residency.crowded)
         schedule = self._open(title, backward.settings, backward.explain, hint, local, backward)
         self._schedule = backward.schedule = schedule
         self._backward, self.saving = backward, True
@@ -269,6 +321,7 @@ class Tree:
         if bucket.shard_wire is None:
             return _run_here(gather.gather(bucket, self.transport, variant))
         op = Op(GATHER, bucket.index, self.index_of[bucket.units[0]], variant)
+        self._resume_forward()
         if self._schedule is not None:
             return self._schedule.gather(op)
         with self.gathering():
@@ -281,7 +334,7 @@ class Tree:
         self._note_trainable()
         self._schedule = schedule = self._open("an unsharding", (), list, None, False)
         with self.abandoning_on_error():
-            self._even_out_replicas()
+            sameness.even_out_replicas(self.survey)
             yield
         self._schedule = None
         schedule.close()
@@ -312,6 +365,10 @@ class Tree:
                 *explain(),
             ]
 
+        if not local:
+            last, _last_to_run[self.channel] = _last_to_run.get(self.channel), self
+            if last is not None and last is not self:
+                last.give_way()
         recovery.wait_until_wound_down()
         job = Pass(
             model=self.root.serial,
@@ -328,18 +385,6 @@ class Tree:
         plans = PlanBook() if local else self._plans
         return Schedule(job, self.channel, plans, alone=local or trusting)
 
-    def _structure(self) -> list[str]:
-        return [
-            f"the transport is {self.transport.name}",
-            *(f"{name} was sharded by call {u.serial[0]}" for u, name in self.survey.names.items()),
-            *(
-                f"{slot.name} is {slot.param.dtype}{list(slot.param.shape)}, computed in "
-                f"{bucket.kind.compute} and sent with {bucket.name}"
-                for bucket in self.buckets
-                for slot in bucket.slots
-            ),
-        ]
-
     def _note_trainable(self) -> None:
         trainable = [slot.param.requires_grad for slot in self.slots]
         if trainable != self._trainable:
@@ -348,17 +393,6 @@ class Tree:
             self.graph.forget()
             for bucket in self.buckets:
                 bucket.note_trainable()
-
-    def _even_out_replicas(self) -> None:
-        """Weights made after sharding may differ between ranks that should hold the same."""
-        for unit in self.survey.names:
-            if unit.born_on_meta:
-                unit.born_on_meta = False
-                dims = unit.mesh.device_mesh.ndim
-                for slot in (slot for slot in self.slots if slot.unit is unit):
-                    if not slot.bucket.kind.local:
-                        copies = dims if slot.replicated else dims - 1
-                        copy_first_rank(slot.param, unit.mesh, slot.name, dims=copies)
 
     def _announce_end(self, backward: bool) -> None:
         for exposure in list(self.exposures):
@@ -373,16 +407,16 @@ class _Epilogue:
 
     @internals.outside_compiler
     def __call__(self) -> None:
-        if self._tree._backward is self._backward:  # Collect was not part of this graph
-            with internals.bookkeeping():
-                accumulate_through_autograd(self._tree.end_backward())
+        """Nothing is left to do if Collect was part of the graph."""
+        tree = self._tree
+        with internals.bookkeeping():
+            if tree._backward is self._backward:
+                accumulate_through_autograd(tree.end_backward())
+            accumulate_through_autograd(tree._gave_way.pop(self._backward, {}))
 
     def __del__(self) -> None:
+        self._tree._gave_way.pop(self._backward, None)
         self._tree._abandon_backward(only=self._backward)
-
-
-def _depending_on(token: Tensor, output: Tensor) -> Tensor:
-    return output + token.sum().to(output) if output.is_floating_point() else output
 
 
 def _run_here(stages: Stages[gather.Gathered]) -> gather.Gathered:
@@ -391,15 +425,3 @@ def _run_here(stages: Stages[gather.Gathered]) -> gather.Gathered:
     except StopIteration as stop:
         return stop.value
     raise AssertionError("an operation without a wire waited for something")
-
-
-def _widest_mesh(survey: Survey) -> Any:
-    widest = max(survey.names, key=lambda unit: unit.mesh.size)
-    ranks = set(widest.mesh.ranks)
-    for mesh, unit in {unit.mesh: unit for unit in survey.names}.items():
-        if not ranks.issuperset(mesh.ranks):
-            raise FSDPError(
-                f"{survey.names[unit]} is sharded over ranks that {survey.names[widest]} is not. "
-                "One unit's mesh must hold the ranks of all the others."
-            )
-    return widest.mesh

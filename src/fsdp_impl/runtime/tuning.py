@@ -13,5 +13,5 @@ MERGE_BYTES = 4 << 20
 SPLIT_BYTES = 16 << 20
 
 # With reshard_after_forward=None, this much of the last-used weights waits for the backward.
-# The budget shrinks as saved activations grow past it, and is gone when they are twice as large.
+# None does if the activations that a forward saves are over twice as large.
 KEEP_BYTES = 32 << 20

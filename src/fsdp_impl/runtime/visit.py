@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.nested import replace_tensors
 from fsdp_impl.precision import cast_floats
 from fsdp_impl.runtime import recovery
 from fsdp_impl.runtime.bucket import Bucket
@@ -22,6 +23,7 @@ from fsdp_impl.runtime.survey import Member
 from fsdp_impl.runtime.table import stored_parameters
 from fsdp_impl.runtime.tree import Tree
 from fsdp_impl.runtime.unit import Unit, copied_along, unit_of
+from fsdp_impl.runtime.writes import toggled_in_forward
 from fsdp_impl.transport.channel import Channel
 
 
@@ -39,8 +41,10 @@ def run_unit(
     try:
         args, kwargs = visit.enter(args, kwargs)
         output = function(*args, **kwargs)
-    except BaseException:
+    except BaseException as error:
         visit.abandon()
+        if isinstance(error, RuntimeError) and "requires_grad flags of leaf" in str(error):
+            raise toggled_in_forward(f"a tensor in {type(module).__name__}") from error
         raise
     return visit.leave(output)
 
@@ -97,7 +101,7 @@ class Visit:
         self._tree = tree = current_tree(unit) if self._opens_pass or tree is None else tree
         self._hooks: SavedWeights | None = None
         self._shown: list[tuple[Member, Any, dict[str, Any], list[int]]] = []
-        self._doorways: list[tuple[dict[str, Any], Any]] = []
+        self._doorways: list[tuple[dict[str, Any], str, Doorway]] = []
         self._buckets: list[Bucket] = []
         self._was_active = unit.active
         if self._opens_pass:
@@ -117,6 +121,10 @@ class Visit:
                 self._show(self._gather())
             unit.active = True
         self._push_hooks()
+        if tree.stream is not None and unit.parent is None and self._module in unit.modules:
+            args, kwargs = replace_tensors(
+                (args, kwargs), lambda t: t.device != tree.device, lambda t: t.to(tree.device)
+            )
         at_root = precision.cast_root_forward_inputs and unit.parent is None
         wanted = precision.cast_forward_inputs or at_root
         if wanted and precision.param_dtype and self._module in unit.modules:
@@ -172,7 +180,10 @@ class Visit:
                 internals.refresh_rnn(member.module)
         for state in map(vars, survey.modules[self._unit]):
             if type(state.get(internals.CALL)) is Doorway:
-                self._doorways.append((state, state.pop(internals.CALL)))
+                self._doorways.append((state, internals.CALL, state.pop(internals.CALL)))
+                if type(doorway := state.get(internals.COMPILED_CALL)) is Doorway:
+                    self._doorways.append((state, internals.COMPILED_CALL, doorway))
+                    state[internals.COMPILED_CALL] = doorway.replaces
 
     def _push_hooks(self) -> None:
         """A checkpoint counts what is saved, so a recomputation must get the same hooks.
@@ -217,8 +228,8 @@ class Visit:
             vars(member.module)[internals.PARAMETERS] = previous
             if isinstance(member.module, nn.RNNBase):
                 internals.refresh_rnn(member.module)
-        for state, doorway in self._doorways:
-            state[internals.CALL] = doorway
+        for state, name, doorway in self._doorways:
+            state[name] = doorway
         buckets = self._buckets
         self._tree.residency.in_use.subtract(buckets)
         self._unit.active = self._was_active
@@ -235,12 +246,13 @@ class Doorway:
     so it costs nothing there and the compiler never meets it.
     """
 
-    def __init__(self, module: nn.Module, unit: Unit | None) -> None:
-        self._module, self._unit = module, unit
+    def __init__(self, module: nn.Module, unit: Unit | None, replaces: Any = None) -> None:
+        """`replaces` is the module's compiled call, if this stands in for that."""
+        self._module, self._unit, self.replaces = module, unit, replaces
 
     @internals.frame_outside_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = partial(internals.call_with_hooks, self._module)
+        call = self.replaces or partial(internals.call_with_hooks, self._module)
         if self._unit is None or self._unit.active:
             return call(*args, **kwargs)
         return run_unit(self._unit, self._module, call, args, kwargs)
@@ -261,4 +273,8 @@ def enclosing_unit(module: nn.Module) -> Unit | None:
 def open_doorways(unit: Unit, modules: Iterable[nn.Module]) -> None:
     for module in modules:
         if unit_of(module) is None and any(map(stored_parameters, module.modules())):
-            vars(module)[internals.CALL] = Doorway(module, unit)
+            state = vars(module)
+            state[internals.CALL] = Doorway(module, unit)
+            if compiled := state.get(internals.COMPILED_CALL):
+                inner = compiled.replaces if isinstance(compiled, Doorway) else compiled
+                state[internals.COMPILED_CALL] = Doorway(module, unit, inner)

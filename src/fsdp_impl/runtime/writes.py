@@ -30,6 +30,8 @@ class WriteWatch:
         wholes = self._gathered.wholes
         for slot, weight in self._weights:
             whole = wholes[slot.position]
+            if weight.requires_grad and weight.grad_fn is None:
+                raise toggled_in_forward(slot.name)
             if internals.version_of(whole) != self._versions[slot.position]:
                 # The only copy of a parameter keeps what is written to it.
                 if whole is not slot.local or self._bucket.replica_wires:
@@ -111,6 +113,13 @@ def _mentions_data(module: nn.Module) -> bool:
 def _names_in(code: CodeType) -> frozenset[str]:
     inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(code.co_names).union(*inner)
+
+
+def toggled_in_forward(name: str) -> FSDPError:
+    return FSDPError(
+        f"The forward changed requires_grad of {name}, but a weight there is only a gathered copy. "
+        "Freeze and unfreeze between passes, or use weight.detach()."
+    )
 
 
 def written_in_forward(name: str) -> FSDPError:

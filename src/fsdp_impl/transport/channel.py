@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import pickle
+import secrets
 import time
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, ClassVar, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.agreement import digest
+from fsdp_impl.agreement import copy_first_rank, digest
 from fsdp_impl.errors import FSDPError, by_rank
 from fsdp_impl.mesh import DataMesh
 from fsdp_impl.transport.threads import calm_gloo
@@ -29,26 +31,37 @@ class Channel:
     All models on those ranks share it, so ranks that are in different models find out.
     """
 
-    _open: ClassVar[dict[tuple[int, ...], Channel]] = {}
+    # By default group. One that outlived its group would keep the store, and its keys, alive.
+    _open: ClassVar[WeakKeyDictionary[Any, dict[tuple[int, ...], Channel]]] = WeakKeyDictionary()
 
     def __init__(self, ranks: tuple[int, ...], timeout: timedelta) -> None:
         self.ranks = ranks
         self.failure: str | None = None
-        self.units_made = 0
+        self._units_made = 0
         self._timeout = timeout
-        self._world = dist.group.WORLD
+        self._nonce = 0
         self._me = ranks.index(dist.get_rank())
         self._group: Any = None
 
     @classmethod
     def of(cls, mesh: DataMesh) -> Channel:
         ranks = tuple(sorted(mesh.ranks))
-        channel = cls._open.get(ranks)
-        if channel is None or channel._world is not dist.group.WORLD:
-            channel = cls._open[ranks] = cls(ranks, timedelta.max)
+        of_this_world = cls._open.setdefault(dist.group.WORLD, {})
+        if ranks not in of_this_world:
+            of_this_world[ranks] = cls(ranks, timedelta.max)
+        channel = of_this_world[ranks]
         timeout = internals.group_timeout(mesh.groups[-1], mesh.device)
         channel._timeout = min(channel._timeout, timeout)
         return channel
+
+    def count_unit(self, mesh: DataMesh) -> int:
+        """Every rank calls it for each new unit, and gets the same number."""
+        if not self._units_made:  # a store may outlive a job that is restarted, with its keys
+            nonce = torch.tensor([secrets.randbits(62)], device="cpu")
+            copy_first_rank(nonce, mesh, "their channel")
+            self._nonce = 0 if mesh.backend == "fake" else int(nonce)
+        self._units_made += 1
+        return self._units_made
 
     def exchange(self, note: T, doing: str) -> dict[int, T] | None:
         """Every rank's note, or None if all are this one: that costs 24 bytes at any size."""
@@ -84,7 +97,7 @@ class Channel:
         return FSDPError(self.failure)
 
     def _store(self) -> dist.Store:
-        prefix = f"fsdp_impl/{digest(repr(self.ranks).encode())}"
+        prefix = f"fsdp_impl/{digest(repr(self.ranks).encode())}/{self._nonce}"
         return dist.PrefixStore(prefix, internals.default_store())
 
     def _maximum(self, values: list[int]) -> list[int]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.engine import as_bytes
 
 T = TypeVar("T")
 Message = tuple[int, Tensor]  # a peer's rank in the group, and a flat tensor
@@ -46,7 +47,7 @@ class Wire:
 
     def all_gather(self, wholes: Sequence[Tensor]) -> list[Work]:
         """Fill each tensor around this rank's piece, which is already in place."""
-        calls = [(_as_bytes(t), _as_bytes(self.piece(t))) for t in wholes if t.numel()]
+        calls = [(as_bytes(t), as_bytes(self.piece(t))) for t in wholes if t.numel()]
         if self.backend == "gloo":  # it coalesces by copying, and crashes on device memory
             return self._one_by_one(internals.all_gather_flat, calls)
         return _launch(internals.coalesced, internals.all_gather_flat, self.group, calls)
@@ -67,7 +68,7 @@ class Wire:
 
     def _post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
         operations = [
-            dist.P2POp(call, _as_bytes(tensor), group=self.group, tag=_TAG, group_peer=peer)
+            dist.P2POp(call, as_bytes(tensor), group=self.group, tag=_TAG, group_peer=peer)
             for call, messages in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensor in messages
             if tensor.numel()
@@ -98,10 +99,6 @@ def _launch(call: Callable[..., Any], *arguments: Any) -> list[Work]:
         raise
     except RuntimeError as error:  # gloo refuses to send to a rank that it knows is gone
         raise ConnectionError(str(error)) from error
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.uint8)
 
 
 def _as_real(tensor: Tensor) -> Tensor:

@@ -1,0 +1,71 @@
+"""The tensor that holds an unsynced gradient."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.layout import ShardLayout
+
+aten = torch.ops.aten
+
+
+class Unreduced(DTensor):
+    """A `Partial("sum")` DTensor with the in-place operations on `.grad` that torch's lacks.
+
+    Users may zero or scale it, and autograd may add a sharded gradient, such as a weight penalty's.
+    """
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if operation in internals.SCALINGS:
+            terms = [internals.local_of(t) if isinstance(t, DTensor) else t for t in args[0]]
+            return operation(terms, *args[1:])
+        if operation is aten.zero_.default:
+            internals.local_of(args[0]).zero_()
+            return args[0]
+        if operation in (aten.detach.default, aten.clone.default):
+            local = operation(internals.local_of(args[0]), **kwargs)
+            return internals.wrap(local, internals.spec_of(args[0]), cls)
+        if operation is aten.add_.Tensor and _is_less_partial(args[1], args[0]):
+            _add_own_term(*args, **kwargs)
+            return args[0]
+        args, kwargs = internals.map_tensors(partial(_as_dtensor, cls), (args, kwargs))
+        return operation(*args, **kwargs)
+
+
+def _as_dtensor(cls: type, tensor: Tensor) -> Tensor:
+    if isinstance(tensor, cls):
+        return internals.wrap(internals.local_of(tensor), internals.spec_of(tensor))
+    return tensor
+
+
+def _is_less_partial(other: Any, total: Any) -> bool:
+    return (
+        isinstance(other, DTensor)
+        and (other.device_mesh, other.shape) == (total.device_mesh, total.shape)
+        and all(
+            ours == theirs or (ours.is_partial("sum") and not theirs.is_partial())
+            for ours, theirs in zip(total.placements, other.placements, strict=True)
+        )
+    )
+
+
+def _add_own_term(total: DTensor, other: DTensor, alpha: float = 1) -> None:
+    mesh, target = total.device_mesh, internals.local_of(total)
+    for axis, (ours, theirs) in enumerate(zip(total.placements, other.placements, strict=True)):
+        rank = mesh.get_local_rank(axis)
+        if ours != theirs and not theirs.is_replicate():
+            layout = ShardLayout(tuple(target.shape), mesh.size(axis), theirs.dim)  # type: ignore[attr-defined]
+            target = layout.shard(target, rank)
+        elif ours != theirs and rank:
+            return  # of the ranks that hold one value, the first adds it
+    target.add_(internals.local_of(other), alpha=alpha)
