@@ -3,6 +3,7 @@
 from property_tests.programs.program import (
     Backward,
     Detour,
+    Forward,
     Layer,
     Program,
     Raise,
@@ -25,5 +26,11 @@ FOUND = {
     ),
     "a foreach optimizer zeroes unsynced gradients in place": Program(
         ONE_WEIGHT, (Backward(sync="off"), ZeroGrad(set_to_none=False)), foreach=True
+    ),
+    "a checkpointed unit reads its parent's weight": Program(
+        (*ONE_WEIGHT, Layer(reads=(0,), checkpoint_around="plain"))
+    ),
+    "one rank's first of two forwards uses no weight": Program(
+        ONE_WEIGHT, (Forward(detours=(Detour(rank=0),)), Forward(), Backward(losses="all"))
     ),
 }

@@ -22,11 +22,23 @@ def _promised_same_bits(program):
         program.reproducible
         and program.reduction == "sum"
         and not any(isinstance(action, p.Clip) for action in program.actions)
+        and not _meets_a_weight_again(program)
         # A reentrant checkpoint adds to .grad part-way through a microbatch.
         and not any(
             "reentrant" in (layer.checkpoint_around, layer.checkpoint_inside)
             for layer in program.layers
         )
+    )
+
+
+def _meets_a_weight_again(program):
+    """Each gather adds up its own uses first, so then only meshes agree with each other."""
+    layers, actions = program.layers, program.actions
+    detours = [detour for action in actions for detour in getattr(action, "detours", ())]
+    return (
+        any(layer.reads or any(w.tied_to is not None for w in layer.weights) for layer in layers)
+        or any(len(detour.operations) > 1 for detour in detours)
+        or any(getattr(action, "losses", None) == "all" for action in actions)
     )
 
 

@@ -15,6 +15,10 @@ class TreeOptions:
     def static_graph(self) -> bool:
         return bool(tree_wide(self._units, "static_graph"))
 
+    def may_adapt(self) -> bool:
+        """To the size of batches. It needs the ranks to talk, and can change the order of sums."""
+        return not (self.reproducible or self.static_graph())
+
     def divide_factor(self) -> float | None:
         """None divides each unit's gradients by the size of its mesh."""
         factor = tree_wide(self._units, "divide_factor")

@@ -78,6 +78,12 @@ class Residency:
             self._index(bucket, copy)
         return weights
 
+    def index_all(self) -> None:
+        """Under hooks that begin late, weights of the enclosing units must be recognised too."""
+        for bucket, copy in self._copies.items():
+            if not copy.keys and self.in_use[bucket]:
+                self._index(bucket, copy)
+
     def whole(self, slot: Slot, since: int, clock: int) -> Tensor:
         """For the backward of something that ran at `clock`, on a copy made at `since`."""
         copy = self._copies.get(slot.bucket)

@@ -131,7 +131,7 @@ class Tree:
         nodes = outputs.nodes_of(output) if joins else set()
         report = bool(nodes), self.residency.has_large_activations()
         reports = (schedule.close(report) if schedule else {}).values() or [report]
-        if self.saving and schedule and not (schedule.alone and self.options.static_graph()):
+        if self.saving and schedule and self.options.may_adapt():
             self.residency.note_crowding(any(large for _, large in reports))
         if root is not None and not nodes and any(differentiable for differentiable, _ in reports):
             output = outputs.depending_on(root, output)
@@ -139,7 +139,7 @@ class Tree:
         if self.stream is not None and any(bucket.kind.offload for bucket in self.buckets):
             self.stream.synchronize()  # or the host could change shards that are being copied
         for node in nodes:
-            node.register_prehook(self._join_whole_backward)
+            node.register_prehook(partial(self._join_whole_backward, root))
         if not self._forwards_pending[0]:
             self._drop_near_copies()
         self._announce_end(False)
@@ -195,7 +195,8 @@ class Tree:
         return self._forwards_pending[0] > 0 or self._backward is not None
 
     @internals.outside_compiler
-    def _join_whole_backward(self, gradients: Any) -> None:
+    def _join_whole_backward(self, root: Tensor | None, gradients: Any) -> None:
+        """Holding `root` makes later forwards share it, so that it runs after this hook."""
         if internals.backward_fills_every_grad():
             self.join_backward()
 

@@ -201,6 +201,8 @@ class Visit:
             ours = isinstance(owner, SavedWeights)
             wanted = getattr(owner, "tree", None) is not self._tree if ours else self._called
         if wanted:
+            if not self._tree.saving:
+                self._tree.residency.index_all()
             self._hooks = SavedWeights(self._tree, enclosing)
             self._hooks.__enter__()
 
