@@ -142,6 +142,7 @@ def test_grad_scaler_skips_a_step_on_every_rank(ranks):
 
 
 @meshes
+@pytest.mark.skipif(torch.__version__ < (2, 12), reason="it lets no DTensor subclass dispatch")
 def test_a_penalty_on_the_shards_adds_to_unsynced_gradients(ranks, shape):
     def loss(model, index):
         penalty = model.first.weight.square().sum()

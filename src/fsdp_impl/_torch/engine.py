@@ -40,11 +40,8 @@ add_each = torch._foreach_add_
 scale_each = torch._foreach_mul_
 norm_each = torch._foreach_norm
 # On `Partial` DTensors, torch 2.13 raises for the first, and 2.11 silently skips the others.
-SCALINGS = (
-    torch.ops.aten._foreach_zero_.default,
-    torch.ops.aten._foreach_mul_.Scalar,
-    torch.ops.aten._foreach_div_.Scalar,
-)
+SCALINGS = (torch._foreach_zero_, torch._foreach_mul_, torch._foreach_div_)
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 
 
 def make_spec(

@@ -12,8 +12,6 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.layout import ShardLayout
 
-aten = torch.ops.aten
-
 
 class Unreduced(DTensor):
     """A `Partial("sum")` DTensor with the in-place operations on `.grad` that torch's lacks.
@@ -21,25 +19,40 @@ class Unreduced(DTensor):
     Users may zero or scale it, and autograd may add a sharded gradient, such as a weight penalty's.
     """
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return internals.wrap(internals.local_of(self).clone(), internals.spec_of(self), Unreduced)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with internals.without_subclass_functions():
+            if function is Tensor.zero_:
+                internals.local_of(args[0]).zero_()
+                return args[0]
+            if function in internals.SCALINGS and args and all(map(_is_number, args[1:])):
+                args = ([_term(tensor) for tensor in args[0]], *args[1:])
+            return function(*args, **kwargs or {})
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        """Autograd adds from C++, which comes only here. torch 2.11 never does, and raises."""
         kwargs = kwargs or {}
-        if operation in internals.SCALINGS:
-            terms = [internals.local_of(t) if isinstance(t, DTensor) else t for t in args[0]]
-            return operation(terms, *args[1:])
-        if operation is aten.zero_.default:
-            internals.local_of(args[0]).zero_()
-            return args[0]
-        if operation in (aten.detach.default, aten.clone.default):
-            local = operation(internals.local_of(args[0]), **kwargs)
-            return internals.wrap(local, internals.spec_of(args[0]), cls)
-        if operation is aten.add_.Tensor and _is_less_partial(args[1], args[0]):
+        if operation is torch.ops.aten.add_.Tensor and _is_less_partial(args[1], args[0]):
             _add_own_term(*args, **kwargs)
             return args[0]
         args, kwargs = internals.map_tensors(partial(_as_dtensor, cls), (args, kwargs))
         return operation(*args, **kwargs)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _term(tensor: Tensor) -> Tensor:
+    return internals.local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def _as_dtensor(cls: type, tensor: Tensor) -> Tensor:
