@@ -16,6 +16,7 @@ from conformance.support import (
     sharded_twins,
 )
 from fsdp_impl import MixedPrecision
+from fsdp_impl.mesh import DataMesh
 from fsdp_impl.runtime import tuning
 from fsdp_impl.runtime.schedule import Flight
 from fsdp_impl.transport.channel import Channel
@@ -310,3 +311,14 @@ def test_profiles_name_units_and_collectives(ranks):
             assert f"fsdp_impl::{action} (blocks.1)" in names
 
     ranks(2, body)
+
+
+def test_one_different_note_reaches_every_rank_over_two_hops(ranks):
+    def body(mesh):
+        channel = Channel.of(DataMesh.of(mesh))
+        assert channel.exchange("same", "agree") is None
+        for odd in range(6):
+            notes = channel.exchange(dist.get_rank() == odd, "agree")
+            assert notes == {rank: rank == odd for rank in range(6)}
+
+    on_mesh(ranks, (6,), body)

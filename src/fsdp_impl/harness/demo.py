@@ -90,6 +90,6 @@ def demo_job(
         model=lambda: ByteTransformer(width, depth),
         batch=batch,
         loss=loss,
-        optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=3e-3),
+        optimizer=lambda parameters: torch.optim.AdamW(parameters, lr=3e-3, foreach=True),
         units=lambda model: model.blocks,
     )

@@ -21,6 +21,7 @@ from fsdp_impl.transport.threads import calm_gloo
 
 T = TypeVar("T")
 
+_FAN_OUT = 4
 _ROLL_CALL_SECONDS = 1.0
 _ROLL_CALL_RANKS = 256  # each costs every waiting rank a request to the store
 
@@ -101,7 +102,7 @@ class Channel:
         return dist.PrefixStore(prefix, internals.default_store())
 
     def _maximum(self, values: list[int]) -> list[int]:
-        """By dissemination: log2(ranks) hops, where gloo's own collectives go round a ring."""
+        """By dissemination: log4(ranks) hops, where gloo's own collectives go round a ring."""
         size = len(self.ranks)
         if self._group is None:
             self._group = internals.private_cpu_group(self._store(), self._me, size, self._timeout)
@@ -109,13 +110,14 @@ class Channel:
         distance = 1
         while distance < size:
             ours = torch.tensor(values, device="cpu")
-            theirs = torch.empty_like(ours)
-            receive = self._group.recv([theirs], (self._me - distance) % size, 0)
-            send = self._group.send([ours], (self._me + distance) % size, 0)
-            receive.wait(self._timeout)
-            send.wait(self._timeout)
-            values = list(map(max, values, theirs.tolist()))
-            distance *= 2
+            offsets = range(distance, min(size, distance * _FAN_OUT), distance)
+            theirs = {offset: torch.empty_like(ours) for offset in offsets}
+            works = [self._group.recv([t], (self._me - o) % size, 0) for o, t in theirs.items()]
+            works += [self._group.send([ours], (self._me + o) % size, 0) for o in offsets]
+            for work in works:
+                work.wait(self._timeout)
+            values = list(map(max, values, *(each.tolist() for each in theirs.values())))
+            distance *= _FAN_OUT
         return values
 
     def _gather(self, payload: bytes, length: int) -> list[Any]:
