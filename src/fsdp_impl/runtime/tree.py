@@ -131,7 +131,7 @@ class Tree:
         nodes = outputs.nodes_of(output) if joins else set()
         report = bool(nodes), self.residency.has_large_activations()
         reports = (schedule.close(report) if schedule else {}).values() or [report]
-        if self.saving and schedule and self.options.may_adapt():
+        if self.saving and not self.self_sufficient and self.options.may_adapt():
             self.residency.note_crowding(any(large for _, large in reports))
         if root is not None and not nodes and any(differentiable for differentiable, _ in reports):
             output = outputs.depending_on(root, output)
