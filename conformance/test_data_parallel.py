@@ -125,6 +125,10 @@ def test_compiles_as_one_graph(ranks, mode, shape, shard_dim, backend):
         plain, model = pair(Awkward)
         data_parallel(model, make_mesh(*shape), mode, shard_dim=shard_dim)
         compiled = torch.compile(model, fullgraph=True, backend=backend)
+        if shard_dim and torch.__version__ < (2, 13):
+            with pytest.raises(Exception, match="only with shard_dim=0"):
+                compiled(tokens(0))
+            return
         with torch._dynamo.config.patch(error_on_recompile=True):
             assert_trains_alike(plain, model, tokens, run=compiled)
         whole_shapes = {(11, 5), (5, 11), (7, 5), (5, 7)}

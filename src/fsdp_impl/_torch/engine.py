@@ -8,6 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
+from functools import partial
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
@@ -157,6 +158,20 @@ def saved_tensor_hooks_allowed() -> bool:
 
 def current_saved_tensor_hooks() -> SavedTensorHooks | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def unseen_by_checkpoints(pack: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    """From torch 2.16, a selective checkpoint raises under hooks that it takes for the user's."""
+    user_hooks = getattr(torch.utils.checkpoint, "_current_user_saved_tensors_hooks", None)
+    if user_hooks is None:
+        return pack
+    marked = partial(pack)
+    vars(marked).update(
+        __self__=getattr(pack, "__self__", None),
+        _checkpoint_internal=True,
+        _user_hooks=user_hooks(),
+    )
+    return marked
 
 
 # Modes

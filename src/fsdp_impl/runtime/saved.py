@@ -38,7 +38,7 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
     """Whatever is not a weight goes on to the enclosing hooks, such as a checkpoint's."""
 
     def __init__(self, tree: Tree, enclosing: internals.SavedTensorHooks | None) -> None:
-        super().__init__(self._pack, self._unpack)
+        super().__init__(internals.unseen_by_checkpoints(self._pack), self._unpack)
         self.tree = tree
         self._residency, self._enclosing = tree.residency, enclosing
 

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl._torch import tracing
+from fsdp_impl.errors import FSDPError
 from fsdp_impl.traceable.guards import Guard
 
 
@@ -62,10 +63,17 @@ def gather(param: DTensor, route: Route) -> Tensor:
     """The weight that a forward computes with."""
     piece = param.to_local()
     if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
+        cut = route.cut
+        if tracing.MISJUDGES_UNEVEN_STRIDES and cut and cut.dim and cut.length % cut.size:
+            raise FSDPError("Before torch 2.13, uneven shards compile only with shard_dim=0.")
         # Tells the compiler to keep the shard for backward, and gather again there.
-        whole = checkpoint(_gather, piece, route, use_reentrant=False, preserve_rng_state=False)
+        # torch 2.11 would not pass that on to operations inside an autograd function.
+        whole = checkpoint(
+            _join, piece.detach(), route, use_reentrant=False, preserve_rng_state=False
+        )
     else:
-        whole = _gather(piece, route)
+        whole = _join(piece.detach(), route)
+    whole = _Gathered.apply(piece, whole, route)
     split = route.tensor_parallel
     if split is None:
         return whole
@@ -74,28 +82,30 @@ def gather(param: DTensor, route: Route) -> Tensor:
     )
 
 
-def _gather(piece: Tensor, route: Route) -> Tensor:
-    return _Gather.apply(piece, route)
+def _join(piece: Tensor, route: Route) -> Tensor:
+    whole = piece if route.param_dtype is None else piece.to(route.param_dtype)
+    if (cut := route.cut) is None:
+        return whole.view_as(whole)
+    if not torch.compiler.is_compiling():
+        route.guard.agree("gathers", route.index)
+    padded = _pad(whole.movedim(cut.dim, 0), cut.chunk)
+    gathered = tracing.all_gather(padded, cut.size, cut.group)
+    return gathered[: cut.length].movedim(0, cut.dim).contiguous()
 
 
-class _Gather(torch.autograd.Function):
+class _Gathered(torch.autograd.Function):
+    """Makes `whole` a function of `piece`."""
+
     @staticmethod
-    def forward(ctx: Any, piece: Tensor, route: Route) -> Tensor:
+    def forward(ctx: Any, piece: Tensor, whole: Tensor, route: Route) -> Tensor:
         ctx.route, ctx.shape, ctx.dtype = route, piece.shape, piece.dtype
-        eager = not torch.compiler.is_compiling()
-        whole = piece if route.param_dtype is None else piece.to(route.param_dtype)
-        if (cut := route.cut) is not None:
-            if eager:
-                route.guard.agree("gathers", route.index)
-            padded = _pad(whole.movedim(cut.dim, 0), cut.chunk)
-            gathered = tracing.all_gather(padded, cut.size, cut.group)
-            whole = gathered[: cut.length].movedim(0, cut.dim).contiguous()
-        if eager and route.watch_writes:
-            return route.guard.watch(whole, route.index, is_copy=whole is not piece)
+        if route.watch_writes and not torch.compiler.is_compiling():
+            is_copy = route.cut is not None or whole.dtype != piece.dtype
+            return route.guard.watch(whole, route.index, is_copy=is_copy)
         return whole.view_as(whole)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         route: Route = ctx.route
         if not torch.compiler.is_compiling():
             route.guard.before_reduction(grad, route.index)
@@ -109,7 +119,7 @@ class _Gather(torch.autograd.Function):
             grad = tracing.all_reduce(grad, group)
         if cut is not None:
             grad = grad[: ctx.shape[cut.dim]].movedim(0, cut.dim)
-        return grad.to(ctx.dtype).contiguous(), None
+        return grad.to(ctx.dtype).contiguous(), None, None
 
 
 def _pad(rows: Tensor, count: int) -> Tensor:
