@@ -21,11 +21,12 @@ from fsdp_impl import FSDPError, MixedPrecision, data_parallel
 
 COMPILER = ("torch._dynamo", "torch._functorch.aot_autograd", "torch._inductor.compile_fx")
 EXACT = {"rtol": 1e-11, "atol": 1e-12}  # float64, in another order of summation
+LAST_DIM = int(torch.__version__ >= "2.13")  # that may be uneven
 LAYOUTS = [
     pytest.param("replicate", (2,), 0, id="replicate"),
     pytest.param("fully_shard", (1,), 0, id="one-rank"),
     pytest.param("fully_shard", (3,), 0, id="fully_shard"),
-    pytest.param("fully_shard", (3,), 1, id="fully_shard-dim1"),
+    pytest.param("fully_shard", (3,), LAST_DIM, id="fully_shard-dim1"),
     pytest.param("hybrid_shard", (2, 2), 0, id="hybrid_shard"),
 ]
 
@@ -115,7 +116,7 @@ def test_gradients_are_summed(ranks, mode, shape, shard_dim):
     ("mode", "shape", "shard_dim", "backend"),
     [
         ("replicate", (2,), 0, "aot_eager"),
-        ("fully_shard", (3,), 1, "aot_eager"),
+        ("fully_shard", (3,), LAST_DIM, "aot_eager"),
         ("hybrid_shard", (2, 2), 0, "aot_eager"),
         ("fully_shard", (2,), 0, "inductor"),
     ],
@@ -125,10 +126,6 @@ def test_compiles_as_one_graph(ranks, mode, shape, shard_dim, backend):
         plain, model = pair(Awkward)
         data_parallel(model, make_mesh(*shape), mode, shard_dim=shard_dim)
         compiled = torch.compile(model, fullgraph=True, backend=backend)
-        if shard_dim and torch.__version__ < (2, 13):
-            with pytest.raises(Exception, match="only with shard_dim=0"):
-                compiled(tokens(0))
-            return
         with torch._dynamo.config.patch(error_on_recompile=True):
             assert_trains_alike(plain, model, tokens, run=compiled)
         whole_shapes = {(11, 5), (5, 11), (7, 5), (5, 7)}
@@ -516,6 +513,15 @@ def test_mistakes_between_steps_are_refused(ranks):
     ranks(2, job)
 
 
+@pytest.mark.skipif(LAST_DIM, reason="this torch supports it")
+def test_an_older_torch_refuses_uneven_shards_of_a_later_dimension(ranks):
+    def job():
+        with pytest.raises(fsdp_impl.FSDPError, match="Use shard_dim=0"):
+            data_parallel(Awkward(), make_mesh(), shard_dim=1)
+
+    ranks(3, job)
+
+
 def test_a_registered_method_gathers(ranks):
     def job():
         plain, model = pair(Checkpointed)
@@ -528,7 +534,7 @@ def test_a_registered_method_gathers(ranks):
 def test_clipping_and_checkpoints(ranks, tmp_path):
     def job():
         plain, model = pair(Awkward)
-        data_parallel(model, make_mesh(), shard_dim=1)
+        data_parallel(model, make_mesh(), shard_dim=LAST_DIM)
         optimizer = torch.optim.AdamW(model.parameters())
         model(tokens(dist.get_rank())).sum().backward()
         for rank in range(3):

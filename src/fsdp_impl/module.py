@@ -171,11 +171,11 @@ class FSDPModule(fsdp.FSDPModule):
         "mp_policy.reduce_dtype, and the algorithm with FSDP_IMPL_TRANSPORT."
     )
     set_reduce_scatter_input_fn = _refused(
-        "set_reduce_scatter_input_fn is not supported: large gradients are sent with no copy. To "
+        "set_reduce_scatter_input_fn is not supported. Large gradients are sent with no copy; to "
         "change a gradient, use param.register_hook."
     )
     get_all_gather_copy_in_stream = _refused(
-        "get_all_gather_copy_in_stream is not supported: shards are copied on the stream of the "
+        "get_all_gather_copy_in_stream is not supported. Shards are copied on the stream of the "
         "forward. Use torch.accelerator.current_stream()."
     )
     set_all_reduce_hook = _refused(

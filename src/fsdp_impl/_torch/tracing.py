@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from fsdp_impl._torch.engine import in_gradient_formula
 
 _MODULE_CALL = nn.Module._call_impl.__code__
-# In compiled `to_local`. Some ranks alone then gather the gradient, to lay it out again.
-MISJUDGES_UNEVEN_STRIDES = torch.__version__ < (2, 13)
+# In the backward of `to_local`. Some ranks alone then gather the gradient, to lay it out again.
+MISJUDGES_UNEVEN_STRIDES = torch.__version__ < "2.13"
 
 
 def all_gather(piece: Tensor, size: int, group: str) -> Tensor:

@@ -155,7 +155,13 @@ def _plan(site: _Site, unit: Unit, shard_dim: int) -> Sharding:
             f"{name} is not a plain dense tensor, which data_parallel needs. "
             "fully_shard takes tensor subclasses."
         )
-    return Sharding.of(name, param, unit, lambda p: Shard(shard_dim if shard_dim < p.ndim else 0))
+    plan = Sharding.of(name, param, unit, lambda p: Shard(shard_dim if shard_dim < p.ndim else 0))
+    if tracing.MISJUDGES_UNEVEN_STRIDES and plan.dim and local.shape[plan.dim] % unit.mesh.shards:
+        raise FSDPError(
+            f"{name} does not divide evenly on dimension {plan.dim}, which needs torch 2.13 or "
+            "later. Use shard_dim=0."
+        )
+    return plan
 
 
 def _route(index: int, site: _Site, plan: Sharding, unit: Unit, guard: Guard) -> Route:

@@ -19,7 +19,6 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl._torch import tracing
-from fsdp_impl.errors import FSDPError
 from fsdp_impl.traceable.guards import Guard
 
 
@@ -63,9 +62,6 @@ def gather(param: DTensor, route: Route) -> Tensor:
     """The weight that a forward computes with."""
     piece = param.to_local()
     if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled():
-        cut = route.cut
-        if tracing.MISJUDGES_UNEVEN_STRIDES and cut and cut.dim and cut.length % cut.size:
-            raise FSDPError("Before torch 2.13, uneven shards compile only with shard_dim=0.")
         # Tells the compiler to keep the shard for backward, and gather again there.
         # torch 2.11 would not pass that on to operations inside an autograd function.
         whole = checkpoint(
