@@ -205,20 +205,29 @@ def test_import_is_light():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 
 
-def test_single_elements_with_stride_zero_and_a_scripted_submodule(ranks):
+def test_single_elements_with_stride_zero(ranks):
     class Odd(nn.Module):
         def __init__(self):
             super().__init__()
             self.one = nn.Parameter(torch.ones(1))
             self.register_buffer("spread", torch.ones(1).expand(3))
-            self.scripted = torch.jit.script(nn.Tanh())
 
         def forward(self, x):
-            return self.scripted(x).sum() + self.one.sum()
+            return x.sum() + self.one.sum()
 
     def body():
         model, plain = twins(Odd)
         backward_both(fully_shard(model), plain, loss=lambda m, index: m(batch(index)))
+        assert_same_gradients(model, plain)
+
+    ranks(2, body)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_scripted_submodules(ranks):
+    def body():
+        model, plain = twins(lambda: nn.Sequential(nn.Linear(7, 3), torch.jit.script(nn.Tanh())))
+        backward_both(fully_shard(model), plain)
         assert_same_gradients(model, plain)
         with pytest.raises(FSDPError, match="TorchScript"):
             fully_shard(nn.Sequential(torch.jit.script(nn.Linear(2, 2))))

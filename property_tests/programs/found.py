@@ -33,4 +33,8 @@ FOUND = {
     "one rank's first of two forwards uses no weight": Program(
         ONE_WEIGHT, (Forward(detours=(Detour(rank=0),)), Forward(), Backward(losses="all"))
     ),
+    "a retained graph meets a forward that uses no weight on one rank": Program(
+        ONE_WEIGHT,
+        (Backward(retain=True), Forward(detours=(Detour(rank=1),)), Backward(losses="all")),
+    ),
 }

@@ -163,7 +163,7 @@ def _modules(target: Any) -> list[nn.Module]:
                     f"{name or 'This module'} was sharded by torch's fully_shard. Use fsdp_impl's "
                     "for every unit of a model."
                 )
-            if isinstance(inner, torch.jit.ScriptModule) and stored_parameters(inner):
+            if isinstance(inner, internals.ScriptModule) and stored_parameters(inner):
                 raise FSDPError(
                     f"{name or 'This module'} is TorchScript, which cannot be given gathered "
                     "weights. Shard the module that it was made from, and use torch.compile."

@@ -119,6 +119,10 @@ def backward_fills_every_grad() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
+def backward_retains_graph() -> bool:
+    return graph_task() is not None and torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -225,6 +229,7 @@ def current_stream(device: torch.device) -> torch.Stream | None:
 PARAMETERS = "_parameters"
 CALL = "_call_impl"
 COMPILED_CALL = "_compiled_call_impl"
+ScriptModule: Any = getattr(torch.jit, "ScriptModule", ())  # torch is removing it
 BatchNorm = nn.modules.batchnorm._BatchNorm
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter(PARAMETERS)
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")

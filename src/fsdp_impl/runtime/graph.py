@@ -53,9 +53,12 @@ class Graph:
             self._tokens[None] = root
         self.root, self._grad_enabled = root, grad_enabled
 
-    def forget(self) -> None:
+    def forget(self, *, but_root: bool = False) -> None:
         """New forwards get new nodes; autograd would run reused ones late."""
+        root = self._tokens.get(None)
         self._tokens.clear()
+        if but_root and root is not None:
+            self._tokens[None] = root
         self.recomputed.clear()
 
     def awaits(self, bucket: Bucket) -> bool:

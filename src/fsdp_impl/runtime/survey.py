@@ -77,7 +77,7 @@ class Survey:
         self._add(root, "", type(root.modules[0]).__name__.removeprefix("FSDP"))
 
         modules = [module for each in self.modules.values() for module in each]
-        modules = [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
+        modules = [module for module in modules if not isinstance(module, internals.ScriptModule)]
         self._containers = [*map(internals.own_parameters, modules)]
         self._containers += map(internals.own_children, modules)
         self._contents = self._list_contents()  # held, so that no id is used again

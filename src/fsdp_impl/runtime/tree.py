@@ -275,7 +275,8 @@ class Tree:
 
     def _forget_forwards(self) -> None:
         self._forwards_pending = (0, None)
-        self.graph.forget()
+        # A retained graph may meet a later forward's in one backward, which must end only once.
+        self.graph.forget(but_root=internals.backward_retains_graph())
         self._drop_near_copies()
 
     def _drop_near_copies(self) -> None:
