@@ -64,9 +64,14 @@ def assert_all_equal(results):
     assert [torch.equal(result, results[0]) for result in results] == [True] * len(results)
 
 
-def test_100_steps_equal_one_process_on_every_mesh(ranks):
-    expected = ranks(1, train, None, 100, plain_loss)[0]
-    results = [on_mesh(ranks, shape, train, 100, plain_loss, timeout=300)[0] for shape in SHAPES]
+@pytest.mark.parametrize(
+    ("steps", "shapes"),
+    [(10, SHAPES), (100, [(3,)]), pytest.param(100, SHAPES, marks=pytest.mark.slow)],
+    ids=["10 steps", "100 steps on three ranks", "100 steps"],
+)
+def test_every_mesh_equals_one_process(ranks, steps, shapes):
+    expected = ranks(1, train, None, steps, plain_loss)[0]
+    results = [on_mesh(ranks, shape, train, steps, plain_loss, timeout=300)[0] for shape in shapes]
     assert_all_equal([expected, *results])
 
 

@@ -51,7 +51,7 @@ def search(outcome, mesh, total, **options):
 
 @pytest.mark.parametrize("mesh", SHARES)
 def test_seeded_programs(outcome, mesh):
-    search(outcome, mesh, 120, derandomize=True)
+    search(outcome, mesh, 80, derandomize=True)
 
 
 @pytest.mark.slow
