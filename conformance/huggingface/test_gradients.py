@@ -33,7 +33,8 @@ WAYS = {
 }
 NAMES = [*MODELS, "llama+lora"]
 CASES = [
-    (name, way)
+    # A reentrant checkpoint drops the gradient of the router's loss, in one process too.
+    (f"{name}+no_router_loss" if (name, way) == ("mixtral", "reentrant") else name, way)
     for name in NAMES
     for way in WAYS
     if WAYS[way].reentrant is None or name != "resnet"  # which has no checkpointing
@@ -48,7 +49,9 @@ QUICK = [
 def fresh(name, bf16=False):
     # A Switch router converts its weight to this dtype in its forward, which sharding refuses.
     changes = {"router_dtype": "bfloat16"} if bf16 and name == "switch" else {}
-    model = build(name.removesuffix("+lora"), **changes)
+    if name.endswith("+no_router_loss"):
+        changes["router_aux_loss_coef"] = 0.0
+    model = build(name.partition("+")[0], **changes)
     if torch.get_default_device().type == "cuda":  # it draws other masks in float64
         for module in model.modules():
             if isinstance(module, nn.Dropout):
@@ -68,7 +71,7 @@ def last_gradients(name, model, dtype=torch.float32):
 
 def under_ddp(name, dtype):
     model = fresh(name).to(dtype)
-    if name == "mixtral" and dtype == torch.float64:
+    if name.startswith("mixtral") and dtype == torch.float64:
         model.set_experts_implementation("eager")  # the grouped kernel has no float64
     for path, module in model.named_modules():
         if path.endswith("router.classifier"):
