@@ -6,7 +6,7 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from conformance.support import LIKE_A_LARGE_MODEL, batch, sharded_twins
+from conformance.support import LIKE_A_LARGE_MODEL, ShardwiseSGD, batch, sharded_twins
 from fsdp_impl import clip_grad_norm_
 from property_tests import hostile_wire
 
@@ -20,9 +20,9 @@ def test_memory_is_flat_over_300_steps(ranks):
     def body():
         hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
         model, _ = sharded_twins()
-        # torch 2.11 itself caches a DTensor rule for each of Adam's step sizes.
-        kind = torch.optim.AdamW if torch.__version__ >= "2.13" else torch.optim.SGD
-        optimizer = kind(model.parameters(), foreach=True)
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+        if torch.__version__ < "2.13":  # its own optimizers leak a few objects a step on DTensors
+            optimizer = ShardwiseSGD(model.parameters())
         storages = weakref.WeakSet()  # these may be held from C++, out of the census's sight
         for layer in model.modules():
             if isinstance(layer, torch.nn.Linear):
