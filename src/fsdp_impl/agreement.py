@@ -10,7 +10,6 @@ from itertools import zip_longest
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError, by_rank, name_ranks
@@ -80,15 +79,6 @@ def copy_first_rank(tensor: Tensor, mesh: DataMesh, what: str, *, dims: int = 2)
                 dist.broadcast(internals.as_bytes(message.view(-1)), group=group, group_src=0)
         if message is not target:
             target.copy_(message)
-
-
-def start_from_first_rank(named_tensors: Mapping[str, Tensor], mesh: DeviceMesh, what: str) -> None:
-    """Check names, shapes and dtypes across the mesh, then give all ranks the first's values."""
-    data_mesh = DataMesh.of(mesh)
-    on_meta = any(tensor.is_meta for tensor in named_tensors.values())
-    if not agree(data_mesh, what, describe(named_tensors), flag=on_meta):
-        for tensor in named_tensors.values():
-            copy_first_rank(tensor, data_mesh, what)
 
 
 Report = tuple[str | None, list[str]]

@@ -56,7 +56,7 @@ def clip_grad_norm_(
     if error_if_nonfinite and not total.isfinite():
         raise FSDPError(f"The norm of the gradients is {total.item()}, so they cannot be clipped.")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    shards = [_local(grad) for grad in grads]
+    shards = [internals.local_or_plain(grad) for grad in grads]
     for device in {shard.device for shard in shards}:
         internals.scale_each([s for s in shards if s.device == device], factor.to(device))
     return total
@@ -117,14 +117,10 @@ def _added(values: Iterable[Tensor]) -> Tensor:
     return sum((value.to(first.device) for value in others), first)
 
 
-def _local(grad: Tensor) -> Tensor:
-    return internals.local_of(grad) if isinstance(grad, DTensor) else grad
-
-
 def _by_mesh(grads: list[Tensor]) -> list[_Group]:
     groups: dict[DeviceMesh | None, _Group] = {}
     for grad in grads:
-        mesh, shard = None, _local(grad)
+        mesh, shard = None, internals.local_or_plain(grad)
         if isinstance(grad, DTensor):
             mesh = grad.device_mesh
             if any(placement.is_partial() for placement in grad.placements):

@@ -58,6 +58,10 @@ def wrap(local: Tensor, spec: Spec, cls: type[DTensor] = DTensor) -> DTensor:
     return DTensor.__new__(cls, local, spec, requires_grad=False)
 
 
+def local_or_plain(tensor: Tensor) -> Tensor:
+    return local_of(tensor) if isinstance(tensor, DTensor) else tensor
+
+
 def concatenate_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
     return DeviceMesh._concatenate([outer, inner])
 

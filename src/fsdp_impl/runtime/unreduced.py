@@ -31,7 +31,7 @@ class Unreduced(DTensor):
                 internals.local_of(args[0]).zero_()
                 return args[0]
             if function in internals.SCALINGS and args and all(map(_is_number, args[1:])):
-                args = ([_term(tensor) for tensor in args[0]], *args[1:])
+                args = ([internals.local_or_plain(tensor) for tensor in args[0]], *args[1:])
             return function(*args, **kwargs or {})
 
     @classmethod
@@ -49,10 +49,6 @@ class Unreduced(DTensor):
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
-
-
-def _term(tensor: Tensor) -> Tensor:
-    return internals.local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def _as_dtensor(cls: type, tensor: Tensor) -> Tensor:
