@@ -11,7 +11,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.runtime.bucket import Bucket
 from fsdp_impl.runtime.extension import Extension
 from fsdp_impl.runtime.slot import Slot
-from fsdp_impl.transport import Transport
+from fsdp_impl.transport import Transport, buffers
 from fsdp_impl.transport.direct import gather_among
 from fsdp_impl.transport.wire import Stages, Wire
 
@@ -70,7 +70,7 @@ def _pack(bucket: Bucket, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
         outgoing.append((internals.concatenate_flat(pieces), packing.row_numel))
     messages = []
     for piece, size in outgoing:
-        message = torch.empty(size * wire.size, dtype=dtype, device=bucket.device)
+        message = buffers.empty(size * wire.size, dtype, bucket.device)
         message.narrow(0, wire.rank * size, piece.numel()).copy_(piece, non_blocking=True)
         messages.append(message)
     return messages

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fsdp_impl.transport import buffers
 from fsdp_impl.transport.wire import Message, Stages, Wire
 
 _SWAP_WHOLE_UP_TO = 1 << 16  # elements received; below this a second trip costs more than the bytes
@@ -72,7 +73,7 @@ def swap(wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[list[Tensor]]]:
 def _all_to_all(wire: Wire, outgoing: list[list[Tensor]]) -> Stages[list[list[Tensor]]]:
     me = wire.rank
     incoming = [
-        [row[me] if rank == me else torch.empty_like(row[me]) for rank in range(wire.size)]
+        [row[me] if rank == me else _room_for(row[me]) for rank in range(wire.size)]
         for row in outgoing
     ]
     peers = [(me + offset) % wire.size for offset in range(1, wire.size)]
@@ -81,6 +82,10 @@ def _all_to_all(wire: Wire, outgoing: list[list[Tensor]]) -> Stages[list[list[Te
         [(peer, row[peer]) for row in incoming for peer in peers],
     )
     return incoming
+
+
+def _room_for(flat: Tensor) -> Tensor:
+    return buffers.empty(flat.numel(), flat.dtype, flat.device)
 
 
 def _add_up(pieces: list[Tensor], own: int, dtype: torch.dtype) -> Tensor:

@@ -67,11 +67,17 @@ class Wire:
         return _launch(lambda: [collective(*c, group=self.group, async_op=True) for c in calls])
 
     def _post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
+        incoming, outgoing = (
+            [(peer, as_bytes(tensor)) for peer, tensor in messages if tensor.numel()]
+            for messages in (receives, sends)
+        )
+        if self.backend == "gloo":  # it batches nothing, and torch's checks cost more than a send
+            works = _launch(lambda: [self.group.recv([t], peer, _TAG) for peer, t in incoming])
+            return works + _launch(lambda: [self.group.send([t], p, _TAG) for p, t in outgoing])
         operations = [
-            dist.P2POp(call, as_bytes(tensor), group=self.group, tag=_TAG, group_peer=peer)
-            for call, messages in ((dist.irecv, receives), (dist.isend, sends))
+            dist.P2POp(call, tensor, group=self.group, tag=_TAG, group_peer=peer)
+            for call, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
             for peer, tensor in messages
-            if tensor.numel()
         ]
         return _launch(dist.batch_isend_irecv, operations) if operations else []
 
