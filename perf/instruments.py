@@ -3,20 +3,19 @@
 import ctypes
 import gc
 import re
-import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from fsdp_impl._torch.rehearsal import join_fake_group
-from fsdp_impl.harness.ranks import report, run_ranks
+from fsdp_impl.harness.ranks import run_ranks
+from perf.turns import WARM_UP_STEPS, take_turns
 from perf.workloads import mlps
 
-WARM_UP_STEPS = 2  # an engine learns its order in the first, and prefetches from the second
-FEWEST_ROUNDS = 6  # for a 95% interval
 _M_MMAP_THRESHOLD = -3
 
 
@@ -32,6 +31,10 @@ class Rig:
     fake: bool = False
     effort: float = 1.0
 
+    @property
+    def processes(self):
+        return 1 if self.fake else self.world
+
     def run(self, function, *args):
         """Each real rank's `function(*args)`, from fresh processes."""
 
@@ -40,27 +43,19 @@ class Rig:
                 join_fake_group(self.world)
             return function(*args)
 
-        return run_ranks(on_rank, 1 if self.fake else self.world, device=self.device, timeout=500)
+        return run_ranks(on_rank, self.processes, device=self.device, timeout=500)
 
     def step_times(self, job, contenders, seconds):
         """By name, the seconds that a whole step took in each round."""
 
-        def prepare():
-            return {name: each.start(job, self.device).step for name, each in contenders.items()}
+        def prepare(name):
+            return {name: contenders[name].start(job, self.device).step}
 
-        return self.interleave(prepare, seconds)
+        return self.interleave(*(partial(prepare, name) for name in contenders), seconds=seconds)
 
-    def interleave(self, prepare, seconds):
-        """Time the functions that `prepare()` names, in turns, for about `seconds` in all.
-
-        Whatever disturbs the machine then disturbs all alike. A turn lasts as long as the slowest
-        rank takes.
-        """
-        by_rank = self.run(lambda: self._take_turns(prepare(), seconds * self.effort))
-        return {
-            name: [max(turn) for turn in zip(*(times[name] for times in by_rank), strict=True)]
-            for name in by_rank[0]
-        }
+    def interleave(self, *preparations, seconds):
+        """Time the functions that each of `preparations` names, for at least `seconds` in all."""
+        return take_turns(self, preparations, seconds * self.effort)
 
     def peak_memory(self, job, contenders, launches=1, stock_malloc=False):
         """By name, the largest rank's peak bytes in forward and backward, for each launch.
@@ -86,39 +81,6 @@ class Rig:
 
         by_rank = self.run(lambda: {name: count(each) for name, each in contenders.items()})
         return {name: max(sent[name] for sent in by_rank) for name in contenders}
-
-    def _take_turns(self, steps, seconds):
-        names = list(steps)
-        for _ in range(WARM_UP_STEPS):
-            round_time = sum(map(self._time, steps.values()))
-            report("warming up")
-        # Else a full collection, over all the contenders' objects, is charged to one of them.
-        gc.collect()
-        gc.freeze()
-        rounds = torch.tensor(max(FEWEST_ROUNDS, int(seconds / round_time / 2)), device=self.device)
-        if not self.fake:
-            dist.broadcast(rounds, 0)
-        times = {name: [] for name in names}
-        for number in range(rounds.item()):
-            first = number % len(names)
-            for name in names[first:] + names[:first]:
-                steps[name]()  # or it is timed on the heap and the caches that another left
-                times[name].append(self._time(steps[name]))
-            report("measuring")
-        return times
-
-    def _time(self, step):
-        if not self.fake:
-            dist.all_reduce(torch.zeros(1, device=self.device))
-        self._synchronize()
-        start = time.perf_counter()
-        step()
-        self._synchronize()
-        return time.perf_counter() - start
-
-    def _synchronize(self):
-        if self.device == "cuda":
-            torch.cuda.synchronize()
 
     def _peak_of_passes(self, job, contender, stock_malloc):
         if not stock_malloc:

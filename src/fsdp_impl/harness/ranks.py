@@ -226,7 +226,8 @@ class _Ranks:
                 _submit(self.launch, self.far_end)
             self.channel.send(self.launch)
             self.pids = self.channel.recv()
-            deadline, failed = time.monotonic() + timeout, False
+            start = time.monotonic()
+            deadline, failed = start + timeout, False
             while True:
                 while self.channel.poll():
                     rank, code = self.channel.recv()
@@ -238,7 +239,8 @@ class _Ranks:
                     deadline, failed = time.monotonic() + _GRACE_SECONDS, True
                 if None not in statuses or time.monotonic() > deadline:
                     return "stopped" if failed else "stalled"
-                time.sleep(POLL_SECONDS)
+                # In a long run, looking often would only take a core from the ranks.
+                time.sleep(min(POLL_SECONDS + (time.monotonic() - start) / 100, 0.25))
         except (EOFError, ConnectionError) as error:
             for rank, pid in enumerate(self.pids):
                 if rank not in self.exit_codes:
