@@ -1,8 +1,11 @@
 """Whether the ranks saw what one process saw, and how closely they must."""
 
+import math
+
 from fsdp_impl.harness.cases.catalogue import FLOAT64
 from fsdp_impl.harness.cases.judging import Failure, judge
 from property_tests.programs import program as p
+from property_tests.programs.model import Model, Route
 from property_tests.programs.playing import REFUSED
 
 # Sums of some ten terms near 1, each rounded to float32, judged against a floor of 1e-3.
@@ -33,12 +36,17 @@ def _promised_same_bits(program):
 
 def _meets_a_weight_again(program):
     """Each gather adds up its own uses first, so then only meshes agree with each other."""
-    layers, actions = program.layers, program.actions
-    detours = [detour for action in actions for detour in getattr(action, "detours", ())]
-    return (
-        any(layer.reads or any(w.tied_to is not None for w in layer.weights) for layer in layers)
-        or any(len(detour.operations) > 1 for detour in detours)
-        or any(getattr(action, "losses", None) == "all" for action in actions)
+    backwards = [action for action in program.actions if isinstance(action, p.Backward)]
+    forwards = [action for action in program.actions if isinstance(action, p.Forward)]
+    keeps_losses = forwards or any(action.retain for action in backwards)
+    if keeps_losses and any(action.losses == "all" for action in backwards):
+        return True
+    model, ranks = Model(program), range(math.prod(program.mesh))
+    actions = [*forwards, *backwards, p.Backward()]  # every program ends with a plain one
+    return any(
+        model.reuses_a_weight(Route.of(program, action.detours, rank))
+        for action in actions
+        for rank in ranks
     )
 
 

@@ -1,7 +1,9 @@
 """The model that a program describes."""
 
+import math
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -29,6 +31,15 @@ class Route:
     operations: dict[int, tuple[int, ...]]
     raise_in: int | None = None
     in_backward: bool = False
+
+    @classmethod
+    def of(cls, program, detours, rank, **raising):
+        operations = {
+            detour.layer % len(program.layers): detour.operations
+            for detour in detours
+            if detour.rank is None or detour.rank % math.prod(program.mesh) == rank
+        }
+        return cls(operations, **raising)
 
 
 def _new_parameter(weight):
@@ -137,6 +148,12 @@ class Model:
 
     def weight(self, index):
         return self.weights[index % len(self.weights)]
+
+    def reuses_a_weight(self, route):
+        with patch(f"{__name__}._apply", wraps=_apply) as apply, torch.no_grad():
+            self.root(torch.zeros(1, WIDTH), route)
+        used = [id(call.args[1]) for call in apply.call_args_list]
+        return len(set(used)) < len(used)
 
     def _add_weight(self, node, name, weight):
         if weight.tied_to is not None and self.weights:

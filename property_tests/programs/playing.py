@@ -58,13 +58,8 @@ class _Player:
     def _outputs(self, detours, **raising):
         """Yield each rank's input and output."""
         for rank in self.run.ranks:
-            operations = {
-                detour.layer % len(self.program.layers): detour.operations
-                for detour in detours
-                if detour.rank is None or detour.rank % self.run.world == rank
-            }
             x = data(rank, self.now).requires_grad_(self.program.anchor == "input")
-            y = self.root(x, Route(operations, **raising))
+            y = self.root(x, Route.of(self.program, detours, rank, **raising))
             yield rank, x, y.value if self.root.layer.returns == "object" else y
 
     def _record(self, what, value):
