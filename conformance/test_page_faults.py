@@ -29,7 +29,10 @@ def faults_in(action):
 
 def test_later_steps_run_on_the_pages_of_earlier_ones(ranks):
     def count():
+        torch.empty(5 << 20, dtype=torch.uint8)  # from now on, such blocks come from the heap
+        earlier = [torch.empty(1 << 20, dtype=torch.uint8) for _ in range(40)]
         training = Contender(FsdpImpl).start(mlps(width=256, units=8), "cpu")
+        del earlier  # a hole, as sharding a model leaves
         return median([faults_in(training.step) for _ in range(14)][5:])
 
     pages_of_weights = (16 << 20) // resource.getpagesize()

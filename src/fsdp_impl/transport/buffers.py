@@ -35,12 +35,15 @@ def empty(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 def _prepared_libc() -> ctypes.CDLL:
     """Or the heap shrinks after each step, and the next faults the same pages in again.
 
-    The block is never touched. Any program that frees a tensor of this size has the same effect,
-    and malloc ignores it if the user has chosen its thresholds.
+    Any program that frees a tensor of this size has the same effect, and malloc ignores it if the
+    user has chosen its thresholds. Only a block from mmap counts, so this one begins too large for
+    any hole in the heap. It is never touched.
     """
     libc = ctypes.CDLL(None)
     libc.malloc.restype, libc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    libc.realloc.restype = ctypes.c_void_p
+    libc.realloc.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     libc.free.argtypes = [ctypes.c_void_p]
     libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    libc.free(libc.malloc(_LARGEST_HEAP_BLOCK))
+    libc.free(libc.realloc(libc.malloc(1 << 30), _LARGEST_HEAP_BLOCK))
     return libc
