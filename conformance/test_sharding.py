@@ -181,6 +181,31 @@ def test_recurrent_and_attention_layers(ranks):
     ranks(2, body)
 
 
+def test_a_forward_may_flatten_a_recurrent_layer(ranks):
+    class LSTM(nn.LSTM):
+        def flatten_parameters(self):
+            """torch's moves the weights only for cuDNN. This does on any device."""
+            for weight in self._flat_weights:
+                weight.data = weight.detach().clone()
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([LSTM(WIDTH, WIDTH), nn.GRU(WIDTH, WIDTH)])
+
+        def forward(self, x):
+            for block in self.blocks:
+                block.flatten_parameters()
+                x, _ = block(x)
+            return x
+
+    def body():
+        model, plain = twins(Model)
+        train_both(fully_shard(model), plain)
+
+    ranks(2, body)
+
+
 def test_units_on_different_meshes(ranks):
     def body(mesh):
         model, plain = twins()
