@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
+from conformance.support import recording
 from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.job import Job
@@ -74,6 +75,23 @@ def test_the_figures_are_those_of_real_ranks(ranks, monkeypatch, shape, dtype):
     assert costs.gradients + costs.in_flight == pytest.approx(real["peak"], rel=0.05)
 
 
+def test_the_collectives_are_those_of_real_ranks(ranks, monkeypatch):
+    """Gloo sends more than a ring would, so this counts what torch.distributed is handed."""
+
+    def handed():
+        engine = FsdpImpl(JOB, JOB.model(), Setup(init_device_mesh("cpu", (3,))))
+        for _ in range(2):
+            with recording() as log:
+                engine.backward(engine.loss(JOB.batch(0)))
+        return log
+
+    monkeypatch.setenv("FSDP_IMPL_TRANSPORT", "collective")
+    log, costs = ranks(3, handed)[0], rehearse(JOB, (3,))
+    for kind in "all-gather", "reduce-scatter":
+        sizes = [sum(nbytes) for name, nbytes in log if name == kind.replace("-", "_")]
+        assert (costs.calls[kind], costs.sent[kind]) == (len(sizes), sum(sizes) * 2 // 3)
+
+
 def test_a_model_that_no_machine_here_could_hold(tmp_path, capsys, monkeypatch):
     monkeypatch.delenv("FSDP_IMPL_TRANSPORT", raising=False)
     llama_70b(layers=16).save_pretrained(tmp_path)
@@ -110,6 +128,17 @@ fused = job(
 needs_values = job(lambda: nn.Linear(int(torch.ones(2).sum()), 2))
 lazy = job(lambda: nn.LazyLinear(2))
 empty = job(nn.ReLU)
+stranger = job(layers, units=lambda model: [nn.Linear(2, 2)])
+misspelt = job(layers, units=lambda model: model.blocks)
+
+def chatty_adapters():
+    print("building")
+    model = layers()
+    model[0].adapters = nn.ParameterDict({"a": torch.ones(4, 16)})
+    model[1].gains = nn.ParameterList([torch.ones(16)])
+    return model
+
+adapters = job(chatty_adapters, units=list)
 """
     )
     return str(tmp_path / "jobs.py")
@@ -122,12 +151,20 @@ def test_a_job_is_planned_with_its_own_units_and_optimizer(jobs, capsys):
     assert {"Linear (0 to 2) 3 256 1.00 KiB", "optimizer state 1.50 KiB"} <= set(lines)
 
 
+def test_containers_of_parameters_count_and_a_job_may_print(jobs, capfd):
+    assert main(["plan", f"{jobs}:adapters", "--world", "2", "--json"]) == 0
+    plan = json.loads(capfd.readouterr().out)
+    assert plan["weights"] == plan["gradients"] == 4 * (3 * 256 + 64 + 16) // 2
+
+
 @pytest.mark.parametrize(
     ("name", "world", "message"),
     [
         ("needs_values", "2", "cannot build the model on the meta device"),
         ("lazy", "2", "weight has no shape"),
         ("empty", "2", "no parameters"),
+        ("stranger", "2", "gave a Linear that is no module of the model"),
+        ("misspelt", "2", "no attribute 'blocks'"),
         ("fused", "0", "not a mesh"),
         ("fused", "2,3", "one mesh"),
         ("fused", "1000x1000", "too many"),

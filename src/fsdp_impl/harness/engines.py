@@ -73,11 +73,14 @@ class Engine:
         else:
             units = [unit for unit in self.job.units(self.model) if unit is not self.model]
 
-        def depth_first(unit: Any) -> int:
-            members = unit if isinstance(unit, list) else [unit]
-            return sum(1 for member in members for _ in member.modules())
+        def members(unit: Any) -> list[Any]:
+            return unit if isinstance(unit, list) else [unit]
 
-        return sorted(units, key=depth_first)
+        inside = set(map(id, self.model.modules()))
+        if strangers := [m for unit in units for m in members(unit) if id(m) not in inside]:
+            kind = type(strangers[0]).__name__
+            raise UsageError(f"the job's units() gave a {kind} that is no module of the model")
+        return sorted(units, key=lambda unit: sum(len([*m.modules()]) for m in members(unit)))
 
     def no_sync(self) -> AbstractContextManager[Any]:
         """Surrounds a microbatch whose gradients need not be reduced yet."""

@@ -7,6 +7,7 @@ figures follow from its own units, buckets and schedule.
 from __future__ import annotations
 
 import gc
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -116,11 +117,20 @@ class Traffic:
 
 
 def _rehearse(job: Job, shape: tuple[int, ...], compute_dtype: torch.dtype | None) -> Costs:
+    os.dup2(2, 1)  # what the job prints must not end up in the plan
     model = _build_on_meta(job)
     for module in model.modules():
         names = [name for name, _ in module.named_parameters("", False, False)]
         module.forward = partial(_use_every_weight, module, names)
-    engine = FsdpImpl(job, model, Setup(fake_mesh(shape), compute_dtype))
+    setup = Setup(fake_mesh(shape), compute_dtype)
+    try:
+        engine = FsdpImpl(job, model, setup)
+    except (UsageError, FSDPError):
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"the job's units() or optimizer() failed: {brief(error)}{users_line(error)}"
+        ) from error
 
     def passes() -> None:
         if (output := model(torch.empty(0, device="meta"))).requires_grad:
@@ -177,7 +187,8 @@ def _use_every_weight(module: nn.Module, names: list[str], x: Tensor) -> Tensor:
     if names:
         x = _Use.apply(x, *(getattr(module, name) for name in names))
     for child in module.children():
-        x = child(x)
+        refuses_calls = isinstance(child, nn.ParameterList | nn.ParameterDict)
+        x = child.forward(x) if refuses_calls else child(x)
     return x
 
 

@@ -6,7 +6,9 @@ import argparse
 import dataclasses
 import json
 import math
+import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +57,9 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--world takes one mesh, not {args.world!r}")
     if math.prod(mesh) > _MOST_RANKS:
         raise UsageError(f"{math.prod(mesh):,} ranks are too many: the most is {_MOST_RANKS:,}")
-    costs = rehearse(_job(args.model), mesh, torch.bfloat16 if args.precision == "bf16" else None)
+    with redirect_stdout(sys.stderr):  # a job's file may print
+        job = _job(args.model)
+    costs = rehearse(job, mesh, torch.bfloat16 if args.precision == "bf16" else None)
     if args.json:
         asked = {"format": _FORMAT, "mesh": mesh, "precision": args.precision}
         print(json.dumps({**asked, **dataclasses.asdict(costs), "memory": costs.memory}, indent=1))
