@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from fsdp_impl.harness.engines import FSDP2, FsdpImpl
+from fsdp_impl.harness.ranks import RankError
 from perf import figures, gate
 from perf.contenders import Contender
 from perf.instruments import Rig
@@ -66,6 +67,25 @@ def test_a_planted_memory_growth_trips_the_gate_on_a_fake_group(ranks):
     assert "must not exceed" in against_fsdp2 and "up from the recorded" in against_baseline
 
 
+@pytest.mark.parametrize("contender", [OURS, RIVAL], ids=["ours", "FSDP2"])
+def test_on_a_fake_group_no_engine_computes_with_stale_memory(ranks, contender):
+    def gradients():
+        training = contender.start(mlps(width=512, units=2), ranks.device)
+        training.passes()
+        return [param.grad.to_local().any().item() for param in training.engine.model.parameters()]
+
+    assert Rig(ranks.device, world=8, fake=True).run(gradients) == [[False] * 8]
+
+
+def test_a_team_that_fails_ends_the_measurement_with_its_own_error(rig):
+    def failing_later():
+        countdown = iter(range(5))
+        return {"failing": lambda: next(countdown)}
+
+    with pytest.raises(RankError, match="StopIteration"):
+        rig.interleave(lambda: {"sound": list}, failing_later, seconds=0)
+
+
 def noisy(true_ratio, noise, seed, pairs=60):
     draw = random.Random(seed)
     return Ratio.of(
@@ -91,6 +111,9 @@ class TestJudging:
     def test_too_much_noise_is_no_pass(self):
         [objection] = gate.objections(Ratio(1.0, 0.5, 2.0))
         assert "too noisy" in objection
+        clear_win = Ratio(0.6, 0.5, 0.9)
+        assert not gate.objections(clear_win)
+        assert "too noisy" in gate.objections(clear_win, baseline=Ratio(0.6, 0.59, 0.61))[0]
 
     def test_a_baseline_is_recorded_on_request_and_for_one_device_model(self, baselines):
         fast, slower = Ratio(0.5, 0.49, 0.51), Ratio(0.7, 0.69, 0.71)

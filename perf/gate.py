@@ -15,6 +15,7 @@ FORMAT = 1
 BASELINES = Path(__file__).with_name("baselines.json")
 TIE = 1.02  # where both engines do the same work, as on one rank, either may come out ahead
 DRIFT = 1.05  # between runs, beyond the noise that each sees within itself
+AIM = 1 / 1.1  # of the time, where copies and host time matter; reported, and not enforced
 NOISIEST = 1.5  # from one end of an interval to the other; wider, and it could hide a regression
 
 
@@ -47,7 +48,8 @@ def objections(ratio, baseline=None):
         found.append(f"{ratio} times FSDP2's, and must not exceed it")
     if baseline is not None and _rise_beyond_noise(ratio, baseline) > DRIFT:
         found.append(f"{ratio} times FSDP2's, up from the recorded {baseline}")
-    if not found and ratio.high > ratio.low * NOISIEST:
+    limit = TIE if baseline is None else min(TIE, baseline.high * DRIFT)
+    if not found and ratio.high > max(limit, ratio.low * NOISIEST):
         found.append(f"{ratio} is too noisy to judge: use a quieter machine, or more --effort")
     return found
 

@@ -13,7 +13,8 @@ import torch.distributed as dist
 
 from fsdp_impl._torch.rehearsal import join_fake_group
 from fsdp_impl.harness.ranks import run_ranks
-from perf.turns import WARM_UP_STEPS, take_turns
+from perf.fake_collectives import even_out_fake_collectives
+from perf.turns import TIGHT, WARM_UP_STEPS, take_turns
 from perf.workloads import mlps
 
 _M_MMAP_THRESHOLD = -3
@@ -41,6 +42,7 @@ class Rig:
         def on_rank():
             if self.fake:
                 join_fake_group(self.world)
+                even_out_fake_collectives()
             return function(*args)
 
         return run_ranks(on_rank, self.processes, device=self.device, timeout=500)
@@ -53,9 +55,9 @@ class Rig:
 
         return self.interleave(*(partial(prepare, name) for name in contenders), seconds=seconds)
 
-    def interleave(self, *preparations, seconds):
+    def interleave(self, *preparations, seconds, tight=TIGHT):
         """Time the functions that each of `preparations` names, for at least `seconds` in all."""
-        return take_turns(self, preparations, seconds * self.effort)
+        return take_turns(self, preparations, seconds * self.effort, tight)
 
     def peak_memory(self, job, contenders, launches=1, stock_malloc=False):
         """By name, the largest rank's peak bytes in forward and backward, for each launch.

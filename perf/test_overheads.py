@@ -19,7 +19,7 @@ def test_cost_is_linear_in_units(rig, figures, record):
     jobs = {f"{count} units": transformer(64, count, tokens=32) for count in (24, 240)}
     few, many = jobs
     times = rig.interleave(
-        lambda: {name: ENGINE.start(job, rig.device).step for name, job in jobs.items()}, seconds=6
+        lambda: {name: ENGINE.start(job, rig.device).step for name, job in jobs.items()}, seconds=15
     )
     record(times, many)
     growth = Ratio.of(times[many], times[few])
@@ -49,7 +49,7 @@ def test_communication_hides_behind_compute(rig, figures, record):
             "delayed and blocking": partial(step, delay, True),
         }
 
-    times = rig.interleave(prepare, seconds=15)
+    times = rig.interleave(prepare, seconds=45)
     record(times, "delayed")
     prompt, delayed, blocking = times.values()
     full_cost = median(blocking) - median(prompt)
@@ -73,7 +73,7 @@ def test_cost_of_letting_ranks_diverge(rig, figures, record, shape):
 
         return {"default": partial(step, False), "static graph": partial(step, True)}
 
-    times = rig.interleave(prepare, seconds=15)
+    times = rig.interleave(prepare, seconds=30, tight=1.03)
     record(times, "default")
     ratio = Ratio.of(*times.values())
     cost = Ratio(*(value - 1 for value in ratio))

@@ -34,11 +34,12 @@ def pytest_generate_tests(metafunc):
 def judge(pytestconfig, figures, mode, rig):
     baselines = gate.Baselines(device_model(rig.device))
 
-    def run(quantity, ratio):
+    def run(quantity, ratio, aim=1):
         name = f"{mode}, {quantity}"
         recorded = baselines.get(name)
         found = baselines.judge(name, ratio, record=pytestconfig.getoption("--record-baseline"))
         cells = {"against FSDP2": f"{ratio}", "baseline": f"{recorded or 'none'}"}
+        cells["aim"] = f"{aim:.2f}, {'met' if ratio.median <= aim else 'missed'}"
         figures.add("gate", name, {**cells, "verdict": "fails" if found else "passes"})
         assert not found, f"{name}: {'; '.join(found)}"
 
@@ -48,8 +49,8 @@ def judge(pytestconfig, figures, mode, rig):
 def test_gate_on_time(judge, rig, shape):
     job, dtype = TIMED[shape]
     contenders = line_up(dtype)
-    ratio = gate.time_ratio(rig, job, contenders[OURS], contenders[RIVAL], seconds=4)
-    judge(f"time of {shape}", ratio)
+    ratio = gate.time_ratio(rig, job, contenders[OURS], contenders[RIVAL], seconds=12)
+    judge(f"time of {shape}", ratio, aim=1 if shape == "large-bf16" else gate.AIM)
 
 
 def test_gate_on_memory(judge, rig):

@@ -6,8 +6,10 @@ that another had faulted in, or pay for those that another had given back.
 
 import gc
 import socket
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Client, Connection
 from statistics import median
@@ -21,37 +23,39 @@ from perf.ratios import Ratio
 
 WARM_UP_STEPS = 2  # an engine learns its order in the first, and prefetches from the second
 FEWEST_ROUNDS = 6  # for a 95% interval
+LAUNCHES = 3  # each lays memory out anew, which can favour an engine for as long as it lasts
 TURN_SECONDS = 0.25  # a short step is repeated, since the first finds the caches cold
 TIGHT = 1.12  # from one end of an interval to the other
-OVERTIME = 3  # how many times as long a measurement may go on, to get that tight
+OVERTIME = 2  # how many times as long a measurement may go on, to get that tight
 
 
-def take_turns(rig, preparations, seconds):
+def take_turns(rig, preparations, seconds, tight=TIGHT):
     """By name, the seconds that a step took in each round.
 
     Each of `preparations` runs on a team of its own, and returns its steps by name. The first two
-    names are the pair whose ratio should come out tight.
+    names are the pair whose ratio should come out `tight`.
     """
-    with ExitStack() as teams:
-        team_of = {}
-        for prepare in preparations:
-            team = teams.enter_context(_team(rig, prepare))
-            team_of.update(dict.fromkeys(team.names, team))
-        names, times = list(team_of), {name: [] for name in team_of}
-        start = time.monotonic()
-        while not is_enough(times, time.monotonic() - start, seconds):
-            first = len(times[names[0]]) % len(names)
-            for name in names[first:] + names[:first]:
-                times[name].append(team_of[name].turn(name, min(TURN_SECONDS, seconds)))
-        return times
+    launches, times = LAUNCHES if seconds else 1, {}
+    for launch in range(launches * OVERTIME if seconds else 1):
+        if launch >= launches and _spread(*list(times.values())[:2]) <= tight:
+            break
+        with ExitStack() as stack:
+            teams = [stack.enter_context(_team(rig, prepare)) for prepare in preparations]
+            turns = deque((name, team) for team in teams for name in team.names)
+            times = times or {name: [] for name, _ in turns}
+            turns.rotate(launch)
+            rounds, end = 0, time.monotonic() + seconds / launches
+            while rounds < FEWEST_ROUNDS / launches or time.monotonic() < end:
+                for name, team in turns:
+                    times[name].append(team.turn(name, min(TURN_SECONDS, seconds)))
+                turns.rotate()
+                rounds += 1
+    return times
 
 
-def is_enough(times, elapsed, seconds):
-    one, other, *_ = times.values()
-    if len(one) < FEWEST_ROUNDS or elapsed < seconds:
-        return False
+def _spread(one, other):
     ratio = Ratio.of(one, other)
-    return ratio.high <= TIGHT * ratio.low or elapsed >= OVERTIME * seconds
+    return ratio.high / ratio.low
 
 
 class _Team:
@@ -74,23 +78,40 @@ class _Team:
 
 @contextmanager
 def _team(rig, prepare):
-    with TemporaryDirectory() as folder, ThreadPoolExecutor(1) as thread:
-        address, ranks = f"{folder}/turns", []
-        with socket.create_server(address, family=socket.AF_UNIX) as door:
-            door.settimeout(0.1)
-            launch = thread.submit(rig.run, _serve, address, prepare, rig)
-            try:
-                while len(ranks) < rig.processes and not launch.done():
-                    with suppress(TimeoutError):
-                        ranks.append(Connection(door.accept()[0].detach()))
-                if launch.done():
-                    launch.result()
-                yield _Team(ranks)
-            finally:
-                for rank in ranks:
-                    rank.close()
-                door.close()
-                launch.result()  # a rank's own error says more than its closed connection
+    """Ranks leave when their connection closes, so Ctrl-C need not wait for them."""
+    with ExitStack() as stack:
+        # A socket's path must be short, and TMPDIR may not be.
+        address = f"{stack.enter_context(TemporaryDirectory(dir='/tmp'))}/turns"
+        door = stack.enter_context(socket.create_server(address, family=socket.AF_UNIX))
+        door.settimeout(0.1)
+        launch, ranks = _in_background(rig.run, _serve, address, prepare, rig), []
+        while len(ranks) < rig.processes:
+            if launch.done():
+                launch.result()
+            with suppress(TimeoutError):
+                ranks.append(stack.enter_context(Connection(door.accept()[0].detach())))
+        # A rank's own error, which the launch raises, says more than its closed connection.
+        try:
+            yield _Team(ranks)
+        except (EOFError, ConnectionError):
+            stack.close()
+            launch.result()
+            raise
+    launch.result()
+
+
+def _in_background(function, *args):
+    """Unlike an executor's, this thread is not waited for at exit."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def _serve(address, prepare, rig):
@@ -101,11 +122,12 @@ def _serve(address, prepare, rig):
     # Else a rare full collection, over all of torch's objects, lands in some step.
     gc.collect()
     gc.freeze()
-    with Client(address) as conductor, suppress(EOFError, BrokenPipeError):
+    with suppress(EOFError, BrokenPipeError, ConnectionResetError), Client(address) as conductor:
         conductor.send(list(steps))
         while True:
-            conductor.send(_time(steps[conductor.recv()], rig))
-            report("measuring")
+            if conductor.poll(30):
+                conductor.send(_time(steps[conductor.recv()], rig))
+            report("not stalled")
 
 
 def _time(step, rig):
