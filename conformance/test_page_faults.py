@@ -39,6 +39,18 @@ def test_later_steps_run_on_the_pages_of_earlier_ones(ranks):
     assert max(ranks(2, count)) < pages_of_weights / 20
 
 
+@pytest.mark.parametrize("tuned_by_user", [False, True])
+def test_freed_memory_is_kept_unless_the_user_tunes_malloc(ranks, monkeypatch, tuned_by_user):
+    def count():
+        buffers.empty(1, torch.float32, torch.device("cpu"))
+        return [faults_in(lambda: [bytearray(4 << 20) for _ in range(32)]) for _ in range(3)]
+
+    if tuned_by_user:
+        monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "131072")
+    [(first, _, last)] = ranks(1, count)
+    assert (last > first / 2) == tuned_by_user
+
+
 @pytest.mark.skipif(
     not HUGE_PAGES.exists() or "[madvise]" not in HUGE_PAGES.read_text(),
     reason="the kernel takes no advice on huge pages",

@@ -1,6 +1,7 @@
 """The options of `pytest perf`, and the tables that it ends with."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -39,6 +40,13 @@ def pytest_configure(config):
     if config.getoption("--update-docs") and device != "cpu":
         raise pytest.UsageError("--update-docs needs --device cpu: the page describes CPU runs")
     config.stash[_FIGURES] = Figures(device)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent == Path(__file__).parent:
+            # They last as long as --effort says, and ranks that stall have a timeout of their own.
+            item.add_marker(pytest.mark.timeout(0))
 
 
 def pytest_terminal_summary(terminalreporter, config):

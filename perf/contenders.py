@@ -11,6 +11,7 @@ from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
 from fsdp_impl.harness.engines import FSDP2, Compiled, Engine, FsdpImpl, Setup
+from fsdp_impl.transport import buffers
 
 
 class FSDP1(Engine):
@@ -51,8 +52,11 @@ class Contender:
     engine: type[Engine]
     compute_dtype: torch.dtype | None = None
     reproducible: bool = False
+    same_malloc: bool = False  # it keeps freed memory, as fsdp_impl has it do on the CPU
 
     def start(self, job, device):
+        if self.same_malloc:
+            buffers.empty(0, torch.float32, torch.device("cpu"))
         reduction = "sum" if self.reproducible else self.engine.reductions[0]
         mesh = init_device_mesh(device, (dist.get_world_size(),))
         setup = Setup(mesh, self.compute_dtype, reduction, self.reproducible)
@@ -80,6 +84,6 @@ class Training:
 OURS, RIVAL = "fsdp_impl", "FSDP2"
 
 
-def line_up(compute_dtype=None):
+def line_up(compute_dtype=None, **options):
     engines = {OURS: FsdpImpl, RIVAL: FSDP2, "FSDP1": FSDP1, "DDP": DDP}
-    return {name: Contender(engine, compute_dtype) for name, engine in engines.items()}
+    return {name: Contender(engine, compute_dtype, **options) for name, engine in engines.items()}

@@ -12,6 +12,7 @@ from perf.workloads import SHAPES, distilgpt2
 
 # The speed-up over FSDP2 that is needed on two CPU ranks. Anywhere else it is 1.
 GOALS = {"deep": 1.6, "wide": 1.9, "busy": 1.25, "uneven": 1.9}
+SECONDS = {"deep": 30, "busy": 150}
 
 
 @pytest.fixture
@@ -38,15 +39,22 @@ def race(rig, figures, record):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_shape(race, shape):
-    race(shape, SHAPES[shape], line_up(), seconds=20 if shape == "busy" else 8)
+    race(shape, SHAPES[shape], line_up(), seconds=SECONDS.get(shape, 45))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("shape", ["wide", "busy"])
+def test_same_malloc(race, shape):
+    contenders = line_up(same_malloc=True)
+    race(f"{shape}, same malloc", SHAPES[shape], contenders, seconds=SECONDS.get(shape, 45))
 
 
 def test_bf16(race):
-    race("wide, bf16", SHAPES["wide"], line_up(torch.bfloat16), seconds=6)
+    race("wide, bf16", SHAPES["wide"], line_up(torch.bfloat16), seconds=30)
 
 
 def test_distilgpt2(race):
-    race("distilgpt2", distilgpt2(), line_up(), seconds=20)
+    race("distilgpt2", distilgpt2(), line_up(), seconds=120)
 
 
 @pytest.mark.parametrize("mode", ["reproducible", "compiled"])
@@ -55,7 +63,7 @@ def test_mode(rig, figures, record, mode):
         Contender(FsdpImpl, reproducible=True) if mode == "reproducible" else Contender(Inductor)
     )
     contenders = {mode: other, OURS: line_up()[OURS], RIVAL: line_up()[RIVAL]}
-    times = rig.step_times(SHAPES["wide"], contenders, seconds=8)
+    times = rig.step_times(SHAPES["wide"], contenders, seconds=30)
     record(times, mode)
     speed_up = Ratio.of(times[RIVAL], times[mode])
     cells = {
