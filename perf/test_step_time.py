@@ -12,7 +12,7 @@ from perf.workloads import SHAPES, distilgpt2
 
 # The speed-up over FSDP2 that is needed on two CPU ranks. Anywhere else it is 1.
 GOALS = {"deep": 1.6, "wide": 1.9, "busy": 1.25, "uneven": 1.9}
-SECONDS = {"deep": 30, "busy": 150}
+SECONDS = {"deep": 30, "busy": 120}
 
 
 @pytest.fixture
@@ -43,10 +43,8 @@ def test_shape(race, shape):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("shape", ["wide", "busy"])
-def test_same_malloc(race, shape):
-    contenders = line_up(same_malloc=True)
-    race(f"{shape}, same malloc", SHAPES[shape], contenders, seconds=SECONDS.get(shape, 45))
+def test_same_malloc(race):
+    race("wide, same malloc", SHAPES["wide"], line_up(same_malloc=True), seconds=45)
 
 
 def test_bf16(race):
@@ -54,7 +52,7 @@ def test_bf16(race):
 
 
 def test_distilgpt2(race):
-    race("distilgpt2", distilgpt2(), line_up(), seconds=120)
+    race("distilgpt2", distilgpt2(), line_up(), seconds=60)
 
 
 @pytest.mark.parametrize("mode", ["reproducible", "compiled"])

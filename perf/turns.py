@@ -26,7 +26,7 @@ FEWEST_ROUNDS = 6  # for a 95% interval
 LAUNCHES = 3  # each lays memory out anew, which can favour an engine for as long as it lasts
 TURN_SECONDS = 0.25  # a short step is repeated, since the first finds the caches cold
 TIGHT = 1.12  # from one end of an interval to the other
-OVERTIME = 2  # how many times as long a measurement may go on, to get that tight
+OVERTIME = 2  # how many times as long a later launch may go on, to get that tight
 
 
 def take_turns(rig, preparations, seconds, tight=TIGHT):
@@ -36,20 +36,22 @@ def take_turns(rig, preparations, seconds, tight=TIGHT):
     names are the pair whose ratio should come out `tight`.
     """
     launches, times = LAUNCHES if seconds else 1, {}
-    for launch in range(launches * OVERTIME if seconds else 1):
-        if launch >= launches and _spread(*list(times.values())[:2]) <= tight:
-            break
+    share = seconds / launches
+    for launch in range(1, launches + 1):
         with ExitStack() as stack:
             teams = [stack.enter_context(_team(rig, prepare)) for prepare in preparations]
             turns = deque((name, team) for team in teams for name in team.names)
             times = times or {name: [] for name, _ in turns}
+            pair, start = list(times.values())[:2], time.monotonic()
             turns.rotate(launch)
-            rounds, end = 0, time.monotonic() + seconds / launches
-            while rounds < FEWEST_ROUNDS / launches or time.monotonic() < end:
+            while (
+                len(pair[0]) < FEWEST_ROUNDS * launch / launches
+                or (elapsed := time.monotonic() - start) < share
+                or (launch > 1 and elapsed < OVERTIME * share and _spread(*pair) > tight)
+            ):
                 for name, team in turns:
                     times[name].append(team.turn(name, min(TURN_SECONDS, seconds)))
                 turns.rotate()
-                rounds += 1
     return times
 
 
