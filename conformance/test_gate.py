@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import sys
 import time
@@ -156,3 +157,11 @@ def test_a_partial_run_rewrites_only_its_own_rows_of_the_docs(tmp_path):
     assert "| deep | slow" in first and torch.__version__ in first
     assert publish(deep="fast") == first.replace("| deep | slow", "| deep | fast")
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.cpu_only
+def test_the_docs_have_a_place_for_every_table():
+    sources = "".join(path.read_text() for path in figures.STORE.parent.glob("test_*.py"))
+    tables = set(re.findall(r'figures\.add\(\s*"([^"]+)"', sources))
+    places = set(re.findall(r"<!-- figures: (\S+) -->", figures.PAGE.read_text(encoding="utf-8")))
+    assert tables == places - {"plot"}
