@@ -56,7 +56,7 @@ class Contender:
 
     def start(self, job, device):
         if self.same_malloc:
-            buffers.empty(0, torch.float32, torch.device("cpu"))
+            buffers.keep_freed_memory()
         reduction = "sum" if self.reproducible else self.engine.reductions[0]
         mesh = init_device_mesh(device, (dist.get_world_size(),))
         setup = Setup(mesh, self.compute_dtype, reduction, self.reproducible)

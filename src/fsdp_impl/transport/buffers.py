@@ -23,12 +23,26 @@ _MADV_HUGEPAGE, _M_TRIM_THRESHOLD = 14, -1
 
 def empty(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     buffer = torch.empty(numel, dtype=dtype, device=device)
-    is_host_memory = buffer.is_cpu and type(buffer) is Tensor
-    if is_host_memory and (libc := _glibc()) and buffer.nbytes >= _HUGE_PAGES_FROM:
+    if not buffer.is_cpu or type(buffer) is not Tensor:
+        return buffer
+    keep_freed_memory()
+    if buffer.nbytes >= _HUGE_PAGES_FROM and (libc := _glibc()):
         # Only advice: where huge pages are off, it fails and nothing changes.
         skipped = -buffer.data_ptr() % mmap.PAGESIZE
         libc.madvise(buffer.data_ptr() + skipped, buffer.nbytes - skipped, _MADV_HUGEPAGE)
     return buffer
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Or the heap shrinks after each step, and the next faults the same pages in again."""
+    if (libc := _glibc()) is None or _user_tunes_malloc():
+        return
+    # Once a block from mmap is freed, blocks up to its size come from the heap. Unlike mallopt,
+    # that yields to a threshold that the program has set. This block begins too large for any
+    # hole in the heap, and is never touched.
+    libc.free(libc.realloc(libc.malloc(1 << 30), _LARGEST_HEAP_BLOCK))
+    libc.mallopt(_M_TRIM_THRESHOLD, _FREE_HEAP_KEPT)
 
 
 @cache
@@ -39,8 +53,6 @@ def _glibc() -> ctypes.CDLL | None:
     libc.malloc.restype, libc.malloc.argtypes = pointer, [size]
     libc.realloc.restype, libc.realloc.argtypes = pointer, [pointer, size]
     libc.free.argtypes, libc.madvise.argtypes = [pointer], [pointer, size, ctypes.c_int]
-    if not _user_tunes_malloc():
-        _keep_freed_memory(libc)
     return libc
 
 
@@ -48,12 +60,3 @@ def _user_tunes_malloc() -> bool:
     thresholds = ("MALLOC_TRIM_", "MALLOC_MMAP_", "MALLOC_TOP_PAD_")
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     return "glibc.malloc." in tunables or any(name.startswith(thresholds) for name in os.environ)
-
-
-def _keep_freed_memory(libc: ctypes.CDLL) -> None:
-    """Or the heap shrinks after each step, and the next faults the same pages in again."""
-    # Once a block from mmap is freed, blocks up to its size come from the heap. Unlike mallopt,
-    # that yields to a threshold that the program has set. This block begins too large for any
-    # hole in the heap, and is never touched.
-    libc.free(libc.realloc(libc.malloc(1 << 30), _LARGEST_HEAP_BLOCK))
-    libc.mallopt(_M_TRIM_THRESHOLD, _FREE_HEAP_KEPT)
