@@ -98,7 +98,12 @@ def install(module: nn.Module, name: str, sharded: Tensor, origin: Origin) -> No
     table[name], table.origins[name] = sharded, origin
     table.refuse_lost_writes("")
     if isinstance(module, nn.RNNBase):
+        vars(module)["flatten_parameters"] = _leave_weights_in_place
         internals.refresh_rnn(module)
+
+
+def _leave_weights_in_place() -> None:
+    """Moving gathered weights would look like a write. cuDNN copies them for each call instead."""
 
 
 def _whole(param: Tensor) -> Tensor:

@@ -272,17 +272,12 @@ class _FSDP2State:
 
 
 def refresh_rnn(module: nn.RNNBase) -> None:
-    """Recurrent layers keep a second list of their weights, and move them into one buffer."""
-    vars(module)["flatten_parameters"] = _leave_weights_in_place
+    """Recurrent layers keep a second list of their weights."""
     parameters = own_parameters(module)
     weights = [dict.get(parameters, name) for name in module._flat_weights_names]
     if all(weight is not None for weight in weights):
         module._flat_weights = weights
         module._flat_weight_refs = [weakref.ref(weight) for weight in weights]  # type: ignore[arg-type]
-
-
-def _leave_weights_in_place() -> None:
-    """Moving gathered weights would look like a write. cuDNN copies them for each call instead."""
 
 
 def announce_collective_forward(module: nn.Module, collective: bool) -> None:
