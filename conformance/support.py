@@ -75,7 +75,7 @@ def each_path():
 def seeded(make, seed=0):
     """`make()` with the same weights on every device, whose own generators would differ."""
     torch.manual_seed(seed)
-    if (device := torch.get_default_device()).type != "cuda":
+    if (device := torch.get_default_device()).type in ("cpu", "meta"):
         return make()
     with torch.device("cpu"):
         model = make()

@@ -16,6 +16,7 @@ from conformance.support import (
     shard_blocks,
     sharded_twins,
     twins,
+    whole,
 )
 from fsdp_impl import FSDPError, clip_grad_norm_
 
@@ -37,6 +38,10 @@ def test_any_norm(ranks, shape):
             model, plain = sharded_twins(mesh, WithScalar, reproducible=reproducible)
             for order in orders:
                 backward_both(model, plain)
+                assert_same_gradients(model, plain)
+                # To the bit, since the smallest element is what is left after a cancellation.
+                for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+                    theirs.grad.copy_(whole(ours.grad))
                 norm = clip_grad_norm_(model.parameters(), 0.1, order)
                 expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.1, order)
                 assert type(norm) is torch.Tensor

@@ -270,8 +270,9 @@ def test_large_activations_take_the_place_of_kept_weights(ranks, static, regathe
         model, _ = sharded_twins()
         model.set_static_graph(static)
         # It would hang if the ranks wanted different gathers.
+        zero = torch.zeros(1)
         for block in model.blocks:
-            block.register_full_backward_hook(lambda *_: dist.all_reduce(torch.ones(1)))
+            block.register_full_backward_hook(lambda *_: dist.all_reduce(zero))
         launches = []
         for rows in (1, 1, *[100 if dist.get_rank() else 1] * 2):  # one rank's decide for all
             loss = model(batch(0, shape=(rows, 7))).sum()

@@ -122,6 +122,9 @@ def test_gradients_are_summed(ranks, mode, shape, shard_dim):
     ],
 )
 def test_compiles_as_one_graph(ranks, mode, shape, shard_dim, backend):
+    if (ranks.device, backend) == ("sim", "inductor"):
+        pytest.skip("inductor generates no code for the simulated device")
+
     def job():
         plain, model = pair(Awkward)
         data_parallel(model, make_mesh(*shape), mode, shard_dim=shard_dim)

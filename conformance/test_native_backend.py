@@ -14,7 +14,7 @@ from conformance.support import each_path, sharded_twins, train_both
 from fsdp_impl.harness.ranks import report
 from fsdp_impl.transport.wire import Wire
 
-BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+BACKENDS = {"cpu": "gloo", "cuda": "nccl", "sim": "simccl"}
 
 
 @pytest.mark.parametrize("count", [1, 3], ids=["alone", "coalesced"])
@@ -37,7 +37,7 @@ def test_each_primitive_on_one_rank(ranks, count):
         check(wire.all_reduce(tensors), tensors)
         pieces = list(map(torch.zeros_like, tensors))
         check(wire.reduce_scatter(pieces, tensors), pieces)
-        if wire.backend == "nccl":  # gloo has no connection from a rank to itself
+        if wire.backend != "gloo":  # gloo has no connection from a rank to itself
             copies = list(map(torch.zeros_like, tensors))
             check(wire.exchange([(0, t) for t in tensors], [(0, t) for t in copies]), copies)
 

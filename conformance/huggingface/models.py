@@ -105,5 +105,8 @@ def with_lora(model, **options):
     torch.manual_seed(1)
     usual = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False}
     kind = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
-    adapted = peft.get_peft_model(model, peft.LoraConfig(**{**usual, **options}, task_type=kind))
+    config = peft.LoraConfig(**{**usual, **options}, task_type=kind)
+    on_meta = torch.get_default_device().type == "meta"
+    with torch.device("meta" if on_meta else "cpu"):  # the same numbers for every device
+        adapted = peft.get_peft_model(model, config)
     return adapted.train(model.training)

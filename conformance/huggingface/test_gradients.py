@@ -52,7 +52,7 @@ def fresh(name, bf16=False):
     if name.endswith("+no_router_loss"):
         changes["router_aux_loss_coef"] = 0.0
     model = build(name.partition("+")[0], **changes)
-    if torch.get_default_device().type == "cuda":  # it draws other masks in float64
+    if torch.get_default_device().type != "cpu":  # it draws other masks in float64
         for module in model.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0

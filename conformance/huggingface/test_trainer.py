@@ -38,7 +38,11 @@ JOBS = {
         "llama",
         {"label_smoothing_factor": 0.1, "neftune_noise_alpha": 5.0, "optim": "adamw_torch"},
     ),
-    "checkpointed lora": ("lora", {**ACCUMULATED, **EVALUATED, "gradient_checkpointing": True}),
+    # At the usual rate, each step of these adapters multiplies a rounding error by thirty.
+    "checkpointed lora": (
+        "lora",
+        {**ACCUMULATED, **EVALUATED, "gradient_checkpointing": True, "learning_rate": 1e-3},
+    ),
     "adagrad": ("llama", {"optim": "adagrad", "debug": "underflow_overflow"}),
     "rmsprop": ("llama", {"optim": "rmsprop", "learning_rate": 1e-4, "eval_on_start": True}),
     "bf16": ("llama", {**ACCUMULATED, **EVALUATED, "bf16": True, "optim": "sgd"}),

@@ -15,9 +15,9 @@ from datetime import timedelta
 from typing import Any
 
 import cloudpickle
-import torch
 import torch.distributed as dist
 
+from fsdp_impl.harness import devices
 from fsdp_impl.harness.engines import Engine
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.job import Job
@@ -36,10 +36,7 @@ def _prepared(device: str, function: Callable[..., Any], *args: Any) -> Any:
     # Every rank of every run would repeat the same warnings over the verdict.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    if device == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        torch.backends.cudnn.allow_tf32 = False
+    devices.make_deterministic(device)
     return function(*args)
 
 
@@ -82,9 +79,7 @@ class Torchrun(Spawner):
 
     def __init__(self, device: str, timeout: float | None = None) -> None:
         super().__init__(device, timeout)
-        if self.device == "cuda":
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group("nccl" if self.device == "cuda" else "gloo")
+        dist.init_process_group(devices.take_card(device, int(os.environ["LOCAL_RANK"])))
         # Waiting for answers is not stalling: whoever is working watches its own progress.
         self._answers = dist.new_group(backend="gloo", timeout=timedelta(days=1))
 

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
+from fsdp_impl.harness import devices
 from fsdp_impl.harness.engines import Engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.trainer import PRECISIONS, Recipe
@@ -40,6 +39,13 @@ def require_startable(mesh: tuple[int, ...]) -> None:
         raise UsageError(f"{math.prod(mesh)} ranks are too many to start: the most is {MOST_RANKS}")
 
 
+def require_device(device: str) -> None:
+    try:
+        devices.check_device(device)
+    except (ValueError, RuntimeError) as error:
+        raise UsageError(str(error)) from None
+
+
 def make_recipe(
     name: str,
     engine: type[Engine],
@@ -53,10 +59,7 @@ def make_recipe(
 ) -> Recipe:
     if precision not in PRECISIONS:
         raise UsageError(f"unknown precision {precision!r}: choose from {', '.join(PRECISIONS)}")
-    if device not in ("cpu", "cuda"):
-        raise UsageError(f"unknown device {device!r}: choose cpu or cuda")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise UsageError("device cuda was asked for, but torch finds no GPU")
+    require_device(device)
     if reproducible and not engine.reproducible:
         raise UsageError(f"the engine {name} has no reproducible mode")
     if reproducible and reduction == "mean":

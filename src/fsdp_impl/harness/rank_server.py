@@ -39,6 +39,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_impl._torch.harness import adapt_to_shared_card
+from fsdp_impl.harness import devices
 from fsdp_impl.transport.threads import stop_preempting
 
 POLL_SECONDS = 0.01
@@ -214,15 +215,13 @@ def _inherit(launch: Launch, rank: int) -> None:
 
 
 def _join_group(launch: Launch, rank: int) -> None:
-    backend, timeout = "gloo", timedelta(seconds=launch.group_timeout)
-    if launch.device == "cuda":
-        cards = torch.cuda.device_count()
-        os.environ["LOCAL_RANK"] = str(rank % cards)
-        torch.cuda.set_device(rank % cards)
-        if cards >= launch.world:  # NCCL refuses two ranks on one card
-            backend = "nccl"
-        else:
-            adapt_to_shared_card(timeout)
+    timeout = timedelta(seconds=launch.group_timeout)
+    cards = launch.world if launch.device == "cpu" else devices.count(launch.device)
+    os.environ["LOCAL_RANK"] = str(rank % cards)
+    backend = devices.take_card(launch.device, rank % cards)
+    if cards < launch.world:  # NCCL refuses two ranks on one card
+        backend = "gloo"
+        adapt_to_shared_card(timeout)
     # Meet first, so that a short group timeout is not spent on a peer's imports.
     launch.file("ready", rank).touch()
     while not all(launch.file("ready", peer).exists() for peer in range(launch.world)):
@@ -269,6 +268,6 @@ class _HostPickler(Pickler):
     """Brings tensors to the CPU, so that the caller needs no CUDA context."""
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) in (torch.Tensor, torch.nn.Parameter) and obj.is_cuda:
+        if type(obj) in (torch.Tensor, torch.nn.Parameter) and not (obj.is_cpu or obj.is_meta):
             return obj.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return super().reducer_override(obj)

@@ -20,8 +20,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
-
+from fsdp_impl.harness.devices import check_device
 from fsdp_impl.harness.rank_server import (
     DUMP_STACK,
     POLL_SECONDS,
@@ -129,16 +128,14 @@ def rank_outcomes(
         timeout: Seconds after the start, or the latest `report`, at which ranks count as stalled.
         group_timeout: The default process group's timeout. By default it never comes first.
         device: "cpu" uses gloo. "cuda" uses NCCL with a card per rank, and gloo with fewer.
+            Another accelerator uses its own backend.
         preload: Modules to import once, rather than in every rank of every launch.
         on_report: Called in the caller with the rank and the value of each `report(value)`.
         stop_on_failure: End the other ranks when one fails, rather than see what they do.
     """
     if world < 1:
         raise ValueError(f"world must be at least 1, not {world}")
-    if device not in ("cpu", "cuda"):
-        raise ValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
-    if device == "cuda" and not torch.cuda.is_available():
-        raise RuntimeError("device 'cuda' was asked for, but torch finds no GPU")
+    check_device(device)
     launch = Launch(
         call=Pickler.dumps((fn, args, kwargs)),
         world=world,

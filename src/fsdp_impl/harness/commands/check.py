@@ -28,7 +28,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--world", metavar="N,N", help="numbers of ranks (default: 2,3)")
     parser.add_argument("--mesh", metavar="RxS,RxS", help="2-D meshes: replicas x shards")
     add_run_options(parser, steps=3, out="fsdp-impl-check")
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="(default: cpu)")
+    parser.add_argument("--device", metavar="D", default="cpu", help="cpu (default) or cuda")
 
 
 @contextmanager

@@ -7,10 +7,9 @@ import math
 import os
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from fsdp_impl.harness import planning
+from fsdp_impl.harness import devices, planning
 from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
 from fsdp_impl.harness.demo import demo_job, read_text
 from fsdp_impl.harness.engines import find_engine
@@ -52,14 +51,14 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--reproducible", action="store_true", help="demand one process's result, bit for bit"
     )
-    parser.add_argument("--device", choices=("cpu", "cuda"), help="(default: cuda if there is one)")
+    parser.add_argument("--device", metavar="D", help="cpu or cuda (default: a GPU if any)")
 
 
 def _mesh(asked: str | None, device: str) -> tuple[int, ...]:
     started = Torchrun.world()
     if asked is None:
         # Two ranks would hide the order of a sum, and most uneven shards.
-        return (started or (torch.cuda.device_count() if device == "cuda" else 3),)
+        return (started or (3 if device == "cpu" else devices.count(device)),)
     mesh, *more = planning.parse_meshes(asked)
     if more:
         raise UsageError(f"parity runs on one mesh, not on {asked}")
@@ -81,7 +80,8 @@ def _baselines(asked: str | None, reproducible: bool) -> list[str]:
 
 def run(args: argparse.Namespace) -> int:
     planning.require_positive(steps=args.steps, accumulate=args.accumulate, timeout=args.timeout)
-    device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = args.device or devices.accelerator() or "cpu"
+    planning.require_device(device)
     mesh = _mesh(args.world, device)
     if args.job is not None:
         job = load_job(args.job)

@@ -1,0 +1,40 @@
+"""The devices that the harness's ranks compute on: the CPU, or torch's accelerator."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+import torch.distributed as dist
+
+
+def accelerator() -> str | None:
+    """The type of this machine's accelerator, such as "cuda", if ranks can train on it."""
+    device = torch.accelerator.current_accelerator(check_available=True)
+    return None if device is None or device.type == "mps" else device.type
+
+
+def check_device(device: str) -> None:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError("device cuda was asked for, but torch finds no GPU")
+    if device not in ("cpu", "cuda", accelerator()):
+        raise ValueError(f"unknown device {device!r}: choose cpu or {accelerator() or 'cuda'}")
+
+
+def count(device: str) -> int:
+    return torch.get_device_module(device).device_count()
+
+
+def take_card(device: str, index: int) -> str:
+    """Make card `index` this process's own. Returns the backend for ranks with a card each."""
+    if device != "cpu":
+        torch.get_device_module(device).set_device(index)
+    return dist.get_default_backend_for_device(device)
+
+
+def make_deterministic(device: str) -> None:
+    """Runs are compared bit for bit, and bounds are measured in true float32."""
+    if device == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.backends.cudnn.allow_tf32 = False
