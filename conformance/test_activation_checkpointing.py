@@ -18,6 +18,8 @@ from conformance.support import (
     twins,
 )
 from fsdp_impl import FSDPError
+from fsdp_impl.runtime import gather
+from property_tests import hostile_wire
 
 SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
 KINDS = {
@@ -54,6 +56,45 @@ def test_around_and_inside_units(ranks, kind):
             train_both(*sharded_twins(make=lambda: Stack(block=Inside)), steps=2)
             train_both(*sharded_twins(make=Around), steps=2)
             train_both(*sharded_twins(), steps=2, loss=around_root)
+
+    ranks(2, body)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("reshard", [None, True])
+@pytest.mark.parametrize("whole_block", [True, False], ids=["around", "inside"])
+def test_the_backward_gathers_no_weight_twice(ranks, kind, reshard, whole_block):
+    class Unbiased(Block):
+        """Its backward asks for the last weight before it asks for a recomputation."""
+
+        def __init__(self):
+            super().__init__()
+            self.down.bias = None
+
+    class Inside(Unbiased):
+        def forward(self, x):
+            return x + checkpointed(kind, self.branch, x)
+
+    class Around(Stack):
+        def forward(self, x):
+            x = self.first(x)
+            for block in self.blocks:
+                x = checkpointed(kind, block, x)
+            return self.head(x)
+
+    def body():
+        fetched, fetch = [], gather.gather
+        gather.gather = lambda bucket, *rest: fetched.append(bucket.name) or fetch(bucket, *rest)
+        for keep in 0, 1000, 2000:  # a block is 1,312 bytes, and is cut in two
+            hostile_wire.set_sizes((128, 0, keep))
+            make = (lambda: Around(4, Unbiased)) if whole_block else (lambda: Stack(4, Inside))
+            model, _ = sharded_twins(make=make, reshard_after_forward=reshard)
+            for _ in range(3):
+                loss = model(batch(0)).sum()
+                fetched.clear()
+                loss.backward()
+                assert "blocks.0, second half" in fetched
+                assert len(fetched) == len(set(fetched)), (keep, fetched)
 
     ranks(2, body)
 

@@ -6,10 +6,10 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from expecttest import assert_expected_inline
 
 from conformance.support import (
     LIKE_A_LARGE_MODEL,
+    assert_expected_inline,
     batch,
     on_mesh,
     recording,

@@ -3,10 +3,9 @@
 import pytest
 import torch
 import torch.distributed as dist
-from expecttest import assert_expected_inline
 from torch import nn
 
-from conformance.support import Stack, batch, shard_blocks, sharded_twins
+from conformance.support import Stack, assert_expected_inline, batch, shard_blocks, sharded_twins
 from fsdp_impl import FSDPError, MixedPrecision, fully_shard
 
 

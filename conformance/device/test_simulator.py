@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import fsdp
 
+from conformance.device.support import current_stream
 from conformance.support import (
     LIKE_A_LARGE_MODEL,
     batch,
@@ -40,10 +41,6 @@ def test_the_backward_has_a_thread_of_its_own_and_follows_the_forwards_streams(r
         assert thread != threading.get_ident() and stream == side != current_stream()
 
     ranks(1, body)
-
-
-def current_stream():
-    return torch.accelerator.current_stream()
 
 
 def test_a_freed_block_is_used_again_on_its_own_stream_alone(ranks):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
-from fsdp_impl._torch.engine import group_timeout
+from fsdp_impl._torch.distributed import group_timeout
 from fsdp_impl._torch.harness import adapt_to_shared_card
 from fsdp_impl.harness.ranks import RankError, rank_outcomes, report, run_ranks
 

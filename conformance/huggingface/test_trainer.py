@@ -205,6 +205,33 @@ def test_refusals_name_the_cause_on_every_rank(runs):
         assert [words for words, text in found["refusals"].items() if words not in text] == []
 
 
+@pytest.mark.device_only
+@pytest.mark.quick
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_on_a_device(ranks, tmp_path, precision):
+    def body():
+        hostile_wire.set_sizes(LARGE)
+        runs, scales = [], []
+        for kind in Trainer, hf.Trainer:
+            options = {precision: True, "optim": "sgd", "max_steps": 6, **ACCUMULATED}
+            trainer = trainer_for(kind, build("llama"), arguments(tmp_path, **options))
+            scaler = trainer.accelerator.scaler
+            if scaler is not None:  # it overflows at first, and every rank must skip those steps
+                scaler.load_state_dict({**scaler.state_dict(), "scale": 2.0**21})
+                scaler.set_backoff_factor(2.0**-4)
+            runs.append(train(trainer))
+            scales.append(scaler and scaler.get_scale())
+        return {"job": runs, "scales": scales}
+
+    runs = ranks(2, body)
+    ours, stock = ours_and_stock(runs, "job")
+    assert_same_run(ours, stock, equal_nan=True)
+    [scale] = {scale for found in runs for scale in found["scales"]}
+    norms = torch.tensor(stock.curve("grad_norm"))
+    assert norms[-1].isfinite()
+    assert precision == "bf16" or (scale < 2**21 and not norms[0].isfinite())
+
+
 @pytest.mark.slow
 def test_torch_compile(ranks, tmp_path):
     options = {**ACCUMULATED, **EVALUATED, "torch_compile_backend": "eager"}

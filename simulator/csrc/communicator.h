@@ -25,7 +25,7 @@ struct Link {
   std::thread::id user;  // the thread that is inside a call, if any
   int calls = 0;
 
-  // The tensors of each list are flat, and in the order of the ranks. Undefined ones are skipped.
+  // Flat tensors, each with its peer. Those between two ranks are matched in order.
   void swap(const std::vector<std::pair<int, Tensor>>& sends, const std::vector<std::pair<int, Tensor>>& receives) {
     std::vector<WorkPtr> works;
     std::deque<Tensor> to_self;
@@ -47,7 +47,7 @@ struct Link {
     for (auto& work : works) work->wait(timeout);
   }
 
-  // Each rank's `outgoing[r]` lands in rank r's `incoming`.
+  // Each rank's `outgoing[r]` lands in rank r's `incoming`. Undefined tensors are skipped.
   void all_to_all(const Tensors& outgoing, const Tensors& incoming) {
     auto by_peer = [](const Tensors& tensors) {
       std::vector<std::pair<int, Tensor>> messages;
@@ -142,7 +142,7 @@ class Work final : public c10d::Work {
     std::vector<c10::Storage> released;
     Lock lock;
     timeline.before(key_of(current_stream(stash_->stream.device_index()))).join(clock_);
-    if (blocks_host_) timeline.host_waits_for(clock_, "barrier");
+    if (std::exchange(blocks_host_, false)) timeline.host_waits_for(clock_, "barrier");
     released.swap(stash_->storages);
     return true;
   }

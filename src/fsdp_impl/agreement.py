@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.distributed import lost_contact
 from fsdp_impl.errors import FSDPError, by_rank, name_ranks
 from fsdp_impl.mesh import DataMesh
 
@@ -98,6 +99,8 @@ def _together(mesh: DataMesh, what: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if not lost_contact(error):
+            raise
         raise FSDPError(
             f"Rank {dist.get_rank()} waited in vain for {name_ranks(mesh.ranks)} to set up {what} "
             f"together. Every rank of the mesh must make the same calls. The cause: {error}"

@@ -78,8 +78,7 @@ def auto_shard(
     if unit_of(model) is None:  # a model that is one BatchNorm is a unit by now
         fully_shard(model, mesh=mesh, **fully_shard_options)
     if source is not None:
-        root = unit_of(model)
-        source.load_into(model, data_mesh.device, "cpu" if root and root.offload else None)
+        source.load_into(model, data_mesh.device)
     return model
 
 

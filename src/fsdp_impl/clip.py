@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.distributed import lost_contact
 from fsdp_impl.agreement import copy_first_rank
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.runtime.optimizers import prepare_to_read_gradients
@@ -89,6 +90,8 @@ class _Group:
             try:
                 dist.all_reduce(value, op, group)
             except RuntimeError as error:
+                if not lost_contact(error):
+                    raise
                 raise _NoAnswer(f"A rank did not take part in clip_grad_norm_: {error}") from error
         return value
 
@@ -106,6 +109,24 @@ class _Group:
 
     def sum_of_powers(self, order: float) -> Tensor:
         return self.reduce(self.norms(order).pow(order).sum(), dist.ReduceOp.SUM)
+
+    def sum_of_limbs(self, scale: Tensor, order: int) -> Tensor:
+        """The sum of `(x / scale) ** order` in fixed point, its highest digits first."""
+        sums = [torch.zeros(_LIMBS, dtype=torch.int64, device=self.device)]
+        for device in {shard.device for shard in self.counted}:
+            limbs, divisor = sums[0].new_zeros(_LIMBS, device=device), scale.to(device)
+            flat = (shard.reshape(-1) for shard in self.counted if shard.device == device)
+            for chunk in (chunk for shard in flat for chunk in shard.split(_CHUNK)):
+                base = chunk.abs().to(torch.float64, copy=True).div_(divisor)
+                rest = base.clone()
+                for _ in range(order - 1):
+                    rest.mul_(base)  # `pow` rounds differently in its vector loop and its tail
+                for limb in limbs.unbind():
+                    whole = rest.mul_(1 << _LIMB_BITS).floor()
+                    limb.add_(whole.sum().to(limb))
+                    rest.sub_(whole)
+            sums.append(limbs)
+        return _added(sums)
 
     def nonzero_tensors(self) -> Tensor:
         flags = torch.stack([shard.any().to(self.device, torch.int64) for shard in self.counted])
@@ -161,21 +182,12 @@ def _norm_in_any_order(groups: list[_Group], order: float) -> Tensor:
             "use a whole number, or inf."
         )
     largest = _extreme(groups, math.inf)
-    if not 0 < largest.item() < math.inf:
-        return largest
-    scale = math.ldexp(1, math.frexp(largest.item())[1])
-    total = 0
-    for group in groups:
-        limbs = torch.zeros(_LIMBS, dtype=torch.int64, device=group.device)
-        for chunk in (c for shard in group.counted for c in shard.reshape(-1).split(_CHUNK)):
-            base = chunk.abs().to(torch.float64, copy=True).div_(scale)
-            rest = base.clone()
-            for _ in range(int(order) - 1):
-                rest.mul_(base)  # `pow` rounds differently in its vector loop and its tail
-            for limb in limbs:
-                whole = rest.mul_(1 << _LIMB_BITS).floor()
-                limb.add_(whole.sum().to(limb))
-                rest.sub_(whole)
-        for place, limb_sum in enumerate(reversed(group.reduce(limbs, dist.ReduceOp.SUM).tolist())):
-            total += limb_sum << (_LIMB_BITS * place)
-    return largest.new_tensor(scale * (total / (1 << _LIMB_BITS * _LIMBS)) ** (1 / order))
+    usable = (largest > 0) & largest.isfinite()
+    scale = torch.where(usable, largest / largest.frexp().mantissa, 1)  # the next power of two
+    limbs = _added(
+        group.reduce(group.sum_of_limbs(scale, int(order)), dist.ReduceOp.SUM) for group in groups
+    )
+    total = scale.new_zeros(())
+    for limb in reversed(limbs.to(scale).unbind()):
+        total = (total + limb) / (1 << _LIMB_BITS)
+    return torch.where(usable, scale * total ** (1 / order), largest)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch import distributed as c10d
 from fsdp_impl.errors import FSDPError
 
 
@@ -50,7 +52,27 @@ def default_mesh() -> DeviceMesh:
             "torch.distributed.init_process_group before sharding."
         )
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
-    return init_device_mesh(device_type, (world,))
+    mesh = init_device_mesh(device_type, (world,))
+    if c10d.backend_name(mesh.get_group(), torch.device(device_type)) not in ("gloo", "fake"):
+        _leave_a_shared_card(torch.get_device_module(device_type))
+    return mesh
+
+
+def _leave_a_shared_card(cards: Any) -> None:
+    """Take card LOCAL_RANK, if this rank is on card 0 together with its host's first rank.
+
+    torch gives each rank its card unless the GPU's runtime has started, which any question about
+    a GPU brings about. NCCL refuses ranks that share a card, so nobody has chosen that.
+    """
+    local, store = int(os.environ.get("LOCAL_RANK", -1)), c10d.default_store()
+    key = f"fsdp_impl/card of rank {dist.get_rank() - local}"
+    card = f"{cards.current_device()} of {os.environ.get('CUDA_VISIBLE_DEVICES')}"
+    if local == 0:
+        store.set(key, card)
+    elif cards.current_device() == 0 < local < cards.device_count():
+        with suppress(dist.DistStoreError):  # sharding goes on to say who is missing
+            if store.get(key).decode() == card:
+                cards.set_device(local)
 
 
 # By the ids of the default group and of the mesh that was asked for, which each value holds.
@@ -111,7 +133,12 @@ class DataMesh:
 
     @cached_property
     def backend(self) -> str:
-        return internals.backend_name(self.groups[-1], self.device)
+        return c10d.backend_name(self.groups[-1], self.device)
+
+    @property
+    def timeout(self) -> timedelta:
+        """As it is now: training scripts shorten it once the first step is through."""
+        return c10d.group_timeout(self.groups[-1], self.device)
 
     def __deepcopy__(self, memo: dict[int, object]) -> DataMesh:
         return self

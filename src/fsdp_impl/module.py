@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.runtime.exposure import Exposure
+from fsdp_impl.runtime.offload import pin_shards
 from fsdp_impl.runtime.table import ParameterTable, stored_parameters
 from fsdp_impl.runtime.unit import UNIT, Unit, unit_of, units_in
 from fsdp_impl.runtime.visit import Doorway, current_tree, run_unit
@@ -207,6 +208,8 @@ class FSDPModule(fsdp.FSDPModule):
         for table in map(internals.own_parameters, modules):
             if isinstance(table, ParameterTable):
                 table.refuse_lost_writes("")  # takes note of the new storages
+        if _unit(self).pins_shards:
+            pin_shards(param for param in params if isinstance(param, DTensor))
         return result
 
 
@@ -248,7 +251,14 @@ def make_unit_module(module: nn.Module, unit: Unit) -> None:
     if isinstance(compiled := vars(module).get(internals.COMPILED_CALL), Doorway):
         vars(module)[internals.COMPILED_CALL] = compiled.replaces
     internals.stand_in_for_fsdp2_state(module)
+    module.register_state_dict_pre_hook(_conclude_audit)
     module.__class__ = _sharded_class(cast(type, type(module)))
+
+
+def _conclude_audit(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """Weights that have missed a write must not be saved."""
+    if (unit := unit_of(module)) is not None and unit.root.tree is not None:
+        unit.root.tree.audit.wait_for_verdicts()
 
 
 @functools.cache

@@ -17,7 +17,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.runtime.extension import check_hooks
 from fsdp_impl.runtime.optimizers import SUCCESSOR, refuse_gradient
-from fsdp_impl.runtime.table import Origin, ParameterTable
+from fsdp_impl.runtime.table import Origin, ParameterTable, is_offloaded
 from fsdp_impl.runtime.unit import Unit
 
 PlacementFn = Callable[[nn.Parameter], Any]
@@ -58,7 +58,7 @@ class Sharding:
                 placements[-1] = internals.StridedShard(dim, split_factor=splits)
             placements += param.placements
         stride = None if whole.is_contiguous() else torch.empty_like(whole, device="meta").stride()
-        origin = Origin(tuple(whole.shape), stride, mesh, inner_mesh)
+        origin = Origin(tuple(whole.shape), stride, mesh, inner_mesh, unit.offload)
         spec = internals.make_spec(mesh, placements, param.shape, param.dtype)
         return cls(name, param, dim, spec, origin)
 
@@ -73,7 +73,7 @@ class Sharding:
         local = whole.clone(memory_format=torch.contiguous_format)
         if not local.is_meta:
             local = local.to("cpu" if unit.offload else mesh.device)
-            if unit.pin_memory and mesh.device.type != "cpu":
+            if unit.pins_shards:
                 local = local.pin_memory()
         return nn.Parameter(internals.wrap(local, self.spec), self.param.requires_grad)
 
@@ -137,21 +137,23 @@ def shard_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, 
         value = state.get(prefix + name)
         plain = isinstance(value, Tensor) and not isinstance(value, DTensor)
         if plain and isinstance(param, DTensor) and value.shape == param.shape:  # type: ignore[union-attr]
-            local = _part_of(value, param)
+            local = _part_of(value, param, is_offloaded(module, name))
             state[prefix + name] = internals.wrap(
                 local,
                 internals.make_spec(param.device_mesh, param.placements, param.shape, local.dtype),
             )
 
 
-def _part_of(whole: Any, like: DTensor) -> Tensor:
+def _part_of(whole: Any, like: DTensor, offloaded: bool) -> Tensor:
     """Tensor parallelism cuts first, so the mesh dimensions are applied from the last."""
     mesh, part = like.device_mesh, whole.detach()
     for dim in reversed(range(mesh.ndim)):
         if (cut := getattr(like.placements[dim], "dim", None)) is not None:
             layout = ShardLayout(tuple(part.shape), mesh.size(dim), cut)
             part = layout.shard(part, mesh.get_local_rank(dim))
-    device = mesh.device_type if like.is_meta and not part.is_meta else like.device
+    device = like.device
+    if like.is_meta and not part.is_meta:
+        device = torch.device("cpu" if offloaded else mesh.device_type)
     return part.to(device, memory_format=torch.contiguous_format, copy=True)
 
 

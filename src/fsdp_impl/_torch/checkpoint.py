@@ -5,11 +5,9 @@ from __future__ import annotations
 import pickle
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -61,14 +59,6 @@ def detach_tables(twin: nn.Module, copies: dict[nn.Module, nn.Module]) -> None:
 
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
-
-
-def private_cpu_group(name: str, rank: int, size: int, like: dist.ProcessGroup) -> Any:
-    """A gloo group unknown to c10d, so that `destroy_process_group` cannot cut a save short."""
-    store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
-    backend: Any = like._get_backend(like._device_types[0])
-    timeout = getattr(getattr(backend, "options", None), "_timeout", timedelta(minutes=30))
-    return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
 class Record(NamedTuple):

@@ -7,14 +7,12 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from datetime import timedelta
 from functools import partial
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed._composable.contract import STATE_KEY
@@ -131,6 +129,33 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def after_failed_backward(callback: Callable[[], None]) -> None:
+    """From now on, a backward that raises calls `callback` first, on the thread that started it.
+
+    Autograd has no hook for that, so its Python front is replaced by a subclass.
+    """
+
+    class Engine(type(torch.autograd.Variable._execution_engine)):  # type: ignore[misc]
+        @frame_outside_compiler
+        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return super().run_backward(*args, **kwargs)
+            except BaseException:
+                outside_compiler(callback)()
+                raise
+
+    torch.autograd.Variable._execution_engine = Engine()
+
+
+def wait_for_autograd_thread(device: torch.device) -> None:
+    """It may be in a node still when a backward raises. An empty backward queues behind that."""
+    with bookkeeping(grad=True):
+        nothing = torch.empty(0, device=device, requires_grad=True)
+        torch._C._ImperativeEngine().run_backward(
+            (nothing,), (nothing.detach(),), False, False, (), True, True
+        )
+
+
 def run_when_ready(*outputs: Tensor) -> None:
     """Of the nodes that are ready, autograd runs the newest. Make these pass for it."""
     for output in outputs:
@@ -225,7 +250,12 @@ def profiled(action: str, subject: str) -> AbstractContextManager[Any]:
 def current_stream(device: torch.device) -> torch.Stream | None:
     if device.type in ("cpu", "meta") or torch._guards.active_fake_mode():
         return None
-    return torch.accelerator.current_stream(device)
+    return torch.accelerator.current_stream(device.index)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work is being recorded into a CUDA graph, where the host may ask for nothing."""
+    return getattr(torch.get_device_module(device), "is_current_stream_capturing", bool)()
 
 
 # Modules
@@ -287,44 +317,3 @@ def announce_collective_forward(module: nn.Module, collective: bool) -> None:
     """
     if hasattr(type(module), "generate"):
         vars(module).update(_is_fsdp_managed_module=collective, _fsdp_use_orig_params=True)
-
-
-# Process groups
-
-
-def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
-    try:
-        return group._get_backend(device).options._timeout
-    except (AttributeError, RuntimeError):
-        return dist.default_pg_timeout
-
-
-def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
-    config = dist.get_backend_config(group)
-    backends = dict(entry.split(":") for entry in config.split(",") if ":" in entry)
-    return backends.get(device.type, str(dist.get_backend(group)))
-
-
-def default_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()
-
-
-def private_cpu_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """A gloo group that only its members take part in making, unlike `new_group`."""
-    return dist.ProcessGroupGloo(store, rank, size, timeout)
-
-
-all_gather_flat = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-reduce_scatter_flat = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-
-
-def coalesced(
-    collective: Callable[..., Any], group: dist.ProcessGroup, calls: Sequence[tuple[Tensor, ...]]
-) -> list[Any]:
-    """Launch `collective` on each tuple of arguments, as one operation."""
-    if len(calls) <= 1:
-        return [collective(*arguments, group=group, async_op=True) for arguments in calls]
-    with dist._coalescing_manager(group, async_ops=True) as manager:
-        for arguments in calls:
-            collective(*arguments, group=group, async_op=True)
-    return list(manager.works)

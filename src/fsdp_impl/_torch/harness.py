@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
-from fsdp_impl._torch.engine import all_gather_flat
+from fsdp_impl._torch.distributed import all_gather_flat
 
 __all__ = ["BatchNorm", "adapt_to_shared_card", "ddp_with_local_buffers", "stand_in"]
 

@@ -28,9 +28,9 @@ def reduce_scatter(whole: Tensor, size: int, group: str) -> Tensor:
     return ops.wait_tensor(ops.reduce_scatter_tensor(whole.contiguous(), "sum", size, group))
 
 
-def all_reduce(part: Tensor, group: str, op: str = "sum") -> Tensor:
+def all_reduce(part: Tensor, group: str) -> Tensor:
     ops = torch.ops._c10d_functional
-    return ops.wait_tensor(ops.all_reduce(part.contiguous(), op, group))
+    return ops.wait_tensor(ops.all_reduce(part.contiguous(), "sum", group))
 
 
 def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:

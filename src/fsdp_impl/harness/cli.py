@@ -7,7 +7,7 @@ import importlib
 import pkgutil
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import NoReturn
 
 from fsdp_impl.harness import commands
@@ -21,13 +21,20 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
+def _version() -> str:
+    try:
+        return version("fsdp-impl")
+    except PackageNotFoundError:
+        return "unknown: it runs from a checkout"
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="fsdp-impl",
         description="Find out whether sharding changes a model's training.",
         epilog="Exit status: 0 if it holds, 1 if it differs, 2 for bad usage.",
     )
-    parser.add_argument("--version", action="version", version=version("fsdp-impl"))
+    parser.add_argument("--version", action="version", version=_version())
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for found in pkgutil.iter_modules(commands.__path__):
         if not found.name.startswith("_"):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from functools import reduce
+from collections.abc import Sequence
+from functools import partial, reduce
 from operator import or_
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.runtime import gradients
 from fsdp_impl.runtime.bucket import Bucket
 from fsdp_impl.runtime.gradients import Pending
+from fsdp_impl.runtime.offload import Arrivals
 from fsdp_impl.runtime.plan import REDUCE, VOTE, Op
 from fsdp_impl.runtime.slot import Slot
 from fsdp_impl.transport.wire import Stages
@@ -34,6 +35,7 @@ class Backward:
         self.task = internals.graph_task()
         self.failed = False
         self.flushed: set[Bucket] = set()
+        self.lingering: list[Tensor] = []  # weights that must outlast autograd's last kernel
         self._tree, self._local = tree, local
         # Under `autograd.grad`, gradients are handed back to autograd and `.grad` is left alone.
         self._returning = self.task is not None and not internals.backward_fills_every_grad()
@@ -43,6 +45,7 @@ class Backward:
         self._masks = [bucket.trainable for bucket in tree.buckets]
         self._used = [0] * len(tree.buckets)
         self._held: dict[Slot, Tensor] = {}  # reduced, but not for `.grad`, or not yet
+        self._arrivals = Arrivals(tree.home.stream)
         self._ready: set[Bucket] = set()  # for the next vote
         self._done = False
         self._leftovers: set[Bucket] = set()
@@ -76,7 +79,7 @@ class Backward:
             ),
         ]
 
-    def receive(self, slots: list[Slot], weight_gradients: Iterable[Tensor | None]) -> None:
+    def receive(self, slots: list[Slot], weight_gradients: Sequence[Tensor | None]) -> None:
         """Take this rank's gradients of some weights of one bucket."""
         if self._local and self._returning:
             raise FSDPError(
@@ -86,11 +89,12 @@ class Backward:
         index = slots[0].bucket.index
         fresh = self._fresh.setdefault(slots[0].bucket, {})
         bits = 0
-        for slot, gradient in zip(slots, weight_gradients, strict=True):
-            if gradient is not None and slot.param.requires_grad:  # it may be frozen by now
-                whole = slot.whole_from(gradient)
-                fresh[slot] = fresh[slot] + whole if slot in fresh else whole
-                bits |= 1 << slot.position
+        with self._tree.home.entered(reading=weight_gradients):
+            for slot, gradient in zip(slots, weight_gradients, strict=True):
+                if gradient is not None and slot.param.requires_grad:  # it may be frozen by now
+                    whole = slot.whole_from(gradient)
+                    fresh[slot] = fresh[slot] + whole if slot in fresh else whole
+                    bits |= 1 << slot.position
         self._used[index] |= bits
         self._masks[index] |= bits
 
@@ -100,8 +104,8 @@ class Backward:
         if not self._fresh.get(bucket) and bucket not in self._leftovers:
             return
         if self.targets[bucket.index] == Pending.ALL:
-            for slot, whole in self._fresh.pop(bucket).items():
-                gradients.add(slot, whole, Pending.ALL, 1 / self._divisor(bucket))
+            fresh = self._fresh.pop(bucket)
+            self._arrivals.send(bucket, [*fresh.values()], partial(self._add_unreduced, [*fresh]))
         elif not self._tree.options.reproducible or bucket in self._leftovers:
             self.schedule.request(self._op(bucket))
         elif bucket not in self._tree.graph.recomputed and not self._done:
@@ -152,6 +156,8 @@ class Backward:
             self.flush(bucket)
         reports = self.schedule.close(tuple(self._used))
         del self.schedule  # it refers back to this, and may hold weights that nobody claimed
+        self._tree.wait_for_host_copies()
+        self._arrivals.hand_over_all()
         for bucket in self._tree.buckets if reports else ():
             if not bucket.kind.local:
                 theirs = (reports[rank][bucket.index] for rank in bucket.kind.mesh.ranks)
@@ -172,7 +178,7 @@ class Backward:
     def abandon(self) -> None:
         """From now on this rank sends zeros, and leaves `.grad` alone."""
         self.failed = self._done = True
-        self._fresh, self._held = {}, {}
+        self._fresh, self._held, self._arrivals = {}, {}, Arrivals(None)
         self._tree.has_unreduced |= any(self.targets)
 
     def _target(self, bucket: Bucket, force_sync: bool) -> Pending:
@@ -224,8 +230,10 @@ class Backward:
         return self._is_used(slot) or param.grad is not None
 
     def _deliver(self, slots: list[Slot], shards: list[Tensor]) -> None:
-        if self.failed:
-            return
+        if not self.failed:
+            self._arrivals.send(slots[0].bucket, shards, partial(self._take, slots))
+
+    def _take(self, slots: list[Slot], shards: list[Tensor]) -> None:
         now = []
         for slot, shard in zip(slots, shards, strict=True):
             if self._goes_to_grad(slot):
@@ -253,6 +261,10 @@ class Backward:
         else:
             for slot, shard in pairs:
                 gradients.add(slot, shard, Pending.REPLICAS)
+
+    def _add_unreduced(self, slots: list[Slot], wholes: list[Tensor]) -> None:
+        for slot, whole in zip(slots, wholes, strict=True):
+            gradients.add(slot, whole, Pending.ALL, 1 / self._divisor(slot.bucket))
 
     def _match_other_ranks(self, bucket: Bucket) -> None:
         """A gradient has the same placements on every rank, also on one that added nothing."""

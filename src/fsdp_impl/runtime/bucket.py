@@ -27,6 +27,7 @@ class Kind(NamedTuple):
     compute: torch.dtype
     reduce: torch.dtype
     offload: bool
+    pinned: bool  # offloaded, into memory that the device copies from and to by itself
     reshard: str
 
     @classmethod
@@ -41,6 +42,7 @@ class Kind(NamedTuple):
             compute=compute,
             reduce=reduce or compute,
             offload=unit.offload,
+            pinned=unit.pins_shards,
             reshard=str(None if slot.replicated else unit.reshard_after_forward),
         )
 

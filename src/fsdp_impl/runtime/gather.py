@@ -59,7 +59,13 @@ def from_exposed(bucket: Bucket) -> Gathered:
 def _pack(bucket: Bucket, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
     """Room for everyone's pieces, with this rank's in place. The packed message comes last."""
     slots, packing = bucket.plain, bucket.packing
-    shards = [slot.layout.to_wire(slot.local) if slot.layout.dim else slot.local for slot in slots]
+    shards = [slot.local for slot in slots]
+    if bucket.kind.pinned:  # joined or turned on the host, they would leave pinned memory
+        for index in {*packing.packed, *(i for i in packing.alone if slots[i].layout.dim)}:
+            shards[index] = shards[index].to(bucket.device, non_blocking=True)
+    shards = [
+        s.layout.to_wire(t) if s.layout.dim else t for s, t in zip(slots, shards, strict=True)
+    ]
     outgoing = [(shards[i].reshape(-1), slots[i].layout.piece_numel) for i in packing.alone]
     if packing.packed:
         pieces = []

@@ -64,7 +64,7 @@ def add(slot: Slot, local: Tensor, state: Pending, scale: float = 1) -> None:
     """Add `scale * local`, which is this rank's term of a gradient in `state`."""
     total_state = max(state, pending(slot))
     total = hold_as(slot, total_state)
-    _add_into(total, total_state, slot, local.to(total.device), state, scale)
+    _add_into(total, total_state, slot, local, state, scale)
 
 
 def hold_as(slot: Slot, state: Pending) -> Tensor:
@@ -88,7 +88,8 @@ def take_unreduced(slot: Slot) -> Tensor | None:
         return None
     whole = hold_as(slot, Pending.ALL)
     slot.param.grad = None
-    return whole.to(slot.bucket.device)
+    pinned = slot.bucket.kind.pinned
+    return (whole.pin_memory() if pinned else whole).to(slot.bucket.device, non_blocking=pinned)
 
 
 def _add_into(

@@ -44,6 +44,10 @@ class Reducer:
         bucket, kind = self.bucket, self.bucket.kind
         reduce = kind.reduce if kind.reduce != kind.compute else dtype
         messages = self._pack(gradients, transport.wire_dtype(dtype, reduce))
+        if messages[0].dtype == torch.float16 and not transport.adds_wide and divisor > 1:
+            # A sum can overflow where its mean does not. A power of two changes no digit.
+            early = 1 << math.ceil(math.log2(min(divisor, kind.mesh.size)))
+            messages, divisor = [message / early for message in messages], divisor / early
         wide = torch.promote_types(torch.promote_types(reduce, kind.stored), torch.float32)
         if bucket.shard_wire is None:
             borrowed = len(self._packing.alone)  # those are still autograd's tensors
@@ -94,10 +98,9 @@ class Reducer:
         return messages
 
     def _unpack(self, pieces: list[Tensor]) -> list[Tensor]:
-        """The shards, in the dtype and on the device of their parameters."""
+        """The shards, in the dtype of their parameters."""
         packing, shapes, kind = self._packing, self._shapes, self.bucket.kind
-        device = "cpu" if kind.offload else self.bucket.device
-        pieces = [piece.to(device, kind.stored) for piece in pieces]
+        pieces = [piece.to(kind.stored) for piece in pieces]
         flat = {i: p[: math.prod(shapes[i])] for i, p in zip(packing.alone, pieces, strict=False)}
         if packing.packed:
             cuts = pieces[-1].unsafe_split_with_sizes(self._cuts)

@@ -17,6 +17,7 @@ from fsdp_impl.runtime import tuning
 from fsdp_impl.runtime.bucket import Bucket, Part
 from fsdp_impl.runtime.gather import Gathered
 from fsdp_impl.runtime.slot import Slot
+from fsdp_impl.runtime.streams import Shared
 from fsdp_impl.runtime.writes import WriteWatch
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ class Copy:
 
     gathered: Gathered
     since: int  # the clock when a forward first needed it
+    shared: Shared | None
+    saved_directly: bool = False  # by autograd, which then reads it unseen
     weights: dict[tuple[Part, bool], dict[Slot, Tensor]] = field(default_factory=dict)
     keys: list[int] = field(default_factory=list)
     watch: WriteWatch | None = None
@@ -76,6 +79,9 @@ class Residency:
                 copy.watch.add(weights)
         if not copy.keys and (self._tree.saving or internals.current_saved_tensor_hooks()):
             self._index(bucket, copy)
+        copy.saved_directly |= grad_enabled and not copy.keys
+        if copy.shared:
+            copy.shared.use_on_current_stream()
         return weights
 
     def index_all(self) -> None:
@@ -92,12 +98,18 @@ class Residency:
                 for bucket in [b for b in self._evictable if self._copies[b].since > clock]:
                     self.release(bucket)
                 copy = self._fetch(slot.bucket, since)
+        if copy.shared:
+            copy.shared.use_on_current_stream()
         return copy.gathered.wholes[slot.position]
 
     def release(self, bucket: Bucket) -> None:
         if bucket in self._copies and not self.in_use[bucket]:
             self._evictable.pop(bucket, None)
-            self._detach(self._copies.pop(bucket))
+            self._detach(copy := self._copies.pop(bucket))
+            if copy.shared and copy.saved_directly:
+                # Its gradient shows when a forked stream is through with a weight, if it has one.
+                pairs = zip(bucket.params, copy.gathered.wholes, strict=True)
+                self._tree.outlast_backward(w for param, w in pairs if not param.requires_grad)
 
     def release_after_backward(self, bucket: Bucket) -> None:
         # A recomputation in the first half of a unit would gather the second again.
@@ -143,7 +155,7 @@ class Residency:
         gathered = self._tree.gather(bucket)
         if gathered.versions != list(map(internals.version_of, bucket.params)):
             gathered = self._tree.gather(bucket)  # written to since it was prefetched
-        copy = self._copies[bucket] = Copy(gathered, since)
+        copy = self._copies[bucket] = Copy(gathered, since, self._tree.home.share(gathered.wholes))
         if bucket.reshard is not False and not _is_retained(bucket):
             self._evictable[bucket] = None
         return copy

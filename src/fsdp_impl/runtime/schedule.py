@@ -12,11 +12,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.distributed import lost_contact
 from fsdp_impl.agreement import first_difference
 from fsdp_impl.errors import FSDPError, by_rank, name_ranks
 from fsdp_impl.runtime.plan import GATHER, VOTE, Op, PlanBook
 from fsdp_impl.transport.channel import Channel
-from fsdp_impl.transport.wire import Stages
+from fsdp_impl.transport.wire import Stages, sent_before
 
 REFUSE = "refuse"  # what a rank does that cannot start a pass; the body says why
 
@@ -59,8 +60,10 @@ class Flight:
         self.result: Any = None
         self._subject, self._stages, self._channel = subject, stages, channel
         self._works: Sequence[Any] = ()
+        self._launched = False
         with internals.profiled(op.action, subject):
             self._resume()
+        self._launched = True
 
     def advance(self) -> None:
         """Wait for the stage in flight, and launch the next."""
@@ -70,7 +73,8 @@ class Flight:
                 for work in works:
                     work.wait()
             except RuntimeError as error:
-                raise self._channel.lost(f"{self.op.action} {self._subject}", error) from error
+                self._drop_out(error)
+                raise
             works = work = ()  # they hold on to their buffers
             self._resume()
 
@@ -84,8 +88,19 @@ class Flight:
             self._works = next(self._stages)
         except StopIteration as stop:
             self.result, self.done = stop.value, True
-        except ConnectionError as error:
-            raise self._channel.lost(f"{self.op.action} {self._subject}", error) from error
+        except BaseException as error:
+            # An operation of which nothing has gone out is launched again, for the other ranks.
+            sent = sent_before(error)
+            if sent is not None and (sent or self._launched or lost_contact(error)):
+                self._drop_out(error)
+            raise
+
+    def _drop_out(self, error: BaseException) -> None:
+        """This rank cannot finish the operation, so the ranks are out of step for good."""
+        doing = f"{self.op.action} {self._subject}"
+        if lost_contact(error):
+            raise self._channel.lost(doing, error) from error
+        self._channel.failure = f"This rank could not {doing}, because of {error!r}."
 
 
 class Schedule:
@@ -120,7 +135,7 @@ class Schedule:
         if notes is None:
             return {}
         if len({note[:2] for note in notes.values()}) > 1:
-            raise _out_of_step(notes)
+            raise out_of_step(notes)
         return {rank: note.body for rank, note in notes.items()}
 
     def prefetch(self, step: int = -1) -> None:
@@ -146,6 +161,7 @@ class Schedule:
 
     def close(self, report: Any = None, *, failed: bool = False) -> dict[int, Any]:
         """Serve the others until all are done. Returns their reports; empty if all are the same."""
+        self._channel.check()
         done = Wish(None, failed, tuple(sorted(self._wanted)), report)
         while True:
             self._serve_rest()
@@ -233,7 +249,7 @@ class Schedule:
             previous.finish()
 
 
-def _out_of_step(notes: dict[int, Note]) -> FSDPError:
+def out_of_step(notes: dict[int, Note]) -> FSDPError:
     if refusals := {rank: note.body for rank, note in notes.items() if note.doing == REFUSE}:
         return FSDPError(f"The model cannot run on every rank:{by_rank(refusals)}")
     several = len({note.model for note in notes.values()}) > 1

@@ -24,6 +24,7 @@ class Origin:
     stride: tuple[int, ...] | None  # None if contiguous
     mesh: DeviceMesh  # that the sharded parameter lives on
     tensor_parallel_mesh: DeviceMesh | None
+    offloaded: bool
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
         return self
@@ -89,6 +90,16 @@ class ParameterTable(dict[str, Any]):
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
+
+
+def is_offloaded(module: nn.Module, name: str) -> bool:
+    """Whether the shard belongs in host memory, also while it is on the meta device."""
+    table = internals.own_parameters(module)
+    return (
+        isinstance(table, ParameterTable)
+        and name in table.origins
+        and table.origins[name].offloaded
+    )
 
 
 def stored_parameters(module: nn.Module) -> dict[str, Tensor]:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,13 +18,16 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.runtime import gather, gradients, outputs, recovery, sameness
 from fsdp_impl.runtime.backward import Backward, accumulate_through_autograd
 from fsdp_impl.runtime.bucket import Bucket, Part, make_buckets
+from fsdp_impl.runtime.gather import Gathered
 from fsdp_impl.runtime.graph import Graph
+from fsdp_impl.runtime.offload import pin_shards
 from fsdp_impl.runtime.options import TreeOptions
 from fsdp_impl.runtime.plan import GATHER, Op, PlanBook
 from fsdp_impl.runtime.reduce import Reducer
 from fsdp_impl.runtime.residency import Residency
 from fsdp_impl.runtime.schedule import Pass, Schedule
 from fsdp_impl.runtime.slot import Slot
+from fsdp_impl.runtime.streams import HomeStream
 from fsdp_impl.runtime.survey import Survey
 from fsdp_impl.runtime.unit import Unit
 from fsdp_impl.runtime.writes import Audit
@@ -37,6 +40,15 @@ if TYPE_CHECKING:
 
 live_trees: weakref.WeakSet[Tree] = weakref.WeakSet()
 _last_to_run: weakref.WeakValueDictionary[Channel, Tree] = weakref.WeakValueDictionary()
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others when it closes a forward's schedule."""
+
+    last: bool = False  # the forward ends, and does not just make way for another pass
+    differentiable: bool = False
+    large_activations: bool = False
+    audited: bool = False
 
 
 class Tree:
@@ -67,8 +79,10 @@ class Tree:
         self.outdated = False
         self.depth = 0  # of calls into units
         self.saving = False  # whether saved weights are swapped for handles
-        self.audit = Audit(survey)
-        self.stream: torch.Stream | None = None  # of the forward
+        self.home = HomeStream(self.device)
+        self.audit = Audit(survey, self.mesh, self.home)
+        self._pinned = [param for b in self.buckets if b.kind.pinned for param in b.params]
+        pin_shards(self._pinned)
         self._schedule: Schedule | None = None
         self._backward: Backward | None = None
         self._forward: tuple[int | None, Callable[[], Schedule]] | None = None
@@ -81,6 +95,7 @@ class Tree:
         self._signature = digest(repr(self._structure()).encode())
         self._plans = root.plans = root.plans or PlanBook()
         live_trees.add(self)
+        recovery.watch_autograd()
 
     # Forward
 
@@ -93,6 +108,7 @@ class Tree:
         self._abandon_backward()
         self._gave_way.clear()
         self._note_trainable()
+        self.home.move_here()
         self.residency.begin_forward()
         local = entry in self.self_sufficient
         hint = (self.index_of[entry], grad_enabled)
@@ -103,9 +119,8 @@ class Tree:
 
         self._schedule = schedule = open_schedule()
         self._forward = internals.graph_task(), open_schedule
-        self.stream = internals.current_stream(self.device)
         if self.mesh.backend != "fake":
-            self.audit.begin_forward()
+            self.audit.begin_forward(local, self.options.static_graph())
         # Without handles each graph holds its own weights: only one small model's are harmless.
         self.saving = grad_enabled and (
             self._forwards_pending[0] > 0 or not self.residency.fits_whole()
@@ -122,22 +137,25 @@ class Tree:
     def end_forward(self, output: Any, grad_enabled: bool) -> Any:
         with self.abandoning_on_error():
             self.residency.end_pass(keep=grad_enabled)
-            self.audit.conclude()
+            audited = self.audit.end_forward()
             self._resume_forward()
         schedule, root = self._schedule, self.graph.root if grad_enabled else None
         self._schedule = self._forward = self.graph.root = None
         # A rank whose output owes nothing to any parameter must still serve the others' backward.
         joins = grad_enabled and self.mesh.size > 1
         nodes = outputs.nodes_of(output) if joins else set()
-        report = bool(nodes), self.residency.has_large_activations()
-        reports = (schedule.close(report) if schedule else {}).values() or [report]
+        report = _Report(True, bool(nodes), self.residency.has_large_activations(), audited)
+        try:
+            reports = (schedule.close(report) if schedule else {}).values() or [report]
+        finally:
+            self.wait_for_host_copies()
+        if all(each.last for each in reports) and any(each.audited for each in reports):
+            self.audit.send_home()
         if self.saving and not self.self_sufficient and self.options.may_adapt():
-            self.residency.note_crowding(any(large for _, large in reports))
-        if root is not None and not nodes and any(differentiable for differentiable, _ in reports):
+            self.residency.note_crowding(any(each.large_activations for each in reports))
+        if root is not None and not nodes and any(each.differentiable for each in reports):
             output = outputs.depending_on(root, output)
             nodes = outputs.nodes_of(output)
-        if self.stream is not None and any(bucket.kind.offload for bucket in self.buckets):
-            self.stream.synchronize()  # or the host could change shards that are being copied
         for node in nodes:
             node.register_prehook(partial(self._join_whole_backward, root))
         if not self._forwards_pending[0]:
@@ -160,7 +178,8 @@ class Tree:
             return
         if backward is None:
             schedule, self._schedule = self._schedule, None
-            schedule.close((False, False))
+            with self.home.entered():
+                schedule.close(_Report())
         elif internals.graph_task() is None:
             self._abandon_backward()
         else:
@@ -203,9 +222,11 @@ class Tree:
     def backward(self) -> Backward:
         if self._backward is None:
             local = self.root in self.self_sufficient and not self.options.reproducible
-            backward = self._begin_backward("a backward", local=local, force_sync=False)
-            internals.after_backward(_Epilogue(self, backward))
-            backward.schedule.prefetch()
+            with self.home.entered():
+                backward = self._begin_backward("a backward", local=local, force_sync=False)
+                ends = (partial(end, backward) for end in (self._epilogue, self._after_failure))
+                recovery.after_backward(self.device, *ends)
+                backward.schedule.prefetch()
             return backward
         return self._backward
 
@@ -213,7 +234,29 @@ class Tree:
         if self._backward is not None or not self._gave_way:
             backward = self.backward()
             self.residency.release_after_backward(bucket)
-            backward.flush(bucket)
+            with self.home.entered():
+                backward.flush(bucket)
+
+    def outlast_backward(self, weights: Iterable[Tensor]) -> None:
+        if self._backward is not None:
+            self._backward.lingering += weights
+
+    @internals.outside_compiler
+    def _epilogue(self, backward: Backward) -> None:
+        """It runs on the stream that backward was called on, which must see the gradients.
+
+        Nothing else is left to do if Collect was part of the graph.
+        """
+        with internals.bookkeeping(), self.home.entered():
+            if self._backward is backward:
+                accumulate_through_autograd(self.end_backward())
+            accumulate_through_autograd(self._gave_way.pop(backward, {}))
+        backward.lingering.clear()
+
+    def _after_failure(self, backward: Backward) -> None:
+        self._gave_way.pop(backward, None)
+        if self._backward is backward:
+            self._abandon_backward()
 
     def collect(self) -> dict[Slot, Tensor]:
         """At the last node of a graph: end its backward, and return what `end_backward` does."""
@@ -231,7 +274,8 @@ class Tree:
         assert self._backward is not None
         self.residency.end_pass(keep=False)
         try:
-            finished = self._backward.finish()
+            with self.home.entered():
+                finished = self._backward.finish()
         except FSDPError:
             self._schedule = None  # every rank has heard of it
             self._abandon_backward()
@@ -247,6 +291,7 @@ class Tree:
         """Reduce what earlier backwards left in `.grad`."""
         with internals.bookkeeping():
             self._abandon_backward()
+            self.home.move_here()
             self._begin_backward(title, local=False, force_sync=force_sync)
             with self.abandoning_on_error():
                 accumulate_through_autograd(self.end_backward())
@@ -266,7 +311,7 @@ class Tree:
         backward = Backward(self, local=local, force_sync=force_sync)
         if self._schedule is not None:
             forward, self._schedule = self._schedule, None
-            forward.close((False, False))
+            forward.close(_Report())
         hint = (self._forwards_pending, backward.hint, len(self._gave_way), self.residency.crowded)
         schedule = self._open(title, backward.settings, backward.explain, hint, local, backward)
         self._schedule = backward.schedule = schedule
@@ -299,23 +344,33 @@ class Tree:
         self._abandon_backward()
         self._wind_down()
 
-    def _abandon_backward(self, only: Backward | None = None) -> None:
-        if self._backward is not None and only in (None, self._backward):
+    def _abandon_backward(self) -> None:
+        if self._backward is not None:
             self._backward.abandon()
             self._backward = None
             self._forwards_pending = (0, None)
             self.graph.forget()
-            self._wind_down()  # last: on autograd's thread, the caller goes on meanwhile
+            self._wind_down()
 
     def _wind_down(self) -> None:
         schedule, self._schedule = self._schedule, None
         self.residency.clear()
         if schedule is not None:
-            recovery.wind_down(partial(schedule.close, failed=True), self.channel, self.mesh.device)
+            recovery.wind_down(partial(schedule.close, failed=True), self.channel, self.home.stream)
+        self.wait_for_host_copies()
 
     # Communication
 
-    def gather(self, bucket: Bucket, variant: str | None = None) -> gather.Gathered:
+    def wait_for_host_copies(self) -> None:
+        """At the end of a pass, or the host could change shards that are still being read."""
+        if self._pinned and self.home.stream is not None:
+            self.home.stream.synchronize()
+
+    def gather(self, bucket: Bucket, variant: str | None = None) -> Gathered:
+        with self.home.entered():
+            return self._gather(bucket, variant)
+
+    def _gather(self, bucket: Bucket, variant: str | None) -> Gathered:
         if variant is None:
             if all(slot.exposed is not None for slot in bucket.slots):
                 return gather.from_exposed(bucket)
@@ -334,12 +389,14 @@ class Tree:
         """A pass for gathers that no forward or backward asked for."""
         self._abandon_backward()
         self._note_trainable()
+        self.home.move_here()
         self._schedule = schedule = self._open("an unsharding", (), list, None, False)
         with self.abandoning_on_error():
             sameness.even_out_replicas(self.survey)
             yield
         self._schedule = None
         schedule.close()
+        self.wait_for_host_copies()
 
     def _open(
         self,
@@ -372,6 +429,7 @@ class Tree:
             if last is not None and last is not self:
                 last.give_way()
         recovery.wait_until_wound_down()
+        self.channel.follow_timeout(self.mesh)
         job = Pass(
             model=self.root.serial,
             title=f"{title} of {self.name}",
@@ -401,27 +459,7 @@ class Tree:
             exposure.after_pass(backward)
 
 
-class _Epilogue:
-    """Autograd calls this when a backward ends, and drops it uncalled when one raises."""
-
-    def __init__(self, tree: Tree, backward: Backward) -> None:
-        self._tree, self._backward = tree, backward
-
-    @internals.outside_compiler
-    def __call__(self) -> None:
-        """Nothing is left to do if Collect was part of the graph."""
-        tree = self._tree
-        with internals.bookkeeping():
-            if tree._backward is self._backward:
-                accumulate_through_autograd(tree.end_backward())
-            accumulate_through_autograd(tree._gave_way.pop(self._backward, {}))
-
-    def __del__(self) -> None:
-        self._tree._gave_way.pop(self._backward, None)
-        self._tree._abandon_backward(only=self._backward)
-
-
-def _run_here(stages: Stages[gather.Gathered]) -> gather.Gathered:
+def _run_here(stages: Stages[Gathered]) -> Gathered:
     try:
         next(stages)
     except StopIteration as stop:

@@ -15,3 +15,6 @@ SPLIT_BYTES = 16 << 20
 # With reshard_after_forward=None, this much of the last-used weights waits for the backward.
 # None does if the activations that a forward saves are over twice as large.
 KEEP_BYTES = 32 << 20
+
+# Under CPU offload, this much of the gradients may be on its way before the host waits for some.
+STAGED_BYTES = 1 << 30

@@ -53,6 +53,10 @@ class Unit:
     def root(self) -> Unit:
         return self if self.parent is None else self.parent.root
 
+    @property
+    def pins_shards(self) -> bool:
+        return self.pin_memory and self.mesh.device.type != "cpu"
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Unit:
         self.copies_made += 1
         twin = memo[id(self)] = Unit(**vars(self))

@@ -83,7 +83,7 @@ def _tell_other_ranks(root: Unit, error: FSDPError) -> None:
     if mesh.size > 1 and mesh.backend != "fake" and not root.static_graph:
         channel = Channel.of(mesh)
         tell = partial(channel.exchange, Note(root.serial, REFUSE, str(error)), "report an error")
-        recovery.wind_down(tell, channel, mesh.device)
+        recovery.wind_down(tell, channel, None)
 
 
 class Visit:
@@ -113,15 +113,13 @@ class Visit:
     @internals.outside_compiler
     def enter(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         unit, tree, precision = self._unit, self._tree, self._unit.precision
-        if tree.stream is not None and not tree.recomputing:
-            self._refuse_other_stream()
         if not unit.active:
             with internals.bookkeeping(), internals.profiled("unit", tree.survey.names[unit]):
                 tree.join_backward()
                 self._show(self._gather())
             unit.active = True
         self._push_hooks()
-        if tree.stream is not None and unit.parent is None and self._module in unit.modules:
+        if tree.home.stream is not None and unit.parent is None and self._module in unit.modules:
             args, kwargs = replace_tensors(
                 (args, kwargs), lambda t: t.device != tree.device, lambda t: t.to(tree.device)
             )
@@ -161,9 +159,10 @@ class Visit:
         residency = self._tree.residency
         residency.clock += 1
         weights: dict[Slot, Tensor] = {}
-        for part in self._tree.parts_of[self._unit]:
-            self._buckets.append(part.bucket)
-            residency.in_use[part.bucket] += 1
+        parts = self._tree.parts_of[self._unit]
+        self._buckets = [part.bucket for part in parts]
+        residency.in_use.update(self._buckets)  # first, or fetching one would evict another
+        for part in parts:
             weights.update(residency.weights(part, self._grad_enabled))
         return weights
 
@@ -205,14 +204,6 @@ class Visit:
                 self._tree.residency.index_all()
             self._hooks = SavedWeights(self._tree, enclosing)
             self._hooks.__enter__()
-
-    def _refuse_other_stream(self) -> None:
-        """Buffers belong to the stream that prefetched them, which may reuse them at once."""
-        if internals.current_stream(self._tree.device) != self._tree.stream:
-            raise FSDPError(
-                f"{self._tree.survey.names[self._unit]} was called on another stream than "
-                f"{self._tree.name}. Call all units of a model on one stream, and fork inside them."
-            )
 
     def _refuse_new_parameters(self) -> None:
         for member, _, shown, ids in self._shown:

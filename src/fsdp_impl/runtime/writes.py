@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import inspect
+from collections import deque
 from functools import cache
 from types import CodeType, MethodType
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.mesh import DataMesh
 from fsdp_impl.runtime.bucket import Bucket
 from fsdp_impl.runtime.gather import Gathered
 from fsdp_impl.runtime.slot import Slot
+from fsdp_impl.runtime.streams import HomeStream
 from fsdp_impl.runtime.survey import Survey
 
 
@@ -22,6 +26,7 @@ class WriteWatch:
         self._bucket, self._gathered, self._audit = bucket, gathered, audit
         self._versions = list(map(internals.version_of, gathered.wholes))
         self._weights: list[tuple[Slot, Tensor]] = []
+        self._shards = audit.shards_on_device(bucket, gathered) if bucket.kind.offload else {}
 
     def add(self, weights: dict[Slot, Tensor]) -> None:
         self._weights += weights.items()
@@ -40,39 +45,90 @@ class WriteWatch:
                 if weight.data_ptr() != whole.data_ptr():
                     raise written_in_forward(slot.name)
                 if slot in self._audit.due:
-                    self._audit.compare(slot, whole, self._gathered.versions[slot.position])
+                    version = self._gathered.versions[slot.position]
+                    self._audit.compare(slot, whole, self._shards.get(slot, slot.local), version)
 
 
 class Audit:
     """Compares weights with their shards, since a write through `.data` leaves no other trace.
 
-    Suspects are due in every forward, and the others in forwards 1, 2, 4, 8 and so on.
+    Suspects are due in every forward, and the others in forwards 1, 2, 4, 8 and so on. The host
+    does not wait for a device's verdict: a later forward picks it up, or else `state_dict`.
     """
 
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, mesh: DataMesh, home: HomeStream) -> None:
         self.due: set[Slot] = set()
-        self._all, self._suspects = set(survey.slots.values()), _suspects(survey)
+        self._mesh, self._home = mesh, home
+        self._slots, self._suspects = list(survey.slots.values()), _suspects(survey)
         self._forwards = 0
-        self._findings: list[tuple[Slot, Tensor]] = []
+        self._deferred = self._capturing = False
+        self._differs: dict[Slot, Tensor] = {}
+        self._verdicts: deque[tuple[torch.Event, Tensor]] = deque()  # on their way to the host
 
-    def begin_forward(self) -> None:
+    def begin_forward(self, alone: bool, static_graph: bool) -> None:
+        on_device = self._home.stream is not None
         self._forwards += 1
-        self.due = self._suspects if self._forwards.bit_count() > 1 else self._all
-        self._findings = []
+        self._deferred, self._differs = on_device and not alone, {}
+        self._capturing = on_device and internals.is_capturing(self._home.device)
+        if self._capturing or (on_device and static_graph and self._forwards > 1):
+            self.due = set()
+        else:
+            self.due = self._suspects if self._forwards.bit_count() > 1 else set(self._slots)
 
-    def compare(self, slot: Slot, whole: Tensor, version: int) -> None:
+    def shards_on_device(self, bucket: Bucket, gathered: Gathered) -> dict[Slot, Tensor]:
+        """Copies to compare with, made before the forward: offloaded shards are far away."""
+        pairs = zip(bucket.slots, gathered.wholes, strict=True)
+        with internals.bookkeeping(), self._home.entered():
+            return {
+                slot: slot.layout.shard(whole, slot.rank).clone()
+                for slot, whole in pairs
+                if slot in self.due and not slot.extended
+            }
+
+    def compare(self, slot: Slot, whole: Tensor, shard: Tensor, version: int) -> None:
         updated = internals.version_of(slot.param) != version
-        if not (updated or slot.extended or slot.exposed is not None or whole.is_meta):
-            ours = slot.layout.shard(whole, slot.rank)
-            with internals.bookkeeping():
-                self._findings.append((slot, ours.ne(slot.local.to(whole)).any()))
+        if updated or slot.extended or slot.exposed is not None or whole.is_meta:
+            return
+        with internals.bookkeeping(), self._home.entered():
+            ours, shard = slot.layout.shard(whole, slot.rank), shard.to(whole)
+            differs = ours.ne(shard).logical_and_(shard.eq(shard)).any()  # NaN equals nothing
+            self._differs[slot] = (
+                differs | self._differs[slot] if slot in self._differs else differs
+            )
 
-    def conclude(self) -> None:
-        """All are read at once, so the host waits for the device only here."""
-        findings, self._findings = self._findings, []
-        flags = torch.stack([flag for _, flag in findings]).tolist() if findings else []
-        for (slot, _), differs in zip(findings, flags, strict=True):
-            if differs and not slot.local.isnan().any():
+    def end_forward(self) -> bool:
+        """Raise for any write that is known by now. True if there is a verdict to send home."""
+        while self._verdicts and not self._capturing and self._verdicts[0][0].query():
+            self._judge(self._verdicts.popleft()[1])
+        if self._differs and not self._deferred:
+            self._judge(self._take_flags())
+        return bool(self._differs)
+
+    def send_home(self) -> None:
+        """Every rank calls it. Only a row's owner sees a write to it, and all must raise."""
+        flags = self._take_flags()
+        for group in self._mesh.groups:
+            if group.size() > 1:
+                dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+        assert self._home.stream is not None
+        verdict = flags.to("cpu", non_blocking=True)
+        self._verdicts.append((self._home.stream.record_event(), verdict))
+
+    def wait_for_verdicts(self) -> None:
+        while self._verdicts:
+            arrival, verdict = self._verdicts.popleft()
+            arrival.synchronize()
+            self._judge(verdict)
+
+    def _take_flags(self) -> Tensor:
+        differs, self._differs = self._differs, {}
+        same = torch.zeros((), dtype=torch.bool, device=self._home.device)
+        return torch.stack([differs.get(slot, same) for slot in self._slots]).view(torch.uint8)
+
+    def _judge(self, flags: Tensor) -> None:
+        for slot, written in zip(self._slots, flags.tolist(), strict=True):
+            if written:
+                self._verdicts.clear()
                 raise written_in_forward(slot.name)
 
 

@@ -35,16 +35,11 @@ class Weights:
     rebuilt: dict[unfilled.Slot, Tensor]
     generation_config: Any
 
-    def load_into(
-        self,
-        model: nn.Module,
-        device: torch.device | str,
-        parameter_device: torch.device | str | None = None,
-    ) -> None:
-        """Fill the model, now sharded. `parameter_device` is for parameters that are offloaded."""
+    def load_into(self, model: nn.Module, device: torch.device | str) -> None:
+        """Fill the model, now sharded."""
         with Team.of(model).together(self.task):
             model = unwrap(model)
-            unfilled.materialise(model, self.rebuilt, device, parameter_device)
+            unfilled.materialise(model, self.rebuilt, device)
             state = named_state(model)
             for name, stored in self.stored.items():
                 fill(state[name], stored.read(own_box(state[name])))

@@ -18,12 +18,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl._torch.checkpoint import private_cpu_group
+from fsdp_impl._torch import distributed as c10d
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state.shards import as_bytes
 from fsdp_impl.state.tree import some
+from fsdp_impl.transport.connecting import cannot_connect, connect, meet
 
-_background_groups: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = (
+_background_teams: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Team]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -99,11 +100,20 @@ class Team:
         """The same ranks on a group of their own, which another thread may use during training."""
         if not self.groups:
             return self
-        known = _background_groups.setdefault(self.groups[0], {})
+        known = _background_teams.setdefault(self.groups[0], {})
         if self.ranks not in known:
-            name = self.broadcast(f"fsdp_impl/{uuid.uuid4().hex}")
-            known[self.ranks] = private_cpu_group(name, self.index, len(self.ranks), self.groups[0])
-        return Team(self.rank, self.ranks, (known[self.ranks],))
+            name, size = self.broadcast(f"fsdp_impl/{uuid.uuid4().hex}"), len(self.ranks)
+            store = dist.PrefixStore(name, c10d.default_store())
+            timeout = c10d.group_timeout(self.groups[0], torch.device(self.device))
+            # c10d does not know this group, so `destroy_process_group` cannot cut a save short.
+            group = connect(store, self.index, size, meet(store, size, timeout), timeout)
+            team = Team(self.rank, self.ranks, (group,))
+            try:  # each once, since only a peer that is connected is seen to die
+                team.broadcast(team.gather(team.largest(0)))
+            except RuntimeError as error:
+                raise cannot_connect(error.__cause__ or error) from error
+            known[self.ranks] = team
+        return known[self.ranks]
 
     def largest(self, *numbers: int) -> list[int]:
         """For each of `numbers`, the largest that any rank has."""
@@ -201,6 +211,8 @@ def _finish(collective: Callable[..., Any], *args: Any) -> None:
     try:
         collective(*args).wait()
     except RuntimeError as error:
+        if not c10d.lost_contact(error):
+            raise
         raise _LostContact(
             f"another rank that holds the model has died, or did not make this call ({error})"
         ) from error

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import detach_tables, tensor_tables, unsaved_buffer_names
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.runtime.table import is_offloaded
 from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.shards import as_bytes, fill, own_box, same_bits
 from fsdp_impl.state.tree import some
@@ -153,10 +154,7 @@ def _initialisers(
 
 
 def materialise(
-    model: nn.Module,
-    rebuilt: dict[Slot, Tensor],
-    device: torch.device | str | None = None,
-    parameter_device: torch.device | str | None = None,
+    model: nn.Module, rebuilt: dict[Slot, Tensor], device: torch.device | str | None = None
 ) -> None:
     """Give memory to all that is on the meta device, keeping ties and each Parameter object."""
     places = slots(model).values()
@@ -166,7 +164,7 @@ def materialise(
         tensor = tensor_in(slot)
         if tensor.is_meta and tensor.grad_fn is None:
             if isinstance(tensor, nn.Parameter):
-                _give_memory(tensor, parameter_device or device)
+                _give_memory(tensor, "cpu" if is_offloaded(*slot) else device)
                 continue
             if id(tensor) not in replaced:
                 replaced[id(tensor)] = tensor, torch.empty_like(tensor, device=device)

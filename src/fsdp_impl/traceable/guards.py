@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter, deque
+from functools import cached_property
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fsdp_impl._torch import tracing
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.mesh import DataMesh
+from fsdp_impl.runtime import recovery
+from fsdp_impl.runtime.schedule import Note, out_of_step
+from fsdp_impl.transport.channel import Channel
 
 _ACTIONS = ("ends its forward", "gathers", "reduces the gradient of")
 _WRITE_FIX = (
@@ -37,12 +41,21 @@ class Guard:
     """Watches the eager reads of the weights that one `data_parallel` call placed."""
 
     def __init__(self, mesh: DataMesh, names: list[str], *, sharded: bool) -> None:
-        self._names, self._sharded, self._device = names, sharded, mesh.device.type
+        self._names, self._sharded, self._device_mesh = names, sharded, mesh.device_mesh
         self._first = _weights_numbered[mesh.ranks]
         _weights_numbered[mesh.ranks] += len(names)
-        self._groups = [group.group_name for group in mesh.groups if group.size() > 1]
+        self._alone = mesh.size == 1 or mesh.backend == "fake"
+        Channel.of(mesh).count_unit(mesh)
         # Bounded, for callers who only ever run submodules and so never end a forward.
         self._probes: deque[tuple[int, tracing.WriteProbe]] = deque(maxlen=16 * len(names))
+
+    @cached_property
+    def _mesh(self) -> DataMesh:
+        return DataMesh.of(self._device_mesh)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Process groups cannot be pickled."""
+        return {name: value for name, value in vars(self).items() if name != "_mesh"}
 
     def agree(self, action: str, index: int = 0) -> None:
         """Raise on every rank unless all are about to do the same thing.
@@ -50,24 +63,22 @@ class Guard:
         Collectives pair up by order alone, so two ranks that chose different experts of one shape
         would otherwise join each other's shards.
         """
-        if not self._groups:
+        if self._alone:
             return
-        world = dist.get_world_size()
+        recovery.wait_until_wound_down()
         step = (self._first + index) * len(_ACTIONS) + _ACTIONS.index(action)
-        code = step * world + dist.get_rank()
-        extremes = torch.tensor([code, -code], device=self._device)
-        for group in self._groups:
-            extremes = tracing.all_reduce(extremes, group, "max")
-        highest, negated_lowest = extremes.tolist()
-        (one, one_rank), (other, other_rank) = (
-            divmod(each, world) for each in (-negated_lowest, highest)
+        note = Note((0,), "go on under data_parallel", step)
+        notes = Channel.of(self._mesh).exchange(note, note.doing)
+        if notes is None:
+            return
+        if any(each.doing != note.doing for each in notes.values()):
+            raise out_of_step(notes)
+        (one, one_rank), *_, (other, other_rank) = sorted((n.body, r) for r, n in notes.items())
+        raise FSDPError(
+            f"Ranks take different paths: rank {one_rank} {self._describe(one)} while rank "
+            f"{other_rank} {self._describe(other)}. Under data_parallel every rank must use "
+            "the same weights in the same order; fully_shard has no such limit."
         )
-        if one != other:
-            raise FSDPError(
-                f"Ranks take different paths: rank {one_rank} {self._describe(one)} while rank "
-                f"{other_rank} {self._describe(other)}. Under data_parallel every rank must use "
-                "the same weights in the same order; fully_shard has no such limit."
-            )
 
     def _describe(self, step: int) -> str:
         number, action = divmod(step, len(_ACTIONS))

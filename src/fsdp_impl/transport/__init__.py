@@ -17,6 +17,7 @@ from fsdp_impl.transport.wire import Stages, Wire
 
 class Transport(Protocol):
     name: str
+    adds_wide: bool  # whether `scatter` adds in the dtype that it is given, or in the wire's
 
     def wire_dtype(self, gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
         """What gradients must travel as, to be added with the precision of `reduce`."""
@@ -27,7 +28,7 @@ class Transport(Protocol):
     def scatter(
         self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
     ) -> Stages[list[Tensor]]:
-        """This rank's piece of each sum, added in `dtype` where the transport has the choice.
+        """This rank's piece of each sum, added in `dtype` if the transport `adds_wide`.
 
         Pieces are `sizes` long, so the last ones of a tensor may be short. `wholes` are only read.
         """

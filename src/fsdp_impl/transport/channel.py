@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import secrets
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, ClassVar, TypeVar
@@ -12,16 +13,19 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch import distributed as c10d
 from fsdp_impl.agreement import copy_first_rank, digest
 from fsdp_impl.errors import FSDPError, by_rank
 from fsdp_impl.mesh import DataMesh
+from fsdp_impl.transport.connecting import cannot_connect, connect, meet
 from fsdp_impl.transport.threads import calm_gloo
 
 T = TypeVar("T")
 
 _FAN_OUT = 4
+_CONNECT_TIMEOUT = timedelta(minutes=2)  # once all ranks are known to be there
 _ROLL_CALL_SECONDS = 1.0
 _ROLL_CALL_RANKS = 256  # each costs every waiting rank a request to the store
 
@@ -35,11 +39,11 @@ class Channel:
     # By default group. One that outlived its group would keep the store, and its keys, alive.
     _open: ClassVar[WeakKeyDictionary[Any, dict[tuple[int, ...], Channel]]] = WeakKeyDictionary()
 
-    def __init__(self, ranks: tuple[int, ...], timeout: timedelta) -> None:
+    def __init__(self, ranks: tuple[int, ...]) -> None:
         self.ranks = ranks
         self.failure: str | None = None
         self._units_made = 0
-        self._timeout = timeout
+        self._timeout = dist.default_pg_timeout
         self._nonce = 0
         self._me = ranks.index(dist.get_rank())
         self._group: Any = None
@@ -49,11 +53,13 @@ class Channel:
         ranks = tuple(sorted(mesh.ranks))
         of_this_world = cls._open.setdefault(dist.group.WORLD, {})
         if ranks not in of_this_world:
-            of_this_world[ranks] = cls(ranks, timedelta.max)
+            of_this_world[ranks] = cls(ranks)
         channel = of_this_world[ranks]
-        timeout = internals.group_timeout(mesh.groups[-1], mesh.device)
-        channel._timeout = min(channel._timeout, timeout)
+        channel.follow_timeout(mesh)
         return channel
+
+    def follow_timeout(self, mesh: DataMesh) -> None:
+        self._timeout = mesh.timeout
 
     def count_unit(self, mesh: DataMesh) -> int:
         """Every rank calls it for each new unit, and gets the same number."""
@@ -70,14 +76,19 @@ class Channel:
         payload = pickle.dumps(note)
         mark = digest(payload)
         try:
+            if self._group is None:
+                self._connect()
             highest, negated_lowest, longest = self._maximum([mark, -mark, len(payload)])
             if highest == -negated_lowest:
                 return None
             return dict(zip(self.ranks, self._gather(payload, longest), strict=True))
-        except RuntimeError as error:
-            raise self.lost(doing, error) from error
         except BaseException as error:
-            self.failure = f"{type(error).__name__} cut short a message between the ranks."
+            if isinstance(error, FSDPError):
+                self.failure = str(error)
+            elif c10d.lost_contact(error):
+                raise self.lost(doing, error) from error
+            else:
+                self.failure = f"{error!r} cut short a message between the ranks."
             raise
 
     def check(self) -> None:
@@ -99,32 +110,51 @@ class Channel:
 
     def _store(self) -> dist.Store:
         prefix = f"fsdp_impl/{digest(repr(self.ranks).encode())}/{self._nonce}"
-        return dist.PrefixStore(prefix, internals.default_store())
+        return dist.PrefixStore(prefix, c10d.default_store())
+
+    def _connect(self) -> None:
+        store, size = self._store(), len(self.ranks)
+        address, timeout = meet(store, size, self._timeout), min(self._timeout, _CONNECT_TIMEOUT)
+        self._group = connect(store, self._me, size, address, timeout)
+        calm_gloo()
+        try:
+            self._maximum([0])  # it makes every connection that is ever used
+        except RuntimeError as error:
+            raise cannot_connect(error) from error
+
+    def _hops(self) -> Iterator[range]:
+        """How far back the ranks are that each hop hears from: log4(ranks) hops reach them all.
+
+        Gloo's own collectives would go round a ring.
+        """
+        distance, size = 1, len(self.ranks)
+        while distance < size:
+            yield range(distance, min(size, distance * _FAN_OUT), distance)
+            distance *= _FAN_OUT
+
+    def _pass_on(self, ours: Tensor, theirs: dict[int, Tensor]) -> None:
+        """Send to the ranks so far ahead, and receive from those so far back."""
+        me, size, group = self._me, len(self.ranks), self._group
+        works = [group.recv([room], (me - far) % size, 0) for far, room in theirs.items()]
+        works += [group.send([ours[: len(t)]], (me + far) % size, 0) for far, t in theirs.items()]
+        for work in works:
+            work.wait(self._timeout)
 
     def _maximum(self, values: list[int]) -> list[int]:
-        """By dissemination: log4(ranks) hops, where gloo's own collectives go round a ring."""
-        size = len(self.ranks)
-        if self._group is None:
-            self._group = internals.private_cpu_group(self._store(), self._me, size, self._timeout)
-            calm_gloo()
-        distance = 1
-        while distance < size:
+        for hop in self._hops():
             ours = torch.tensor(values, device="cpu")
-            offsets = range(distance, min(size, distance * _FAN_OUT), distance)
-            theirs = {offset: torch.empty_like(ours) for offset in offsets}
-            works = [self._group.recv([t], (self._me - o) % size, 0) for o, t in theirs.items()]
-            works += [self._group.send([ours], (self._me + o) % size, 0) for o in offsets]
-            for work in works:
-                work.wait(self._timeout)
+            theirs = {far: torch.empty_like(ours) for far in hop}
+            self._pass_on(ours, theirs)
             values = list(map(max, values, *(each.tolist() for each in theirs.values())))
-            distance *= _FAN_OUT
         return values
 
     def _gather(self, payload: bytes, length: int) -> list[Any]:
-        ours = torch.frombuffer(bytearray(payload.ljust(length)), dtype=torch.uint8)
-        rows = [torch.empty_like(ours) for _ in self.ranks]
-        self._group.allgather([rows], [ours]).wait()
-        return [pickle.loads(row.numpy().tobytes()) for row in rows]
+        size = len(self.ranks)
+        rows = torch.empty((size, length), dtype=torch.uint8, device="cpu")  # by how far back
+        rows[0] = torch.frombuffer(bytearray(payload.ljust(length)), dtype=torch.uint8)
+        for hop in self._hops():
+            self._pass_on(rows, {far: rows[far : far + hop.step] for far in hop})
+        return [pickle.loads(rows[(self._me - rank) % size].numpy().data) for rank in range(size)]
 
     def _roll_call(self, statements: dict[int, str]) -> None:
         me = self.ranks[self._me]

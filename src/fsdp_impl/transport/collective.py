@@ -13,6 +13,7 @@ from fsdp_impl.transport.wire import Stages, Wire
 
 class Collective:
     name = "collective"
+    adds_wide = False
 
     def wire_dtype(self, gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
         return reduce

@@ -15,6 +15,7 @@ _SWAP_WHOLE_UP_TO = 1 << 16  # elements received; below this a second trip costs
 
 class Direct:
     name = "direct"
+    adds_wide = True
 
     def wire_dtype(self, gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
         # Widening loses nothing when it is done on arrival instead.

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Generator, Sequence
+from functools import partial
+from operator import methodcaller
 from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import as_bytes
 
 T = TypeVar("T")
 Message = tuple[int, Tensor]  # a peer's rank in the group, and a flat tensor
 
 _TAG = 0x46534450  # keeps gloo from matching these messages with the user's own
+_CPU = torch.device("cpu")
+_SENT = "_fsdp_impl_sent"
+_abandoned: list[Any] = []  # works that nobody waits for; gloo may still write to their buffers
 
 
 class Work(Protocol):
@@ -25,6 +30,11 @@ class Work(Protocol):
 # An operation in progress. It yields the work that must be waited for before it is resumed, and
 # its frame keeps the buffers alive until then, which is all that CUDA's allocator needs.
 Stages = Generator[Sequence[Work], None, T]
+
+
+def sent_before(error: BaseException) -> bool | None:
+    """Whether any message had gone out when `error` cut a launch short. None if it cut none."""
+    return vars(error).get(_SENT)
 
 
 class Wire:
@@ -47,39 +57,33 @@ class Wire:
 
     def all_gather(self, wholes: Sequence[Tensor]) -> list[Work]:
         """Fill each tensor around this rank's piece, which is already in place."""
-        calls = [(as_bytes(t), as_bytes(self.piece(t))) for t in wholes if t.numel()]
-        if self.backend == "gloo":  # it coalesces by copying, and crashes on device memory
-            return self._one_by_one(internals.all_gather_flat, calls)
-        return _launch(internals.coalesced, internals.all_gather_flat, self.group, calls)
+        pairs = [(as_bytes(t), as_bytes(self.piece(t))) for t in wholes if t.numel()]
+        return _launch([c10d.all_gather(self.group, each) for each in self._coalesce(pairs)])
 
     def reduce_scatter(self, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> list[Work]:
-        pairs = zip(pieces, wholes, strict=True)
-        calls = [(_as_real(piece), _as_real(whole)) for piece, whole in pairs if piece.numel()]
-        return _launch(internals.coalesced, internals.reduce_scatter_flat, self.group, calls)
+        given = zip(pieces, wholes, strict=True)
+        pairs = [(_as_real(piece), _as_real(whole)) for piece, whole in given if piece.numel()]
+        return _launch([c10d.reduce_scatter(self.group, pairs)] if pairs else [])
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> list[Work]:
-        calls = [(_as_real(tensor),) for tensor in tensors if tensor.numel()]
-        if self.backend == "gloo":
-            return self._one_by_one(dist.all_reduce, calls)
-        return _launch(internals.coalesced, dist.all_reduce, self.group, calls)
+        real = [_as_real(tensor) for tensor in tensors if tensor.numel()]
+        return _launch([c10d.all_reduce(self.group, each) for each in self._coalesce(real)])
 
-    def _one_by_one(self, collective: Callable[..., Any], calls: Sequence[Any]) -> list[Work]:
-        return _launch(lambda: [collective(*c, group=self.group, async_op=True) for c in calls])
+    def _coalesce(self, items: list[T]) -> list[list[T]]:
+        """Gloo coalesces by copying, and crashes on device memory."""
+        return [[item] for item in items] if self.backend == "gloo" or not items else [items]
 
     def _post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
-        incoming, outgoing = (
-            [(peer, as_bytes(tensor)) for peer, tensor in messages if tensor.numel()]
-            for messages in (receives, sends)
-        )
-        if self.backend == "gloo":  # it batches nothing, and torch's checks cost more than a send
-            works = _launch(lambda: [self.group.recv([t], peer, _TAG) for peer, t in incoming])
-            return works + _launch(lambda: [self.group.send([t], p, _TAG) for p, t in outgoing])
-        operations = [
-            dist.P2POp(call, tensor, group=self.group, tag=_TAG, group_peer=peer)
-            for call, messages in ((dist.irecv, incoming), (dist.isend, outgoing))
+        calls = [
+            partial(post, [as_bytes(tensor)], peer, _TAG)
+            for post, messages in ((self.group.recv, receives), (self.group.send, sends))
             for peer, tensor in messages
+            if tensor.numel()
         ]
-        return _launch(dist.batch_isend_irecv, operations) if operations else []
+        if self.backend == "gloo":
+            return [_GlooMessages(_launch(calls), self.group)]
+        brackets = calls and c10d.batch_brackets(self.group, calls[0].args[0][0].device)
+        return _launch([brackets[0], *calls], brackets[1]) if brackets else _launch(calls)
 
     def _post_through_host(
         self, sends: Sequence[Message], receives: Sequence[Message]
@@ -90,6 +94,18 @@ class Wire:
         return [*works, *(_Copy(t, s) for (_, t), (_, s) in zip(receives, staged, strict=True))]
 
 
+class _GlooMessages:
+    """Left alone, gloo would wait for them by the timeout that the group was made with."""
+
+    def __init__(self, works: list[Any], group: dist.ProcessGroup) -> None:
+        self._works, self._group = works, group
+
+    def wait(self) -> None:
+        timeout = c10d.group_timeout(self._group, _CPU)
+        for work in self._works:
+            work.wait(timeout)
+
+
 class _Copy:
     def __init__(self, target: Tensor, source: Tensor) -> None:
         self._target, self._source = target, source
@@ -98,13 +114,19 @@ class _Copy:
         self._target.copy_(self._source)
 
 
-def _launch(call: Callable[..., Any], *arguments: Any) -> list[Work]:
+def _launch(calls: Sequence[c10d.Call], close_batch: c10d.Call | None = None) -> list[Work]:
+    """The loop is in C, so Ctrl-C comes before the first call or after the last."""
+    results: list[Any] = []
     try:
-        return list(call(*arguments))
-    except torch.OutOfMemoryError:
+        results.extend(map(methodcaller("__call__"), [*calls, *filter(None, [close_batch])]))
+    except BaseException as error:
+        if close_batch and 0 < len(results) < len(calls):
+            # If only the opening call went through, nothing was sent.
+            results = [close_batch()][: len(results) - 1]
+        _abandoned.extend(results)
+        vars(error)[_SENT] = bool(results)
         raise
-    except RuntimeError as error:  # gloo refuses to send to a rank that it knows is gone
-        raise ConnectionError(str(error)) from error
+    return results[-1:] if close_batch else results
 
 
 def _as_real(tensor: Tensor) -> Tensor:

@@ -1,0 +1,148 @@
+"""What a program may do once it has caught an exception from a pass."""
+
+import gc
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from conformance.support import (
+    LIKE_A_LARGE_MODEL,
+    Block,
+    Stack,
+    assert_same_gradients,
+    backward_both,
+    batch,
+    sharded_twins,
+)
+from fsdp_impl import FSDPError
+from fsdp_impl.runtime import gather, recovery
+from property_tests import hostile_wire
+
+pytestmark = pytest.mark.quick
+
+
+class Planted(Exception):
+    pass
+
+
+class Fragile(Block):
+    """Calls `in_forward`, and `in_backward` from the device's thread or the host's."""
+
+    in_forward = in_backward = None
+    on_host = False
+
+    def forward(self, x):
+        if self.in_forward:
+            self.in_forward()
+        if hook := self.in_backward:
+            tapped = x.cpu() * 0 if self.on_host else x * 0
+            tapped.register_hook(lambda _: hook())
+            x = x + tapped.to(x.device)
+        return super().forward(x)
+
+
+def fail():
+    raise Planted
+
+
+def fragile_twins(monkeypatch):
+    monkeypatch.setenv("FSDP_IMPL_TRANSPORT", "collective")  # its messages carry no tag
+    hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+    return sharded_twins(make=lambda: Stack(block=Fragile), reshard_after_forward=True)
+
+
+def assert_the_users_group_works(number=0):
+    world = dist.get_world_size()
+    dist.all_reduce(total := torch.tensor([number + dist.get_rank()]))
+    assert total.item() == world * number + world * (world - 1) // 2
+
+
+def assert_training_goes_on(model, plain):
+    model.zero_grad()
+    plain.zero_grad()
+    backward_both(model, plain)
+    assert_same_gradients(model, plain)
+
+
+@pytest.mark.parametrize("where", ["in_forward", "in_backward"])
+def test_a_handler_uses_the_group_at_once_200_times_in_a_row(ranks, where):
+    def body():
+        model, plain = fragile_twins(pytest.MonkeyPatch())
+        x = batch(0)
+        gc.disable()  # nothing may be left to a collection
+        for number in range(200):
+            block, mine = model.blocks[number % 3], dist.get_rank() == number // 3 % 2
+            setattr(block, where, fail if mine else None)
+            block.on_host = number % 5 == 0
+            expected = Planted if mine else FSDPError
+            try:
+                model(x).sum().backward()
+            except expected:
+                assert_the_users_group_works(number)
+            else:
+                pytest.fail("the pass did not raise")
+            setattr(block, where, None)
+            if number % 20 == 0:
+                assert_training_goes_on(model, plain)
+        assert_training_goes_on(model, plain)
+
+    ranks(2, body, group_timeout=10 * ranks.short_timeout)
+
+
+@pytest.mark.parametrize("where", ["in_forward", "in_backward"])
+def test_a_handler_that_starts_before_the_others_are_through(ranks, where):
+    """The exception waits for the other ranks only so long, or it could hide a crash."""
+
+    def body():
+        recovery._PATIENCE_SECONDS = 0
+        model, plain = fragile_twins(pytest.MonkeyPatch())
+        mine, grid = dist.get_rank() == 0, model.first.weight.detach()
+        uses = [assert_the_users_group_works, grid.full_tensor, dist.barrier, list]
+        for use in uses:
+            setattr(model.blocks[1], where, fail if mine else lambda: time.sleep(0.3))
+            with pytest.raises(Planted if mine else FSDPError):
+                model(batch(0)).sum().backward()
+            use()
+            setattr(model.blocks[1], where, None)
+            assert_training_goes_on(model, plain)
+
+    ranks(2, body, group_timeout=5 * ranks.short_timeout)
+
+
+def test_a_handler_frees_the_memory_that_serving_the_others_needs(ranks):
+    def body():
+        model, plain = fragile_twins(pytest.MonkeyPatch())
+        mine, pack, freed = dist.get_rank() == 0, gather._pack, threading.Event()
+
+        def short_of_memory(*arguments):
+            if not freed.is_set():
+                raise torch.OutOfMemoryError
+            return pack(*arguments)
+
+        gather._pack = short_of_memory if mine else pack
+        with pytest.raises(torch.OutOfMemoryError if mine else FSDPError):
+            model(batch(0))
+        freed.set()
+        assert_the_users_group_works()
+        assert_training_goes_on(model, plain)
+
+    ranks(2, body, group_timeout=5 * ranks.short_timeout)
+
+
+def test_an_inner_backward_that_raises_and_is_caught_leaves_the_outer_alone(ranks):
+    def body():
+        model, plain = fragile_twins(pytest.MonkeyPatch())
+        other = batch(0).requires_grad_()
+        other.register_hook(lambda _: fail())
+
+        def try_another_backward():
+            with pytest.raises(Planted), torch.enable_grad():
+                other.sum().backward()
+
+        model.blocks[1].in_backward = try_another_backward
+        assert_training_goes_on(model, plain)
+
+    ranks(2, body)
