@@ -16,6 +16,14 @@ from fsdp_impl import fully_shard
 from fsdp_impl.transport.wire import Wire
 from property_tests import hostile_wire
 
+try:
+    from expecttest import assert_expected_inline
+except ImportError:  # it is needed only to rewrite the snapshots
+
+    def assert_expected_inline(actual, expected):
+        assert actual == expected, f"expected:\n{expected}\n\ngot:\n{actual}"
+
+
 WIDTH = 7  # no mesh in the tests divides it
 LIKE_A_LARGE_MODEL = (128, 0, 0)  # matrices travel alone, and nothing is merged or kept
 TRANSPORTS = ("direct", "collective")

@@ -23,8 +23,8 @@ _PANELS = {
 
 
 def device_model(device):
-    if device == "cuda":
-        return torch.cuda.get_device_name()
+    if device != "cpu":
+        return torch.get_device_module(device).get_device_name()
     name = platform.processor() or platform.machine()
     with suppress(OSError, TypeError):
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 from perf.contenders import OURS, RIVAL
 from perf.instruments import Rig
@@ -25,9 +26,11 @@ def rigs(device, cards):
     found = {"fake-8": replace(rig, world=8, fake=True)}  # copies, host time and memory alone
     if device == "cpu":
         return {"gloo-2": rig, **found}
-    found["nccl-1"] = replace(rig, world=1)
+    backend = dist.get_default_backend_for_device(device)
+    found[f"{backend}-1"] = replace(rig, world=1)
     # NCCL refuses two ranks on one card, so the rank runner gives those gloo.
-    found[f"nccl-{cards}" if cards > 1 else "shared-card-2"] = replace(rig, world=max(2, cards))
+    name = f"{backend}-{cards}" if cards > 1 else "shared-card-2"
+    found[name] = replace(rig, world=max(2, cards))
     return found
 
 

@@ -89,7 +89,7 @@ class Rig:
             _glibc("mallopt", _M_MMAP_THRESHOLD, 1 << 16)
         # A tiny model first, so that code and workspaces that load on first use are not counted.
         contender.start(mlps(width=64, units=2), self.device).step()
-        meter = _CudaMemory() if self.device == "cuda" else _ResidentMemory()
+        meter = _ResidentMemory() if self.device == "cpu" else _DeviceMemory()
         baseline = meter.reset()
         training = contender.start(job, self.device)
         meter.reset()
@@ -112,16 +112,16 @@ class _ResidentMemory:
         return _of_this_process("status", "VmHWM") * 1024
 
 
-class _CudaMemory:
+class _DeviceMemory:
     def reset(self):
         gc.collect()
-        torch.cuda.synchronize()
-        torch.cuda.reset_peak_memory_stats()
-        return torch.cuda.memory_allocated()
+        torch.accelerator.synchronize()
+        torch.accelerator.reset_peak_memory_stats()
+        return torch.accelerator.memory_allocated()
 
     def peak(self):
-        torch.cuda.synchronize()
-        return torch.cuda.max_memory_allocated()
+        torch.accelerator.synchronize()
+        return torch.accelerator.max_memory_allocated()
 
 
 def bytes_written_by(action):

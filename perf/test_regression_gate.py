@@ -20,7 +20,7 @@ TIMED = {
 
 def pytest_generate_tests(metafunc):
     device = metafunc.config.getoption("--device")
-    rigs = gate.rigs(device, torch.cuda.device_count())
+    rigs = gate.rigs(device, torch.cuda.device_count() if device == "cuda" else 2)
     effort = metafunc.config.getoption("--effort")
     metafunc.parametrize(
         ("mode", "rig"),

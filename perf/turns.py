@@ -135,7 +135,7 @@ def _serve(address, prepare, rig):
 def _time(step, rig):
     if not rig.fake:
         dist.all_reduce(torch.zeros(1, device=rig.device))
-    synchronize = torch.cuda.synchronize if rig.device == "cuda" else lambda: None
+    synchronize = torch.get_device_module(rig.device).synchronize
     synchronize()
     start = time.perf_counter()
     step()

@@ -28,6 +28,20 @@ jobs:
       - run: pip install tox
       - run: tox
 
+  sim:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+          cache: pip
+      - run: pip install tox
+      - run: tox -e sim
+
   gpu:
     # Without a runner the job would wait for a day, so it is opt-in. Pull requests never reach it:
     # their code would run on the runner's own machine.
@@ -44,3 +58,5 @@ jobs:
       - run: nvidia-smi
       - run: pip install tox
       - run: tox -e gpu
+      - if: always()
+        run: cat fsdp-impl-gpu/summary.md >> "$GITHUB_STEP_SUMMARY"
