@@ -175,6 +175,7 @@ def test_a_write_in_the_forward(message):
         model = fully_shard(nn.Linear(2, 3))
         model.register_forward_pre_hook(lambda module, _: module.weight.data.zero_()[0])
         model(torch.ones(2))
+        model.state_dict()  # a forward does not wait for a device's verdict
 
     assert_expected_inline(
         message(mistake),

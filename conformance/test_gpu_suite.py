@@ -85,7 +85,7 @@ def test_the_first_stages_on_the_simulated_device(tmp_path):
     done = subprocess.run([*command, *options], cwd=stages.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "SIMULATED" in done.stdout and (tmp_path / "summary.md").read_text() in done.stdout
-    report = json.loads((tmp_path / "parity" / "report.json").read_text())
+    report = json.loads((tmp_path / "parity" / "parity.json").read_text())
     assert [(each["comparison"], each["verdict"]) for each in report["results"]] == [
         (f"against {other}", "holds") for other in ("one process", "ddp", "fsdp2")
     ]

@@ -24,8 +24,6 @@ from fsdp_impl import FSDPError, clip_grad_norm_
 from fsdp_impl.transport.wire import Wire
 from property_tests import hostile_wire
 
-pytestmark = pytest.mark.quick
-
 # Of ProcessGroup, in every supported torch.
 METHODS = [name for name in dir(dist.ProcessGroup) if name.strip("_").startswith(("all", "red"))]
 
@@ -53,6 +51,7 @@ def large_twins(transport, mesh=None):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.quick
 def test_an_error_at_a_launch_is_not_taken_for_a_dead_rank(ranks, transport):
     def body():
         model, plain = large_twins(transport)
