@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl import fully_shard
-from fsdp_impl.transport.wire import Wire
+from fsdp_impl.comm.wire import Wire
 from property_tests import hostile_wire
 
 try:

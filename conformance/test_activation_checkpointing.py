@@ -18,7 +18,7 @@ from conformance.support import (
     twins,
 )
 from fsdp_impl import FSDPError
-from fsdp_impl.runtime import gather
+from fsdp_impl.ops import gather
 from property_tests import hostile_wire
 
 SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])

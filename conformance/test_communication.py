@@ -16,11 +16,11 @@ from conformance.support import (
     sharded_twins,
 )
 from fsdp_impl import MixedPrecision
-from fsdp_impl.mesh import DataMesh
-from fsdp_impl.runtime import tuning
-from fsdp_impl.runtime.schedule import Flight
-from fsdp_impl.transport.channel import Channel
-from fsdp_impl.transport.wire import Wire
+from fsdp_impl.comm import tuning
+from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.comm.wire import Wire
+from fsdp_impl.protocol.schedule import PendingOp
 from property_tests import hostile_wire
 
 
@@ -32,16 +32,16 @@ def trace(mesh, transport, sizes, options):
     model, _ = sharded_twins(mesh, dtype=torch.float32, **options)
     model(batch(0, torch.float32)).sum().backward()
     with recording() as log, pytest.MonkeyPatch.context() as patch:
-        resume, exchange = Flight._resume, Channel.exchange
+        resume, exchange = PendingOp._resume, Channel.exchange
 
-        def named(flight):
+        def named(pending):
             start = len(log)
-            resume(flight)
-            what = f"{flight.op.action} {flight._subject}"
+            resume(pending)
+            what = f"{pending.op.action} {pending._subject}"
             log[start:] = [f"{what}: {call} {nbytes}" for call, nbytes in log[start:]]
-            log.extend([f"{what}: done"] * flight.done)
+            log.extend([f"{what}: done"] * pending.done)
 
-        patch.setattr(Flight, "_resume", named)
+        patch.setattr(PendingOp, "_resume", named)
         patch.setattr(Channel, "exchange", lambda *a: log.append(f"[{a[2]}]") or exchange(*a))
         for index, block in enumerate(model.blocks):
             block.register_forward_hook(lambda *_, i=index: log.append(f"  compute blocks.{i}"))

@@ -12,8 +12,8 @@ import pytest
 
 from conformance.support import backward_both, batch, on_mesh, sharded_twins
 from fsdp_impl import FSDPError
-from fsdp_impl.mesh import DataMesh
-from fsdp_impl.transport import channel
+from fsdp_impl.comm import channel
+from fsdp_impl.comm.mesh import DataMesh
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it counts sockets in /proc")
 

@@ -19,7 +19,7 @@ from conformance.support import (
     sharded_twins,
 )
 from fsdp_impl import FSDPError
-from fsdp_impl.runtime import gather
+from fsdp_impl.ops import gather
 
 
 @pytest.mark.parametrize("transport", ["direct", "collective"])

@@ -18,7 +18,8 @@ from conformance.support import (
     sharded_twins,
 )
 from fsdp_impl import FSDPError
-from fsdp_impl.runtime import gather, recovery
+from fsdp_impl.ops import gather
+from fsdp_impl.protocol import recovery
 from property_tests import hostile_wire
 
 pytestmark = pytest.mark.quick

@@ -21,7 +21,7 @@ from conformance.support import (
     train_both,
 )
 from fsdp_impl import FSDPError, clip_grad_norm_
-from fsdp_impl.transport.wire import Wire
+from fsdp_impl.comm.wire import Wire
 from property_tests import hostile_wire
 
 # Of ProcessGroup, in every supported torch.

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from conformance.support import each_path, sharded_twins, train_both
+from fsdp_impl.comm.wire import Wire
 from fsdp_impl.harness.ranks import report
-from fsdp_impl.transport.wire import Wire
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "sim": "simccl"}
 

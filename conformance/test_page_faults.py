@@ -8,8 +8,8 @@ from statistics import median
 import pytest
 import torch
 
+from fsdp_impl.comm import buffers
 from fsdp_impl.harness.engines import FsdpImpl
-from fsdp_impl.transport import buffers
 from perf.contenders import Contender
 from perf.workloads import mlps
 

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
+from fsdp_impl.comm import buffers
 from fsdp_impl.harness.engines import FSDP2, Compiled, Engine, FsdpImpl, Setup
-from fsdp_impl.transport import buffers
 
 
 class FSDP1(Engine):

@@ -2,7 +2,7 @@
 
 import time
 
-from fsdp_impl.transport.wire import Wire
+from fsdp_impl.comm.wire import Wire
 
 
 class SlowWire:

@@ -7,8 +7,8 @@ is being sent must not change.
 import torch
 
 from fsdp_impl._torch.engine import as_bytes
-from fsdp_impl.runtime import tuning
-from fsdp_impl.transport.wire import Wire
+from fsdp_impl.comm import tuning
+from fsdp_impl.comm.wire import Wire
 
 _REAL = {
     name: getattr(Wire, name) for name in ("exchange", "all_gather", "reduce_scatter", "all_reduce")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fsdp_impl.errors import name_ranks
 from fsdp_impl.layout import Packing, ShardLayout, merge_neighbours, tail_of
-from fsdp_impl.runtime.plan import GATHER, REDUCE, Op, Plan
+from fsdp_impl.protocol.plan import GATHER, REDUCE, Op, Plan
 
 pytestmark = pytest.mark.cpu_only
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)

@@ -25,7 +25,7 @@ from fsdp_impl import (
     data_parallel,
     save_checkpoint,
 )
-from fsdp_impl.transport.channel import Channel
+from fsdp_impl.comm.channel import Channel
 from property_tests import hostile_wire
 
 pytestmark = [pytest.mark.device_only, pytest.mark.quick]

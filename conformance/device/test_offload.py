@@ -24,7 +24,7 @@ from conformance.support import (
     train_both,
 )
 from fsdp_impl import CPUOffloadPolicy, MixedPrecisionPolicy, auto_shard
-from fsdp_impl.runtime import tuning
+from fsdp_impl.comm import tuning
 from property_tests import hostile_wire
 
 pytestmark = pytest.mark.device_only

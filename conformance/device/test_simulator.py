@@ -21,8 +21,8 @@ from conformance.support import (
     twins,
 )
 from fsdp_impl import CPUOffloadPolicy
-from fsdp_impl.runtime import gather
-from fsdp_impl.transport.wire import Wire
+from fsdp_impl.comm.wire import Wire
+from fsdp_impl.ops import gather
 from property_tests import hostile_wire
 
 pytestmark = [pytest.mark.sim_only, pytest.mark.quick]

@@ -2,13 +2,14 @@
 
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
-from fsdp_impl.auto import auto_shard
-from fsdp_impl.batchnorm import auto_wrap_bn
-from fsdp_impl.clip import clip_grad_norm_
+from fsdp_impl.api.auto import auto_shard
+from fsdp_impl.api.batchnorm import auto_wrap_bn
+from fsdp_impl.api.clip import clip_grad_norm_
+from fsdp_impl.api.module import FSDPModule, register_fsdp_forward_method
+from fsdp_impl.api.shard import fully_shard
+from fsdp_impl.api.whole import unsharded
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.module import FSDPModule, register_fsdp_forward_method
 from fsdp_impl.precision import MixedPrecision
-from fsdp_impl.shard import fully_shard
 from fsdp_impl.state import (
     export_safetensors,
     full_state_dict,
@@ -19,7 +20,6 @@ from fsdp_impl.state import (
     save_checkpoint,
 )
 from fsdp_impl.traceable.front import data_parallel
-from fsdp_impl.whole import unsharded
 
 __all__ = [
     "CPUOffloadPolicy",

@@ -40,7 +40,7 @@ import torch.distributed as dist
 
 from fsdp_impl._torch.harness import adapt_to_shared_card
 from fsdp_impl.harness import devices
-from fsdp_impl.transport.threads import stop_preempting
+from fsdp_impl.process import stop_preempting
 
 POLL_SECONDS = 0.01
 DUMP_STACK = signal.SIGUSR1

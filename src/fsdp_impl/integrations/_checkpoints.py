@@ -14,6 +14,7 @@ import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
+from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import (
     export_safetensors,
@@ -24,7 +25,6 @@ from fsdp_impl.state import (
 from fsdp_impl.state.adapters import is_adapted
 from fsdp_impl.state.model import named_state
 from fsdp_impl.state.pretrained import open_weights
-from fsdp_impl.state.team import Team
 
 SHARDS = "sharded_state"  # in a Trainer's checkpoint, the folder that `save_checkpoint` writes
 

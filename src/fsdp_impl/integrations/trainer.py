@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from fsdp_impl.agreement import copy_first_rank
-from fsdp_impl.auto import auto_shard
-from fsdp_impl.clip import clip_grad_norm_
+from fsdp_impl.api.auto import auto_shard
+from fsdp_impl.api.clip import clip_grad_norm_
+from fsdp_impl.comm.agreement import copy_first_rank
+from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.integrations._arguments import join_ranks, refuse_optimizer, refuse_unsupported
 from fsdp_impl.integrations._checkpoints import Checkpointing
-from fsdp_impl.mesh import DataMesh
-from fsdp_impl.runtime.unit import unit_of, units_in
+from fsdp_impl.model.unit import unit_of, units_in
 from fsdp_impl.state.huggingface import architecture
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]

@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.wire import Stages
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.runtime import gradients
-from fsdp_impl.runtime.bucket import Bucket
-from fsdp_impl.runtime.gradients import Pending
-from fsdp_impl.runtime.offload import Arrivals
-from fsdp_impl.runtime.plan import REDUCE, VOTE, Op
-from fsdp_impl.runtime.slot import Slot
-from fsdp_impl.transport.wire import Stages
+from fsdp_impl.model.bucket import Bucket
+from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.ops import gradients
+from fsdp_impl.ops.gradients import Pending
+from fsdp_impl.ops.offload import OffloadedGradients
+from fsdp_impl.protocol.plan import REDUCE, VOTE, Op
 
 if TYPE_CHECKING:
-    from fsdp_impl.runtime.schedule import Schedule
-    from fsdp_impl.runtime.tree import Tree
+    from fsdp_impl.protocol.schedule import Schedule
+    from fsdp_impl.runtime.passes import Tree
 
 _CARRY = "carry"  # a reduction that takes along what earlier backwards left unreduced
 
@@ -41,11 +41,11 @@ class Backward:
         self._returning = self.task is not None and not internals.backward_fills_every_grad()
         self._divide_by = tree.options.divide_factor()
         self.targets = [self._target(bucket, force_sync) for bucket in tree.buckets]
-        self._fresh: dict[Bucket, dict[Slot, Tensor]] = {}  # this rank's, not sent yet
+        self._fresh: dict[Bucket, dict[ShardedParam, Tensor]] = {}  # this rank's, not sent yet
         self._masks = [bucket.trainable for bucket in tree.buckets]
         self._used = [0] * len(tree.buckets)
-        self._held: dict[Slot, Tensor] = {}  # reduced, but not for `.grad`, or not yet
-        self._arrivals = Arrivals(tree.home.stream)
+        self._held: dict[ShardedParam, Tensor] = {}  # reduced, but not for `.grad`, or not yet
+        self._arrivals = OffloadedGradients(tree.home.stream)
         self._ready: set[Bucket] = set()  # for the next vote
         self._done = False
         self._leftovers: set[Bucket] = set()
@@ -79,7 +79,7 @@ class Backward:
             ),
         ]
 
-    def receive(self, slots: list[Slot], weight_gradients: Sequence[Tensor | None]) -> None:
+    def receive(self, slots: list[ShardedParam], weight_gradients: Sequence[Tensor | None]) -> None:
         """Take this rank's gradients of some weights of one bucket."""
         if self._local and self._returning:
             raise FSDPError(
@@ -149,7 +149,7 @@ class Backward:
         shards = yield from reducer.sum(wholes, transport, dtype, divisor, across_replicas=across)
         return self._deliver(reducer.slots, shards)
 
-    def finish(self) -> dict[Slot, Tensor]:
+    def finish(self) -> dict[ShardedParam, Tensor]:
         """End the pass on all ranks. Returns the gradients that must go through autograd."""
         self._done = True
         for bucket in sorted({*self._fresh, *self._leftovers}, key=lambda each: -each.index):
@@ -165,7 +165,7 @@ class Backward:
                 self._match_other_ranks(bucket)
         if not self._returning:
             self._tree.has_unreduced = any(self.targets)
-        for_autograd: dict[Slot, Tensor] = {}
+        for_autograd: dict[ShardedParam, Tensor] = {}
         for slot, shard in self._held.items():
             if self._is_used(slot):
                 if self._returning or internals.needs_autograd(slot.param):
@@ -178,7 +178,7 @@ class Backward:
     def abandon(self) -> None:
         """From now on this rank sends zeros, and leaves `.grad` alone."""
         self.failed = self._done = True
-        self._fresh, self._held, self._arrivals = {}, {}, Arrivals(None)
+        self._fresh, self._held, self._arrivals = {}, {}, OffloadedGradients(None)
         self._tree.has_unreduced |= any(self.targets)
 
     def _target(self, bucket: Bucket, force_sync: bool) -> Pending:
@@ -207,14 +207,14 @@ class Backward:
             unit += len(self._tree.index_of)
         return Op(REDUCE, bucket.index, unit, variant, self._masks[bucket.index])
 
-    def _mark_used(self, slot: Slot) -> None:
+    def _mark_used(self, slot: ShardedParam) -> None:
         self._used[slot.bucket.index] |= 1 << slot.position
         self._masks[slot.bucket.index] |= 1 << slot.position
 
-    def _is_used(self, slot: Slot) -> bool:
+    def _is_used(self, slot: ShardedParam) -> bool:
         return bool(self._used[slot.bucket.index] >> slot.position & 1)
 
-    def _carry(self, slot: Slot, fresh: Tensor | None, divisor: float) -> Tensor | None:
+    def _carry(self, slot: ShardedParam, fresh: Tensor | None, divisor: float) -> Tensor | None:
         earlier = None if self.failed else gradients.take_unreduced(slot)
         if fresh is None:
             return earlier
@@ -222,18 +222,18 @@ class Backward:
             return fresh.to(slot.param.dtype) / divisor
         return earlier.add_(fresh, alpha=1 / divisor)
 
-    def _goes_to_grad(self, slot: Slot) -> bool:
+    def _goes_to_grad(self, slot: ShardedParam) -> bool:
         """Zeros must not become the gradient of a parameter that no rank turns out to have used."""
         param = slot.param
         if self._returning or internals.needs_autograd(param):
             return False
         return self._is_used(slot) or param.grad is not None
 
-    def _deliver(self, slots: list[Slot], shards: list[Tensor]) -> None:
+    def _deliver(self, slots: list[ShardedParam], shards: list[Tensor]) -> None:
         if not self.failed:
             self._arrivals.send(slots[0].bucket, shards, partial(self._take, slots))
 
-    def _take(self, slots: list[Slot], shards: list[Tensor]) -> None:
+    def _take(self, slots: list[ShardedParam], shards: list[Tensor]) -> None:
         now = []
         for slot, shard in zip(slots, shards, strict=True):
             if self._goes_to_grad(slot):
@@ -243,7 +243,7 @@ class Backward:
         self._add(slots[0].bucket, now)
 
     def _deliver_in_order(
-        self, slots: list[Slot], by_rank: list[list[Tensor]], divisor: float
+        self, slots: list[ShardedParam], by_rank: list[list[Tensor]], divisor: float
     ) -> None:
         first, *others = by_rank
         totals = [shard.clone() for shard in first]  # it may be a view of autograd's tensor
@@ -255,14 +255,14 @@ class Backward:
                 internals.add_each(totals, shards)
             self._deliver(slots, [total.div_(divisor) for total in totals])
 
-    def _add(self, bucket: Bucket, pairs: list[tuple[Slot, Tensor]]) -> None:
+    def _add(self, bucket: Bucket, pairs: list[tuple[ShardedParam, Tensor]]) -> None:
         if self.targets[bucket.index] == Pending.NONE:
             gradients.add_reduced(pairs)
         else:
             for slot, shard in pairs:
                 gradients.add(slot, shard, Pending.REPLICAS)
 
-    def _add_unreduced(self, slots: list[Slot], wholes: list[Tensor]) -> None:
+    def _add_unreduced(self, slots: list[ShardedParam], wholes: list[Tensor]) -> None:
         for slot, whole in zip(slots, wholes, strict=True):
             gradients.add(slot, whole, Pending.ALL, 1 / self._divisor(slot.bucket))
 
@@ -274,6 +274,6 @@ class Backward:
                     gradients.hold_as(slot, Pending.ALL)
 
 
-def accumulate_through_autograd(finished: dict[Slot, Tensor]) -> None:
+def accumulate_through_autograd(finished: dict[ShardedParam, Tensor]) -> None:
     if finished:
         torch.autograd.backward([slot.param for slot in finished], list(finished.values()))

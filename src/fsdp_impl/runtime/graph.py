@@ -20,13 +20,13 @@ from torch.autograd import Function
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.bucket import Bucket, Part
+from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.runtime.backward import accumulate_through_autograd
-from fsdp_impl.runtime.bucket import Bucket, Part
-from fsdp_impl.runtime.slot import Slot
 
 if TYPE_CHECKING:
-    from fsdp_impl.runtime.gather import Gathered
-    from fsdp_impl.runtime.tree import Tree
+    from fsdp_impl.ops.gather import Gathered
+    from fsdp_impl.runtime.passes import Tree
 
 
 class Graph:
@@ -68,7 +68,9 @@ class Graph:
         if self._grad_enabled and not grad_enabled:
             self.recomputed.add(bucket)
 
-    def weights(self, part: Part, gathered: Gathered, recomputing: bool) -> dict[Slot, Tensor]:
+    def weights(
+        self, part: Part, gathered: Gathered, recomputing: bool
+    ) -> dict[ShardedParam, Tensor]:
         wholes = gathered.wholes
         weights = {slot: slot.weight_from(wholes[slot.position]) for slot in part.slots}
         if part.trainable:
@@ -90,7 +92,7 @@ class Graph:
         return token
 
 
-def refuse_stale(slot: Slot, version: int) -> None:
+def refuse_stale(slot: ShardedParam, version: int) -> None:
     if internals.version_of(slot.param) != version:
         raise FSDPError(
             f"{slot.name} was modified by an inplace operation, such as an optimizer step, between "
@@ -156,7 +158,7 @@ class _Reduce(Function):
 
 class _Collect(Function):
     @staticmethod
-    def forward(ctx: Any, tree: Tree, slots: list[Slot], *params: Tensor) -> Tensor:
+    def forward(ctx: Any, tree: Tree, slots: list[ShardedParam], *params: Tensor) -> Tensor:
         ctx.state = tree, slots
         return _token(tree)
 

@@ -17,8 +17,8 @@ from torch.optim.optimizer import (
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.runtime.exposure import STANDS_IN_FOR
-from fsdp_impl.runtime.tree import Tree, live_trees
+from fsdp_impl.runtime.passes import Tree, live_trees
+from fsdp_impl.runtime.views import STANDS_IN_FOR
 
 # On a parameter that sharding has replaced: its name, and the DTensor that took its place.
 SUCCESSOR = "_fsdp_impl_successor"

@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.runtime import tuning
-from fsdp_impl.runtime.bucket import Bucket, Part
-from fsdp_impl.runtime.gather import Gathered
-from fsdp_impl.runtime.slot import Slot
+from fsdp_impl.comm import tuning
+from fsdp_impl.model.bucket import Bucket, Part
+from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.ops.gather import Gathered
+from fsdp_impl.runtime.audit import WriteWatch
 from fsdp_impl.runtime.streams import Shared
-from fsdp_impl.runtime.writes import WriteWatch
 
 if TYPE_CHECKING:
-    from fsdp_impl.runtime.tree import Tree
+    from fsdp_impl.runtime.passes import Tree
 
 
 @dataclass(eq=False)
@@ -32,7 +32,7 @@ class Copy:
     since: int  # the clock when a forward first needed it
     shared: Shared | None
     saved_directly: bool = False  # by autograd, which then reads it unseen
-    weights: dict[tuple[Part, bool], dict[Slot, Tensor]] = field(default_factory=dict)
+    weights: dict[tuple[Part, bool], dict[ShardedParam, Tensor]] = field(default_factory=dict)
     keys: list[int] = field(default_factory=list)
     watch: WriteWatch | None = None
 
@@ -45,7 +45,7 @@ class Residency:
         self.activation_bytes = 0  # saved by this forward so far
         self.crowded = False  # whether they were large on any rank in the last one
         self.in_use: Counter[Bucket] = Counter()
-        self.by_storage: dict[int, tuple[Slot, int, Copy]] = {}
+        self.by_storage: dict[int, tuple[ShardedParam, int, Copy]] = {}
         self._has_recomputed = False
         self._copies: dict[Bucket, Copy] = {}
         self._evictable: dict[Bucket, None] = {}  # the least recently used first
@@ -56,7 +56,7 @@ class Residency:
         free = sum(nbytes for reshard, nbytes in choices if reshard is None)
         return free <= self._keep_bytes and not any(reshard for reshard, _ in choices)
 
-    def weights(self, part: Part, grad_enabled: bool) -> dict[Slot, Tensor]:
+    def weights(self, part: Part, grad_enabled: bool) -> dict[ShardedParam, Tensor]:
         """For a forward, or a recomputation of one."""
         bucket, graph, recomputing = part.bucket, self._tree.graph, self._tree.recomputing
         copy = self._copies.get(bucket)
@@ -90,7 +90,7 @@ class Residency:
             if not copy.keys and self.in_use[bucket]:
                 self._index(bucket, copy)
 
-    def whole(self, slot: Slot, since: int, clock: int) -> Tensor:
+    def whole(self, slot: ShardedParam, since: int, clock: int) -> Tensor:
         """For the backward of something that ran at `clock`, on a copy made at `since`."""
         copy = self._copies.get(slot.bucket)
         if copy is None:

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.runtime.graph import refuse_stale
-from fsdp_impl.runtime.slot import Slot
 
 if TYPE_CHECKING:
-    from fsdp_impl.runtime.tree import Tree
+    from fsdp_impl.runtime.passes import Tree
 
 
 class _View(NamedTuple):
     """A view of a gathered weight, or of one of the plain tensors inside it."""
 
-    slot: Slot
+    slot: ShardedParam
     leaf: int
     version: int
     since: int

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import Entry, local_tensor
+from fsdp_impl.comm.team import Team, name_ranks
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import background, branches, huggingface, randomness, storage, tree
 from fsdp_impl.state.folder import Draft, as_folder
@@ -32,7 +33,6 @@ from fsdp_impl.state.optimizer import Optimizers, as_list, collect, parameter_na
 from fsdp_impl.state.optimizer_load import OptimizerLoad
 from fsdp_impl.state.shards import Box, own_box, sharded_dim
 from fsdp_impl.state.storage import METADATA, OURS, Item, Reader, unpickled
-from fsdp_impl.state.team import Team, name_ranks
 from fsdp_impl.state.whole import carry_out
 
 

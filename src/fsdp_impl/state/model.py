@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import EXTRA_STATE, WRAPPER_NAMES, compiled_original
+from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import unfilled
 from fsdp_impl.state.shards import Stored, fill, misfit, own_box, same_bits
-from fsdp_impl.state.team import Team
 from fsdp_impl.state.tree import leaves, map_leaves, some
 
 _P = ParamSpec("_P")

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state.model import ModelLoad, agreed_state, clean, outside_inference_mode, unwrap
 from fsdp_impl.state.optimizer import Optimizers, collect
 from fsdp_impl.state.optimizer_load import OptimizerLoad
 from fsdp_impl.state.shards import Box, Stored, gather, plain_copy
-from fsdp_impl.state.team import Team
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.table import ParameterTable
 from fsdp_impl.precision import MixedPrecision, cast_floats
-from fsdp_impl.runtime.table import ParameterTable
 from fsdp_impl.traceable.guards import Guard
 from fsdp_impl.traceable.reading import routes_of
 

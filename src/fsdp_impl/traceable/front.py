@@ -13,15 +13,15 @@ from torch.distributed.tensor import DTensor, Shard
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import tracing
-from fsdp_impl.agreement import agree, copy_first_rank, describe
+from fsdp_impl.api.shard import bridge_precision
+from fsdp_impl.comm.agreement import agree, copy_first_rank, describe
+from fsdp_impl.comm.mesh import DataMesh, check_mesh
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.mesh import DataMesh, check_mesh
-from fsdp_impl.parameters import Sharding, shard_loaded_tensors
+from fsdp_impl.model.sharding import Sharding, shard_loaded_tensors
+from fsdp_impl.model.table import stored_parameters
+from fsdp_impl.model.unit import Unit
 from fsdp_impl.precision import MixedPrecision, resolve
 from fsdp_impl.runtime.optimizers import SUCCESSOR, watch_optimizers
-from fsdp_impl.runtime.table import stored_parameters
-from fsdp_impl.runtime.unit import Unit
-from fsdp_impl.shard import bridge_precision
 from fsdp_impl.traceable.boundary import Boundary, boundary_of
 from fsdp_impl.traceable.gather import Cut, Route, TensorParallel
 from fsdp_impl.traceable.guards import Guard

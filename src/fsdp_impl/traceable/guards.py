@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fsdp_impl._torch import tracing
+from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.mesh import DataMesh
-from fsdp_impl.runtime import recovery
-from fsdp_impl.runtime.schedule import Note, out_of_step
-from fsdp_impl.transport.channel import Channel
+from fsdp_impl.protocol import recovery
+from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
 
 _ACTIONS = ("ends its forward", "gathers", "reduces the gradient of")
 _WRITE_FIX = (
@@ -67,7 +67,7 @@ class Guard:
             return
         recovery.wait_until_wound_down()
         step = (self._first + index) * len(_ACTIONS) + _ACTIONS.index(action)
-        note = Note((0,), "go on under data_parallel", step)
+        note = ControlMessage((0,), "go on under data_parallel", step)
         notes = Channel.of(self._mesh).exchange(note, note.doing)
         if notes is None:
             return

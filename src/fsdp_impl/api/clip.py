@@ -1,0 +1,193 @@
+"""`clip_grad_norm_` for sharded gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.distributed import lost_contact
+from fsdp_impl.comm.agreement import copy_first_rank
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.runtime.optimizers import prepare_to_read_gradients
+
+_LIMB_BITS, _LIMBS = 22, 3  # a sum of 2**40 such limbs fits an int64
+_CHUNK = 1 << 22  # elements that are held in float64 at a time
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Scale the gradients so that their joint norm is at most `max_norm`. Call it on every rank.
+
+    Returns the norm before clipping, as a plain tensor that is the same on every rank. A
+    parameter that is not sharded counts once, as the first rank has it. `foreach` has no effect.
+    """
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    order = float(norm_type)
+    if math.isnan(order) or not float(max_norm) >= 0:
+        raise FSDPError(f"Cannot clip to max_norm={max_norm} with norm_type={norm_type}.")
+    trees = prepare_to_read_gradients(params, "clip_grad_norm_")
+    grads = [param.grad for param in params if param.grad is not None]
+    if not grads:
+        return torch.tensor(0.0)
+    groups = _by_mesh(grads)
+    try:
+        norm = _norm(groups, order, any(tree.options.reproducible for tree in trees))
+    except _NoAnswer as error:
+        if trees:
+            raise trees[0].channel.lost(f"clip the gradients of {trees[0].name}", error) from error
+        raise
+    if trees and any(group.mesh is None for group in groups):
+        copy_first_rank(norm, trees[0].mesh, "the norm")  # or shards would get different factors
+    wide = any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
+    total = norm.to(torch.float64 if wide else torch.float32)
+    if error_if_nonfinite and not total.isfinite():
+        raise FSDPError(f"The norm of the gradients is {total.item()}, so they cannot be clipped.")
+    factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+    shards = [internals.local_or_plain(grad) for grad in grads]
+    for device in {shard.device for shard in shards}:
+        internals.scale_each([s for s in shards if s.device == device], factor.to(device))
+    return total
+
+
+def _norm(groups: list[_Group], order: float, in_any_order: bool) -> Tensor:
+    if math.isinf(order):
+        return _extreme(groups, order)
+    if order == 0:  # torch counts the gradients that are not all zero
+        return _added(group.nonzero_tensors() for group in groups)
+    if in_any_order:
+        return _norm_in_any_order(groups, order)
+    return _added(group.sum_of_powers(order) for group in groups) ** (1 / order)
+
+
+class _NoAnswer(FSDPError):
+    pass
+
+
+@dataclass
+class _Group:
+    """The gradients on one mesh. Of a value that several ranks hold, the first counts it."""
+
+    mesh: DeviceMesh | None
+    device: torch.device
+    counted: list[Tensor] = field(default_factory=list)
+
+    def reduce(self, value: Tensor, op: dist.ReduceOp.RedOpType) -> Tensor:
+        for group in self.mesh.get_all_groups() if self.mesh else ():
+            try:
+                dist.all_reduce(value, op, group)
+            except RuntimeError as error:
+                if not lost_contact(error):
+                    raise
+                raise _NoAnswer(f"A rank did not take part in clip_grad_norm_: {error}") from error
+        return value
+
+    def norms(self, order: float) -> Tensor:
+        """Of each shard that has elements."""
+        batches: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+        for shard in filter(Tensor.numel, self.counted):
+            batches.setdefault((shard.device, shard.dtype), []).append(shard)
+        norms = [torch.zeros(0, dtype=torch.float64, device=self.device)]
+        for (_, dtype), shards in batches.items():
+            # The CPU's float32 sums lose digits on large tensors, and half precision overflows.
+            wide = torch.promote_types(dtype, torch.float64 if shards[0].is_cpu else torch.float32)
+            norms.append(torch.stack(internals.norm_each(shards, order, wide)).to(norms[0]))
+        return torch.cat(norms)
+
+    def sum_of_powers(self, order: float) -> Tensor:
+        return self.reduce(self.norms(order).pow(order).sum(), dist.ReduceOp.SUM)
+
+    def sum_of_limbs(self, scale: Tensor, order: int) -> Tensor:
+        """The sum of `(x / scale) ** order` in fixed point, its highest digits first."""
+        sums = [torch.zeros(_LIMBS, dtype=torch.int64, device=self.device)]
+        for device in {shard.device for shard in self.counted}:
+            limbs, divisor = sums[0].new_zeros(_LIMBS, device=device), scale.to(device)
+            flat = (shard.reshape(-1) for shard in self.counted if shard.device == device)
+            for chunk in (chunk for shard in flat for chunk in shard.split(_CHUNK)):
+                base = chunk.abs().to(torch.float64, copy=True).div_(divisor)
+                rest = base.clone()
+                for _ in range(order - 1):
+                    rest.mul_(base)  # `pow` rounds differently in its vector loop and its tail
+                for limb in limbs.unbind():
+                    whole = rest.mul_(1 << _LIMB_BITS).floor()
+                    limb.add_(whole.sum().to(limb))
+                    rest.sub_(whole)
+            sums.append(limbs)
+        return _added(sums)
+
+    def nonzero_tensors(self) -> Tensor:
+        flags = torch.stack([shard.any().to(self.device, torch.int64) for shard in self.counted])
+        return self.reduce(flags, dist.ReduceOp.MAX).sum()
+
+
+def _added(values: Iterable[Tensor]) -> Tensor:
+    first, *others = values
+    return sum((value.to(first.device) for value in others), first)
+
+
+def _by_mesh(grads: list[Tensor]) -> list[_Group]:
+    groups: dict[DeviceMesh | None, _Group] = {}
+    for grad in grads:
+        mesh, shard = None, internals.local_or_plain(grad)
+        if isinstance(grad, DTensor):
+            mesh = grad.device_mesh
+            if any(placement.is_partial() for placement in grad.placements):
+                raise FSDPError(
+                    "clip_grad_norm_ was given a Partial gradient of a parameter that fsdp_impl "
+                    "does not manage. Redistribute it to its parameter's placements first."
+                )
+            places = zip(grad.placements, mesh.get_coordinate() or (), strict=True)
+            if any(placement.is_replicate() and place for placement, place in places):
+                shard = shard.new_empty(0)
+        if mesh not in groups:
+            groups[mesh] = _Group(mesh, torch.device(mesh.device_type) if mesh else shard.device)
+        groups[mesh].counted.append(shard)
+    return list(groups.values())
+
+
+def _extreme(groups: list[_Group], order: float) -> Tensor:
+    """The largest magnitude, or for a negative order the smallest."""
+    sign = math.copysign(1, order)
+    found = []
+    for group in groups:
+        signed = torch.nn.functional.pad(group.norms(order) * sign, (0, 1), value=-math.inf).max()
+        # Whether a maximum keeps NaN depends on the backend, so it travels as a flag.
+        pair = torch.stack([signed.nan_to_num(0, math.inf, -math.inf), signed.isnan().to(signed)])
+        value, is_nan = group.reduce(pair, dist.ReduceOp.MAX).to(groups[0].device)
+        found.append(torch.where(is_nan > 0, math.nan, value))
+    return (torch.stack(found).max() * sign).clamp(min=0)
+
+
+def _norm_in_any_order(groups: list[_Group], order: float) -> Tensor:
+    """Adds the powers as fixed-point integers, whose sum does not depend on the order.
+
+    Each term is exact to 2**-66 of the largest, which is finer than float64.
+    """
+    if order < 1 or not order.is_integer():
+        raise FSDPError(
+            f"norm_type={order} has no result that is the same on every mesh. In reproducible mode "
+            "use a whole number, or inf."
+        )
+    largest = _extreme(groups, math.inf)
+    usable = (largest > 0) & largest.isfinite()
+    scale = torch.where(usable, largest / largest.frexp().mantissa, 1)  # the next power of two
+    limbs = _added(
+        group.reduce(group.sum_of_limbs(scale, int(order)), dist.ReduceOp.SUM) for group in groups
+    )
+    total = scale.new_zeros(())
+    for limb in reversed(limbs.to(scale).unbind()):
+        total = (total + limb) / (1 << _LIMB_BITS)
+    return torch.where(usable, scale * total ** (1 / order), largest)

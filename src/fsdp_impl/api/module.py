@@ -1,0 +1,312 @@
+"""`FSDPModule`: the methods that a sharded module gains, torch's own among them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any, NoReturn, cast
+
+import torch
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.table import ParameterTable, stored_parameters
+from fsdp_impl.model.unit import UNIT, Unit, unit_of, units_in
+from fsdp_impl.ops.offload import pin_shards
+from fsdp_impl.runtime.call import SubmoduleEntry, current_tree, run_unit
+from fsdp_impl.runtime.views import UnshardedView
+from fsdp_impl.state.unfilled import rebuilding_buffers
+from fsdp_impl.traceable.boundary import register_forward_method
+
+
+def _hint(self: Any, *args: Any, **kwargs: Any) -> None:
+    """Tunes FSDP2's runtime and changes no result. It has no effect here."""
+
+
+def _refused(instead: str) -> Callable[..., NoReturn]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        raise FSDPError(instead)
+
+    method.__doc__ = f"Raises FSDPError. {instead}"
+    return method
+
+
+class FSDPModule(fsdp.FSDPModule):
+    """A module that `fully_shard` has made a unit. docs/migrating.md lists every method."""
+
+    _unsharded_class: type[nn.Module]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # A slice of a Sequential is built from its class, and is no unit.
+        return cls._unsharded_class(*args, **kwargs)
+
+    @internals.frame_outside_compiler
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = super().__call__  # type: ignore[misc]
+        return run_unit(vars(self)[UNIT], cast(nn.Module, self), call, args, kwargs, True)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, (self._unsharded_class,), cast(nn.Module, self).__getstate__()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backwards inside add to unreduced gradients; the first one outside reduces them all."""
+        before = {unit: (unit.sync_gradients, unit.sync_replicas) for unit in _units(self, True)}
+        self.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            for unit, flags in before.items():
+                unit.sync_gradients, unit.sync_replicas = flags
+
+    def set_requires_gradient_sync(
+        self, requires_gradient_sync: bool, *, recurse: bool = True
+    ) -> None:
+        for unit in _units(self, recurse):
+            unit.sync_gradients = unit.sync_replicas = bool(requires_gradient_sync)
+
+    def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        for unit in _units(self, recurse):
+            unit.sync_replicas = bool(requires_all_reduce)
+
+    def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        if not isinstance(reshard_after_forward, bool):
+            raise FSDPError(
+                f"set_reshard_after_forward takes a bool, not {reshard_after_forward!r}. Pass a "
+                "group size to fully_shard."
+            )
+        for unit in _units(self, recurse):
+            unit.reshard_after_forward = reshard_after_forward
+
+    def set_reshard_after_backward(
+        self, reshard_after_backward: bool, *, recurse: bool = True
+    ) -> None:
+        for unit in _units(self, recurse):
+            unit.reshard_after_backward = bool(reshard_after_backward)
+
+    def set_gradient_divide_factor(self, factor: float) -> None:
+        """Divide summed gradients by `factor`: those of the whole model, not of this unit alone."""
+        if not math.isfinite(factor := float(factor)) or factor <= 0:
+            raise FSDPError(f"The gradient divide factor must be a positive number, not {factor}.")
+        _unit(self).divide_factor = factor
+
+    set_reduce_scatter_divide_factor = set_gradient_divide_factor
+
+    def set_static_graph(self, static_graph: bool = True) -> None:
+        """Promise that all ranks always run the same units and use the same parameters.
+
+        The model then exchanges no control messages, so a broken promise is not noticed.
+        """
+        _unit(self).static_graph = bool(static_graph)
+
+    def set_post_optim_event(self, event: torch.Event) -> None:
+        event.wait()  # gathers follow the current stream
+
+    def unshard(self, async_op: bool = False) -> fsdp.UnshardHandle | None:
+        """Show this unit's whole parameters until `reshard`, or until it has run."""
+        handle = _UnshardHandle(_unit(self))
+        if async_op:
+            return handle
+        handle.wait()
+        return None
+
+    def reshard(self) -> None:
+        unit = _unit(self)
+        if (tree := unit.root.tree) is not None and unit in tree.parts_of:
+            for exposure in list(tree.exposures):
+                if not exposure.scoped and unit in exposure.units:
+                    exposure.end(compare=True)
+            for part in tree.parts_of[unit]:
+                tree.residency.release(part.bucket)
+
+    def finalize_backward(self, *, async_op: bool = False) -> _Finished | None:
+        """Reduce what unsynced backwards left, as far as gradient sync is on now."""
+        if (tree := _unit(self).root.tree) is not None:
+            if tree.has_unreduced and not tree.self_sufficient:
+                tree.settle("finalize_backward", force_sync=False)
+            tree.residency.end_pass(keep=False)
+        return _Finished() if async_op else None
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Gradients stay with the shards, also while whole parameters are shown."""
+        holder = nn.Module()
+        modules = cast(nn.Module, self).modules()
+        params = (param for module in modules for param in stored_parameters(module).values())
+        internals.own_parameters(holder).update((str(id(param)), param) for param in params)
+        holder.zero_grad(set_to_none)
+
+    def reset_iter_state(self) -> None:
+        """Never needed: a pass that raises is wound down by itself."""
+
+    set_is_last_backward = _hint
+    set_modules_to_forward_prefetch = _hint
+    set_modules_to_backward_prefetch = _hint
+    set_unshard_in_backward = _hint
+    set_force_sum_reduction_for_comms = _hint
+    set_reduce_scatter_unused_params = _hint
+    set_reduce_scatter_max_input_buffers = _hint
+    set_separate_reduce_scatter_group = _hint
+    set_allocate_memory_from_process_group_for_comm = _hint
+    set_symm_mem_for_comm = _hint
+    set_manual_backward_finalization = _hint
+    set_unshard_in_current_stream = _hint
+    set_keep_unsharded_storage = _hint
+    _set_unshard_async_op = _hint
+
+    set_custom_all_gather = _refused(
+        "set_custom_all_gather is not supported. To change what is gathered, give the weight a "
+        "tensor subclass with fsdp_pre_all_gather and fsdp_post_all_gather."
+    )
+    set_custom_reduce_scatter = _refused(
+        "set_custom_reduce_scatter is not supported. Choose the precision with "
+        "mp_policy.reduce_dtype, and the algorithm with FSDP_IMPL_TRANSPORT."
+    )
+    set_custom_all_reduce = _refused(
+        "set_custom_all_reduce is not supported. Choose the precision with "
+        "mp_policy.reduce_dtype, and the algorithm with FSDP_IMPL_TRANSPORT."
+    )
+    set_reduce_scatter_input_fn = _refused(
+        "set_reduce_scatter_input_fn is not supported. Large gradients are sent with no copy; to "
+        "change a gradient, use param.register_hook."
+    )
+    get_all_gather_copy_in_stream = _refused(
+        "get_all_gather_copy_in_stream is not supported. Shards are copied on the stream of the "
+        "forward. Use torch.accelerator.current_stream()."
+    )
+    set_all_reduce_hook = _refused(
+        "set_all_reduce_hook is not supported. Use a 2-D mesh to reduce across replicas, or "
+        "param.register_hook, which is given each reduced gradient."
+    )
+    _get_fsdp_state = _refused(
+        "This call reaches into the runtime of torch's FSDP2, but the module was sharded by "
+        "fsdp_impl. Import the function from fsdp_impl, or see docs/migrating.md."
+    )
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
+        """Buffers that no state dict holds, such as rotary tables, are rebuilt, not left empty."""
+        with rebuilding_buffers(cast(nn.Module, self)):
+            return super().to_empty(device=device, recurse=recurse)  # type: ignore[misc]
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """Conversions swap a DTensor with a new one, and the user's attributes with it."""
+        self.reshard()
+        if (tree := _unit(self).root.tree) is not None:
+            tree.residency.clear()
+            tree.graph.forget()  # its nodes lead to the tensors that are about to be swapped out
+        modules = list(cast(nn.Module, self).modules())
+        params = [param for module in modules for param in stored_parameters(module).values()]
+        attributes = [dict(vars(param)) for param in params]
+        result = super(fsdp.FSDPModule, self)._apply(fn, recurse)  # type: ignore[misc]
+        for param, kept in zip(params, attributes, strict=True):
+            vars(param).update(kept)
+        for table in map(internals.own_parameters, modules):
+            if isinstance(table, ParameterTable):
+                table.refuse_lost_writes("")  # takes note of the new storages
+        if _unit(self).pins_shards:
+            pin_shards(param for param in params if isinstance(param, DTensor))
+        return result
+
+
+class _Finished:
+    def wait(self) -> None:
+        """The work was done by the call that returned this."""
+
+
+class _UnshardHandle(fsdp.UnshardHandle):
+    def __init__(self, unit: Unit) -> None:
+        self._unit: Unit | None = unit
+
+    def wait(self) -> None:
+        unit, self._unit = self._unit, None
+        tree = unit.root.tree if unit else None
+        # During a pass, the plan prefetches and every read gathers.
+        if unit and not (tree and (tree.depth or tree.recomputing or tree.self_sufficient)):
+            UnshardedView(current_tree(unit), [unit], scoped=False)
+
+
+def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    """Have a method of a sharded module run as its forward does. Other modules are left alone."""
+    if not isinstance(module, FSDPModule):
+        register_forward_method(module, method_name)
+        return
+    method = getattr(module, method_name, None)
+    if not callable(method):
+        raise FSDPError(f"{type(module).__name__} has no method {method_name!r} to register.")
+    if isinstance(method, MethodType) and method.__self__ is module:
+        function = method.__func__  # so that a copy of the module runs its own
+    else:
+        function = functools.wraps(method)(lambda _, *args, **kwargs: method(*args, **kwargs))
+    setattr(module, method_name, MethodType(_entering_unit(function), module))
+
+
+def make_unit_module(module: nn.Module, unit: Unit) -> None:
+    vars(module)[UNIT] = unit
+    vars(module).pop(internals.CALL, None)
+    if isinstance(compiled := vars(module).get(internals.COMPILED_CALL), SubmoduleEntry):
+        vars(module)[internals.COMPILED_CALL] = compiled.replaces
+    internals.stand_in_for_fsdp2_state(module)
+    module.register_state_dict_pre_hook(_conclude_audit)
+    module.__class__ = _sharded_class(cast(type, type(module)))
+
+
+def _conclude_audit(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """Weights that have missed a write must not be saved."""
+    if (unit := unit_of(module)) is not None and unit.root.tree is not None:
+        unit.root.tree.audit.wait_for_verdicts()
+
+
+@functools.cache
+def _sharded_class(cls: Any) -> type:
+    namespace: dict[str, Any] = {
+        "_unsharded_class": cls,
+        "__module__": cls.__module__,
+        "forward": _entering_unit(cls.forward),
+    }
+    if hasattr(cls, "save_pretrained") and hasattr(cls, "config_class"):
+        namespace["save_pretrained"] = _needing_whole_weights(cls.save_pretrained)
+    return type(cls)(f"FSDP{cls.__name__}", (FSDPModule, cls), namespace)
+
+
+def _entering_unit(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        unit = self._fsdp_impl_unit
+        if unit.active:
+            return function(self, *args, **kwargs)
+        return run_unit(unit, self, MethodType(function, self), args, kwargs)
+
+    return method
+
+
+def _needing_whole_weights(save: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers deletes a folder's old weights before it finds that it cannot write shards."""
+
+    @functools.wraps(save)
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        state = kwargs.get("state_dict") or self.state_dict()
+        if any(isinstance(value, DTensor) for value in state.values()):
+            raise FSDPError(
+                "save_pretrained needs whole weights. Call fsdp_impl.export_safetensors(model, "
+                "path) on every rank, or save inside fsdp_impl.unsharded(model)."
+            )
+        return save(self, *args, **kwargs)
+
+    return method
+
+
+def _blank(cls: type) -> nn.Module:
+    return object.__new__(_sharded_class(cls))
+
+
+def _unit(module: FSDPModule) -> Unit:
+    return cast(Unit, unit_of(cast(nn.Module, module)))
+
+
+def _units(module: FSDPModule, recurse: bool) -> list[Unit]:
+    return units_in(cast(nn.Module, module)) if recurse else [_unit(module)]

@@ -1,0 +1,297 @@
+"""`fully_shard`: making a module, or a list of modules, a unit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.api.module import make_unit_module
+from fsdp_impl.comm.agreement import agree, copy_first_rank, describe
+from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.index import is_sharded, walk
+from fsdp_impl.model.sharding import PlacementFn, Sharding, install
+from fsdp_impl.model.table import ParameterTable, stored_parameters
+from fsdp_impl.model.unit import Unit, tree_wide, unit_of
+from fsdp_impl.precision import MixedPrecision, cast_floats, resolve
+from fsdp_impl.runtime.call import add_submodule_entries
+from fsdp_impl.runtime.optimizers import SUCCESSOR, watch_optimizers
+from fsdp_impl.runtime.passes import live_trees
+from fsdp_impl.traceable.reading import routes_of
+
+M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
+
+
+def fully_shard(
+    module: M,
+    *,
+    mesh: DeviceMesh | None = None,
+    reshard_after_forward: bool | int | None = None,
+    shard_placement_fn: PlacementFn | None = None,
+    mp_policy: MixedPrecision | MixedPrecisionPolicy | None = None,
+    offload_policy: OffloadPolicy | None = None,
+    ignored_params: Iterable[nn.Parameter] | None = None,
+    dp_mesh_dims: None = None,
+    grad_reduction: Literal["mean", "sum"] | None = None,
+    reproducible: bool | None = None,
+) -> M:
+    """Shard the parameters of `module` that no inner unit holds, in place, and return it.
+
+    Call it on every rank: on the inner modules first, then on the root, then build the optimizer.
+    All ranks start from the first rank's parameters and buffers.
+
+    Args:
+        module: A module, or a list of modules that are gathered together.
+        mesh: 1-D to shard, or named and 2-D to replicate and shard. By default all ranks.
+        reshard_after_forward: True frees the gathered weights after the forward, False keeps them
+            for the backward, and an integer keeps one copy in each group of so many ranks. None
+            frees them, but for the root's and a few of the last used.
+        shard_placement_fn: Gives a parameter's `Shard(dim)`, or None for dimension 0.
+        mp_policy: The precision to compute and reduce in.
+        offload_policy: `CPUOffloadPolicy()` keeps shards and their gradients on the CPU.
+        ignored_params: Parameters that are left as they are, and not reduced.
+        dp_mesh_dims: FSDP2's option for parameters on a full mesh. It is refused.
+        grad_reduction: "mean" (the default) or "sum" over ranks, for the whole model.
+        reproducible: Add gradients in an order that no mesh changes, for the whole model.
+    """
+    options = partial(
+        unit_options,
+        reshard_after_forward=reshard_after_forward,
+        mp_policy=mp_policy,
+        offload_policy=offload_policy,
+        dp_mesh_dims=dp_mesh_dims,
+        grad_reduction=grad_reduction,
+        reproducible=reproducible,
+    )
+    make_unit(module, DataMesh.of(mesh), options, shard_placement_fn, ignored_params)
+    return module
+
+
+def unit_options(
+    mesh: DataMesh,
+    *,
+    reshard_after_forward: Any = None,
+    mp_policy: Any = None,
+    offload_policy: Any = None,
+    dp_mesh_dims: Any = None,
+    grad_reduction: Any = None,
+    reproducible: Any = None,
+) -> dict[str, Any]:
+    """The checked options, as fields of a `Unit`."""
+    if dp_mesh_dims is not None:
+        raise FSDPError(
+            "dp_mesh_dims is not supported. Pass the data-parallel slice of the mesh as mesh=, and "
+            "keep parameters plain, or DTensors on the tensor-parallel slice."
+        )
+    if grad_reduction not in (None, "mean", "sum"):
+        raise FSDPError(f'grad_reduction must be "mean" or "sum", not {grad_reduction!r}.')
+    if not isinstance(reproducible, bool | None):
+        raise FSDPError(f"reproducible must be True or False, not {reproducible!r}.")
+    if not isinstance(offload_policy, OffloadPolicy | None):
+        raise FSDPError(f"offload_policy must be like CPUOffloadPolicy(), not {offload_policy!r}.")
+    if not isinstance(reshard := reshard_after_forward, bool | None):
+        if not isinstance(reshard, int) or reshard < 1 or mesh.shards % reshard:
+            raise FSDPError(
+                "reshard_after_forward must be a bool, or a group size that divides the "
+                f"{mesh.shards} shards, not {reshard!r}."
+            )
+        reshard = {mesh.shards: True, 1: False}.get(reshard, reshard)
+    return {
+        "precision": resolve(mp_policy),
+        "reshard_after_forward": reshard,
+        "offload": isinstance(offload_policy, CPUOffloadPolicy),
+        "pin_memory": isinstance(offload_policy, CPUOffloadPolicy) and offload_policy.pin_memory,
+        "grad_reduction": grad_reduction,
+        "reproducible": reproducible,
+    }
+
+
+def make_unit(
+    target: Any,
+    mesh: DataMesh,
+    options: Any,
+    choose: PlacementFn | None = None,
+    ignored: Iterable[Tensor] | None = None,
+) -> None:
+    """Check on every rank, agree, and only then change the model."""
+    what = type(target).__name__
+    try:
+        fields = options(mesh)
+        draft = _Draft(Unit(_modules(target), mesh, **fields), choose, ignored)
+    except FSDPError as error:
+        agree(mesh, what, [], problem=str(error))
+        raise
+    facts = [*(f"{name} is {value}" for name, value in fields.items()), *draft.facts()]
+    on_meta = agree(mesh, what, facts, flag=draft.on_meta)
+    with internals.bookkeeping():
+        draft.apply(on_meta)
+
+
+def check_unit(
+    module: nn.Module,
+    mesh: DataMesh,
+    *,
+    shard_placement_fn: PlacementFn | None = None,
+    ignored_params: Iterable[Tensor] | None = None,
+    **options: Any,
+) -> None:
+    """Raise what `fully_shard` would raise on this rank, and change nothing."""
+    unit = Unit(_modules(module), mesh, **unit_options(mesh, **options))
+    _Draft(unit, shard_placement_fn, ignored_params)
+
+
+def _modules(target: Any) -> list[nn.Module]:
+    given = list(target) if isinstance(target, list | tuple) else [target]
+    if not given or not all(isinstance(module, nn.Module) for module in given):
+        raise FSDPError(f"fully_shard takes a module or a list of modules, not {target!r:.80}.")
+    for module in given:
+        if unit_of(module) is not None:
+            raise FSDPError(f"This {type(module).__name__} is sharded already. Shard it only once.")
+        for name, inner in module.named_modules():
+            if unit_of(inner) is None and isinstance(inner, fsdp.FSDPModule):
+                raise FSDPError(
+                    f"{name or 'This module'} was sharded by torch's fully_shard. Use fsdp_impl's "
+                    "for every unit of a model."
+                )
+            if isinstance(inner, internals.ScriptModule) and stored_parameters(inner):
+                raise FSDPError(
+                    f"{name or 'This module'} is TorchScript, which cannot be given gathered "
+                    "weights. Shard the module that it was made from, and use torch.compile."
+                )
+            if routes_of(inner):
+                raise FSDPError(
+                    f"{name or 'This module'} is under data_parallel already. Use that or "
+                    "fully_shard, not both."
+                )
+    inside = {inner for module in given for inner in module.modules() if inner is not module}
+    return [module for module in dict.fromkeys(given) if module not in inside]
+
+
+class _Draft:
+    """A unit that has been checked, and is not yet in its model."""
+
+    def __init__(self, unit: Unit, choose: PlacementFn | None, ignored: Any) -> None:
+        self.unit = unit
+        self._ignored = {id(param): param for param in ignored or ()}
+        if not all(isinstance(param, Tensor) for param in self._ignored.values()):
+            raise FSDPError("ignored_params must hold parameters, not names or modules.")
+        found = list(walk(unit.modules))
+        self._own = {module: prefix for prefix, module, inner in found if inner is None}
+        self._inner = {inner: prefix.removesuffix(".") for prefix, _, inner in found if inner}
+        self._shardings: dict[int, Sharding] = {}
+        self._sites: list[tuple[nn.Module, str, Tensor]] = []
+        for module, prefix in self._own.items():
+            for name, param in stored_parameters(module).items():
+                self._consider(module, name, param, prefix + name, choose)
+        self._buffers = {
+            prefix + name: (module, name, buffer)
+            for module, prefix in self._own.items()
+            for name, buffer in internals.own_buffers(module).items()
+            if buffer is not None
+        }
+        family = {unit: "this unit"}
+        for module in unit.modules:
+            family |= {u: name for name, m in module.named_modules() if (u := unit_of(m))}
+        for option in ("grad_reduction", "reproducible"):
+            tree_wide(family, option)
+
+    @property
+    def on_meta(self) -> bool:
+        return any(sharding.param.is_meta for sharding in self._shardings.values()) or any(
+            buffer.is_meta for _, _, buffer in self._buffers.values()
+        )
+
+    def facts(self) -> list[str]:
+        shardings = self._shardings.values()
+        return [
+            *describe({sharding.name: sharding.param for sharding in shardings}),
+            *(f"{sharding.name} is sharded on dimension {sharding.dim}" for sharding in shardings),
+            *describe({name: buffer for name, (_, _, buffer) in self._buffers.items()}),
+            *(f"{name} is a unit" for name in self._inner.values()),
+        ]
+
+    def apply(self, on_meta: bool) -> None:
+        unit = self.unit
+        # What can still fail, such as memory, comes before the first change to the model.
+        shards = [s.cut(unit, from_first_rank=not on_meta) for s in self._shardings.values()]
+        buffers = {
+            id(b): self._place(name, m, b, on_meta) for name, (m, _, b) in self._buffers.items()
+        }
+        for sharding, shard in zip(self._shardings.values(), shards, strict=True):
+            sharding.succeed(shard)
+        for module, name, param in self._sites:
+            if id(param) in self._ignored:
+                ParameterTable.of(module).ignored.add(name)
+            else:
+                install(module, name, *vars(param)[SUCCESSOR][1:])
+        for module, name, buffer in self._buffers.values():
+            internals.own_buffers(module)[name] = buffers[id(buffer)]
+
+        unit.serial, unit.born_on_meta = (Channel.of(unit.mesh).count_unit(unit.mesh),), on_meta
+        for inner in self._inner:
+            if inner.parent is None:
+                inner.parent, inner.tree = unit, None
+        for module in unit.modules:
+            make_unit_module(module, unit)
+        add_submodule_entries(unit, self._own)
+        for module in self._own:
+            internals.announce_collective_forward(module, True)
+        if dtype := unit.precision.param_dtype:
+            whole_units = (m for u in self._inner if u.storage != "sharded" for m in u.modules)
+            for module in (*self._own, *whole_units):
+                bridge_precision(module, dtype)
+        for tree in live_trees:
+            tree.outdated = True
+        watch_optimizers()
+
+    def _consider(
+        self, module: nn.Module, name: str, param: Tensor, path: str, choose: PlacementFn | None
+    ) -> None:
+        table = internals.own_parameters(module)
+        origin = table.origins.get(name) if isinstance(table, ParameterTable) else None
+        if id(param) in self._ignored:
+            pass
+        elif is_sharded(param, self.unit, origin):
+            return
+        elif SUCCESSOR in vars(param):
+            first, sharded, origin = vars(param)[SUCCESSOR]
+            if origin.tensor_parallel_mesh is None and not is_sharded(sharded, self.unit, None):
+                raise FSDPError(
+                    f"{path} is tied to {first}, which is sharded on another mesh. Give both "
+                    "units the same mesh."
+                )
+        elif id(param) not in self._shardings:
+            self._shardings[id(param)] = Sharding.of(path, param, self.unit, choose)
+        self._sites.append((module, name, param))
+
+    def _place(self, name: str, module: nn.Module, buffer: Tensor, on_meta: bool) -> Tensor:
+        if isinstance(buffer, DTensor):
+            return buffer
+        if not buffer.is_meta:
+            buffer = buffer.to(self.unit.mesh.device)
+        if not on_meta:
+            copy_first_rank(buffer, self.unit.mesh, name)
+        dtype = self.unit.precision.buffer_dtype
+        if dtype and buffer.is_floating_point() and not internals.keeps_running_statistics(module):
+            return buffer.to(dtype)
+        return buffer
+
+
+def bridge_precision(module: nn.Module, dtype: torch.dtype) -> None:
+    """Normalisation kernels mix half-precision inputs with float32 statistics, and no others."""
+    if internals.keeps_running_statistics(module):
+        tensors = (*stored_parameters(module).values(), *internals.own_buffers(module).values())
+        stored = next((t.dtype for t in tensors if t is not None and t.is_floating_point()), dtype)
+        if stored != dtype and not (stored == torch.float32 and dtype.itemsize == 2):
+            module.register_forward_pre_hook(lambda _, args: cast_floats(args, stored))
+            module.register_forward_hook(lambda _, args, output: cast_floats(output, dtype))

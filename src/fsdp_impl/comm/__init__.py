@@ -1,0 +1,1 @@
+"""Meshes, the wire, transports, and the one way in which ranks agree."""

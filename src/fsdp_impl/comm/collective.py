@@ -1,0 +1,37 @@
+"""All-gather, reduce-scatter and all-reduce, each coalesced into one call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from fsdp_impl.comm.wire import Stages, Wire
+
+
+class Collective:
+    name = "collective"
+    adds_wide = False
+
+    def wire_dtype(self, gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
+        return reduce
+
+    def gather(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
+        yield wire.all_gather(wholes)
+
+    def scatter(
+        self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
+    ) -> Stages[list[Tensor]]:
+        pieces = [whole.new_empty(size) for whole, size in zip(wholes, sizes, strict=True)]
+        padded = [
+            pad(whole, (0, missing)) if (missing := size * wire.size - whole.numel()) else whole
+            for whole, size in zip(wholes, sizes, strict=True)
+        ]
+        yield wire.reduce_scatter(pieces, padded)
+        return pieces
+
+    def all_reduce(self, wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[Tensor]]:
+        yield wire.all_reduce(tensors)
+        return list(tensors)

@@ -1,0 +1,226 @@
+"""The ranks that hold one model, and how they come to one verdict."""
+
+from __future__ import annotations
+
+import pickle
+import uuid
+import weakref
+import zlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch import distributed as c10d
+from fsdp_impl.comm.connecting import cannot_connect, connect, meet
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.state.shards import as_bytes
+from fsdp_impl.state.tree import some
+
+_background_teams: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Team]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@dataclass(frozen=True)
+class Team:
+    """Ranks joined by one group, or by one for each dimension of a mesh. The first one leads.
+
+    Going through the dimensions in turn reaches a whole mesh with no group of our own, whose
+    creation would involve the ranks outside it.
+    """
+
+    rank: int
+    ranks: tuple[int, ...]
+    groups: tuple[Any, ...] = ()
+    device: str = "cpu"
+
+    @staticmethod
+    def alone() -> Team:
+        return Team(0, (0,))
+
+    @staticmethod
+    def world() -> Team:
+        return Team._over([dist.group.WORLD]) if dist.is_initialized() else Team.alone()
+
+    @staticmethod
+    def of(model: nn.Module, *, otherwise: Callable[[], Team] | None = None) -> Team:
+        """The ranks that share `model`; one that nobody shares is this process's own."""
+        if not isinstance(model, nn.Module):
+            raise FSDPError(f"expected a model (an nn.Module), got {type(model).__name__}")
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # or what `unshard` gathered would pass for the parameters
+        meshes = {t.device_mesh for t in model.state_dict().values() if isinstance(t, DTensor)}
+        if not meshes:
+            for module in model.modules():
+                if isinstance(module, nn.parallel.DistributedDataParallel):
+                    return Team._over([module.process_group])
+            return (otherwise or Team.alone)()
+        return Team.on(meshes)
+
+    @staticmethod
+    def on(meshes: Collection[DeviceMesh]) -> Team:
+        largest = max(
+            meshes, key=lambda mesh: (mesh.size(), mesh.mesh.flatten().tolist(), mesh.shape)
+        )
+        held = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}
+        if len(held) > largest.size() or len(held) == dist.get_world_size():
+            return Team.world()
+        if dist.get_rank() not in held:
+            raise FSDPError(f"rank {dist.get_rank()} is not part of the model's mesh, {largest}")
+        return Team._over(largest.get_all_groups(), sorted(held))
+
+    @staticmethod
+    def _over(groups: Sequence[Any], ranks: Sequence[int] | None = None) -> Team:
+        devices = [pair.split(":")[0] for pair in dist.get_backend_config(groups[0]).split(",")]
+        return Team(
+            dist.get_rank(),
+            tuple(ranks or dist.get_process_group_ranks(groups[0])),
+            tuple(group for group in groups if group.size() > 1),
+            "cpu" if "cpu" in devices else devices[0],
+        )
+
+    @property
+    def index(self) -> int:
+        return self.ranks.index(self.rank)
+
+    @property
+    def leads(self) -> bool:
+        return self.index == 0
+
+    def in_background(self) -> Team:
+        """The same ranks on a group of their own, which another thread may use during training."""
+        if not self.groups:
+            return self
+        known = _background_teams.setdefault(self.groups[0], {})
+        if self.ranks not in known:
+            name, size = self.broadcast(f"fsdp_impl/{uuid.uuid4().hex}"), len(self.ranks)
+            store = dist.PrefixStore(name, c10d.default_store())
+            timeout = c10d.group_timeout(self.groups[0], torch.device(self.device))
+            # c10d does not know this group, so `destroy_process_group` cannot cut a save short.
+            group = connect(store, self.index, size, meet(store, size, timeout), timeout)
+            team = Team(self.rank, self.ranks, (group,))
+            try:  # each once, since only a peer that is connected is seen to die
+                team.broadcast(team.gather(team.largest(0)))
+            except RuntimeError as error:
+                raise cannot_connect(error.__cause__ or error) from error
+            known[self.ranks] = team
+        return known[self.ranks]
+
+    def largest(self, *numbers: int) -> list[int]:
+        """For each of `numbers`, the largest that any rank has."""
+        values = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        for group in self.groups:
+            _finish(group.allreduce, values, dist.ReduceOp.MAX)
+        return values.tolist()
+
+    def broadcast_tensor(self, contiguous: Tensor) -> Tensor:
+        """The leader's tensor; the others pass one of its shape and dtype to be written over."""
+        if not self.groups or not contiguous.numel():
+            return contiguous
+        moved = contiguous.to(self.device)
+        for group in self.groups:
+            _finish(group.broadcast, as_bytes(moved), 0)
+        return moved
+
+    def broadcast(self, value: Any) -> Any:
+        """The leader's value."""
+        if not self.groups:
+            return value
+        data = self._encode(value if self.leads else None)
+        size = int(self.broadcast_tensor(torch.tensor([len(data)], device=self.device)))
+        data = self.broadcast_tensor(data if self.leads else data.new_empty(size))
+        return value if self.leads else _decode(data)
+
+    def gather(self, value: Any) -> dict[int, Any]:
+        """Every rank's value by rank, on the leader; nothing on the others."""
+        values = {self.rank: value}
+        for group in self.groups:
+            data = self._encode(values)
+            size = torch.tensor([len(data)], device=self.device)
+            sizes = [torch.empty_like(size) for _ in range(group.size())]
+            _finish(group.allgather, sizes, size)
+            padded = data.new_zeros(int(torch.cat(sizes).max()))
+            padded[: len(data)] = data
+            parts = [torch.empty_like(padded) for _ in sizes] if group.rank() == 0 else []
+            _finish(group.gather, [parts] if parts else [], [padded], dist.GatherOptions())
+            values = {rank: item for part in parts for rank, item in _decode(part).items()}
+        return dict(sorted(values.items()))
+
+    def _encode(self, value: Any) -> Tensor:
+        return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(self.device)
+
+    @contextmanager
+    def together(self, task: str) -> Iterator[None]:
+        """If the block fails on any rank, raise the same FSDPError on all: "Cannot `task`: ..."."""
+        failure = None
+        try:
+            yield
+        except _LostContact as error:
+            raise FSDPError(f"Cannot {task}: {error}") from error
+        except Exception as error:
+            failure = error
+        try:
+            if not self.largest(failure is not None)[0]:
+                return
+            reasons = self.gather(None if failure is None else _reason(failure))
+            verdict = self.broadcast(self._verdict(reasons))
+        except _LostContact as error:
+            raise FSDPError(f"Cannot {task}: {error}") from failure or error
+        raise FSDPError(f"Cannot {task}: {verdict}") from failure
+
+    def _verdict(self, reasons: dict[int, str | None]) -> str | None:
+        failed = {rank: reason for rank, reason in reasons.items() if reason is not None}
+        if not failed:
+            return None
+        first = next(iter(failed.values()))
+        ranks = [rank for rank, reason in failed.items() if reason == first]
+        return first if len(ranks) == len(self.ranks) else f"{first} (on {name_ranks(ranks)})"
+
+    def insist_alike(self, task: str, what: str, items: Sequence[Any]) -> None:
+        """Raise on every rank unless all have the same `items`."""
+        checksum = zlib.crc32(repr(sorted(map(repr, items))).encode())
+        try:
+            if self.largest(checksum, -checksum) == [checksum, -checksum]:
+                return
+        except _LostContact as error:
+            raise FSDPError(f"Cannot {task}: {error}") from error
+        with self.together(task):
+            first = self.broadcast(items)
+            if odd := sorted(set(first) ^ set(items), key=repr):
+                raise FSDPError(f"ranks differ from rank {self.ranks[0]} in {what}: {some(odd)}")
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {some(ranks, 8)}"
+
+
+class _LostContact(FSDPError):
+    pass
+
+
+def _finish(collective: Callable[..., Any], *args: Any) -> None:
+    try:
+        collective(*args).wait()
+    except RuntimeError as error:
+        if not c10d.lost_contact(error):
+            raise
+        raise _LostContact(
+            f"another rank that holds the model has died, or did not make this call ({error})"
+        ) from error
+
+
+def _decode(data: Tensor) -> Any:
+    return pickle.loads(data.cpu().numpy().data)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, FSDPError) else f"{type(error).__name__}: {error}"

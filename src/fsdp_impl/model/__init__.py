@@ -1,0 +1,1 @@
+"""What a sharded model is made of: units, parameters and buckets. Nothing here runs a pass."""

@@ -1,0 +1,159 @@
+"""Walking a model to find its units, and which modules hold which sharded parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.model.table import Origin, ParameterTable, stored_parameters
+from fsdp_impl.model.unit import Unit, unit_of
+
+
+@dataclass(eq=False)
+class Holder:
+    """A module that holds sharded parameters."""
+
+    module: nn.Module
+    prefix: str
+    table: ParameterTable
+    slots: dict[str, ShardedParam] = field(default_factory=dict)
+
+
+def walk(
+    modules: list[nn.Module], prefix: str = ""
+) -> Iterator[tuple[str, nn.Module, Unit | None]]:
+    """Each module down to the next units, with its name prefix and the unit that it starts."""
+    seen = set(modules)
+    stack = [(f"{prefix}{i}." if len(modules) > 1 else prefix, m) for i, m in enumerate(modules)]
+    stack.reverse()
+    while stack:
+        path, module = stack.pop()
+        inner = None if module in modules else unit_of(module)
+        yield path, module, inner
+        if inner is None:
+            children = [(f"{path}{n}.", c) for n, c in module.named_children() if c not in seen]
+            seen.update(child for _, child in children)
+            stack += reversed(children)
+
+
+def is_sharded(param: Tensor, unit: Unit, origin: Origin | None) -> bool:
+    return isinstance(param, DTensor) and (
+        param.device_mesh == unit.mesh.device_mesh
+        or (origin is not None and param.device_mesh == origin.mesh)
+    )
+
+
+def _check_device(name: str, param: Tensor, unit: Unit) -> None:
+    expected = torch.device("cpu") if unit.offload else unit.mesh.device
+    if param.is_meta and unit.mesh.backend != "fake":
+        raise FSDPError(
+            f"{name} is still on the meta device. Pass weights= to auto_shard, or call "
+            f'model.to_empty(device="{expected.type}") and then load or initialise the weights.'
+        )
+    if param.device != expected and not param.is_meta:
+        raise FSDPError(
+            f"{name} is on {param.device}, but its unit keeps shards on {expected}. Move the "
+            "model back, or shard it with offload_policy=CPUOffloadPolicy() to keep it on the CPU."
+        )
+
+
+class ModelIndex:
+    """The units below a root, as the model stands now."""
+
+    def __init__(self, root: Unit) -> None:
+        self.names: dict[Unit, str] = {}
+        self.modules: dict[Unit, list[nn.Module]] = {}
+        self.holders: dict[Unit, list[Holder]] = {}
+        self.slots: dict[int, ShardedParam] = {}  # by the parameter's id
+        self._outsiders: dict[str, Tensor] = {}
+        self._add(root, "", type(root.modules[0]).__name__.removeprefix("FSDP"))
+
+        modules = [module for each in self.modules.values() for module in each]
+        modules = [module for module in modules if not isinstance(module, internals.ScriptModule)]
+        self._containers = [*map(internals.own_parameters, modules)]
+        self._containers += map(internals.own_children, modules)
+        self._contents = self._list_contents()  # held, so that no id is used again
+        self._ids = list(map(id, self._contents))
+        self._params = [slot.param for slot in self.slots.values()]
+        self._storages = list(map(Tensor.untyped_storage, self._params))
+        self._specs = list(map(internals.spec_of, self._params))
+        self._refuse_outsiders()
+
+    def restructured(self) -> bool:
+        return list(map(id, self._list_contents())) != self._ids
+
+    def is_current(self) -> bool:
+        """Whether the model is unchanged. Every forward asks, so the loops are all in C."""
+        if self.restructured():
+            return False
+        self._refuse_outsiders()
+        return list(map(Tensor.untyped_storage, self._params)) == self._storages and (
+            list(map(internals.spec_of, self._params)) == self._specs
+        )
+
+    def _list_contents(self) -> list[Any]:
+        return [value for container in self._containers for value in dict.values(container)]
+
+    def _add(self, unit: Unit, prefix: str, name: str) -> None:
+        self.names[unit], self.modules[unit], self.holders[unit] = name, [], []
+        self._add_modules(unit, unit.modules if unit.parent is None else [], prefix)
+
+    def _add_modules(self, unit: Unit, modules: list[nn.Module], prefix: str) -> None:
+        for path, module, inner in walk(modules, prefix):
+            if inner is None:
+                self.modules[unit].append(module)
+                if stored_parameters(module):
+                    self._add_holder(unit, module, path)
+                continue
+            if inner.parent is None and inner is not unit.root:
+                inner.parent, inner.tree = unit, None
+            if inner.root is not unit.root:
+                continue  # shared with another model, whose tree it stays in
+            if inner not in self.names:
+                self._add(inner, path, path.removesuffix("."))
+            if module not in self.modules[inner]:
+                self._add_modules(inner, [module], path)
+
+    def _add_holder(self, unit: Unit, module: nn.Module, prefix: str) -> None:
+        holder = Holder(module, prefix, ParameterTable.of(module))
+        holder.table.refuse_lost_writes(prefix)
+        for name, param in stored_parameters(module).items():
+            origin = holder.table.origins.get(name)
+            if name in holder.table.ignored:
+                continue
+            if id(param) in self.slots:
+                holder.slots[name] = self._tie(self.slots[id(param)], unit, prefix + name)
+            elif is_sharded(param, unit, origin):
+                _check_device(prefix + name, param, unit)
+                slot = ShardedParam(prefix + name, param, unit, origin, module)
+                holder.slots[name] = self.slots[id(param)] = slot
+            else:
+                self._outsiders[prefix + name] = param
+        if holder.slots:
+            self.holders[unit].append(holder)
+
+    def _tie(self, slot: ShardedParam, unit: Unit, name: str) -> ShardedParam:
+        ours, theirs = (u.precision.param_dtype or slot.param.dtype for u in (unit, slot.unit))
+        if ours != theirs and slot.param.is_floating_point():
+            raise FSDPError(
+                f"{name} and {slot.name} are one parameter, but their units compute in {ours} and "
+                f"{theirs}. Give both the same param_dtype."
+            )
+        return slot
+
+    def _refuse_outsiders(self) -> None:
+        if trained := [name for name, param in self._outsiders.items() if param.requires_grad]:
+            raise FSDPError(
+                f"{trained[0]}{f' and {len(trained) - 1} more' if trained[1:] else ''} joined the "
+                "model after it was sharded, so each rank would train a copy of its own. Add "
+                "adapters and new layers before sharding, or call fully_shard on each new module "
+                "and then build the optimizer."
+            )

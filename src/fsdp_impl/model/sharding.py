@@ -1,0 +1,162 @@
+"""Replacing a module's parameters with their shards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.agreement import copy_first_rank
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.layout import ShardLayout
+from fsdp_impl.model.table import Origin, ParameterTable, is_offloaded
+from fsdp_impl.model.unit import Unit
+from fsdp_impl.ops.extension import check_hooks
+from fsdp_impl.runtime.optimizers import SUCCESSOR, refuse_gradient
+
+PlacementFn = Callable[[nn.Parameter], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Sharding:
+    """How one parameter will be sharded. Making one checks it, and changes nothing."""
+
+    name: str
+    param: Tensor
+    dim: int | None  # None keeps it whole
+    spec: internals.Spec
+    origin: Origin
+
+    @classmethod
+    def of(cls, name: str, param: Tensor, unit: Unit, choose: PlacementFn | None) -> Sharding:
+        if nn.parameter.is_lazy(param):
+            raise FSDPError(f"{name} has no shape yet. Run the lazy module once before sharding.")
+        if param.layout is not torch.strided:
+            raise FSDPError(f"{name} is sparse. Make it dense, or pass it in ignored_params.")
+        dim = _choose_dim(name, param, choose) if unit.storage == "sharded" else None
+        mesh, whole = unit.mesh.device_mesh, _whole(param)
+        check_hooks(whole, name, dim or 0)
+        placements: list[Placement] = [Replicate()] * (mesh.ndim - 1)
+        placements.append(Replicate() if dim is None else Shard(dim))
+        inner_mesh = None
+        if isinstance(param, DTensor):
+            inner_mesh = param.device_mesh
+            try:
+                mesh = internals.concatenate_meshes(mesh, inner_mesh)
+            except (RuntimeError, ValueError, AssertionError) as error:
+                raise FSDPError(
+                    f"{name} is already a DTensor on {inner_mesh}, which does not combine with "
+                    f"{mesh}. Slice both from one named mesh, or pass it in ignored_params."
+                ) from error
+            if dim is not None and (splits := internals.spec_of(param).num_shards_map[dim]) > 1:
+                placements[-1] = internals.StridedShard(dim, split_factor=splits)
+            placements += param.placements
+        stride = None if whole.is_contiguous() else torch.empty_like(whole, device="meta").stride()
+        origin = Origin(tuple(whole.shape), stride, mesh, inner_mesh, unit.offload)
+        spec = internals.make_spec(mesh, placements, param.shape, param.dtype)
+        return cls(name, param, dim, spec, origin)
+
+    def cut(self, unit: Unit, *, from_first_rank: bool) -> nn.Parameter:
+        mesh, whole = unit.mesh, _whole(self.param)
+        if from_first_rank:
+            whole = whole.to(mesh.device)
+            copy_first_rank(whole, mesh, self.name)
+        if self.dim is not None:
+            layout = ShardLayout(self.origin.shape, mesh.shards, self.dim)
+            whole = layout.shard(whole, mesh.shard_rank)
+        local = whole.clone(memory_format=torch.contiguous_format)
+        if not local.is_meta:
+            local = local.to("cpu" if unit.offload else mesh.device)
+            if unit.pins_shards:
+                local = local.pin_memory()
+        return nn.Parameter(internals.wrap(local, self.spec), self.param.requires_grad)
+
+    def succeed(self, sharded: nn.Parameter) -> None:
+        """The old parameter leads to the new: a tie in a later unit follows that."""
+        of_subclass = vars(self.param.detach())  # its inner tensors are attributes too
+        attributes = internals.user_attributes(self.param).items()
+        vars(sharded).update({name: value for name, value in attributes if name not in of_subclass})
+        internals.move_gradient_hooks(self.param, sharded)
+        if self.param.requires_grad:
+            self.param.register_hook(partial(refuse_gradient, self.name, sharded))
+        vars(self.param)[SUCCESSOR] = (self.name, sharded, self.origin)
+
+
+def install(module: nn.Module, name: str, sharded: Tensor, origin: Origin) -> None:
+    if not isinstance(internals.own_parameters(module), ParameterTable) or not (
+        ParameterTable.of(module).origins
+    ):
+        module.register_load_state_dict_pre_hook(shard_loaded_tensors)
+        module.register_state_dict_pre_hook(_refuse_lost_writes)
+    table = ParameterTable.of(module)
+    table[name], table.origins[name] = sharded, origin
+    table.refuse_lost_writes("")
+    if isinstance(module, nn.RNNBase):
+        vars(module)["flatten_parameters"] = _leave_weights_in_place
+        internals.refresh_rnn(module)
+
+
+def _leave_weights_in_place() -> None:
+    """Moving gathered weights would look like a write. cuDNN copies them for each call instead."""
+
+
+def _whole(param: Tensor) -> Tensor:
+    return (internals.local_of(param) if isinstance(param, DTensor) else param).detach()
+
+
+def _choose_dim(name: str, param: Any, choose: PlacementFn | None) -> int | None:
+    if param.ndim == 0:
+        return None
+    placement = choose(param) if choose else None
+    if placement is None:
+        return 0
+    if isinstance(placement, Replicate):
+        return None
+    if type(placement) is not Shard:
+        raise FSDPError(
+            f"shard_placement_fn returned {placement!r} for {name}, but must return Shard(dim), "
+            "Replicate() or None. To put parameters on another mesh, make their module a unit."
+        )
+    if not -param.ndim <= placement.dim < param.ndim:
+        raise FSDPError(
+            f"shard_placement_fn returned {placement!r} for {name}, which has only "
+            f"{param.ndim} dimensions."
+        )
+    return placement.dim % param.ndim
+
+
+def shard_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Lets `load_state_dict` take whole tensors: each rank keeps its part of its own copy."""
+    for name, param in internals.own_parameters(module).items():
+        value = state.get(prefix + name)
+        plain = isinstance(value, Tensor) and not isinstance(value, DTensor)
+        if plain and isinstance(param, DTensor) and value.shape == param.shape:  # type: ignore[union-attr]
+            local = _part_of(value, param, is_offloaded(module, name))
+            state[prefix + name] = internals.wrap(
+                local,
+                internals.make_spec(param.device_mesh, param.placements, param.shape, local.dtype),
+            )
+
+
+def _part_of(whole: Any, like: DTensor, offloaded: bool) -> Tensor:
+    """Tensor parallelism cuts first, so the mesh dimensions are applied from the last."""
+    mesh, part = like.device_mesh, whole.detach()
+    for dim in reversed(range(mesh.ndim)):
+        if (cut := getattr(like.placements[dim], "dim", None)) is not None:
+            layout = ShardLayout(tuple(part.shape), mesh.size(dim), cut)
+            part = layout.shard(part, mesh.get_local_rank(dim))
+    device = like.device
+    if like.is_meta and not part.is_meta:
+        device = torch.device("cpu" if offloaded else mesh.device_type)
+    return part.to(device, memory_format=torch.contiguous_format, copy=True)
+
+
+def _refuse_lost_writes(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    if isinstance(table := internals.own_parameters(module), ParameterTable):
+        table.refuse_lost_writes(prefix)

@@ -1,0 +1,1 @@
+"""Gathers and reductions of one bucket, and the gradients that they leave."""

@@ -1,0 +1,1 @@
+"""The order of a pass's operations, which all ranks keep, also after an exception."""

@@ -1,0 +1,129 @@
+"""Leaving a pass by an exception, without stranding the other ranks or hiding a crash.
+
+The others may still need this rank's shards before they raise too, so it must go on serving them.
+But they may also never come, and then its exception should not wait for a timeout. So a thread
+serves them, and the exception waits a little for it. If that is not enough, the next pass and the
+program's own collectives wait instead: on every rank they must come after the pass's.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import torch
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.distributed import before_every_collective
+from fsdp_impl.comm.channel import Channel
+from fsdp_impl.errors import FSDPError
+
+_PATIENCE_SECONDS = 15.0
+_MEMORY_RETRIES = 100
+
+_serving: _Server | None = None
+_lift_fence: Callable[[], None] | None = None
+# For each backward in progress: its last callback, its device, and what ends it if it raises.
+_backwards: dict[weakref.ref[Callable[[], None]], tuple[torch.device, Callable[[], None]]] = {}
+
+
+def after_backward(
+    device: torch.device, finish: Callable[[], None], abandon: Callable[[], None]
+) -> None:
+    """Call `finish` when this backward ends, or `abandon` before its caller sees it raise."""
+
+    def last_callback() -> None:
+        finish()
+        del _backwards[key]
+
+    _backwards[key := weakref.ref(last_callback)] = device, abandon
+    internals.after_backward(last_callback)
+
+
+@cache
+def watch_autograd() -> None:
+    internals.after_failed_backward(_abandon_failed_backwards)
+
+
+def _abandon_failed_backwards() -> None:
+    """They are those whose last callback autograd has dropped without calling it."""
+    for device in {device for device, _ in list(_backwards.values())}:
+        if device.type not in ("cpu", "meta"):
+            internals.wait_for_autograd_thread(device)
+    for key in list(_backwards):
+        if key() is None:
+            _backwards.pop(key)[1]()
+
+
+def wind_down(serve: Callable[[], object], channel: Channel, stream: torch.Stream | None) -> None:
+    global _serving, _lift_fence
+    server = _serving = _Server(serve, channel, stream, _serving)
+    server.start()
+    try:
+        server.exception_may_go_on.wait(_PATIENCE_SECONDS)
+    finally:
+        if not server.done and _lift_fence is None:
+            _lift_fence = before_every_collective(_wait_at_fence)
+
+
+def wait_until_wound_down() -> None:
+    global _serving, _lift_fence
+    if _serving is not None:
+        _serving.join()
+        _serving = None
+    if _lift_fence is not None:
+        _lift_fence()
+        _lift_fence = None
+
+
+def _wait_at_fence() -> None:
+    server = _serving
+    if server is not None and not isinstance(threading.current_thread(), _Server):
+        server.join()
+        if server.gave_up:  # the others wait in an operation that this one would be paired with
+            server.channel.check()
+
+
+class _Server(threading.Thread):
+    def __init__(
+        self,
+        serve: Callable[[], object],
+        channel: Channel,
+        stream: torch.Stream | None,
+        earlier: _Server | None,
+    ) -> None:
+        super().__init__(name="fsdp_impl recovery", daemon=True)
+        self.channel, self.exception_may_go_on = channel, threading.Event()
+        self.done = self.gave_up = False
+        self._job: list[Any] = [serve, stream, earlier]
+
+    def run(self) -> None:
+        serve, stream, earlier = self._job
+        self._job = []  # it holds the pass, and with that its buffers
+        if earlier is not None:
+            earlier.join()
+        if stream is not None:
+            torch.accelerator.set_stream(stream)  # and with it the device
+        try:
+            with torch.no_grad(), suppress(FSDPError):
+                self._when_memory_allows(serve)
+        except Exception as error:
+            self.channel.failure = f"A pass that had raised could not be wound down: {error!r}"
+            self.gave_up = True
+        finally:
+            self.done = True
+            self.exception_may_go_on.set()
+
+    def _when_memory_allows(self, serve: Callable[[], object]) -> None:
+        for _ in range(_MEMORY_RETRIES):
+            with suppress(torch.OutOfMemoryError):
+                serve()
+                return
+            self.exception_may_go_on.set()  # its traceback holds the activations
+            time.sleep(0.1)
+        serve()

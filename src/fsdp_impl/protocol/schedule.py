@@ -1,0 +1,269 @@
+"""Runs one pass's operations in the same order on every rank, whatever path each rank takes.
+
+A rank that wants a later entry of the plan serves the entries before it. One that wants something
+unlisted, or is done, serves the rest and then exchanges requests with the others. So every rank
+launches every operation, in one order, and waits only for operations that it has launched.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.distributed import lost_contact
+from fsdp_impl.comm.agreement import first_difference
+from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.wire import Stages, sent_before
+from fsdp_impl.errors import FSDPError, by_rank, name_ranks
+from fsdp_impl.protocol.plan import GATHER, VOTE, Op, PlanBook
+
+REFUSE = "refuse"  # what a rank does that cannot start a pass; the body says why
+
+
+class ControlMessage(NamedTuple):
+    """A message on the channel. Ranks whose `model` or `doing` differ cannot go on together."""
+
+    model: tuple[int, ...]
+    doing: str
+    body: Any = None
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What a schedule is told about the pass that it runs."""
+
+    model: tuple[int, ...]
+    title: str  # such as "a forward of Llama"
+    settings: Hashable  # must be the same on every rank
+    steps: int  # of optimizers since the last pass; so must this
+    explain: Callable[[], list[str]]  # the settings in words
+    hint: Hashable  # may differ by rank; it only helps to pick the plan
+    launch: Callable[[Op], Stages[Any]]
+    subject: Callable[[Op], str]
+    vote: Callable[[], list[Op]] = list
+
+
+class Request(NamedTuple):
+    op: Op | None  # None: this rank is done, and the other fields hold
+    failed: bool = False
+    wanted: tuple[int, ...] = ()
+    report: Any = None
+
+
+class PendingOp:
+    """An operation that has been launched."""
+
+    def __init__(self, op: Op, subject: str, stages: Stages[Any], channel: Channel) -> None:
+        self.op, self.done = op, False
+        self.result: Any = None
+        self._subject, self._stages, self._channel = subject, stages, channel
+        self._works: Sequence[Any] = ()
+        self._launched = False
+        with internals.profiled(op.action, subject):
+            self._resume()
+        self._launched = True
+
+    def advance(self) -> None:
+        """Wait for the stage in pending, and launch the next."""
+        with internals.profiled(f"wait for {self.op.action}", self._subject):
+            works, self._works = self._works, ()
+            try:
+                for work in works:
+                    work.wait()
+            except RuntimeError as error:
+                self._drop_out(error)
+                raise
+            works = work = ()  # they hold on to their buffers
+            self._resume()
+
+    def finish(self) -> Any:
+        while not self.done:
+            self.advance()
+        return self.result
+
+    def _resume(self) -> None:
+        try:
+            self._works = next(self._stages)
+        except StopIteration as stop:
+            self.result, self.done = stop.value, True
+        except BaseException as error:
+            # An operation of which nothing has gone out is launched again, for the other ranks.
+            sent = sent_before(error)
+            if sent is not None and (sent or self._launched or lost_contact(error)):
+                self._drop_out(error)
+            raise
+
+    def _drop_out(self, error: BaseException) -> None:
+        """This rank cannot finish the operation, so the ranks are out of step for good."""
+        doing = f"{self.op.action} {self._subject}"
+        if lost_contact(error):
+            raise self._channel.lost(doing, error) from error
+        self._channel.failure = f"This rank could not {doing}, because of {error!r}."
+
+
+class Schedule:
+    def __init__(self, job: Pass, channel: Channel, plans: PlanBook, *, alone: bool) -> None:
+        """With `alone`, nothing is exchanged: the ranks are trusted to want the same things."""
+        self.job, self.alone = job, alone
+        self._channel, self._plans = channel, plans
+        self._cursor = 0
+        self._wanted: set[int] = set()
+        self._fetched: dict[int, PendingOp] = {}  # gathers not yet claimed, by index in the plan
+        self._unwanted: PendingOp | None = None
+        self._reductions: list[PendingOp] = []
+
+        notes = self.share(f"start {job.title}", ((job.settings, job.steps), job.hint))
+        if any(settings != (job.settings, job.steps) for settings, _ in notes.values()):
+            difference = first_difference(self.share("compare settings", job.explain()))
+            raise FSDPError(
+                f"The ranks disagree at the start of {job.title}:{difference}\n"
+                "Every rank must make the same changes to the model, its options and its weights."
+            )
+        hints = frozenset(hint for _, hint in notes.values()) or frozenset([job.hint])
+        self.key = (job.title, job.settings, hints)
+        self._plan = plans.open(self.key)
+
+    def share(self, doing: str, body: Any, waiting_to: str | None = None) -> dict[int, Any]:
+        """Every rank's `body`; empty if all are the same."""
+        self._channel.check()
+        if self.alone:
+            return {}
+        with internals.profiled("agree", doing):
+            notes = self._channel.exchange(
+                ControlMessage(self.job.model, doing, body), waiting_to or doing
+            )
+        if notes is None:
+            return {}
+        if len({note[:2] for note in notes.values()}) > 1:
+            raise out_of_step(notes)
+        return {rank: note.body for rank, note in notes.items()}
+
+    def prefetch(self, step: int = -1) -> None:
+        while self._plan.is_prefetch(self._cursor, step):
+            self._launch_next(keep=True)
+
+    def gather(self, op: Op) -> Any:
+        index = next((i for i, pending in self._fetched.items() if pending.op == op), None)
+        index = self._reach(op) if index is None else index
+        self._wanted.add(index)
+        pending, step = self._fetched.pop(index), self._plan.steps[index]
+        try:
+            for passed in [i for i in self._fetched if self._plan.steps[i] < step]:
+                self._discard(self._fetched.pop(passed))
+            self.prefetch(step)
+        finally:
+            pending.finish()
+        return pending.result
+
+    def request(self, op: Op) -> None:
+        """Launch a reduction or a vote."""
+        self._wanted.add(self._reach(op))
+
+    def close(self, report: Any = None, *, failed: bool = False) -> dict[int, Any]:
+        """Serve the others until all are done. Returns their reports; empty if all are the same."""
+        self._channel.check()
+        done = Request(None, failed, tuple(sorted(self._wanted)), report)
+        while True:
+            self._serve_rest()
+            requests = self._exchange(done)
+            if all(request.op is None for request in requests.values()):
+                break
+        failures = [rank for rank, request in requests.items() if request.failed]
+        if not (failed or failures):
+            self._hold_vote()
+            wanted = self._wanted.union(*(request.wanted for request in requests.values()))
+            self._plans.remember(self.key, self._plan, wanted)
+        for pending in (*self._fetched.values(), self._unwanted, *self._reductions):
+            if pending is not None:
+                pending.finish()
+        if failures and not failed:
+            raise FSDPError(
+                f"An exception ended {self.job.title} early on {name_ranks(failures)}, so it is "
+                "void here too. To go on, catch the error on every rank and zero the gradients."
+            )
+        return {rank: request.report for rank, request in requests.items()}
+
+    def _reach(self, op: Op) -> int:
+        """Launch everything up to `op`, and return its index."""
+        plan = self._plan
+        place = plan.find(op, self._cursor)
+        unlisted = place is None
+        if place is None:
+            self._serve_rest()
+            self._exchange(Request(op))
+            place = plan.find(op, self._cursor)
+            assert place is not None
+        target = plan.order[place]
+        # Others wait for their requests, so those are all launched now.
+        while self._cursor < (len(plan.order) if unlisted else place + 1):
+            index = plan.order[self._cursor]
+            ahead = not unlisted and (index > target or plan.steps[index] == plan.steps[target])
+            self._launch_next(keep=index == target or ahead)
+        return target
+
+    def _serve_rest(self) -> None:
+        if self.alone:
+            self._cursor = len(self._plan.order)
+        while self._cursor < len(self._plan.order):
+            self._launch_next(keep=False)
+
+    def _exchange(self, request: Request) -> dict[int, Request]:
+        title = self.job.title
+        purpose = (
+            f"{request.op.action} {self.job.subject(request.op)} in" if request.op else "finish"
+        )
+        requests = self.share(f"go on with {title}", request, f"{purpose} {title}")
+        self._plan.extend(sorted({each.op for each in (request, *requests.values()) if each.op}))
+        return requests
+
+    def _launch_next(self, *, keep: bool) -> None:
+        index = self._plan.order[self._cursor]
+        op = self._plan.ops[index]
+        if op.action == VOTE:
+            self._hold_vote()
+        elif op.action != GATHER:
+            self._reduce(op)
+        elif keep:
+            self._fetched[index] = self._launch(op)
+        else:
+            self._discard(self._launch(op))
+        self._cursor += 1  # only now: an operation that ran out of memory is tried again
+
+    def _launch(self, op: Op) -> PendingOp:
+        return PendingOp(op, self.job.subject(op), self.job.launch(op), self._channel)
+
+    def _hold_vote(self) -> None:
+        for op in self.job.vote():
+            self._reduce(op)
+
+    def _reduce(self, op: Op) -> None:
+        # A reduction's later stages are collectives too, so only the agreed order may move it on.
+        for pending in self._reductions:
+            if not pending.done and (pending.op.unit != op.unit or pending.op.bucket == op.bucket):
+                pending.advance()
+        self._reductions = [pending for pending in self._reductions if not pending.done]
+        self._reductions.append(self._launch(op))
+
+    def _discard(self, pending: PendingOp) -> None:
+        """It must still be waited for, but not before another takes its place."""
+        previous, self._unwanted = self._unwanted, pending
+        if previous is not None:
+            previous.finish()
+
+
+def out_of_step(notes: dict[int, ControlMessage]) -> FSDPError:
+    if refusals := {rank: note.body for rank, note in notes.items() if note.doing == REFUSE}:
+        return FSDPError(f"The model cannot run on every rank:{by_rank(refusals)}")
+    several = len({note.model for note in notes.values()}) > 1
+    where = {
+        rank: f"waits to {note.doing}" + (f" (made by sharding call {note.model[0]})" * several)
+        for rank, note in notes.items()
+    }
+    return FSDPError(
+        f"The ranks are out of step:{by_rank(where)}\n"
+        "Ranks may take any path inside a sharded root, but must call it, and backward, equally "
+        "often. To run it on some ranks only, or a different number of times, have all enter "
+        "fsdp_impl.unsharded(model)."
+    )

@@ -1,0 +1,275 @@
+"""A call into a unit: its modules hold gathered weights for as long as the call lasts."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.channel import Channel
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.bucket import Bucket
+from fsdp_impl.model.index import Holder
+from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.model.table import stored_parameters
+from fsdp_impl.model.unit import Unit, copied_along, unit_of
+from fsdp_impl.nested import replace_tensors
+from fsdp_impl.precision import cast_floats
+from fsdp_impl.protocol import recovery
+from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
+from fsdp_impl.runtime.audit import toggled_in_forward
+from fsdp_impl.runtime.passes import Tree
+from fsdp_impl.runtime.saved import SavedWeights
+
+
+@internals.frame_outside_compiler
+def run_unit(
+    unit: Unit,
+    module: nn.Module,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    called: bool = False,
+) -> Any:
+    """`called` says that the unit's module was called, rather than a method or a submodule."""
+    visit = UnitCall(unit, module, called)
+    try:
+        args, kwargs = visit.enter(args, kwargs)
+        output = function(*args, **kwargs)
+    except BaseException as error:
+        visit.abandon()
+        if isinstance(error, RuntimeError) and "requires_grad flags of leaf" in str(error):
+            raise toggled_in_forward(f"a tensor in {type(module).__name__}") from error
+        raise
+    return visit.leave(output)
+
+
+def current_tree(unit: Unit) -> Tree:
+    """The unit's tree, made anew if the model has changed since it last ran."""
+    root = unit.root
+    tree = root.tree
+    try:
+        if tree is None or not (tree.exposures or (not tree.outdated and tree.survey.is_current())):
+            tree = _rebuild(root)
+    except FSDPError as error:
+        _tell_other_ranks(root, error)
+        raise
+    if unit not in tree.index_of:  # it has been taken out of its model
+        unit.parent = None
+        return current_tree(unit)
+    return tree
+
+
+def _rebuild(root: Unit) -> Tree:
+    if root.tree is not None:
+        root.tree.abandon()
+    with internals.bookkeeping():
+        tree = root.tree = Tree(root)
+    for unit, modules in tree.survey.modules.items():
+        add_submodule_entries(unit, modules)
+        for holder in tree.survey.holders[unit]:
+            holder.table.read = tree.read
+    return tree
+
+
+def _tell_other_ranks(root: Unit, error: FSDPError) -> None:
+    """Those whose model is in order are waiting for this rank to start a pass."""
+    mesh = root.tree.mesh if root.tree else root.mesh
+    if mesh.size > 1 and mesh.backend != "fake" and not root.static_graph:
+        channel = Channel.of(mesh)
+        tell = partial(
+            channel.exchange, ControlMessage(root.serial, REFUSE, str(error)), "report an error"
+        )
+        recovery.wind_down(tell, channel, None)
+
+
+class UnitCall:
+    @internals.outside_compiler
+    def __init__(self, unit: Unit, module: nn.Module, called: bool) -> None:
+        self._unit, self._module, self._called = unit, module, called
+        self._grad_enabled = torch.is_grad_enabled()
+        if internals.under_function_transform():
+            raise FSDPError(
+                f"{type(module).__name__} is sharded, and torch.func transforms cannot pass "
+                "through a gather. Use torch.autograd.grad, or transform a plain copy of the model."
+            )
+        tree = unit.root.tree
+        self._opens_pass = tree is None or not (tree.depth or tree.recomputing)
+        self._tree = tree = current_tree(unit) if self._opens_pass or tree is None else tree
+        self._hooks: SavedWeights | None = None
+        self._shown: list[tuple[Holder, Any, dict[str, Any], list[int]]] = []
+        self._entries: list[tuple[dict[str, Any], str, SubmoduleEntry]] = []
+        self._buckets: list[Bucket] = []
+        self._was_active = unit.active
+        if self._opens_pass:
+            with internals.bookkeeping():
+                tree.begin_forward(unit, self._grad_enabled)
+        tree.depth += 1
+        self._counted = True
+
+    @internals.outside_compiler
+    def enter(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        unit, tree, precision = self._unit, self._tree, self._unit.precision
+        if not unit.active:
+            with internals.bookkeeping(), internals.profiled("unit", tree.survey.names[unit]):
+                tree.join_backward()
+                self._show(self._gather())
+            unit.active = True
+        self._push_hooks()
+        if tree.home.stream is not None and unit.parent is None and self._module in unit.modules:
+            args, kwargs = replace_tensors(
+                (args, kwargs), lambda t: t.device != tree.device, lambda t: t.to(tree.device)
+            )
+        at_root = precision.cast_root_forward_inputs and unit.parent is None
+        wanted = precision.cast_forward_inputs or at_root
+        if wanted and precision.param_dtype and self._module in unit.modules:
+            return cast_floats((args, kwargs), precision.param_dtype)
+        return args, kwargs
+
+    @internals.outside_compiler
+    def leave(self, output: Any) -> Any:
+        unit, tree = self._unit, self._tree
+        is_last = self._module is unit.modules[-1]
+        try:
+            self._refuse_new_parameters()
+            buckets = self._undo()
+            if is_last and not tree.recomputing:
+                for bucket in buckets:
+                    if bucket.units[-1] is unit and bucket.reshard:
+                        tree.residency.release(bucket)
+        except BaseException:
+            self.abandon()
+            raise
+        if self._opens_pass:
+            with internals.bookkeeping():
+                output = tree.end_forward(output, self._grad_enabled)
+        dtype = unit.precision.output_dtype
+        return cast_floats(output, dtype) if dtype and is_last else output
+
+    @internals.outside_compiler
+    def abandon(self) -> None:
+        self._undo()
+        if self._opens_pass:
+            self._tree.abandon()
+
+    def _gather(self) -> dict[ShardedParam, Tensor]:
+        residency = self._tree.residency
+        residency.clock += 1
+        weights: dict[ShardedParam, Tensor] = {}
+        parts = self._tree.parts_of[self._unit]
+        self._buckets = [part.bucket for part in parts]
+        residency.in_use.update(self._buckets)  # first, or fetching one would evict another
+        for part in parts:
+            weights.update(residency.weights(part, self._grad_enabled))
+        return weights
+
+    def _show(self, weights: dict[ShardedParam, Tensor]) -> None:
+        survey = self._tree.survey
+        for holder in survey.holders[self._unit]:
+            state, shown = vars(holder.module), {**holder.table}
+            for name, slot in holder.slots.items():
+                shown[name] = weights[slot]
+            previous = state[internals.PARAMETERS]
+            self._shown.append((holder, previous, shown, list(map(id, shown.values()))))
+            state[internals.PARAMETERS] = shown
+            if isinstance(holder.module, nn.RNNBase):
+                internals.refresh_rnn(holder.module)
+        for state in map(vars, survey.modules[self._unit]):
+            if type(state.get(internals.CALL)) is SubmoduleEntry:
+                self._entries.append((state, internals.CALL, state.pop(internals.CALL)))
+                if type(entry := state.get(internals.COMPILED_CALL)) is SubmoduleEntry:
+                    self._entries.append((state, internals.COMPILED_CALL, entry))
+                    state[internals.COMPILED_CALL] = entry.replaces
+
+    def _push_hooks(self) -> None:
+        """A checkpoint counts what is saved, so a recomputation must get the same hooks.
+
+        Calls of a unit are repeated as calls. Other ways in may lead into a running unit the
+        first time and into a resting one the second, so under foreign hooks they add none.
+        """
+        if not torch.is_grad_enabled() or not internals.saved_tensor_hooks_allowed():
+            return
+        enclosing = internals.current_saved_tensor_hooks()
+        if enclosing is None:
+            wanted = self._tree.saving
+        else:
+            owner = getattr(enclosing[0], "__self__", None)
+            ours = isinstance(owner, SavedWeights)
+            wanted = getattr(owner, "tree", None) is not self._tree if ours else self._called
+        if wanted:
+            if not self._tree.saving:
+                self._tree.residency.index_all()
+            self._hooks = SavedWeights(self._tree, enclosing)
+            self._hooks.__enter__()
+
+    def _refuse_new_parameters(self) -> None:
+        for holder, _, shown, ids in self._shown:
+            if list(map(id, shown.values())) != ids:
+                raise FSDPError(
+                    f"The forward of {holder.prefix.removesuffix('.') or self._tree.name} added or "
+                    "replaced a parameter. Create all parameters before sharding."
+                )
+
+    def _undo(self) -> list[Bucket]:
+        """Put the modules back at rest, once. Returns the buckets that they were using."""
+        if self._hooks is not None:
+            self._hooks.__exit__()
+        for holder, previous, _, _ in self._shown:
+            vars(holder.module)[internals.PARAMETERS] = previous
+            if isinstance(holder.module, nn.RNNBase):
+                internals.refresh_rnn(holder.module)
+        for state, name, entry in self._entries:
+            state[name] = entry
+        buckets = self._buckets
+        self._tree.residency.in_use.subtract(buckets)
+        self._unit.active = self._was_active
+        self._tree.depth -= self._counted
+        self._hooks, self._shown, self._entries, self._buckets = None, [], [], []
+        self._counted = False
+        return buckets
+
+
+class SubmoduleEntry:
+    """Stands in for the call of a submodule while its unit rests, and enters the unit first.
+
+    That makes `model.encoder(x)` work on a sharded model. It is taken away while the unit runs,
+    so it costs nothing there and the compiler never meets it.
+    """
+
+    def __init__(self, module: nn.Module, unit: Unit | None, replaces: Any = None) -> None:
+        """`replaces` is the module's compiled call, if this stands in for that."""
+        self._module, self._unit, self.replaces = module, unit, replaces
+
+    @internals.frame_outside_compiler
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.replaces or partial(internals.call_with_hooks, self._module)
+        if self._unit is None or self._unit.active:
+            return call(*args, **kwargs)
+        return run_unit(self._unit, self._module, call, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SubmoduleEntry:
+        return SubmoduleEntry(copy.deepcopy(self._module, memo), copied_along(self._unit, memo))
+
+    def __reduce__(self) -> Any:
+        return partial, (internals.call_with_hooks, self._module)
+
+
+def enclosing_unit(module: nn.Module) -> Unit | None:
+    """The unit that holds the parameters of a module that is not a unit itself."""
+    entry = vars(module).get(internals.CALL)
+    return entry._unit if isinstance(entry, SubmoduleEntry) else None
+
+
+def add_submodule_entries(unit: Unit, modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        if unit_of(module) is None and any(map(stored_parameters, module.modules())):
+            state = vars(module)
+            state[internals.CALL] = SubmoduleEntry(module, unit)
+            if compiled := state.get(internals.COMPILED_CALL):
+                inner = compiled.replaces if isinstance(compiled, SubmoduleEntry) else compiled
+                state[internals.COMPILED_CALL] = SubmoduleEntry(module, unit, inner)
