@@ -10,6 +10,7 @@ from fsdp_impl.harness.ranks import rank_outcomes, run_ranks
 from simulator.build import NoCompiler, plug_in
 from simulator.findings import Findings
 from simulator.libraries import pass_for_a_gpu
+from support import wires
 
 # By mark, the devices on which a test says something.
 _RUNS_ON = {"cpu_only": {"cpu"}, "device_only": {"sim", "cuda"}, "sim_only": {"sim"}}
@@ -73,14 +74,17 @@ class Ranks:
     def _on_device(self, fn):
         device = self.device
 
-        def on_this_card(*args, **kwargs):
-            torch.set_default_device(torch.device(device, torch.accelerator.current_device_index()))
-            devices.make_deterministic(device)
+        def on_this_rank(*args, **kwargs):
+            wires.use(wire=wires.WatchedWire)
+            if device != "cpu":
+                card = torch.device(device, torch.accelerator.current_device_index())
+                torch.set_default_device(card)
+                devices.make_deterministic(device)
             if device == "sim":
                 pass_for_a_gpu()
             return fn(*args, **kwargs)
 
-        return fn if device == "cpu" else on_this_card
+        return on_this_rank
 
 
 @pytest.fixture(scope="session")

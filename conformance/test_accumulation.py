@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial
 
-from conformance.support import (
+from fsdp_impl import MixedPrecision
+from support.engine import (
     Stack,
     assert_same_gradients,
     assert_same_weights,
@@ -17,13 +18,12 @@ from conformance.support import (
     each_path,
     meshes,
     on_mesh,
-    recording,
     sharded_twins,
     squared,
     train_both,
     whole,
 )
-from fsdp_impl import MixedPrecision
+from support.wires import recording
 
 
 @meshes

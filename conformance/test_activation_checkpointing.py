@@ -7,7 +7,9 @@ import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from conformance.support import (
+from fsdp_impl import FSDPError
+from support import wires
+from support.engine import (
     Block,
     Stack,
     batch,
@@ -17,9 +19,6 @@ from conformance.support import (
     train_both,
     twins,
 )
-from fsdp_impl import FSDPError
-from fsdp_impl.ops import gather
-from property_tests import hostile_wire
 
 SELECTIVE = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
 KINDS = {
@@ -83,17 +82,16 @@ def test_the_backward_gathers_no_weight_twice(ranks, kind, reshard, whole_block)
             return self.head(x)
 
     def body():
-        fetched, fetch = [], gather.gather
-        gather.gather = lambda bucket, *rest: fetched.append(bucket.name) or fetch(bucket, *rest)
         for keep in 0, 1000, 2000:  # a block is 1,312 bytes, and is cut in two
-            hostile_wire.set_sizes((128, 0, keep))
+            wires.use_sizes((128, 0, keep))
             make = (lambda: Around(4, Unbiased)) if whole_block else (lambda: Stack(4, Inside))
             model, _ = sharded_twins(make=make, reshard_after_forward=reshard)
             for _ in range(3):
                 loss = model(batch(0)).sum()
-                fetched.clear()
-                loss.backward()
-                assert "blocks.0, second half" in fetched
+                with torch.profiler.profile() as profile:
+                    loss.backward()
+                fetched = [e.name for e in profile.events() if "fsdp_impl::gather" in e.name]
+                assert "fsdp_impl::gather (blocks.0, second half)" in fetched
                 assert len(fetched) == len(set(fetched)), (keep, fetched)
 
     ranks(2, body)

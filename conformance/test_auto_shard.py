@@ -3,9 +3,9 @@
 import pytest
 from torch import nn
 
-from conformance.support import Block, Stack, train_both, twins
 from fsdp_impl import FSDPError, FSDPModule, auto_shard, fully_shard
 from fsdp_impl.api.auto import choose_units
+from support.engine import Block, Stack, train_both, twins
 
 BLOCKS = ["blocks.0", "blocks.1", "blocks.2"]
 

@@ -8,17 +8,17 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from conformance.support import (
+from fsdp_impl import FSDPError, FSDPModule, MixedPrecision, auto_shard, auto_wrap_bn, fully_shard
+from support.engine import (
     assert_same_gradients,
     batch,
     each_path,
     meshes,
     on_mesh,
-    recording,
     twins,
     whole,
 )
-from fsdp_impl import FSDPError, FSDPModule, MixedPrecision, auto_shard, auto_wrap_bn, fully_shard
+from support.wires import recording
 
 
 class Residual(nn.Module):

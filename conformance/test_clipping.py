@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from conformance.support import (
+from fsdp_impl import FSDPError, clip_grad_norm_
+from support.engine import (
     Stack,
     assert_same_gradients,
     backward_both,
@@ -18,7 +19,6 @@ from conformance.support import (
     twins,
     whole,
 )
-from fsdp_impl import FSDPError, clip_grad_norm_
 
 
 class WithScalar(Stack):

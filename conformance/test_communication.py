@@ -7,32 +7,30 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from conformance.support import (
-    LIKE_A_LARGE_MODEL,
-    assert_expected_inline,
-    batch,
-    on_mesh,
-    recording,
-    sharded_twins,
-)
 from fsdp_impl import MixedPrecision
-from fsdp_impl.comm import tuning
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.wire import Wire
 from fsdp_impl.protocol.schedule import PendingOp
-from property_tests import hostile_wire
+from support import wires
+from support.engine import (
+    LIKE_A_LARGE_MODEL,
+    assert_expected_inline,
+    batch,
+    on_mesh,
+    sharded_twins,
+)
+from support.wires import recording
 
 
 def trace(mesh, transport, sizes, options):
     """The second step on the first rank, when the plan is known."""
     os.environ["FSDP_IMPL_TRANSPORT"] = transport
-    hostile_wire.set_sizes(sizes)
-    tuning.SPLIT_BYTES = 0 if options.pop("halves", False) else 1 << 20
+    wires.use_sizes(sizes, split=0 if options.pop("halves", False) else 1 << 20)
     model, _ = sharded_twins(mesh, dtype=torch.float32, **options)
     model(batch(0, torch.float32)).sum().backward()
     with recording() as log, pytest.MonkeyPatch.context() as patch:
-        resume, exchange = PendingOp._resume, Channel.exchange
+        resume, exchange = PendingOp._resume, (channel := wires.channel_of(model)).exchange
 
         def named(pending):
             start = len(log)
@@ -42,7 +40,7 @@ def trace(mesh, transport, sizes, options):
             log.extend([f"{what}: done"] * pending.done)
 
         patch.setattr(PendingOp, "_resume", named)
-        patch.setattr(Channel, "exchange", lambda *a: log.append(f"[{a[2]}]") or exchange(*a))
+        channel.exchange = lambda note, doing: log.append(f"[{doing}]") or exchange(note, doing)
         for index, block in enumerate(model.blocks):
             block.register_forward_hook(lambda *_, i=index: log.append(f"  compute blocks.{i}"))
         model(batch(1, torch.float32)).sum().backward()
@@ -173,11 +171,17 @@ reduce Stack to blocks.2: done""",
 
 def test_an_integer_reshard_regathers_among_neighbours(ranks):
     def body(mesh):
+        class Spy(Wire):
+            def exchange(self, sends, receives):
+                peers.update(peer for peer, _ in sends)
+                return super().exchange(sends, receives)
+
+        peers = set()
+        wires.use(wire=Spy)
         model, _ = sharded_twins(mesh, reshard_after_forward=2)
         model.requires_grad_(False)
         loss = model(batch(0).requires_grad_()).sum()
-        peers, exchange = set(), Wire.exchange
-        Wire.exchange = lambda w, s, r: peers.update(p for p, _ in s) or exchange(w, s, r)
+        peers.clear()
         loss.backward()
         return peers
 
@@ -202,7 +206,7 @@ def test_a_static_graph_exchanges_nothing(ranks):
     def body():
         model, _ = sharded_twins()
         model.set_static_graph()
-        Channel.exchange = None
+        wires.channel_of(model).exchange = None
         for _ in range(2):
             model(batch(0)).sum().backward()
         return all(param.grad is not None for param in model.parameters())
@@ -213,20 +217,21 @@ def test_a_static_graph_exchanges_nothing(ranks):
 def test_large_parameters_are_received_and_reduced_in_place(ranks):
     def body():
         os.environ["FSDP_IMPL_TRANSPORT"] = "direct"
-        hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
-        model, _ = sharded_twins()
-        sent, received, seen, exchange = [], [], [], Wire.exchange
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
+        sent, received, seen = [], [], []
 
-        def spy(wire, sends, receives):
-            sent.extend(tensor for _, tensor in sends)
-            received.extend(tensor for _, tensor in receives)
-            return exchange(wire, sends, receives)
+        class Spy(Wire):
+            def exchange(self, sends, receives):
+                sent.extend(tensor for _, tensor in sends)
+                received.extend(tensor for _, tensor in receives)
+                return super().exchange(sends, receives)
 
         def look(module, args):
             seen.append(module.weight)
             module.weight.register_hook(seen.append)
 
-        Wire.exchange = spy
+        wires.use(wire=Spy)
+        model, _ = sharded_twins()
         model.blocks[0].down.register_forward_pre_hook(look)
         model(batch(0)).sum().backward()
         weight, gradient = seen
@@ -248,7 +253,7 @@ def test_large_parameters_are_received_and_reduced_in_place(ranks):
 )
 def test_what_stays_gathered_until_the_backward(ranks, choice, sizes, alive):
     def body():
-        hostile_wire.set_sizes(sizes)
+        wires.use_sizes(sizes)
         model, _ = sharded_twins(reshard_after_forward=choice)
         storages = []
         for block in model.blocks:
@@ -266,7 +271,7 @@ def test_what_stays_gathered_until_the_backward(ranks, choice, sizes, alive):
 @pytest.mark.parametrize(("static", "regathers"), [(False, True), (True, False)])
 def test_large_activations_take_the_place_of_kept_weights(ranks, static, regathers):
     def body():
-        hostile_wire.set_sizes((128, 0, 3000))  # room for two of the blocks
+        wires.use_sizes((128, 0, 3000))  # room for two of the blocks
         model, _ = sharded_twins()
         model.set_static_graph(static)
         # It would hang if the ranks wanted different gathers.
@@ -317,7 +322,7 @@ def test_profiles_name_units_and_collectives(ranks):
 def test_one_different_note_reaches_every_rank_over_two_hops(ranks):
     def body(mesh):
         channel = Channel.of(DataMesh.of(mesh))
-        assert channel.exchange("same", "agree") is None
+        assert channel.exchange("same", "agree") == {}
         for odd in range(6):
             notes = channel.exchange(dist.get_rank() == odd, "agree")
             assert notes == {rank: rank == odd for rank in range(6)}

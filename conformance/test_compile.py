@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from conformance.support import (
+from support import wires
+from support.engine import (
     LIKE_A_LARGE_MODEL,
     Block,
     Stack,
@@ -14,13 +15,12 @@ from conformance.support import (
     train_both,
     twins,
 )
-from property_tests import hostile_wire
 
 
 @pytest.mark.parametrize("where", ["blocks before", "blocks after", "wrapped", "root", "around"])
 def test_compiled_models_equal_one_process(ranks, where):
     def body():
-        hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
         graphs = []
 
         def backend(graph, inputs):

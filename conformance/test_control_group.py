@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from conformance.support import backward_both, batch, on_mesh, sharded_twins
 from fsdp_impl import FSDPError
-from fsdp_impl.comm import channel
+from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.mesh import DataMesh
+from support.engine import backward_both, batch, on_mesh, sharded_twins
 
 needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="it counts sockets in /proc")
 
@@ -26,8 +26,8 @@ def open_sockets():
 @pytest.mark.cpu_only
 def test_a_rank_connects_only_to_those_that_it_talks_to(ranks):
     def body(mesh):
-        channel._FAN_OUT = 2  # so that eight ranks show it: they talk at distances 1, 2 and 4
-        before, control = open_sockets(), channel.Channel.of(DataMesh.of(mesh))
+        # With this fan-out eight ranks show it: they talk at distances 1, 2 and 4.
+        before, control = open_sockets(), Channel(DataMesh.of(mesh), fan_out=2)
         notes = control.exchange(mesh.get_rank(), "agree")
         assert notes == {rank: rank for rank in range(8)}
         return open_sockets() - before

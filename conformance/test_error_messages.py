@@ -5,8 +5,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from conformance.support import Stack, assert_expected_inline, batch, shard_blocks, sharded_twins
 from fsdp_impl import FSDPError, MixedPrecision, fully_shard
+from support.engine import Stack, assert_expected_inline, batch, shard_blocks, sharded_twins
 
 
 @pytest.fixture

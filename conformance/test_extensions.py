@@ -5,7 +5,9 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from conformance.support import (
+from examples.int8_all_gather import Int8Gathered, gather_linears_as_int8, quantize
+from fsdp_impl import FSDPError, MixedPrecision, fully_shard
+from support.engine import (
     Stack,
     backward_both,
     batch,
@@ -13,14 +15,12 @@ from conformance.support import (
     make_mesh,
     meshes,
     on_mesh,
-    recording,
     shard_blocks,
     train_both,
     twins,
     whole,
 )
-from examples.int8_all_gather import Int8Gathered, gather_linears_as_int8, quantize
-from fsdp_impl import FSDPError, MixedPrecision, fully_shard
+from support.wires import recording
 
 meshes_seen = []
 

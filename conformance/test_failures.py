@@ -7,7 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from conformance.support import (
+from fsdp_impl import FSDPError
+from fsdp_impl.comm import buffers
+from support import wires
+from support.engine import (
     Block,
     Stack,
     assert_same_gradients,
@@ -18,8 +21,6 @@ from conformance.support import (
     on_mesh,
     sharded_twins,
 )
-from fsdp_impl import FSDPError
-from fsdp_impl.ops import gather
 
 
 @pytest.mark.parametrize("transport", ["direct", "collective"])
@@ -112,22 +113,20 @@ def test_an_exception_on_one_rank_voids_the_pass_on_all(ranks, where):
     ranks(3, body)
 
 
-def test_running_out_of_memory_in_a_gather(ranks):
+def test_running_out_of_memory_for_a_message(ranks):
     def body():
+        def allocate(*arguments):
+            if next(fails, False):
+                raise torch.OutOfMemoryError
+            return buffers.empty(*arguments)
+
+        os.environ["FSDP_IMPL_TRANSPORT"] = "direct"
+        wires.use(allocate=allocate)
         model, plain = sharded_twins(reshard_after_forward=True)
-        pack = gather._pack
-        for countdown in range(8):  # every gather of both passes in turn
-            calls = iter(range(100))
-
-            def failing(*arguments, calls=calls, countdown=countdown):
-                if next(calls) == countdown:
-                    raise torch.OutOfMemoryError
-                return pack(*arguments)
-
-            gather._pack = failing
+        for countdown in range(12):  # each of a step's eight gathers and four reductions in turn
+            fails = iter([False] * countdown + [True])
             with pytest.raises(torch.OutOfMemoryError):
                 model(batch(0)).sum().backward()
-            gather._pack = pack
             model.zero_grad()
             plain.zero_grad()
             backward_both(model, plain)

@@ -10,7 +10,7 @@ from fsdp_impl.harness.cases.catalogue import Case, all_cases
 from fsdp_impl.harness.cases.engines import OwnRun
 from fsdp_impl.harness.cases.programs.kit import data, net, shard, train
 from fsdp_impl.harness.cases.running import in_one_process, run_cases
-from property_tests import hostile_wire
+from support import wires
 
 CASES = {case.name: case for case in all_cases()}
 
@@ -27,8 +27,8 @@ SETTINGS = [
 def prepare(transport, wire):
     os.environ["FSDP_IMPL_TRANSPORT"] = transport
     if wire == "hostile":
-        hostile_wire.install()
-        hostile_wire.set_sizes((64, 0, 0))
+        wires.use(wire=wires.HostileWire)
+        wires.use_sizes((64, 0, 0))
 
 
 @pytest.fixture(scope="module")

@@ -11,8 +11,8 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
 import fsdp_impl
-from conformance.support import assert_same_gradients, backward_both, batch, sharded_twins
 from fsdp_impl import FSDPError, FSDPModule
+from support.engine import assert_same_gradients, backward_both, batch, sharded_twins
 
 MIGRATING = (Path(__file__).parents[1] / "docs" / "migrating.md").read_text()
 

@@ -70,7 +70,8 @@ class TestStages:
 @pytest.mark.parametrize(("ci", "status"), [("", 0), ("true", pytest.ExitCode.USAGE_ERROR)])
 def test_with_no_compiler_the_run_says_what_it_leaves_out_and_ci_fails(tmp_path, ci, status):
     shutil.copy(stages.ROOT / "conftest.py", tmp_path)
-    shutil.copytree(stages.ROOT / "simulator", tmp_path / "simulator")
+    for folder in "simulator", "support":
+        shutil.copytree(stages.ROOT / folder, tmp_path / folder)
     command = [sys.executable, "-m", "pytest", "--device", "sim", "--if-buildable"]
     settings = {**os.environ, "CXX": "no-such-compiler", "CI": ci}
     done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)

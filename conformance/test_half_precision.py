@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from conformance.support import each_path, on_mesh, whole
 from fsdp_impl import MixedPrecisionPolicy, fully_shard
+from support.engine import each_path, on_mesh, whole
 
 pytestmark = pytest.mark.quick
 

@@ -8,7 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from conformance.support import (
+from fsdp_impl import FSDPError
+from fsdp_impl.comm import buffers
+from support import wires
+from support.engine import (
     LIKE_A_LARGE_MODEL,
     Block,
     Stack,
@@ -17,10 +20,6 @@ from conformance.support import (
     batch,
     sharded_twins,
 )
-from fsdp_impl import FSDPError
-from fsdp_impl.ops import gather
-from fsdp_impl.protocol import recovery
-from property_tests import hostile_wire
 
 pytestmark = pytest.mark.quick
 
@@ -51,7 +50,7 @@ def fail():
 
 def fragile_twins(monkeypatch):
     monkeypatch.setenv("FSDP_IMPL_TRANSPORT", "collective")  # its messages carry no tag
-    hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+    wires.use_sizes(LIKE_A_LARGE_MODEL)
     return sharded_twins(make=lambda: Stack(block=Fragile), reshard_after_forward=True)
 
 
@@ -98,7 +97,7 @@ def test_a_handler_that_starts_before_the_others_are_through(ranks, where):
     """The exception waits for the other ranks only so long, or it could hide a crash."""
 
     def body():
-        recovery._PATIENCE_SECONDS = 0
+        wires.use(patience=0)
         model, plain = fragile_twins(pytest.MonkeyPatch())
         mine, grid = dist.get_rank() == 0, model.first.weight.detach()
         uses = [assert_the_users_group_works, grid.full_tensor, dist.barrier, list]
@@ -115,15 +114,15 @@ def test_a_handler_that_starts_before_the_others_are_through(ranks, where):
 
 def test_a_handler_frees_the_memory_that_serving_the_others_needs(ranks):
     def body():
-        model, plain = fragile_twins(pytest.MonkeyPatch())
-        mine, pack, freed = dist.get_rank() == 0, gather._pack, threading.Event()
+        mine, freed = dist.get_rank() == 0, threading.Event()
 
         def short_of_memory(*arguments):
             if not freed.is_set():
                 raise torch.OutOfMemoryError
-            return pack(*arguments)
+            return buffers.empty(*arguments)
 
-        gather._pack = short_of_memory if mine else pack
+        wires.use(allocate=short_of_memory if mine else buffers.empty)
+        model, plain = fragile_twins(pytest.MonkeyPatch())
         with pytest.raises(torch.OutOfMemoryError if mine else FSDPError):
             model(batch(0))
         freed.set()

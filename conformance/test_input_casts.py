@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
 
-from conformance.support import Stack, batch, sharded_twins, twins, whole
 from fsdp_impl import MixedPrecision, MixedPrecisionPolicy, auto_shard, fully_shard
+from support.engine import Stack, batch, sharded_twins, twins, whole
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 Pair = namedtuple("Pair", "left right")

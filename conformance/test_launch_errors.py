@@ -11,7 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from conformance.support import (
+from fsdp_impl import FSDPError, clip_grad_norm_
+from fsdp_impl.comm.wire import Wire
+from support import wires
+from support.engine import (
     LIKE_A_LARGE_MODEL,
     TRANSPORTS,
     backward_both,
@@ -20,9 +23,6 @@ from conformance.support import (
     sharded_twins,
     train_both,
 )
-from fsdp_impl import FSDPError, clip_grad_norm_
-from fsdp_impl.comm.wire import Wire
-from property_tests import hostile_wire
 
 # Of ProcessGroup, in every supported torch.
 METHODS = [name for name in dir(dist.ProcessGroup) if name.strip("_").startswith(("all", "red"))]
@@ -46,7 +46,7 @@ def failing_once(error, after=0, methods=(*METHODS, "send", "recv")):
 
 def large_twins(transport, mesh=None):
     os.environ["FSDP_IMPL_TRANSPORT"] = transport
-    hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+    wires.use_sizes(LIKE_A_LARGE_MODEL)
     return sharded_twins(mesh)
 
 

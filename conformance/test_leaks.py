@@ -6,9 +6,9 @@ import weakref
 import torch
 import torch.distributed as dist
 
-from conformance.support import LIKE_A_LARGE_MODEL, ShardwiseSGD, batch, sharded_twins
 from fsdp_impl import clip_grad_norm_
-from property_tests import hostile_wire
+from support import wires
+from support.engine import LIKE_A_LARGE_MODEL, ShardwiseSGD, batch, sharded_twins
 
 
 def census():
@@ -18,7 +18,7 @@ def census():
 
 def test_memory_is_flat_over_300_steps(ranks):
     def body():
-        hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
         model, _ = sharded_twins()
         optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
         if torch.__version__ < "2.13":  # its own optimizers leak a few objects a step on DTensors

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from conformance.support import each_path, sharded_twins, train_both
 from fsdp_impl.comm.wire import Wire
 from fsdp_impl.harness.ranks import report
+from support.engine import each_path, sharded_twins, train_both
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "sim": "simccl"}
 

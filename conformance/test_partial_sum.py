@@ -14,8 +14,8 @@ from torch.distributed import fsdp as fsdp2
 from torch.testing import assert_close
 
 import fsdp_impl
-from conformance.support import seeded
 from conformance.test_data_parallel import COMPILER, make_mesh, whole
+from support.engine import seeded
 
 VOCABULARY, LENGTH, STEPS = 13, 64, 12
 TOKENS = (61, 1, 7, 0)  # by rank in the first step; they rotate, and the largest varies

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.distributed import pipelining
 
-from conformance.support import Block, assert_same_gradients, batch, make_mesh, twins
 from fsdp_impl import auto_shard
+from support.engine import Block, assert_same_gradients, batch, make_mesh, twins
 
 pytestmark = pytest.mark.cpu_only  # ranks that share a card cannot send activations over gloo
 

@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from conformance.support import (
+from fsdp_impl import MixedPrecision, clip_grad_norm_
+from support import wires
+from support.engine import (
     LIKE_A_LARGE_MODEL,
     Stack,
     batch,
@@ -16,8 +18,6 @@ from conformance.support import (
     twins,
     whole,
 )
-from fsdp_impl import MixedPrecision, clip_grad_norm_
-from property_tests import hostile_wire
 
 SHAPES = [(1,), (2,), (3,), (4,), (2, 2)]
 MICROBATCHES = 12
@@ -84,8 +84,8 @@ def test_the_default_mode_does_not(ranks):
 
 def test_ranks_on_different_paths_equal_one_process(ranks):
     def body(mesh):
-        hostile_wire.install()
-        hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+        wires.use(wire=wires.HostileWire)
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
         return train(mesh, 3, routed_loss)
 
     expected = ranks(1, train, None, 3, routed_loss)[0]

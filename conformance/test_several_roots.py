@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from conformance.support import (
+from fsdp_impl import FSDPError
+from support.engine import (
     Block,
     assert_same_gradients,
     backward_both,
@@ -18,7 +19,6 @@ from conformance.support import (
     shard_blocks,
     twins,
 )
-from fsdp_impl import FSDPError
 
 
 class Routed(nn.Module):

@@ -11,7 +11,8 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from conformance.support import (
+from fsdp_impl import CPUOffloadPolicy, FSDPError, fully_shard, register_fsdp_forward_method
+from support.engine import (
     WIDTH,
     Stack,
     assert_same_gradients,
@@ -27,7 +28,6 @@ from conformance.support import (
     twins,
     whole,
 )
-from fsdp_impl import CPUOffloadPolicy, FSDPError, fully_shard, register_fsdp_forward_method
 
 
 @meshes

@@ -8,7 +8,8 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from conformance.support import (
+from fsdp_impl import clip_grad_norm_, unsharded
+from support.engine import (
     Block,
     Stack,
     assert_same_gradients,
@@ -20,7 +21,6 @@ from conformance.support import (
     train_both,
     twins,
 )
-from fsdp_impl import clip_grad_norm_, unsharded
 
 
 def parallel_twins(mesh):

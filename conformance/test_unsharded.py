@@ -5,7 +5,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from conformance.support import (
+from fsdp_impl import FSDPError, MixedPrecision, clip_grad_norm_, unsharded
+from support.engine import (
     assert_same_gradients,
     assert_same_weights,
     backward_both,
@@ -13,12 +14,11 @@ from conformance.support import (
     each_path,
     meshes,
     on_mesh,
-    recording,
     sharded_twins,
     squared,
     train_both,
 )
-from fsdp_impl import FSDPError, MixedPrecision, clip_grad_norm_, unsharded
+from support.wires import recording
 
 
 @meshes

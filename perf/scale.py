@@ -2,14 +2,16 @@
 
 import cProfile
 import time
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from fsdp_impl import MixedPrecision, auto_shard
+from fsdp_impl.comm.settings import using
 from fsdp_impl.harness.ranks import run_ranks
-from fsdp_impl.harness.rehearsal import Traffic, fake_mesh
+from fsdp_impl.harness.rehearsal import CountingWire, Traffic, fake_mesh
 
 WORLDS = (8, 512, 4096)
 
@@ -52,11 +54,12 @@ def _measure(world, layers, rounds):
         model(tokens, attention_mask=mask).logits.sum().backward()
         model.zero_grad()
 
-    set_up = _cpu_seconds(lambda: auto_shard(model, mesh=mesh, mp_policy=policy))
-    with Traffic().counting():
-        passes()  # the engine learns the order
-        seconds = [_cpu_seconds(passes) for _ in range(rounds)]
-    with (traffic := Traffic()).counting(), cProfile.Profile() as profile:
+    with using(wire=partial(CountingWire, traffic := Traffic())):
+        set_up = _cpu_seconds(lambda: auto_shard(model, mesh=mesh, mp_policy=policy))
+    passes()  # the engine learns the order
+    seconds = [_cpu_seconds(passes) for _ in range(rounds)]
+    traffic.clear()
+    with cProfile.Profile() as profile:
         passes()
     return Scale(set_up, seconds, sum(entry.callcount for entry in profile.getstats()), traffic)
 

@@ -1,28 +1,39 @@
 """A wire whose operations end no sooner than `delay` after their launch, and use no CPU for it."""
 
 import time
+from dataclasses import dataclass
 
 from fsdp_impl.comm.wire import Wire
 
 
-class SlowWire:
-    """Make it once on each rank. With `blocking`, the launch waits, so nothing can be hidden."""
+@dataclass
+class Link:
+    """What the wires of one rank share. With `blocking`, a launch waits, so nothing is hidden."""
 
-    def __init__(self):
-        self.delay, self.blocking, self.launches = 0.0, False, 0
-        for name in "exchange", "all_gather", "reduce_scatter", "all_reduce":
-            setattr(Wire, name, self._slowed(getattr(Wire, name)))
+    delay: float = 0.0
+    blocking: bool = False
+    launches: int = 0
 
-    def _slowed(self, launch):
-        def slowed(*args):
-            self.launches += 1
-            arrival = _Arrival(time.perf_counter() + self.delay)
-            works = launch(*args)
-            if self.blocking:
-                arrival.wait()
-            return [*works, arrival]
 
-        return slowed
+def _slowed(launch):
+    def slowed(wire, *args):
+        wire.link.launches += 1
+        arrival = _Arrival(time.perf_counter() + wire.link.delay)
+        works = launch(wire, *args)
+        if wire.link.blocking:
+            arrival.wait()
+        return [*works, arrival]
+
+    return slowed
+
+
+class SlowWire(Wire):
+    def __init__(self, link, *args):
+        super().__init__(*args)
+        self.link = link
+
+    exchange, all_gather = _slowed(Wire.exchange), _slowed(Wire.all_gather)
+    reduce_scatter, all_reduce = _slowed(Wire.reduce_scatter), _slowed(Wire.all_reduce)
 
 
 class _Arrival:

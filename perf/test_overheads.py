@@ -6,10 +6,11 @@ from statistics import median
 
 import pytest
 
+from fsdp_impl.comm.settings import using
 from fsdp_impl.harness.engines import FsdpImpl
 from perf.contenders import Contender
 from perf.ratios import Ratio
-from perf.slow_wire import SlowWire
+from perf.slow_wire import Link, SlowWire
 from perf.workloads import SHAPES, transformer
 
 ENGINE = Contender(FsdpImpl)
@@ -32,15 +33,16 @@ def test_cost_is_linear_in_units(rig, figures, record):
 @pytest.mark.cpu_only
 def test_communication_hides_behind_compute(rig, figures, record):
     def prepare():
-        wire, training = SlowWire(), ENGINE.start(SHAPES["busy"], rig.device)
+        with using(wire=partial(SlowWire, link := Link())):
+            training = ENGINE.start(SHAPES["busy"], rig.device)
         training.passes()
-        wire.launches, start = 0, time.perf_counter()
+        link.launches, start = 0, time.perf_counter()
         training.passes()
         # Half the time of the passes in all, so that on any machine there is room to hide it.
-        delay = (time.perf_counter() - start) / 2 / wire.launches
+        delay = (time.perf_counter() - start) / 2 / link.launches
 
         def step(delay, blocking):
-            wire.delay, wire.blocking = delay, blocking
+            link.delay, link.blocking = delay, blocking
             training.step()
 
         return {

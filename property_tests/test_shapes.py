@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.tensor import Shard
 
-from conformance.support import batch, each_path, on_mesh, train_both, twins
 from fsdp_impl import fully_shard
+from support.engine import batch, each_path, on_mesh, train_both, twins
 
 MESHES = [(1,), (2,), (3,), (4,), (5,), (2, 2), (3, 1), (1, 3), (3, 2)]
 SHAPES = st.lists(st.lists(st.integers(0, 7), max_size=3), min_size=1, max_size=5)

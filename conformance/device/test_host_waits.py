@@ -5,8 +5,17 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from conformance.device.support import current_stream, host_waits
-from conformance.support import (
+from fsdp_impl import (
+    FSDPError,
+    MixedPrecision,
+    auto_shard,
+    clip_grad_norm_,
+    data_parallel,
+    save_checkpoint,
+)
+from support import wires
+from support.device import current_stream, host_waits
+from support.engine import (
     LIKE_A_LARGE_MODEL,
     Block,
     Stack,
@@ -17,16 +26,6 @@ from conformance.support import (
     sharded_twins,
     twins,
 )
-from fsdp_impl import (
-    FSDPError,
-    MixedPrecision,
-    auto_shard,
-    clip_grad_norm_,
-    data_parallel,
-    save_checkpoint,
-)
-from fsdp_impl.comm.channel import Channel
-from property_tests import hostile_wire
 
 pytestmark = [pytest.mark.device_only, pytest.mark.quick]
 
@@ -76,7 +75,7 @@ def test_no_step_makes_the_host_wait(ranks, job):
         pytest.importorskip("peft")
 
     def body():
-        hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
         model, x = JOBS[job](), batch(dist.get_rank(), torch.float32)
         optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
         with host_waits() as waits:
@@ -94,10 +93,10 @@ def test_no_step_makes_the_host_wait(ranks, job):
 @pytest.mark.parametrize("job", ["plain", "bf16", "checkpointed", "lora"])
 def test_a_static_step_reads_nothing_back_and_sends_no_control_message(ranks, job):
     def body():
-        hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
         model, x = JOBS[job](), batch(dist.get_rank(), torch.float32)
         model.set_static_graph()
-        optimizer, Channel.exchange = torch.optim.SGD(model.parameters()), None
+        optimizer, wires.channel_of(model).exchange = torch.optim.SGD(model.parameters()), None
         step(model, optimizer, x)
         x.sum().item()
         step(model, optimizer, x)  # it learns how the first one's audit ended
@@ -124,7 +123,7 @@ def captured(work):
 @pytest.mark.parametrize("warm_up", [1, 3])
 def test_a_static_step_can_be_captured_and_replayed(ranks, warm_up):
     def body():
-        hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
         model, plain = sharded_twins()
         model.set_static_graph()
         world, rank, x = dist.get_world_size(), dist.get_rank(), batch(0)

@@ -6,8 +6,10 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import Shard
 
 import fsdp_impl
-from conformance.device.support import host_waits
-from conformance.support import (
+from fsdp_impl import CPUOffloadPolicy, MixedPrecisionPolicy, auto_shard
+from support import wires
+from support.device import host_waits
+from support.engine import (
     LIKE_A_LARGE_MODEL,
     Block,
     ShardwiseSGD,
@@ -23,9 +25,6 @@ from conformance.support import (
     sharded_twins,
     train_both,
 )
-from fsdp_impl import CPUOffloadPolicy, MixedPrecisionPolicy, auto_shard
-from fsdp_impl.comm import tuning
-from property_tests import hostile_wire
 
 pytestmark = pytest.mark.device_only
 
@@ -54,7 +53,7 @@ def waits_of_a_step(engine, microbatches, sync, **options):
 @pytest.mark.parametrize(("microbatches", "sync"), [(1, True), (3, True), (3, False)])
 def test_a_pass_waits_once_and_a_step_no_more_often_than_fsdp2s(ranks, microbatches, sync):
     def body():
-        hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
         for pinned in True, False:
             options = {
                 "offload_policy": CPUOffloadPolicy(pinned),
@@ -80,8 +79,8 @@ def test_accumulation_hooks_and_clipping_see_finished_gradients(ranks, shape, re
         param.grad.to_local().sum()
 
     def body(mesh):
-        for staged, _ in zip((0, 0, 1 << 30, 1 << 30), each_path(), strict=True):
-            tuning.STAGED_BYTES = staged
+        for staged, sizes in zip((0, 0, 1 << 30, 1 << 30), each_path(), strict=True):
+            wires.use_sizes(sizes, staged=staged)
             options = {"reproducible": reproducible, "shard_placement_fn": columns, **OFFLOAD}
             model, plain = sharded_twins(mesh, **options)
             model.first.bias.register_post_accumulate_grad_hook(read)
@@ -114,7 +113,7 @@ def test_shards_may_be_changed_right_after_any_pass(ranks):
             pass
 
     def body():
-        hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
         model, plain = sharded_twins(reshard_after_forward=True, **OFFLOAD)
         x = batch(0)
         for use in (lambda model: model(x), failing_forward, failing_backward, unsharding):

@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from conformance.support import Stack
 from fsdp_impl import auto_shard
+from support.engine import Stack
 
 pytestmark = [pytest.mark.device_only, pytest.mark.quick]
 

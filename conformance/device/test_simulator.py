@@ -10,8 +10,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import fsdp
 
-from conformance.device.support import current_stream
-from conformance.support import (
+from fsdp_impl import CPUOffloadPolicy
+from fsdp_impl.comm.wire import Wire
+from support import wires
+from support.device import current_stream
+from support.engine import (
     LIKE_A_LARGE_MODEL,
     batch,
     meshes,
@@ -20,10 +23,6 @@ from conformance.support import (
     train_both,
     twins,
 )
-from fsdp_impl import CPUOffloadPolicy
-from fsdp_impl.comm.wire import Wire
-from fsdp_impl.ops import gather
-from property_tests import hostile_wire
 
 pytestmark = [pytest.mark.sim_only, pytest.mark.quick]
 
@@ -191,42 +190,45 @@ def a_second_thread_on_the_communicator(sound):
 
 
 def train(**options):
-    hostile_wire.set_sizes(LIKE_A_LARGE_MODEL)
+    wires.use_sizes(LIKE_A_LARGE_MODEL)
     train_both(*sharded_twins(**options))
 
 
 def the_engine_drops_a_wait(sound):
-    all_gather = Wire.all_gather
-    Wire.all_gather = lambda *arguments: all_gather(*arguments)[:sound]
+    class Faulty(Wire):
+        def all_gather(self, wholes):
+            return super().all_gather(wholes)[:sound]
+
+    wires.use(wire=Faulty)
     train()
 
 
 def the_engine_frees_a_buffer_in_flight(sound):
-    reduce_scatter = Wire.reduce_scatter
+    class Faulty(Wire):
+        def reduce_scatter(self, pieces, wholes):
+            copies = [whole.clone() for whole in wholes]
+            works = super().reduce_scatter(pieces, copies)
+            for copy in () if sound else copies:
+                copy.untyped_storage().resize_(0)
+            return works
 
-    def from_a_copy(wire, pieces, wholes):
-        copies = [whole.clone() for whole in wholes]
-        works = reduce_scatter(wire, pieces, copies)
-        for copy in () if sound else copies:
-            copy.untyped_storage().resize_(0)
-        return works
-
-    Wire.reduce_scatter = from_a_copy
+    wires.use(wire=Faulty)
     train()
 
 
 def the_engine_copies_on_the_wrong_stream(sound):
-    pack, side = gather._pack, torch.Stream()
+    class Faulty(Wire):
+        def all_gather(self, wholes):
+            side.wait_stream(current_stream())
+            with side:
+                for piece in map(self.piece, wholes):
+                    piece.copy_(piece.clone())
+            if sound:
+                current_stream().wait_stream(side)
+            return super().all_gather(wholes)
 
-    def on_the_side(*arguments):
-        side.wait_stream(current_stream())
-        with side:
-            messages = pack(*arguments)
-        if sound:
-            current_stream().wait_stream(side)
-        return messages
-
-    gather._pack = on_the_side
+    side = torch.Stream()
+    wires.use(wire=Faulty)
     train()
 
 
@@ -263,14 +265,14 @@ def test_a_planted_fault_is_named_even_if_its_error_is_swallowed(ranks, findings
 def test_a_hidden_item_in_a_backward_is_counted(ranks):
     def body(planted):
         os.environ["FSDP_IMPL_TRANSPORT"] = "collective"
-        model, _ = sharded_twins()
-        loss, reduce_scatter = model(batch(0)).sum(), Wire.reduce_scatter
 
-        def peeking(wire, pieces, wholes):
-            assert not planted or wholes[0].isfinite().all().item()
-            return reduce_scatter(wire, pieces, wholes)
+        class Peeking(Wire):
+            def reduce_scatter(self, pieces, wholes):
+                assert not planted or wholes[0].isfinite().all().item()
+                return super().reduce_scatter(pieces, wholes)
 
-        Wire.reduce_scatter = peeking
+        wires.use(wire=Peeking)
+        loss = sharded_twins()[0](batch(0)).sum()
         with torch.sim.Activity() as activity:
             loss.backward()
         return activity.waits

@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from conformance.device.support import current_stream
-from conformance.support import (
+from fsdp_impl import CPUOffloadPolicy
+from support.device import current_stream
+from support.engine import (
     WIDTH,
     Stack,
     assert_same_gradients,
@@ -21,7 +22,6 @@ from conformance.support import (
     train_both,
     twins,
 )
-from fsdp_impl import CPUOffloadPolicy
 
 pytestmark = [pytest.mark.device_only, pytest.mark.quick]
 

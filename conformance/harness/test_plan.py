@@ -8,7 +8,6 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from conformance.support import recording
 from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.job import Job
@@ -16,6 +15,7 @@ from fsdp_impl.harness.rehearsal import rehearse
 from perf.instruments import bytes_written_by
 from perf.scale import llama_70b
 from perf.workloads import Block
+from support.wires import recording
 
 pytestmark = pytest.mark.cpu_only
 

@@ -10,7 +10,7 @@ import tokenizers
 import torch
 import transformers as hf
 
-from conformance.huggingface.models import VOCABULARY, build, tokens
+from support.huggingface_models import VOCABULARY, build, tokens
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune.py"
 pytestmark = pytest.mark.cpu_only

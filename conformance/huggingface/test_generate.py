@@ -4,9 +4,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from conformance.huggingface.models import LARGE, build, tokens, with_lora
 from fsdp_impl import auto_shard, unsharded
-from property_tests import hostile_wire
+from support import wires
+from support.huggingface_models import LARGE, build, tokens, with_lora
 
 WIDE = {"initializer_range": 0.5}  # with the usual weights a tiny model repeats one token
 MODELS = {
@@ -27,7 +27,7 @@ def generated(model, **search):
 
 
 def generate_all():
-    hostile_wire.set_sizes(LARGE)
+    wires.use_sizes(LARGE)
     found = {}
     for name, make in MODELS.items():
         plain, model = make().eval(), auto_shard(make()).eval()

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from conformance.huggingface.models import LARGE, MODELS, batch, build, gradients, joined, with_lora
 from conformance.test_gradient_equivalence import beyond_bound
 from fsdp_impl import FSDPModule, MixedPrecision, auto_shard
 from fsdp_impl.harness.ranks import report
-from property_tests import hostile_wire
+from support import wires
+from support.huggingface_models import LARGE, MODELS, batch, build, gradients, joined, with_lora
 
 WORLD = 3
 STEPS = 2  # the second follows the plan that the first made, and prefetches
@@ -91,7 +91,7 @@ def of_bf16_copy(name):
 
 
 def sharded(name, way):
-    hostile_wire.set_sizes(LARGE if way.large else None)
+    wires.use_sizes(LARGE if way.large else None)
     model = fresh(name, way.bf16)
     if way.reentrant is not None:
         model.gradient_checkpointing_enable({"use_reentrant": way.reentrant})
@@ -103,12 +103,12 @@ def sharded(name, way):
     auto_shard(model, mp_policy=policy)
     assert sum(isinstance(module, FSDPModule) for module in model.modules()) > 2
     found = last_gradients(name, model)
-    assert hostile_wire.outstanding() == 0
+    assert wires.outstanding() == 0
     return found
 
 
 def all_gradients(cases):
-    hostile_wire.install()
+    wires.use(wire=wires.HostileWire)
     found = {("switch", "experts"): list(last_gradients("switch", fresh("switch")))}
     for name, way in cases:
         found[name, way] = sharded(name, WAYS[way])

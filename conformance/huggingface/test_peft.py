@@ -9,9 +9,9 @@ import torch.distributed as dist
 import transformers as hf
 from safetensors.torch import load_file
 
-from conformance.huggingface.models import LARGE, build, logits, with_lora
 from fsdp_impl import FSDPError, auto_shard, export_safetensors, unsharded
-from property_tests import hostile_wire
+from support import wires
+from support.huggingface_models import LARGE, build, logits, with_lora
 
 WORLD = 3  # more than the adapters' rank, so that one holds no row of them
 
@@ -47,7 +47,7 @@ def merged(model, how):
 
 
 def save_and_merge(folder):
-    hostile_wire.set_sizes(LARGE)
+    wires.use_sizes(LARGE)
     found, first = {}, dist.get_rank() == 0
     for name, make in MODELS.items():
         plain, model = make().eval(), auto_shard(make()).eval()

@@ -9,13 +9,13 @@ import transformers as hf
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from conformance.huggingface.models import LARGE, build, tokens, with_lora
-from conformance.huggingface.training import arguments, assert_same_run, train, trainer_for, whole
 from fsdp_impl import FSDPError, FSDPModule, auto_shard
 from fsdp_impl.harness.bounds import MARGIN
 from fsdp_impl.harness.tensors import distance, size_of
 from fsdp_impl.integrations.trainer import Seq2SeqTrainer, Trainer
-from property_tests import hostile_wire
+from support import wires
+from support.huggingface_models import LARGE, build, tokens, with_lora
+from support.huggingface_training import arguments, assert_same_run, train, trainer_for, whole
 
 WORLD = 3
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2}
@@ -146,7 +146,7 @@ def refusals(folder):
 
 
 def train_all(folder):
-    hostile_wire.set_sizes(LARGE)
+    wires.use_sizes(LARGE)
     found = {job: both(folder, *JOBS[job]) for job in JOBS}
     found["model_init"] = [from_model_init(kind, folder) for kind in (Trainer, hf.Trainer)]
     found |= {way: [run, found["defaults"][1]] for way, run in other_ways_in(folder).items()}
@@ -210,7 +210,7 @@ def test_refusals_name_the_cause_on_every_rank(runs):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_on_a_device(ranks, tmp_path, precision):
     def body():
-        hostile_wire.set_sizes(LARGE)
+        wires.use_sizes(LARGE)
         runs, scales = [], []
         for kind in Trainer, hf.Trainer:
             options = {precision: True, "optim": "sgd", "max_steps": 6, **ACCUMULATED}
@@ -240,7 +240,7 @@ def test_torch_compile(ranks, tmp_path):
 
 
 def without_torchrun(folder):
-    hostile_wire.set_sizes(LARGE)
+    wires.use_sizes(LARGE)
     dist.destroy_process_group()
     for name in "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE":
         del os.environ[name]

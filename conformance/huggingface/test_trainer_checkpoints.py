@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 
-from conformance.huggingface.models import LARGE, build, with_lora
-from conformance.huggingface.training import arguments, assert_same_run, train, trainer_for, whole
 from fsdp_impl import FSDPError
 from fsdp_impl.integrations.trainer import Trainer
-from property_tests import hostile_wire
+from support import wires
+from support.huggingface_models import LARGE, build, with_lora
+from support.huggingface_training import arguments, assert_same_run, train, trainer_for, whole
 
 MODELS = {
     "dropout": lambda: build("gpt2"),
@@ -74,7 +74,7 @@ def cut(file):
 
 
 def on_two_ranks(folder):
-    hostile_wire.set_sizes(LARGE)
+    wires.use_sizes(LARGE)
     found = {}
     for name in RESUMED:
         found[name] = train(saving(Trainer, name, folder / name))
@@ -115,7 +115,7 @@ def on_two_ranks(folder):
 
 
 def on_three_ranks(folder):
-    hostile_wire.set_sizes(LARGE)
+    wires.use_sizes(LARGE)
     sources = {"mixtral": "mixtral", "lora": "lora", "llama": "stock"}
     return {
         source: train(saving(Trainer, name, folder / "scratch"), folder / source / "checkpoint-2")

@@ -10,10 +10,10 @@ import sys
 import pytest
 import torch.distributed as dist
 
-from conformance.state.support import assert_same, net, refusal, shard
 from fsdp_impl import load_checkpoint, save_checkpoint
 from fsdp_impl.state import storage
 from fsdp_impl.state.folder import Draft
+from support.state import assert_same, net, refusal, shard
 
 pytestmark = pytest.mark.cpu_only
 

@@ -9,7 +9,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from conformance.state.support import (
+from fsdp_impl import (
+    export_safetensors,
+    full_state_dict,
+    load_checkpoint,
+    load_full_state_dict,
+    load_optim_state_dict,
+    optim_state_dict,
+    save_checkpoint,
+)
+from fsdp_impl.state import storage
+from support.state import (
     adamw,
     assert_same,
     backward,
@@ -21,16 +31,6 @@ from conformance.state.support import (
     shards,
     train,
 )
-from fsdp_impl import (
-    export_safetensors,
-    full_state_dict,
-    load_checkpoint,
-    load_full_state_dict,
-    load_optim_state_dict,
-    optim_state_dict,
-    save_checkpoint,
-)
-from fsdp_impl.state import storage
 
 
 def draws():

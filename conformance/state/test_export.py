@@ -12,11 +12,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, load_model
 
-from conformance.state.models import MODELS, build, logits
-from conformance.state.support import assert_same, net, refusal, shard
 from fsdp_impl import auto_shard, export_safetensors, save_checkpoint
 from fsdp_impl.harness.cli import main
 from fsdp_impl.state import export
+from support.state import assert_same, net, refusal, shard
+from support.state_models import MODELS, build, logits
 
 
 def tensors_in(folder):

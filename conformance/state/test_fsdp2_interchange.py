@@ -10,8 +10,8 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard as fsdp2
 
-from conformance.state.support import adamw, assert_same, net, refusal, shard, shards, train
 from fsdp_impl import full_state_dict, load_checkpoint, save_checkpoint
+from support.state import adamw, assert_same, net, refusal, shard, shards, train
 
 
 def job(seed, **options):

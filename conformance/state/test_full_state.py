@@ -8,7 +8,16 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from conformance.state.support import (
+from fsdp_impl import (
+    data_parallel,
+    full_state_dict,
+    fully_shard,
+    load_checkpoint,
+    load_full_state_dict,
+    optim_state_dict,
+    save_checkpoint,
+)
+from support.state import (
     adamw,
     assert_same,
     backward,
@@ -18,15 +27,6 @@ from conformance.state.support import (
     shard,
     shards,
     train,
-)
-from fsdp_impl import (
-    data_parallel,
-    full_state_dict,
-    fully_shard,
-    load_checkpoint,
-    load_full_state_dict,
-    optim_state_dict,
-    save_checkpoint,
 )
 
 

@@ -8,7 +8,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from conformance.state.support import (
+from fsdp_impl import (
+    full_state_dict,
+    load_checkpoint,
+    load_full_state_dict,
+    load_optim_state_dict,
+    optim_state_dict,
+    save_checkpoint,
+)
+from support.state import (
     adamw,
     assert_same,
     backward,
@@ -19,14 +27,6 @@ from conformance.state.support import (
     shard,
     shards,
     train,
-)
-from fsdp_impl import (
-    full_state_dict,
-    load_checkpoint,
-    load_full_state_dict,
-    load_optim_state_dict,
-    optim_state_dict,
-    save_checkpoint,
 )
 
 

@@ -12,8 +12,6 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from conformance.state.models import MODELS, build, logits, on_meta
-from conformance.state.support import assert_same, net, refusal
 from fsdp_impl import (
     auto_shard,
     full_state_dict,
@@ -22,6 +20,8 @@ from fsdp_impl import (
     save_checkpoint,
 )
 from fsdp_impl.state import tensor_files
+from support.state import assert_same, net, refusal
+from support.state_models import MODELS, build, logits, on_meta
 
 
 @pytest.fixture(scope="module")

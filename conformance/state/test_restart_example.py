@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from conformance.state.support import assert_same
 from fsdp_impl.state.export import export_checkpoint
+from support.state import assert_same
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "survive_restart.py"
 

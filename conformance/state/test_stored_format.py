@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from conformance.state.support import assert_same, refusal
 from fsdp_impl import (
     full_state_dict,
     fully_shard,
@@ -21,6 +20,7 @@ from fsdp_impl import (
 )
 from fsdp_impl.harness.ranks import run_ranks
 from fsdp_impl.state import storage
+from support.state import assert_same, refusal
 
 STORED = Path(__file__).parent / "stored"
 WEIGHT = torch.arange(6.0).view(3, 2)

@@ -112,7 +112,7 @@ class Program(_Data):
     actions: tuple[_Data, ...] = ()
     mesh: tuple[int, ...] = (2,)
     transport: str = "direct"
-    sizes: tuple[int, int, int] | None = None  # For hostile_wire.set_sizes.
+    sizes: tuple[int, int, int] | None = None  # For wires.use_sizes.
     reduction: str = "mean"
     reproducible: bool = False
     foreach: bool = False

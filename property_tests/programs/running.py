@@ -17,8 +17,8 @@ from fsdp_impl.harness.cases.catalogue import Case
 from fsdp_impl.harness.cases.engines import OwnRun
 from fsdp_impl.harness.cases.judging import Failure
 from fsdp_impl.harness.cases.running import failure_of, in_one_process, make_mesh, play_case
-from property_tests import hostile_wire
 from property_tests.programs.playing import play
+from support import wires
 
 TIMEOUT = float(os.environ.get("PROGRAM_TIMEOUT", 60))
 
@@ -76,7 +76,7 @@ class _Pool:
 def _serve(folder):
     with Client(str(folder / str(dist.get_rank()))) as pipe, contextlib.suppress(EOFError):
         warnings.simplefilter("ignore")
-        hostile_wire.install()
+        wires.use(wire=wires.HostileWire)
         mesh_of = functools.cache(make_mesh)
         while True:
             program, engine = pipe.recv()
@@ -86,9 +86,9 @@ def _serve(folder):
                 if dist.get_rank() == 0:
                     pipe.send(in_one_process(case, dist.get_world_size(), folder))
                 os.environ["FSDP_IMPL_TRANSPORT"] = program.transport
-                hostile_wire.set_sizes(program.sizes)
+                wires.use_sizes(program.sizes)
                 records = play_case(case, engine(mesh_of(program.mesh), folder))
-                assert not hostile_wire.outstanding(), "a message was never waited for"
+                assert not wires.outstanding(), "a message was never waited for"
                 pipe.send(records)
             except Exception as error:
                 pipe.send(failure_of(error))

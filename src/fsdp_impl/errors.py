@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import groupby
+from typing import Any
 
 
 class FSDPError(RuntimeError):
@@ -25,3 +26,10 @@ def by_rank(statements: Mapping[int, str]) -> str:
     for rank, statement in sorted(statements.items()):
         ranks.setdefault(statement, []).append(rank)
     return "".join(f"\n  {name_ranks(who)}: {statement}" for statement, who in ranks.items())
+
+
+def some(names: Iterable[Any], limit: int = 6) -> str:
+    """The first few of `names`, for a message."""
+    texts = [repr(name) for name in names]
+    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + rest

@@ -29,27 +29,33 @@ class ShardLayout:
 
     @cached_property
     def wire_shape(self) -> tuple[int, ...]:
+        """The shape with `dim` moved to the front."""
         if not self.shape:
             return (1,)
         return (self.shape[self.dim], *self.shape[: self.dim], *self.shape[self.dim + 1 :])
 
     @cached_property
     def numel(self) -> int:
+        """The elements of the whole tensor."""
         return math.prod(self.shape)
 
     @cached_property
     def piece_rows(self) -> int:
+        """The rows of a piece, padding included."""
         return -(-self.wire_shape[0] // self.world)
 
     @cached_property
     def piece_numel(self) -> int:
+        """The elements of a piece, padding included."""
         return self.piece_rows * math.prod(self.wire_shape[1:])
 
     def rows(self, rank: int) -> range:
+        """The rows that `rank` owns."""
         total = self.wire_shape[0]
         return range(min(rank * self.piece_rows, total), min((rank + 1) * self.piece_rows, total))
 
     def shard_shape(self, rank: int) -> tuple[int, ...]:
+        """The shape of what `rank` owns."""
         if not self.shape:
             return ()
         return (*self.shape[: self.dim], len(self.rows(rank)), *self.shape[self.dim + 1 :])
@@ -68,6 +74,7 @@ class ShardLayout:
         return tensor.contiguous() if self.shape else tensor.reshape(1)
 
     def from_wire(self, tensor: Tensor) -> Tensor:
+        """The inverse of `to_wire`."""
         if self.dim:
             return tensor.movedim(0, self.dim).contiguous()
         return tensor if self.shape else tensor.reshape(())
@@ -86,6 +93,7 @@ class Packing:
 
     @classmethod
     def of(cls, layouts: Sequence[ShardLayout], alone_from_numel: int) -> Packing:
+        """Pack the tensors that are smaller than `alone_from_numel`, if there are several."""
         small = [0 < layout.numel < alone_from_numel for layout in layouts]
         if sum(small) == 1:
             small = [False] * len(layouts)
@@ -95,6 +103,7 @@ class Packing:
 
     @cached_property
     def row_numel(self) -> int:
+        """The elements that one rank has in the packed message."""
         return sum(self.piece_sizes)
 
 

@@ -1,25 +1,129 @@
-"""Keeping gloo's socket threads from spinning where no core is idle.
+"""Everything that this package keeps, or changes, for the whole process."""
 
-Such a thread polls for a connection's lock. If, on waking, it takes the core from the very thread
-that holds the lock, it spins until its time slice ends: milliseconds for a message that takes a
-tenth of one. Under Linux's batch policy a thread keeps its share of the CPU, but does not take a
-core from another on waking.
-"""
+from __future__ import annotations
 
+import ctypes
+import logging
 import os
+import platform
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from fsdp_impl._torch import distributed as c10d
+from fsdp_impl._torch import engine as internals
+
+log = logging.getLogger("fsdp_impl")
+
+# Registries. Their values' classes lie in higher layers.
+
+meshes: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()  # DataMesh, by ids
+# By default group, then by ranks. One that outlived its group would keep the store alive.
+channels: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
+background_teams: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
+running_models: WeakSet[Any] = WeakSet()  # the Passes of each root
+last_to_run: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # Passes, by channel
+weights_numbered: Counter[tuple[int, ...]] = Counter()  # by `data_parallel`, for a mesh's ranks
+backwards: dict[Any, Any] = {}  # in progress; see `recovery.after_backward`
+wind_downs: list[Any] = []  # threads that finish passes which raised
+abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still write to their buffers
+background_saves: list[Any] = []
+
+# Hooks in torch
+
+_fences: list[Callable[[], None]] = []
+
+
+@cache
+def hook_optimizer_steps(before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Have every optimizer call these around its step, from now on."""
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
+
+
+hook_failed_backwards = cache(internals.after_failed_backward)
+
+
+def fence_collectives(wait: Callable[[], None]) -> None:
+    """Have every collective of the process call `wait` first, until `lift_fence`."""
+    if not _fences:
+        _fences.append(c10d.before_every_collective(wait))
+
+
+def lift_fence() -> None:
+    while _fences:
+        _fences.pop()()
+
+
+# Tunings for training on the CPU
+
+_SWITCH = "FSDP_IMPL_TUNE_PROCESS"
+_LARGEST_HEAP_BLOCK = 31 << 20  # glibc's limit is 32 MiB
+_FREE_HEAP_KEPT = 256 << 20
+_M_TRIM_THRESHOLD = -1
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Have malloc keep what is freed, or each step would fault the same pages in again.
+
+    A pool of our own would hold memory that activations and the optimizer could not use.
+    """
+    if (libc := glibc()) and not _user_tunes_malloc() and _may("have malloc keep freed memory"):
+        # Once a block from mmap is freed, blocks up to its size come from the heap. Unlike
+        # mallopt, that yields to a threshold that the program has set. This block begins too
+        # large for any hole in the heap, and is never touched.
+        libc.free(libc.realloc(libc.malloc(1 << 30), _LARGEST_HEAP_BLOCK))
+        libc.mallopt(_M_TRIM_THRESHOLD, _FREE_HEAP_KEPT)
+
+
+def calm_gloo() -> None:
+    """Move gloo's socket threads to Linux's batch policy, under which waking takes no core.
+
+    Such a thread polls for a connection's lock. If it takes the core from the thread that holds
+    the lock, it spins until its time slice ends: milliseconds for a message that takes a tenth.
+    """
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # the thread may have ended
+            if name.read_text().startswith("gloo_tcp_loop") and _may("reschedule gloo's threads"):
+                stop_preempting(int(name.parent.name))
 
 
 def stop_preempting(thread_id: int) -> None:
-    """0 is the calling thread. A policy that the user has chosen is left alone."""
+    """Give a thread the batch policy, unless the user has chosen one. 0 is the calling thread."""
     with suppress(AttributeError, OSError):  # not Linux, or not allowed
         if os.sched_getscheduler(thread_id) == os.SCHED_OTHER:
             os.sched_setscheduler(thread_id, os.SCHED_BATCH, os.sched_param(0))
 
 
-def calm_gloo() -> None:
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with suppress(OSError):  # the thread may have ended
-            if name.read_text().startswith("gloo_tcp_loop"):
-                stop_preempting(int(name.parent.name))
+@cache
+def glibc() -> ctypes.CDLL | None:
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    libc, pointer, size = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t
+    libc.malloc.restype, libc.malloc.argtypes = pointer, [size]
+    libc.realloc.restype, libc.realloc.argtypes = pointer, [pointer, size]
+    libc.free.argtypes, libc.madvise.argtypes = [pointer], [pointer, size, ctypes.c_int]
+    return libc
+
+
+@cache
+def _may(tuning: str) -> bool:
+    if allowed := os.environ.get(_SWITCH) != "0":
+        log.info("To train faster on the CPU, we %s. %s=0 turns that off.", tuning, _SWITCH)
+    return allowed
+
+
+def _user_tunes_malloc() -> bool:
+    thresholds = ("MALLOC_TRIM_", "MALLOC_MMAP_", "MALLOC_TOP_PAD_")
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    return "glibc.malloc." in tunables or any(name.startswith(thresholds) for name in os.environ)

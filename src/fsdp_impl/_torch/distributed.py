@@ -38,6 +38,11 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return backends.get(device.type, str(dist.get_backend(group)))
 
 
+def carries_data(group: dist.ProcessGroup) -> bool:
+    """False for the group that torch offers for dry runs, whose other ranks do not exist."""
+    return "fake" not in dist.get_backend_config(group)
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 

@@ -85,16 +85,12 @@ def interleave(tensors: Sequence[Tensor], out: Tensor) -> None:
     torch._chunk_cat(list(tensors), dim=0, num_chunks=out.size(0), out=out)
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    return _pytree.tree_map_only(Tensor, function, value)
-
-
 flatten = _pytree.tree_leaves
 
 
-def as_bytes(flat: Tensor) -> Tensor:
-    """A single element counts as contiguous whatever its stride, but cannot be viewed so."""
-    return (flat.as_strided((1,), (1,)) if flat.numel() == 1 else flat).view(torch.uint8)
+def as_bytes(contiguous: Tensor) -> Tensor:
+    """The same memory as bytes, which every backend can send whatever the dtype."""
+    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
 def user_attributes(param: Tensor) -> dict[str, Any]:

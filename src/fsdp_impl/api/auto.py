@@ -15,7 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.api.batchnorm import wrap_batch_norms
 from fsdp_impl.api.shard import check_unit, fully_shard
-from fsdp_impl.comm.agreement import agree, describe
+from fsdp_impl.comm.agreement import describe
+from fsdp_impl.comm.handshake import agreeing
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import stored_parameters
@@ -49,19 +50,15 @@ def auto_shard(
         **fully_shard_options: Given to `fully_shard` for every unit.
     """
     data_mesh = DataMesh.of(mesh)
-    what = type(model).__name__
     if fully_shard_options.get("ignored_params") is not None:  # it may be a generator
         fully_shard_options["ignored_params"] = list(fully_shard_options["ignored_params"])
-    try:
+    with agreeing(data_mesh, type(model).__name__) as proposal:
         _check_names(model, fully_shard_options)
         units = choose_units(model, policy)
         check_unit(model, data_mesh, **fully_shard_options)
-    except FSDPError as error:
-        agree(data_mesh, what, [], problem=str(error))
-        raise
-    names = {module: name for name, module in model.named_modules()}
-    tensors = dict((*model.named_parameters(), *model.named_buffers()))
-    agree(data_mesh, what, [*describe(tensors), *(f"{names[unit]} is a unit" for unit in units)])
+        names = {module: name for name, module in model.named_modules()}
+        tensors = dict((*model.named_parameters(), *model.named_buffers()))
+        proposal.facts = [*describe(tensors), *(f"{names[unit]} is a unit" for unit in units)]
     source = None
     if weights is not None:
         from fsdp_impl.state.pretrained import open_weights

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import partial
 from typing import TypeVar
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.api.shard import make_unit
-from fsdp_impl.comm.agreement import agree
+from fsdp_impl.api.shard import UnitDraft
+from fsdp_impl.comm.handshake import agreeing
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import ParameterTable
 from fsdp_impl.model.unit import unit_of
 from fsdp_impl.precision import MixedPrecision
+from fsdp_impl.runtime.set_up import set_up
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -29,7 +31,7 @@ def auto_wrap_bn(module: M, *, mesh: DeviceMesh | None = None, single_rank_pg: b
     """
     if not isinstance(module, nn.Module):
         raise FSDPError(f"auto_wrap_bn takes a module, not {type(module).__name__}.")
-    wrap_batch_norms(module, DataMesh.of(mesh), "local" if single_rank_pg else "whole", None)
+    wrap_batch_norms(module, DataMesh.of(mesh), "per_rank" if single_rank_pg else "whole", None)
     return module
 
 
@@ -41,13 +43,11 @@ def wrap_batch_norms(
         for name, layer in model.named_modules()
         if isinstance(layer, internals.BatchNorm) and unit_of(layer) is None
     }
-    late = [n for n, m in layers.items() if isinstance(internals.own_parameters(m), ParameterTable)]
-    problem = (
-        f"{late[0]} is sharded already. Call auto_wrap_bn before fully_shard." if late else None
-    )
-    agree(
-        mesh, type(model).__name__, [f"{name} is a BatchNorm" for name in layers], problem=problem
-    )
+    with agreeing(mesh, type(model).__name__) as proposal:
+        for name, layer in layers.items():
+            if isinstance(internals.own_parameters(layer), ParameterTable):
+                raise FSDPError(f"{name} is sharded already. Call auto_wrap_bn before fully_shard.")
+        proposal.facts = [f"{name} is a BatchNorm" for name in layers]
+    fields = {"precision": MixedPrecision(), "storage": storage}
     for layer in layers.values():
-        fields = {"precision": MixedPrecision(), "storage": storage}
-        make_unit(layer, mesh, lambda _, fields=fields: fields, None, ignored)
+        set_up(mesh, type(layer).__name__, partial(UnitDraft, layer, mesh, fields, None, ignored))

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import lost_contact
-from fsdp_impl.comm.agreement import copy_first_rank
+from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.runtime.optimizers import prepare_to_read_gradients
 
@@ -39,19 +39,21 @@ def clip_grad_norm_(
     order = float(norm_type)
     if math.isnan(order) or not float(max_norm) >= 0:
         raise FSDPError(f"Cannot clip to max_norm={max_norm} with norm_type={norm_type}.")
-    trees = prepare_to_read_gradients(params, "clip_grad_norm_")
+    roots = prepare_to_read_gradients(params, "clip_grad_norm_")
     grads = [param.grad for param in params if param.grad is not None]
     if not grads:
         return torch.tensor(0.0)
     groups = _by_mesh(grads)
     try:
-        norm = _norm(groups, order, any(tree.options.reproducible for tree in trees))
+        norm = _norm(groups, order, any(each.structure.options.reproducible for each in roots))
     except _NoAnswer as error:
-        if trees:
-            raise trees[0].channel.lost(f"clip the gradients of {trees[0].name}", error) from error
+        if roots:
+            doing = f"clip the gradients of {roots[0].structure.name}"
+            raise roots[0].channel.lost(doing, error) from error
         raise
-    if trees and any(group.mesh is None for group in groups):
-        copy_first_rank(norm, trees[0].mesh, "the norm")  # or shards would get different factors
+    if roots and any(group.mesh is None for group in groups):
+        # Or the shards of one parameter would get different factors.
+        copy_first_rank(norm, roots[0].structure.mesh, "the norm")
     wide = any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
     total = norm.to(torch.float64 if wide else torch.float32)
     if error_if_nonfinite and not total.isfinite():

@@ -19,8 +19,8 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import ParameterTable, stored_parameters
 from fsdp_impl.model.unit import UNIT, Unit, unit_of, units_in
 from fsdp_impl.ops.offload import pin_shards
-from fsdp_impl.runtime.call import SubmoduleEntry, current_tree, run_unit
-from fsdp_impl.runtime.views import UnshardedView
+from fsdp_impl.runtime.call import SubmoduleEntry, current_passes, run_unit
+from fsdp_impl.runtime.roots import passes_of
 from fsdp_impl.state.unfilled import rebuilding_buffers
 from fsdp_impl.traceable.boundary import register_forward_method
 
@@ -43,11 +43,12 @@ class FSDPModule(fsdp.FSDPModule):
     _unsharded_class: type[nn.Module]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        # A slice of a Sequential is built from its class, and is no unit.
+        """Make a plain module: a slice of a Sequential is built from its class, and is no unit."""
         return cls._unsharded_class(*args, **kwargs)
 
     @internals.frame_outside_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module, hooks included, with its weights gathered."""
         call = super().__call__  # type: ignore[misc]
         return run_unit(vars(self)[UNIT], cast(nn.Module, self), call, args, kwargs, True)
 
@@ -68,14 +69,17 @@ class FSDPModule(fsdp.FSDPModule):
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
+        """Say whether backwards reduce gradients. If not, they add to unreduced ones."""
         for unit in _units(self, recurse):
             unit.sync_gradients = unit.sync_replicas = bool(requires_gradient_sync)
 
     def set_requires_all_reduce(self, requires_all_reduce: bool, *, recurse: bool = True) -> None:
+        """Say whether backwards also reduce across the replicas of a 2-D mesh."""
         for unit in _units(self, recurse):
             unit.sync_replicas = bool(requires_all_reduce)
 
     def set_reshard_after_forward(self, reshard_after_forward: bool, recurse: bool = True) -> None:
+        """Say whether gathered weights are freed after the forward."""
         if not isinstance(reshard_after_forward, bool):
             raise FSDPError(
                 f"set_reshard_after_forward takes a bool, not {reshard_after_forward!r}. Pass a "
@@ -87,6 +91,7 @@ class FSDPModule(fsdp.FSDPModule):
     def set_reshard_after_backward(
         self, reshard_after_backward: bool, *, recurse: bool = True
     ) -> None:
+        """Say whether weights that were kept for the backward are freed after it."""
         for unit in _units(self, recurse):
             unit.reshard_after_backward = bool(reshard_after_backward)
 
@@ -106,6 +111,7 @@ class FSDPModule(fsdp.FSDPModule):
         _unit(self).static_graph = bool(static_graph)
 
     def set_post_optim_event(self, event: torch.Event) -> None:
+        """Have the next gathers wait for `event`, recorded after an optimizer's step."""
         event.wait()  # gathers follow the current stream
 
     def unshard(self, async_op: bool = False) -> fsdp.UnshardHandle | None:
@@ -117,20 +123,20 @@ class FSDPModule(fsdp.FSDPModule):
         return None
 
     def reshard(self) -> None:
-        unit = _unit(self)
-        if (tree := unit.root.tree) is not None and unit in tree.parts_of:
-            for exposure in list(tree.exposures):
-                if not exposure.scoped and unit in exposure.units:
-                    exposure.end(compare=True)
-            for part in tree.parts_of[unit]:
-                tree.residency.release(part.bucket)
+        """Undo `unshard`, and free this unit's gathered weights."""
+        if (passes := passes_of(unit := _unit(self))) and unit in passes.structure.parts_of:
+            for view in list(passes.views.open):
+                if not view.scoped and unit in view.units:
+                    passes.views.end(view, compare=True)
+            for part in passes.structure.parts_of[unit]:
+                passes.residency.release(part.bucket)
 
     def finalize_backward(self, *, async_op: bool = False) -> _Finished | None:
         """Reduce what unsynced backwards left, as far as gradient sync is on now."""
-        if (tree := _unit(self).root.tree) is not None:
-            if tree.has_unreduced and not tree.self_sufficient:
-                tree.settle("finalize_backward", force_sync=False)
-            tree.residency.end_pass(keep=False)
+        if passes := passes_of(_unit(self)):
+            if passes.has_unreduced and not passes.views.solo_units:
+                passes.reduce_unsynced("finalize_backward", force_sync=False)
+            passes.residency.end_pass(keep=False)
         return _Finished() if async_op else None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -196,9 +202,9 @@ class FSDPModule(fsdp.FSDPModule):
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """Conversions swap a DTensor with a new one, and the user's attributes with it."""
         self.reshard()
-        if (tree := _unit(self).root.tree) is not None:
-            tree.residency.clear()
-            tree.graph.forget()  # its nodes lead to the tensors that are about to be swapped out
+        if passes := passes_of(_unit(self)):
+            passes.residency.invalidate()
+            passes.graph.forget()  # its nodes lead to the tensors that are about to be swapped out
         modules = list(cast(nn.Module, self).modules())
         params = [param for module in modules for param in stored_parameters(module).values()]
         attributes = [dict(vars(param)) for param in params]
@@ -224,10 +230,10 @@ class _UnshardHandle(fsdp.UnshardHandle):
 
     def wait(self) -> None:
         unit, self._unit = self._unit, None
-        tree = unit.root.tree if unit else None
+        passes = passes_of(unit) if unit else None
         # During a pass, the plan prefetches and every read gathers.
-        if unit and not (tree and (tree.depth or tree.recomputing or tree.self_sufficient)):
-            UnshardedView(current_tree(unit), [unit], scoped=False)
+        if unit and not (passes and (passes.computing or passes.views.solo_units)):
+            current_passes(unit).unshard([unit], scoped=False)
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
@@ -257,8 +263,8 @@ def make_unit_module(module: nn.Module, unit: Unit) -> None:
 
 def _conclude_audit(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     """Weights that have missed a write must not be saved."""
-    if (unit := unit_of(module)) is not None and unit.root.tree is not None:
-        unit.root.tree.audit.wait_for_verdicts()
+    if (unit := unit_of(module)) and (passes := passes_of(unit)):
+        passes.audit.wait_for_verdicts()
 
 
 @functools.cache

@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any, Literal, TypeVar
 
-import torch
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor
+from typing_extensions import override
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.api.module import make_unit_module
-from fsdp_impl.comm.agreement import agree, copy_first_rank, describe
-from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.index import is_sharded, walk
-from fsdp_impl.model.sharding import PlacementFn, Sharding, install
+from fsdp_impl.model.sharding import SUCCESSOR, PlacementFn, Sharding, install
 from fsdp_impl.model.table import ParameterTable, stored_parameters
-from fsdp_impl.model.unit import Unit, tree_wide, unit_of
-from fsdp_impl.precision import MixedPrecision, cast_floats, resolve
+from fsdp_impl.model.unit import Unit, model_wide, unit_of
+from fsdp_impl.precision import MixedPrecision, resolve
 from fsdp_impl.runtime.call import add_submodule_entries
-from fsdp_impl.runtime.optimizers import SUCCESSOR, watch_optimizers
-from fsdp_impl.runtime.passes import live_trees
+from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up
 from fsdp_impl.traceable.reading import routes_of
 
 M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
@@ -64,16 +60,21 @@ def fully_shard(
         grad_reduction: "mean" (the default) or "sum" over ranks, for the whole model.
         reproducible: Add gradients in an order that no mesh changes, for the whole model.
     """
-    options = partial(
-        unit_options,
-        reshard_after_forward=reshard_after_forward,
-        mp_policy=mp_policy,
-        offload_policy=offload_policy,
-        dp_mesh_dims=dp_mesh_dims,
-        grad_reduction=grad_reduction,
-        reproducible=reproducible,
-    )
-    make_unit(module, DataMesh.of(mesh), options, shard_placement_fn, ignored_params)
+    data_mesh = DataMesh.of(mesh)
+
+    def draft() -> Draft:
+        fields = unit_options(
+            data_mesh,
+            reshard_after_forward=reshard_after_forward,
+            mp_policy=mp_policy,
+            offload_policy=offload_policy,
+            dp_mesh_dims=dp_mesh_dims,
+            grad_reduction=grad_reduction,
+            reproducible=reproducible,
+        )
+        return UnitDraft(module, data_mesh, fields, shard_placement_fn, ignored_params)
+
+    set_up(data_mesh, type(module).__name__, draft)
     return module
 
 
@@ -116,27 +117,6 @@ def unit_options(
     }
 
 
-def make_unit(
-    target: Any,
-    mesh: DataMesh,
-    options: Any,
-    choose: PlacementFn | None = None,
-    ignored: Iterable[Tensor] | None = None,
-) -> None:
-    """Check on every rank, agree, and only then change the model."""
-    what = type(target).__name__
-    try:
-        fields = options(mesh)
-        draft = _Draft(Unit(_modules(target), mesh, **fields), choose, ignored)
-    except FSDPError as error:
-        agree(mesh, what, [], problem=str(error))
-        raise
-    facts = [*(f"{name} is {value}" for name, value in fields.items()), *draft.facts()]
-    on_meta = agree(mesh, what, facts, flag=draft.on_meta)
-    with internals.bookkeeping():
-        draft.apply(on_meta)
-
-
 def check_unit(
     module: nn.Module,
     mesh: DataMesh,
@@ -146,8 +126,7 @@ def check_unit(
     **options: Any,
 ) -> None:
     """Raise what `fully_shard` would raise on this rank, and change nothing."""
-    unit = Unit(_modules(module), mesh, **unit_options(mesh, **options))
-    _Draft(unit, shard_placement_fn, ignored_params)
+    UnitDraft(module, mesh, unit_options(mesh, **options), shard_placement_fn, ignored_params)
 
 
 def _modules(target: Any) -> list[nn.Module]:
@@ -177,70 +156,63 @@ def _modules(target: Any) -> list[nn.Module]:
     return [module for module in dict.fromkeys(given) if module not in inside]
 
 
-class _Draft:
-    """A unit that has been checked, and is not yet in its model."""
+class UnitDraft(Draft):
+    """The draft of a unit of the eager engine, with `fields` as its options."""
 
-    def __init__(self, unit: Unit, choose: PlacementFn | None, ignored: Any) -> None:
-        self.unit = unit
+    def __init__(
+        self, target: Any, mesh: DataMesh, fields: Any, choose: PlacementFn | None, ignored: Any
+    ) -> None:
+        unit = Unit(_modules(target), mesh, **fields)
         self._ignored = {id(param): param for param in ignored or ()}
         if not all(isinstance(param, Tensor) for param in self._ignored.values()):
             raise FSDPError("ignored_params must hold parameters, not names or modules.")
         found = list(walk(unit.modules))
         self._own = {module: prefix for prefix, module, inner in found if inner is None}
         self._inner = {inner: prefix.removesuffix(".") for prefix, _, inner in found if inner}
-        self._shardings: dict[int, Sharding] = {}
-        self._sites: list[tuple[nn.Module, str, Tensor]] = []
-        for module, prefix in self._own.items():
-            for name, param in stored_parameters(module).items():
-                self._consider(module, name, param, prefix + name, choose)
-        self._buffers = {
-            prefix + name: (module, name, buffer)
-            for module, prefix in self._own.items()
-            for name, buffer in internals.own_buffers(module).items()
-            if buffer is not None
-        }
+        super().__init__(unit, self._own, [f"{name} is {value}" for name, value in fields.items()])
+        self.params = [site for site in self.params if self._takes(site, choose)]
         family = {unit: "this unit"}
         for module in unit.modules:
             family |= {u: name for name, m in module.named_modules() if (u := unit_of(m))}
         for option in ("grad_reduction", "reproducible"):
-            tree_wide(family, option)
+            model_wide(family, option)
 
-    @property
-    def on_meta(self) -> bool:
-        return any(sharding.param.is_meta for sharding in self._shardings.values()) or any(
-            buffer.is_meta for _, _, buffer in self._buffers.values()
-        )
-
+    @override
     def facts(self) -> list[str]:
-        shardings = self._shardings.values()
-        return [
-            *describe({sharding.name: sharding.param for sharding in shardings}),
-            *(f"{sharding.name} is sharded on dimension {sharding.dim}" for sharding in shardings),
-            *describe({name: buffer for name, (_, _, buffer) in self._buffers.items()}),
-            *(f"{name} is a unit" for name in self._inner.values()),
-        ]
+        return [*super().facts(), *(f"{name} is a unit" for name in self._inner.values())]
 
-    def apply(self, on_meta: bool) -> None:
+    def _takes(self, site: Site, choose: PlacementFn | None) -> bool:
+        """Plan the sharding of a parameter, if it needs one. False if its site is done already."""
+        path, module, name, param = site
+        table = internals.own_parameters(module)
+        origin = table.origins.get(name) if isinstance(table, ParameterTable) else None
+        if id(param) in self._ignored:
+            return True
+        if is_sharded(param, self.unit, origin):
+            return False
+        if SUCCESSOR in vars(param):
+            first, sharded, origin = vars(param)[SUCCESSOR]
+            if origin.tensor_parallel_mesh is None and not is_sharded(sharded, self.unit, None):
+                raise FSDPError(
+                    f"{path} is tied to {first}, which is sharded on another mesh. Give both "
+                    "units the same mesh."
+                )
+        elif id(param) not in self.shardings:
+            self.shardings[id(param)] = Sharding.of(path, param, self.unit, choose)
+        return True
+
+    def _place(self, site: Site, on_meta: bool) -> Tensor:
+        return site.tensor if isinstance(site.tensor, DTensor) else super()._place(site, on_meta)
+
+    def _install(self) -> None:
         unit = self.unit
-        # What can still fail, such as memory, comes before the first change to the model.
-        shards = [s.cut(unit, from_first_rank=not on_meta) for s in self._shardings.values()]
-        buffers = {
-            id(b): self._place(name, m, b, on_meta) for name, (m, _, b) in self._buffers.items()
-        }
-        for sharding, shard in zip(self._shardings.values(), shards, strict=True):
-            sharding.succeed(shard)
-        for module, name, param in self._sites:
+        for _, module, name, param in self.params:
             if id(param) in self._ignored:
                 ParameterTable.of(module).ignored.add(name)
             else:
                 install(module, name, *vars(param)[SUCCESSOR][1:])
-        for module, name, buffer in self._buffers.values():
-            internals.own_buffers(module)[name] = buffers[id(buffer)]
-
-        unit.serial, unit.born_on_meta = (Channel.of(unit.mesh).count_unit(unit.mesh),), on_meta
         for inner in self._inner:
-            if inner.parent is None:
-                inner.parent, inner.tree = unit, None
+            inner.parent = inner.parent or unit
         for module in unit.modules:
             make_unit_module(module, unit)
         add_submodule_entries(unit, self._own)
@@ -250,48 +222,3 @@ class _Draft:
             whole_units = (m for u in self._inner if u.storage != "sharded" for m in u.modules)
             for module in (*self._own, *whole_units):
                 bridge_precision(module, dtype)
-        for tree in live_trees:
-            tree.outdated = True
-        watch_optimizers()
-
-    def _consider(
-        self, module: nn.Module, name: str, param: Tensor, path: str, choose: PlacementFn | None
-    ) -> None:
-        table = internals.own_parameters(module)
-        origin = table.origins.get(name) if isinstance(table, ParameterTable) else None
-        if id(param) in self._ignored:
-            pass
-        elif is_sharded(param, self.unit, origin):
-            return
-        elif SUCCESSOR in vars(param):
-            first, sharded, origin = vars(param)[SUCCESSOR]
-            if origin.tensor_parallel_mesh is None and not is_sharded(sharded, self.unit, None):
-                raise FSDPError(
-                    f"{path} is tied to {first}, which is sharded on another mesh. Give both "
-                    "units the same mesh."
-                )
-        elif id(param) not in self._shardings:
-            self._shardings[id(param)] = Sharding.of(path, param, self.unit, choose)
-        self._sites.append((module, name, param))
-
-    def _place(self, name: str, module: nn.Module, buffer: Tensor, on_meta: bool) -> Tensor:
-        if isinstance(buffer, DTensor):
-            return buffer
-        if not buffer.is_meta:
-            buffer = buffer.to(self.unit.mesh.device)
-        if not on_meta:
-            copy_first_rank(buffer, self.unit.mesh, name)
-        dtype = self.unit.precision.buffer_dtype
-        if dtype and buffer.is_floating_point() and not internals.keeps_running_statistics(module):
-            return buffer.to(dtype)
-        return buffer
-
-
-def bridge_precision(module: nn.Module, dtype: torch.dtype) -> None:
-    """Normalisation kernels mix half-precision inputs with float32 statistics, and no others."""
-    if internals.keeps_running_statistics(module):
-        tensors = (*stored_parameters(module).values(), *internals.own_buffers(module).values())
-        stored = next((t.dtype for t in tensors if t is not None and t.is_floating_point()), dtype)
-        if stored != dtype and not (stored == torch.float32 and dtype.itemsize == 2):
-            module.register_forward_pre_hook(lambda _, args: cast_floats(args, stored))
-            module.register_forward_hook(lambda _, args, output: cast_floats(output, dtype))

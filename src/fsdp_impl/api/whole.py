@@ -10,9 +10,9 @@ from torch import nn
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.unit import Unit, units_in
-from fsdp_impl.runtime.call import current_tree, enclosing_unit
-from fsdp_impl.runtime.passes import Tree
-from fsdp_impl.runtime.views import UnshardedView
+from fsdp_impl.runtime import roots
+from fsdp_impl.runtime.call import current_passes, enclosing_unit
+from fsdp_impl.runtime.passes import Passes
 
 
 @contextmanager
@@ -23,62 +23,63 @@ def unsharded(model: nn.Module, *, writeback: bool = False) -> Iterator[None]:
     Gradients are reduced on leaving. Changes to the parameters are dropped, or with `writeback`
     the first rank's are kept.
     """
-    by_tree = _units_by_tree(model)
+    by_root = _units_by_root(model)
     if writeback:
-        _refuse_extensions(by_tree)
+        _refuse_extensions(by_root)
     with ExitStack() as stack:
-        exposures = []
-        for tree, units in by_tree.items():
-            for earlier in [each for each in tree.exposures if not each.scoped]:
-                earlier.end()
-            if not tree.exposures:
-                stack.enter_context(_generating_alone(tree, units))
-            exposures.append(exposure := UnshardedView(tree, units, scoped=True))
-            stack.callback(exposure.end)
+        views = {}
+        for passes, units in by_root.items():
+            for earlier in [view for view in passes.views.open if not view.scoped]:
+                passes.views.end(earlier)
+            if not passes.views.open:
+                stack.enter_context(_generating_alone(passes, units))
+            views[passes] = passes.unshard(units, scoped=True)
+            stack.callback(passes.residency.invalidate)
+            stack.callback(passes.views.end, views[passes])
         yield
-        for exposure in exposures:
+        for passes, view in views.items():
             if writeback:
-                exposure.write_back()
-            elif exposure.tree.survey.restructured():
+                passes.views.write_back(view)
+            elif passes.structure.index.restructured():
                 raise FSDPError(
-                    f"Modules of {exposure.tree.name} were added, removed or replaced inside "
+                    f"Modules of {passes.structure.name} were added, removed or replaced inside "
                     "unsharded(). That stays, while changes to the weights are dropped, so a merge "
                     "of adapters is lost. Pass writeback=True."
                 )
-    for tree in by_tree:
-        if not tree.self_sufficient:
-            tree.settle("the exit from unsharded()", force_sync=False)
+    for passes in by_root:
+        if not passes.views.solo_units:
+            passes.reduce_unsynced("the exit from unsharded()", force_sync=False)
 
 
-def _units_by_tree(model: nn.Module) -> dict[Tree, list[Unit]]:
-    trees: dict[Unit, Tree] = {}
-    by_tree: dict[Tree, list[Unit]] = {}
+def _units_by_root(model: nn.Module) -> dict[Passes, list[Unit]]:
+    of_root: dict[Unit, Passes] = {}
+    by_root: dict[Passes, list[Unit]] = {}
     for unit in filter(None, (enclosing_unit(model), *units_in(model))):
-        if unit.root not in trees:
-            running = unit.root.tree
-            if running is not None and (running.depth or running.recomputing):
+        if unit.root not in of_root:
+            if (running := roots.passes_of(unit)) and running.computing:
                 raise FSDPError(
                     "unsharded() cannot be entered during the model's own forward or backward. "
                     "There, reading a weight gathers it."
                 )
-            tree = current_tree(unit)
-            trees[unit.root] = tree
-        by_tree.setdefault(trees[unit.root], []).append(unit)
-    return by_tree
+            passes = current_passes(unit)  # first, since it may find the unit a root of its own
+            of_root[unit.root] = passes
+        by_root.setdefault(of_root[unit.root], []).append(unit)
+    return by_root
 
 
-def _refuse_extensions(by_tree: dict[Tree, list[Unit]]) -> None:
-    for tree, units in by_tree.items():
-        for slot in (s for u in units for part in tree.parts_of[u] for s in part.bucket.extended):
+def _refuse_extensions(by_root: dict[Passes, list[Unit]]) -> None:
+    for passes, units in by_root.items():
+        parts = (part for unit in units for part in passes.structure.parts_of[unit])
+        for param in (param for part in parts for param in part.bucket.extended):
             raise FSDPError(
-                f"{slot.name} is gathered through its own hooks, which may lose precision, so it "
+                f"{param.name} is gathered through its own hooks, which may lose precision, so it "
                 "cannot be written back. Change its shard in place instead."
             )
 
 
 @contextmanager
-def _generating_alone(tree: Tree, units: list[Unit]) -> Iterator[None]:
-    modules = [module for unit in units for module in tree.survey.modules[unit]]
+def _generating_alone(passes: Passes, units: list[Unit]) -> Iterator[None]:
+    modules = [module for unit in units for module in passes.structure.index.modules[unit]]
     for module in modules:
         internals.announce_collective_forward(module, False)
     try:

@@ -1,20 +1,45 @@
-"""Set-up that all ranks do together: check that they hold one model, and start from one copy."""
+"""The one way in which ranks agree: each offers a note, and all learn whether any differs."""
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from itertools import zip_longest
+from typing import TypeVar
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.distributed import lost_contact
-from fsdp_impl.comm.mesh import DataMesh
-from fsdp_impl.errors import FSDPError, by_rank, name_ranks
+from fsdp_impl.errors import by_rank
+
+T = TypeVar("T")
+
+
+class Peers(ABC):
+    """Ranks that exchange notes: a `Team` over the user's groups, or a `Channel` over our own."""
+
+    @property
+    @abstractmethod
+    def is_alone(self) -> bool:
+        """Whether there is no other rank to talk to."""
+
+    def exchange(self, note: T) -> dict[int, T]:
+        """Every rank's note. Empty if all are this one, which costs 24 bytes at any size."""
+        if self.is_alone:
+            return {}
+        mark = digest(payload := pickle.dumps(note))
+        highest, negated_lowest, longest = self.largest(mark, -mark, len(payload))
+        if highest == -negated_lowest:
+            return {}
+        return {rank: pickle.loads(data) for rank, data in self._collect(payload, longest).items()}
+
+    @abstractmethod
+    def largest(self, *numbers: int) -> list[int]:
+        """For each of `numbers`, the largest that any rank has."""
+
+    @abstractmethod
+    def _collect(self, payload: bytes, longest: int) -> dict[int, bytes]: ...
 
 
 def digest(data: bytes) -> int:
@@ -36,72 +61,3 @@ def first_difference(facts: Mapping[int, list[str]]) -> str:
         if len(set(row)) > 1:
             return by_rank(dict(zip(facts, row, strict=True)))
     return ""
-
-
-def agree(
-    mesh: DataMesh, what: str, facts: list[str], *, problem: str | None = None, flag: bool = False
-) -> bool:
-    """Raise on every rank if one has a `problem` or the `facts` differ. True if any has `flag`."""
-    if mesh.size > 1 and mesh.backend != "fake":
-        mark = digest(repr((problem, facts)).encode())
-        marks = torch.tensor([mark, -mark, flag], device=mesh.device)
-        with _together(mesh, what):
-            for group in mesh.groups:
-                dist.all_reduce(marks, dist.ReduceOp.MAX, group)
-            highest, negated_lowest, flag = marks.tolist()
-            reports = _collect(mesh, (problem, facts)) if highest != -negated_lowest else {}
-        if problems := {rank: said for rank, (said, _) in reports.items() if said}:
-            raise FSDPError(f"Cannot shard {what}:{by_rank(problems)}")
-        if reports:
-            difference = first_difference({rank: said for rank, (_, said) in reports.items()})
-            raise FSDPError(
-                f"Cannot shard {what}, because the ranks disagree:{difference}\n"
-                "Build the same model on every rank, and shard it with the same calls and options."
-            )
-    if problem:
-        raise FSDPError(problem)
-    return bool(flag)
-
-
-def copy_first_rank(tensor: Tensor, mesh: DataMesh, what: str, *, dims: int = 2) -> None:
-    """Overwrite `tensor` with the first rank's, along the first `dims` mesh dimensions."""
-    if mesh.size == 1 or mesh.backend == "fake" or tensor.is_meta:
-        return
-    for leaf in internals.leaves(tensor):
-        if not leaf.numel() or leaf.layout is not torch.strided:
-            continue
-        target = leaf.detach()
-        for dim, stride in enumerate(target.stride()):
-            if stride == 0:  # an expanded dimension cannot be written to
-                target = target.narrow(dim, 0, 1)
-        message = target.to(mesh.device).contiguous()
-        with _together(mesh, what):
-            for group in mesh.groups[:dims]:
-                dist.broadcast(internals.as_bytes(message.view(-1)), group=group, group_src=0)
-        if message is not target:
-            target.copy_(message)
-
-
-Report = tuple[str | None, list[str]]
-
-
-def _collect(mesh: DataMesh, report: Report) -> dict[int, Report]:
-    reports = {dist.get_rank(): report}
-    for group in mesh.groups:
-        parts: list[dict[int, Report]] = [{}] * group.size()
-        dist.all_gather_object(parts, reports, group)
-        reports = {rank: said for part in parts for rank, said in part.items()}
-    return reports
-
-
-@contextmanager
-def _together(mesh: DataMesh, what: str) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not lost_contact(error):
-            raise
-        raise FSDPError(
-            f"Rank {dist.get_rank()} waited in vain for {name_ranks(mesh.ranks)} to set up {what} "
-            f"together. Every rank of the mesh must make the same calls. The cause: {error}"
-        ) from error

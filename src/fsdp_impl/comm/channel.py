@@ -2,86 +2,78 @@
 
 from __future__ import annotations
 
-import pickle
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, ClassVar, TypeVar
-from weakref import WeakKeyDictionary
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import override
 
+from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
-from fsdp_impl.comm.agreement import copy_first_rank, digest
+from fsdp_impl.comm.agreement import Peers, digest
 from fsdp_impl.comm.connecting import cannot_connect, connect, meet
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError, by_rank
-from fsdp_impl.process import calm_gloo
 
 T = TypeVar("T")
 
-_FAN_OUT = 4
 _CONNECT_TIMEOUT = timedelta(minutes=2)  # once all ranks are known to be there
 _ROLL_CALL_SECONDS = 1.0
 _ROLL_CALL_RANKS = 256  # each costs every waiting rank a request to the store
 
 
-class Channel:
+class Channel(Peers):
     """A private CPU group of one set of ranks.
 
     All models on those ranks share it, so ranks that are in different models find out.
     """
 
-    # By default group. One that outlived its group would keep the store, and its keys, alive.
-    _open: ClassVar[WeakKeyDictionary[Any, dict[tuple[int, ...], Channel]]] = WeakKeyDictionary()
-
-    def __init__(self, ranks: tuple[int, ...]) -> None:
-        self.ranks = ranks
-        self.failure: str | None = None
-        self._units_made = 0
-        self._timeout = dist.default_pg_timeout
-        self._nonce = 0
-        self._me = ranks.index(dist.get_rank())
+    def __init__(self, mesh: DataMesh, fan_out: int = 4) -> None:
+        self.ranks, self._fan_out = mesh.team.ranks, fan_out
+        self.failure: str | None = None  # why the ranks are out of step for good
+        self._me, self._alone = mesh.team.index, mesh.team.is_alone
+        self._units_made = self._nonce = 0
         self._group: Any = None
+        self.follow(mesh)
 
     @classmethod
     def of(cls, mesh: DataMesh) -> Channel:
-        ranks = tuple(sorted(mesh.ranks))
-        of_this_world = cls._open.setdefault(dist.group.WORLD, {})
-        if ranks not in of_this_world:
-            of_this_world[ranks] = cls(ranks)
-        channel = of_this_world[ranks]
-        channel.follow_timeout(mesh)
+        """The channel of the mesh's ranks."""
+        of_this_world = process.channels.setdefault(dist.group.WORLD, {})
+        if (channel := of_this_world.get(mesh.team.ranks)) is None:
+            channel = of_this_world[mesh.team.ranks] = cls(mesh)
+        channel.follow(mesh)
         return channel
 
-    def follow_timeout(self, mesh: DataMesh) -> None:
-        self._timeout = mesh.timeout
+    @property
+    @override
+    def is_alone(self) -> bool:
+        return self._alone
+
+    def follow(self, mesh: DataMesh) -> None:
+        """Take on the timeout that `mesh` has now, and note where it computes."""
+        self._timeout, self._trains_on_cpu = mesh.timeout, mesh.device.type == "cpu"
 
     def count_unit(self, mesh: DataMesh) -> int:
-        """Every rank calls it for each new unit, and gets the same number."""
+        """A number for a new unit. Every rank calls it, and gets the same."""
         if not self._units_made:  # a store may outlive a job that is restarted, with its keys
-            nonce = torch.tensor([secrets.randbits(62)], device="cpu")
-            copy_first_rank(nonce, mesh, "their channel")
-            self._nonce = 0 if mesh.backend == "fake" else int(nonce)
+            [self._nonce] = mesh.team.largest(secrets.randbits(62))
         self._units_made += 1
         return self._units_made
 
-    def exchange(self, note: T, doing: str) -> dict[int, T] | None:
-        """Every rank's note, or None if all are this one: that costs 24 bytes at any size."""
+    def exchange(self, note: T, doing: str = "agree") -> dict[int, T]:
+        """As for all `Peers`. If a rank stays away, the error says what each was `doing`."""
         self.check()
-        payload = pickle.dumps(note)
-        mark = digest(payload)
         try:
-            if self._group is None:
+            if self._group is None and not self._alone:
                 self._connect()
-            highest, negated_lowest, longest = self._maximum([mark, -mark, len(payload)])
-            if highest == -negated_lowest:
-                return None
-            return dict(zip(self.ranks, self._gather(payload, longest), strict=True))
+            return super().exchange(note)
         except BaseException as error:
             if isinstance(error, FSDPError):
                 self.failure = str(error)
@@ -92,6 +84,7 @@ class Channel:
             raise
 
     def check(self) -> None:
+        """Raise if the ranks are out of step for good."""
         if self.failure is not None:
             raise FSDPError(f"The ranks lost each other earlier; restart the job. {self.failure}")
 
@@ -116,9 +109,10 @@ class Channel:
         store, size = self._store(), len(self.ranks)
         address, timeout = meet(store, size, self._timeout), min(self._timeout, _CONNECT_TIMEOUT)
         self._group = connect(store, self._me, size, address, timeout)
-        calm_gloo()
+        if self._trains_on_cpu:
+            process.calm_gloo()
         try:
-            self._maximum([0])  # it makes every connection that is ever used
+            self.largest(0)  # it makes every connection that is ever used
         except RuntimeError as error:
             raise cannot_connect(error) from error
 
@@ -129,8 +123,8 @@ class Channel:
         """
         distance, size = 1, len(self.ranks)
         while distance < size:
-            yield range(distance, min(size, distance * _FAN_OUT), distance)
-            distance *= _FAN_OUT
+            yield range(distance, min(size, distance * self._fan_out), distance)
+            distance *= self._fan_out
 
     def _pass_on(self, ours: Tensor, theirs: dict[int, Tensor]) -> None:
         """Send to the ranks so far ahead, and receive from those so far back."""
@@ -140,7 +134,9 @@ class Channel:
         for work in works:
             work.wait(self._timeout)
 
-    def _maximum(self, values: list[int]) -> list[int]:
+    @override
+    def largest(self, *numbers: int) -> list[int]:
+        values = list(numbers)
         for hop in self._hops():
             ours = torch.tensor(values, device="cpu")
             theirs = {far: torch.empty_like(ours) for far in hop}
@@ -148,13 +144,14 @@ class Channel:
             values = list(map(max, values, *(each.tolist() for each in theirs.values())))
         return values
 
-    def _gather(self, payload: bytes, length: int) -> list[Any]:
+    def _collect(self, payload: bytes, longest: int) -> dict[int, bytes]:
         size = len(self.ranks)
-        rows = torch.empty((size, length), dtype=torch.uint8, device="cpu")  # by how far back
-        rows[0] = torch.frombuffer(bytearray(payload.ljust(length)), dtype=torch.uint8)
+        rows = torch.empty((size, longest), dtype=torch.uint8, device="cpu")  # by how far back
+        rows[0] = torch.frombuffer(bytearray(payload.ljust(longest)), dtype=torch.uint8)
         for hop in self._hops():
             self._pass_on(rows, {far: rows[far : far + hop.step] for far in hop})
-        return [pickle.loads(rows[(self._me - rank) % size].numpy().data) for rank in range(size)]
+        data = rows.numpy()
+        return {rank: data[(self._me - at) % size].tobytes() for at, rank in enumerate(self.ranks)}
 
     def _roll_call(self, statements: dict[int, str]) -> None:
         me = self.ranks[self._me]

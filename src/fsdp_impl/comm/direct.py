@@ -6,30 +6,37 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from fsdp_impl.comm import buffers
+from fsdp_impl.comm.transport import Transport
 from fsdp_impl.comm.wire import Message, Stages, Wire
 
 _SWAP_WHOLE_UP_TO = 1 << 16  # elements received; below this a second trip costs more than the bytes
 
 
-class Direct:
+class Direct(Transport):
+    """The `Transport` of gloo on the CPU, made of sends and receives."""
+
     name = "direct"
     adds_wide = True
 
+    @override
     def wire_dtype(self, gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
         # Widening loses nothing when it is done on arrival instead.
         return gradient if torch.promote_types(gradient, reduce) == reduce else reduce
 
+    @override
     def gather(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
         yield from gather_among(wire, wholes, range(wire.size))
 
+    @override
     def scatter(
         self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
     ) -> Stages[list[Tensor]]:
         contributions = yield from collect(wire, wholes, sizes)
         return [_add_up(pieces, wire.rank, dtype) for pieces in contributions]
 
+    @override
     def all_reduce(self, wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[Tensor]]:
         if wire.size == 2 or sum(t.numel() for t in tensors) * wire.size <= _SWAP_WHOLE_UP_TO:
             copies = yield from swap(wire, tensors)
@@ -74,7 +81,7 @@ def swap(wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[list[Tensor]]]:
 def _all_to_all(wire: Wire, outgoing: list[list[Tensor]]) -> Stages[list[list[Tensor]]]:
     me = wire.rank
     incoming = [
-        [row[me] if rank == me else _room_for(row[me]) for rank in range(wire.size)]
+        [row[me] if rank == me else _room_for(wire, row[me]) for rank in range(wire.size)]
         for row in outgoing
     ]
     peers = [(me + offset) % wire.size for offset in range(1, wire.size)]
@@ -85,8 +92,8 @@ def _all_to_all(wire: Wire, outgoing: list[list[Tensor]]) -> Stages[list[list[Te
     return incoming
 
 
-def _room_for(flat: Tensor) -> Tensor:
-    return buffers.empty(flat.numel(), flat.dtype, flat.device)
+def _room_for(wire: Wire, flat: Tensor) -> Tensor:
+    return wire.allocate(flat.numel(), flat.dtype, flat.device)
 
 
 def _add_up(pieces: list[Tensor], own: int, dtype: torch.dtype) -> Tensor:

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
+from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
 
 
@@ -53,7 +54,8 @@ def default_mesh() -> DeviceMesh:
         )
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
     mesh = init_device_mesh(device_type, (world,))
-    if c10d.backend_name(mesh.get_group(), torch.device(device_type)) not in ("gloo", "fake"):
+    group = mesh.get_group()
+    if c10d.carries_data(group) and c10d.backend_name(group, torch.device(device_type)) != "gloo":
         _leave_a_shared_card(torch.get_device_module(device_type))
     return mesh
 
@@ -75,10 +77,6 @@ def _leave_a_shared_card(cards: Any) -> None:
                 cards.set_device(local)
 
 
-# By the ids of the default group and of the mesh that was asked for, which each value holds.
-_in_use: WeakValueDictionary[tuple[int, int], DataMesh] = WeakValueDictionary()
-
-
 @dataclass(frozen=True)
 class DataMesh:
     """A checked mesh. Its last dimension shards; the one before it, if any, replicates."""
@@ -89,8 +87,8 @@ class DataMesh:
 
     @classmethod
     def of(cls, mesh: DeviceMesh | None) -> DataMesh:
-        """The units of a model share one, so that set-up does not cost units times ranks."""
-        if (made := _in_use.get((id(dist.group.WORLD), id(mesh)))) is not None:
+        """The one for `mesh`. Units share it, so that set-up does not cost units times ranks."""
+        if (made := process.meshes.get((id(dist.group.WORLD), id(mesh)))) is not None:
             return made
         device_mesh = default_mesh() if mesh is None else mesh
         check_mesh(device_mesh)
@@ -98,15 +96,22 @@ class DataMesh:
         if device.type != "cpu":
             device = torch.device(device.type, torch.get_device_module(device).current_device())
         made = cls(device_mesh, device, dist.group.WORLD)
-        _in_use[id(made.world), id(mesh)] = made
+        process.meshes[id(made.world), id(mesh)] = made  # it holds both, so the ids stay theirs
         return made
 
     @cached_property
     def groups(self) -> tuple[dist.ProcessGroup, ...]:
+        """This rank's process group along each dimension."""
         return tuple(self.device_mesh.get_all_groups())
 
     @cached_property
+    def team(self) -> Team:
+        """The mesh's ranks, talking over its own groups on its own device."""
+        return Team.over(self.groups, sorted(self.ranks), str(self.device))
+
+    @cached_property
     def shard_mesh(self) -> DeviceMesh:
+        """The last dimension, as a mesh of its own."""
         names = self.device_mesh.mesh_dim_names
         return self.device_mesh[names[1]] if names and len(names) == 2 else self.device_mesh
 
@@ -117,27 +122,32 @@ class DataMesh:
 
     @cached_property
     def size(self) -> int:
+        """The number of ranks."""
         return self.device_mesh.size()
 
     @cached_property
     def shards(self) -> int:
+        """The number of ranks that share one copy of the model."""
         return self.device_mesh.size(self.device_mesh.ndim - 1)
 
     @cached_property
     def shard_rank(self) -> int:
+        """Which of the shards this rank holds."""
         return self.groups[-1].rank()
 
     @cached_property
     def replica_rank(self) -> int:
+        """Which of the copies this rank belongs to."""
         return self.groups[0].rank() if len(self.groups) == 2 else 0
 
     @cached_property
     def backend(self) -> str:
+        """The name of the backend that carries tensors of `device`, such as "nccl"."""
         return c10d.backend_name(self.groups[-1], self.device)
 
     @property
     def timeout(self) -> timedelta:
-        """As it is now: training scripts shorten it once the first step is through."""
+        """The group's timeout now: training scripts shorten it once the first step is through."""
         return c10d.group_timeout(self.groups[-1], self.device)
 
     def __deepcopy__(self, memo: dict[int, object]) -> DataMesh:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import pickle
 import uuid
-import weakref
-import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,20 +15,22 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from typing_extensions import override
 
+from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
+from fsdp_impl._torch.engine import as_bytes
+from fsdp_impl.comm.agreement import Peers, digest
 from fsdp_impl.comm.connecting import cannot_connect, connect, meet
-from fsdp_impl.errors import FSDPError
-from fsdp_impl.state.shards import as_bytes
-from fsdp_impl.state.tree import some
+from fsdp_impl.errors import FSDPError, name_ranks, some
 
-_background_teams: weakref.WeakKeyDictionary[Any, dict[tuple[int, ...], Team]] = (
-    weakref.WeakKeyDictionary()
-)
+
+class LostContact(FSDPError):
+    """A rank of the team did not answer."""
 
 
 @dataclass(frozen=True)
-class Team:
+class Team(Peers):
     """Ranks joined by one group, or by one for each dimension of a mesh. The first one leads.
 
     Going through the dimensions in turn reaches a whole mesh with no group of our own, whose
@@ -44,11 +44,13 @@ class Team:
 
     @staticmethod
     def alone() -> Team:
+        """This process by itself."""
         return Team(0, (0,))
 
     @staticmethod
     def world() -> Team:
-        return Team._over([dist.group.WORLD]) if dist.is_initialized() else Team.alone()
+        """All ranks, or this process if there is no process group."""
+        return Team.over([dist.group.WORLD]) if dist.is_initialized() else Team.alone()
 
     @staticmethod
     def of(model: nn.Module, *, otherwise: Callable[[], Team] | None = None) -> Team:
@@ -62,12 +64,13 @@ class Team:
         if not meshes:
             for module in model.modules():
                 if isinstance(module, nn.parallel.DistributedDataParallel):
-                    return Team._over([module.process_group])
+                    return Team.over([module.process_group])
             return (otherwise or Team.alone)()
         return Team.on(meshes)
 
     @staticmethod
     def on(meshes: Collection[DeviceMesh]) -> Team:
+        """The ranks of `meshes`."""
         largest = max(
             meshes, key=lambda mesh: (mesh.size(), mesh.mesh.flatten().tolist(), mesh.shape)
         )
@@ -76,31 +79,39 @@ class Team:
             return Team.world()
         if dist.get_rank() not in held:
             raise FSDPError(f"rank {dist.get_rank()} is not part of the model's mesh, {largest}")
-        return Team._over(largest.get_all_groups(), sorted(held))
+        return Team.over(largest.get_all_groups(), sorted(held))
 
     @staticmethod
-    def _over(groups: Sequence[Any], ranks: Sequence[int] | None = None) -> Team:
+    def over(groups: Sequence[Any], ranks: Sequence[int] = (), device: str = "") -> Team:
+        """The ranks that `groups` join. By default they talk on the CPU, if the backend can."""
         devices = [pair.split(":")[0] for pair in dist.get_backend_config(groups[0]).split(",")]
         return Team(
             dist.get_rank(),
             tuple(ranks or dist.get_process_group_ranks(groups[0])),
-            tuple(group for group in groups if group.size() > 1),
-            "cpu" if "cpu" in devices else devices[0],
+            tuple(group for group in groups if group.size() > 1 and c10d.carries_data(group)),
+            device or ("cpu" if "cpu" in devices else devices[0]),
         )
 
     @property
+    @override
+    def is_alone(self) -> bool:
+        return not self.groups
+
+    @property
     def index(self) -> int:
+        """This rank's place among the `ranks`."""
         return self.ranks.index(self.rank)
 
     @property
     def leads(self) -> bool:
+        """Whether this rank is the first."""
         return self.index == 0
 
     def in_background(self) -> Team:
         """The same ranks on a group of their own, which another thread may use during training."""
         if not self.groups:
             return self
-        known = _background_teams.setdefault(self.groups[0], {})
+        known = process.background_teams.setdefault(self.groups[0], {})
         if self.ranks not in known:
             name, size = self.broadcast(f"fsdp_impl/{uuid.uuid4().hex}"), len(self.ranks)
             store = dist.PrefixStore(name, c10d.default_store())
@@ -115,8 +126,10 @@ class Team:
             known[self.ranks] = team
         return known[self.ranks]
 
+    @override
     def largest(self, *numbers: int) -> list[int]:
-        """For each of `numbers`, the largest that any rank has."""
+        if self.is_alone:
+            return list(numbers)
         values = torch.tensor(numbers, dtype=torch.int64, device=self.device)
         for group in self.groups:
             _finish(group.allreduce, values, dist.ReduceOp.MAX)
@@ -155,56 +168,56 @@ class Team:
             values = {rank: item for part in parts for rank, item in _decode(part).items()}
         return dict(sorted(values.items()))
 
-    def _encode(self, value: Any) -> Tensor:
-        return torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(self.device)
+    def _collect(self, payload: bytes, longest: int) -> dict[int, bytes]:
+        rows = self._encode((self.rank, payload), longest + 64)[None]  # with room for the rank
+        for group in self.groups:
+            parts = [torch.empty_like(rows) for _ in range(group.size())]
+            _finish(group.allgather, parts, rows)
+            rows = torch.cat(parts)
+        return dict(sorted(map(_decode, rows.cpu())))
+
+    def _encode(self, value: Any, length: int = 0) -> Tensor:
+        data = bytearray(pickle.dumps(value).ljust(length))
+        return torch.frombuffer(data, dtype=torch.uint8).to(self.device)
 
     @contextmanager
     def together(self, task: str) -> Iterator[None]:
         """If the block fails on any rank, raise the same FSDPError on all: "Cannot `task`: ..."."""
         failure = None
-        try:
-            yield
-        except _LostContact as error:
-            raise FSDPError(f"Cannot {task}: {error}") from error
-        except Exception as error:
-            failure = error
-        try:
-            if not self.largest(failure is not None)[0]:
-                return
-            reasons = self.gather(None if failure is None else _reason(failure))
-            verdict = self.broadcast(self._verdict(reasons))
-        except _LostContact as error:
-            raise FSDPError(f"Cannot {task}: {error}") from failure or error
-        raise FSDPError(f"Cannot {task}: {verdict}") from failure
-
-    def _verdict(self, reasons: dict[int, str | None]) -> str | None:
-        failed = {rank: reason for rank, reason in reasons.items() if reason is not None}
-        if not failed:
-            return None
-        first = next(iter(failed.values()))
-        ranks = [rank for rank, reason in failed.items() if reason == first]
-        return first if len(ranks) == len(self.ranks) else f"{first} (on {name_ranks(ranks)})"
+        with _losing_contact(task):
+            try:
+                yield
+            except LostContact:
+                raise
+            except Exception as error:
+                failure = error
+        with _losing_contact(task, failure):
+            ours = None if failure is None else _reason(failure)
+            reasons = self.exchange(ours) or dict.fromkeys(self.ranks, ours)
+        if (
+            first := next((each for each in reasons.values() if each is not None), None)
+        ) is not None:
+            ranks = [rank for rank, reason in reasons.items() if reason == first]
+            where = "" if len(ranks) == len(self.ranks) else f" (on {name_ranks(ranks)})"
+            raise FSDPError(f"Cannot {task}: {first}{where}") from failure
 
     def insist_alike(self, task: str, what: str, items: Sequence[Any]) -> None:
         """Raise on every rank unless all have the same `items`."""
-        checksum = zlib.crc32(repr(sorted(map(repr, items))).encode())
-        try:
-            if self.largest(checksum, -checksum) == [checksum, -checksum]:
+        with _losing_contact(task):
+            if not self.exchange(digest(repr(sorted(map(repr, items))).encode())):
                 return
-        except _LostContact as error:
-            raise FSDPError(f"Cannot {task}: {error}") from error
         with self.together(task):
             first = self.broadcast(items)
             if odd := sorted(set(first) ^ set(items), key=repr):
                 raise FSDPError(f"ranks differ from rank {self.ranks[0]} in {what}: {some(odd)}")
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {some(ranks, 8)}"
-
-
-class _LostContact(FSDPError):
-    pass
+@contextmanager
+def _losing_contact(task: str, cause: Exception | None = None) -> Iterator[None]:
+    try:
+        yield
+    except LostContact as error:
+        raise FSDPError(f"Cannot {task}: {error}") from cause or error
 
 
 def _finish(collective: Callable[..., Any], *args: Any) -> None:
@@ -213,7 +226,7 @@ def _finish(collective: Callable[..., Any], *args: Any) -> None:
     except RuntimeError as error:
         if not c10d.lost_contact(error):
             raise
-        raise _LostContact(
+        raise LostContact(
             f"another rank that holds the model has died, or did not make this call ({error})"
         ) from error
 

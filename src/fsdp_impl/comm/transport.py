@@ -1,21 +1,19 @@
-"""Two ways to move flat tensors among ranks, behind one interface."""
+"""The interface of the two ways to move flat tensors: `Direct` and `Collective`."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fsdp_impl.comm.collective import Collective
-from fsdp_impl.comm.direct import Direct
 from fsdp_impl.comm.wire import Stages, Wire
-from fsdp_impl.errors import FSDPError
 
 
 class Transport(Protocol):
+    """An algorithm for gathering and reducing, built on a `Wire`'s primitives."""
+
     name: str
     adds_wide: bool  # whether `scatter` adds in the dtype that it is given, or in the wire's
 
@@ -35,14 +33,3 @@ class Transport(Protocol):
 
     def all_reduce(self, wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[Tensor]]:
         """Each sum, the same on every rank. `tensors` may be overwritten."""
-
-
-def choose_transport(backend: str, device: torch.device) -> Transport:
-    # Gloo's reduce-scatter is a whole all-reduce, several times slower than sending the pieces.
-    default = "direct" if backend == "gloo" and device.type == "cpu" else "collective"
-    name = os.environ.get("FSDP_IMPL_TRANSPORT") or default
-    if name == "direct":
-        return Direct()
-    if name == "collective":
-        return Collective()
-    raise FSDPError(f'FSDP_IMPL_TRANSPORT must be "direct" or "collective", not {name!r}.')

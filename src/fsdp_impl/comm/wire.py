@@ -1,4 +1,4 @@
-"""The only place where weights and gradients are handed to `torch.distributed`."""
+"""Where the weights and gradients of a pass are handed to `torch.distributed`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import as_bytes
+from fsdp_impl.comm import buffers
 
 T = TypeVar("T")
 Message = tuple[int, Tensor]  # a peer's rank in the group, and a flat tensor
@@ -20,11 +22,13 @@ Message = tuple[int, Tensor]  # a peer's rank in the group, and a flat tensor
 _TAG = 0x46534450  # keeps gloo from matching these messages with the user's own
 _CPU = torch.device("cpu")
 _SENT = "_fsdp_impl_sent"
-_abandoned: list[Any] = []  # works that nobody waits for; gloo may still write to their buffers
 
 
 class Work(Protocol):
-    def wait(self) -> object: ...
+    """A handle on something that has been launched."""
+
+    def wait(self) -> object:
+        """On a device it orders the current stream after the work. On the CPU it blocks."""
 
 
 # An operation in progress. It yields the work that must be waited for before it is resumed, and
@@ -40,17 +44,18 @@ def sent_before(error: BaseException) -> bool | None:
 class Wire:
     """Asynchronous primitives on one process group. Tensors are flat and contiguous."""
 
-    def __init__(self, group: dist.ProcessGroup, backend: str) -> None:
-        self.group = group
-        self.backend = backend
-        self.size = group.size()
-        self.rank = group.rank()
+    def __init__(
+        self, group: dist.ProcessGroup, backend: str, allocate: buffers.Allocator = buffers.empty
+    ) -> None:
+        self.group, self.backend, self.allocate = group, backend, allocate
+        self.size, self.rank = group.size(), group.rank()
 
     def piece(self, whole: Tensor) -> Tensor:
+        """This rank's share of a tensor that divides evenly."""
         return whole.view(self.size, whole.numel() // self.size)[self.rank]
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
-        """Messages between two ranks are matched in the order given."""
+        """Send and receive. Messages between two ranks are matched in the order given."""
         if self.backend == "gloo" and any(not t.is_cpu for _, t in (*sends, *receives)):
             return self._post_through_host(sends, receives)
         return self._post(sends, receives)
@@ -61,11 +66,13 @@ class Wire:
         return _launch([c10d.all_gather(self.group, each) for each in self._coalesce(pairs)])
 
     def reduce_scatter(self, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> list[Work]:
+        """Fill each of `pieces` with this rank's share of the sum of one of `wholes`."""
         given = zip(pieces, wholes, strict=True)
         pairs = [(_as_real(piece), _as_real(whole)) for piece, whole in given if piece.numel()]
         return _launch([c10d.reduce_scatter(self.group, pairs)] if pairs else [])
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> list[Work]:
+        """Replace each tensor with its sum over the ranks."""
         real = [_as_real(tensor) for tensor in tensors if tensor.numel()]
         return _launch([c10d.all_reduce(self.group, each) for each in self._coalesce(real)])
 
@@ -123,7 +130,7 @@ def _launch(calls: Sequence[c10d.Call], close_batch: c10d.Call | None = None) ->
         if close_batch and 0 < len(results) < len(calls):
             # If only the opening call went through, nothing was sent.
             results = [close_batch()][: len(results) - 1]
-        _abandoned.extend(results)
+        process.abandoned_works.extend(results)
         vars(error)[_SENT] = bool(results)
         raise
     return results[-1:] if close_batch else results

@@ -9,32 +9,34 @@ from __future__ import annotations
 import gc
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
+from typing_extensions import override
 
 from fsdp_impl._torch.rehearsal import Allocations, join_fake_group
-from fsdp_impl.comm.wire import Wire
+from fsdp_impl.comm.settings import using
+from fsdp_impl.comm.wire import Message, Wire, Work
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.job import Job
 from fsdp_impl.harness.ranks import RankError, run_ranks
-from fsdp_impl.model.unit import unit_of
-from fsdp_impl.runtime.passes import Tree
+from fsdp_impl.model.structure import Structure
+from fsdp_impl.model.unit import units_in
 
 
 @dataclass(frozen=True)
 class UnitCost:
+    """The size of one unit."""
+
     name: str
     kind: str
     parameters: int
@@ -63,6 +65,7 @@ class Costs:
 
     @property
     def memory(self) -> int:
+        """All bytes at the peak."""
         return self.weights + self.buffers + self.gradients + self.optimizer_state + self.in_flight
 
 
@@ -88,32 +91,42 @@ class Traffic:
         self.calls: Counter[str] = Counter()
         self.sent: Counter[str] = Counter()
 
-    @contextmanager
-    def counting(self) -> Iterator[None]:
-        def in_ring(wire: Wire, wholes: Iterable[Tensor]) -> int:
-            return _bytes(wholes) * (wire.size - 1) // wire.size
+    def clear(self) -> None:
+        """Count from zero again."""
+        self.calls.clear()
+        self.sent.clear()
 
-        sizes: dict[str, Callable[..., int]] = {
-            "exchange": lambda wire, sends, _: _bytes(tensor for _, tensor in sends),
-            "all_gather": in_ring,
-            "reduce_scatter": lambda wire, _, wholes: in_ring(wire, wholes),
-            "all_reduce": lambda wire, tensors: 2 * in_ring(wire, tensors),
-        }
-        with ExitStack() as patches:
-            for name, size in sizes.items():
-                patches.enter_context(patch.object(Wire, name, self._counted(name, size)))
-            yield
 
-    def _counted(self, name: str, size: Callable[..., int]) -> Callable[..., Any]:
-        launch, kind = getattr(Wire, name), name.replace("_", "-")
+class CountingWire(Wire):
+    """A wire that adds to `traffic` what it is handed, and sends nothing."""
 
-        def counted(wire: Wire, *args: Any) -> Any:
-            self.calls[kind] += 1
-            self.sent[kind] += size(wire, *args)
-            # A fake group takes no meta tensors, and would make a copy for each of its ranks.
-            return [] if wire.backend == "fake" else launch(wire, *args)
+    def __init__(self, traffic: Traffic, *args: Any) -> None:
+        super().__init__(*args)
+        self._traffic = traffic
 
-        return counted
+    @override
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
+        return self._count("exchange", _bytes(tensor for _, tensor in sends))
+
+    @override
+    def all_gather(self, wholes: Sequence[Tensor]) -> list[Work]:
+        return self._count("all-gather", self._in_ring(wholes))
+
+    @override
+    def reduce_scatter(self, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> list[Work]:
+        return self._count("reduce-scatter", self._in_ring(wholes))
+
+    @override
+    def all_reduce(self, tensors: Sequence[Tensor]) -> list[Work]:
+        return self._count("all-reduce", 2 * self._in_ring(tensors))
+
+    def _in_ring(self, wholes: Sequence[Tensor]) -> int:
+        return _bytes(wholes) * (self.size - 1) // self.size
+
+    def _count(self, kind: str, nbytes: int) -> list[Work]:
+        self._traffic.calls[kind] += 1
+        self._traffic.sent[kind] += nbytes
+        return []
 
 
 def _rehearse(job: Job, shape: tuple[int, ...], compute_dtype: torch.dtype | None) -> Costs:
@@ -122,9 +135,10 @@ def _rehearse(job: Job, shape: tuple[int, ...], compute_dtype: torch.dtype | Non
     for module in model.modules():
         names = [name for name, _ in module.named_parameters("", False, False)]
         module.forward = partial(_use_every_weight, module, names)
-    setup = Setup(fake_mesh(shape), compute_dtype)
+    setup, traffic = Setup(fake_mesh(shape), compute_dtype), Traffic()
     try:
-        engine = FsdpImpl(job, model, setup)
+        with using(wire=partial(CountingWire, traffic)):
+            engine = FsdpImpl(job, model, setup)
     except (UsageError, FSDPError):
         raise
     except Exception as error:
@@ -136,19 +150,17 @@ def _rehearse(job: Job, shape: tuple[int, ...], compute_dtype: torch.dtype | Non
         if (output := model(torch.empty(0, device="meta"))).requires_grad:
             output.sum().backward()
 
-    with Traffic().counting():
-        passes()  # the first teaches the engine the order, and has no prefetching
+    passes()  # the first teaches the engine the order, and has no prefetching
     model.zero_grad()
     gc.collect()
-    traffic = Traffic()
-    with traffic.counting(), Allocations() as allocations:
+    traffic.clear()
+    with Allocations() as allocations:
         passes()
     gradients = _bytes(param.grad for param in model.parameters())
-    root = unit_of(model)
-    assert root is not None and root.tree is not None
+    structure = Structure(units_in(model)[0])
     return Costs(
-        transport=root.tree.transport.name,
-        units=_units(root.tree),
+        transport=structure.transport.name,
+        units=_units(structure),
         weights=_bytes(model.parameters()),
         buffers=_bytes(model.buffers()),
         gradients=gradients,
@@ -218,16 +230,16 @@ def _state_after_a_step(optimizer: torch.optim.Optimizer) -> int:
     return _bytes(value for state in optimizer.state.values() for value in state.values())
 
 
-def _units(tree: Tree) -> list[UnitCost]:
+def _units(structure: Structure) -> list[UnitCost]:
     costs = []
-    for unit, name in tree.survey.names.items():
-        slots = [slot for slot in tree.slots if slot.unit is unit]
+    for unit, name in structure.index.names.items():
+        params = [param for param in structure.params if param.unit is unit]
         costs.append(
             UnitCost(
                 name=name,
                 kind=" + ".join(type(m).__name__.removeprefix("FSDP") for m in unit.modules),
-                parameters=sum(slot.layout.numel for slot in slots),
-                gathered_bytes=sum(s.layout.numel * s.compute_dtype.itemsize for s in slots),
+                parameters=sum(param.layout.numel for param in params),
+                gathered_bytes=sum(p.layout.numel * p.compute_dtype.itemsize for p in params),
             )
         )
     return costs

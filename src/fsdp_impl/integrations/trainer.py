@@ -11,10 +11,11 @@ import transformers
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from typing_extensions import override
 
 from fsdp_impl.api.auto import auto_shard
 from fsdp_impl.api.clip import clip_grad_norm_
-from fsdp_impl.comm.agreement import copy_first_rank
+from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.integrations._arguments import join_ranks, refuse_optimizer, refuse_unsupported
@@ -56,12 +57,14 @@ class Trainer(Checkpointing):
             # The stock Trainer goes by the name of the model's class, which sharding changes.
             self.label_smoother = partial(self.label_smoother, shift_labels=True)  # type: ignore[has-type]
 
+    @override
     def create_accelerator_and_postprocess(self) -> None:
         refuse_unsupported(self.args)
         join_ranks(self.args)
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = _Accelerator
 
+    @override
     def call_model_init(self, trial: Any = None) -> nn.Module:
         return self._shard(super().call_model_init(trial))
 
@@ -73,6 +76,7 @@ class Trainer(Checkpointing):
                 copy_first_rank(buffer, units_in(self.model)[0].mesh, name)
         return super().evaluation_loop(*args, **kwargs)
 
+    @override
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
         raise FSDPError(
             "hyperparameter_search is not supported, because every rank must run the same trial. "
@@ -94,7 +98,7 @@ class Trainer(Checkpointing):
                 "The Trainer scales its loss for a mean over ranks. Leave grad_reduction and the "
                 "divide factor as they are; average_tokens_across_devices weighs tokens equally."
             )
-        meshes = [unit.mesh for unit in units if unit.storage != "local"]
+        meshes = [unit.mesh for unit in units if unit.storage != "per_rank"]
         if unit_of(model) is None:
             if options.get("mesh") is None:  # `auto_shard` would take a GPU despite use_cpu
                 options["mesh"] = init_device_mesh(self.args.device.type, (self.args.world_size,))

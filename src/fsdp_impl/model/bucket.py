@@ -7,11 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from fsdp_impl.comm import tuning
 from fsdp_impl.comm.mesh import DataMesh
-from fsdp_impl.comm.wire import Wire
+from fsdp_impl.comm.settings import Settings, Sizes
 from fsdp_impl.layout import Packing, merge_neighbours, tail_of
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit
@@ -22,7 +20,7 @@ class Kind(NamedTuple):
 
     mesh: DataMesh
     replicated: bool
-    local: bool
+    per_rank: bool
     stored: torch.dtype
     compute: torch.dtype
     reduce: torch.dtype
@@ -31,71 +29,71 @@ class Kind(NamedTuple):
     reshard: str
 
     @classmethod
-    def of(cls, slot: ShardedParam) -> Kind:
-        unit, stored, compute = slot.unit, slot.param.dtype, slot.compute_dtype
+    def of(cls, param: ShardedParam) -> Kind:
+        """The kind of `param`."""
+        unit, stored, compute = param.unit, param.dtensor.dtype, param.compute_dtype
         reduce = unit.precision.reduce_dtype if stored.is_floating_point else None
         return cls(
             mesh=unit.mesh,
-            replicated=slot.replicated,
-            local=unit.storage == "local",
+            replicated=param.replicated,
+            per_rank=unit.storage == "per_rank",
             stored=stored,
             compute=compute,
             reduce=reduce or compute,
             offload=unit.offload,
             pinned=unit.pins_shards,
-            reshard=str(None if slot.replicated else unit.reshard_after_forward),
+            reshard=str(None if param.replicated else unit.reshard_after_forward),
         )
 
 
 @dataclass(eq=False)
 class Part:
-    """The slots of one unit that lie in one bucket. They share an autograd node."""
+    """The parameters of one unit that lie in one bucket. They share an autograd node."""
 
-    slots: list[ShardedParam]
-    trainable: list[ShardedParam] = field(default_factory=list)
+    params: list[ShardedParam]
     is_tail: bool = False  # of a large unit: the half whose gradients come first
-
-    @property
-    def bucket(self) -> Bucket:
-        return self.slots[0].bucket
+    trainable: list[ShardedParam] = field(default_factory=list)
+    bucket: Bucket = field(init=False)
 
 
 class Bucket:
-    """A unit has one for each `Kind` of parameter, or two if large. Small neighbours share."""
+    """Parameters that are gathered by one operation, and reduced by one.
 
-    def __init__(self, index: int, kind: Kind, parts: list[Part], names: dict[Unit, str]) -> None:
+    A unit has one for each `Kind` of parameter, or two if large. Small neighbours share.
+    """
+
+    def __init__(
+        self, index: int, kind: Kind, parts: list[Part], names: dict[Unit, str], settings: Settings
+    ) -> None:
         self.index, self.kind, self.parts = index, kind, parts
-        self.slots = [slot for part in parts for slot in part.slots]
-        self.params = [slot.param for slot in self.slots]
-        self.units = [part.slots[0].unit for part in parts]
-        for position, slot in enumerate(self.slots):
-            slot.bucket, slot.position = self, position
+        self.params = [param for part in parts for param in part.params]
+        self.dtensors = [param.dtensor for param in self.params]
+        self.units = [part.params[0].unit for part in parts]
+        for position, param in enumerate(self.params):
+            param.position = position
         for part in parts:
-            for slot in part.slots:
-                slot.part = part
+            part.bucket = self
         ends = dict.fromkeys([names[self.units[0]], names[self.units[-1]]])
         self.is_tail = parts[0].is_tail
         self.tail: Bucket | None = None
         self.name = " to ".join(ends) + ", second half" * self.is_tail
-        self.nbytes = _nbytes(self.slots, kind)
+        self.nbytes = _nbytes(self.params, kind)
         self.trainable = 0  # a bit for each position
 
-        mesh = kind.mesh
-        self.device = torch.device("meta") if self.params[0].is_meta else mesh.device
-        wires = [] if kind.local else [Wire(group, mesh.backend) for group in mesh.groups]
-        self.shard_wire = wires.pop() if self.slots[0].layout.world > 1 else None
+        self.device, groups = self.params[0].device, () if kind.per_rank else kind.mesh.groups
+        wires = [settings.wire(group, kind.mesh.backend, settings.allocate) for group in groups]
+        self.shard_wire = wires.pop() if self.params[0].layout.world > 1 else None
         # Ranks that hold the same values, the innermost mesh dimension first.
         self.replica_wires = [wire for wire in reversed(wires) if wire.size > 1]
-        self.alone_numel = tuning.ALONE_BYTES // kind.compute.itemsize
+        self.alone_numel = settings.sizes.alone // kind.compute.itemsize
 
-        self.plain = [slot for slot in self.slots if not slot.extended]
-        self.extended = [slot for slot in self.slots if slot.extended]
-        self.packing = Packing.of([slot.layout for slot in self.plain], self.alone_numel)
-        self.near_pieces: list[Tensor] | None = None  # see `near_group`
+        self.plain = [param for param in self.params if not param.extended]
+        self.extended = [param for param in self.params if param.extended]
+        self.packing = Packing.of([param.layout for param in self.plain], self.alone_numel)
 
     @property
     def reshard(self) -> bool | None:
-        """True, False, or None to let the engine choose. A root's weights are needed first."""
+        """Whether a forward frees it; None lets the engine choose. A root's are needed first."""
         choices = [unit.reshard_after_forward for unit in self.units]
         if any(choices) and not self.kind.replicated:
             return True
@@ -109,37 +107,42 @@ class Bucket:
         choice = self.units[0].reshard_after_forward
         return choice if type(choice) is int and not self.extended else 0
 
-    def note_trainable(self) -> None:
-        self.trainable = sum(1 << s.position for s in self.slots if s.param.requires_grad)
+    def refresh_trainable(self) -> None:
+        """Read `requires_grad` again."""
+        self.trainable = sum(1 << p.position for p in self.params if p.dtensor.requires_grad)
         for part in self.parts:
-            part.trainable = [slot for slot in part.slots if slot.param.requires_grad]
+            part.trainable = [param for param in part.params if param.dtensor.requires_grad]
 
 
-def make_buckets(slots: Iterable[ShardedParam], names: dict[Unit, str]) -> list[Bucket]:
+def make_buckets(
+    params: Iterable[ShardedParam], names: dict[Unit, str], settings: Settings
+) -> list[Bucket]:
     by_kind: dict[Kind, dict[Unit, list[ShardedParam]]] = {}
-    for slot in slots:
-        by_kind.setdefault(Kind.of(slot), {}).setdefault(slot.unit, []).append(slot)
+    for param in params:
+        by_kind.setdefault(Kind.of(param), {}).setdefault(param.unit, []).append(param)
     buckets: list[Bucket] = []
     for kind, by_unit in by_kind.items():
-        parts = [part for of_unit in by_unit.values() for part in _cut(of_unit, kind)]
+        parts = [
+            part for of_unit in by_unit.values() for part in _cut(of_unit, kind, settings.sizes)
+        ]
         # A user who asks for resharding gets it unit by unit.
-        limit = tuning.MERGE_BYTES if kind.reshard in ("None", "False") else -1
-        for run in merge_neighbours([_nbytes(part.slots, kind) for part in parts], limit):
-            buckets.append(Bucket(len(buckets), kind, parts[run.start : run.stop], names))
+        limit = settings.sizes.merge if kind.reshard in ("None", "False") else -1
+        for run in merge_neighbours([_nbytes(part.params, kind) for part in parts], limit):
+            buckets.append(Bucket(len(buckets), kind, parts[run.start : run.stop], names, settings))
             if buckets[-1].is_tail:
                 buckets[-2].tail = buckets[-1]
     return buckets
 
 
-def _cut(slots: list[ShardedParam], kind: Kind) -> list[Part]:
+def _cut(params: list[ShardedParam], kind: Kind, limits: Sizes) -> list[Part]:
     """Matrices are mostly used in the order of their definition; norms may be defined last."""
-    sizes = [_nbytes([slot], kind) for slot in slots]
-    wanted = sum(sizes) > tuning.SPLIT_BYTES
-    tail = [slots[index] for index in tail_of(sizes, tuning.ALONE_BYTES)] if wanted else []
+    sizes = [_nbytes([param], kind) for param in params]
+    wanted = sum(sizes) > limits.split
+    tail = [params[index] for index in tail_of(sizes, limits.alone)] if wanted else []
     if not tail:
-        return [Part(slots)]
-    return [Part([slot for slot in slots if slot not in tail]), Part(tail, is_tail=True)]
+        return [Part(params)]
+    return [Part([param for param in params if param not in tail]), Part(tail, is_tail=True)]
 
 
-def _nbytes(slots: Iterable[ShardedParam], kind: Kind) -> int:
-    return sum(slot.layout.numel for slot in slots) * kind.compute.itemsize
+def _nbytes(params: Iterable[ShardedParam], kind: Kind) -> int:
+    return sum(param.layout.numel for param in params) * kind.compute.itemsize

@@ -24,7 +24,7 @@ class Holder:
     module: nn.Module
     prefix: str
     table: ParameterTable
-    slots: dict[str, ShardedParam] = field(default_factory=dict)
+    params: dict[str, ShardedParam] = field(default_factory=dict)
 
 
 def walk(
@@ -53,7 +53,7 @@ def is_sharded(param: Tensor, unit: Unit, origin: Origin | None) -> bool:
 
 def _check_device(name: str, param: Tensor, unit: Unit) -> None:
     expected = torch.device("cpu") if unit.offload else unit.mesh.device
-    if param.is_meta and unit.mesh.backend != "fake":
+    if param.is_meta and not unit.settings.allow_meta:
         raise FSDPError(
             f"{name} is still on the meta device. Pass weights= to auto_shard, or call "
             f'model.to_empty(device="{expected.type}") and then load or initialise the weights.'
@@ -72,8 +72,9 @@ class ModelIndex:
         self.names: dict[Unit, str] = {}
         self.modules: dict[Unit, list[nn.Module]] = {}
         self.holders: dict[Unit, list[Holder]] = {}
-        self.slots: dict[int, ShardedParam] = {}  # by the parameter's id
+        self.params: dict[int, ShardedParam] = {}  # by the parameter's id
         self._outsiders: dict[str, Tensor] = {}
+        self._outdated = False
         self._add(root, "", type(root.modules[0]).__name__.removeprefix("FSDP"))
 
         modules = [module for each in self.modules.values() for module in each]
@@ -82,21 +83,26 @@ class ModelIndex:
         self._containers += map(internals.own_children, modules)
         self._contents = self._list_contents()  # held, so that no id is used again
         self._ids = list(map(id, self._contents))
-        self._params = [slot.param for slot in self.slots.values()]
-        self._storages = list(map(Tensor.untyped_storage, self._params))
-        self._specs = list(map(internals.spec_of, self._params))
+        self._dtensors = [param.dtensor for param in self.params.values()]
+        self._storages = list(map(Tensor.untyped_storage, self._dtensors))
+        self._specs = list(map(internals.spec_of, self._dtensors))
         self._refuse_outsiders()
 
+    def outdate(self) -> None:
+        """Count as out of date from now on, for a change that would not show."""
+        self._outdated = True
+
     def restructured(self) -> bool:
+        """Whether a module or a parameter has been added, removed or replaced."""
         return list(map(id, self._list_contents())) != self._ids
 
     def is_current(self) -> bool:
         """Whether the model is unchanged. Every forward asks, so the loops are all in C."""
-        if self.restructured():
+        if self._outdated or self.restructured():
             return False
         self._refuse_outsiders()
-        return list(map(Tensor.untyped_storage, self._params)) == self._storages and (
-            list(map(internals.spec_of, self._params)) == self._specs
+        return list(map(Tensor.untyped_storage, self._dtensors)) == self._storages and (
+            list(map(internals.spec_of, self._dtensors)) == self._specs
         )
 
     def _list_contents(self) -> list[Any]:
@@ -114,9 +120,9 @@ class ModelIndex:
                     self._add_holder(unit, module, path)
                 continue
             if inner.parent is None and inner is not unit.root:
-                inner.parent, inner.tree = unit, None
+                inner.parent = unit
             if inner.root is not unit.root:
-                continue  # shared with another model, whose tree it stays in
+                continue  # shared with another model, which keeps it
             if inner not in self.names:
                 self._add(inner, path, path.removesuffix("."))
             if module not in self.modules[inner]:
@@ -129,25 +135,27 @@ class ModelIndex:
             origin = holder.table.origins.get(name)
             if name in holder.table.ignored:
                 continue
-            if id(param) in self.slots:
-                holder.slots[name] = self._tie(self.slots[id(param)], unit, prefix + name)
+            if id(param) in self.params:
+                holder.params[name] = self._tie(self.params[id(param)], unit, prefix + name)
             elif is_sharded(param, unit, origin):
                 _check_device(prefix + name, param, unit)
-                slot = ShardedParam(prefix + name, param, unit, origin, module)
-                holder.slots[name] = self.slots[id(param)] = slot
+                sharded = ShardedParam(prefix + name, param, unit, origin, module)
+                holder.params[name] = self.params[id(param)] = sharded
             else:
                 self._outsiders[prefix + name] = param
-        if holder.slots:
+        if holder.params:
             self.holders[unit].append(holder)
 
-    def _tie(self, slot: ShardedParam, unit: Unit, name: str) -> ShardedParam:
-        ours, theirs = (u.precision.param_dtype or slot.param.dtype for u in (unit, slot.unit))
-        if ours != theirs and slot.param.is_floating_point():
+    def _tie(self, sharded: ShardedParam, unit: Unit, name: str) -> ShardedParam:
+        ours, theirs = (
+            u.precision.param_dtype or sharded.dtensor.dtype for u in (unit, sharded.unit)
+        )
+        if ours != theirs and sharded.dtensor.is_floating_point():
             raise FSDPError(
-                f"{name} and {slot.name} are one parameter, but their units compute in {ours} and "
-                f"{theirs}. Give both the same param_dtype."
+                f"{name} and {sharded.name} are one parameter, but their units compute in "
+                f"{ours} and {theirs}. Give both the same param_dtype."
             )
-        return slot
+        return sharded
 
     def _refuse_outsiders(self) -> None:
         if trained := [name for name, param in self._outsiders.items() if param.requires_grad]:

@@ -1,27 +1,30 @@
-"""The options that hold for a whole tree."""
+"""The options that hold for a whole model."""
 
 from __future__ import annotations
 
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model.unit import Unit, tree_wide
+from fsdp_impl.model.unit import Unit, model_wide
 
 
-class TreeOptions:
+class ModelOptions:
+    """Options that any one unit may be given for all. Those with setters are read at each use."""
+
     def __init__(self, units: dict[Unit, str]) -> None:
         self._units = units
-        self.reduction: str | None = tree_wide(units, "grad_reduction")
-        self.reproducible = bool(tree_wide(units, "reproducible"))
+        self.reduction: str | None = model_wide(units, "grad_reduction")
+        self.reproducible = bool(model_wide(units, "reproducible"))
 
     def static_graph(self) -> bool:
-        return bool(tree_wide(self._units, "static_graph"))
+        """Whether the user has promised that all ranks always take the same path."""
+        return bool(model_wide(self._units, "static_graph"))
 
     def may_adapt(self) -> bool:
-        """To the size of batches. It needs the ranks to talk, and can change the order of sums."""
+        """Whether to adapt to the size of batches, which takes talk and can reorder sums."""
         return not (self.reproducible or self.static_graph())
 
     def divide_factor(self) -> float | None:
-        """None divides each unit's gradients by the size of its mesh."""
-        factor = tree_wide(self._units, "divide_factor")
+        """What summed gradients are divided by. None stands for the size of each unit's mesh."""
+        factor = model_wide(self._units, "divide_factor")
         if self.reduction != "sum":
             return factor
         if factor not in (None, 1):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,33 +10,23 @@ from torch.distributed.tensor import DTensor, Partial
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.layout import ShardLayout
-
-if TYPE_CHECKING:
-    from fsdp_impl.model.bucket import Bucket, Part
-    from fsdp_impl.model.table import Origin
-    from fsdp_impl.model.unit import Unit
+from fsdp_impl.model.table import Origin
+from fsdp_impl.model.unit import Unit
 
 
 class ShardedParam:
     """A parameter in its three forms.
 
-    `param` is the DTensor at rest. The *whole* is its shards joined, a plain tensor. The *weight*
+    `dtensor` is its form at rest. The *whole* is its shards joined, a plain tensor. The *weight*
     is what a forward sees: the whole, as a DTensor again if it is also tensor-parallel.
     """
 
-    bucket: Bucket
-    part: Part
-    position: int  # in the bucket
+    position: int  # in its bucket
 
     def __init__(
-        self,
-        name: str,
-        param: Tensor,
-        unit: Unit,
-        origin: Origin | None,
-        module: torch.nn.Module,
+        self, name: str, param: Tensor, unit: Unit, origin: Origin | None, module: torch.nn.Module
     ) -> None:
-        self.name, self.param, self.unit, self.module = name, param, unit, module
+        self.name, self.dtensor, self.unit, self.module = name, param, unit, module
         self.spec = internals.spec_of(param)
         self._mesh_dims = unit.mesh.device_mesh.ndim
         placement = self.spec.placements[self._mesh_dims - 1]
@@ -51,25 +40,30 @@ class ShardedParam:
             self.layout = ShardLayout(shape, unit.mesh.shards, placement.dim)  # type: ignore[attr-defined]
             self.rank = unit.mesh.shard_rank
         self.extended = hasattr(self.local, "fsdp_pre_all_gather")
-        self.exposed: Tensor | None = None  # the weight, while the user is shown it
+        self.device = torch.device("meta") if param.is_meta else unit.mesh.device  # of the whole
+        # Whether an earlier rank holds the same values.
+        copies = unit.mesh.replica_rank or (self.replicated and unit.mesh.shard_rank)
+        self.is_copy = bool(copies) and unit.storage != "per_rank"
 
     @property
     def local(self) -> Tensor:
-        return internals.local_of(self.param)
+        """This rank's shard."""
+        return internals.local_of(self.dtensor)
 
     @property
     def compute_dtype(self) -> torch.dtype:
+        """The dtype of the weight."""
         # Normalisation kernels want the weight in the dtype of the running statistics.
-        if not self.param.is_floating_point() or internals.keeps_running_statistics(self.module):
-            return self.param.dtype
-        return self.unit.precision.param_dtype or self.param.dtype
+        if not self.dtensor.is_floating_point() or internals.keeps_running_statistics(self.module):
+            return self.dtensor.dtype
+        return self.unit.precision.param_dtype or self.dtensor.dtype
 
     @cached_property
     def specs(self) -> tuple[internals.Spec, ...]:
-        """Of a gradient, indexed by `Pending`: reduced, unsummed over replicas, unsummed."""
+        """The specs of a gradient, by `Pending`: reduced, unsummed over replicas, unsummed."""
         placements, dims = self.spec.placements, self._mesh_dims
         partial = [(*[Partial("sum")] * count, *placements[count:]) for count in (dims - 1, dims)]
-        mesh, shape, dtype = self.spec.mesh, self.param.shape, self.param.dtype
+        mesh, shape, dtype = self.spec.mesh, self.dtensor.shape, self.dtensor.dtype
         return (self.spec, *(internals.make_spec(mesh, each, shape, dtype) for each in partial))
 
     def weight_from(self, whole: Tensor) -> Tensor:
@@ -77,12 +71,12 @@ class ShardedParam:
         weight = whole.detach()
         if self._tensor_parallel_mesh is not None:
             placements = self.spec.placements[self._mesh_dims :]
-            mesh, shape = self._tensor_parallel_mesh, self.param.shape
+            mesh, shape = self._tensor_parallel_mesh, self.dtensor.shape
             weight = internals.wrap(
                 weight, internals.make_spec(mesh, placements, shape, whole.dtype)
             )
-        if len(vars(self.param)) > 1:
-            vars(weight).update(internals.user_attributes(self.param))
+        if len(vars(self.dtensor)) > 1:
+            vars(weight).update(internals.user_attributes(self.dtensor))
         return weight
 
     def whole_from(self, gradient: Tensor) -> Tensor:

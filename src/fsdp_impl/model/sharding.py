@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm.agreement import copy_first_rank
+from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.model.table import Origin, ParameterTable, is_offloaded
 from fsdp_impl.model.unit import Unit
-from fsdp_impl.ops.extension import check_hooks
-from fsdp_impl.runtime.optimizers import SUCCESSOR, refuse_gradient
 
 PlacementFn = Callable[[nn.Parameter], Any]
+
+# On a parameter that sharding has replaced: its name, the DTensor in its place, and its `Origin`.
+SUCCESSOR = "_fsdp_impl_successor"
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +36,14 @@ class Sharding:
 
     @classmethod
     def of(cls, name: str, param: Tensor, unit: Unit, choose: PlacementFn | None) -> Sharding:
+        """The plan for `param` in `unit`, on the dimension that `choose` gives."""
         if nn.parameter.is_lazy(param):
             raise FSDPError(f"{name} has no shape yet. Run the lazy module once before sharding.")
         if param.layout is not torch.strided:
             raise FSDPError(f"{name} is sparse. Make it dense, or pass it in ignored_params.")
         dim = _choose_dim(name, param, choose) if unit.storage == "sharded" else None
         mesh, whole = unit.mesh.device_mesh, _whole(param)
-        check_hooks(whole, name, dim or 0)
+        _check_gather_hooks(whole, name, dim or 0)
         placements: list[Placement] = [Replicate()] * (mesh.ndim - 1)
         placements.append(Replicate() if dim is None else Shard(dim))
         inner_mesh = None
@@ -63,6 +65,7 @@ class Sharding:
         return cls(name, param, dim, spec, origin)
 
     def cut(self, unit: Unit, *, from_first_rank: bool) -> nn.Parameter:
+        """A new parameter with this rank's shard, of the first rank's values or of its own."""
         mesh, whole = unit.mesh, _whole(self.param)
         if from_first_rank:
             whole = whole.to(mesh.device)
@@ -78,13 +81,11 @@ class Sharding:
         return nn.Parameter(internals.wrap(local, self.spec), self.param.requires_grad)
 
     def succeed(self, sharded: nn.Parameter) -> None:
-        """The old parameter leads to the new: a tie in a later unit follows that."""
+        """Hand attributes and hooks to `sharded`, and leave a pointer for ties in later units."""
         of_subclass = vars(self.param.detach())  # its inner tensors are attributes too
         attributes = internals.user_attributes(self.param).items()
         vars(sharded).update({name: value for name, value in attributes if name not in of_subclass})
         internals.move_gradient_hooks(self.param, sharded)
-        if self.param.requires_grad:
-            self.param.register_hook(partial(refuse_gradient, self.name, sharded))
         vars(self.param)[SUCCESSOR] = (self.name, sharded, self.origin)
 
 
@@ -129,6 +130,27 @@ def _choose_dim(name: str, param: Any, choose: PlacementFn | None) -> int | None
             f"{param.ndim} dimensions."
         )
     return placement.dim % param.ndim
+
+
+def _check_gather_hooks(local: Any, name: str, shard_dim: int) -> None:
+    hooks = [hasattr(local, f"fsdp_{when}_all_gather") for when in ("pre", "post")]
+    if not any(hooks):
+        return
+    if not all(hooks):
+        raise FSDPError(
+            f"{name} is a {type(local).__name__}, which must define both fsdp_pre_all_gather and "
+            "fsdp_post_all_gather, or neither."
+        )
+    if len(inspect.signature(local.fsdp_pre_all_gather).parameters) not in (1, 5):
+        raise FSDPError(
+            f"fsdp_pre_all_gather of {name} must take (mesh) or "
+            "(mesh, outer_size, outer_stride, module, mp_policy)."
+        )
+    if shard_dim:
+        raise FSDPError(
+            f"{name} has all-gather hooks, whose results are joined along dimension 0. Have "
+            "shard_placement_fn return None or Shard(0) for it."
+        )
 
 
 def shard_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

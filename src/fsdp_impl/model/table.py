@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from typing_extensions import override
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
@@ -46,6 +47,7 @@ class ParameterTable(dict[str, Any]):
 
     @classmethod
     def of(cls, module: nn.Module) -> ParameterTable:
+        """The module's table, which takes the place of its plain dictionary at first use."""
         table = internals.own_parameters(module)
         if not isinstance(table, ParameterTable):
             table = vars(module)[internals.PARAMETERS] = cls(table)
@@ -55,9 +57,11 @@ class ParameterTable(dict[str, Any]):
         param = super().__getitem__(name)
         return param if self.read is None else self.read(param, True)
 
+    @override
     def items(self) -> Any:
         return self._as_read().items()
 
+    @override
     def values(self) -> Any:
         return self._as_read().values()
 
@@ -66,7 +70,7 @@ class ParameterTable(dict[str, Any]):
         return {name: read(param, False) for name, param in super().items()}
 
     def refuse_lost_writes(self, prefix: str) -> None:
-        """`p.data = x` gives a DTensor another storage but leaves its values as they were."""
+        """Raise if `p.data = x` was used: a DTensor then has new storage and its old values."""
         lost = []
         for name, param in super().items():
             if isinstance(param, DTensor) and name not in self.ignored:

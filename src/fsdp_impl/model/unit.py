@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from torch import nn
 
 from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.comm.settings import Settings, settings_for
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.precision import MixedPrecision
-
-if TYPE_CHECKING:
-    from fsdp_impl.protocol.plan import PlanBook
-    from fsdp_impl.runtime.passes import Tree
 
 UNIT = "_fsdp_impl_unit"
 
 
 @dataclass(eq=False, repr=False)
 class Unit:
-    """What the user asked for. Everything derived from it lives in the `Tree`."""
+    """Some modules, and what the user asked for them. What follows from that is a `Structure`."""
 
     modules: list[nn.Module]
     mesh: DataMesh
     precision: MixedPrecision
     serial: tuple[int, ...] = ()  # the same on every rank, and different for every unit
-    storage: Literal["sharded", "whole", "local"] = "sharded"
+    storage: Literal["sharded", "whole", "per_rank"] = "sharded"
     reshard_after_forward: bool | int | None = None
     reshard_after_backward: bool = True
     offload: bool = False
@@ -36,32 +33,36 @@ class Unit:
     sync_replicas: bool = True
     born_on_meta: bool = False
 
-    # These hold for the whole tree, whichever unit was given them.
+    # These hold for the whole model, whichever unit was given them.
     grad_reduction: str | None = None
     reproducible: bool | None = None
     divide_factor: float | None = None
     static_graph: bool | None = None
 
     parent: Unit | None = None
-    tree: Tree | None = None
-    plans: PlanBook | None = None  # of a root; they outlive a tree that one rank alone rebuilds
-    steps: int = 0  # of a root: optimizer steps since its last pass
-    active: bool = False
+    active: bool = False  # while its modules hold gathered weights
     copies_made: int = 0
+    settings: Settings = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.settings = settings_for(self.mesh)
 
     @property
     def root(self) -> Unit:
+        """The outermost unit around this one, or this one."""
         return self if self.parent is None else self.parent.root
 
     @property
     def pins_shards(self) -> bool:
+        """Whether its shards are offloaded into pinned memory."""
         return self.pin_memory and self.mesh.device.type != "cpu"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Unit:
         self.copies_made += 1
-        twin = memo[id(self)] = Unit(**vars(self))
+        twin = memo[id(self)] = object.__new__(Unit)
+        vars(twin).update(vars(self))
         twin.serial = (*self.serial, self.copies_made)
-        twin.tree, twin.plans, twin.active, twin.copies_made = None, None, False, 0
+        twin.active, twin.copies_made = False, 0
         twin.modules = copy.deepcopy(self.modules, memo)
         twin.parent = copied_along(self.parent, memo)
         return twin
@@ -88,7 +89,7 @@ def copied_along(unit: Unit | None, memo: dict[int, Any]) -> Unit | None:
     return None
 
 
-def tree_wide(units: dict[Unit, str], option: str) -> Any:
+def model_wide(units: dict[Unit, str], option: str) -> Any:
     """The one value that the named units give `option`, or None."""
     given = {getattr(unit, option): name for unit, name in units.items()}
     given.pop(None, None)

@@ -9,53 +9,32 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
-
-
-def check_hooks(local: Tensor, name: str, shard_dim: int) -> None:
-    hooks = [hasattr(local, f"fsdp_{when}_all_gather") for when in ("pre", "post")]
-    if not any(hooks):
-        return
-    if not all(hooks):
-        raise FSDPError(
-            f"{name} is a {type(local).__name__}, which must define both fsdp_pre_all_gather and "
-            "fsdp_post_all_gather, or neither."
-        )
-    if _argument_count(local) not in (1, 5):
-        raise FSDPError(
-            f"fsdp_pre_all_gather of {name} must take (mesh) or "
-            "(mesh, outer_size, outer_stride, module, mp_policy)."
-        )
-    if shard_dim:
-        raise FSDPError(
-            f"{name} has all-gather hooks, whose results are joined along dimension 0. Have "
-            "shard_placement_fn return None or Shard(0) for it."
-        )
 
 
 class Extension:
     """One gather of one such parameter."""
 
-    def __init__(self, slot: ShardedParam, dtype: torch.dtype) -> None:
-        self.slot, self._dtype = slot, dtype
-        self._local: Any = slot.local
-        if slot.unit.offload:
-            self._local = self._local.to(slot.bucket.device, non_blocking=True)
+    def __init__(self, param: ShardedParam, dtype: torch.dtype) -> None:
+        self.param, self._dtype = param, dtype
+        self._local: Any = param.local
+        if param.unit.offload:
+            self._local = self._local.to(param.device, non_blocking=True)
         if _argument_count(self._local) == 1:  # not told the whole size, it cannot pad
-            self._local = _padded(self._local, slot.layout.piece_rows)
+            self._local = _padded(self._local, param.layout.piece_rows)
         pieces, self._metadata = self._local.fsdp_pre_all_gather(*self._arguments())
         self._joined = [self._make_room(piece) for piece in pieces]
         self.messages = [joined.view(-1) for joined in self._joined]
 
     def whole(self) -> Tensor:
+        """The gathered tensor, once the `messages` are in."""
         joined = tuple(self._joined)
         whole, _ = self._local.fsdp_post_all_gather(joined, self._metadata, self._dtype)
-        shape = self.slot.layout.shape
+        shape = self.param.layout.shape
         return whole if whole.shape == shape else whole.as_strided(shape, _strides(shape), 0)
 
     def _arguments(self) -> tuple[Any, ...]:
-        unit, shape = self.slot.unit, self.slot.layout.shape
+        unit, shape = self.param.unit, self.param.layout.shape
         if _argument_count(self._local) == 1:
             return (unit.mesh.shard_mesh,)
         policy = MixedPrecisionPolicy(
@@ -64,16 +43,16 @@ class Extension:
             output_dtype=unit.precision.output_dtype,
             cast_forward_inputs=unit.precision.cast_forward_inputs,
         )
-        return unit.mesh.shard_mesh, torch.Size(shape), _strides(shape), self.slot.module, policy
+        return unit.mesh.shard_mesh, torch.Size(shape), _strides(shape), self.param.module, policy
 
     def _make_room(self, piece: Tensor) -> Tensor:
         piece = torch.atleast_1d(piece)
         rows = piece.size(0)
         if piece.shape == self._local.shape and piece.shape != (1,):  # that may be a scale
-            rows = self.slot.layout.piece_rows  # the hook has left the padding to us
-        shape = (self.slot.layout.world * rows, *piece.shape[1:])
-        joined = piece.new_zeros(shape, device=self.slot.bucket.device)
-        joined.narrow(0, self.slot.rank * rows, piece.size(0)).copy_(piece)
+            rows = self.param.layout.piece_rows  # the hook has left the padding to us
+        shape = (self.param.layout.world * rows, *piece.shape[1:])
+        joined = piece.new_zeros(shape, device=self.param.device)
+        joined.narrow(0, self.param.rank * rows, piece.size(0)).copy_(piece)
         return joined
 
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm import buffers
 from fsdp_impl.comm.direct import gather_among
 from fsdp_impl.comm.transport import Transport
 from fsdp_impl.comm.wire import Stages, Wire
@@ -23,51 +22,56 @@ NEAR = "near"  # from that copy, if the forward left one
 
 
 class Gathered(NamedTuple):
+    """The result of a gather: a whole tensor for each of a bucket's parameters."""
+
     wholes: list[Tensor]
     versions: list[int]  # of the parameters that they were made from
 
 
-def gather(bucket: Bucket, transport: Transport, variant: str) -> Stages[Gathered]:
+def gather(
+    bucket: Bucket, transport: Transport, variant: str, near_pieces: dict[Bucket, list[Tensor]]
+) -> Stages[Gathered]:
+    """SPLIT leaves this rank's part of the near ranks' copy in `near_pieces`, for NEAR."""
     dtype = bucket.kind.stored if variant == STORED else bucket.kind.compute
-    versions = list(map(internals.version_of, bucket.params))
+    versions = list(map(internals.version_of, bucket.dtensors))
     wire = bucket.shard_wire
-    extensions = [Extension(slot, dtype) for slot in bucket.extended]
+    extensions = [Extension(param, dtype) for param in bucket.extended]
     if wire is None:
-        wholes = [slot.local.to(bucket.device, dtype, non_blocking=True) for slot in bucket.plain]
-    elif variant == NEAR and bucket.near_pieces is not None:
-        wholes = _unpack(bucket, (yield from _gather_near(bucket, wire)))
+        wholes = [param.local.to(bucket.device, dtype, non_blocking=True) for param in bucket.plain]
+    elif variant == NEAR and bucket in near_pieces:
+        wholes = _unpack(bucket, (yield from _gather_near(bucket, wire, near_pieces[bucket])))
     else:
         messages = _pack(bucket, wire, dtype)
         yield from transport.gather(wire, [*messages, *(m for e in extensions for m in e.messages)])
         if variant == SPLIT:
             near = bucket.near_group
             rows = (message.view(near, message.numel() // near) for message in messages)
-            bucket.near_pieces = [row[wire.rank % near].clone() for row in rows]
+            near_pieces[bucket] = [row[wire.rank % near].clone() for row in rows]
         wholes = _unpack(bucket, messages)
     wholes = list(map(_in_memory_format, bucket.plain, wholes))
     for extension in extensions:
-        wholes.insert(extension.slot.position, extension.whole())
+        wholes.insert(extension.param.position, extension.whole())
     return Gathered(wholes, versions)
 
 
-def from_exposed(bucket: Bucket) -> Gathered:
+def from_shown(bucket: Bucket, shown: dict[ShardedParam, Tensor]) -> Gathered:
     """The weights that the user is being shown serve a forward too, with no communication."""
-    shown = [s.whole_from(s.exposed.detach()) for s in bucket.slots if s.exposed is not None]
-    versions = list(map(internals.version_of, bucket.params))
-    return Gathered([whole.to(bucket.kind.compute) for whole in shown], versions)
+    wholes = [param.whole_from(shown[param].detach()) for param in bucket.params]
+    versions = list(map(internals.version_of, bucket.dtensors))
+    return Gathered([whole.to(bucket.kind.compute) for whole in wholes], versions)
 
 
 def _pack(bucket: Bucket, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
     """Room for everyone's pieces, with this rank's in place. The packed message comes last."""
-    slots, packing = bucket.plain, bucket.packing
-    shards = [slot.local for slot in slots]
+    params, packing = bucket.plain, bucket.packing
+    shards = [param.local for param in params]
     if bucket.kind.pinned:  # joined or turned on the host, they would leave pinned memory
-        for index in {*packing.packed, *(i for i in packing.alone if slots[i].layout.dim)}:
+        for index in {*packing.packed, *(i for i in packing.alone if params[i].layout.dim)}:
             shards[index] = shards[index].to(bucket.device, non_blocking=True)
     shards = [
-        s.layout.to_wire(t) if s.layout.dim else t for s, t in zip(slots, shards, strict=True)
+        p.layout.to_wire(t) if p.layout.dim else t for p, t in zip(params, shards, strict=True)
     ]
-    outgoing = [(shards[i].reshape(-1), slots[i].layout.piece_numel) for i in packing.alone]
+    outgoing = [(shards[i].reshape(-1), params[i].layout.piece_numel) for i in packing.alone]
     if packing.packed:
         pieces = []
         for index, size in zip(packing.packed, packing.piece_sizes, strict=True):
@@ -77,7 +81,7 @@ def _pack(bucket: Bucket, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
         outgoing.append((internals.concatenate_flat(pieces), packing.row_numel))
     messages = []
     for piece, size in outgoing:
-        message = buffers.empty(size * wire.size, dtype, bucket.device)
+        message = wire.allocate(size * wire.size, dtype, bucket.device)
         message.narrow(0, wire.rank * size, piece.numel()).copy_(piece, non_blocking=True)
         messages.append(message)
     return messages
@@ -85,7 +89,7 @@ def _pack(bucket: Bucket, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
 
 def _unpack(bucket: Bucket, messages: list[Tensor]) -> list[Tensor]:
     """Each whole gets a storage of its own: that is how a saved view of it is recognised."""
-    slots, packing = bucket.plain, bucket.packing
+    params, packing = bucket.plain, bucket.packing
     padded = dict(zip(packing.alone, messages, strict=False))
     if packing.packed:
         rows = messages[-1].view(-1, packing.row_numel)
@@ -95,23 +99,22 @@ def _unpack(bucket: Bucket, messages: list[Tensor]) -> list[Tensor]:
         padded.update(zip(packing.packed, columns, strict=True))
     # Shrinking drops the padding, and moves nothing.
     return [
-        slot.layout.from_wire(padded[index].resize_(slot.layout.wire_shape))
-        for index, slot in enumerate(slots)
+        param.layout.from_wire(padded[index].resize_(param.layout.wire_shape))
+        for index, param in enumerate(params)
     ]
 
 
-def _gather_near(bucket: Bucket, wire: Wire) -> Stages[list[Tensor]]:
-    assert bucket.near_pieces is not None
+def _gather_near(bucket: Bucket, wire: Wire, pieces: list[Tensor]) -> Stages[list[Tensor]]:
     near = bucket.near_group
-    messages = [piece.new_empty(piece.numel() * near) for piece in bucket.near_pieces]
-    for message, piece in zip(messages, bucket.near_pieces, strict=True):
+    messages = [piece.new_empty(piece.numel() * near) for piece in pieces]
+    for message, piece in zip(messages, pieces, strict=True):
         message.view(near, piece.numel())[wire.rank % near].copy_(piece)
     first = wire.rank - wire.rank % near
     yield from gather_among(wire, messages, range(first, first + near))
     return messages
 
 
-def _in_memory_format(slot: ShardedParam, whole: Tensor) -> Tensor:
-    if slot.stride is None:
+def _in_memory_format(param: ShardedParam, whole: Tensor) -> Tensor:
+    if param.stride is None:
         return whole
-    return whole.new_empty_strided(whole.shape, slot.stride).copy_(whole)
+    return whole.new_empty_strided(whole.shape, param.stride).copy_(whole)

@@ -1,4 +1,4 @@
-"""What `.grad` holds. It is the only place where a gradient outlives a backward.
+"""What `.grad` holds between backwards.
 
 A gradient that is not reduced yet is a `Partial("sum")` DTensor, already divided for a mean. So
 it has its true value at all times, and `zero_grad` discards it like any other.
@@ -27,19 +27,19 @@ class Pending(IntEnum):
     ALL = 2
 
 
-def pending(slot: ShardedParam) -> Pending:
-    grad = slot.param.grad
+def pending(param: ShardedParam) -> Pending:
+    grad = param.dtensor.grad
     if grad is None:
         return Pending.NONE
     if isinstance(grad, DTensor):
         spec = internals.spec_of(grad)
-        if spec is slot.spec or spec.placements == slot.spec.placements:
+        if spec is param.spec or spec.placements == param.spec.placements:
             return Pending.NONE
         for state in (Pending.ALL, Pending.REPLICAS):
-            if spec.placements == slot.specs[state].placements:
+            if spec.placements == param.specs[state].placements:
                 return state
     raise FSDPError(
-        f"{slot.name}.grad was set to a tensor that is not sharded like the parameter. Assign "
+        f"{param.name}.grad was set to a tensor that is not sharded like the parameter. Assign "
         "torch.zeros_like(param) or another DTensor with its placements, or None."
     )
 
@@ -47,12 +47,12 @@ def pending(slot: ShardedParam) -> Pending:
 def add_reduced(pairs: Iterable[tuple[ShardedParam, Tensor]]) -> None:
     """The common case of `add`, batched. It takes over the shards."""
     totals, addends = [], []
-    for slot, shard in pairs:
-        grad = slot.param.grad
+    for param, shard in pairs:
+        grad = param.dtensor.grad
         if grad is None:
-            slot.param.grad = internals.wrap(shard, slot.spec)
-        elif pending(slot):
-            add(slot, shard, Pending.NONE)
+            param.dtensor.grad = internals.wrap(shard, param.spec)
+        elif pending(param):
+            add(param, shard, Pending.NONE)
         else:
             totals.append(internals.local_of(grad))
             addends.append(shard)
@@ -60,50 +60,50 @@ def add_reduced(pairs: Iterable[tuple[ShardedParam, Tensor]]) -> None:
         internals.add_each(totals, addends)
 
 
-def add(slot: ShardedParam, local: Tensor, state: Pending, scale: float = 1) -> None:
+def add(param: ShardedParam, local: Tensor, state: Pending, scale: float = 1) -> None:
     """Add `scale * local`, which is this rank's term of a gradient in `state`."""
-    total_state = max(state, pending(slot))
-    total = hold_as(slot, total_state)
-    _add_into(total, total_state, slot, local, state, scale)
+    total_state = max(state, pending(param))
+    total = hold_as(param, total_state)
+    _add_into(total, total_state, param, local, state, scale)
 
 
-def hold_as(slot: ShardedParam, state: Pending) -> Tensor:
+def hold_as(param: ShardedParam, state: Pending) -> Tensor:
     """Give `.grad` the form of `state`, which is no more reduced than its own; zeros if None."""
-    grad, current = slot.param.grad, pending(slot)
+    grad, current = param.dtensor.grad, pending(param)
     if grad is not None and current == state:
         return internals.local_of(grad)
-    layout = slot.layout
-    shape = layout.shape if state == Pending.ALL else layout.shard_shape(slot.rank)
-    total = torch.zeros(shape, dtype=slot.param.dtype, device=slot.param.device)
+    layout = param.layout
+    shape = layout.shape if state == Pending.ALL else layout.shard_shape(param.rank)
+    total = torch.zeros(shape, dtype=param.dtensor.dtype, device=param.dtensor.device)
     if grad is not None:
-        _add_into(total, state, slot, internals.local_of(grad), current, 1)
+        _add_into(total, state, param, internals.local_of(grad), current, 1)
     cls = Unreduced if state else DTensor
-    slot.param.grad = internals.wrap(total, slot.specs[state], cls)
+    param.dtensor.grad = internals.wrap(total, param.specs[state], cls)
     return total
 
 
-def take_unreduced(slot: ShardedParam) -> Tensor | None:
+def take_unreduced(param: ShardedParam) -> Tensor | None:
     """Remove a gradient that is not fully reduced, as this rank's whole term of it."""
-    if not pending(slot):
+    if not pending(param):
         return None
-    whole = hold_as(slot, Pending.ALL)
-    slot.param.grad = None
-    pinned = slot.bucket.kind.pinned
-    return (whole.pin_memory() if pinned else whole).to(slot.bucket.device, non_blocking=pinned)
+    whole = hold_as(param, Pending.ALL)
+    param.dtensor.grad = None
+    pinned = param.unit.pins_shards
+    return (whole.pin_memory() if pinned else whole).to(param.device, non_blocking=pinned)
 
 
 def _add_into(
     total: Tensor,
     total_state: Pending,
-    slot: ShardedParam,
+    param: ShardedParam,
     local: Tensor,
     state: Pending,
     scale: float,
 ) -> None:
     if state != total_state:
         # Ranks that hold copies of one value would add it once each.
-        if state == Pending.NONE and any(wire.rank for wire in slot.bucket.replica_wires):
+        if state == Pending.NONE and param.is_copy:
             return
         if total_state == Pending.ALL:
-            total = slot.layout.shard(total, slot.rank)
+            total = param.layout.shard(total, param.rank)
     total.add_(local, alpha=scale)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm import tuning
 from fsdp_impl.model.bucket import Bucket
 
 
@@ -23,15 +22,15 @@ def pin_shards(params: Iterable[Tensor]) -> None:
 class OffloadedGradients:
     """Gradients on their way to where their parameters are. The host reads none before it lands."""
 
-    def __init__(self, stream: torch.Stream | None) -> None:
-        self._stream = stream
+    def __init__(self, stream: torch.Stream | None, most_bytes: int) -> None:
+        self._stream, self._most_bytes = stream, most_bytes
         self._queue: deque[tuple[torch.Event, list[Tensor], Callable[[list[Tensor]], None]]]
         self._queue, self._nbytes = deque(), 0
 
     def send(
         self, bucket: Bucket, gradients: list[Tensor], then: Callable[[list[Tensor]], None]
     ) -> None:
-        """`then` is called with them, now or later, in the order of sending."""
+        """Start `gradients` on their way, and call `then` with them on arrival, in order."""
         if not bucket.kind.offload:
             return then(gradients)
         if not bucket.kind.pinned or self._stream is None:
@@ -39,12 +38,12 @@ class OffloadedGradients:
         copies = [gradient.to("cpu", non_blocking=True) for gradient in gradients]
         self._queue.append((self._stream.record_event(), copies, then))
         self._nbytes += sum(copy.nbytes for copy in copies)
-        while self._nbytes > tuning.STAGED_BYTES and len(self._queue) > 1:
+        while self._nbytes > self._most_bytes and len(self._queue) > 1:
             self._queue[0][0].synchronize()
             self._hand_over()
 
     def hand_over_all(self) -> None:
-        """The host must have waited for the stream."""
+        """Deliver all that is on its way. The host must have waited for the stream."""
         while self._queue:
             self._hand_over()
 

@@ -20,13 +20,14 @@ class Reducer:
 
     def __init__(self, bucket: Bucket, mask: int) -> None:
         self.bucket = bucket
-        self.slots = [slot for slot in bucket.slots if mask >> slot.position & 1]
-        self._layouts = [slot.layout for slot in self.slots]
+        self.params = [param for param in bucket.params if mask >> param.position & 1]
+        self._layouts = [param.layout for param in self.params]
         self._packing = packing = Packing.of(self._layouts, bucket.alone_numel)
         self._sizes = [self._layouts[index].piece_numel for index in packing.alone]
         self._sizes += [packing.row_numel] * bool(packing.packed)
         self._shapes = [
-            (len(slot.layout.rows(slot.rank)), *slot.layout.wire_shape[1:]) for slot in self.slots
+            (len(param.layout.rows(param.rank)), *param.layout.wire_shape[1:])
+            for param in self.params
         ]
         self._cuts = []  # of the packed row: a shard, its padding, the next shard, ...
         for index, size in zip(packing.packed, packing.piece_sizes, strict=True):
@@ -41,7 +42,7 @@ class Reducer:
         *,
         across_replicas: bool,
     ) -> Stages[list[Tensor]]:
-        """Takes over `gradients`, which are of `dtype`. None stands for zeros."""
+        """This rank's shards of the sum. It takes over `gradients`, where None means zeros."""
         bucket, kind = self.bucket, self.bucket.kind
         reduce = kind.reduce if kind.reduce != kind.compute else dtype
         messages = self._pack(gradients, transport.wire_dtype(dtype, reduce))

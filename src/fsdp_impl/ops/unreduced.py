@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.layout import ShardLayout
+from fsdp_impl.nested import replace_tensors
 
 
 class Unreduced(DTensor):
@@ -43,7 +43,7 @@ class Unreduced(DTensor):
         if operation is torch.ops.aten.add_.Tensor and _is_less_partial(args[1], args[0]):
             _add_own_term(*args, **kwargs)
             return args[0]
-        args, kwargs = internals.map_tensors(partial(_as_dtensor, cls), (args, kwargs))
+        args, kwargs = replace_tensors((args, kwargs), lambda t: isinstance(t, cls), _as_dtensor)
         return operation(*args, **kwargs)
 
 
@@ -51,10 +51,8 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float)
 
 
-def _as_dtensor(cls: type, tensor: Tensor) -> Tensor:
-    if isinstance(tensor, cls):
-        return internals.wrap(internals.local_of(tensor), internals.spec_of(tensor))
-    return tensor
+def _as_dtensor(tensor: Tensor) -> Tensor:
+    return internals.wrap(internals.local_of(tensor), internals.spec_of(tensor))
 
 
 def _is_less_partial(other: Any, total: Any) -> bool:

@@ -12,7 +12,7 @@ _PLANS_KEPT = 64
 
 
 class Op(NamedTuple):
-    """Says enough for a rank to take part that has no use for the operation itself."""
+    """One collective operation, with enough for a rank to serve it that has no use for it."""
 
     action: str
     bucket: int = -1
@@ -85,9 +85,11 @@ class PlanBook:
         self._ops: dict[Hashable, list[Op]] = {}
 
     def open(self, key: Hashable) -> Plan:
+        """The plan for a pass of kind `key`; empty the first time."""
         return Plan(self._ops.get(key, ()))
 
     def remember(self, key: Hashable, plan: Plan, wanted: Iterable[int]) -> None:
+        """Keep the `wanted` operations of `plan` for the next pass of its kind."""
         self._ops.pop(key, None)
         self._ops[key] = [plan.ops[index] for index in sorted(wanted)]
         if len(self._ops) > _PLANS_KEPT:

@@ -13,23 +13,16 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import torch
 
+from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.distributed import before_every_collective
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.errors import FSDPError
 
-_PATIENCE_SECONDS = 15.0
 _MEMORY_RETRIES = 100
-
-_serving: _Server | None = None
-_lift_fence: Callable[[], None] | None = None
-# For each backward in progress: its last callback, its device, and what ends it if it raises.
-_backwards: dict[weakref.ref[Callable[[], None]], tuple[torch.device, Callable[[], None]]] = {}
 
 
 def after_backward(
@@ -39,51 +32,52 @@ def after_backward(
 
     def last_callback() -> None:
         finish()
-        del _backwards[key]
+        del process.backwards[key]
 
-    _backwards[key := weakref.ref(last_callback)] = device, abandon
+    process.backwards[key := weakref.ref(last_callback)] = device, abandon
     internals.after_backward(last_callback)
 
 
-@cache
 def watch_autograd() -> None:
-    internals.after_failed_backward(_abandon_failed_backwards)
+    process.hook_failed_backwards(_abandon_failed_backwards)
 
 
 def _abandon_failed_backwards() -> None:
     """They are those whose last callback autograd has dropped without calling it."""
-    for device in {device for device, _ in list(_backwards.values())}:
+    for device in {device for device, _ in list(process.backwards.values())}:
         if device.type not in ("cpu", "meta"):
             internals.wait_for_autograd_thread(device)
-    for key in list(_backwards):
+    for key in list(process.backwards):
         if key() is None:
-            _backwards.pop(key)[1]()
+            process.backwards.pop(key)[1]()
 
 
-def wind_down(serve: Callable[[], object], channel: Channel, stream: torch.Stream | None) -> None:
-    global _serving, _lift_fence
-    server = _serving = _Server(serve, channel, stream, _serving)
+def wind_down(
+    serve: Callable[[], object],
+    channel: Channel,
+    patience: float,
+    stream: torch.Stream | None = None,
+) -> None:
+    """Run `serve` on a thread, and wait for it for up to `patience` seconds."""
+    server = _Server(serve, channel, stream, next(iter(process.wind_downs), None))
+    process.wind_downs[:] = [server]  # it waits for the earlier one
     server.start()
     try:
-        server.exception_may_go_on.wait(_PATIENCE_SECONDS)
+        server.exception_may_go_on.wait(patience)
     finally:
-        if not server.done and _lift_fence is None:
-            _lift_fence = before_every_collective(_wait_at_fence)
+        if not server.done:
+            process.fence_collectives(_wait_at_fence)
 
 
 def wait_until_wound_down() -> None:
-    global _serving, _lift_fence
-    if _serving is not None:
-        _serving.join()
-        _serving = None
-    if _lift_fence is not None:
-        _lift_fence()
-        _lift_fence = None
+    if process.wind_downs:
+        process.wind_downs[0].join()
+        process.wind_downs.clear()
+        process.lift_fence()
 
 
 def _wait_at_fence() -> None:
-    server = _serving
-    if server is not None and not isinstance(threading.current_thread(), _Server):
+    for server in () if isinstance(threading.current_thread(), _Server) else process.wind_downs:
         server.join()
         if server.gave_up:  # the others wait in an operation that this one would be paired with
             server.channel.check()

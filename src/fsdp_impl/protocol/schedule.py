@@ -31,7 +31,7 @@ class ControlMessage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pass:
+class PassInfo:
     """What a schedule is told about the pass that it runs."""
 
     model: tuple[int, ...]
@@ -46,6 +46,8 @@ class Pass:
 
 
 class Request(NamedTuple):
+    """What a rank says when the plan has run out: the operation that it needs next."""
+
     op: Op | None  # None: this rank is done, and the other fields hold
     failed: bool = False
     wanted: tuple[int, ...] = ()
@@ -66,7 +68,7 @@ class PendingOp:
         self._launched = True
 
     def advance(self) -> None:
-        """Wait for the stage in pending, and launch the next."""
+        """Wait for the stage in flight, and launch the next."""
         with internals.profiled(f"wait for {self.op.action}", self._subject):
             works, self._works = self._works, ()
             try:
@@ -79,6 +81,7 @@ class PendingOp:
             self._resume()
 
     def finish(self) -> Any:
+        """Wait for every stage, and return the result."""
         while not self.done:
             self.advance()
         return self.result
@@ -104,9 +107,13 @@ class PendingOp:
 
 
 class Schedule:
-    def __init__(self, job: Pass, channel: Channel, plans: PlanBook, *, alone: bool) -> None:
-        """With `alone`, nothing is exchanged: the ranks are trusted to want the same things."""
-        self.job, self.alone = job, alone
+    """One rank's way through the plan of one pass."""
+
+    def __init__(
+        self, info: PassInfo, channel: Channel, plans: PlanBook, *, trusting: bool
+    ) -> None:
+        """A `trusting` one exchanges nothing: the ranks are taken to want the same things."""
+        self.info, self.trusting = info, trusting
         self._channel, self._plans = channel, plans
         self._cursor = 0
         self._wanted: set[int] = set()
@@ -114,37 +121,37 @@ class Schedule:
         self._unwanted: PendingOp | None = None
         self._reductions: list[PendingOp] = []
 
-        notes = self.share(f"start {job.title}", ((job.settings, job.steps), job.hint))
-        if any(settings != (job.settings, job.steps) for settings, _ in notes.values()):
-            difference = first_difference(self.share("compare settings", job.explain()))
+        notes = self.share(f"start {info.title}", ((info.settings, info.steps), info.hint))
+        if any(settings != (info.settings, info.steps) for settings, _ in notes.values()):
+            difference = first_difference(self.share("compare settings", info.explain()))
             raise FSDPError(
-                f"The ranks disagree at the start of {job.title}:{difference}\n"
+                f"The ranks disagree at the start of {info.title}:{difference}\n"
                 "Every rank must make the same changes to the model, its options and its weights."
             )
-        hints = frozenset(hint for _, hint in notes.values()) or frozenset([job.hint])
-        self.key = (job.title, job.settings, hints)
+        hints = frozenset(hint for _, hint in notes.values()) or frozenset([info.hint])
+        self.key = (info.title, info.settings, hints)
         self._plan = plans.open(self.key)
 
     def share(self, doing: str, body: Any, waiting_to: str | None = None) -> dict[int, Any]:
         """Every rank's `body`; empty if all are the same."""
         self._channel.check()
-        if self.alone:
+        if self.trusting:
             return {}
         with internals.profiled("agree", doing):
             notes = self._channel.exchange(
-                ControlMessage(self.job.model, doing, body), waiting_to or doing
+                ControlMessage(self.info.model, doing, body), waiting_to or doing
             )
-        if notes is None:
-            return {}
         if len({note[:2] for note in notes.values()}) > 1:
             raise out_of_step(notes)
         return {rank: note.body for rank, note in notes.items()}
 
     def prefetch(self, step: int = -1) -> None:
+        """Launch the gathers that are due once `step` has begun."""
         while self._plan.is_prefetch(self._cursor, step):
             self._launch_next(keep=True)
 
     def gather(self, op: Op) -> Any:
+        """The result of a gather, which is launched now unless it was prefetched."""
         index = next((i for i, pending in self._fetched.items() if pending.op == op), None)
         index = self._reach(op) if index is None else index
         self._wanted.add(index)
@@ -180,7 +187,7 @@ class Schedule:
                 pending.finish()
         if failures and not failed:
             raise FSDPError(
-                f"An exception ended {self.job.title} early on {name_ranks(failures)}, so it is "
+                f"An exception ended {self.info.title} early on {name_ranks(failures)}, so it is "
                 "void here too. To go on, catch the error on every rank and zero the gradients."
             )
         return {rank: request.report for rank, request in requests.items()}
@@ -204,15 +211,15 @@ class Schedule:
         return target
 
     def _serve_rest(self) -> None:
-        if self.alone:
+        if self.trusting:
             self._cursor = len(self._plan.order)
         while self._cursor < len(self._plan.order):
             self._launch_next(keep=False)
 
     def _exchange(self, request: Request) -> dict[int, Request]:
-        title = self.job.title
+        title = self.info.title
         purpose = (
-            f"{request.op.action} {self.job.subject(request.op)} in" if request.op else "finish"
+            f"{request.op.action} {self.info.subject(request.op)} in" if request.op else "finish"
         )
         requests = self.share(f"go on with {title}", request, f"{purpose} {title}")
         self._plan.extend(sorted({each.op for each in (request, *requests.values()) if each.op}))
@@ -232,10 +239,10 @@ class Schedule:
         self._cursor += 1  # only now: an operation that ran out of memory is tried again
 
     def _launch(self, op: Op) -> PendingOp:
-        return PendingOp(op, self.job.subject(op), self.job.launch(op), self._channel)
+        return PendingOp(op, self.info.subject(op), self.info.launch(op), self._channel)
 
     def _hold_vote(self) -> None:
-        for op in self.job.vote():
+        for op in self.info.vote():
             self._reduce(op)
 
     def _reduce(self, op: Op) -> None:

@@ -12,16 +12,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.index import ModelIndex
 from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.model.structure import Structure
 from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.runtime.streams import HomeStream
+from fsdp_impl.runtime.views import Views
 
 
 class WriteWatch:
+    """Looks for writes to the weights of one gathered bucket, when a forward lets it go."""
+
     def __init__(self, bucket: Bucket, gathered: Gathered, audit: Audit) -> None:
         self._bucket, self._gathered, self._audit = bucket, gathered, audit
         self._versions = list(map(internals.version_of, gathered.wholes))
@@ -29,24 +32,26 @@ class WriteWatch:
         self._shards = audit.shards_on_device(bucket, gathered) if bucket.kind.offload else {}
 
     def add(self, weights: dict[ShardedParam, Tensor]) -> None:
+        """Watch these weights too."""
         self._weights += weights.items()
 
     def check(self) -> None:
+        """Raise for a write that has left a trace, and have the audit look for others."""
         wholes = self._gathered.wholes
-        for slot, weight in self._weights:
-            whole = wholes[slot.position]
+        for param, weight in self._weights:
+            whole = wholes[param.position]
             if weight.requires_grad and weight.grad_fn is None:
-                raise toggled_in_forward(slot.name)
-            if internals.version_of(whole) != self._versions[slot.position]:
+                raise toggled_in_forward(param.name)
+            if internals.version_of(whole) != self._versions[param.position]:
                 # The only copy of a parameter keeps what is written to it.
-                if whole is not slot.local or self._bucket.replica_wires:
-                    raise written_in_forward(slot.name)
+                if whole is not param.local or self._bucket.replica_wires:
+                    raise written_in_forward(param.name)
             elif type(weight) is Tensor:
                 if weight.data_ptr() != whole.data_ptr():
-                    raise written_in_forward(slot.name)
-                if slot in self._audit.due:
-                    version = self._gathered.versions[slot.position]
-                    self._audit.compare(slot, whole, self._shards.get(slot, slot.local), version)
+                    raise written_in_forward(param.name)
+                if param in self._audit.due:
+                    version = self._gathered.versions[param.position]
+                    self._audit.compare(param, whole, self._shards.get(param, param.local), version)
 
 
 class Audit:
@@ -56,65 +61,70 @@ class Audit:
     does not wait for a device's verdict: a later forward picks it up, or else `state_dict`.
     """
 
-    def __init__(self, survey: ModelIndex, mesh: DataMesh, home: HomeStream) -> None:
+    def __init__(self, structure: Structure, home: HomeStream, views: Views) -> None:
         self.due: set[ShardedParam] = set()
-        self._mesh, self._home = mesh, home
-        self._slots, self._suspects = list(survey.slots.values()), _suspects(survey)
+        self._structure, self._home, self._views = structure, home, views
+        self._params, self._suspects = structure.params, _suspects(structure.index)
         self._forwards = 0
         self._deferred = self._capturing = False
         self._differs: dict[ShardedParam, Tensor] = {}
         self._verdicts: deque[tuple[torch.Event, Tensor]] = deque()  # on their way to the host
 
-    def begin_forward(self, alone: bool, static_graph: bool) -> None:
+    def begin_forward(self, solo: bool) -> None:
+        """Choose the parameters that are due."""
+        if not self._structure.settings.audit:
+            return
+        static_graph = self._structure.options.static_graph()
         on_device = self._home.stream is not None
         self._forwards += 1
-        self._deferred, self._differs = on_device and not alone, {}
+        self._deferred, self._differs = on_device and not solo, {}
         self._capturing = on_device and internals.is_capturing(self._home.device)
         if self._capturing or (on_device and static_graph and self._forwards > 1):
             self.due = set()
         else:
-            self.due = self._suspects if self._forwards.bit_count() > 1 else set(self._slots)
+            self.due = self._suspects if self._forwards.bit_count() > 1 else set(self._params)
 
     def shards_on_device(self, bucket: Bucket, gathered: Gathered) -> dict[ShardedParam, Tensor]:
         """Copies to compare with, made before the forward: offloaded shards are far away."""
-        pairs = zip(bucket.slots, gathered.wholes, strict=True)
+        pairs = zip(bucket.params, gathered.wholes, strict=True)
         with internals.bookkeeping(), self._home.entered():
             return {
-                slot: slot.layout.shard(whole, slot.rank).clone()
-                for slot, whole in pairs
-                if slot in self.due and not slot.extended
+                param: param.layout.shard(whole, param.rank).clone()
+                for param, whole in pairs
+                if param in self.due and not param.extended
             }
 
-    def compare(self, slot: ShardedParam, whole: Tensor, shard: Tensor, version: int) -> None:
-        updated = internals.version_of(slot.param) != version
-        if updated or slot.extended or slot.exposed is not None or whole.is_meta:
+    def compare(self, param: ShardedParam, whole: Tensor, shard: Tensor, version: int) -> None:
+        """Note, on the device, whether this rank's rows of `whole` differ from `shard`."""
+        updated = internals.version_of(param.dtensor) != version
+        if updated or param.extended or param in self._views.shown or whole.is_meta:
             return
         with internals.bookkeeping(), self._home.entered():
-            ours, shard = slot.layout.shard(whole, slot.rank), shard.to(whole)
+            ours, shard = param.layout.shard(whole, param.rank), shard.to(whole)
             differs = ours.ne(shard).logical_and_(shard.eq(shard)).any()  # NaN equals nothing
-            self._differs[slot] = (
-                differs | self._differs[slot] if slot in self._differs else differs
+            self._differs[param] = (
+                differs | self._differs[param] if param in self._differs else differs
             )
 
     def end_forward(self) -> bool:
-        """Raise for any write that is known by now. True if there is a verdict to send home."""
+        """Raise for any write that is known by now. True if there is a verdict to send."""
         while self._verdicts and not self._capturing and self._verdicts[0][0].query():
             self._judge(self._verdicts.popleft()[1])
         if self._differs and not self._deferred:
             self._judge(self._take_flags())
         return bool(self._differs)
 
-    def send_home(self) -> None:
-        """Every rank calls it. Only a row's owner sees a write to it, and all must raise."""
+    def send_verdict_to_host(self) -> None:
+        """Join all ranks' findings, since only a row's owner sees a write and all must raise."""
         flags = self._take_flags()
-        for group in self._mesh.groups:
-            if group.size() > 1:
-                dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+        for group in self._structure.mesh.team.groups:
+            dist.all_reduce(flags, dist.ReduceOp.MAX, group)
         assert self._home.stream is not None
         verdict = flags.to("cpu", non_blocking=True)
         self._verdicts.append((self._home.stream.record_event(), verdict))
 
     def wait_for_verdicts(self) -> None:
+        """Wait for the device, and raise for any write that it has found."""
         while self._verdicts:
             arrival, verdict = self._verdicts.popleft()
             arrival.synchronize()
@@ -123,21 +133,23 @@ class Audit:
     def _take_flags(self) -> Tensor:
         differs, self._differs = self._differs, {}
         same = torch.zeros((), dtype=torch.bool, device=self._home.device)
-        return torch.stack([differs.get(slot, same) for slot in self._slots]).view(torch.uint8)
+        return torch.stack([differs.get(param, same) for param in self._params]).view(torch.uint8)
 
     def _judge(self, flags: Tensor) -> None:
-        for slot, written in zip(self._slots, flags.tolist(), strict=True):
+        for param, written in zip(self._params, flags.tolist(), strict=True):
             if written:
                 self._verdicts.clear()
-                raise written_in_forward(slot.name)
+                raise written_in_forward(param.name)
 
 
-def _suspects(survey: ModelIndex) -> set[ShardedParam]:
+def _suspects(index: ModelIndex) -> set[ShardedParam]:
     """The parameters below a module whose forward mentions `.data`."""
-    modules = (module for each in survey.modules.values() for module in each)
+    modules = (module for each in index.modules.values() for module in each)
     below = {inner for m in modules if _mentions_data(m) for inner in m.modules()}
-    holders = (holder for each in survey.holders.values() for holder in each)
-    return {slot for holder in holders if holder.module in below for slot in holder.slots.values()}
+    holders = (holder for each in index.holders.values() for holder in each)
+    return {
+        param for holder in holders if holder.module in below for param in holder.params.values()
+    }
 
 
 def _mentions_data(module: nn.Module) -> bool:

@@ -1,193 +1,180 @@
-"""One backward pass of one tree: from whole gradients to `.grad`."""
+"""One backward pass of one root: from whole gradients to `.grad`."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from operator import or_
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.wire import Stages
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.model.structure import Structure
 from fsdp_impl.ops import gradients
 from fsdp_impl.ops.gradients import Pending
 from fsdp_impl.ops.offload import OffloadedGradients
+from fsdp_impl.ops.reduce import Reducer
 from fsdp_impl.protocol.plan import REDUCE, VOTE, Op
+from fsdp_impl.protocol.schedule import Schedule
+from fsdp_impl.runtime.streams import HomeStream
 
-if TYPE_CHECKING:
-    from fsdp_impl.protocol.schedule import Schedule
-    from fsdp_impl.runtime.passes import Tree
+Finished = dict[ShardedParam, Tensor]  # reduced gradients that autograd must hand to parameters
 
 _CARRY = "carry"  # a reduction that takes along what earlier backwards left unreduced
 
 
 class Backward:
+    """The gradients in flight. Each is received whole, reduced with its bucket, and delivered.
+
+    A `solo` one talks to no other rank, and leaves all its gradients unreduced.
+    """
+
     schedule: Schedule
 
-    def __init__(self, tree: Tree, *, local: bool, force_sync: bool) -> None:
-        """A `local` pass talks to no other rank, and leaves all its gradients unreduced."""
+    def __init__(
+        self,
+        structure: Structure,
+        home: HomeStream,
+        reducer: Callable[[Bucket, int], Reducer],
+        *,
+        solo: bool,
+        force_sync: bool,
+        has_unreduced: bool,
+    ) -> None:
         self.task = internals.graph_task()
-        self.failed = False
         self.flushed: set[Bucket] = set()
         self.lingering: list[Tensor] = []  # weights that must outlast autograd's last kernel
-        self._tree, self._local = tree, local
+        self._structure, self._home, self._reducer, self._solo = structure, home, reducer, solo
         # Under `autograd.grad`, gradients are handed back to autograd and `.grad` is left alone.
         self._returning = self.task is not None and not internals.backward_fills_every_grad()
-        self._divide_by = tree.options.divide_factor()
-        self.targets = [self._target(bucket, force_sync) for bucket in tree.buckets]
+        self._divide_by = structure.options.divide_factor()
+        self._targets = [self._target(bucket, force_sync) for bucket in structure.buckets]
+        self.leaves_unreduced = has_unreduced if self._returning else any(self._targets)
         self._fresh: dict[Bucket, dict[ShardedParam, Tensor]] = {}  # this rank's, not sent yet
-        self._masks = [bucket.trainable for bucket in tree.buckets]
-        self._used = [0] * len(tree.buckets)
-        self._held: dict[ShardedParam, Tensor] = {}  # reduced, but not for `.grad`, or not yet
-        self._arrivals = OffloadedGradients(tree.home.stream)
-        self._ready: set[Bucket] = set()  # for the next vote
-        self._done = False
+        self._masks = [bucket.trainable for bucket in structure.buckets]
+        self._used = [0] * len(structure.buckets)
+        self._held: Finished = {}  # reduced, but not for `.grad`, or not yet
+        self._offloaded = OffloadedGradients(home.stream, structure.settings.sizes.staged)
+        self._done = self._failed = False
         self._leftovers: set[Bucket] = set()
-        if tree.has_unreduced and not self._returning:
-            for slot in tree.slots:
-                if state := gradients.pending(slot):
-                    self._mark_used(slot)
-                    if state > self.targets[slot.bucket.index]:
-                        self._leftovers.add(slot.bucket)
+        for bucket in structure.buckets if has_unreduced and not self._returning else ():
+            for param in bucket.params:
+                if state := gradients.pending(param):
+                    self._mark_used(bucket, 1 << param.position)
+                    if state > self._targets[bucket.index]:
+                        self._leftovers.add(bucket)
 
     @property
     def settings(self) -> tuple[object, ...]:
-        return self._returning, self._divide_by, tuple(map(int, self.targets))
-
-    @property
-    def reduced(self) -> bool:
-        return any(self._used)
+        """What must be the same on every rank."""
+        return self._returning, self._divide_by, tuple(map(int, self._targets))
 
     @property
     def hint(self) -> bool:
+        """What may differ by rank, and tells one plan from another."""
         return bool(self._leftovers)
 
     def explain(self) -> list[str]:
+        """The `settings` in words."""
         syncs = ("reduced", "reduced, but not across replicas", "not reduced (no_sync)")
+        pairs = zip(self._structure.buckets, self._targets, strict=True)
         return [
             f"gradients go to {'autograd.grad' if self._returning else '.grad'}",
             f"the gradient divide factor is {self._divide_by}",
-            *(
-                f"gradients of {b.name} are {syncs[self.targets[b.index]]}"
-                for b in self._tree.buckets
-            ),
+            *(f"gradients of {bucket.name} are {syncs[target]}" for bucket, target in pairs),
         ]
 
-    def receive(self, slots: list[ShardedParam], weight_gradients: Sequence[Tensor | None]) -> None:
-        """Take this rank's gradients of some weights of one bucket."""
-        if self._local and self._returning:
+    def receive(
+        self, bucket: Bucket, params: list[ShardedParam], of_weights: Sequence[Tensor | None]
+    ) -> None:
+        """Take this rank's gradients of some weights of `bucket`."""
+        if self._solo and self._returning:
             raise FSDPError(
                 "Gradients of parameters need every rank, so autograd.grad and "
                 "backward(inputs=...) cannot give them inside unsharded(). Leave it first."
             )
-        index = slots[0].bucket.index
-        fresh = self._fresh.setdefault(slots[0].bucket, {})
-        bits = 0
-        with self._tree.home.entered(reading=weight_gradients):
-            for slot, gradient in zip(slots, weight_gradients, strict=True):
-                if gradient is not None and slot.param.requires_grad:  # it may be frozen by now
-                    whole = slot.whole_from(gradient)
-                    fresh[slot] = fresh[slot] + whole if slot in fresh else whole
-                    bits |= 1 << slot.position
-        self._used[index] |= bits
-        self._masks[index] |= bits
+        fresh, bits = self._fresh.setdefault(bucket, {}), 0
+        with self._home.entered(reading=of_weights):
+            for param, gradient in zip(params, of_weights, strict=True):
+                if gradient is not None and param.dtensor.requires_grad:  # it may be frozen by now
+                    whole = param.whole_from(gradient)
+                    fresh[param] = fresh[param] + whole if param in fresh else whole
+                    bits |= 1 << param.position
+        self._mark_used(bucket, bits)
 
     def flush(self, bucket: Bucket) -> None:
         """Start on what `bucket` has received. More may still come, at the cost of more traffic."""
         self.flushed.add(bucket)
         if not self._fresh.get(bucket) and bucket not in self._leftovers:
             return
-        if self.targets[bucket.index] == Pending.ALL:
+        if self._targets[bucket.index] == Pending.ALL:
             fresh = self._fresh.pop(bucket)
-            self._arrivals.send(bucket, [*fresh.values()], partial(self._add_unreduced, [*fresh]))
-        elif not self._tree.options.reproducible or bucket in self._leftovers:
-            self.schedule.request(self._op(bucket))
-        elif bucket not in self._tree.graph.recomputed and not self._done:
-            self._ready.add(bucket)
-            self.schedule.request(Op(VOTE))
+            add = partial(self._add_unreduced, [*fresh], self._divisor(bucket))
+            self._offloaded.send(bucket, [*fresh.values()], add)
+        else:
+            self._request(bucket)
 
     def vote(self) -> list[Op]:
-        """The reductions for which every rank has its last word.
-
-        Reproducible mode adds contributions in rank order, so it cannot let one rank send zeros
-        now and its gradient later.
-        """
-        if not self._tree.options.reproducible:
-            return []
-        ours = self._fresh if self._done else self._ready
-        ballot = (self._done, {self._op(bucket) for bucket in ours if self._fresh.get(bucket)})
-        ballots = self.schedule.share("choose what to reduce", ballot).values() or [ballot]
-        proposed = set().union(*(ops for _, ops in ballots))
-        chosen = [op for op in proposed if all(done or op in ops for done, ops in ballots)]
-        return sorted(chosen, reverse=True)
+        """The reductions that the ranks choose together. Here each asks for its own instead."""
+        return []
 
     def reduce(self, op: Op) -> Stages[None]:
         """Send what this rank has for the operation now, whichever rank asked for it."""
-        bucket = self._tree.buckets[op.bucket]
-        reducer = self._tree.reducer(bucket, op.mask)
-        fresh = self._fresh.get(bucket, {})
-        wholes = [fresh.pop(slot, None) for slot in reducer.slots]
-        self._ready.discard(bucket)
+        bucket, reducer, wholes = self._take_fresh(op)
         dtype, divisor = bucket.kind.compute, self._divisor(bucket)
         if op.variant == _CARRY:
             wholes = [
-                self._carry(s, w, divisor) for s, w in zip(reducer.slots, wholes, strict=True)
+                self._carry(*pair, divisor) for pair in zip(reducer.params, wholes, strict=True)
             ]
             dtype, divisor = bucket.kind.stored, 1
             self._leftovers.discard(bucket)
-        elif self._tree.options.reproducible:
-            by_rank = yield from reducer.contributions(wholes)
-            return self._deliver_in_order(reducer.slots, by_rank, divisor)
-        across = self.targets[op.bucket] == Pending.NONE
-        transport = self._tree.transport
+        across, transport = self._targets[op.bucket] == Pending.NONE, self._structure.transport
         shards = yield from reducer.sum(wholes, transport, dtype, divisor, across_replicas=across)
-        return self._deliver(reducer.slots, shards)
+        self._deliver(reducer, shards)
 
-    def finish(self) -> dict[ShardedParam, Tensor]:
-        """End the pass on all ranks. Returns the gradients that must go through autograd."""
+    def finish(self) -> Finished:
+        """End the pass on all ranks."""
         self._done = True
         for bucket in sorted({*self._fresh, *self._leftovers}, key=lambda each: -each.index):
             self.flush(bucket)
         reports = self.schedule.close(tuple(self._used))
         del self.schedule  # it refers back to this, and may hold weights that nobody claimed
-        self._tree.wait_for_host_copies()
-        self._arrivals.hand_over_all()
-        for bucket in self._tree.buckets if reports else ():
-            if not bucket.kind.local:
+        self._home.wait_for_host_copies()
+        self._offloaded.hand_over_all()
+        for bucket in self._structure.buckets if reports else ():
+            if not bucket.kind.per_rank:
                 theirs = (reports[rank][bucket.index] for rank in bucket.kind.mesh.ranks)
                 self._used[bucket.index] = reduce(or_, theirs)
                 self._match_other_ranks(bucket)
-        if not self._returning:
-            self._tree.has_unreduced = any(self.targets)
-        for_autograd: dict[ShardedParam, Tensor] = {}
-        for slot, shard in self._held.items():
-            if self._is_used(slot):
-                if self._returning or internals.needs_autograd(slot.param):
-                    for_autograd[slot] = internals.wrap(shard, slot.spec)
+        finished: Finished = {}
+        for param, shard in self._held.items():
+            if self._is_used(bucket := self._structure.part_of[param].bucket, param):
+                if self._returning or internals.needs_autograd(param.dtensor):
+                    finished[param] = internals.wrap(shard, param.spec)
                 else:
-                    self._add(slot.bucket, [(slot, shard)])
+                    self._add(bucket, [(param, shard)])
         self._held = {}
-        return for_autograd
+        return finished
 
     def abandon(self) -> None:
         """From now on this rank sends zeros, and leaves `.grad` alone."""
-        self.failed = self._done = True
-        self._fresh, self._held, self._arrivals = {}, {}, OffloadedGradients(None)
-        self._tree.has_unreduced |= any(self.targets)
+        self._failed = self._done = True
+        self._fresh, self._held, self._offloaded = {}, {}, OffloadedGradients(None, 0)
 
     def _target(self, bucket: Bucket, force_sync: bool) -> Pending:
         """Not syncing only saves messages, so it gives way wherever it would change a result."""
         if bucket.shard_wire is None and not bucket.replica_wires:
             return Pending.NONE
-        if self._local:
+        if self._solo:
             return Pending.ALL
-        if force_sync or self._returning or self._tree.options.reproducible:
+        if force_sync or self._returning:
             return Pending.NONE
         if not any(unit.sync_gradients for unit in bucket.units):
             target = Pending.ALL
@@ -195,85 +182,133 @@ class Backward:
             target = Pending(not any(unit.sync_replicas for unit in bucket.units))
         else:
             return Pending.NONE
-        return Pending.NONE if any(map(internals.needs_autograd, bucket.params)) else target
+        return Pending.NONE if any(map(internals.needs_autograd, bucket.dtensors)) else target
 
     def _divisor(self, bucket: Bucket) -> float:
-        return 1 if bucket.kind.local else self._divide_by or bucket.kind.mesh.size
+        return 1 if bucket.kind.per_rank else self._divide_by or bucket.kind.mesh.size
+
+    def _request(self, bucket: Bucket) -> None:
+        self.schedule.request(self._op(bucket))
 
     def _op(self, bucket: Bucket) -> Op:
         variant = _CARRY if bucket in self._leftovers else ""
-        unit = self._tree.index_of[bucket.units[0]]
+        unit = self._structure.number_of[bucket.units[0]]
         if bucket.is_tail:  # reduced in a turn of its own
-            unit += len(self._tree.index_of)
+            unit += len(self._structure.number_of)
         return Op(REDUCE, bucket.index, unit, variant, self._masks[bucket.index])
 
-    def _mark_used(self, slot: ShardedParam) -> None:
-        self._used[slot.bucket.index] |= 1 << slot.position
-        self._masks[slot.bucket.index] |= 1 << slot.position
+    def _take_fresh(self, op: Op) -> tuple[Bucket, Reducer, list[Tensor | None]]:
+        bucket = self._structure.buckets[op.bucket]
+        reducer, fresh = self._reducer(bucket, op.mask), self._fresh.get(bucket, {})
+        return bucket, reducer, [fresh.pop(param, None) for param in reducer.params]
 
-    def _is_used(self, slot: ShardedParam) -> bool:
-        return bool(self._used[slot.bucket.index] >> slot.position & 1)
+    def _mark_used(self, bucket: Bucket, bits: int) -> None:
+        self._used[bucket.index] |= bits
+        self._masks[bucket.index] |= bits
 
-    def _carry(self, slot: ShardedParam, fresh: Tensor | None, divisor: float) -> Tensor | None:
-        earlier = None if self.failed else gradients.take_unreduced(slot)
+    def _is_used(self, bucket: Bucket, param: ShardedParam) -> bool:
+        return bool(self._used[bucket.index] >> param.position & 1)
+
+    def _carry(self, param: ShardedParam, fresh: Tensor | None, divisor: float) -> Tensor | None:
+        earlier = None if self._failed else gradients.take_unreduced(param)
         if fresh is None:
             return earlier
         if earlier is None:
-            return fresh.to(slot.param.dtype) / divisor
+            return fresh.to(param.dtensor.dtype) / divisor
         return earlier.add_(fresh, alpha=1 / divisor)
 
-    def _goes_to_grad(self, slot: ShardedParam) -> bool:
+    def _goes_to_grad(self, bucket: Bucket, param: ShardedParam) -> bool:
         """Zeros must not become the gradient of a parameter that no rank turns out to have used."""
-        param = slot.param
-        if self._returning or internals.needs_autograd(param):
+        if self._returning or internals.needs_autograd(param.dtensor):
             return False
-        return self._is_used(slot) or param.grad is not None
+        return self._is_used(bucket, param) or param.dtensor.grad is not None
 
-    def _deliver(self, slots: list[ShardedParam], shards: list[Tensor]) -> None:
-        if not self.failed:
-            self._arrivals.send(slots[0].bucket, shards, partial(self._take, slots))
+    def _deliver(self, reducer: Reducer, shards: list[Tensor]) -> None:
+        if not self._failed:
+            self._offloaded.send(reducer.bucket, shards, partial(self._take, reducer))
 
-    def _take(self, slots: list[ShardedParam], shards: list[Tensor]) -> None:
+    def _take(self, reducer: Reducer, shards: list[Tensor]) -> None:
         now = []
-        for slot, shard in zip(slots, shards, strict=True):
-            if self._goes_to_grad(slot):
-                now.append((slot, shard))
+        for param, shard in zip(reducer.params, shards, strict=True):
+            if self._goes_to_grad(reducer.bucket, param):
+                now.append((param, shard))
             else:
-                self._held[slot] = self._held[slot].add_(shard) if slot in self._held else shard
-        self._add(slots[0].bucket, now)
-
-    def _deliver_in_order(
-        self, slots: list[ShardedParam], by_rank: list[list[Tensor]], divisor: float
-    ) -> None:
-        first, *others = by_rank
-        totals = [shard.clone() for shard in first]  # it may be a view of autograd's tensor
-        if divisor == 1:
-            for shards in (totals, *others):
-                self._deliver(slots, shards)
-        else:
-            for shards in others:
-                internals.add_each(totals, shards)
-            self._deliver(slots, [total.div_(divisor) for total in totals])
+                self._held[param] = self._held[param].add_(shard) if param in self._held else shard
+        self._add(reducer.bucket, now)
 
     def _add(self, bucket: Bucket, pairs: list[tuple[ShardedParam, Tensor]]) -> None:
-        if self.targets[bucket.index] == Pending.NONE:
+        if self._targets[bucket.index] == Pending.NONE:
             gradients.add_reduced(pairs)
         else:
-            for slot, shard in pairs:
-                gradients.add(slot, shard, Pending.REPLICAS)
+            for param, shard in pairs:
+                gradients.add(param, shard, Pending.REPLICAS)
 
-    def _add_unreduced(self, slots: list[ShardedParam], wholes: list[Tensor]) -> None:
-        for slot, whole in zip(slots, wholes, strict=True):
-            gradients.add(slot, whole, Pending.ALL, 1 / self._divisor(slot.bucket))
+    @staticmethod
+    def _add_unreduced(params: list[ShardedParam], divisor: float, wholes: list[Tensor]) -> None:
+        for param, whole in zip(params, wholes, strict=True):
+            gradients.add(param, whole, Pending.ALL, 1 / divisor)
 
     def _match_other_ranks(self, bucket: Bucket) -> None:
         """A gradient has the same placements on every rank, also on one that added nothing."""
-        if self.targets[bucket.index] == Pending.ALL:
-            for slot in bucket.slots:
-                if self._is_used(slot):
-                    gradients.hold_as(slot, Pending.ALL)
+        if self._targets[bucket.index] == Pending.ALL:
+            for param in bucket.params:
+                if self._is_used(bucket, param):
+                    gradients.hold_as(param, Pending.ALL)
 
 
-def accumulate_through_autograd(finished: dict[ShardedParam, Tensor]) -> None:
+class ReproducibleBackward(Backward):
+    """A backward that adds the ranks' gradients in rank order, so that no mesh changes a bit.
+
+    It cannot let a rank send zeros now and its gradient later. So a bucket is reduced once, when
+    a vote shows that every rank has its last word on it.
+    """
+
+    def __init__(
+        self, recomputed: set[Bucket], suspended: Iterable[Backward], *args: Any, **options: Any
+    ) -> None:
+        """`recomputed` buckets may get more gradients at any time, so they wait for the end."""
+        super().__init__(*args, **{**options, "force_sync": True})
+        if any(any(each._used) for each in suspended):
+            raise FSDPError(
+                f"The backward returns to {self._structure.name} after another sharded model, so "
+                "its bits would depend on the mesh. Put both in one parent module, shard that, "
+                "and call it."
+            )
+        self._recomputed, self._ready = recomputed, set[Bucket]()
+
+    @override
+    def vote(self) -> list[Op]:
+        ours = self._fresh if self._done else self._ready
+        ballot = (self._done, {self._op(bucket) for bucket in ours if self._fresh.get(bucket)})
+        ballots = self.schedule.share("choose what to reduce", ballot).values() or [ballot]
+        proposed = set().union(*(ops for _, ops in ballots))
+        chosen = [op for op in proposed if all(done or op in ops for done, ops in ballots)]
+        return sorted(chosen, reverse=True)
+
+    @override
+    def reduce(self, op: Op) -> Stages[None]:
+        self._ready.discard(self._structure.buckets[op.bucket])
+        if op.variant == _CARRY:
+            return (yield from super().reduce(op))
+        bucket, reducer, wholes = self._take_fresh(op)
+        first, *others = yield from reducer.contributions(wholes)
+        totals = [shard.clone() for shard in first]  # it may be a view of autograd's tensor
+        if (divisor := self._divisor(bucket)) == 1:
+            for shards in (totals, *others):
+                self._deliver(reducer, shards)
+        else:
+            for shards in others:
+                internals.add_each(totals, shards)
+            self._deliver(reducer, [total.div_(divisor) for total in totals])
+
+    def _request(self, bucket: Bucket) -> None:
+        if bucket in self._leftovers:
+            super()._request(bucket)
+        elif bucket not in self._recomputed and not self._done:
+            self._ready.add(bucket)
+            self.schedule.request(Op(VOTE))
+
+
+def accumulate_through_autograd(finished: Finished) -> None:
     if finished:
-        torch.autograd.backward([slot.param for slot in finished], list(finished.values()))
+        torch.autograd.backward([param.dtensor for param in finished], list(finished.values()))

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm.channel import Channel
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.index import Holder
@@ -20,10 +19,9 @@ from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.model.unit import Unit, copied_along, unit_of
 from fsdp_impl.nested import replace_tensors
 from fsdp_impl.precision import cast_floats
-from fsdp_impl.protocol import recovery
-from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
+from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.audit import toggled_in_forward
-from fsdp_impl.runtime.passes import Tree
+from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.saved import SavedWeights
 
 
@@ -36,59 +34,30 @@ def run_unit(
     kwargs: dict[str, Any],
     called: bool = False,
 ) -> Any:
-    """`called` says that the unit's module was called, rather than a method or a submodule."""
-    visit = UnitCall(unit, module, called)
+    """Run `function` inside `unit`. `called` is False for a method or a submodule of it."""
+    call = UnitCall(unit, module, called)
     try:
-        args, kwargs = visit.enter(args, kwargs)
+        args, kwargs = call.enter(args, kwargs)
         output = function(*args, **kwargs)
     except BaseException as error:
-        visit.abandon()
+        call.abandon()
         if isinstance(error, RuntimeError) and "requires_grad flags of leaf" in str(error):
             raise toggled_in_forward(f"a tensor in {type(module).__name__}") from error
         raise
-    return visit.leave(output)
+    return call.leave(output)
 
 
-def current_tree(unit: Unit) -> Tree:
-    """The unit's tree, made anew if the model has changed since it last ran."""
-    root = unit.root
-    tree = root.tree
-    try:
-        if tree is None or not (tree.exposures or (not tree.outdated and tree.survey.is_current())):
-            tree = _rebuild(root)
-    except FSDPError as error:
-        _tell_other_ranks(root, error)
-        raise
-    if unit not in tree.index_of:  # it has been taken out of its model
-        unit.parent = None
-        return current_tree(unit)
-    return tree
-
-
-def _rebuild(root: Unit) -> Tree:
-    if root.tree is not None:
-        root.tree.abandon()
-    with internals.bookkeeping():
-        tree = root.tree = Tree(root)
-    for unit, modules in tree.survey.modules.items():
-        add_submodule_entries(unit, modules)
-        for holder in tree.survey.holders[unit]:
-            holder.table.read = tree.read
-    return tree
-
-
-def _tell_other_ranks(root: Unit, error: FSDPError) -> None:
-    """Those whose model is in order are waiting for this rank to start a pass."""
-    mesh = root.tree.mesh if root.tree else root.mesh
-    if mesh.size > 1 and mesh.backend != "fake" and not root.static_graph:
-        channel = Channel.of(mesh)
-        tell = partial(
-            channel.exchange, ControlMessage(root.serial, REFUSE, str(error)), "report an error"
-        )
-        recovery.wind_down(tell, channel, None)
+def current_passes(unit: Unit) -> Passes:
+    """The passes for the model as it stands now, with an entry on each of its submodules."""
+    before, passes = roots.passes_of(unit), roots.up_to_date(unit)
+    for each, modules in passes.structure.index.modules.items() if passes is not before else ():
+        add_submodule_entries(each, modules)
+    return passes
 
 
 class UnitCall:
+    """One call into a unit. One from outside the model opens a forward, and closes it."""
+
     @internals.outside_compiler
     def __init__(self, unit: Unit, module: nn.Module, called: bool) -> None:
         self._unit, self._module, self._called = unit, module, called
@@ -98,9 +67,9 @@ class UnitCall:
                 f"{type(module).__name__} is sharded, and torch.func transforms cannot pass "
                 "through a gather. Use torch.autograd.grad, or transform a plain copy of the model."
             )
-        tree = unit.root.tree
-        self._opens_pass = tree is None or not (tree.depth or tree.recomputing)
-        self._tree = tree = current_tree(unit) if self._opens_pass or tree is None else tree
+        passes = roots.passes_of(unit)
+        self._opens_pass = passes is None or not passes.computing
+        self._passes = passes = passes if passes and not self._opens_pass else current_passes(unit)
         self._hooks: SavedWeights | None = None
         self._shown: list[tuple[Holder, Any, dict[str, Any], list[int]]] = []
         self._entries: list[tuple[dict[str, Any], str, SubmoduleEntry]] = []
@@ -108,22 +77,25 @@ class UnitCall:
         self._was_active = unit.active
         if self._opens_pass:
             with internals.bookkeeping():
-                tree.begin_forward(unit, self._grad_enabled)
-        tree.depth += 1
+                passes.begin_forward(unit, self._grad_enabled)
+        passes.count_call(1)
         self._counted = True
 
     @internals.outside_compiler
     def enter(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        unit, tree, precision = self._unit, self._tree, self._unit.precision
+        """Give the unit's modules their weights. Returns the arguments, moved and cast."""
+        unit, passes, precision = self._unit, self._passes, self._unit.precision
         if not unit.active:
-            with internals.bookkeeping(), internals.profiled("unit", tree.survey.names[unit]):
-                tree.join_backward()
+            name = passes.structure.index.names[unit]
+            with internals.bookkeeping(), internals.profiled("unit", name):
+                passes.join_backward()
                 self._show(self._gather())
             unit.active = True
         self._push_hooks()
-        if tree.home.stream is not None and unit.parent is None and self._module in unit.modules:
+        if passes.home.stream is not None and unit.parent is None and self._module in unit.modules:
+            device = passes.structure.device
             args, kwargs = replace_tensors(
-                (args, kwargs), lambda t: t.device != tree.device, lambda t: t.to(tree.device)
+                (args, kwargs), lambda t: t.device != device, lambda t: t.to(device)
             )
         at_root = precision.cast_root_forward_inputs and unit.parent is None
         wanted = precision.cast_forward_inputs or at_root
@@ -133,53 +105,54 @@ class UnitCall:
 
     @internals.outside_compiler
     def leave(self, output: Any) -> Any:
-        unit, tree = self._unit, self._tree
+        """Put the modules back at rest. Returns the output, cast."""
+        unit, passes = self._unit, self._passes
         is_last = self._module is unit.modules[-1]
         try:
             self._refuse_new_parameters()
             buckets = self._undo()
-            if is_last and not tree.recomputing:
+            if is_last and not passes.recomputing:
                 for bucket in buckets:
                     if bucket.units[-1] is unit and bucket.reshard:
-                        tree.residency.release(bucket)
+                        passes.residency.release(bucket)
         except BaseException:
             self.abandon()
             raise
         if self._opens_pass:
             with internals.bookkeeping():
-                output = tree.end_forward(output, self._grad_enabled)
+                output = passes.end_forward(output, self._grad_enabled)
         dtype = unit.precision.output_dtype
         return cast_floats(output, dtype) if dtype and is_last else output
 
     @internals.outside_compiler
     def abandon(self) -> None:
+        """Put the modules back at rest after an exception."""
         self._undo()
         if self._opens_pass:
-            self._tree.abandon()
+            self._passes.abandon()
 
     def _gather(self) -> dict[ShardedParam, Tensor]:
-        residency = self._tree.residency
-        residency.clock += 1
+        residency = self._passes.residency
         weights: dict[ShardedParam, Tensor] = {}
-        parts = self._tree.parts_of[self._unit]
+        parts = self._passes.structure.parts_of[self._unit]
         self._buckets = [part.bucket for part in parts]
-        residency.in_use.update(self._buckets)  # first, or fetching one would evict another
+        residency.enter(self._buckets)  # first, or fetching one would evict another
         for part in parts:
             weights.update(residency.weights(part, self._grad_enabled))
         return weights
 
     def _show(self, weights: dict[ShardedParam, Tensor]) -> None:
-        survey = self._tree.survey
-        for holder in survey.holders[self._unit]:
+        index = self._passes.structure.index
+        for holder in index.holders[self._unit]:
             state, shown = vars(holder.module), {**holder.table}
-            for name, slot in holder.slots.items():
-                shown[name] = weights[slot]
+            for name, param in holder.params.items():
+                shown[name] = weights[param]
             previous = state[internals.PARAMETERS]
             self._shown.append((holder, previous, shown, list(map(id, shown.values()))))
             state[internals.PARAMETERS] = shown
             if isinstance(holder.module, nn.RNNBase):
                 internals.refresh_rnn(holder.module)
-        for state in map(vars, survey.modules[self._unit]):
+        for state in map(vars, index.modules[self._unit]):
             if type(state.get(internals.CALL)) is SubmoduleEntry:
                 self._entries.append((state, internals.CALL, state.pop(internals.CALL)))
                 if type(entry := state.get(internals.COMPILED_CALL)) is SubmoduleEntry:
@@ -196,23 +169,24 @@ class UnitCall:
             return
         enclosing = internals.current_saved_tensor_hooks()
         if enclosing is None:
-            wanted = self._tree.saving
+            wanted = self._passes.residency.saving
         else:
             owner = getattr(enclosing[0], "__self__", None)
             ours = isinstance(owner, SavedWeights)
-            wanted = getattr(owner, "tree", None) is not self._tree if ours else self._called
+            wanted = getattr(owner, "passes", None) is not self._passes if ours else self._called
         if wanted:
-            if not self._tree.saving:
-                self._tree.residency.index_all()
-            self._hooks = SavedWeights(self._tree, enclosing)
+            if not self._passes.residency.saving:
+                self._passes.residency.index_all()
+            self._hooks = SavedWeights(self._passes, enclosing)
             self._hooks.__enter__()
 
     def _refuse_new_parameters(self) -> None:
         for holder, _, shown, ids in self._shown:
             if list(map(id, shown.values())) != ids:
+                name = holder.prefix.removesuffix(".") or self._passes.structure.name
                 raise FSDPError(
-                    f"The forward of {holder.prefix.removesuffix('.') or self._tree.name} added or "
-                    "replaced a parameter. Create all parameters before sharding."
+                    f"The forward of {name} added or replaced a parameter. Create all parameters "
+                    "before sharding."
                 )
 
     def _undo(self) -> list[Bucket]:
@@ -226,9 +200,9 @@ class UnitCall:
         for state, name, entry in self._entries:
             state[name] = entry
         buckets = self._buckets
-        self._tree.residency.in_use.subtract(buckets)
+        self._passes.residency.leave(buckets)
         self._unit.active = self._was_active
-        self._tree.depth -= self._counted
+        self._passes.count_call(-self._counted)
         self._hooks, self._shown, self._entries, self._buckets = None, [], [], []
         self._counted = False
         return buckets
@@ -247,6 +221,7 @@ class SubmoduleEntry:
 
     @internals.frame_outside_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the submodule, inside its unit."""
         call = self.replaces or partial(internals.call_with_hooks, self._module)
         if self._unit is None or self._unit.active:
             return call(*args, **kwargs)

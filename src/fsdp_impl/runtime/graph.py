@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -22,39 +22,57 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket, Part
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.runtime.backward import accumulate_through_autograd
+from fsdp_impl.model.structure import Structure
+from fsdp_impl.ops.gather import Gathered
+from fsdp_impl.runtime.backward import Backward, Finished, accumulate_through_autograd
 
-if TYPE_CHECKING:
-    from fsdp_impl.ops.gather import Gathered
-    from fsdp_impl.runtime.passes import Tree
+
+class Listener(Protocol):
+    """Whom the nodes call as autograd runs them: `Passes`."""
+
+    def current_backward(self) -> Backward:
+        """Use gives its gradients to this."""
+
+    def finish_with(self, bucket: Bucket) -> None:
+        """Reduce calls it."""
+
+    def collect(self) -> Finished:
+        """Collect calls it."""
 
 
 class Graph:
-    """Makes the nodes of one tree. It holds them weakly: a forward's graph dies with its output."""
+    """Makes the nodes of one root. It holds them weakly: a forward's graph dies with its output."""
 
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-        self.root: Tensor | None = None  # Collect's token, during a forward
+    def __init__(self, structure: Structure, listener: Listener) -> None:
+        self.listener, self._structure = listener, structure
         self.recomputed: set[Bucket] = set()  # used where a reentrant checkpoint may use them again
+        self._root: Tensor | None = None  # Collect's token, during a forward
         self._tokens: weakref.WeakValueDictionary[Bucket | None, Tensor]
         self._tokens = weakref.WeakValueDictionary()
         self._grad_enabled = False
 
     def begin_forward(self, grad_enabled: bool) -> None:
-        # Forwards that share a backward share Collect. Sharing Reduce too gives one reduction, as
-        # reproducible mode needs, but keeps whole gradients until the first forward's turn.
+        """Make Collect, unless an earlier forward whose backward is still to come has one."""
+        # Sharing Reduce too gives one reduction, as reproducible mode needs, but keeps whole
+        # gradients until the first forward's turn.
         root = self._tokens.get(None)
-        if not self._tree.options.reproducible:
+        if not self._structure.options.reproducible:
             self._tokens.clear()
-        slots = [slot for part in self._tree.parts for slot in part.trainable]
-        if root is None and slots:
-            root = _Collect.apply(self._tree, slots, *(slot.param for slot in slots))
+        params = [param for part in self._structure.parts for param in part.trainable]
+        if root is None and params:
+            with torch.enable_grad():
+                root = _Collect.apply(self, params, *(param.dtensor for param in params))
         if root is not None:
             self._tokens[None] = root
-        self.root, self._grad_enabled = root, grad_enabled
+        self._root, self._grad_enabled = root, grad_enabled
+
+    def end_forward(self) -> Tensor | None:
+        """Let go of Collect's token. Returns it if the forward may have a backward."""
+        root, self._root = self._root, None
+        return root if self._grad_enabled else None
 
     def forget(self, *, but_root: bool = False) -> None:
-        """New forwards get new nodes; autograd would run reused ones late."""
+        """Give new forwards new nodes, since autograd would run reused ones late."""
         root = self._tokens.get(None)
         self._tokens.clear()
         if but_root and root is not None:
@@ -62,79 +80,86 @@ class Graph:
         self.recomputed.clear()
 
     def awaits(self, bucket: Bucket) -> bool:
+        """Whether a Reduce of `bucket` is in a graph that still lives."""
         return bucket in self._tokens
 
     def note_use(self, bucket: Bucket, grad_enabled: bool) -> None:
+        """Note a use in a forward. One without gradients may be a reentrant checkpoint's."""
         if self._grad_enabled and not grad_enabled:
             self.recomputed.add(bucket)
 
     def weights(
         self, part: Part, gathered: Gathered, recomputing: bool
     ) -> dict[ShardedParam, Tensor]:
+        """The weights of `part`. The trainable ones come out of a new Use."""
         wholes = gathered.wholes
-        weights = {slot: slot.weight_from(wholes[slot.position]) for slot in part.slots}
+        weights = {param: param.weight_from(wholes[param.position]) for param in part.params}
         if part.trainable:
             # A reentrant checkpoint runs a backward of its own, which must stop at Use.
-            loose = recomputing or self.root is None
-            token = _token(self._tree).requires_grad_() if loose else self._token_of(part.bucket)
-            trained = [weights[slot] for slot in part.trainable]
-            attached = _Use.apply(token, self._tree, part, trained, gathered.versions)
+            loose = recomputing or self._root is None
+            token = self.new_token().requires_grad_() if loose else self._token_of(part.bucket)
+            trained = [weights[param] for param in part.trainable]
+            attached = _Use.apply(token, self, part, trained, gathered.versions)
             # A tail need not wait for the rest of its unit, unless that may need a frozen weight.
             if part.is_tail and len(trained) == len(weights):
                 internals.run_when_ready(attached[0], token)
             weights.update(zip(part.trainable, attached, strict=True))
         return weights
 
+    def new_token(self) -> Tensor:
+        """An empty tensor on the compute device, so that autograd runs all nodes on one thread."""
+        return torch.empty(0, dtype=torch.float32, device=self._structure.device)
+
     def _token_of(self, bucket: Bucket) -> Tensor:
         token = self._tokens.get(bucket)
         if token is None:
-            token = self._tokens[bucket] = _Reduce.apply(self.root, self._tree, bucket)
+            token = self._tokens[bucket] = _Reduce.apply(self._root, self, bucket)
         return token
 
 
-def refuse_stale(slot: ShardedParam, version: int) -> None:
-    if internals.version_of(slot.param) != version:
+def refuse_stale(param: ShardedParam, version: int) -> None:
+    if internals.version_of(param.dtensor) != version:
         raise FSDPError(
-            f"{slot.name} was modified by an inplace operation, such as an optimizer step, between "
-            "a forward and its backward. Run the backward first, or the forward again."
+            f"{param.name} was modified by an inplace operation, such as an optimizer step, "
+            "between a forward and its backward. Run the backward first, or the forward again."
         )
-
-
-def _token(tree: Tree) -> Tensor:
-    """On the compute device, so that autograd runs all the nodes on one thread."""
-    return torch.empty(0, dtype=torch.float32, device=tree.device)
 
 
 class _Use(Function):
     @staticmethod
     def forward(
-        ctx: Any, token: Tensor, tree: Tree, part: Part, weights: list[Tensor], versions: list[int]
+        ctx: Any,
+        token: Tensor,
+        graph: Graph,
+        part: Part,
+        weights: list[Tensor],
+        versions: list[int],
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.state = token, tree, part, part.trainable, versions
+        ctx.state = token, graph, part, part.trainable, versions
         return tuple(weights)
 
     @staticmethod
     @internals.outside_compiler
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        token, tree, part, slots, versions = ctx.state
+        token, graph, part, params, versions = ctx.state
         if torch.is_grad_enabled():
             raise FSDPError(
-                f"Gradients of sharded parameters such as {slots[0].name} cannot be "
+                f"Gradients of sharded parameters such as {params[0].name} cannot be "
                 "differentiated again. Use create_graph=True only in torch.autograd.grad with "
                 "respect to inputs, or keep those parameters in ignored_params."
             )
         bucket = part.bucket
         with internals.bookkeeping():
-            backward = tree.backward()
-            for slot, gradient in zip(slots, gradients, strict=True):
+            backward = graph.listener.current_backward()
+            for param, gradient in zip(params, gradients, strict=True):
                 if gradient is not None:
-                    refuse_stale(slot, versions[slot.position])
-            backward.receive(slots, gradients)
-            reduce_follows = tree.graph.awaits(bucket) and bucket not in backward.flushed
+                    refuse_stale(param, versions[param.position])
+            backward.receive(bucket, params, gradients)
+            reduce_follows = graph.awaits(bucket) and bucket not in backward.flushed
             if token.is_leaf and not reduce_follows and part is _first_trainable(bucket):
-                tree.finish_with(bucket)
-        return _token(tree), None, None, None, None
+                graph.listener.finish_with(bucket)
+        return graph.new_token(), None, None, None, None
 
 
 def _first_trainable(bucket: Bucket) -> Part | None:
@@ -143,35 +168,35 @@ def _first_trainable(bucket: Bucket) -> Part | None:
 
 class _Reduce(Function):
     @staticmethod
-    def forward(ctx: Any, root: Tensor, tree: Tree, bucket: Bucket) -> Tensor:
-        ctx.state = root, tree, bucket
-        return _token(tree)
+    def forward(ctx: Any, root: Tensor, graph: Graph, bucket: Bucket) -> Tensor:
+        ctx.state = root, graph, bucket
+        return graph.new_token()
 
     @staticmethod
     @internals.outside_compiler
     def backward(ctx: Any, token: Tensor) -> Any:
-        _, tree, bucket = ctx.state
+        _, graph, bucket = ctx.state
         with internals.bookkeeping():
-            tree.finish_with(bucket)
+            graph.listener.finish_with(bucket)
         return token, None, None
 
 
 class _Collect(Function):
     @staticmethod
-    def forward(ctx: Any, tree: Tree, slots: list[ShardedParam], *params: Tensor) -> Tensor:
-        ctx.state = tree, slots
-        return _token(tree)
+    def forward(ctx: Any, graph: Graph, params: list[ShardedParam], *dtensors: Tensor) -> Tensor:
+        ctx.state = graph, params
+        return graph.new_token()
 
     @staticmethod
     @internals.outside_compiler
     def backward(ctx: Any, token: Tensor) -> Any:
-        tree, slots = ctx.state
+        graph, params = ctx.state
         with internals.bookkeeping():
-            finished = tree.collect()
-        for slot in slots:
-            if hooks := internals.gradient_hooks(slot.param):
+            finished = graph.listener.collect()
+        for param in params:
+            if hooks := internals.gradient_hooks(param.dtensor):
                 hooks.update({key: _SkipNone.around(hook) for key, hook in hooks.items()})
-        gradients = [finished.pop(slot, None) for slot in slots]
+        gradients = [finished.pop(param, None) for param in params]
         accumulate_through_autograd(finished)
         return None, None, *gradients
 

@@ -1,28 +1,28 @@
-"""A root unit with the units below it: the scope of one plan, and of one pass at a time."""
+"""The state machine of a sharded root: which pass is open, and every way from one to the next.
+
+docs/architecture.md has the diagram.
+"""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
-from itertools import count
-from typing import TYPE_CHECKING, Any, NamedTuple
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm.agreement import describe, digest
+from fsdp_impl.comm.agreement import describe
 from fsdp_impl.comm.channel import Channel
-from fsdp_impl.comm.transport import choose_transport
 from fsdp_impl.comm.wire import Stages
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model import sameness
-from fsdp_impl.model.bucket import Bucket, Part, make_buckets
-from fsdp_impl.model.index import ModelIndex
-from fsdp_impl.model.options import TreeOptions
+from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.ops import gather, gradients
 from fsdp_impl.ops.gather import Gathered
@@ -30,436 +30,440 @@ from fsdp_impl.ops.offload import pin_shards
 from fsdp_impl.ops.reduce import Reducer
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.plan import GATHER, Op, PlanBook
-from fsdp_impl.protocol.schedule import Pass, Schedule
+from fsdp_impl.protocol.schedule import PassInfo, Schedule
 from fsdp_impl.runtime import outputs
 from fsdp_impl.runtime.audit import Audit
-from fsdp_impl.runtime.backward import Backward, accumulate_through_autograd
+from fsdp_impl.runtime.backward import (
+    Backward,
+    Finished,
+    ReproducibleBackward,
+    accumulate_through_autograd,
+)
 from fsdp_impl.runtime.graph import Graph
 from fsdp_impl.runtime.residency import Residency
 from fsdp_impl.runtime.streams import HomeStream
+from fsdp_impl.runtime.views import UnshardedView, Views
 
-if TYPE_CHECKING:
-    from fsdp_impl.runtime.views import UnshardedView
 
-live_trees: weakref.WeakSet[Tree] = weakref.WeakSet()
-_last_to_run: weakref.WeakValueDictionary[Channel, Tree] = weakref.WeakValueDictionary()
+class Phase(Enum):
+    """The kind of pass whose schedule is open. The way from one to another leads through IDLE."""
+
+    IDLE = auto()  # none, though a forward and backwards may be suspended
+    FORWARD = auto()
+    BACKWARD = auto()  # also of no graph at all, to reduce what `no_sync` left
+    UNSHARDING = auto()  # gathers that no forward or backward asked for
+
+
+@dataclass
+class History:
+    """What outlives a `Structure`, which one rank alone may have to make anew."""
+
+    plans: PlanBook = field(default_factory=PlanBook)
+    steps: int = 0  # of optimizers, since the last pass
+
+
+@dataclass
+class _Forward:
+    """A forward in progress, open or suspended."""
+
+    entry: int  # the number of the unit that was called
+    grad_enabled: bool
+    solo: bool
+    task: int | None  # the backward call that it runs in, if any
+    turns: int = 0  # how often it has opened a schedule
 
 
 class _Report(NamedTuple):
     """What a rank tells the others when it closes a forward's schedule."""
 
-    last: bool = False  # the forward ends, and does not just make way for another pass
+    last: bool = False  # the forward ends, and is not just suspended
     differentiable: bool = False
     large_activations: bool = False
     audited: bool = False
 
 
-class Tree:
-    """It is derived from the model, and made anew when the model changes."""
+class Passes:
+    """Runs the passes of one root, one at a time.
 
-    def __init__(self, root: Unit) -> None:
-        self.root = root
-        self.survey = survey = ModelIndex(root)
-        self.name = survey.names[root]
-        self.index_of = {unit: index for index, unit in enumerate(survey.names)}
-        self.options = TreeOptions(survey.names)
-        self.slots = list(survey.slots.values())
-        self.buckets = make_buckets(self.slots, survey.names)
-        self.parts = [part for bucket in self.buckets for part in bucket.parts]
-        self.parts_of: dict[Unit, list[Part]] = {
-            unit: list(dict.fromkeys(s.part for holder in holders for s in holder.slots.values()))
-            for unit, holders in survey.holders.items()
-        }
-        self.mesh = sameness.widest_mesh(survey)
-        self.device = self.buckets[0].device if self.buckets else self.mesh.device
-        self.channel = Channel.of(self.mesh)
-        self.transport = choose_transport(self.mesh.backend, self.mesh.device)
-        self.residency, self.graph = Residency(self), Graph(self)
-        self.has_unreduced = any(map(gradients.pending, self.slots))
-        self.self_sufficient: set[Unit] = set()  # inside `unsharded`: these need no other rank
-        self.exposures: list[UnshardedView] = []
+    A *solo* pass, inside `unsharded`, finds all its weights gathered and talks to no other rank.
+    """
 
-        self.outdated = False
+    def __init__(self, structure: Structure, history: History) -> None:
+        self.structure, self.history = structure, history
+        self.channel = Channel.of(structure.mesh)
+        pinned = [each for b in structure.buckets if b.kind.pinned for each in b.dtensors]
+        pin_shards(pinned)
+        self.home = HomeStream(structure.device, reads_host=bool(pinned))
+        self.views, self.graph = Views(), Graph(structure, self)
+        self.audit = Audit(structure, self.home, self.views)
+        self.residency = Residency(structure, self, self.graph, self.audit, self.home)
+        self.has_unreduced = any(map(gradients.pending, structure.params))
         self.depth = 0  # of calls into units
-        self.saving = False  # whether saved weights are swapped for handles
-        self.home = HomeStream(self.device)
-        self.audit = Audit(survey, self.mesh, self.home)
-        self._pinned = [param for b in self.buckets if b.kind.pinned for param in b.params]
-        pin_shards(self._pinned)
-        self._schedule: Schedule | None = None
-        self._backward: Backward | None = None
-        self._forward: tuple[int | None, Callable[[], Schedule]] | None = None
-        # Backwards that ended to let another model run, with what they have yet to hand over.
-        self._gave_way: dict[Backward, dict[ShardedParam, Tensor]] = {}
-        self._forwards_pending: tuple[int, Hashable] = (0, None)
-        self._trainable: list[bool] = []
-        self._reducers: dict[tuple[Bucket, int], Reducer] = {}
-        self._structure = partial(sameness.structure, survey, self.buckets, self.transport.name)
-        self._signature = digest(repr(self._structure()).encode())
-        self._plans = root.plans = root.plans or PlanBook()
-        live_trees.add(self)
-        recovery.watch_autograd()
 
-    # Forward
+        self.phase = Phase.IDLE
+        self._schedule: Schedule | None = None  # unless IDLE
+        self._backward: Backward | None = None  # in BACKWARD
+        self._forward: _Forward | None = None
+        self._suspended: dict[Backward, Finished] = {}  # with what they have yet to hand over
+        self._forwards_pending: tuple[int, Hashable] = (0, None)  # how many, and the last one's key
+        self._reducer = cache(Reducer)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A copy of the model makes its own."""
 
     @property
     def recomputing(self) -> bool:
+        """Whether a unit that is called now is called from a backward, as checkpointing does."""
         task = internals.graph_task()
-        return task is not None and (self._forward is None or task != self._forward[0])
+        return task is not None and (self._forward is None or task != self._forward.task)
+
+    @property
+    def computing(self) -> bool:
+        """Whether the caller is inside the model's forward, or a backward."""
+        return self.depth > 0 or self.recomputing
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether a forward's backward is still to come, or under way."""
+        return self._forwards_pending[0] > 0 or self.phase is Phase.BACKWARD
+
+    def count_call(self, step: int) -> None:
+        """Count a call into a unit, with 1, or its return, with -1."""
+        self.depth += step
+
+    def count_optimizer_step(self) -> None:
+        """Count a step of an optimizer. Ranks compare their counts when the next pass opens."""
+        self.history.steps += 1
+
+    # The two transitions
+
+    def _open(
+        self, phase: Phase, title: str, hint: Hashable, solo: bool, backward: Backward | None = None
+    ) -> Schedule:
+        """From IDLE to `phase`, once all ranks have said that they start the same pass."""
+        assert self.phase is Phase.IDLE, f"{title} cannot begin in {self.phase}"
+        structure, steps = self.structure, self.history.steps
+        if not solo:
+            self.history.steps = 0
+            # Models on the same ranks share groups, so only one has a pass open at a time.
+            last, process.last_to_run[self.channel] = process.last_to_run.get(self.channel), self
+            if last not in (None, self):
+                last._suspend()
+        recovery.wait_until_wound_down()
+        self.channel.follow(structure.mesh)
+        trainable = tuple(bucket.trainable for bucket in structure.buckets)
+        info = PassInfo(
+            model=structure.root.serial,
+            title=f"{title} of {structure.name}",
+            settings=(structure.signature, trainable, backward.settings if backward else ()),
+            steps=steps,
+            explain=partial(self._explain, steps, backward),
+            hint=hint,
+            launch=partial(self._launch, backward),
+            subject=self._subject,
+            vote=backward.vote if backward else list,
+        )
+        trusting = solo or self.channel.is_alone or structure.options.static_graph()
+        plans = PlanBook() if solo else self.history.plans
+        schedule = Schedule(info, self.channel, plans, trusting=trusting)
+        self.phase, self._schedule, self._backward = phase, schedule, backward
+        return schedule
+
+    def _leave(self) -> Schedule | None:
+        """From any phase to IDLE. Returns the schedule, which the caller closes or winds down."""
+        schedule = self._schedule
+        self.phase, self._schedule, self._backward = Phase.IDLE, None, None
+        return schedule
+
+    def _close(self, report: _Report | None = None) -> dict[int, Any]:
+        schedule = self._leave()
+        return schedule.close(report) if schedule else {}
+
+    def _suspend(self) -> None:
+        """Make way for another root's pass. All ranks switch between roots in one order."""
+        if self._schedule is None or self._schedule.trusting:
+            return
+        if (backward := self._backward) is None:
+            with self.home.entered():
+                self._close(_Report())
+        elif internals.graph_task() is None:
+            self._abandon_backward()
+        else:
+            self._suspended[backward] = self._end_backward(resume_forward=False)
+
+    # Forward
 
     def begin_forward(self, entry: Unit, grad_enabled: bool) -> None:
-        self._abandon_backward()
-        self._gave_way.clear()
-        self._note_trainable()
-        self.home.move_here()
-        self.residency.begin_forward()
-        local = entry in self.self_sufficient
-        hint = (self.index_of[entry], grad_enabled)
-        turns = count()
-
-        def open_schedule() -> Schedule:
-            return self._open("a forward", (), list, (hint, next(turns)), local)
-
-        self._schedule = schedule = open_schedule()
-        self._forward = internals.graph_task(), open_schedule
-        if self.mesh.backend != "fake":
-            self.audit.begin_forward(local, self.options.static_graph())
-        # Without handles each graph holds its own weights: only one small model's are harmless.
-        self.saving = grad_enabled and (
-            self._forwards_pending[0] > 0 or not self.residency.fits_whole()
-        )
-        if grad_enabled and not local:
+        """Open a forward, for a call of `entry` from outside the model."""
+        self._start_afresh()
+        self._suspended.clear()
+        solo = entry in self.views.solo_units
+        self.residency.begin_forward(grad_enabled, graphs_alive=self._forwards_pending[0] > 0)
+        number = self.structure.number_of[entry]
+        forward = _Forward(number, grad_enabled, solo, internals.graph_task())
+        schedule, self._forward = self._open_forward(forward), forward
+        self.audit.begin_forward(solo)
+        if grad_enabled and not solo:
             self._forwards_pending = (min(self._forwards_pending[0] + 1, 3), schedule.key)
-        with self.abandoning_on_error():
-            if not local:
-                sameness.even_out_replicas(self.survey)
-            with torch.enable_grad():
-                self.graph.begin_forward(grad_enabled)
+        with self._abandoning_on_error():
+            if not solo:
+                self.structure.even_out_replicas()
+            self.graph.begin_forward(grad_enabled)
             schedule.prefetch()
 
     def end_forward(self, output: Any, grad_enabled: bool) -> Any:
-        with self.abandoning_on_error():
+        """Close the forward. Returns `output`, whose backward will find its way here."""
+        with self._abandoning_on_error():
             self.residency.end_pass(keep=grad_enabled)
             audited = self.audit.end_forward()
             self._resume_forward()
-        schedule, root = self._schedule, self.graph.root if grad_enabled else None
-        self._schedule = self._forward = self.graph.root = None
+        self._forward, root = None, self.graph.end_forward()
         # A rank whose output owes nothing to any parameter must still serve the others' backward.
-        joins = grad_enabled and self.mesh.size > 1
-        nodes = outputs.nodes_of(output) if joins else set()
+        nodes = outputs.nodes_of(output) if grad_enabled and self.structure.mesh.size > 1 else set()
         report = _Report(True, bool(nodes), self.residency.has_large_activations(), audited)
         try:
-            reports = (schedule.close(report) if schedule else {}).values() or [report]
+            reports = self._close(report).values() or [report]
         finally:
-            self.wait_for_host_copies()
+            self.home.wait_for_host_copies()
         if all(each.last for each in reports) and any(each.audited for each in reports):
-            self.audit.send_home()
-        if self.saving and not self.self_sufficient and self.options.may_adapt():
-            self.residency.note_crowding(any(each.large_activations for each in reports))
+            self.audit.send_verdict_to_host()
+        if not self.views.solo_units and self.structure.options.may_adapt():
+            self.residency.adapt(any(each.large_activations for each in reports))
         if root is not None and not nodes and any(each.differentiable for each in reports):
             output = outputs.depending_on(root, output)
             nodes = outputs.nodes_of(output)
         for node in nodes:
             node.register_prehook(partial(self._join_whole_backward, root))
         if not self._forwards_pending[0]:
-            self._drop_near_copies()
-        self._announce_end(False)
+            self.residency.drop_near_copies()
+        self.views.after_pass(backward=False)
         return output
 
+    def _open_forward(self, forward: _Forward) -> Schedule:
+        forward.turns += 1
+        hint = (forward.entry, forward.grad_enabled, forward.turns)
+        return self._open(Phase.FORWARD, "a forward", hint, forward.solo)
+
     def _resume_forward(self) -> None:
-        """After a backward, or another model's pass, that was called inside it."""
-        if self._schedule is None and self._forward is not None:
-            self._schedule = self._forward[1]()
-
-    def give_way(self) -> None:
-        """Models on the same ranks share groups, so only one has a pass open at a time.
-
-        Ranks switch where a root is called, or its backward begins, which all do in one order.
-        """
-        backward = self._backward
-        if self._schedule is None or self._schedule.alone:
-            return
-        if backward is None:
-            schedule, self._schedule = self._schedule, None
-            with self.home.entered():
-                schedule.close(_Report())
-        elif internals.graph_task() is None:
-            self._abandon_backward()
-        else:
-            self._gave_way[backward] = self.end_backward(giving_way=True)
-
-    def read(self, param: Any, by_name: bool) -> Any:
-        """What a module gives for a parameter while its unit is not running."""
-        slot = self.survey.slots.get(id(param))
-        if slot is None:
-            return param
-        if self.depth or (internals.in_gradient_formula() and (by_name or torch.is_grad_enabled())):
-            return self._read_gathered(slot)
-        return param if slot.exposed is None else slot.exposed
-
-    @internals.outside_compiler
-    def _read_gathered(self, slot: ShardedParam) -> Tensor:
-        grad_enabled = torch.is_grad_enabled()
-        with internals.bookkeeping():
-            self.join_backward()
-            return self.residency.weights(slot.part, grad_enabled)[slot]
+        """Go on after a backward, or another root's pass, that was called inside it."""
+        if self.phase is Phase.IDLE and self._forward is not None:
+            self._open_forward(self._forward)
 
     # Backward
 
     def join_backward(self) -> None:
-        """Called at every sign of a backward, which may be one that needs weights only."""
-        if self._schedule is None and internals.graph_task() is not None:
+        """Open a backward at any sign of one, since it may need weights and give no gradients."""
+        if self.phase is Phase.IDLE and internals.graph_task() is not None:
             with internals.bookkeeping():
-                self.backward()
-
-    @property
-    def awaits_backward(self) -> bool:
-        return self._forwards_pending[0] > 0 or self._backward is not None
+                self.current_backward()
 
     @internals.outside_compiler
     def _join_whole_backward(self, root: Tensor | None, gradients: Any) -> None:
-        """Holding `root` makes later forwards share it, so that it runs after this hook."""
+        """A hook on outputs. It holds `root`, so later forwards share that and it runs last."""
         if internals.backward_fills_every_grad():
             self.join_backward()
 
-    def backward(self) -> Backward:
-        if self._backward is None:
-            local = self.root in self.self_sufficient and not self.options.reproducible
-            with self.home.entered():
-                backward = self._begin_backward("a backward", local=local, force_sync=False)
-                ends = (partial(end, backward) for end in (self._epilogue, self._after_failure))
-                recovery.after_backward(self.device, *ends)
-                backward.schedule.prefetch()
-            return backward
-        return self._backward
+    def current_backward(self) -> Backward:
+        """The open backward. If there is none, one begins, and ends with autograd's."""
+        if self._backward is not None:
+            return self._backward
+        structure = self.structure
+        solo = structure.root in self.views.solo_units and not structure.options.reproducible
+        with self.home.entered():
+            backward = self._begin_backward("a backward", solo=solo, force_sync=False)
+            ends = (partial(end, backward) for end in (self._after_autograd, self._after_failure))
+            recovery.after_backward(structure.device, *ends)
+            backward.schedule.prefetch()
+        return backward
 
     def finish_with(self, bucket: Bucket) -> None:
-        if self._backward is not None or not self._gave_way:
-            backward = self.backward()
+        """Free a bucket that autograd is through with, and start to reduce its gradients."""
+        if self.phase is Phase.BACKWARD or not self._suspended:
+            backward = self.current_backward()
             self.residency.release_after_backward(bucket)
             with self.home.entered():
                 backward.flush(bucket)
 
     def outlast_backward(self, weights: Iterable[Tensor]) -> None:
+        """Hold `weights` until autograd has joined its streams, if a backward is open."""
         if self._backward is not None:
             self._backward.lingering += weights
 
-    @internals.outside_compiler
-    def _epilogue(self, backward: Backward) -> None:
-        """It runs on the stream that backward was called on, which must see the gradients.
-
-        Nothing else is left to do if Collect was part of the graph.
-        """
-        with internals.bookkeeping(), self.home.entered():
-            if self._backward is backward:
-                accumulate_through_autograd(self.end_backward())
-            accumulate_through_autograd(self._gave_way.pop(backward, {}))
-        backward.lingering.clear()
-
-    def _after_failure(self, backward: Backward) -> None:
-        self._gave_way.pop(backward, None)
-        if self._backward is backward:
-            self._abandon_backward()
-
-    def collect(self) -> dict[ShardedParam, Tensor]:
-        """At the last node of a graph: end its backward, and return what `end_backward` does."""
+    def collect(self) -> Finished:
+        """End the backward at the last node of its graph, with its suspended parts."""
         task = internals.graph_task()
-        ended = [self._gave_way.pop(each) for each in list(self._gave_way) if each.task == task]
-        if (self._backward is not None or not ended) and self.backward().task == task:
-            ended.append(self.end_backward())
-        finished: dict[ShardedParam, Tensor] = {}
-        for slot, gradient in (pair for each in ended for pair in each.items()):
-            finished[slot] = finished[slot] + gradient if slot in finished else gradient
+        ended = [self._suspended.pop(each) for each in list(self._suspended) if each.task == task]
+        if (self.phase is Phase.BACKWARD or not ended) and self.current_backward().task == task:
+            ended.append(self._end_backward())
+        finished: Finished = {}
+        for param, gradient in (pair for each in ended for pair in each.items()):
+            finished[param] = finished[param] + gradient if param in finished else gradient
         return finished
 
-    def end_backward(self, *, giving_way: bool = False) -> dict[ShardedParam, Tensor]:
-        """Returns the gradients that must reach their parameters through autograd."""
-        assert self._backward is not None
-        self.residency.end_pass(keep=False)
-        try:
-            with self.home.entered():
-                finished = self._backward.finish()
-        except FSDPError:
-            self._schedule = None  # every rank has heard of it
-            self._abandon_backward()
-            raise
-        self._schedule = self._backward = None
-        self._forget_forwards()
-        self._announce_end(True)
-        if self._forward is not None and not giving_way:
-            self._resume_forward()
-        return finished
-
-    def settle(self, title: str, *, force_sync: bool) -> None:
-        """Reduce what earlier backwards left in `.grad`."""
+    def reduce_unsynced(self, title: str, *, force_sync: bool) -> None:
+        """Reduce what earlier backwards left in `.grad`, in a backward of no graph."""
         with internals.bookkeeping():
             self._abandon_backward()
             self.home.move_here()
-            self._begin_backward(title, local=False, force_sync=force_sync)
-            with self.abandoning_on_error():
-                accumulate_through_autograd(self.end_backward())
+            self._begin_backward(title, solo=False, force_sync=force_sync)
+            with self._abandoning_on_error():
+                accumulate_through_autograd(self._end_backward())
 
-    def reducer(self, bucket: Bucket, mask: int) -> Reducer:
-        if (bucket, mask) not in self._reducers:
-            self._reducers[bucket, mask] = Reducer(bucket, mask)
-        return self._reducers[bucket, mask]
-
-    def _begin_backward(self, title: str, *, local: bool, force_sync: bool) -> Backward:
-        self._note_trainable()
-        if self.options.reproducible and any(each.reduced for each in self._gave_way):
-            raise FSDPError(
-                f"The backward returns to {self.name} after another sharded model, so its bits "
-                "would depend on the mesh. Put both in one parent module, shard that, and call it."
-            )
-        backward = Backward(self, local=local, force_sync=force_sync)
-        if self._schedule is not None:
-            forward, self._schedule = self._schedule, None
-            forward.close(_Report())
-        hint = (self._forwards_pending, backward.hint, len(self._gave_way), self.residency.crowded)
-        schedule = self._open(title, backward.settings, backward.explain, hint, local, backward)
-        self._schedule = backward.schedule = schedule
-        self._backward, self.saving = backward, True
+    def _begin_backward(self, title: str, *, solo: bool, force_sync: bool) -> Backward:
+        self._refresh_trainable()
+        make: Callable[..., Backward] = Backward
+        if self.structure.options.reproducible:
+            make = partial(ReproducibleBackward, self.graph.recomputed, self._suspended)
+        options = {"solo": solo, "force_sync": force_sync, "has_unreduced": self.has_unreduced}
+        backward = make(self.structure, self.home, self._reducer, **options)
+        self._close(_Report())  # suspends the forward that this backward was called in
+        large = self.residency.large_activations
+        hint = (self._forwards_pending, backward.hint, len(self._suspended), large)
+        backward.schedule = self._open(Phase.BACKWARD, title, hint, solo, backward)
+        self.residency.begin_backward()
         return backward
 
-    def _forget_forwards(self) -> None:
+    def _end_backward(self, *, resume_forward: bool = True) -> Finished:
+        backward = self._backward
+        assert backward is not None
+        self.residency.end_pass(keep=False)
+        try:
+            with self.home.entered():
+                finished = backward.finish()
+        except FSDPError:
+            self._abandon_backward(wind_down=False)  # every rank has heard of it
+            raise
+        self._leave()
+        self.has_unreduced = backward.leaves_unreduced
         self._forwards_pending = (0, None)
         # A retained graph may meet a later forward's in one backward, which must end only once.
         self.graph.forget(but_root=internals.backward_retains_graph())
-        self._drop_near_copies()
+        self.residency.drop_near_copies()
+        self.views.after_pass(backward=True)
+        if resume_forward:
+            self._resume_forward()
+        return finished
 
-    def _drop_near_copies(self) -> None:
-        for bucket in self.buckets:
-            bucket.near_pieces = None
+    @internals.outside_compiler
+    def _after_autograd(self, backward: Backward) -> None:
+        """End a backward that `collect` has not, and have its caller's stream see the gradients."""
+        with internals.bookkeeping(), self.home.entered():
+            if self._backward is backward:
+                accumulate_through_autograd(self._end_backward())
+            accumulate_through_autograd(self._suspended.pop(backward, {}))
+        backward.lingering.clear()
+
+    # Gathering
+
+    def gather(self, bucket: Bucket, variant: str | None = None) -> Gathered:
+        """A bucket's whole tensors, as an operation of the open pass or of one made for it."""
+        if variant is None:
+            if self.views.shown and all(param in self.views.shown for param in bucket.params):
+                with self.home.entered():
+                    return gather.from_shown(bucket, self.views.shown)
+            near = gather.NEAR if self.phase is Phase.BACKWARD else gather.SPLIT
+            variant = near if bucket.near_group else ""
+        op = Op(GATHER, bucket.index, self.structure.number_of[bucket.units[0]], variant)
+        with self.home.entered():
+            if bucket.shard_wire is None:
+                return _run_here(self._launch(None, op))
+            self._resume_forward()
+            with self._unsharding() if self.phase is Phase.IDLE else nullcontext():
+                assert self._schedule is not None
+                return self._schedule.gather(op)
+
+    def unshard(self, units: list[Unit], *, scoped: bool) -> UnshardedView:
+        """Show the user the whole parameters of `units`. Every rank must call it."""
+        view = UnshardedView(self.structure, units, scoped)
+        missing = {param for param in view.params if param not in self.views.shown}
+        wholes: dict[ShardedParam, Tensor] = {}
+        with internals.bookkeeping():
+            self.residency.invalidate()
+            with self._unsharding() if missing else nullcontext():
+                for bucket in (b for b in view.buckets if not missing.isdisjoint(b.params)):
+                    gathered = self.gather(bucket, gather.STORED if scoped else "").wholes
+                    wholes.update((p, gathered[p.position]) for p in bucket.params if p in missing)
+            self.views.show(view, wholes, self._take_gradient)
+        return view
+
+    def _take_gradient(self, param: ShardedParam, gradient: Tensor) -> None:
+        bucket = self.structure.part_of[param].bucket
+        self.current_backward().receive(bucket, [param], [gradient.to(bucket.kind.compute)])
+
+    @contextmanager
+    def _unsharding(self) -> Iterator[None]:
+        self._start_afresh()
+        self._open(Phase.UNSHARDING, "an unsharding", None, False)
+        with self._abandoning_on_error():
+            self.structure.even_out_replicas()
+            yield
+        self._close()
+        self.home.wait_for_host_copies()
+
+    def _launch(self, backward: Backward | None, op: Op) -> Stages[Any]:
+        if backward is not None and op.action != GATHER:
+            return backward.reduce(op)
+        bucket, transport = self.structure.buckets[op.bucket], self.structure.transport
+        return gather.gather(bucket, transport, op.variant, self.residency.near_pieces)
+
+    def _subject(self, op: Op) -> str:
+        return self.structure.buckets[op.bucket].name if op.bucket >= 0 else "on reductions"
+
+    def _explain(self, steps: int, backward: Backward | None) -> list[str]:
+        return [
+            f"{steps} optimizer steps were taken since the last pass",
+            *self.structure.describe(),
+            *describe({param.name: param.dtensor for param in self.structure.params}),
+            *(backward.explain() if backward else ()),
+        ]
+
+    def _start_afresh(self) -> None:
+        if self.phase is not Phase.IDLE:  # an exception that nothing here saw has left it open
+            self.abandon()
+        self._refresh_trainable()
+        self.home.move_here()
+
+    def _refresh_trainable(self) -> None:
+        if self.structure.refresh_trainable():
+            self._reducer.cache_clear()
+            self.graph.forget()
 
     # Exceptions
 
+    def abandon(self) -> None:
+        """Leave the pass that an exception has cut short."""
+        self._forward = None
+        self.graph.end_forward()
+        self._abandon_backward()
+        self._wind_down(self._leave())
+
     @contextmanager
-    def abandoning_on_error(self) -> Iterator[None]:
+    def _abandoning_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
             self.abandon()
             raise
 
-    def abandon(self) -> None:
-        """Leave the pass that an exception has cut short."""
-        self._forward = self.graph.root = None
-        self._abandon_backward()
-        self._wind_down()
+    def _after_failure(self, backward: Backward) -> None:
+        self._suspended.pop(backward, None)
+        if self._backward is backward:
+            self._abandon_backward()
 
-    def _abandon_backward(self) -> None:
-        if self._backward is not None:
-            self._backward.abandon()
-            self._backward = None
-            self._forwards_pending = (0, None)
+    def _abandon_backward(self, *, wind_down: bool = True) -> None:
+        if (backward := self._backward) is not None:
+            backward.abandon()
+            self.has_unreduced |= backward.leaves_unreduced
+            self._forwards_pending, schedule = (0, None), self._leave()
             self.graph.forget()
-            self._wind_down()
+            self._wind_down(schedule if wind_down else None)
 
-    def _wind_down(self) -> None:
-        schedule, self._schedule = self._schedule, None
-        self.residency.clear()
+    def _wind_down(self, schedule: Schedule | None) -> None:
+        self.residency.invalidate()
         if schedule is not None:
-            recovery.wind_down(partial(schedule.close, failed=True), self.channel, self.home.stream)
-        self.wait_for_host_copies()
-
-    # Communication
-
-    def wait_for_host_copies(self) -> None:
-        """At the end of a pass, or the host could change shards that are still being read."""
-        if self._pinned and self.home.stream is not None:
-            self.home.stream.synchronize()
-
-    def gather(self, bucket: Bucket, variant: str | None = None) -> Gathered:
-        with self.home.entered():
-            return self._gather(bucket, variant)
-
-    def _gather(self, bucket: Bucket, variant: str | None) -> Gathered:
-        if variant is None:
-            if all(slot.exposed is not None for slot in bucket.slots):
-                return gather.from_exposed(bucket)
-            variant = (gather.NEAR if self._backward else gather.SPLIT) if bucket.near_group else ""
-        if bucket.shard_wire is None:
-            return _run_here(gather.gather(bucket, self.transport, variant))
-        op = Op(GATHER, bucket.index, self.index_of[bucket.units[0]], variant)
-        self._resume_forward()
-        if self._schedule is not None:
-            return self._schedule.gather(op)
-        with self.gathering():
-            return self.gather(bucket, variant)
-
-    @contextmanager
-    def gathering(self) -> Iterator[None]:
-        """A pass for gathers that no forward or backward asked for."""
-        self._abandon_backward()
-        self._note_trainable()
-        self.home.move_here()
-        self._schedule = schedule = self._open("an unsharding", (), list, None, False)
-        with self.abandoning_on_error():
-            sameness.even_out_replicas(self.survey)
-            yield
-        self._schedule = None
-        schedule.close()
-        self.wait_for_host_copies()
-
-    def _open(
-        self,
-        title: str,
-        settings: Hashable,
-        explain: Callable[[], list[str]],
-        hint: Hashable,
-        local: bool,
-        backward: Backward | None = None,
-    ) -> Schedule:
-        def launch(op: Op) -> Stages[Any]:
-            if backward is not None and op.action != GATHER:
-                return backward.reduce(op)
-            return gather.gather(self.buckets[op.bucket], self.transport, op.variant)
-
-        steps = self.root.steps
-        if not local:
-            self.root.steps = 0
-
-        def explain_all() -> list[str]:
-            return [
-                f"{steps} optimizer steps were taken since the last pass",
-                *self._structure(),
-                *describe({s.name: s.param for s in self.slots}),
-                *explain(),
-            ]
-
-        if not local:
-            last, _last_to_run[self.channel] = _last_to_run.get(self.channel), self
-            if last is not None and last is not self:
-                last.give_way()
-        recovery.wait_until_wound_down()
-        self.channel.follow_timeout(self.mesh)
-        job = Pass(
-            model=self.root.serial,
-            title=f"{title} of {self.name}",
-            settings=(self._signature, tuple(b.trainable for b in self.buckets), settings),
-            steps=steps,
-            explain=explain_all,
-            hint=hint,
-            launch=launch,
-            subject=lambda op: self.buckets[op.bucket].name if op.bucket >= 0 else "on reductions",
-            vote=backward.vote if backward else list,
-        )
-        trusting = self.mesh.size == 1 or self.mesh.backend == "fake" or self.options.static_graph()
-        plans = PlanBook() if local else self._plans
-        return Schedule(job, self.channel, plans, alone=local or trusting)
-
-    def _note_trainable(self) -> None:
-        trainable = [slot.param.requires_grad for slot in self.slots]
-        if trainable != self._trainable:
-            self._trainable = trainable
-            self._reducers.clear()
-            self.graph.forget()
-            for bucket in self.buckets:
-                bucket.note_trainable()
-
-    def _announce_end(self, backward: bool) -> None:
-        for exposure in list(self.exposures):
-            exposure.after_pass(backward)
+            serve, patience = partial(schedule.close, failed=True), self.structure.settings.patience
+            recovery.wind_down(serve, self.channel, patience, self.home.stream)
+        self.home.wait_for_host_copies()
 
 
 def _run_here(stages: Stages[Gathered]) -> Gathered:

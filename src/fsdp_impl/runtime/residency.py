@@ -6,28 +6,42 @@ Letting go only drops a reference. Whoever still holds a weight keeps a valid te
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm import tuning
 from fsdp_impl.model.bucket import Bucket, Part
 from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.model.structure import Structure
 from fsdp_impl.ops.gather import Gathered
-from fsdp_impl.runtime.audit import WriteWatch
-from fsdp_impl.runtime.streams import Shared
+from fsdp_impl.runtime.audit import Audit, WriteWatch
+from fsdp_impl.runtime.graph import Graph
+from fsdp_impl.runtime.streams import HomeStream, Shared
 
-if TYPE_CHECKING:
-    from fsdp_impl.runtime.passes import Tree
+
+class Source(Protocol):
+    """Where gathered buckets come from: `Passes`."""
+
+    @property
+    def recomputing(self) -> bool:
+        """Whether the caller is inside a backward."""
+
+    def gather(self, bucket: Bucket) -> Gathered:
+        """A bucket's whole tensors."""
+
+    def outlast_backward(self, weights: Iterable[Tensor]) -> None:
+        """Hold `weights` until the backward has ended."""
 
 
 @dataclass(eq=False)
 class Copy:
     """A gathered bucket."""
 
+    bucket: Bucket
     gathered: Gathered
     since: int  # the clock when a forward first needed it
     shared: Shared | None
@@ -38,27 +52,36 @@ class Copy:
 
 
 class Residency:
-    def __init__(self, tree: Tree) -> None:
-        self._tree = tree
-        self._keep_bytes = tuning.KEEP_BYTES
+    """The gathered copies of one root's buckets."""
+
+    def __init__(
+        self, structure: Structure, source: Source, graph: Graph, audit: Audit, home: HomeStream
+    ) -> None:
+        self._source, self._graph, self._audit, self._home = source, graph, audit, home
+        self._buckets, self._keep_bytes = structure.buckets, structure.settings.sizes.keep
         self.clock = 0  # counts entries into units; a backward runs it down again
-        self.activation_bytes = 0  # saved by this forward so far
-        self.crowded = False  # whether they were large on any rank in the last one
-        self.in_use: Counter[Bucket] = Counter()
+        self.saving = False  # whether autograd is given handles to save, in place of weights
+        self.large_activations = False  # on any rank, in the last forward
         self.by_storage: dict[int, tuple[ShardedParam, int, Copy]] = {}
+        self.near_pieces: dict[Bucket, list[Tensor]] = {}  # see `Bucket.near_group`
+        self._activation_bytes = 0  # saved by this forward so far
+        self._in_use: Counter[Bucket] = Counter()
         self._has_recomputed = False
         self._copies: dict[Bucket, Copy] = {}
         self._evictable: dict[Bucket, None] = {}  # the least recently used first
 
-    def fits_whole(self) -> bool:
-        """Whether a forward would let nothing go."""
-        choices = [(bucket.reshard, bucket.nbytes) for bucket in self._tree.buckets]
-        free = sum(nbytes for reshard, nbytes in choices if reshard is None)
-        return free <= self._keep_bytes and not any(reshard for reshard, _ in choices)
+    def enter(self, buckets: list[Bucket]) -> None:
+        """Keep the buckets of a unit that is called, until `leave`."""
+        self.clock += 1
+        self._in_use.update(buckets)
+
+    def leave(self, buckets: list[Bucket]) -> None:
+        """Allow the buckets of a unit that returns to be let go."""
+        self._in_use.subtract(buckets)
 
     def weights(self, part: Part, grad_enabled: bool) -> dict[ShardedParam, Tensor]:
-        """For a forward, or a recomputation of one."""
-        bucket, graph, recomputing = part.bucket, self._tree.graph, self._tree.recomputing
+        """The weights of `part` for a forward, or a recomputation of one. It gathers if need be."""
+        bucket, graph, recomputing = part.bucket, self._graph, self._source.recomputing
         copy = self._copies.get(bucket)
         if copy is None:
             self._make_room()
@@ -69,7 +92,7 @@ class Residency:
             self._has_recomputed = True
         else:
             graph.note_use(bucket, grad_enabled)
-            copy.watch = copy.watch or WriteWatch(bucket, copy.gathered, self._tree.audit)
+            copy.watch = copy.watch or WriteWatch(bucket, copy.gathered, self._audit)
         weights = copy.weights.get((part, recomputing))
         if weights is None:
             with torch.enable_grad():
@@ -77,7 +100,7 @@ class Residency:
             copy.weights[part, recomputing] = weights
             if copy.watch:
                 copy.watch.add(weights)
-        if not copy.keys and (self._tree.saving or internals.current_saved_tensor_hooks()):
+        if not copy.keys and (self.saving or internals.current_saved_tensor_hooks()):
             self._index(bucket, copy)
         copy.saved_directly |= grad_enabled and not copy.keys
         if copy.shared:
@@ -85,33 +108,35 @@ class Residency:
         return weights
 
     def index_all(self) -> None:
-        """Under hooks that begin late, weights of the enclosing units must be recognised too."""
+        """Make the weights of running units recognisable, for hooks that begin inside them."""
         for bucket, copy in self._copies.items():
-            if not copy.keys and self.in_use[bucket]:
+            if not copy.keys and self._in_use[bucket]:
                 self._index(bucket, copy)
 
-    def whole(self, slot: ShardedParam, since: int, clock: int) -> Tensor:
-        """For the backward of something that ran at `clock`, on a copy made at `since`."""
-        copy = self._copies.get(slot.bucket)
+    def gathered_again(self, bucket: Bucket, since: int, clock: int) -> Gathered:
+        """A bucket for the backward of what ran at `clock`, on a copy made at `since`."""
+        copy = self._copies.get(bucket)
         if copy is None:
             with internals.bookkeeping():
-                for bucket in [b for b in self._evictable if self._copies[b].since > clock]:
-                    self.release(bucket)
-                copy = self._fetch(slot.bucket, since)
+                for later in [b for b in self._evictable if self._copies[b].since > clock]:
+                    self.release(later)
+                copy = self._fetch(bucket, since)
         if copy.shared:
             copy.shared.use_on_current_stream()
-        return copy.gathered.wholes[slot.position]
+        return copy.gathered
 
     def release(self, bucket: Bucket) -> None:
-        if bucket in self._copies and not self.in_use[bucket]:
+        """Let a bucket go, unless a running unit uses it."""
+        if bucket in self._copies and not self._in_use[bucket]:
             self._evictable.pop(bucket, None)
             self._detach(copy := self._copies.pop(bucket))
             if copy.shared and copy.saved_directly:
                 # Its gradient shows when a forked stream is through with a weight, if it has one.
-                pairs = zip(bucket.params, copy.gathered.wholes, strict=True)
-                self._tree.outlast_backward(w for param, w in pairs if not param.requires_grad)
+                pairs = zip(bucket.dtensors, copy.gathered.wholes, strict=True)
+                self._source.outlast_backward(w for param, w in pairs if not param.requires_grad)
 
     def release_after_backward(self, bucket: Bucket) -> None:
+        """Let go of a bucket whose gradients are in, unless the user wants it kept."""
         # A recomputation in the first half of a unit would gather the second again.
         if not _is_retained(bucket) and not (bucket.is_tail and self._has_recomputed):
             self.release(bucket)
@@ -119,59 +144,83 @@ class Residency:
                 self.release(bucket.tail)
 
     def end_pass(self, *, keep: bool) -> None:
-        """With `keep`, a backward may follow, and it starts where this pass stopped."""
+        """Let copies go. With `keep`, a backward may follow, which starts with the last used."""
         for bucket, copy in list(self._copies.items()):
             self._detach(copy)
             if not _is_retained(bucket) and (not keep or bucket.reshard):
                 self.release(bucket)
 
-    def begin_forward(self) -> None:
-        """Not every write to a parameter can be seen, so only on request is a copy used again."""
-        self.activation_bytes = 0
+    def begin_forward(self, grad_enabled: bool, *, graphs_alive: bool) -> None:
+        """Let old copies go, but for those kept on request: not every write to a shard shows."""
+        self._activation_bytes = 0
         for bucket, copy in list(self._copies.items()):
-            versions = map(internals.version_of, bucket.params)
+            versions = map(internals.version_of, bucket.dtensors)
             if not _is_retained(bucket) or list(versions) != copy.gathered.versions:
                 self.release(bucket)
+        # Without handles each graph holds its own weights: only one small model's are harmless.
+        self.saving = grad_enabled and (graphs_alive or not self._fits_whole())
+
+    def begin_backward(self) -> None:
+        """Have recomputations save handles."""
+        self.saving = True
+
+    def count_activation(self, tensor: Tensor) -> None:
+        """Count a tensor that the forward saves."""
+        self._activation_bytes += tensor.numel() * tensor.element_size()
 
     def has_large_activations(self) -> bool:
-        """They leave no memory to spare, and their backward takes long enough to hide a gather."""
-        return self.activation_bytes > 2 * self._keep_bytes
+        """Whether this rank's leave no memory to spare. Their backward can hide a gather, too."""
+        return self._activation_bytes > 2 * self._keep_bytes
 
-    def note_crowding(self, crowded: bool) -> None:
-        """Ranks on one path must want the same gathers, so this is agreed, not each one's own."""
-        self.crowded = crowded
-        if crowded and self._evictable:
-            last = next(reversed(self._evictable)).units
-            for bucket in [each for each in self._evictable if each.units != last]:
-                self.release(bucket)
+    def adapt(self, large_activations: bool) -> None:
+        """Keep less if any rank's activations are large: all must want the same gathers."""
+        if self.saving:
+            self.large_activations = large_activations
+            if large_activations and self._evictable:
+                last = next(reversed(self._evictable)).units
+                for bucket in [each for each in self._evictable if each.units != last]:
+                    self.release(bucket)
 
-    def clear(self) -> None:
+    def drop_near_copies(self) -> None:
+        """Let go of what a forward left for its backward under an integer reshard_after_forward."""
+        self.near_pieces.clear()
+
+    def invalidate(self) -> None:
+        """Let every copy go, because the shards may change or the pass has failed."""
         for bucket, copy in list(self._copies.items()):
             copy.watch = None
             self._detach(copy)
             self.release(bucket)
 
+    def _fits_whole(self) -> bool:
+        choices = [(bucket.reshard, bucket.nbytes) for bucket in self._buckets]
+        free = sum(nbytes for reshard, nbytes in choices if reshard is None)
+        return free <= self._keep_bytes and not any(reshard for reshard, _ in choices)
+
     def _fetch(self, bucket: Bucket, since: int) -> Copy:
-        gathered = self._tree.gather(bucket)
-        if gathered.versions != list(map(internals.version_of, bucket.params)):
-            gathered = self._tree.gather(bucket)  # written to since it was prefetched
-        copy = self._copies[bucket] = Copy(gathered, since, self._tree.home.share(gathered.wholes))
+        gathered = self._source.gather(bucket)
+        if gathered.versions != list(map(internals.version_of, bucket.dtensors)):
+            gathered = self._source.gather(bucket)  # written to since it was prefetched
+        shared = self._home.share(gathered.wholes)
+        copy = self._copies[bucket] = Copy(bucket, gathered, since, shared)
         if bucket.reshard is not False and not _is_retained(bucket):
             self._evictable[bucket] = None
         return copy
 
     def _make_room(self) -> None:
-        spare = 0 if self.crowded else self._keep_bytes
+        spare = 0 if self.large_activations else self._keep_bytes
         for bucket in reversed(list(self._evictable)):
-            if not self.in_use[bucket] and (bucket.reshard or (spare := spare - bucket.nbytes) < 0):
+            if not self._in_use[bucket] and (
+                bucket.reshard or (spare := spare - bucket.nbytes) < 0
+            ):
                 self.release(bucket)
 
     def _index(self, bucket: Bucket, copy: Copy) -> None:
-        for slot, whole in zip(bucket.slots, copy.gathered.wholes, strict=True):
-            if whole is not slot.local:  # a shard that serves as the weight stays anyway
+        for param, whole in zip(bucket.params, copy.gathered.wholes, strict=True):
+            if whole is not param.local:  # a shard that serves as the weight stays anyway
                 for number, leaf in enumerate(internals.leaves(whole)):
                     copy.keys.append(key := internals.storage_key(leaf))
-                    self.by_storage[key] = (slot, number, copy)
+                    self.by_storage[key] = (param, number, copy)
 
     def _detach(self, copy: Copy) -> None:
         """Forget what the copy did in this pass."""

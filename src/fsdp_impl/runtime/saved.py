@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.runtime.graph import refuse_stale
-
-if TYPE_CHECKING:
-    from fsdp_impl.runtime.passes import Tree
+from fsdp_impl.runtime.passes import Passes
 
 
 class _View(NamedTuple):
     """A view of a gathered weight, or of one of the plain tensors inside it."""
 
-    slot: ShardedParam
+    bucket: Bucket
+    param: ShardedParam
     leaf: int
     version: int
     since: int
@@ -35,12 +35,12 @@ class _Wrapper(NamedTuple):
 
 
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
-    """Whatever is not a weight goes on to the enclosing hooks, such as a checkpoint's."""
+    """Hooks that save handles for weights. The rest goes on to the enclosing hooks, if any."""
 
-    def __init__(self, tree: Tree, enclosing: internals.SavedTensorHooks | None) -> None:
+    def __init__(self, passes: Passes, enclosing: internals.SavedTensorHooks | None) -> None:
         super().__init__(internals.unseen_by_checkpoints(self._pack), self._unpack)
-        self.tree = tree
-        self._residency, self._enclosing = tree.residency, enclosing
+        self.passes = passes
+        self._residency, self._enclosing = passes.residency, enclosing
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
@@ -52,13 +52,13 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
             return handle
         if self._enclosing:
             return self._enclosing[0](tensor), None
-        self._residency.activation_bytes += tensor.numel() * tensor.element_size()
+        self._residency.count_activation(tensor)
         # An output that is saved as it is would keep its own graph alive for ever.
         return tensor if tensor.is_leaf else tensor.detach(), internals.version_of(tensor)
 
     @internals.outside_compiler
     def _unpack(self, packed: Any) -> Tensor:
-        self.tree.join_backward()
+        self.passes.join_backward()
         if type(packed) is not tuple:
             return self._restore(packed)
         tensor, version = packed
@@ -80,13 +80,13 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         found = self._residency.by_storage.get(internals.storage_key(tensor))
         if found is None:
             return None
-        slot, leaf, copy = found
-        whole = internals.leaves(copy.gathered.wholes[slot.position])[leaf]
+        param, leaf, copy = found
+        whole = internals.leaves(copy.gathered.wholes[param.position])[leaf]
         if tensor.dtype != whole.dtype or tensor.is_conj() or tensor.is_neg():
             return None
         geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
-        version = copy.gathered.versions[slot.position]
-        return _View(slot, leaf, version, copy.since, self._residency.clock, geometry)
+        version = copy.gathered.versions[param.position]
+        return _View(copy.bucket, param, leaf, version, copy.since, self._residency.clock, geometry)
 
     def _wrapper_handle(self, tensor: Any) -> _Wrapper | None:
         names, context = tensor.__tensor_flatten__()
@@ -99,8 +99,9 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
 
     def _restore(self, handle: Any) -> Any:
         if isinstance(handle, _View):
-            refuse_stale(handle.slot, handle.version)
-            whole = self._residency.whole(handle.slot, handle.since, handle.clock)
+            refuse_stale(handle.param, handle.version)
+            gathered = self._residency.gathered_again(handle.bucket, handle.since, handle.clock)
+            whole = gathered.wholes[handle.param.position]
             return internals.leaves(whole)[handle.leaf].as_strided(*handle.geometry)
         if isinstance(handle, _Wrapper):
             inner = {name: self._restore(each) for name, each in handle.inner.items()}

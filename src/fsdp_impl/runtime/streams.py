@@ -18,13 +18,14 @@ _NOTHING = nullcontext()
 
 
 class HomeStream:
-    """The stream on which a tree's root was last called. On the CPU, this does nothing."""
+    """The stream on which a root was last called. On the CPU, this does nothing."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, *, reads_host: bool) -> None:
+        self.device, self._reads_host = device, reads_host
         self.stream: torch.Stream | None = None
 
     def move_here(self) -> None:
+        """Make the current stream the home stream."""
         self.stream = internals.current_stream(self.device)
 
     def entered(self, reading: Iterable[Tensor | None] = ()) -> AbstractContextManager[None]:
@@ -35,8 +36,13 @@ class HomeStream:
         _protect(reading, self.stream)
         return _detour(caller, self.stream)
 
+    def wait_for_host_copies(self) -> None:
+        """Wait at the end of a pass, or the host could change shards that are still being read."""
+        if self._reads_host and self.stream is not None:
+            self.stream.synchronize()
+
     def share(self, tensors: list[Tensor]) -> Shared | None:
-        """Call it once `tensors` have been made on the home stream."""
+        """Note that `tensors` have just been made on the home stream, for others to read."""
         return None if self.stream is None else Shared(tensors, self.stream)
 
 
@@ -48,6 +54,7 @@ class Shared:
         self._ready = stream.record_event()
 
     def use_on_current_stream(self) -> None:
+        """Order the current stream after the tensors' making, and keep their memory for it."""
         stream = internals.current_stream(self._device)
         if stream is not None and stream not in self._readers:
             self._readers.append(stream)

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
+from fsdp_impl import process
 from fsdp_impl.errors import FSDPError
 
 
@@ -25,9 +26,6 @@ class _Save(Future[None]):
         return error
 
 
-_pending: list[_Save] = []
-
-
 def start(work: Callable[[], None]) -> Future[None]:
     save = _Save()
     save.set_running_or_notify_cancel()
@@ -43,14 +41,14 @@ def start(work: Callable[[], None]) -> Future[None]:
 
     # Not a daemon: a script that ends waits for its last checkpoint.
     threading.Thread(target=run, name="fsdp_impl checkpoint", daemon=False).start()
-    _pending.append(save)
+    process.background_saves.append(save)
     return save
 
 
 def finish() -> None:
     """Wait for the running save, and raise its error unless the caller has seen it."""
-    while _pending:
-        wait(_pending)
-        save = _pending.pop()
+    while process.background_saves:
+        wait(process.background_saves)
+        save = process.background_saves.pop()
         if not save.asked and (error := save.exception()):
             raise FSDPError(f"the asynchronous save before it failed. {error}") from error

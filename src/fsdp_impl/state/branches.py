@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from fsdp_impl.errors import FSDPError
+from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.state.model import clean
 from fsdp_impl.state.shards import Stored
 from fsdp_impl.state.storage import unpickled
-from fsdp_impl.state.tree import Path, dotted, some
+from fsdp_impl.state.tree import Path, dotted
 
 
 def _branches(tree: dict[str, Any], path: Path = ()) -> Iterator[tuple[Path, dict[str, Any]]]:

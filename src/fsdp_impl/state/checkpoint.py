@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import Entry, local_tensor
-from fsdp_impl.comm.team import Team, name_ranks
-from fsdp_impl.errors import FSDPError
+from fsdp_impl.comm.team import Team
+from fsdp_impl.errors import FSDPError, name_ranks
 from fsdp_impl.state import background, branches, huggingface, randomness, storage, tree
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.model import (

@@ -14,14 +14,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl.comm.team import Team
-from fsdp_impl.errors import FSDPError
+from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.state import adapters, branches, huggingface, tensor_files
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
 from fsdp_impl.state.model import agreed_state, clean, outside_inference_mode, unwrap
 from fsdp_impl.state.shards import Box, Stored, gather, misfit, plain_copy, same_values
 from fsdp_impl.state.storage import Reader
-from fsdp_impl.state.tree import some
 
 FILE_SIZE = 5 * 10**9
 

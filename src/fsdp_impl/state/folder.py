@@ -71,6 +71,7 @@ class Draft:
         _sync(self.target)
 
     def close(self) -> None:
+        """Remove what was not published, and give up the lock."""
         shutil.rmtree(self.path, ignore_errors=True)
         _lock(self._handle, release=True)  # a forked data loader may hold the handle too
         os.close(self._handle)

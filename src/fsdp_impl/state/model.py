@@ -14,10 +14,10 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import EXTRA_STATE, WRAPPER_NAMES, compiled_original
 from fsdp_impl.comm.team import Team
-from fsdp_impl.errors import FSDPError
+from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.state import unfilled
 from fsdp_impl.state.shards import Stored, fill, misfit, own_box, same_bits
-from fsdp_impl.state.tree import leaves, map_leaves, some
+from fsdp_impl.state.tree import leaves, map_leaves
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -141,10 +141,12 @@ class ModelLoad:
             self._hand_over(self._objects)
 
     def undo(self) -> None:
+        """Give the modules their earlier extra state back."""
         if self._objects:
             self._hand_over({name: self._state[name] for name in self._objects})
 
     def apply(self) -> None:
+        """Write the values that were read into the model."""
         unfilled.materialise(self._model, self._rebuilt)
         state = self._model.state_dict(keep_vars=False)
         for name in list(state):

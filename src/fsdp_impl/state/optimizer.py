@@ -18,10 +18,11 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.optim import Optimizer
 
 from fsdp_impl._torch.checkpoint import as_dtensor, local_tensor
-from fsdp_impl.comm.team import Team, name_ranks
-from fsdp_impl.errors import FSDPError
+from fsdp_impl._torch.engine import as_bytes
+from fsdp_impl.comm.team import Team
+from fsdp_impl.errors import FSDPError, name_ranks
 from fsdp_impl.state.model import clean, unwrap
-from fsdp_impl.state.shards import as_bytes, box_on, own_box, plain_copy, same_bits, sharded_dim
+from fsdp_impl.state.shards import box_on, own_box, plain_copy, same_bits, sharded_dim
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 Optimizers = Optimizer | Sequence[Optimizer]

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.optim import Optimizer
 
 from fsdp_impl._torch.checkpoint import as_dtensor, local_tensor
-from fsdp_impl.errors import FSDPError
+from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.state.model import clean, read_whole
 from fsdp_impl.state.optimizer import (
     DISTRIBUTED,
@@ -25,7 +25,7 @@ from fsdp_impl.state.optimizer import (
     parameter_names,
 )
 from fsdp_impl.state.shards import Stored, box_on, plain_copy, sharded_dim
-from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves, some
+from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 # What torch's optimizers keep as plain scalars even for a parameter that is itself a scalar.
 _COUNTERS = frozenset({"step", "mu_product", "eta", "mu"})
@@ -141,6 +141,7 @@ class OptimizerLoad:
         self._groups = read_whole(self._groups)
 
     def apply(self) -> None:
+        """Hand the state that was read to the optimizers."""
         for number, optimizer in enumerate(self._optimizers):
             self._before.append((optimizer, optimizer.state, optimizer.param_groups))
             states: dict[int, Any] = {}
@@ -167,6 +168,7 @@ class OptimizerLoad:
                 optimizer.state.update(copy.deepcopy(self._unnamed[number]))
 
     def undo(self) -> None:
+        """Give the optimizers their earlier state back."""
         for optimizer, state, groups in self._before:
             optimizer.state, optimizer.param_groups = state, groups
 

@@ -15,13 +15,12 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl.comm.team import Team
-from fsdp_impl.errors import FSDPError
+from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.state import adapters, huggingface, unfilled
 from fsdp_impl.state.folder import as_folder
 from fsdp_impl.state.model import clean, named_state, tie_groups, unwrap
 from fsdp_impl.state.shards import Stored, fill, misfit, own_box, same_values
 from fsdp_impl.state.tensor_files import open_tensors, read_json
-from fsdp_impl.state.tree import some
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement
 
 from fsdp_impl._torch.checkpoint import local_tensor, split_factor
+from fsdp_impl._torch.engine import as_bytes
 from fsdp_impl.errors import FSDPError
 
 _COMPARED_AT_A_TIME = 1 << 20  # elements
@@ -28,14 +29,17 @@ class Box:
 
     @staticmethod
     def whole(shape: Sequence[int]) -> Box:
+        """All of a tensor of `shape`."""
         return Box((0,) * len(shape), tuple(shape))
 
     @property
     def numel(self) -> int:
+        """The elements in it."""
         return math.prod(self.sizes)
 
     @property
     def index(self) -> tuple[slice, ...]:
+        """The slices that pick it out of the whole tensor."""
         return tuple(slice(at, at + n) for at, n in zip(self.offsets, self.sizes, strict=True))
 
     def within(self, outer: Box) -> Box:
@@ -44,6 +48,7 @@ class Box:
         return Box(tuple(mine - theirs for mine, theirs in offsets), self.sizes)
 
     def overlap(self, other: Box) -> Box:
+        """The part that lies in both boxes."""
         pairs = list(zip(self.index, other.index, strict=True))
         return Box(
             tuple(max(a.start, b.start) for a, b in pairs),
@@ -60,9 +65,11 @@ class Stored:
     read: Callable[[Box], Tensor]
 
     def whole(self) -> Tensor:
+        """Read all of it."""
         return self.read(Box.whole(self.shape))
 
     def on_meta(self) -> Tensor:
+        """A tensor of its shape and dtype, with no memory."""
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
 
@@ -126,11 +133,6 @@ def plain_copy(tensor: Tensor, device: Any = "cpu") -> Tensor:
     copy = torch.empty(local.shape, dtype=local.dtype, device=device)
     copy.copy_(local)
     return copy
-
-
-def as_bytes(contiguous: Tensor) -> Tensor:
-    """The same memory as bytes, which every backend can send whatever the dtype."""
-    return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
 def fill(tensor: Tensor, part: Tensor) -> None:

@@ -190,6 +190,7 @@ class Pickled:
     entry: Entry
 
     def load(self) -> Any:
+        """Read and unpickle it."""
         return self.reader.load(self.entry, self.entry.records[0])
 
 
@@ -239,6 +240,7 @@ class Reader:
                 raise FSDPError(f"{path} is cut: {path.stat().st_size} of {size} bytes are there")
 
     def load(self, entry: Entry, record: Record) -> Any:
+        """The object in one record, once its checksum has matched."""
         path = self.folder / record.file
         with open(path, "rb") as file:
             file.seek(record.start)

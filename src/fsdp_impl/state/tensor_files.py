@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_impl.errors import FSDPError
+from fsdp_impl._torch.engine import as_bytes
+from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.state.folder import Draft, durable_file
-from fsdp_impl.state.shards import Box, Stored, as_bytes, plain_copy
-from fsdp_impl.state.tree import some
+from fsdp_impl.state.shards import Box, Stored, plain_copy
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"

@@ -60,10 +60,3 @@ def grow(found: Iterable[tuple[Path, Any]]) -> dict[str, Any]:
 
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
-
-
-def some(names: Iterable[Any], limit: int = 6) -> str:
-    """The first few of `names`, for a message."""
-    texts = [repr(name) for name in names]
-    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
-    return ", ".join(texts[:limit]) + rest

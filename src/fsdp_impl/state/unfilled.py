@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import detach_tables, tensor_tables, unsaved_buffer_names
-from fsdp_impl.errors import FSDPError
+from fsdp_impl._torch.engine import as_bytes
+from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.model.table import is_offloaded
 from fsdp_impl.state import adapters, huggingface
-from fsdp_impl.state.shards import as_bytes, fill, own_box, same_bits
-from fsdp_impl.state.tree import some
+from fsdp_impl.state.shards import fill, own_box, same_bits
 
 Slot = tuple[nn.Module, str]  # an attribute of a module, which sharding and to_empty leave valid
 

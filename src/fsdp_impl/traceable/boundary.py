@@ -23,11 +23,14 @@ def boundary_of(module: nn.Module) -> Boundary | None:
 
 
 class Boundary:
+    """The hooks that cast a model's inputs and outputs, and run its guard."""
+
     def __init__(self, policy: MixedPrecision, guard: Guard) -> None:
         self.policy, self.guard, self.is_root = policy, guard, True
         self._last_seen: dict[str, Any] = {}
 
     def install(self, model: nn.Module) -> None:
+        """Hook into `model`."""
         for inner in filter(None, map(boundary_of, model.modules())):
             inner.is_root = False
         vars(model)[_BOUNDARY] = self
@@ -36,6 +39,7 @@ class Boundary:
         self._refuse_assigned_data(model)
 
     def enter(self, model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Check a root's parameters, and cast the inputs."""
         if self.is_root:
             _refuse_late_parameters(model)
             if not torch.compiler.is_compiling():
@@ -47,6 +51,7 @@ class Boundary:
         return args, kwargs
 
     def leave(self, model: nn.Module, args: Any, output: Any) -> Any:
+        """Check the forward that ends, and cast the output."""
         if not torch.compiler.is_compiling():
             self.guard.end_forward()
         dtype = self.policy.output_dtype

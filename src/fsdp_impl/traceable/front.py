@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, TypeVar
+from functools import partial
+from typing import Any, Literal, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Shard
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import tracing
-from fsdp_impl.api.shard import bridge_precision
-from fsdp_impl.comm.agreement import agree, copy_first_rank, describe
 from fsdp_impl.comm.mesh import DataMesh, check_mesh
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model.sharding import Sharding, shard_loaded_tensors
-from fsdp_impl.model.table import stored_parameters
+from fsdp_impl.model.sharding import SUCCESSOR, Sharding, shard_loaded_tensors
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.precision import MixedPrecision, resolve
-from fsdp_impl.runtime.optimizers import SUCCESSOR, watch_optimizers
+from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up
 from fsdp_impl.traceable.boundary import Boundary, boundary_of
 from fsdp_impl.traceable.gather import Cut, Route, TensorParallel
 from fsdp_impl.traceable.guards import Guard
@@ -59,59 +55,45 @@ def data_parallel(
         `model`.
     """
     check_mesh(mesh)
-    data_mesh, what = DataMesh.of(mesh), type(model).__name__
-    try:
-        _check_request(model, mesh, mode, shard_dim)
-        storage: Literal["whole", "sharded"] = "whole" if mode == "replicate" else "sharded"
-        unit = Unit([model], data_mesh, resolve(mp_policy), storage=storage)
-        sites = _unplaced_sites(model)
-        weights: dict[Tensor, tuple[_Site, Sharding]] = {}
-        for site in sites:
-            if _ROUTE not in vars(site.param) and site.param not in weights:
-                weights[site.param] = site, _plan(site, unit, shard_dim)
-    except FSDPError as error:
-        agree(data_mesh, what, [], problem=str(error))
-        raise
-    named = {site.name: site.param for site, _ in weights.values()}
-    tensors = named | dict(model.named_buffers())
-    facts = [f"mode is {mode}, shard_dim {shard_dim}, {unit.precision}", *describe(tensors)]
-    on_meta = agree(data_mesh, what, facts, flag=any(t.is_meta for t in tensors.values()))
-
-    shards = [plan.cut(unit, from_first_rank=not on_meta) for _, plan in weights.values()]
-    guard = Guard(data_mesh, list(named), sharded=storage == "sharded" and bool(named))
-    for index, ((site, plan), shard) in enumerate(zip(weights.values(), shards, strict=True)):
-        plan.succeed(shard)
-        vars(site.param)[_ROUTE] = _route(index, site, plan, unit, guard)
-    for site in sites:
-        setattr(site.module, site.attribute, vars(site.param)[SUCCESSOR][1])
-        gather_on_read(site.module, site.attribute, vars(site.param)[_ROUTE])
-    for module in dict.fromkeys(site.module for site in sites):
-        module.register_load_state_dict_pre_hook(shard_loaded_tensors)
-        if unit.precision.param_dtype is not None:
-            bridge_precision(module, unit.precision.param_dtype)
-    _place_buffers(model, unit, from_first_rank=not on_meta)
-    Boundary(unit.precision, guard).install(model)
-    watch_optimizers()
+    draft = partial(_Draft, model, data_mesh := DataMesh.of(mesh), mode, mp_policy, shard_dim)
+    set_up(data_mesh, type(model).__name__, draft)
     return model
 
 
-@dataclass(frozen=True)
-class _Site:
-    """One attribute that holds a parameter. A tied weight has several."""
+class _Draft(Draft):
+    """The draft of one `data_parallel` call, which takes every parameter that has no route yet."""
 
-    name: str
-    module: nn.Module
-    attribute: str
-    param: Tensor
+    def __init__(self, model: Any, mesh: DataMesh, mode: str, policy: Any, shard_dim: int) -> None:
+        _check_request(model, mesh.device_mesh, mode, shard_dim)
+        storage: Literal["whole", "sharded"] = "whole" if mode == "replicate" else "sharded"
+        unit = Unit([model], mesh, resolve(policy), storage=storage)
+        prefixes = {module: f"{name}.".lstrip(".") for name, module in model.named_modules()}
+        options = f"mode is {mode}, shard_dim {shard_dim}, {unit.precision}"
+        super().__init__(unit, prefixes, [options])
+        self.params = [
+            site
+            for site in self.params
+            if site.attribute not in routes_of(site.module) or not isinstance(site.tensor, DTensor)
+        ]
+        for site in self.params:
+            if _ROUTE not in vars(site.tensor) and id(site.tensor) not in self.shardings:
+                self.shardings[id(site.tensor)] = _plan(site, unit, shard_dim)
 
-
-def _unplaced_sites(model: nn.Module) -> list[_Site]:
-    return [
-        _Site(f"{prefix}.{attribute}".lstrip("."), module, attribute, param)
-        for prefix, module in model.named_modules()
-        for attribute, param in stored_parameters(module).items()
-        if attribute not in routes_of(module) or not isinstance(param, DTensor)
-    ]
+    def _install(self) -> None:
+        unit, names = self.unit, [sharding.name for sharding in self.shardings.values()]
+        guard = Guard(unit.mesh, names, sharded=unit.storage == "sharded" and bool(names))
+        numbers = {key: number for number, key in enumerate(self.shardings)}
+        for site in self.params:
+            key, old = id(site.tensor), vars(site.tensor)
+            if _ROUTE not in old:
+                old[_ROUTE] = _route(numbers[key], site, self.shardings[key], unit, guard)
+            setattr(site.module, site.attribute, old[SUCCESSOR][1])
+            gather_on_read(site.module, site.attribute, old[_ROUTE])
+        for module in dict.fromkeys(site.module for site in self.params):
+            module.register_load_state_dict_pre_hook(shard_loaded_tensors)
+            if unit.precision.param_dtype is not None:
+                bridge_precision(module, unit.precision.param_dtype)
+        Boundary(unit.precision, guard).install(unit.modules[0])
 
 
 def _check_request(model: nn.Module, mesh: DeviceMesh, mode: str, shard_dim: int) -> None:
@@ -135,8 +117,8 @@ def _check_request(model: nn.Module, mesh: DeviceMesh, mode: str, shard_dim: int
         raise FSDPError("This model is under fully_shard. Use that or data_parallel, not both.")
 
 
-def _plan(site: _Site, unit: Unit, shard_dim: int) -> Sharding:
-    name, param = site.name, site.param
+def _plan(site: Site, unit: Unit, shard_dim: int) -> Sharding:
+    name, param = site.name, site.tensor
     if isinstance(site.module, nn.Embedding | nn.EmbeddingBag) and site.module.max_norm is not None:
         raise FSDPError(
             f"max_norm makes the forward write to {name}, and a write to a gathered copy is "
@@ -164,8 +146,8 @@ def _plan(site: _Site, unit: Unit, shard_dim: int) -> Sharding:
     return plan
 
 
-def _route(index: int, site: _Site, plan: Sharding, unit: Unit, guard: Guard) -> Route:
-    mesh, param = unit.mesh, site.param
+def _route(index: int, site: Site, plan: Sharding, unit: Unit, guard: Guard) -> Route:
+    mesh, param = unit.mesh, site.tensor
     groups, cut = list(mesh.groups), None
     if plan.dim is not None and mesh.shards > 1:
         cut = Cut(plan.dim, plan.origin.shape[plan.dim], mesh.shards, groups.pop().group_name)
@@ -183,20 +165,3 @@ def _route(index: int, site: _Site, plan: Sharding, unit: Unit, guard: Guard) ->
         # cuDNN repacks a recurrent layer's weights in place, which changes no value.
         watch_writes=not isinstance(site.module, nn.RNNBase),
     )
-
-
-def _place_buffers(model: nn.Module, unit: Unit, *, from_first_rank: bool) -> None:
-    placed: dict[Tensor, Tensor] = {}  # so that a shared buffer stays one tensor
-    for module in model.modules():
-        dtype: torch.dtype | None = unit.precision.buffer_dtype
-        if internals.keeps_running_statistics(module):
-            dtype = None
-        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            if buffer not in placed:
-                placed[buffer] = buffer.to(
-                    device=None if buffer.is_meta else unit.mesh.device,
-                    dtype=dtype if buffer.is_floating_point() else None,
-                )
-                if from_first_rank:
-                    copy_first_rank(placed[buffer], unit.mesh, name)
-            setattr(module, name, placed[buffer])

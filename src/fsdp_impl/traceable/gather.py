@@ -33,6 +33,7 @@ class Cut:
 
     @property
     def chunk(self) -> int:
+        """The slices that a rank has room for."""
         return -(-self.length // self.size)
 
 

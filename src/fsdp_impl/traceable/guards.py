@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import deque
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fsdp_impl import process
 from fsdp_impl._torch import tracing
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.mesh import DataMesh
@@ -21,8 +22,6 @@ _WRITE_FIX = (
     "What a forward reads is a gathered copy, so the write would be lost. "
     "Change the parameter outside the forward, or make it a buffer."
 )
-# By a mesh's ranks. Calls on one mesh share its collectives, so their weights are numbered on.
-_weights_numbered: Counter[tuple[int, ...]] = Counter()
 
 
 class _Gathered(tracing.PlainSubclass):
@@ -42,10 +41,10 @@ class Guard:
 
     def __init__(self, mesh: DataMesh, names: list[str], *, sharded: bool) -> None:
         self._names, self._sharded, self._device_mesh = names, sharded, mesh.device_mesh
-        self._first = _weights_numbered[mesh.ranks]
-        _weights_numbered[mesh.ranks] += len(names)
-        self._alone = mesh.size == 1 or mesh.backend == "fake"
-        Channel.of(mesh).count_unit(mesh)
+        # Calls on one mesh share its collectives, so their weights are numbered on.
+        self._first = process.weights_numbered[mesh.ranks]
+        process.weights_numbered[mesh.ranks] += len(names)
+        self._alone = mesh.team.is_alone
         # Bounded, for callers who only ever run submodules and so never end a forward.
         self._probes: deque[tuple[int, tracing.WriteProbe]] = deque(maxlen=16 * len(names))
 
@@ -69,7 +68,7 @@ class Guard:
         step = (self._first + index) * len(_ACTIONS) + _ACTIONS.index(action)
         note = ControlMessage((0,), "go on under data_parallel", step)
         notes = Channel.of(self._mesh).exchange(note, note.doing)
-        if notes is None:
+        if not notes:
             return
         if any(each.doing != note.doing for each in notes.values()):
             raise out_of_step(notes)
@@ -86,17 +85,20 @@ class Guard:
         return f"{_ACTIONS[action]} {name}" if action else _ACTIONS[action]
 
     def watch(self, weight: Tensor, index: int, *, is_copy: bool) -> Tensor:
+        """`weight` in a form that shows writes to it."""
         weight = _Gathered.of(weight)
         if is_copy and not weight.is_inference():  # an inference tensor counts no writes
             self._probes.append((index, tracing.WriteProbe(weight)))
         return weight
 
     def end_forward(self) -> None:
+        """Raise if the ranks took different paths, or a weight was written to."""
         if self._sharded:  # or one rank may evaluate alone
             self.agree("ends its forward")
         self._refuse_writes()
 
     def before_reduction(self, grad: Tensor, index: int) -> None:
+        """Raise unless this gradient can be summed now, and on every rank."""
         self.agree("reduces the gradient of", index)
         self._refuse_writes()
         if grad.requires_grad and torch.is_grad_enabled():

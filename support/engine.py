@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -13,8 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl import fully_shard
-from fsdp_impl.comm.wire import Wire
-from property_tests import hostile_wire
+from support import wires
 
 try:
     from expecttest import assert_expected_inline
@@ -71,13 +69,13 @@ def make_mesh(shape, names=("replicate", "shard")):
 
 def each_path():
     """Loop over both transports, at the default sizes and at a large model's, on a hostile wire."""
-    hostile_wire.install()
+    wires.use(wire=wires.HostileWire)
     for transport in TRANSPORTS:
         for sizes in (None, LIKE_A_LARGE_MODEL):
             os.environ["FSDP_IMPL_TRANSPORT"] = transport
-            hostile_wire.set_sizes(sizes)
-            yield
-            assert hostile_wire.outstanding() == 0
+            wires.use_sizes(sizes)
+            yield sizes
+            assert wires.outstanding() == 0
 
 
 def seeded(make, seed=0):
@@ -191,30 +189,6 @@ def _own_part(tensor, like):
             rank = mesh.get_local_rank(axis)
             tensor = chunks[rank] if rank < len(chunks) else tensor.narrow(dim, 0, 0)
     return tensor
-
-
-@contextmanager
-def recording():
-    """Yields a list that gets (primitive, tensors handed to it) for each use of the wire."""
-    log = []
-    handed = {
-        "exchange": lambda sends, receives: [tensor for _, tensor in sends],
-        "all_gather": lambda wholes: wholes,
-        "reduce_scatter": lambda pieces, wholes: wholes,
-        "all_reduce": lambda tensors: tensors,
-    }
-
-    def recorded(name, real):
-        def method(wire, *arguments):
-            log.append((name, [tensor.nbytes for tensor in handed[name](*arguments)]))
-            return real(wire, *arguments)
-
-        return method
-
-    with pytest.MonkeyPatch.context() as patch:
-        for name in handed:
-            patch.setattr(Wire, name, recorded(name, getattr(Wire, name)))
-        yield log
 
 
 def _place_in(mesh):

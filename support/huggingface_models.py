@@ -5,11 +5,11 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 
-from conformance.support import seeded
 from fsdp_impl.harness.records import GRADIENT, join, snapshot
+from support.engine import seeded
 
 VOCABULARY = 37  # no world size divides it
-LARGE = (64, 0, 0)  # for `set_sizes`: tiny models then reshard and prefetch as large ones do
+LARGE = (64, 0, 0)  # for `use_sizes`: tiny models then reshard and prefetch as large ones do
 LAYERS = {
     "hidden_size": 16,
     "intermediate_size": 24,

@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from conformance.support import seeded
 from fsdp_impl import FSDPError, fully_shard
+from support.engine import seeded
 
 
 class Net(nn.Module):

@@ -9,8 +9,8 @@ import torch.distributed as dist
 import transformers as hf
 from torch.nn.utils.rnn import pad_sequence
 
-from conformance.huggingface.models import gradients, joined, tokens
 from fsdp_impl.harness.records import snapshot
+from support.huggingface_models import gradients, joined, tokens
 
 STEPS = 4
 

@@ -1,0 +1,81 @@
+"""The parts and sizes that the engine is run with. No result depends on them.
+
+A unit keeps those that were in force when it was sharded, and a root's hold for its whole model.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch.distributed import ProcessGroup
+
+from fsdp_impl._torch import distributed as c10d
+from fsdp_impl.comm import buffers
+from fsdp_impl.comm.collective import Collective
+from fsdp_impl.comm.direct import Direct
+from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.comm.transport import Transport
+from fsdp_impl.comm.wire import Wire
+from fsdp_impl.errors import FSDPError
+
+
+class Sizes(NamedTuple):
+    """Bytes that trade memory against messages. They must be the same on every rank."""
+
+    # A parameter this large is its own message, received in place; smaller ones are packed.
+    alone: int = 1 << 20
+    # Neighbouring units share their messages while together they are no larger than this.
+    merge: int = 4 << 20
+    # With reshard_after_forward=None, this much of the last-used weights waits for the backward.
+    # None does if the activations that a forward saves are over twice as large.
+    keep: int = 32 << 20
+    # A larger unit is cut in two, so that half its gradients are sent while the rest are computed.
+    split: int = 16 << 20
+    # Under CPU offload, this much of the gradients may be on its way before the host waits.
+    staged: int = 1 << 30
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `plan`, benchmarks and tests replace, by sharding inside `using`."""
+
+    wire: Callable[[ProcessGroup, str, buffers.Allocator], Wire] = Wire
+    transport: Transport | None = None  # None leaves it to `transport_on`
+    allocate: buffers.Allocator = buffers.empty
+    sizes: Sizes = Sizes()  # noqa: RUF009 (a tuple)
+    audit: bool = True  # whether to look for writes through `.data`
+    allow_meta: bool = False  # whether a model may run with shards that have no memory
+    patience: float = 15.0  # seconds that an exception waits for its pass to be wound down
+
+    def transport_on(self, mesh: DataMesh) -> Transport:
+        """The transport that was given, or that the environment names, or the backend's best."""
+        # Gloo's reduce-scatter is a whole all-reduce, several times slower than sending the pieces.
+        default = "direct" if (mesh.backend, mesh.device.type) == ("gloo", "cpu") else "collective"
+        name = os.environ.get("FSDP_IMPL_TRANSPORT") or default
+        if name not in ("direct", "collective"):
+            raise FSDPError(f'FSDP_IMPL_TRANSPORT must be "direct" or "collective", not {name!r}.')
+        return self.transport or (Direct() if name == "direct" else Collective())
+
+
+_in_force = ContextVar("fsdp_impl settings", default=Settings())  # noqa: B039 (frozen)
+
+
+@contextmanager
+def using(**changes: Any) -> Iterator[None]:
+    """Change fields of the `Settings` for the units that are made inside."""
+    token = _in_force.set(replace(_in_force.get(), **changes))
+    try:
+        yield
+    finally:
+        _in_force.reset(token)
+
+
+def settings_for(mesh: DataMesh) -> Settings:
+    """Those in force, less what needs real values if the mesh's groups carry none."""
+    real = c10d.carries_data(mesh.groups[-1])
+    return _in_force.get() if real else replace(_in_force.get(), audit=False, allow_meta=True)

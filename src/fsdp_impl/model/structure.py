@@ -1,0 +1,82 @@
+"""All that follows from a model's units and options."""
+
+from __future__ import annotations
+
+from fsdp_impl.comm.agreement import digest
+from fsdp_impl.comm.handshake import copy_first_rank
+from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.bucket import make_buckets
+from fsdp_impl.model.index import ModelIndex
+from fsdp_impl.model.options import ModelOptions
+from fsdp_impl.model.unit import Unit
+
+
+class Structure:
+    """A root's units, parameters and buckets. A model that changes gets a new one.
+
+    Only which parameters are trainable is brought up to date, by `refresh_trainable`.
+    """
+
+    def __init__(self, root: Unit) -> None:
+        self.root, self.settings = root, root.settings
+        self.index = index = ModelIndex(root)
+        self.name = index.names[root]
+        self.number_of = {unit: number for number, unit in enumerate(index.names)}
+        self.options = ModelOptions(index.names)
+        self.params = list(index.params.values())
+        self.buckets = make_buckets(self.params, index.names, self.settings)
+        self.parts = [part for bucket in self.buckets for part in bucket.parts]
+        self.part_of = {param: part for part in self.parts for param in part.params}
+        self.parts_of = {
+            unit: list(dict.fromkeys(self.part_of[p] for h in holders for p in h.params.values()))
+            for unit, holders in index.holders.items()
+        }
+        self.mesh = mesh = _widest_mesh(index.names)
+        self.device = self.buckets[0].device if self.buckets else mesh.device
+        self.transport = self.settings.transport_on(mesh)
+        self.signature = digest(repr(self.describe()).encode())
+        self._trainable: list[bool] = []
+
+    def describe(self) -> list[str]:
+        """What all ranks must have in common, in words, so that a difference can be shown."""
+        names = self.index.names
+        return [
+            f"the transport is {self.transport.name}",
+            *(f"{name} was sharded by call {unit.serial[0]}" for unit, name in names.items()),
+            *(
+                f"{param.name} is {param.dtensor.dtype}{list(param.dtensor.shape)}, computed in "
+                f"{bucket.kind.compute} and sent with {bucket.name}"
+                for bucket in self.buckets
+                for param in bucket.params
+            ),
+        ]
+
+    def refresh_trainable(self) -> bool:
+        """Read `requires_grad` again. True if it has changed."""
+        before, self._trainable = self._trainable, [p.dtensor.requires_grad for p in self.params]
+        for bucket in self.buckets if self._trainable != before else ():
+            bucket.refresh_trainable()
+        return self._trainable != before
+
+    def even_out_replicas(self) -> None:
+        """Copy the first replica's weights, if they were made after sharding and so may differ."""
+        newborn = [unit for unit in self.index.names if unit.born_on_meta]
+        for param in self.params if newborn else ():
+            if param.unit.born_on_meta and param.unit.storage != "per_rank":
+                dims = param.unit.mesh.device_mesh.ndim - (not param.replicated)
+                copy_first_rank(param.dtensor, param.unit.mesh, param.name, dims=dims)
+        for unit in newborn:
+            unit.born_on_meta = False
+
+
+def _widest_mesh(names: dict[Unit, str]) -> DataMesh:
+    widest = max(names, key=lambda unit: unit.mesh.size)
+    ranks = set(widest.mesh.ranks)
+    for mesh, unit in {unit.mesh: unit for unit in names}.items():
+        if not ranks.issuperset(mesh.ranks):
+            raise FSDPError(
+                f"{names[unit]} is sharded over ranks that {names[widest]} is not. "
+                "One unit's mesh must hold the ranks of all the others."
+            )
+    return widest.mesh

@@ -1,0 +1,93 @@
+"""Finding the `Passes` of a unit's root, and making them anew when the model has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_impl import process
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.channel import Channel
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.model.structure import Structure
+from fsdp_impl.model.unit import Unit
+from fsdp_impl.protocol import recovery
+from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
+from fsdp_impl.runtime.passes import History, Passes
+
+_PASSES = "_fsdp_impl_passes"  # on a root's first module, so that they live as long as the model
+
+
+def passes_of(unit: Unit) -> Passes | None:
+    """Those that the unit's root last ran with, if it has run."""
+    return vars(unit.root.modules[0]).get(_PASSES)
+
+
+def holding(dtensors: Iterable[Tensor]) -> list[Passes]:
+    """Those of every root with one of these parameters, in the same order on every rank."""
+    ids = set(map(id, dtensors))
+    current = [each for each in process.running_models if passes_of(each.structure.root) is each]
+    found: list[Any] = [each for each in current if not ids.isdisjoint(each.structure.index.params)]
+    return sorted(found, key=lambda passes: passes.structure.root.serial)
+
+
+def up_to_date(unit: Unit) -> Passes:
+    """Those for the model as it stands now."""
+    root, passes = unit.root, passes_of(unit)
+    try:
+        if passes is None or not (passes.views.open or passes.structure.index.is_current()):
+            passes = _rebuild(root, passes)
+    except FSDPError as error:
+        _tell_other_ranks(root, error)
+        raise
+    if unit not in passes.structure.number_of:  # it has been taken out of its model
+        unit.parent = None
+        return up_to_date(unit)
+    return passes
+
+
+def _rebuild(root: Unit, old: Passes | None) -> Passes:
+    if old is not None:
+        old.abandon()
+    with internals.bookkeeping():
+        passes = Passes(Structure(root), old.history if old else History())
+    for unit, holders in passes.structure.index.holders.items():
+        vars(unit.modules[0]).pop(_PASSES, None)  # it may have been a root itself
+        for holder in holders:
+            holder.table.read = partial(_read, passes)
+    vars(root.modules[0])[_PASSES] = passes
+    process.running_models.add(passes)
+    recovery.watch_autograd()
+    return passes
+
+
+def _tell_other_ranks(root: Unit, error: FSDPError) -> None:
+    """Answer the ranks whose model is in order, which wait for this one to start a pass."""
+    channel = passes.channel if (passes := passes_of(root)) else Channel.of(root.mesh)
+    if not (channel.is_alone or root.static_graph):
+        message = ControlMessage(root.serial, REFUSE, str(error))
+        tell = partial(channel.exchange, message, "report an error")
+        recovery.wind_down(tell, channel, root.settings.patience)
+
+
+def _read(passes: Passes, dtensor: Any, by_name: bool) -> Any:
+    """What a module gives for a parameter while its unit is not running."""
+    param = passes.structure.index.params.get(id(dtensor))
+    if param is None:
+        return dtensor
+    if passes.depth or (internals.in_gradient_formula() and (by_name or torch.is_grad_enabled())):
+        return _read_gathered(passes, param)
+    return passes.views.shown.get(param, dtensor)
+
+
+@internals.outside_compiler
+def _read_gathered(passes: Passes, param: ShardedParam) -> Tensor:
+    part, grad_enabled = passes.structure.part_of[param], torch.is_grad_enabled()
+    with internals.bookkeeping():
+        passes.join_backward()
+        return passes.residency.weights(part, grad_enabled)[param]

@@ -1,0 +1,132 @@
+"""The set-up that `fully_shard` and `data_parallel` share: check, agree, and only then change."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fsdp_impl import process
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.agreement import describe
+from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.handshake import agreeing, copy_first_rank
+from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.sharding import Sharding
+from fsdp_impl.model.table import stored_parameters
+from fsdp_impl.model.unit import Unit
+from fsdp_impl.precision import cast_floats
+from fsdp_impl.runtime import roots
+from fsdp_impl.runtime.optimizers import watch_optimizers
+
+
+class Site(NamedTuple):
+    """One attribute that holds a parameter or a buffer. A tied weight has several."""
+
+    name: str
+    module: nn.Module
+    attribute: str
+    tensor: Tensor
+
+
+def set_up(mesh: DataMesh, what: str, make_draft: Callable[[], Draft]) -> None:
+    """Make a draft on every rank, and apply it if all are sound and say the same."""
+    with agreeing(mesh, what) as proposal:
+        draft = make_draft()
+        proposal.facts, proposal.on_meta = draft.facts(), draft.has_meta_tensors()
+    with internals.bookkeeping():
+        draft.apply(on_meta=proposal.on_meta)
+    for passes in process.running_models:
+        passes.structure.index.outdate()
+    watch_optimizers()
+
+
+class Draft(ABC):
+    """A unit that is not in its model yet. A front end's subclass fills in `shardings`.
+
+    Making one raises for whatever this rank can find wrong, and changes nothing.
+    """
+
+    def __init__(self, unit: Unit, prefixes: Mapping[nn.Module, str], options: list[str]) -> None:
+        self.unit, self._options = unit, options
+        self.params = _sites(prefixes, stored_parameters)
+        self.buffers = _sites(prefixes, internals.own_buffers)
+        self.shardings: dict[int, Sharding] = {}  # by the parameter's id
+
+    def facts(self) -> list[str]:
+        """What every rank's draft must have in common, in words."""
+        shardings = self.shardings.values()
+        return [
+            *self._options,
+            *describe({sharding.name: sharding.param for sharding in shardings}),
+            *(f"{sharding.name} is sharded on dimension {sharding.dim}" for sharding in shardings),
+            *describe({site.name: site.tensor for site in self.buffers}),
+        ]
+
+    def has_meta_tensors(self) -> bool:
+        """Whether some values do not exist yet, so that there is no first rank's copy to take."""
+        params = (sharding.param for sharding in self.shardings.values())
+        return any(each.is_meta for each in (*params, *(site.tensor for site in self.buffers)))
+
+    def apply(self, *, on_meta: bool) -> None:
+        """Cut the shards and put them in the model. What can fail, such as memory, comes first."""
+        unit, shardings = self.unit, self.shardings.values()
+        shards = [sharding.cut(unit, from_first_rank=not on_meta) for sharding in shardings]
+        placed = {id(site.tensor): self._place(site, on_meta) for site in self.buffers}
+        for sharding, shard in zip(shardings, shards, strict=True):
+            sharding.succeed(shard)
+            if sharding.param.requires_grad:
+                sharding.param.register_hook(partial(_refuse_gradient, sharding.name, shard))
+        for site in self.buffers:
+            internals.own_buffers(site.module)[site.attribute] = placed[id(site.tensor)]
+        unit.serial, unit.born_on_meta = (Channel.of(unit.mesh).count_unit(unit.mesh),), on_meta
+        self._install()
+
+    @abstractmethod
+    def _install(self) -> None:
+        """Give each of `params` its successor, and the modules their way of gathering it."""
+
+    def _place(self, site: Site, on_meta: bool) -> Tensor:
+        name, module, _, buffer = site
+        if not buffer.is_meta:
+            buffer = buffer.to(self.unit.mesh.device)
+        if not on_meta:
+            copy_first_rank(buffer, self.unit.mesh, name)
+        dtype = self.unit.precision.buffer_dtype
+        if dtype and buffer.is_floating_point() and not internals.keeps_running_statistics(module):
+            return buffer.to(dtype)
+        return buffer
+
+
+def bridge_precision(module: nn.Module, dtype: torch.dtype) -> None:
+    """Cast around a normalisation whose kernel cannot mix its statistics' dtype with `dtype`."""
+    if internals.keeps_running_statistics(module):
+        tensors = (*stored_parameters(module).values(), *internals.own_buffers(module).values())
+        stored = next((t.dtype for t in tensors if t is not None and t.is_floating_point()), dtype)
+        if stored != dtype and not (stored == torch.float32 and dtype.itemsize == 2):
+            module.register_forward_pre_hook(lambda _, args: cast_floats(args, stored))
+            module.register_forward_hook(lambda _, args, output: cast_floats(output, dtype))
+
+
+def _sites(prefixes: Mapping[nn.Module, str], table: Callable[[nn.Module], Any]) -> list[Site]:
+    return [
+        Site(prefix + name, module, name, tensor)
+        for module, prefix in prefixes.items()
+        for name, tensor in table(module).items()
+        if tensor is not None
+    ]
+
+
+def _refuse_gradient(name: str, successor: Tensor, gradient: Tensor) -> None:
+    """A hook on a replaced parameter, which a list or a closure in the model may still hold."""
+    if any(passes.awaits_backward for passes in roots.holding([successor])):
+        raise FSDPError(
+            f"A gradient reached {name} as it was before sharding, which is no longer trained. "
+            "The model keeps that old tensor somewhere, such as in a list, a closure or a tie to "
+            "a module outside every unit. Read it from its module when it is needed."
+        )

@@ -1,0 +1,1 @@
+"""What the tests share: models, references, wires that watch or misbehave, and planted faults."""

@@ -1,0 +1,128 @@
+"""Wires that watch or misbehave, and the settings that a test's rank shards with."""
+
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from fsdp_impl._torch.engine import as_bytes
+from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.settings import Sizes, using
+from fsdp_impl.comm.wire import Wire
+from fsdp_impl.model.unit import unit_of
+
+_while_the_rank_lives = ExitStack()
+_logs = []
+_outstanding = set()
+
+
+def use(**settings):
+    """Change the engine's `Settings` for all that this rank shards from now on."""
+    _while_the_rank_lives.enter_context(using(**settings))
+
+
+def use_sizes(sizes=None, **others):
+    """(alone, merge, keep) in bytes. Small ones send tiny models down the paths of large ones."""
+    use(sizes=(Sizes(*sizes, split=4 * sizes[1]) if sizes else Sizes())._replace(**others))
+
+
+def channel_of(model):
+    return Channel.of(unit_of(model).mesh)
+
+
+@contextmanager
+def recording():
+    """Yields a list that gets (primitive, bytes of each tensor) for each use of a `WatchedWire`."""
+    _logs.append(log := [])
+    try:
+        yield log
+    finally:
+        _logs.pop()
+
+
+def outstanding():
+    """How many operations of a `HostileWire` have not been waited for."""
+    return len(_outstanding)
+
+
+class WatchedWire(Wire):
+    """The real wire, with `recording`. The `ranks` fixture makes it the default."""
+
+    def exchange(self, sends, receives):
+        _note("exchange", [tensor for _, tensor in sends])
+        return super().exchange(sends, receives)
+
+    def all_gather(self, wholes):
+        _note("all_gather", wholes)
+        return super().all_gather(wholes)
+
+    def reduce_scatter(self, pieces, wholes):
+        _note("reduce_scatter", wholes)
+        return super().reduce_scatter(pieces, wholes)
+
+    def all_reduce(self, tensors):
+        _note("all_reduce", tensors)
+        return super().all_reduce(tensors)
+
+
+def _note(primitive, tensors):
+    for log in _logs:
+        log.append((primitive, [tensor.nbytes for tensor in tensors]))
+
+
+class HostileWire(WatchedWire):
+    """A wire on which every race that a GPU could lose is lost for sure.
+
+    Results arrive only when they are waited for. Until then their buffers hold NaN, and a buffer
+    that is being sent must not change.
+    """
+
+    def exchange(self, sends, receives):
+        inputs, outputs = _doubles(t for _, t in sends), _doubles(t for _, t in receives)
+        works = super().exchange(
+            [(peer, ours) for (peer, _), ours in zip(sends, _ours(inputs), strict=True)],
+            [(peer, ours) for (peer, _), ours in zip(receives, _ours(outputs), strict=True)],
+        )
+        return [_Late(works, inputs, outputs)]
+
+    def all_gather(self, wholes):
+        outputs = _doubles(wholes)
+        return [_Late(super().all_gather(_ours(outputs)), [], outputs)]
+
+    def reduce_scatter(self, pieces, wholes):
+        inputs, outputs = _doubles(wholes), _doubles(pieces)
+        return [_Late(super().reduce_scatter(_ours(outputs), _ours(inputs)), inputs, outputs)]
+
+    def all_reduce(self, tensors):
+        outputs = _doubles(tensors)
+        return [_Late(super().all_reduce(_ours(outputs)), [], outputs)]
+
+
+class _Late:
+    def __init__(self, works, inputs, outputs):
+        """`inputs` and `outputs` pair the engine's tensors with the copies that really travel."""
+        self._works, self._inputs, self._outputs = works, inputs, outputs
+        for theirs, _ in outputs:
+            _bytes(theirs).fill_(0xFF)  # NaN in every floating-point format
+        _outstanding.add(self)
+
+    def wait(self):
+        _outstanding.discard(self)
+        for work in self._works:
+            work.wait()
+        for theirs, ours in self._inputs:
+            assert torch.equal(_bytes(theirs), _bytes(ours)), "changed while it was being sent"
+        for theirs, ours in self._outputs:
+            assert _bytes(theirs).eq(0xFF).all(), "written to while it was being received"
+            _bytes(theirs).copy_(_bytes(ours))
+
+
+def _bytes(tensor):
+    return as_bytes(tensor.data) if tensor.numel() else torch.empty(0, dtype=torch.uint8)
+
+
+def _doubles(tensors):
+    return [(tensor, tensor.clone()) for tensor in tensors]
+
+
+def _ours(pairs):
+    return [ours for _, ours in pairs]
