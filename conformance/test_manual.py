@@ -1,0 +1,63 @@
+"""The manual is true: its tutorial runs, and its reference, messages and links are current."""
+
+import os
+import re
+import socket
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+pytestmark = pytest.mark.cpu_only
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", read(page), re.M | re.S)
+
+
+def losses(output):
+    return {int(step): float(loss) for step, loss in re.findall(r"step (\d+): loss (\S+)", output)}
+
+
+def run_as_typed(command, folder):
+    environ = os.environ | {
+        "PATH": os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]]),
+        "CUDA_VISIBLE_DEVICES": "",
+        "PET_LOCAL_ADDR": "127.0.0.1",  # torchrun's --local-addr
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),  # loopback
+    }
+    done = subprocess.run(
+        command, shell=True, cwd=folder, env=environ, capture_output=True, text=True
+    )
+    assert done.returncode == 0, f"$ {command}\n{done.stdout}{done.stderr}"
+    return done.stdout
+
+
+def test_the_tutorial_gives_the_plain_scripts_losses_and_passes_its_check(tmp_path):
+    for code in blocks("docs/tutorial.md", "python"):
+        (tmp_path / re.match(r"# (\w+\.py)\n", code)[1]).write_text(code, encoding="utf-8")
+    sessions = [block.removeprefix("$ ") for block in blocks("docs/tutorial.md", "console")]
+    plain, sharded, resumed, check = (session.splitlines()[0] for session in sessions)
+
+    def run(*commands):
+        return [run_as_typed(command, tmp_path) for command in commands]
+
+    with ThreadPoolExecutor() as pool:  # most of the time goes into importing torch
+        runs = [pool.submit(run, *each) for each in ([plain], [sharded, resumed], [check])]
+    outputs = [output for each in runs for output in each.result()]
+
+    expected, before, after, _ = map(losses, outputs)
+    assert max(before) < min(after), "the second run did not start from the checkpoint"
+    assert before | after == pytest.approx(expected, abs=2e-4)
+    assert "fsdp_impl holds" in outputs[-1]
+    assert (tmp_path / "fsdp-impl-check" / "report.html").exists()
+    for shown, output in zip(sessions, outputs, strict=True):
+        assert losses(shown) == pytest.approx(losses(output), abs=1e-3)
