@@ -10,6 +10,9 @@ from pathlib import Path
 
 import pytest
 
+import fsdp_impl
+from docs import make_api
+
 ROOT = Path(__file__).parents[1]
 
 pytestmark = pytest.mark.cpu_only
@@ -61,3 +64,13 @@ def test_the_tutorial_gives_the_plain_scripts_losses_and_passes_its_check(tmp_pa
     assert (tmp_path / "fsdp-impl-check" / "report.html").exists()
     for shown, output in zip(sessions, outputs, strict=True):
         assert losses(shown) == pytest.approx(losses(output), abs=1e-3)
+
+
+def test_the_api_reference_is_current():
+    assert read("docs/api.md") == make_api.page(), "it is stale: run `python docs/make_api.py`"
+
+
+def test_the_api_reference_names_no_private_module():
+    named = set(re.findall(r"\bfsdp_impl(?:\.\w+)+", read("docs/api.md")))
+    public = {*make_api.MODULES, *(f"fsdp_impl.{name}" for name in fsdp_impl.__all__)}
+    assert named and named <= public
