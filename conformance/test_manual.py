@@ -1,5 +1,6 @@
 """The manual is true: its tutorial runs, and its reference, messages and links are current."""
 
+import ast
 import os
 import re
 import socket
@@ -74,3 +75,37 @@ def test_the_api_reference_names_no_private_module():
     named = set(re.findall(r"\bfsdp_impl(?:\.\w+)+", read("docs/api.md")))
     public = {*make_api.MODULES, *(f"fsdp_impl.{name}" for name in fsdp_impl.__all__)}
     assert named and named <= public
+
+
+@pytest.fixture(scope="module")
+def source():
+    """Every node of the package's syntax trees, whichever file it is in."""
+    files = (ROOT / "src").rglob("*.py")
+    return [node for path in files for node in ast.walk(ast.parse(read(path)))]
+
+
+def as_text(node):
+    """What a string literal says, with "…" for each field of an f-string. None for other nodes."""
+    if isinstance(node, ast.JoinedStr):
+        return "".join(p.value if isinstance(p, ast.Constant) else "…" for p in node.values)
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
+
+
+def quoted_messages():
+    page = read("docs/troubleshooting.md")
+    rows = "".join(re.findall(r"^\| Message \|.*\n((?:\|.*\n)+)", page, re.M))
+    return re.findall(r"`(.+?)`", " ".join(row.split("|")[1] for row in rows.splitlines()))
+
+
+def test_troubleshooting_quotes_messages_that_exist(source):
+    strings, quotes = "\0".join(filter(None, map(as_text, source))), quoted_messages()
+    assert len(quotes) > 100
+    assert [quote for quote in quotes if quote not in strings] == []
+
+
+def test_troubleshooting_has_every_message_that_is_given_to_fsdp_error(source):
+    calls = [node for node in source if isinstance(node, ast.Call) and node.args]
+    errors = [call for call in calls if getattr(call.func, "id", None) == "FSDPError"]
+    messages, quotes = [text for e in errors if (text := as_text(e.args[0]))], quoted_messages()
+    assert len(messages) > 100
+    assert [text for text in messages if not any(quote in text for quote in quotes)] == []
