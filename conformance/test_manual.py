@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sysconfig
@@ -13,6 +14,7 @@ import pytest
 
 import fsdp_impl
 from docs import make_api
+from perf import figures
 
 ROOT = Path(__file__).parents[1]
 
@@ -109,3 +111,17 @@ def test_troubleshooting_has_every_message_that_is_given_to_fsdp_error(source):
     messages, quotes = [text for e in errors if (text := as_text(e.args[0]))], quoted_messages()
     assert len(messages) > 100
     assert [text for text in messages if not any(quote in text for quote in quotes)] == []
+
+
+def test_a_benchmark_writes_its_figure_into_the_readme_and_the_results_alike(tmp_path):
+    originals = [figures.PAGE, figures.README]
+    store, page, readme = (shutil.copy(path, tmp_path) for path in [figures.STORE, *originals])
+    files = {"store": Path(store), "page": Path(page), "readme": Path(readme)}
+    found = figures.Figures("cpu")
+
+    found.update_docs(**files, plot=tmp_path / figures.PLOT.name)
+    assert [read(page), read(readme)] == [*map(read, originals)], "a table was edited by hand"
+    found.add(figures.HEADLINE, "a new row", {"fsdp_impl": "its figure"})
+    found.update_docs(**files, plot=tmp_path / figures.PLOT.name)
+    for path in (page, readme):
+        assert re.search(r"^\| a new row +\| its figure", read(path), re.M)

@@ -10,8 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
-from fsdp_impl.comm import buffers
 from fsdp_impl.harness.engines import FSDP2, Compiled, Engine, FsdpImpl, Setup
+from perf import malloc
 
 
 class FSDP1(Engine):
@@ -56,7 +56,7 @@ class Contender:
 
     def start(self, job, device):
         if self.same_malloc:
-            buffers.keep_freed_memory()
+            malloc.keep_freed_memory()
         reduction = "sum" if self.reproducible else self.engine.reductions[0]
         mesh = init_device_mesh(device, (dist.get_world_size(),))
         setup = Setup(mesh, self.compute_dtype, reduction, self.reproducible)

@@ -15,8 +15,10 @@ FORMAT = 1
 STORE = Path(__file__).with_name("figures.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 PLOT = PAGE.with_suffix(".png")
+README = PAGE.parents[1] / "README.md"
+HEADLINE = "like-for-like"  # the table that the README shows too
 _PANELS = {
-    "step-time": "Speed-up over FSDP2 (more is better)",
+    "step-time": "Speed-up over FSDP2, each engine with its default malloc (more is better)",
     "memory": "Peak memory, MiB a rank",
     "traffic": "MiB sent by a rank in a step",
 }
@@ -44,7 +46,7 @@ class Figures:
         rows = self.tables.setdefault(table, {"measured on": where, "rows": {}})["rows"]
         rows[row] = {"cells": cells, "bars": bars or {}}
 
-    def update_docs(self, store=STORE, page=PAGE, plot=PLOT):
+    def update_docs(self, store=STORE, page=PAGE, plot=PLOT, readme=README):
         """Rows that were not measured again stay, unless the hardware or torch has changed."""
         stored = json.loads(store.read_text()) if store.exists() else {"format": FORMAT}
         if stored["format"] != FORMAT:
@@ -56,12 +58,16 @@ class Figures:
             else:
                 tables[name] = table
         for name, table in tables.items():
-            text = _replace(text, name, f"{markdown(table)}\n\nMeasured on {table['measured on']}.")
+            text = _replace(text, name, _with_hardware(table))
         if panels := {title: tables[name] for name, title in _PANELS.items() if name in tables}:
             _plot(panels, plot)
             text = _replace(text, "plot", f"![Speed, memory and traffic by engine]({plot.name})")
         store.write_text(json.dumps(stored, indent=1) + "\n")
         page.write_text(text, encoding="utf-8")
+        if HEADLINE in tables:
+            text = readme.read_text(encoding="utf-8")
+            text = _replace(text, HEADLINE, _with_hardware(tables[HEADLINE]))
+            readme.write_text(text, encoding="utf-8")
 
 
 def markdown(table):
@@ -72,6 +78,10 @@ def markdown(table):
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _with_hardware(table):
+    return f"{markdown(table)}\n\nMeasured on {table['measured on']}."
 
 
 def _replace(text, name, content):

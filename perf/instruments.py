@@ -1,9 +1,7 @@
 """Step time, peak memory and bytes sent, measured in the same way for every engine."""
 
-import ctypes
 import gc
 import re
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,11 +11,10 @@ import torch.distributed as dist
 
 from fsdp_impl._torch.rehearsal import join_fake_group
 from fsdp_impl.harness.ranks import run_ranks
+from perf import malloc
 from perf.fake_collectives import even_out_fake_collectives
 from perf.turns import TIGHT, WARM_UP_STEPS, take_turns
 from perf.workloads import mlps
-
-_M_MMAP_THRESHOLD = -3
 
 
 @dataclass(frozen=True)
@@ -59,17 +56,15 @@ class Rig:
         """Time the functions that each of `preparations` names, for at least `seconds` in all."""
         return take_turns(self, preparations, seconds * self.effort, tight)
 
-    def peak_memory(self, job, contenders, launches=1, stock_malloc=False):
+    def peak_memory(self, job, contenders, launches=1, held=True):
         """By name, the largest rank's peak bytes in forward and backward, for each launch.
 
         Left as it is, glibc's malloc holds on to freed tensors, by an amount that can exceed the
-        model and that changes from run to run. So by default it is told to give them back.
+        model and that changes from run to run. With `held`, it is told to give them back.
         """
         count = max(1, round(launches * self.effort))
         return {
-            name: [
-                max(self.run(self._peak_of_passes, job, each, stock_malloc)) for _ in range(count)
-            ]
+            name: [max(self.run(self._peak_of_passes, job, each, held)) for _ in range(count)]
             for name, each in contenders.items()
         }
 
@@ -84,9 +79,9 @@ class Rig:
         by_rank = self.run(lambda: {name: count(each) for name, each in contenders.items()})
         return {name: max(sent[name] for sent in by_rank) for name in contenders}
 
-    def _peak_of_passes(self, job, contender, stock_malloc):
-        if not stock_malloc:
-            _glibc("mallopt", _M_MMAP_THRESHOLD, 1 << 16)
+    def _peak_of_passes(self, job, contender, held):
+        if held:
+            malloc.return_freed_memory()
         # A tiny model first, so that code and workspaces that load on first use are not counted.
         contender.start(mlps(width=64, units=2), self.device).step()
         meter = _ResidentMemory() if self.device == "cpu" else _DeviceMemory()
@@ -104,7 +99,7 @@ class _ResidentMemory:
 
     def reset(self):
         gc.collect()
-        _glibc("malloc_trim", 0)
+        malloc.trim()
         Path("/proc/self/clear_refs").write_text("5")
         return _of_this_process("status", "VmRSS") * 1024
 
@@ -131,11 +126,6 @@ def bytes_written_by(action):
     action()
     dist.barrier()
     return _of_this_process("io", "wchar") - before
-
-
-def _glibc(function, *args):
-    with suppress(AttributeError):  # other C libraries return large blocks unasked
-        getattr(ctypes.CDLL(None), function)(*args)
 
 
 def _of_this_process(file, field):

@@ -16,9 +16,9 @@ def in_mib(nbytes, spec):
     return {name: f"{value:{spec}} MiB" for name, value in values.items()}, values
 
 
-@pytest.mark.parametrize("malloc", ["held", "stock malloc"])
+@pytest.mark.parametrize("malloc", ["held", "defaults"])
 def test_peak_memory(rig, figures, malloc):
-    peaks = rig.peak_memory(MLPS_OF_32_MIB, line_up(), stock_malloc=malloc != "held")
+    peaks = rig.peak_memory(MLPS_OF_32_MIB, line_up(), held=malloc == "held")
     peaks = {name: median(each) for name, each in peaks.items()}
     cells, bars = in_mib(peaks, ".0f")
     ratio = peaks[OURS] / peaks[RIVAL]

@@ -42,11 +42,6 @@ def test_shape(race, shape):
     race(shape, SHAPES[shape], line_up(), seconds=SECONDS.get(shape, 45))
 
 
-@pytest.mark.cpu_only
-def test_same_malloc(race):
-    race("wide, same malloc", SHAPES["wide"], line_up(same_malloc=True), seconds=45)
-
-
 def test_bf16(race):
     race("wide, bf16", SHAPES["wide"], line_up(torch.bfloat16), seconds=30)
 
