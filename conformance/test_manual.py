@@ -17,6 +17,7 @@ from docs import make_api
 from perf import figures
 
 ROOT = Path(__file__).parents[1]
+DOCS = sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))
 
 pytestmark = pytest.mark.cpu_only
 
@@ -125,3 +126,36 @@ def test_a_benchmark_writes_its_figure_into_the_readme_and_the_results_alike(tmp
     found.update_docs(**files, plot=tmp_path / figures.PLOT.name)
     for path in (page, readme):
         assert re.search(r"^\| a new row +\| its figure", read(path), re.M)
+
+
+def prose(page):
+    return re.sub(r"^ *```.*?^ *```$", "", read(page), flags=re.M | re.S)
+
+
+def links(page):
+    text = re.sub(r"`[^`\n]*`", "", prose(page))
+    return re.findall(r"\]\(([^)\s]+)", text) + re.findall(r"^\[.+?\]: +(\S+)", text, re.M)
+
+
+def anchors(page):
+    """Those that GitHub gives the headings. It numbers the second and later ones of a name."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.M)
+    names = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    return {*names, *(f"{name}-{n}" for name in names for n in range(1, names.count(name)))}
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = (ROOT / page).parent / path if path else ROOT / page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
+def test_every_relative_link_and_anchor_resolves():
+    found = [(page, link) for page in ["README.md", *DOCS] for link in links(page)]
+    relative = [(page, link) for page, link in found if not re.match(r"\w+:", link)]
+    assert len(relative) > 100
+    assert [each for each in relative if not leads_somewhere(*each)] == []
+
+
+def test_the_readme_has_a_row_for_every_page():
+    assert sorted(re.findall(r"^\| \[.+?\]\((.+?)\)", read("README.md"), re.M)) == DOCS
