@@ -1,12 +1,15 @@
 """What a program may do once it has caught an exception from a pass."""
 
 import gc
+import os
 import threading
 import time
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl import FSDPError
 from fsdp_impl.comm import buffers
@@ -130,6 +133,62 @@ def test_a_handler_frees_the_memory_that_serving_the_others_needs(ranks):
         assert_training_goes_on(model, plain)
 
     ranks(2, body, group_timeout=5 * ranks.short_timeout)
+
+
+class ShortOfMemory(TorchDispatchMode):
+    """The operation with this number, of those that allocate, finds no memory."""
+
+    def __init__(self, number):
+        super().__init__()
+        self.left = number
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        allocates = not (operation.is_view or operation._schema.is_mutable)
+        if allocates and operation.namespace == "aten" and not types:
+            result = operation(*args, **kwargs or {})
+            # The channel's few bytes are not what runs out.
+            self.left -= isinstance(result, torch.Tensor) and result.dtype != torch.int64
+            if self.left == -1:
+                self.left -= 1
+                raise torch.OutOfMemoryError
+            return result
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_a_rank_may_run_out_of_memory_anywhere_in_a_step(ranks, reproducible):
+    class Audited(Stack):
+        def forward(self, x):
+            x = self.first(x.data)  # the mention has every forward audited
+            return self.head(checkpoint(self.blocks[0], x, use_reentrant=True)).sum()
+
+    def body():
+        os.environ["FSDP_IMPL_TRANSPORT"] = "collective"
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
+        model, plain = sharded_twins(make=lambda: Audited(1), reproducible=reproducible)
+        x, one = batch(0), torch.ones((), dtype=torch.float64)
+
+        def failed_anywhere(action, mode):
+            try:
+                with mode:
+                    action()
+            except (torch.OutOfMemoryError, FSDPError):
+                failed = torch.ones(1)
+            else:
+                failed = torch.zeros(1)
+            dist.all_reduce(failed)
+            return failed.item()
+
+        for number in range(10**3):
+            mode, losses = ShortOfMemory(number if dist.get_rank() else 10**6), []
+            passes = (lambda: losses.append(model(x)), lambda: losses.pop().backward(one))  # noqa: B023
+            if not any(failed_anywhere(each, mode) for each in passes):
+                break
+            model.zero_grad()
+        assert 50 < number < 999
+        assert_training_goes_on(model, plain)
+
+    ranks(2, body, group_timeout=2 * ranks.short_timeout)
 
 
 def test_an_inner_backward_that_raises_and_is_caught_leaves_the_outer_alone(ranks):

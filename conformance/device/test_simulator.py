@@ -64,6 +64,14 @@ def test_the_group_and_the_kernels_refuse_host_tensors(ranks):
     ranks(1, body)
 
 
+def test_a_reduction_to_one_rank_leaves_the_others_alone(ranks):
+    def body():
+        dist.reduce(x := torch.ones(2) + dist.get_rank(), dst=1)
+        return x.tolist()
+
+    assert ranks(2, body) == [[1, 1], [3, 3]]
+
+
 def test_each_way_to_wait_is_counted_once(ranks):
     def body():
         x, pageable = torch.ones(4), torch.ones(4, device="cpu")
@@ -73,6 +81,7 @@ def test_each_way_to_wait_is_counted_once(ranks):
             x.cpu,
             x.tolist,
             x.nonzero,
+            x.view(2, 2).svd,
             lambda: x.masked_select(x > 0),
             lambda: bool(x.any()),
             lambda: torch.tensor([1.0]),
@@ -117,6 +126,16 @@ def read_after_a_write(sound):
         side.wait_stream(current_stream())
     with side:
         x.sum()
+
+
+def read_running_statistics_too_early(sound):
+    norm, x, side = torch.nn.BatchNorm1d(3), torch.ones(2, 3), torch.Stream()
+    side.wait_stream(current_stream())
+    norm(x)
+    if sound:
+        side.wait_stream(current_stream())
+    with side:
+        norm.running_mean.sum()
 
 
 def write_after_a_read(sound):
@@ -235,6 +254,7 @@ def the_engine_copies_on_the_wrong_stream(sound):
 MAIN, GROUP = "the default stream", "the stream of group"
 FAULTS = {
     read_after_a_write: ["reads buffer 1 (Float[3]", "on stream 1", f"wrote on {MAIN}"],
+    read_running_statistics_too_early: ["on stream 1", f"batch_norm wrote on {MAIN}"],
     write_after_a_read: ["writes buffer 1 (Float[3]", f"on {MAIN}", "read on stream 1"],
     free_while_another_stream_reads: [f"on {MAIN}", "that of buffer 1 (", "read on stream 1"],
     wait_for_a_collective_on_another_stream: [f"on {MAIN}", f"all_reduce wrote on {GROUP}"],

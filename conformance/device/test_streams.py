@@ -1,16 +1,17 @@
 """Models that use streams of their own. On the simulated device, any race fails these tests."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fsdp_impl import CPUOffloadPolicy
+from fsdp_impl import CPUOffloadPolicy, unsharded
 from support.device import current_stream
 from support.engine import (
     WIDTH,
+    Block,
     Stack,
     assert_same_gradients,
     backward_both,
@@ -147,6 +148,51 @@ def test_weights_that_stay_gathered_serve_another_stream(ranks):
         backward_both(model, plain)
         with joined(torch.Stream()):
             backward_both(model, plain, 1)
+        train_both(model, plain)
+
+    ranks(2, body)
+
+
+@pytest.mark.parametrize("scoped", [False, True], ids=["unshard", "unsharded"])
+def test_shown_weights_serve_another_stream(ranks, scoped):
+    def body():
+        (model, plain), side, x = sharded_twins(), torch.Stream(), batch(0)
+        for use in model, lambda x: x @ model.first.weight:
+            with unsharded(model) if scoped else nullcontext(model.unshard()), torch.no_grad():
+                join = on_stream(side, use, x)
+            model.reshard()
+            backward_both(model, plain)  # it takes the memory that is free
+            join()
+        assert_same_gradients(model, plain)
+
+    ranks(2, body)
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_an_exception_on_a_forked_stream(ranks, in_backward):
+    def body():
+        side, failing = torch.Stream(), [True]
+
+        def fail(*_):
+            if failing:
+                raise KeyError
+
+        class Fork(Block):
+            def on_the_side(self, x):
+                x = x * 1
+                if in_backward:
+                    x.register_hook(fail)
+                y = self.branch(x)
+                return y if in_backward else fail() or y
+
+            def forward(self, x):
+                return on_stream(side, self.on_the_side, x)()
+
+        model, plain = sharded_twins(make=lambda: Stack(block=Fork))
+        with pytest.raises(KeyError):
+            squared(model, 0).backward()
+        failing.clear()
+        model.zero_grad()
         train_both(model, plain)
 
     ranks(2, body)

@@ -234,6 +234,15 @@ class Communicator final : public c10d::Backend {
     return submit({"all_reduce", describe(tensors, opts.reduceOp), tensors, tensors, run}, opts.asyncOp);
   }
 
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override {
+    bool root = rank_ == opts.rootRank;
+    auto run = [op = opts.reduceOp, size = size_, root](Link& link, const Tensors& inputs, const Tensors& outputs) {
+      Tensor total = root ? outputs[0] : inputs[0].clone();
+      reduce_into(link, total, Tensors(size, inputs[0]), op);
+    };
+    return submit({"reduce", describe(tensors, opts.reduceOp), tensors, root ? tensors : Tensors(), run}, opts.asyncOp);
+  }
+
   WorkPtr allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& opts) override {
     return allreduce(tensors, opts);
   }

@@ -136,6 +136,7 @@ bool waits_for_values(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
     });
   }
   if (name == "aten::repeat_interleave") return arguments.back().isNone();
+  if (name == "aten::_linalg_svd" || name == "aten::_linalg_eigh") return true;  // for the solver's status
   return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
 }
 
@@ -165,9 +166,14 @@ class Call {
   Call(const c10::OperatorHandle& op, torch::jit::Stack& stack) : name_(op.schema().name()) {
     const auto& formals = op.schema().arguments();
     auto argument = stack.end() - formals.size();
+    auto training = op.schema().argumentIndexWithName("training");
+    bool updates_statistics = training && argument[*training].isBool() && argument[*training].toBool();
     for (const auto& formal : formals) {
       const auto* alias = formal.alias_info();
       Use use = !alias ? Use::kRead : alias->isWrite() ? Use::kWrite : Use::kView;
+      // The schemas of batch norm do not say that it updates these.
+      bool statistics = formal.name() == "running_mean" || formal.name() == "running_var";
+      if (statistics && updates_statistics) use = Use::kWrite;
       bool indices = argument->isOptionalTensorList() || formal.name() == "lengths";
       map_tensors(*argument, [&](const Tensor& tensor) { return to_host(tensor, use, indices); });
       if (argument->isDevice()) {

@@ -57,9 +57,14 @@ def wind_down(
     channel: Channel,
     patience: float,
     stream: torch.Stream | None = None,
+    weights: list[Any] | None = None,
 ) -> None:
-    """Run `serve` on a thread, and wait for it for up to `patience` seconds."""
-    server = _Server(serve, channel, stream, next(iter(process.wind_downs), None))
+    """Run `serve` on a thread, and wait for it for up to `patience` seconds.
+
+    It empties `weights` once the device is idle: a forked stream may still be reading them.
+    """
+    earlier = next(iter(process.wind_downs), None)
+    server = _Server(channel, (serve, stream, weights or [], earlier))
     process.wind_downs[:] = [server]  # it waits for the earlier one
     server.start()
     try:
@@ -84,26 +89,21 @@ def _wait_at_fence() -> None:
 
 
 class _Server(threading.Thread):
-    def __init__(
-        self,
-        serve: Callable[[], object],
-        channel: Channel,
-        stream: torch.Stream | None,
-        earlier: _Server | None,
-    ) -> None:
+    def __init__(self, channel: Channel, job: tuple[Any, ...]) -> None:
         super().__init__(name="fsdp_impl recovery", daemon=True)
         self.channel, self.exception_may_go_on = channel, threading.Event()
         self.done = self.gave_up = False
-        self._job: list[Any] = [serve, stream, earlier]
+        self._job = job
 
     def run(self) -> None:
-        serve, stream, earlier = self._job
-        self._job = []  # it holds the pass, and with that its buffers
+        (serve, stream, weights, earlier), self._job = self._job, ()  # it holds the pass's buffers
         if earlier is not None:
             earlier.join()
-        if stream is not None:
-            torch.accelerator.set_stream(stream)  # and with it the device
         try:
+            if stream is not None:
+                torch.accelerator.set_stream(stream)  # and with it the device
+                torch.accelerator.synchronize()
+            weights.clear()
             with torch.no_grad(), suppress(FSDPError):
                 self._when_memory_allows(serve)
         except Exception as error:

@@ -120,6 +120,8 @@ class Schedule:
         self._fetched: dict[int, PendingOp] = {}  # gathers not yet claimed, by index in the plan
         self._unwanted: PendingOp | None = None
         self._reductions: list[PendingOp] = []
+        self._voted: list[Op] = []  # chosen by all ranks, and not launched yet
+        self._over = False  # all ranks have said that they are done, and will not talk again
 
         notes = self.share(f"start {info.title}", ((info.settings, info.steps), info.hint))
         if any(settings != (info.settings, info.steps) for settings, _ in notes.values()):
@@ -172,14 +174,16 @@ class Schedule:
         """Serve the others until all are done. Returns their reports; empty if all are the same."""
         self._channel.check()
         done = Request(None, failed, tuple(sorted(self._wanted)), report)
-        while True:
+        requests: dict[int, Request] = {}
+        failures: list[int] = []
+        while not self._over:
             self._serve_rest()
             requests = self._exchange(done)
             if all(request.op is None for request in requests.values()):
-                break
-        failures = [rank for rank, request in requests.items() if request.failed]
+                failures = [rank for rank, request in requests.items() if request.failed]
+                self._voted = [] if failed or failures else self.info.vote()
+                self._over = not self._voted
         if not (failed or failures):
-            self._hold_vote()
             wanted = self._wanted.union(*(request.wanted for request in requests.values()))
             self._plans.remember(self.key, self._plan, wanted)
         for pending in (*self._fetched.values(), self._unwanted, *self._reductions):
@@ -211,6 +215,7 @@ class Schedule:
         return target
 
     def _serve_rest(self) -> None:
+        self._launch_voted()
         if self.trusting:
             self._cursor = len(self._plan.order)
         while self._cursor < len(self._plan.order):
@@ -229,7 +234,7 @@ class Schedule:
         index = self._plan.order[self._cursor]
         op = self._plan.ops[index]
         if op.action == VOTE:
-            self._hold_vote()
+            self._voted = self.info.vote()
         elif op.action != GATHER:
             self._reduce(op)
         elif keep:
@@ -237,13 +242,15 @@ class Schedule:
         else:
             self._discard(self._launch(op))
         self._cursor += 1  # only now: an operation that ran out of memory is tried again
+        self._launch_voted()
 
     def _launch(self, op: Op) -> PendingOp:
         return PendingOp(op, self.info.subject(op), self.info.launch(op), self._channel)
 
-    def _hold_vote(self) -> None:
-        for op in self.info.vote():
-            self._reduce(op)
+    def _launch_voted(self) -> None:
+        while self._voted:
+            self._reduce(self._voted[0])
+            del self._voted[0]
 
     def _reduce(self, op: Op) -> None:
         # A reduction's later stages are collectives too, so only the agreed order may move it on.

@@ -66,6 +66,7 @@ class Audit:
         self._structure, self._home, self._views = structure, home, views
         self._params, self._suspects = structure.params, _suspects(structure.index)
         self._forwards = 0
+        self._flags: Tensor  # this rank's findings in the last forward, by parameter
         self._deferred = self._capturing = False
         self._differs: dict[ShardedParam, Tensor] = {}
         self._verdicts: deque[tuple[torch.Event, Tensor]] = deque()  # on their way to the host
@@ -110,17 +111,19 @@ class Audit:
         """Raise for any write that is known by now. True if there is a verdict to send."""
         while self._verdicts and not self._capturing and self._verdicts[0][0].query():
             self._judge(self._verdicts.popleft()[1])
-        if self._differs and not self._deferred:
+        audited = bool(self._differs)
+        if self._deferred:  # now, since running out of memory later would strand the other ranks
+            self._flags = self._take_flags()
+        elif audited:
             self._judge(self._take_flags())
-        return bool(self._differs)
+        return audited and self._deferred
 
     def send_verdict_to_host(self) -> None:
         """Join all ranks' findings, since only a row's owner sees a write and all must raise."""
-        flags = self._take_flags()
         for group in self._structure.mesh.team.groups:
-            dist.all_reduce(flags, dist.ReduceOp.MAX, group)
+            dist.all_reduce(self._flags, dist.ReduceOp.MAX, group)
         assert self._home.stream is not None
-        verdict = flags.to("cpu", non_blocking=True)
+        verdict = self._flags.to("cpu", non_blocking=True)
         self._verdicts.append((self._home.stream.record_event(), verdict))
 
     def wait_for_verdicts(self) -> None:
@@ -132,8 +135,11 @@ class Audit:
 
     def _take_flags(self) -> Tensor:
         differs, self._differs = self._differs, {}
-        same = torch.zeros((), dtype=torch.bool, device=self._home.device)
-        return torch.stack([differs.get(param, same) for param in self._params]).view(torch.uint8)
+        flags = torch.zeros(len(self._params), dtype=torch.bool, device=self._home.device)
+        if differs:
+            same = flags[0]
+            flags = torch.stack([differs.get(param, same) for param in self._params])
+        return flags.view(torch.uint8)
 
     def _judge(self, flags: Tensor) -> None:
         for param, written in zip(self._params, flags.tolist(), strict=True):

@@ -94,7 +94,7 @@ class Passes:
         pinned = [each for b in structure.buckets if b.kind.pinned for each in b.dtensors]
         pin_shards(pinned)
         self.home = HomeStream(structure.device, reads_host=bool(pinned))
-        self.views, self.graph = Views(), Graph(structure, self)
+        self.views, self.graph = Views(self.home), Graph(structure, self)
         self.audit = Audit(structure, self.home, self.views)
         self.residency = Residency(structure, self, self.graph, self.audit, self.home)
         self.has_unreduced = any(map(gradients.pending, structure.params))
@@ -176,8 +176,14 @@ class Passes:
         return schedule
 
     def _close(self, report: _Report | None = None) -> dict[int, Any]:
-        schedule = self._leave()
-        return schedule.close(report) if schedule else {}
+        try:
+            return self._schedule.close(report) if self._schedule else {}
+        except BaseException as error:
+            if not isinstance(error, FSDPError):  # of which every rank has heard
+                self.abandon()
+            raise
+        finally:
+            self._leave()
 
     def _suspend(self) -> None:
         """Make way for another root's pass. All ranks switch between roots in one order."""
@@ -360,6 +366,7 @@ class Passes:
         if variant is None:
             if self.views.shown and all(param in self.views.shown for param in bucket.params):
                 with self.home.entered():
+                    self.views.use_on_current_stream()
                     return gather.from_shown(bucket, self.views.shown)
             near = gather.NEAR if self.phase is Phase.BACKWARD else gather.SPLIT
             variant = near if bucket.near_group else ""
@@ -459,10 +466,10 @@ class Passes:
             self._wind_down(schedule if wind_down else None)
 
     def _wind_down(self, schedule: Schedule | None) -> None:
-        self.residency.invalidate()
+        weights = self.residency.invalidate()
         if schedule is not None:
             serve, patience = partial(schedule.close, failed=True), self.structure.settings.patience
-            recovery.wind_down(serve, self.channel, patience, self.home.stream)
+            recovery.wind_down(serve, self.channel, patience, self.home.stream, weights)
         self.home.wait_for_host_copies()
 
 

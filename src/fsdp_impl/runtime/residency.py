@@ -185,12 +185,13 @@ class Residency:
         """Let go of what a forward left for its backward under an integer reshard_after_forward."""
         self.near_pieces.clear()
 
-    def invalidate(self) -> None:
-        """Let every copy go, because the shards may change or the pass has failed."""
-        for bucket, copy in list(self._copies.items()):
+    def invalidate(self) -> list[Copy]:
+        """Let every copy go, because the shards may change or the pass has failed. Returns them."""
+        for copy in (copies := list(self._copies.values())):
             copy.watch = None
             self._detach(copy)
-            self.release(bucket)
+            self.release(copy.bucket)
+        return copies
 
     def _fits_whole(self) -> bool:
         choices = [(bucket.reshard, bucket.nbytes) for bucket in self._buckets]

@@ -82,6 +82,8 @@ def _read(passes: Passes, dtensor: Any, by_name: bool) -> Any:
         return dtensor
     if passes.depth or (internals.in_gradient_formula() and (by_name or torch.is_grad_enabled())):
         return _read_gathered(passes, param)
+    if passes.views.shown:
+        passes.views.use_on_current_stream()
     return passes.views.shown.get(param, dtensor)
 
 

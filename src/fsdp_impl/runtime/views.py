@@ -15,6 +15,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
+from fsdp_impl.runtime.streams import HomeStream, Shared
 
 STANDS_IN_FOR = "_fsdp_impl_stands_in_for"  # on a shown parameter: the name of the sharded one
 
@@ -48,7 +49,9 @@ class _AtStart(NamedTuple):
 class Views:
     """The open views of one root. Each has the parameters that no earlier one showed already."""
 
-    def __init__(self) -> None:
+    def __init__(self, home: HomeStream) -> None:
+        self._home = home
+        self._shared: dict[UnshardedView, Shared | None] = {}
         self.shown: dict[ShardedParam, Tensor] = {}
         self.open: dict[UnshardedView, dict[ShardedParam, _AtStart]] = {}
 
@@ -63,11 +66,18 @@ class Views:
         """Open `view`. `take` gets the gradients of a loss that uses a shown parameter directly."""
         shown = {param: _as_parameter(param, whole, take) for param, whole in wholes.items()}
         self.shown.update(shown)
+        self._shared[view] = self._home.share([each.detach() for each in shown.values()])
         version = internals.version_of
         self.open[view] = {
             param: _AtStart(version(each), version(param.dtensor), each.requires_grad)
             for param, each in shown.items()
         }
+
+    @internals.outside_compiler
+    def use_on_current_stream(self) -> None:
+        """Make it safe for the current stream to read what is shown."""
+        for shared in filter(None, self._shared.values()):
+            shared.use_on_current_stream()
 
     def write_back(self, view: UnshardedView) -> None:
         """Copy the first rank's values into the shards, as sharding a model does."""
@@ -87,6 +97,7 @@ class Views:
     def end(self, view: UnshardedView, *, compare: bool = False) -> None:
         """Close `view`. `compare` finds writes through `.data` too, and waits for the device."""
         written = []
+        del self._shared[view]
         for param, at_start in self.open.pop(view).items():
             shown = self.shown.pop(param)
             if shown.requires_grad != at_start.trainable:
