@@ -1,4 +1,4 @@
-"""Awkward but ordinary programs come out as in one float64 process, or are refused clearly."""
+"""Awkward but ordinary programs come out as in one float64 process, or get their stated error."""
 
 import functools
 import os
@@ -60,7 +60,7 @@ def verdicts(request, ranks):
 )
 def test_case(verdicts, setting, name):
     verdict = verdicts(setting)[name]
-    assert verdict.satisfies(CASES[name]), str(verdict)
+    assert verdict.satisfies(CASES[name]), f"expected {CASES[name].expectation}, got {verdict}"
 
 
 def test_a_rank_that_generates_alone_is_told_who_it_waits_for(ranks):

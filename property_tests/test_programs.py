@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 from hypothesis import HealthCheck, given, settings
 
+from fsdp_impl import FSDPError
 from fsdp_impl.harness.cases.engines import Fsdp2Run, OwnRun
 from property_tests.programs import program as p
 from property_tests.programs.found import FOUND
@@ -71,6 +72,24 @@ PLAIN = p.Program(
     actions=(p.Backward(sync="off"), p.Backward(), p.Clip(), p.Step()),
     anchor="first",
 )
+
+
+@pytest.mark.parametrize("action", [p.Clip(careless=True), p.Step(careless=True)], ids=repr)
+@pytest.mark.parametrize("sync", ["off", "no_all_reduce"])
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_unsynced_gradients_are_reduced_for_their_reader(outcome, action, sync, reproducible):
+    changes = {"actions": (p.Backward(sync=sync), action), "reproducible": reproducible}
+    require_right(outcome(dataclasses.replace(PLAIN, mesh=(2, 2), **changes)))
+
+
+class RefusesToClip(OwnRun):
+    def clip(self, *args):
+        raise FSDPError("the gradients are not synced")
+
+
+def test_a_refusal_does_not_pass_for_a_result(outcome):
+    careless = (p.Backward(sync="off"), p.Clip(careless=True))
+    assert outcome(dataclasses.replace(PLAIN, actions=careless), RefusesToClip).word == "refused"
 
 
 def test_another_engine_passes_a_plain_program_and_fails_a_hard_one(outcome):

@@ -3,6 +3,7 @@
 import json
 import os
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ def refuse(run):
 def test_each_ending_gets_its_verdict_and_spoils_no_later_case():
     cases = [
         on_the_second_rank("differs", lambda run: run.records["value"].values.fill(1 + 1e-8)),
-        on_the_second_rank("raises", refuse, may_refuse=True),
+        on_the_second_rank("raises", refuse, refused="no"),
         on_the_second_rank("exits", lambda run: os._exit(3)),
         on_the_second_rank("needs_a_package", refuse, imports=("no_such_package.models",)),
         on_the_second_rank("agrees", lambda run: time.sleep(0.1)),
@@ -58,12 +59,30 @@ def test_a_wait_that_only_the_timeout_ends_is_a_hang():
     assert run_cases([case], engines.OwnRun, (2,), timeout=3)["waits"].word == "hung"
 
 
-def test_only_a_clear_error_on_every_rank_counts_where_refusal_is_allowed():
-    allowed, required = Case(refuse, may_refuse=True), Case(refuse)
+def test_only_the_stated_verdict_satisfies_a_case():
+    refused, right = Case(refuse, refused="waiting for rank 1"), Case(refuse)
     clear = judge([Failure("FSDPError", "timed out waiting for rank 1")] * 2, {}, 0)
     assert clear.word == "refused"
-    assert clear.satisfies(allowed) and not clear.satisfies(required)
-    assert not judge([Failure("KeyError", "x")] * 2, {}, 0).satisfies(allowed)
+    assert clear.satisfies(refused) and not clear.satisfies(right)
+    assert not clear.satisfies(Case(refuse, refused="another error"))
+    assert not judge([Failure("KeyError", "waiting for rank 1")] * 2, {}, 0).satisfies(refused)
+    agreed = judge([{}, {}], {}, 0)
+    assert agreed.satisfies(right) and not agreed.satisfies(refused)
+
+
+@pytest.mark.parametrize(
+    ("name", "refused", "status"),
+    [
+        ("plain_training", "anything", 1),
+        ("ranks_build_different_shapes", None, 1),
+        ("ranks_build_different_shapes", "the ranks disagree", 0),
+    ],
+)
+def test_the_exit_status_follows_the_stated_verdict(capsys, monkeypatch, name, refused, status):
+    cases = [replace(case, refused=refused) for case in all_cases() if case.name == name]
+    monkeypatch.setattr("fsdp_impl.harness.cases.catalogue.all_cases", lambda: cases)
+    assert main(["scoreboard", "--timeout", "60"]) == status
+    assert (f"fsdp_impl fails {name}, which must be" in capsys.readouterr().out) == bool(status)
 
 
 def test_a_shard_is_compared_with_its_own_slice():

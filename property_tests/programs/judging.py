@@ -3,10 +3,9 @@
 import math
 
 from fsdp_impl.harness.cases.catalogue import FLOAT64
-from fsdp_impl.harness.cases.judging import Failure, judge
+from fsdp_impl.harness.cases.judging import judge
 from property_tests.programs import program as p
 from property_tests.programs.model import Model, Route
-from property_tests.programs.playing import REFUSED
 
 # Sums of some ten terms near 1, each rounded to float32, judged against a floor of 1e-3.
 FLOAT32 = 2**-24 * 10 / 1e-3
@@ -51,7 +50,5 @@ def _meets_a_weight_again(program):
 
 
 def verdict(program, endings, expected):
-    if all(not isinstance(ending, Failure) and REFUSED in ending for ending in endings):
-        seen = {name for ending in endings for name in ending}
-        expected = {name: expected[name] for name in expected if name in seen} | {REFUSED: True}
+    """No program is due a refusal, so an error on any rank is a fault."""
     return judge(endings, expected, tolerance(program))

@@ -4,12 +4,9 @@ import contextlib
 
 import torch
 
-from fsdp_impl import FSDPError
 from fsdp_impl.harness.cases.programs.kit import data, error
 from property_tests.programs import program as p
 from property_tests.programs.model import Model, Planted, Route
-
-REFUSED = "refused to use unsynced gradients"
 
 
 def play(program, run):
@@ -17,11 +14,8 @@ def play(program, run):
     for action in program.actions:
         player.now += 1
         if isinstance(action, p.Clip | p.Step) and player.unsynced:
-            if action.careless:
-                try:
-                    player.act(action)
-                except FSDPError:
-                    run.record(REFUSED, True)
+            if action.careless:  # The engine must finish the reduction itself, never refuse.
+                player.act(action)
                 return
             player.act(p.Backward())
         player.act(action)

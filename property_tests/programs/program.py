@@ -85,7 +85,7 @@ class Raise(_Data):
 @data
 class Clip(_Data):
     order: str = "2"
-    careless: bool = False  # Do not sync unsynced gradients first. A refusal then ends the job.
+    careless: bool = False  # Do not sync unsynced gradients first. The job ends after it.
 
 
 @data

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fsdp_impl.harness.cases.engines import Run
@@ -34,14 +34,14 @@ class Case:
     """A program, and what may be asked of an engine that runs it.
 
     Attributes:
-        may_refuse: A clear error is as good an answer as one process's result.
+        refused: Part of the error with which this engine must refuse it. None: it must be right.
         fsdp2_limit: What torch documents, or its error says, that rules this out for FSDP2.
         imports: Optional modules without which the case cannot run.
     """
 
     program: Program
     tolerance: float = FLOAT64
-    may_refuse: bool = False
+    refused: str | None = None
     fsdp2_limit: str | None = None
     imports: tuple[str, ...] = ()
 
@@ -50,19 +50,18 @@ class Case:
         return self.program.__name__
 
     @property
+    def expectation(self) -> str:
+        """This engine's verdict, in words."""
+        return "right" if self.refused is None else f"refused with {self.refused!r}"
+
+    @property
     def group(self) -> str:
         return GROUPS.get(self.program.__module__.rpartition(".")[2], "Other")
 
 
-def case(
-    *,
-    tolerance: float = FLOAT64,
-    may_refuse: bool = False,
-    fsdp2_limit: str | None = None,
-    imports: tuple[str, ...] = (),
-) -> Callable[[Program], Case]:
-    """Turn a function into a case, named after it."""
-    return lambda program: Case(program, tolerance, may_refuse, fsdp2_limit, imports)
+def case(**fields: Any) -> Callable[[Program], Case]:
+    """Turn a function into a `Case` with these fields, named after it."""
+    return lambda program: Case(program, **fields)
 
 
 def all_cases() -> list[Case]:

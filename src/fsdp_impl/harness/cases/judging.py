@@ -33,14 +33,12 @@ class Verdict:
     detail: str = ""
     endings: Sequence[Failure | None] = ()  # By rank, if any rank failed.
 
-    @property
-    def clear(self) -> bool:
-        """Whether every rank raised FSDPError."""
-        return bool(self.endings) and all(e and e.kind == "FSDPError" for e in self.endings)
-
     def satisfies(self, case: Case) -> bool:
-        """Right, or loud where that is the best that can be done."""
-        return self.word == "right" or (case.may_refuse and self.clear)
+        """Whether it is the case's verdict. A refusal must be an FSDPError on every rank."""
+        if case.refused is None:
+            return self.word == "right"
+        messages = [e.message for e in self.endings if e and e.kind == "FSDPError"]
+        return len(messages) == len(self.endings) and any(case.refused in m for m in messages)
 
     def __str__(self) -> str:
         stacks = (f"--- rank {r}\n{e.stack}" for r, e in enumerate(self.endings) if e)

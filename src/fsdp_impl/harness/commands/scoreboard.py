@@ -91,7 +91,8 @@ def _print_table(rows: Sequence[Row]) -> None:
     console.print(table)
     for row in rows:
         if not row.holds:
-            console.print(f"fsdp_impl fails {row.case.name}: {row.own}", soft_wrap=True)
+            failure = f"{row.case.name}, which must be {row.case.expectation}: {row.own}"
+            console.print(f"fsdp_impl fails {failure}", soft_wrap=True)
     console.print(*totals(rows), sep="\n", soft_wrap=True)
 
 

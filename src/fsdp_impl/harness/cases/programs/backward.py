@@ -302,7 +302,7 @@ def forward_differentiates_its_own_energy(run: Run) -> None:
     train(run, shard(run, model))
 
 
-@case(may_refuse=True)
+@case(refused="torch.func transforms cannot pass through a gather")
 def jacobian_by_torch_func(run: Run) -> None:
     model = shard(run, net())
     evaluate(run, torch.func.jacrev(model), "as a Jacobian")

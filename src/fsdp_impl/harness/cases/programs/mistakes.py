@@ -42,21 +42,21 @@ def each_rank_draws_its_own_buffer(run: Run) -> None:
     train(run, shard(run, model))
 
 
-@case(may_refuse=True, fsdp2_limit=SAME_MODEL)
+@case(refused="w is float64[4, 6]", fsdp2_limit=SAME_MODEL)
 def ranks_build_different_shapes(run: Run) -> None:
     shape = (4, 6) if run.rank else (6, 4)
     unit = module(lambda self, x: x * self.w.flatten()[:WIDTH], w=weight(*shape))
     train(run, shard(run, net(a=unit)))
 
 
-@case(may_refuse=True, fsdp2_limit=SAME_MODEL)
+@case(refused="a was sharded by call 2", fsdp2_limit=SAME_MODEL)
 def ranks_shard_in_different_orders(run: Run) -> None:
     model = net()
     units = [model.b, model.a] if run.rank else [model.a, model.b]
     train(run, run.shard(model, *units))
 
 
-@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+@case(refused="SGD.step was given 0.weight as it was before sharding", fsdp2_limit=SHARD_FIRST)
 def optimizer_built_before_sharding(run: Run) -> None:
     model = net()
     optimizer = sgd(model)
@@ -72,14 +72,14 @@ def _add_adapter(model: Any) -> None:
     )
 
 
-@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+@case(refused="a.0.down.weight and 3 more joined the model", fsdp2_limit=SHARD_FIRST)
 def adapter_added_after_sharding(run: Run) -> None:
     model = shard(run, net())
     _add_adapter(model)
     train(run, model)
 
 
-@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+@case(refused="a.0.down.weight and 3 more joined the model", fsdp2_limit=SHARD_FIRST)
 def adapter_added_after_the_first_step(run: Run) -> None:
     model = shard(run, net())
     train(run, model, steps=range(1))
@@ -87,21 +87,21 @@ def adapter_added_after_the_first_step(run: Run) -> None:
     train(run, model, steps=range(1, STEPS))
 
 
-@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+@case(refused="head.weight and 1 more joined the model", fsdp2_limit=SHARD_FIRST)
 def head_replaced_after_sharding(run: Run) -> None:
     model = shard(run, net())
     model.head = nn.Linear(WIDTH, 3)
     train(run, model)
 
 
-@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+@case(refused="a.0.weight joined the model", fsdp2_limit=SHARD_FIRST)
 def parameter_replaced_after_sharding(run: Run) -> None:
     model = shard(run, net())
     model.a[0].weight = weight(7, WIDTH)
     train(run, model)
 
 
-@case(may_refuse=True, fsdp2_limit="units must be made from the inside out")
+@case(fsdp2_limit="units must be made from the inside out")
 def root_sharded_before_its_children(run: Run) -> None:
     model = net()
     for unit in (model, model.a, model.b):
@@ -116,19 +116,19 @@ def _unsynced_gradients(run: Run) -> Any:
     return model
 
 
-@case(may_refuse=True)
+@case()
 def optimizer_steps_while_sync_is_off(run: Run) -> None:
     model = _unsynced_gradients(run)
     sgd(model).step()
     run.record_weights(model)
 
 
-@case(may_refuse=True)
+@case()
 def clipping_while_sync_is_off(run: Run) -> None:
     run.record("norm", run.clip(_unsynced_gradients(run).parameters(), 0.1))
 
 
-@case(may_refuse=True)
+@case()
 def optimizer_steps_before_a_deferred_all_reduce(run: Run) -> None:
     model = shard(run, net())
     run.set_all_reduce(model, False)
@@ -153,7 +153,7 @@ def weights_change_between_forward_and_backward(run: Run) -> None:
     run.record("gradient of a.0.weight", gradient)
 
 
-@case(may_refuse=True, fsdp2_limit=SHARD_FIRST)
+@case(fsdp2_limit=SHARD_FIRST)
 def unit_swapped_for_a_new_one_after_the_first_step(run: Run) -> None:
     model = shard(run, net())
     train(run, model, steps=range(1))

@@ -80,7 +80,7 @@ def layer_shared_by_two_units(run: Run) -> None:
     train(run, shard(run, model))
 
 
-@case(may_refuse=True, fsdp2_limit=ONE_UNIT_PER_TIE)
+@case(fsdp2_limit=ONE_UNIT_PER_TIE)
 def tie_made_after_sharding(run: Run) -> None:
     model = shard(run, _language_model())
     model.head.weight = model.a.weight
@@ -126,7 +126,7 @@ def channels_last_convolution(run: Run) -> None:
     train(run, shard(run, net(a=unit)))
 
 
-@case(may_refuse=True)
+@case()
 def embedding_with_sparse_gradients(run: Run) -> None:
     model = shard(run, _language_model(sparse=True))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -180,7 +180,7 @@ def parent_calls_a_part_of_a_unit(run: Run) -> None:
     train(run, shard(run, net(lambda self, x: self.head(self.b.forward(self.a[2](self.a[0](x)))))))
 
 
-@case(may_refuse=True, fsdp2_limit=INSIDE_FORWARD)
+@case(refused="A gradient reached w as it was before sharding", fsdp2_limit=INSIDE_FORWARD)
 def weights_held_in_a_plain_list(run: Run) -> None:
     unit = module(lambda self, x: x * self.held[0], w=weight(WIDTH))
     unit.held = [unit.w]
@@ -236,7 +236,7 @@ def load_state_dict_that_assigns(run: Run) -> None:
     train(run, model)
 
 
-@case(may_refuse=True)
+@case(refused="The forward wrote to a.weight")
 def embedding_renormalises_its_weight(run: Run) -> None:
     model = shard(run, _language_model(max_norm=1.0))
     with torch.no_grad():
@@ -246,7 +246,7 @@ def embedding_renormalises_its_weight(run: Run) -> None:
     run.record_weights(model)
 
 
-@case(may_refuse=True)
+@case(refused="The forward wrote to a.w")
 def forward_clamps_its_weight_through_data(run: Run) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         self.w.data.clamp_(-0.1, 0.1)
@@ -255,7 +255,7 @@ def forward_clamps_its_weight_through_data(run: Run) -> None:
     train(run, shard(run, net(a=module(forward, w=weight(WIDTH)))))
 
 
-@case(may_refuse=True)
+@case(refused="`.data = ...` was assigned on a.0.weight")
 def data_of_a_parameter_is_replaced(run: Run) -> None:
     model = shard(run, net())
 
@@ -293,7 +293,7 @@ def one_norm_with_an_empty_shard(run: Run) -> None:
     _clip_thin(run, 1.0)
 
 
-@case(may_refuse=True)
+@case(refused="The forward wrote to a.w")
 def forward_resets_its_weight_in_one_step_only(run: Run) -> None:
     def forward(self: Any, x: Tensor, reset: bool) -> Tensor:
         if reset:
@@ -305,7 +305,7 @@ def forward_resets_its_weight_in_one_step_only(run: Run) -> None:
     train(run, model, lambda rank, step: error(model(data(rank, step), step == 2)))
 
 
-@case(may_refuse=True)
+@case(refused="The forward wrote to a.w")
 def forward_replaces_the_data_of_its_weight(run: Run) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         self.w.data = self.w.data.clamp(-0.1, 0.1)

@@ -175,13 +175,13 @@ def one_rank_has_an_empty_batch(run: Run) -> None:
     train(run, model, lambda rank, step: error(model(data(rank, step, rows=2 * rank))))
 
 
-@case(may_refuse=True, fsdp2_limit=SAME_CALLS)
+@case(refused="out of step", fsdp2_limit=SAME_CALLS)
 def ranks_call_the_root_unequally(run: Run) -> None:
     model = shard(run, net())
     train(run, model, lambda rank, step: error(_generate(model, rank, 3 if rank else 2)))
 
 
-@case(may_refuse=True, fsdp2_limit=SAME_CALLS)
+@case(refused="optimizer steps were taken since the last pass", fsdp2_limit=SAME_CALLS)
 def ranks_take_turns_to_have_an_extra_microbatch(run: Run) -> None:
     model = shard(run, net())
 
@@ -206,7 +206,7 @@ def _sample(run: Run, model: Any, step: int, length: Callable[[int], int]) -> No
             run.record(f"sample {step} of rank {rank}", _generate(model, rank, length(rank)))
 
 
-@case(may_refuse=True, fsdp2_limit=SAME_CALLS)
+@case(refused="out of step", fsdp2_limit=SAME_CALLS)
 def only_the_first_rank_generates(run: Run) -> None:
     model = shard(run, net())
     train(run, model, after_step=lambda step: _sample(run, model, step, lambda r: 0 if r else 3))
