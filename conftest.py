@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 
-from fsdp_impl.harness import devices
+from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.ranks import rank_outcomes, run_ranks
 from simulator.build import NoCompiler, plug_in
 from simulator.findings import Findings

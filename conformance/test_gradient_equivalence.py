@@ -8,11 +8,11 @@ import torch.distributed as dist
 
 from fsdp_impl.harness import Job
 from fsdp_impl.harness.bounds import MARGIN
-from fsdp_impl.harness.demo import ByteTransformer, demo_job
 from fsdp_impl.harness.engines import DDP, FsdpImpl
+from fsdp_impl.harness.jobs.demo import ByteTransformer, demo_job
 from fsdp_impl.harness.records import GRADIENT, join
 from fsdp_impl.harness.tensors import distance, size_of
-from fsdp_impl.harness.trainer import Recipe, Step, Trainer, seed_all
+from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer, seed_all
 
 TRANSPORTS = ("direct", "collective")
 PER_RANK = 2

@@ -2,9 +2,9 @@
 
 import pytest
 
-from fsdp_impl.harness.demo import demo_job
-from fsdp_impl.harness.parity import parity
-from fsdp_impl.harness.trainer import Recipe
+from fsdp_impl.harness.jobs.demo import demo_job
+from fsdp_impl.harness.parity.running import parity
+from fsdp_impl.harness.training.trainer import Recipe
 
 slow = pytest.mark.slow
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from fsdp_impl.harness.plots import COLOURS, picture
+from fsdp_impl.harness.reports.plots import COLOURS, picture
 
 FORMAT = 1
 STORE = Path(__file__).with_name("figures.json")

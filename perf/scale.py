@@ -8,8 +8,8 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from fsdp_impl import MixedPrecision, auto_shard
+from fsdp_impl.harness.plan.rehearsal import Traffic, fake_mesh
 from fsdp_impl.harness.ranks import run_ranks
-from fsdp_impl.harness.rehearsal import Traffic, fake_mesh
 
 WORLDS = (8, 512, 4096)
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fsdp_impl.harness.job import Job
+from fsdp_impl.harness.jobs.job import Job
 
 _adamw = partial(torch.optim.AdamW, lr=1e-4, foreach=True)
 
@@ -53,7 +53,7 @@ def _stack(make_unit, units, input_shape):
 
 def distilgpt2(tokens=128):
     """Only the configuration is downloaded: a step takes as long with random weights."""
-    from fsdp_impl.harness.pretrained import load_config, model_class
+    from fsdp_impl.harness.jobs.pretrained import load_config, model_class
 
     config = load_config("distilbert/distilgpt2")
     config.use_cache, config.loss_type = False, "ForCausalLM"

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from conformance.harness import sample_jobs
 from conformance.harness.sample_jobs import tied
 from fsdp_impl.harness import CheckFailed, Job, UsageError, check
-from fsdp_impl.harness.results import Measure, Result
+from fsdp_impl.harness.reports.results import Measure, Result
 from fsdp_impl.harness.tensors import distance, size_of
 
 

@@ -8,9 +8,10 @@ import pytest
 
 from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.engines import find_engine
-from fsdp_impl.harness.parity import ONE_PROCESS, Parity
-from fsdp_impl.harness.planning import make_recipe
+from fsdp_impl.harness.parity.running import ONE_PROCESS
 from fsdp_impl.harness.reports.files import write_parity
+from fsdp_impl.harness.reports.results import Parity
+from fsdp_impl.harness.training.planning import make_recipe
 
 pytestmark = pytest.mark.cpu_only
 

@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from conformance.support import recording
 from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.engines import FsdpImpl, Setup
-from fsdp_impl.harness.job import Job
-from fsdp_impl.harness.rehearsal import rehearse
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.plan.rehearsal import rehearse
 from perf.instruments import bytes_written_by
 from perf.scale import llama_70b
 from perf.workloads import Block

@@ -17,7 +17,7 @@ import fsdp_impl
 from fsdp_impl._torch.harness import BatchNorm, ddp_with_local_buffers, stand_in
 from fsdp_impl.auto import choose_units
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.job import Job, Parameters
+from fsdp_impl.harness.jobs.job import Job, Parameters
 from fsdp_impl.harness.tensors import cast_floats
 
 

@@ -22,7 +22,7 @@ from fsdp_impl.harness.cases.catalogue import Case
 from fsdp_impl.harness.cases.engines import Run, ShardedRun
 from fsdp_impl.harness.cases.judging import Failure, Verdict, judge
 from fsdp_impl.harness.cases.records import Records
-from fsdp_impl.harness.ranks import Outcome, rank_outcomes, report
+from fsdp_impl.harness.launch.ranks import Outcome, rank_outcomes, report
 
 Launcher = Callable[..., Sequence[Outcome]]
 

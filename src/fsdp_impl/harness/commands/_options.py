@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from fsdp_impl.harness.trainer import PRECISIONS
+from fsdp_impl.harness.training.trainer import PRECISIONS
 
 JOB_HELP = "FILE.py:JOB, or a Hugging Face model's name or folder"
 

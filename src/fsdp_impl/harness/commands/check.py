@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fsdp_impl.harness.checking import check
+from fsdp_impl.harness.checking.check import check
 from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.launching import Torchrun
+from fsdp_impl.harness.launch.spawners import Torchrun
 from fsdp_impl.harness.reports import terminal
-from fsdp_impl.harness.results import CheckFailed
+from fsdp_impl.harness.reports.results import CheckFailed
 
 
 def add_parser(subparsers: Any) -> None:

@@ -52,8 +52,8 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     from fsdp_impl.harness.compare import report
     from fsdp_impl.harness.compare.columns import Choices
+    from fsdp_impl.harness.compare.comparison import judge
     from fsdp_impl.harness.compare.reading import read_curve
-    from fsdp_impl.harness.compare.verdict import judge
 
     if args.tolerance is not None and not 0 <= args.tolerance < math.inf:
         raise UsageError(f"--tolerance must be a number from 0 up, not {args.tolerance}")

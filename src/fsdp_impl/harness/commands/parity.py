@@ -9,15 +9,16 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fsdp_impl.harness import devices, planning
 from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
-from fsdp_impl.harness.demo import demo_job, read_text
 from fsdp_impl.harness.engines import find_engine
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.launching import Spawner, Torchrun
-from fsdp_impl.harness.loading import load_job
-from fsdp_impl.harness.parity import parity
+from fsdp_impl.harness.jobs.demo import demo_job, read_text
+from fsdp_impl.harness.jobs.loading import load_job
+from fsdp_impl.harness.launch import devices
+from fsdp_impl.harness.launch.spawners import Spawner, Torchrun
+from fsdp_impl.harness.parity.running import parity
 from fsdp_impl.harness.reports import files, terminal
+from fsdp_impl.harness.training import planning
 
 
 def add_parser(subparsers: Any) -> None:

@@ -16,14 +16,14 @@ import torch
 
 from fsdp_impl.harness.commands._options import JOB_HELP
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.job import Job
-from fsdp_impl.harness.loading import load_job
-from fsdp_impl.harness.planning import parse_meshes
-from fsdp_impl.harness.pretrained import empty_model
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.jobs.loading import load_job
+from fsdp_impl.harness.jobs.pretrained import empty_model
 from fsdp_impl.harness.reports.wording import printable
+from fsdp_impl.harness.training.planning import parse_meshes
 
 if TYPE_CHECKING:
-    from fsdp_impl.harness.rehearsal import Costs, UnitCost
+    from fsdp_impl.harness.plan.rehearsal import Costs, UnitCost
 
 _MOST_RANKS = 1 << 18
 _FORMAT = 1
@@ -50,7 +50,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from fsdp_impl.harness.rehearsal import rehearse
+    from fsdp_impl.harness.plan.rehearsal import rehearse
 
     mesh, *more = parse_meshes(args.world)
     if more:

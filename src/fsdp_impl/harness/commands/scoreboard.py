@@ -62,7 +62,7 @@ def _chosen(words: Sequence[str]) -> list[Case]:
 
 
 def _mesh(text: str) -> tuple[int, ...]:
-    from fsdp_impl.harness.planning import parse_meshes, require_startable
+    from fsdp_impl.harness.training.planning import parse_meshes, require_startable
 
     mesh, *others = parse_meshes(text)
     if others or math.prod(mesh) < 2:

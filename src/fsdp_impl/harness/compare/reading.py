@@ -12,8 +12,8 @@ from pathlib import Path
 from fsdp_impl.harness.compare.columns import Choices, curve_of
 from fsdp_impl.harness.compare.curve import MOST_BYTES, Curve
 from fsdp_impl.harness.compare.events import is_event_file, read_events
+from fsdp_impl.harness.compare.json_logs import is_json, read_json, without_title
 from fsdp_impl.harness.compare.names import listed
-from fsdp_impl.harness.compare.records import is_json, read_json, without_title
 from fsdp_impl.harness.compare.tables import read_table
 from fsdp_impl.harness.errors import UsageError
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from fsdp_impl.harness.bounds import curve_difference
+from fsdp_impl.harness.compare.comparison import Verdict
 from fsdp_impl.harness.compare.curve import Curve
-from fsdp_impl.harness.compare.verdict import Verdict
-from fsdp_impl.harness.plots import plot_curves
+from fsdp_impl.harness.reports.plots import plot_curves
 from fsdp_impl.harness.reports.wording import printable
 
 

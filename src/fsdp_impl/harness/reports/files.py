@@ -16,11 +16,10 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from fsdp_impl.harness import plots
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.parity import LOSS, Parity
+from fsdp_impl.harness.reports import plots
+from fsdp_impl.harness.reports.results import LOSS, Parity, Report, Result, figure
 from fsdp_impl.harness.reports.wording import check_verdict, parity_title, printable
-from fsdp_impl.harness.results import Report, Result, figure
 
 FORMAT_VERSION = 1
 

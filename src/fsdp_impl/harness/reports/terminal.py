@@ -13,10 +13,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from fsdp_impl.harness.parity import LOSS, Parity
 from fsdp_impl.harness.records import GRADIENT, WEIGHT
+from fsdp_impl.harness.reports.results import LOSS, Measure, Parity, Report, Result, figure
 from fsdp_impl.harness.reports.wording import check_verdict, parity_title, printable
-from fsdp_impl.harness.results import Measure, Report, Result, figure
 
 _STYLES = {"holds": "bold green", "skipped": "yellow"}
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from fsdp_impl.harness.parity import Parity
-from fsdp_impl.harness.results import Report
+from fsdp_impl.harness.reports.results import Parity, Report
 
 
 def printable(text: str) -> str:

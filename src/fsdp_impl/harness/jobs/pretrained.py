@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_impl.harness.errors import UsageError, brief
-from fsdp_impl.harness.job import Job
+from fsdp_impl.harness.jobs.job import Job
 
 _ROWS, _TOKENS = 2, 16
 

@@ -39,7 +39,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_impl._torch.harness import adapt_to_shared_card
-from fsdp_impl.harness import devices
+from fsdp_impl.harness.launch import devices
 from fsdp_impl.transport.threads import stop_preempting
 
 POLL_SECONDS = 0.01

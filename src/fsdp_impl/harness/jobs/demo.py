@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.job import Job
+from fsdp_impl.harness.jobs.job import Job
 
 _CONTEXT, _ROWS, _HEADS = 32, 4, 4
 _MOST_TEXT = 1 << 24

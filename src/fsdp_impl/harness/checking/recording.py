@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 
 from fsdp_impl.harness import records
+from fsdp_impl.harness.checking.judge import Judge
 from fsdp_impl.harness.engines import Engine
-from fsdp_impl.harness.job import Job
-from fsdp_impl.harness.judge import Judge
-from fsdp_impl.harness.ranks import report
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.launch.ranks import report
 from fsdp_impl.harness.records import BUFFER, GRADIENT, STATE, WEIGHT, Record
-from fsdp_impl.harness.results import Result
-from fsdp_impl.harness.trainer import Recipe, Step, Trainer
+from fsdp_impl.harness.reports.results import Result
+from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
 
 _RESUMED = "resumed"
 

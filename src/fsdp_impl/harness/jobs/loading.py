@@ -13,8 +13,8 @@ from typing import Any
 import cloudpickle
 
 from fsdp_impl.harness.errors import UsageError, brief, users_line
-from fsdp_impl.harness.job import Job
-from fsdp_impl.harness.pretrained import pretrained_job
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.jobs.pretrained import pretrained_job
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from fsdp_impl.harness import records
 from fsdp_impl.harness.engines import Engine, Setup
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.job import Job
+from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.records import Record, snapshot
 from fsdp_impl.harness.tensors import cast_floats, map_tensors, named_tensors
 

@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 
-from fsdp_impl.harness import planning
+from fsdp_impl.harness.checking.blame import failure_of, try_out
+from fsdp_impl.harness.checking.recording import Judgement, Run, judge_run, record_run, schedule
 from fsdp_impl.harness.engines import DDP, Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.job import Job
-from fsdp_impl.harness.launching import Spawner, failure_of, try_out
-from fsdp_impl.harness.loading import load_job
-from fsdp_impl.harness.ranks import RankError
-from fsdp_impl.harness.recording import Judgement, Run, judge_run, record_run, schedule
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.jobs.loading import load_job
+from fsdp_impl.harness.launch.ranks import RankError
+from fsdp_impl.harness.launch.spawners import Spawner
 from fsdp_impl.harness.reports import files
-from fsdp_impl.harness.results import CheckFailed, Report, Result
+from fsdp_impl.harness.reports.results import CheckFailed, Report, Result
+from fsdp_impl.harness.training import planning
 
 TRAINING = "against one process"
 AGAINST_DDP = "against DDP"

@@ -6,7 +6,13 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+
+from fsdp_impl.harness import bounds
+from fsdp_impl.harness.training.trainer import Recipe
+
 Verdict = Literal["holds", "differs", "hung", "crashed", "skipped"]
+LOSS = "loss"
 
 
 def figure(value: float) -> str:
@@ -134,6 +140,29 @@ class Report:
             for result in self.failures
         ]
         return "\n\n".join(accounts) or f"{self.engine} holds"
+
+
+@dataclass
+class Parity:
+    """`results` compares the engine with each of the other `curves`; `bound` is absolute."""
+
+    engine: str
+    recipe: Recipe
+    curves: dict[str, list[float]] = field(default_factory=dict)
+    bound: list[float] = field(default_factory=list)
+    controls: list[str] = field(default_factory=list)
+    seconds_per_step: dict[str, float] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.failed]
+
+    def differences(self) -> dict[str, np.ndarray]:
+        own = self.curves[self.engine]
+        others = {name: curve for name, curve in self.curves.items() if name != self.engine}
+        return {name: bounds.curve_difference(own, curve) for name, curve in others.items()}
 
 
 class CheckFailed(AssertionError):

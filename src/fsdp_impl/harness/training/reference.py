@@ -12,10 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from fsdp_impl.harness import records
 from fsdp_impl.harness.engines import Unsharded
-from fsdp_impl.harness.job import Job, Parameters
+from fsdp_impl.harness.jobs.job import Job, Parameters
 from fsdp_impl.harness.records import Record, snapshot
 from fsdp_impl.harness.tensors import map_tensors, rounding_of
-from fsdp_impl.harness.trainer import Recipe, Step, Trainer
+from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
 
 
 @dataclass(frozen=True)

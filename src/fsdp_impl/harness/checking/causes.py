@@ -16,12 +16,12 @@ from torch import Tensor
 
 from fsdp_impl.harness import records
 from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, STATE, WEIGHT, Record
-from fsdp_impl.harness.results import Measure
+from fsdp_impl.harness.reports.results import Measure
 from fsdp_impl.harness.tensors import distance, size_of, widen
-from fsdp_impl.harness.trainer import Step
+from fsdp_impl.harness.training.trainer import Step
 
 if TYPE_CHECKING:
-    from fsdp_impl.harness.judge import Judge
+    from fsdp_impl.harness.checking.judge import Judge
 
 # The share of a difference that a hypothesis may leave unexplained.
 _UNEXPLAINED = 0.05

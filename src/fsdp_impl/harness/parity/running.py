@@ -13,44 +13,28 @@ import numpy as np
 import torch
 
 from fsdp_impl.harness import bounds, records
+from fsdp_impl.harness.checking.blame import failure_of, try_out
+from fsdp_impl.harness.checking.judge import Judge
 from fsdp_impl.harness.engines import Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.job import Job
-from fsdp_impl.harness.judge import Judge
-from fsdp_impl.harness.launching import Spawner, failure_of, try_out
-from fsdp_impl.harness.ranks import RankError, report
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.launch.ranks import RankError, report
+from fsdp_impl.harness.launch.spawners import Spawner
 from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, WEIGHT, Record
-from fsdp_impl.harness.reference import EXACT, FLOAT64, NUDGES, REORDERED, Control, OneProcess
-from fsdp_impl.harness.results import Finding, Measure, Result
-from fsdp_impl.harness.trainer import Recipe, Step, Trainer
+from fsdp_impl.harness.reports.results import LOSS, Finding, Measure, Parity, Result
+from fsdp_impl.harness.training.reference import (
+    EXACT,
+    FLOAT64,
+    NUDGES,
+    REORDERED,
+    Control,
+    OneProcess,
+)
+from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
 
 ONE_PROCESS = EXACT.name
-LOSS = "loss"
 # Is told the run's name, and how many of its steps are done.
 OnProgress = Callable[[str, int], None]
-
-
-@dataclass
-class Parity:
-    """`results` compares the engine with each of the other `curves`; `bound` is absolute."""
-
-    engine: str
-    recipe: Recipe
-    curves: dict[str, list[float]] = field(default_factory=dict)
-    bound: list[float] = field(default_factory=list)
-    controls: list[str] = field(default_factory=list)
-    seconds_per_step: dict[str, float] = field(default_factory=dict)
-    results: list[Result] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def failures(self) -> list[Result]:
-        return [result for result in self.results if result.failed]
-
-    def differences(self) -> dict[str, np.ndarray]:
-        own = self.curves[self.engine]
-        others = {name: curve for name, curve in self.curves.items() if name != self.engine}
-        return {name: bounds.curve_difference(own, curve) for name, curve in others.items()}
 
 
 @dataclass

@@ -15,16 +15,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_impl.harness import causes
 from fsdp_impl.harness.bounds import MARGIN
+from fsdp_impl.harness.checking import causes
 from fsdp_impl.harness.errors import UsageError, brief
-from fsdp_impl.harness.job import Job
-from fsdp_impl.harness.ranks import report
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.launch.ranks import report
 from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, NORM, OUTPUT, STATE, WEIGHT, Record
-from fsdp_impl.harness.reference import EXACT, FLOAT64, NUDGES, REORDERED, Control, OneProcess
-from fsdp_impl.harness.results import Finding, Measure, Result, nearest_to_bound
+from fsdp_impl.harness.reports.results import Finding, Measure, Result, nearest_to_bound
 from fsdp_impl.harness.tensors import distance, named_tensors, rounding_of, size_of
-from fsdp_impl.harness.trainer import Recipe, Step
+from fsdp_impl.harness.training.reference import (
+    EXACT,
+    FLOAT64,
+    NUDGES,
+    REORDERED,
+    Control,
+    OneProcess,
+)
+from fsdp_impl.harness.training.trainer import Recipe, Step
 
 # Gradients that are further than this from the reference are not called right, whatever the noise.
 _MOST_NOISE = 0.25

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from fsdp_impl.harness import devices
 from fsdp_impl.harness.engines import Engine
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.trainer import PRECISIONS, Recipe
+from fsdp_impl.harness.launch import devices
+from fsdp_impl.harness.training.trainer import PRECISIONS, Recipe
 
 # Every rank is a process of this machine with a copy of the model.
 MOST_RANKS = 64

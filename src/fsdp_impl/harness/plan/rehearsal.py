@@ -26,8 +26,8 @@ from fsdp_impl._torch.rehearsal import Allocations, join_fake_group
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.errors import UsageError, brief, users_line
-from fsdp_impl.harness.job import Job
-from fsdp_impl.harness.ranks import RankError, run_ranks
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.launch.ranks import RankError, run_ranks
 from fsdp_impl.runtime.tree import Tree
 from fsdp_impl.runtime.unit import unit_of
 from fsdp_impl.transport.wire import Wire

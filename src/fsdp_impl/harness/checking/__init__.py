@@ -1,0 +1,1 @@
+"""`check`: the first tensor that sharding changes, and its likely cause."""

@@ -1,0 +1,77 @@
+"""Whose fault a failure is: the job is tried in one process first, and the rest is the engine's."""
+
+from __future__ import annotations
+
+import math
+import time
+
+import cloudpickle
+
+from fsdp_impl.harness.engines import Engine
+from fsdp_impl.harness.errors import UsageError, brief, users_line
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.launch.ranks import RankError
+from fsdp_impl.harness.launch.spawners import Spawner
+from fsdp_impl.harness.reports.results import RankState, Result
+from fsdp_impl.harness.training.reference import OneProcess
+from fsdp_impl.harness.training.trainer import Recipe, Step
+
+
+def failure_of(error: RankError, mesh: str, doing: dict[int, str]) -> Result:
+    """The verdict on a run that hung or crashed; `doing` has each rank's last report."""
+    ranks = [
+        RankState(o.rank, o.status, doing.get(o.rank, "starting"), o.summary, o.stack)
+        for o in error.outcomes
+    ]
+    first = ranks[error.first.rank]
+    if first.status == "stalled":
+        remark = (
+            f"No rank made progress within the timeout. Rank {first.rank} was in {first.doing}."
+        )
+        return Result(mesh, verdict="hung", ranks=ranks, remark=remark)
+    remark = f"In {first.doing}, rank {first.rank} {first.status} {first.summary.splitlines()[0]}"
+    return Result(mesh, verdict="crashed", ranks=ranks, remark=remark.rstrip(".!") + ".")
+
+
+def try_out(
+    spawner: Spawner, job: Job, recipe: Recipe, last_index: int, *engines: type[Engine]
+) -> float:
+    """Take a step in one process, so that no engine is blamed for a broken job.
+
+    Returns the spawner's timeout, or if it has none, one that is generous for this job.
+    """
+    try:
+        cloudpickle.dumps(job)
+    except Exception as error:
+        raise UsageError(
+            f'the job cannot be sent to its ranks ({brief(error)}): name it as "FILE.py:JOB"'
+        ) from error
+    seconds = spawner.alone(_time_one_step, job, recipe, last_index)
+    return spawner.timeout or 60 + 30 * seconds + max(e.warm_up_seconds for e in engines)
+
+
+def _time_one_step(job: Job, recipe: Recipe, last_index: int) -> float:
+    started = time.monotonic()
+    doing = "building the model and optimizer"
+    try:
+        process = OneProcess(job, recipe)
+        doing = f"its first step in {recipe.precision}"
+        losses = process.backward(Step(1))
+        process.step()
+        doing = "units()"
+        modules = set(process.engine.model.modules())
+        for unit in job.units(process.engine.model) if job.units else ():
+            if not modules.issuperset(unit if isinstance(unit, list) else [unit]):
+                found = type(unit).__name__
+                raise UsageError(f"the job's units() lists a {found} that is not in the model")
+        doing = f"batch({last_index}), the last that this run needs"
+        job.batch(last_index)
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"the job fails in one plain process, in {doing}: {brief(error)}{users_line(error)}"
+        ) from error
+    if not all(map(math.isfinite, losses.values())):
+        raise UsageError("the job's first loss is NaN or infinite in one plain process")
+    return time.monotonic() - started

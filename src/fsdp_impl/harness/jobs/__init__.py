@@ -1,0 +1,1 @@
+"""What is trained: a user's `Job`, a Hugging Face model, or the built-in one."""

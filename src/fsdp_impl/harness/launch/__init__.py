@@ -1,0 +1,1 @@
+"""Starting ranks, and getting an answer however they end."""

@@ -1,0 +1,1 @@
+"""`parity`: whole loss curves of an engine, its baselines and one process."""

@@ -1,0 +1,1 @@
+"""`plan`: what a model would cost on a mesh that need not exist."""

@@ -1,0 +1,1 @@
+"""Taking a job through its steps, on an engine's ranks or in the one reference process."""
