@@ -41,6 +41,8 @@ SAME = {
     "byte-order mark and CRLF": "\ufeff" + CSV.replace("\n", "\r\n"),
     "UTF-16 with tabs": CSV.replace(",", "\t").encode("utf-16"),
     "Windows title": ("Läufe; März\n\n" + CSV).encode("cp1252"),
+    "coloured title": "\x1b[1mRun 7\x1b[0m\n" + CSV,
+    "zeros after a power cut": CSV + "\0" * 4097,
     "title like a header": "Training loss, by step\nlr,0.001\n\n" + CSV,
     "decimal commas": "sep=;\nStep;LOSS\n10;2,5\n;\n999;1,75\n2.000;0,125\n",
     "quoted decimal commas": 'step,loss\n10,"2,5"\n999,"1,75"\n"2 000","0,125"\n',
@@ -75,6 +77,40 @@ def test_same_curve(read, name):
     assert points(read(SAME[name])) == CURVE
 
 
+ENCODINGS = {
+    "UTF-8": lambda text: text.encode(),
+    "UTF-8 with BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16 LE": lambda text: f"\ufeff{text}".encode("utf-16-le"),
+    "UTF-16 BE": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "Windows-1252": lambda text: text.encode("cp1252"),
+}
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("letter", "xä€°Ã")
+def test_a_single_character_is_read_as_written(read, encoding, letter):
+    """A guess from letter frequencies goes wrong on so little evidence."""
+    encode, name = ENCODINGS[encoding], f"l{letter}ss"
+    for text in f"{name}\n3\n", f"step,{name}\n1,3\n", f'{{"step": 1, "{name}": 3}}\n':
+        curve = read(encode(text), metric=name)
+        assert (curve.metric, points(curve)) == (name, {1: 3})
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_the_only_sign_of_the_encoding_may_come_last(read, encoding):
+    rows = "".join(f"{step},2.5\n" for step in range(1, 30_000))
+    curve = read(ENCODINGS[encoding](f"step,loss\n{rows}30\N{NO-BREAK SPACE}000,1.5\n"))
+    assert points(curve)[30_000] == 1.5
+
+
+def test_reading_logs_nothing(read, caplog):
+    read("損失、記録\n".encode("cp932") + CSV.encode())
+    with pytest.raises(UsageError, match="it is empty"):
+        read(b"")
+    assert not caplog.records
+
+
 REFUSED = [
     ("\n", "it is empty"),
     ("step,loss\n", "no value of 'loss'"),
@@ -102,6 +138,7 @@ REFUSED = [
     (TRAINER[:-3], "cut short"),
     ("[" * 100_000, "nested too deeply"),
     (b"PK\x03\x04", "save the sheet as CSV"),
+    (CSV.encode("utf-16-le"), "if it is UTF-16, save it again with a byte-order mark"),
     (bytes(range(256)), "neither text nor"),
     ("step,loss" + "\n" * (MOST_RECORDS + 1), "over 5,000,000 records"),
 ]

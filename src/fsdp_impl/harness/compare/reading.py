@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import codecs
 import dataclasses
 import gc
+import logging
 import os
 import re
 from pathlib import Path
+
+from bs4 import UnicodeDammit
 
 from fsdp_impl.harness.compare.columns import Choices, curve_of
 from fsdp_impl.harness.compare.curve import MOST_BYTES, Curve
@@ -18,10 +20,9 @@ from fsdp_impl.harness.compare.tables import read_table
 from fsdp_impl.harness.errors import UsageError
 
 _EVENTS = "*tfevents*"
-_MARKS = (  # UTF-32 first: its mark begins with UTF-16's
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
+# Tried in order, after a byte-order mark. Detectors that guess from letter frequencies misread
+# short logs. Latin-1 takes any byte, so a title in yet another encoding does no harm.
+_ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or a workbook; unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
@@ -29,6 +30,8 @@ _OTHER_FORMATS = {
     b"PAR1": "a Parquet file; save it as CSV",
     b"version https://git-lfs": "a Git LFS pointer; fetch the file with `git lfs pull`",
 }
+
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it calls an empty file undecodable
 
 
 def read_curve(source: str, choices: Choices) -> Curve:
@@ -96,17 +99,14 @@ def _decode(data: bytes) -> str:
     for start, what in _OTHER_FORMATS.items():
         if data.startswith(start):
             raise UsageError(f"it is {what}")
-    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8")
-    if encoding == "utf-8" and (data[:8:2].count(0) == 4) != (data[1:8:2].count(0) == 4):
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252" if encoding == "utf-8" else encoding, errors="replace")
+    text = UnicodeDammit(data, user_encodings=_ENCODINGS).unicode_markup or ""
     # A machine that lost power leaves zeros; files laid end to end have marks in the middle.
     text = text.rstrip("\0").replace("\ufeff", "")
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise UsageError(f"it is neither text nor an event file: line {line} has a zero byte")
+        raise UsageError(
+            f"it is neither text nor an event file: line {line} has a zero byte; "
+            "if it is UTF-16, save it again with a byte-order mark"
+        )
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     return re.sub(r"(?m)^```.*", "", text) if "```" in text else text

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 from pathlib import Path
 
 import torch
@@ -14,12 +13,6 @@ from fsdp_impl.harness.jobs.job import Job
 
 _CONTEXT, _ROWS, _HEADS = 32, 4, 4
 _MOST_TEXT = 1 << 24
-_WIDE_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Block(nn.Module):
@@ -55,16 +48,17 @@ class ByteTransformer(nn.Module):
 
 def read_text(path: str | Path) -> bytes:
     """The start of a file, with Unix line ends; as UTF-8 if it has a byte-order mark."""
+    from bs4.dammit import EncodingDetector
+
     try:
         with open(path, "rb") as file:
             data = file.read(_MOST_TEXT)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    for mark, encoding in _WIDE_ENCODINGS.items():
-        if data.startswith(mark):
-            data = data.decode(encoding, errors="replace").encode()
-            break
-    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    data, encoding = EncodingDetector.strip_byte_order_mark(data)
+    if encoding is not None:
+        data = data.decode(encoding, errors="replace").encode()
+    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if len(data) <= _CONTEXT:
         raise UsageError(f"{path} has {len(data)} bytes of text, and needs more than {_CONTEXT}")
     return data
