@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
+from fsdp_impl.harness.adapters import FsdpImplAdapter
 from fsdp_impl.harness.cases.catalogue import Case, all_cases
-from fsdp_impl.harness.cases.engines import OwnRun
 from fsdp_impl.harness.cases.programs.kit import data, net, shard, train
 from fsdp_impl.harness.cases.running import in_one_process, run_cases
 from property_tests import hostile_wire
@@ -45,7 +45,7 @@ def verdicts(request, ranks):
         mesh, transport, wire = setting.split("-")
         return run_cases(
             [CASES[params["name"]] for params in selected if params["setting"] == setting],
-            OwnRun,
+            FsdpImplAdapter(),
             tuple(map(int, mesh.split("x"))),
             prepare=functools.partial(prepare, transport, wire),
             launch=ranks.outcomes,
@@ -72,9 +72,8 @@ def test_a_rank_that_generates_alone_is_told_who_it_waits_for(ranks):
                 model(data(0))
 
     case = Case(others_go_elsewhere)
-    verdict = run_cases([case], OwnRun, (2,), timeout=ranks.short_timeout, launch=ranks.outcomes)[
-        case.name
-    ]
+    options = {"timeout": ranks.short_timeout, "launch": ranks.outcomes}
+    verdict = run_cases([case], FsdpImplAdapter(), (2,), **options)[case.name]
     waiting, elsewhere = verdict.endings
     assert (waiting.kind, elsewhere) == ("FSDPError", None)
     assert "rank 1" in waiting.message
@@ -98,4 +97,4 @@ def test_a_rank_that_generates_alone_is_told_who_it_waits_for(ranks):
 )
 def test_one_process_gives_the_value_worked_out_by_hand(tmp_path, name, record, value):
     found = in_one_process(CASES[name], 2, tmp_path)[record]
-    assert found is None if value is None else set(found.values) == {value}
+    assert found is None if value is None else set(found.local.tolist()) == {value}

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 
 from fsdp_impl import FSDPError
-from fsdp_impl.harness.cases.engines import Fsdp2Run, OwnRun
+from fsdp_impl.harness.adapters import Fsdp2Adapter, FsdpImplAdapter
 from property_tests.programs import program as p
 from property_tests.programs.found import FOUND
 from property_tests.programs.generating import programs
@@ -24,7 +24,7 @@ ON_RANKS = settings(
 def outcome(ranks):
     pools = Pools(ranks)
 
-    def outcome(program, engine=OwnRun):
+    def outcome(program, engine=FsdpImplAdapter):
         found = None
         try:
             found = verdict(program, *pools.run(program, engine))
@@ -82,7 +82,7 @@ def test_unsynced_gradients_are_reduced_for_their_reader(outcome, action, sync, 
     require_right(outcome(dataclasses.replace(PLAIN, mesh=(2, 2), **changes)))
 
 
-class RefusesToClip(OwnRun):
+class RefusesToClip(FsdpImplAdapter):
     def clip(self, *args):
         raise FSDPError("the gradients are not synced")
 
@@ -93,7 +93,7 @@ def test_a_refusal_does_not_pass_for_a_result(outcome):
 
 
 def test_another_engine_passes_a_plain_program_and_fails_a_hard_one(outcome):
-    require_right(outcome(PLAIN, Fsdp2Run))
+    require_right(outcome(PLAIN, Fsdp2Adapter))
     discarding = (p.Backward(sync="off"), p.ZeroGrad(), p.Backward())
-    found = outcome(dataclasses.replace(PLAIN, actions=discarding), Fsdp2Run)
+    found = outcome(dataclasses.replace(PLAIN, actions=discarding), Fsdp2Adapter)
     assert found.word == "wrong"

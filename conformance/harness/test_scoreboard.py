@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import time
 from dataclasses import replace
 
@@ -9,12 +10,12 @@ import pytest
 import torch
 
 from fsdp_impl import FSDPError
-from fsdp_impl.harness.cases import engines
+from fsdp_impl.harness.adapters import FsdpImplAdapter
 from fsdp_impl.harness.cases.catalogue import Case, all_cases
-from fsdp_impl.harness.cases.judging import Failure, judge
-from fsdp_impl.harness.cases.records import Piece, difference, snapshot
+from fsdp_impl.harness.cases.judging import Failure, difference, judge
 from fsdp_impl.harness.cases.running import run_cases
 from fsdp_impl.harness.cli import main
+from fsdp_impl.harness.records import Piece, piece_of
 
 pytestmark = pytest.mark.cpu_only
 
@@ -35,13 +36,13 @@ def refuse(run):
 
 def test_each_ending_gets_its_verdict_and_spoils_no_later_case():
     cases = [
-        on_the_second_rank("differs", lambda run: run.records["value"].values.fill(1 + 1e-8)),
+        on_the_second_rank("differs", lambda run: run.snapshots["value"].local.fill_(1 + 1e-8)),
         on_the_second_rank("raises", refuse, refused="no"),
         on_the_second_rank("exits", lambda run: os._exit(3)),
         on_the_second_rank("needs_a_package", refuse, imports=("no_such_package.models",)),
         on_the_second_rank("agrees", lambda run: time.sleep(0.1)),
     ]
-    verdicts = run_cases(cases, engines.OwnRun, (2,))
+    verdicts = run_cases(cases, FsdpImplAdapter(), (2,))
     assert [v.word for v in verdicts.values()] == [
         "wrong",
         "refused",
@@ -56,7 +57,7 @@ def test_each_ending_gets_its_verdict_and_spoils_no_later_case():
 
 def test_a_wait_that_only_the_timeout_ends_is_a_hang():
     case = on_the_second_rank("waits", lambda run: run.barrier())
-    assert run_cases([case], engines.OwnRun, (2,), timeout=3)["waits"].word == "hung"
+    assert run_cases([case], FsdpImplAdapter(), (2,), timeout=3)["waits"].word == "hung"
 
 
 def test_only_the_stated_verdict_satisfies_a_case():
@@ -86,16 +87,26 @@ def test_the_exit_status_follows_the_stated_verdict(capsys, monkeypatch, name, r
 
 
 def test_a_shard_is_compared_with_its_own_slice():
-    whole = snapshot(torch.arange(5.0))
+    whole = piece_of(torch.arange(5.0))
 
-    def shard(values, index):
-        return Piece(torch.tensor(values).numpy(), (5,), whole.dtype, ((0, 4, index),))
+    def shard(*values):
+        return Piece(torch.tensor(values), (5,), [[0, 1, 2, 3], [4, 5, 6, 7]], (None, 0))
 
-    assert difference(shard([2.0, 3.0], 1), whole, 0) is None
-    assert difference(shard([], 3), whole, 0) is None
-    for wrong in shard([2.0, 3.0], 0), shard([4.0, 0.0], 2), shard([torch.nan], 2), None:
-        assert difference(wrong, whole, 1e-3)
-    assert difference(snapshot(torch.zeros(5)), None, 1e-3)
+    assert difference(shard(2.0, 3.0), 1, whole, 0) is None
+    assert difference(shard(2.0, 3.0), 5, whole, 0) is None
+    assert difference(shard(), 3, whole, 0) is None
+    for wrong, rank in (shard(2.0, 3.0), 0), (shard(4.0, 0.0), 2), (shard(torch.nan), 2), (None, 0):
+        assert difference(wrong, rank, whole, 1e-3)
+    assert difference(piece_of(torch.zeros(5)), 0, None, 1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64, torch.int8, torch.complex64])
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), (5000,)])
+def test_a_piece_leaves_its_process_unchanged(dtype, shape):
+    piece = Piece((9 * torch.randn(shape)).to(dtype), (7,), [0, 1], (0,))
+    arrived = pickle.loads(pickle.dumps(piece))
+    torch.testing.assert_close(arrived.local, piece.local, rtol=0, atol=0)
+    assert (arrived.shape, arrived.ranks, arrived.dims) == ((7,), [0, 1], (0,))
 
 
 def test_cases_have_names_of_their_own():
@@ -118,11 +129,11 @@ def test_fsdp2_gets_its_options_and_its_documented_limits(capsys):
 
 @pytest.mark.parametrize("form", ["table", "markdown"])
 def test_a_fault_of_this_engine_exits_with_1(capsys, monkeypatch, form):
-    class Summing(engines.OwnRun):
+    class Summing(FsdpImplAdapter):
         def fully_shard(self, module, **options):
             super().fully_shard(module, grad_reduction="sum", **options)
 
-    monkeypatch.setattr(engines, "OwnRun", Summing)
+    monkeypatch.setattr("fsdp_impl.harness.cases.scoreboard.FsdpImplAdapter", Summing)
     assert main(["scoreboard", "plain_training", "--timeout", "60", "--format", form]) == 1
     out = capsys.readouterr().out
     assert "fsdp_impl: 0 right, 0 refused, 1 wrong, 0 hung." in out

@@ -170,7 +170,7 @@ class Model:
         whole_tree = {"grad_reduction": "sum"} if self.program.reduction == "sum" else {}
         if self.program.reproducible:
             whole_tree["reproducible"] = True
-        run.fully_shard(self.root, **self._options(self.root.layer), **whole_tree)
+        run.shard(self.root, **self._options(self.root.layer), **whole_tree)
 
     def _shard_below(self, run, parent):
         units = []
@@ -181,7 +181,7 @@ class Model:
             elif child.layer.unit != "none":
                 units.append([child])
         for unit in units:
-            run.fully_shard(unit if len(unit) > 1 else unit[0], **self._options(unit[0].layer))
+            run.shard(unit if len(unit) > 1 else unit[0], **self._options(unit[0].layer))
 
     def _options(self, layer):
         options = {

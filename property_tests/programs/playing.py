@@ -81,15 +81,15 @@ class _Player:
         # One process has all ranks' losses to average. On an engine that is the engine's job.
         share = len(run.ranks) if self.program.reduction == "mean" else 1
         if action.sync == "no_all_reduce":
-            run.set_all_reduce(self.root, False)
-        with run.no_sync(self.root) if action.sync == "off" else contextlib.nullcontext():
+            run.adapter.set_all_reduce(self.root, False)
+        with run.adapter.no_sync(self.root) if action.sync == "off" else contextlib.nullcontext():
             for rank in run.ranks:
                 loss = sum(forward[rank][1] for forward in forwards)
                 (loss / share).backward(retain_graph=action.retain)
                 if (gradient := forwards[0][rank][0].grad) is not None:
                     self._record(f"input gradient of rank {rank}", gradient * share)
         if action.sync == "no_all_reduce":
-            run.set_all_reduce(self.root, True)
+            run.adapter.set_all_reduce(self.root, True)
         self.unsynced = action.sync != "on"
         if not self.unsynced:
             run.record_gradients(self.root, f"in action {self.now}")
@@ -102,7 +102,7 @@ class _Player:
             ):
                 error(y).backward()
         except Planted:
-            self.run.recover(self.root)
+            self.run.adapter.recover(self.root)
         else:
             raise AssertionError("the planted exception was swallowed")
         if action.in_backward:
@@ -110,7 +110,7 @@ class _Player:
 
     def clip(self, action):
         self._record(
-            "norm", self.run.clip(self.root.parameters(), 0.5, float(action.order)).double()
+            "norm", self.run.adapter.clip(self.root.parameters(), 0.5, float(action.order)).double()
         )
 
     def step(self, action):

@@ -13,10 +13,12 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from fsdp_impl.harness.adapters import FsdpImplAdapter
 from fsdp_impl.harness.cases.catalogue import Case
-from fsdp_impl.harness.cases.engines import OwnRun
 from fsdp_impl.harness.cases.judging import Failure
-from fsdp_impl.harness.cases.running import failure_of, in_one_process, make_mesh, play_case
+from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.running import failure_of, in_one_process, play_case
+from fsdp_impl.harness.training.trainer import make_mesh
 from property_tests import hostile_wire
 from property_tests.programs.playing import play
 
@@ -30,7 +32,7 @@ class Pools:
         self.ranks = ranks
         self.pools = {}
 
-    def run(self, program, engine=OwnRun):
+    def run(self, program, engine=FsdpImplAdapter):
         """Each rank's records or failure, and one process's records."""
         world = math.prod(program.mesh)
         if world not in self.pools:
@@ -87,7 +89,8 @@ def _serve(folder):
                     pipe.send(in_one_process(case, dist.get_world_size(), folder))
                 os.environ["FSDP_IMPL_TRANSPORT"] = program.transport
                 hostile_wire.set_sizes(program.sizes)
-                records = play_case(case, engine(mesh_of(program.mesh), folder))
+                run = Run(engine(), dist.get_world_size(), folder, mesh_of(program.mesh))
+                records = play_case(case, run)
                 assert not hostile_wire.outstanding(), "a message was never waited for"
                 pipe.send(records)
             except Exception as error:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import fsdp_impl
 from fsdp_impl._torch.harness import BatchNorm, ddp_with_local_buffers, stand_in
 from fsdp_impl.auto import choose_units
+from fsdp_impl.harness.adapters import Adapter, Fsdp2Adapter, FsdpImplAdapter
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job, Parameters
 from fsdp_impl.harness.tensors import cast_floats
@@ -54,6 +55,8 @@ class Engine:
     checkpoints: ClassVar[bool] = True
     #: What the default timeout allows on top, for compiling.
     warm_up_seconds: ClassVar[float] = 0.0
+    # FSDP2 clips and saves with torch's own functions, which suit any tensors and DTensors.
+    _adapter: ClassVar[Adapter] = Fsdp2Adapter()
 
     def __init__(self, job: Job, model: nn.Module, setup: Setup) -> None:
         self.job = job
@@ -83,56 +86,43 @@ class Engine:
         return sorted(units, key=lambda unit: sum(len([*m.modules()]) for m in members(unit)))
 
     def no_sync(self) -> AbstractContextManager[Any]:
-        """Surrounds a microbatch whose gradients need not be reduced yet."""
+        """A context for a microbatch whose gradients need not be reduced yet."""
         return nullcontext()
 
     def loss(self, batch: Any) -> Tensor:
+        """The job's loss on one microbatch."""
         return self.job.loss(self.model, batch)
 
     def backward(self, loss: Tensor) -> None:
+        """Add the gradients of `loss` to the model's."""
         loss.backward()
 
     def clip(self, max_norm: float) -> Tensor:
         """Clip the gradients by their global L2 norm, and return that norm."""
-        return nn.utils.clip_grad_norm_(self.model.parameters(), max_norm)
+        return self._adapter.clip(self.model.parameters(), max_norm)
 
     def step(self) -> None:
+        """Take an optimizer step."""
         self.optimizer.step()
 
     def zero_grad(self) -> None:
+        """Drop the gradients."""
         self.model.zero_grad()
 
     def save(self, path: Path) -> None:
-        from torch.distributed import checkpoint
-
-        # By default each buffer would come from whichever rank has least to write.
-        planner = checkpoint.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
-        checkpoint.save(self._checkpoint_state(), checkpoint_id=path, planner=planner)
+        """Write a checkpoint of the model and optimizer. Every rank calls it."""
+        self._adapter.save(path, self.model, self.optimizer)
 
     def load(self, path: Path) -> None:
-        from torch.distributed import checkpoint
-        from torch.distributed.checkpoint.state_dict import set_state_dict
-
-        state = self._checkpoint_state()
-        checkpoint.load(state, checkpoint_id=path)
-        set_state_dict(
-            self.model,
-            self.optimizer,
-            model_state_dict=state["model"],
-            optim_state_dict=state["optimizer"],
-        )
-
-    def _checkpoint_state(self) -> dict[str, Any]:
-        from torch.distributed.checkpoint.state_dict import get_state_dict
-
-        model, optimizer = get_state_dict(self.model, self.optimizer)
-        return {"model": model, "optimizer": optimizer}
+        """Load what `save` wrote."""
+        self._adapter.load(path, self.model, self.optimizer)
 
 
 class Unsharded(Engine):
     """The model as it is. In low precision it computes with copies of its float32 weights."""
 
     reductions: ClassVar[tuple[str, ...]] = ("mean", "sum")
+    _adapter = Adapter()
 
     def shard(self) -> None:
         self._undo: list[Callable[[], None]] = []
@@ -161,13 +151,8 @@ class Unsharded(Engine):
 
     def save(self, path: Path) -> None:
         if torch.distributed.get_rank() == 0:
-            torch.save((self.model.state_dict(), self.optimizer.state_dict()), path)
+            super().save(path)
         torch.distributed.barrier()
-
-    def load(self, path: Path) -> None:
-        model, optimizer = torch.load(path, map_location="cpu")
-        self.model.load_state_dict(model)
-        self.optimizer.load_state_dict(optimizer)
 
 
 class _WithLoss(nn.Module):
@@ -224,26 +209,18 @@ class FSDP2(Engine):
                     module.set_gradient_divide_factor(1.0)
                     module.set_force_sum_reduction_for_comms(True)
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        self.model.set_requires_gradient_sync(False)
-        yield
-        self.model.set_requires_gradient_sync(True)
+    def no_sync(self) -> AbstractContextManager[Any]:
+        return self._adapter.no_sync(self.model)
 
 
 class _ThisPackage(Engine):
-    def precision(self) -> fsdp_impl.MixedPrecision:
+    """What this package's two front ends share."""
+
+    _adapter = FsdpImplAdapter()
+
+    def _precision(self) -> fsdp_impl.MixedPrecision:
         dtype = self.setup.compute_dtype
         return fsdp_impl.MixedPrecision(dtype, torch.float32 if dtype else None)
-
-    def clip(self, max_norm: float) -> Tensor:
-        return fsdp_impl.clip_grad_norm_(self.model.parameters(), max_norm)
-
-    def save(self, path: Path) -> None:
-        fsdp_impl.save_checkpoint(path, self.model, self.optimizer)
-
-    def load(self, path: Path) -> None:
-        fsdp_impl.load_checkpoint(path, self.model, self.optimizer)
 
 
 class FsdpImpl(_ThisPackage):
@@ -255,7 +232,7 @@ class FsdpImpl(_ThisPackage):
     def shard(self) -> None:
         options: dict[str, Any] = {
             "mesh": self.setup.mesh,
-            "mp_policy": self.precision(),
+            "mp_policy": self._precision(),
             "grad_reduction": self.setup.reduction,
             "reproducible": self.setup.reproducible,
         }
@@ -270,7 +247,7 @@ class FsdpImpl(_ThisPackage):
             fsdp_impl.fully_shard(unit, **options)
 
     def no_sync(self) -> AbstractContextManager[Any]:
-        return self.model.no_sync()
+        return self._adapter.no_sync(self.model)
 
 
 class Compiled(_ThisPackage):
@@ -285,7 +262,7 @@ class Compiled(_ThisPackage):
         mesh: DeviceMesh = self.setup.mesh
         mode: Literal["hybrid_shard", "fully_shard"]
         mode = "hybrid_shard" if mesh.ndim == 2 else "fully_shard"
-        fsdp_impl.data_parallel(self.model, mesh, mode, mp_policy=self.precision())
+        fsdp_impl.data_parallel(self.model, mesh, mode, mp_policy=self._precision())
         self.model.forward = torch.compile(self.model.forward, backend=self.backend)
 
 

@@ -7,18 +7,20 @@ collective that a broken engine could leave hanging, and replicas that disagree 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fsdp_impl.harness.tensors import distance, map_tensors, size_of
 
-# kind -> name -> value
-Record = dict[str, dict[str, Any]]
+Snapshots = dict[str, Any]  # by name
+Record = dict[str, Snapshots]  # by kind
 
 OUTPUT = "output"
 GRADIENT = "gradient"
@@ -48,12 +50,34 @@ def parameter_of(name: str) -> str:
 
 @dataclass(frozen=True)
 class Piece:
-    """One rank's part of a DTensor. `dims` has, per mesh dimension, the tensor's cut or None."""
+    """One rank's part of a tensor. `dims` has, per mesh dimension, the tensor's cut or None."""
 
     local: Tensor
     shape: tuple[int, ...]
-    ranks: list[Any]
-    dims: tuple[int | None, ...]
+    ranks: Any = None  # the mesh, as nested lists
+    dims: tuple[int | None, ...] = ()
+
+    def cut_from(self, whole: np.ndarray, rank: int) -> np.ndarray:
+        """The part of `whole` that `rank` should hold."""
+        mesh = np.array(self.ranks)
+        for axis, dim in enumerate(self.dims):
+            if dim is not None:
+                size = math.ceil(whole.shape[dim] / mesh.shape[axis])
+                start = size * np.argwhere(mesh == rank)[0, axis]
+                whole = whole[(slice(None),) * dim + (slice(start, start + size),)]
+        return whole
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Cases record thousands of tiny pieces, and pickling a tensor costs more than computing it.
+        local, rest = self.local, (self.shape, self.ranks, self.dims)
+        plain = type(local) is Tensor and local.layout == torch.strided
+        if not (plain and local.is_floating_point() and local.numel() <= 4096):
+            return Piece, (local, *rest)
+        return _piece_from_array, (local.double().numpy(), local.dtype, *rest)
+
+
+def _piece_from_array(values: np.ndarray, dtype: torch.dtype, *rest: Any) -> Piece:
+    return Piece(torch.from_numpy(values).to(dtype), *rest)
 
 
 @dataclass(frozen=True)
@@ -65,6 +89,8 @@ class Inconsistent:
 
 @dataclass(frozen=True)
 class Slice:
+    """The rows along `dim` of a weight that `ranks` own."""
+
     ranks: tuple[int, ...]
     dim: int
     start: int
@@ -76,15 +102,26 @@ def snapshot(value: Any) -> Any:
     return map_tensors(_snapshot_tensor, value)
 
 
-def _snapshot_tensor(tensor: Tensor) -> Tensor | Piece:
+def _snapshot_tensor(tensor: Tensor) -> Any:
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
         if all(type(placement) in (Shard, Replicate) for placement in tensor.placements):
-            dims = tuple(getattr(placement, "dim", None) for placement in tensor.placements)
-            local = tensor.to_local().to("cpu", copy=True)
-            return Piece(local, tuple(tensor.shape), tensor.device_mesh.mesh.tolist(), dims)
+            return piece_of(tensor)
         tensor = tensor.full_tensor()
     return tensor.to("cpu", copy=True)
+
+
+def piece_of(tensor: Tensor) -> Piece | str:
+    """A copy of what this rank holds, or what the tensor is instead. It never communicates."""
+    local, ranks, dims = tensor.detach(), None, []
+    if isinstance(local, DTensor):
+        if any(placement.is_partial() for placement in local.placements):
+            return "an unreduced tensor"
+        dims = [getattr(placement, "dim", None) for placement in local.placements]
+        ranks, local = local.device_mesh.mesh.tolist(), local.to_local()
+    if local.layout == torch.strided and local.numel() and not local.untyped_storage().nbytes():
+        return "a tensor whose memory was freed"
+    return Piece(local.to("cpu", copy=True), tuple(tensor.shape), ranks, tuple(dims))
 
 
 def join(records: Sequence[Record]) -> Record:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 _PIECE = 1 << 15  # elements
 
@@ -58,6 +59,10 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 
 def cast_floats(value: Any, dtype: torch.dtype) -> Any:
     return map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def widen(tensor: Tensor) -> Tensor:

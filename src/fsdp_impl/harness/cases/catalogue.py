@@ -5,12 +5,11 @@ from __future__ import annotations
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from fsdp_impl.harness.cases.engines import Run
+from fsdp_impl.harness.cases.run import Run
 
-Program = Callable[["Run"], None]
+Program = Callable[[Run], None]
 
 GROUPS = {
     "ordinary": "Ordinary training",

@@ -16,20 +16,21 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from fsdp_impl.harness.adapters import Adapter
 from fsdp_impl.harness.cases.catalogue import Case
-from fsdp_impl.harness.cases.engines import Run, ShardedRun
 from fsdp_impl.harness.cases.judging import Failure, Verdict, judge
-from fsdp_impl.harness.cases.records import Records
+from fsdp_impl.harness.cases.run import Run
 from fsdp_impl.harness.launch.ranks import Outcome, rank_outcomes, report
+from fsdp_impl.harness.records import Snapshots
+from fsdp_impl.harness.training.trainer import default_dtype, make_mesh
 
 Launcher = Callable[..., Sequence[Outcome]]
 
 
 def run_cases(
     cases: Sequence[Case],
-    engine: type[ShardedRun],
+    adapter: Adapter,
     mesh: tuple[int, ...],
     *,
     timeout: float = 60.0,
@@ -62,7 +63,7 @@ def run_cases(
         with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Spoiled):
             outcomes = launch(
                 batch.world,
-                functools.partial(_run_on_rank, left, engine, mesh, Path(folder), prepare),
+                functools.partial(_run_on_rank, left, adapter, mesh, Path(folder), prepare),
                 timeout=2 * timeout + 30,  # The groups' own timeout is meant to come first.
                 group_timeout=timeout,
                 preload=[module for case in left for module in case.imports],
@@ -72,9 +73,18 @@ def run_cases(
     return {case.name: verdicts[case.name] for case in cases}
 
 
-def in_one_process(case: Case, world: int, folder: Path) -> Records:
+def play_case(case: Case, run: Run) -> Snapshots:
+    """What `case` records in this process."""
+    run.folder.mkdir(parents=True, exist_ok=True)
+    torch.manual_seed(0)
+    with default_dtype(torch.float64):
+        case.program(run)
+    return run.snapshots
+
+
+def in_one_process(case: Case, world: int, folder: Path) -> Snapshots:
     """What `case` records without sharding, on the batches of `world` ranks."""
-    return play_case(case, Run(world, folder))
+    return play_case(case, Run(Adapter(), world, folder))
 
 
 class _Spoiled(Exception):
@@ -88,8 +98,8 @@ class _Batch:
         self, cases: Sequence[Case], world: int, conclude: Callable[[Case, Verdict], None]
     ) -> None:
         self.cases, self.world, self.conclude = cases, world, conclude
-        self.expected: dict[int, Records] = {}
-        self.endings: list[dict[int, Records | Failure]] = [{} for _ in cases]
+        self.expected: dict[int, Snapshots] = {}
+        self.endings: list[dict[int, Snapshots | Failure]] = [{} for _ in cases]
         self.current = 0
 
     def receive(self, rank: int, message: tuple[str, int, Any]) -> None:
@@ -122,18 +132,13 @@ class _Batch:
             raise _Spoiled
 
 
-def make_mesh(shape: tuple[int, ...]) -> DeviceMesh:
-    names = ("replicate", "shard")[-len(shape) :]
-    return init_device_mesh(torch.get_default_device().type, shape, mesh_dim_names=names)
-
-
 def failure_of(error: BaseException) -> Failure:
     return Failure(type(error).__name__, str(error), "".join(traceback.format_exception(error)))
 
 
 def _run_on_rank(
     cases: Sequence[Case],
-    engine: type[ShardedRun],
+    adapter: Adapter,
     shape: tuple[int, ...],
     folder: Path,
     prepare: Callable[[], None] | None,
@@ -148,20 +153,9 @@ def _run_on_rank(
         if index % mesh.size() == dist.get_rank():
             report(("expected", index, in_one_process(case, mesh.size(), folder / f"{index}.one")))
         dist.barrier(between_cases)
+        run = Run(adapter, mesh.size(), folder / str(index), mesh)
         try:
-            report(("ending", index, play_case(case, engine(mesh, folder / str(index)))))
+            report(("ending", index, play_case(case, run)))
         except Exception as error:
             report(("ending", index, failure_of(error)))
     dist.barrier(between_cases)
-
-
-def play_case(case: Case, run: Run) -> Records:
-    run.folder.mkdir(parents=True, exist_ok=True)
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    torch.manual_seed(0)
-    try:
-        case.program(run)
-    finally:
-        torch.set_default_dtype(before)
-    return run.records

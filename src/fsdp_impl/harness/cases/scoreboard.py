@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fsdp_impl.harness.cases import engines
+from fsdp_impl.harness.adapters import Fsdp2Adapter, FsdpImplAdapter
 from fsdp_impl.harness.cases.catalogue import Case
 from fsdp_impl.harness.cases.judging import Verdict
 from fsdp_impl.harness.cases.running import run_cases
@@ -56,14 +56,14 @@ def score(
     run = functools.partial(
         run_cases, mesh=mesh, timeout=timeout, prepare=_silence, on_verdict=on_verdict
     )
-    own, theirs = run(cases, engines.OwnRun), run(cases, engines.Fsdp2Run)
+    own, theirs = run(cases, FsdpImplAdapter()), run(cases, Fsdp2Adapter())
     options: dict[str, str] = {}
-    for variant in engines.Fsdp2AlwaysResharding, engines.Fsdp2NeverResharding:
+    for reshard in True, False:
         failed = [case for case in cases if theirs[case.name].word not in ("right", "skipped")]
-        for name, verdict in run(failed, variant).items():
+        for name, verdict in run(failed, Fsdp2Adapter(reshard)).items():
             if verdict.word == "right":
                 theirs[name] = verdict
-                options[name] = f"reshard_after_forward={variant.reshard_after_forward}"
+                options[name] = f"reshard_after_forward={reshard}"
     return [Row(case, own[case.name], theirs[case.name], options.get(case.name)) for case in cases]
 
 

@@ -11,7 +11,13 @@ from typing import Any
 import torch
 
 from fsdp_impl.harness.checking.blame import failure_of, try_out
-from fsdp_impl.harness.checking.recording import Judgement, Run, judge_run, record_run, schedule
+from fsdp_impl.harness.checking.recording import (
+    Judgement,
+    Recording,
+    judge_run,
+    record_run,
+    schedule,
+)
 from fsdp_impl.harness.engines import DDP, Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
@@ -90,7 +96,7 @@ def check(
     found = Report(job_name, name, precision, device, seed, str(torch.__version__))
     for recipe in recipes:
         with tempfile.TemporaryDirectory(prefix="fsdp-impl-check-") as scratch:
-            run = Run(engine, recipe, schedule(recipe.world, steps), Path(scratch, "engine"))
+            run = Recording(engine, recipe, schedule(recipe.world, steps), Path(scratch, "engine"))
             found.results += _Bench(job, Spawner(device, timeout), tell, found.notes).check(run)
     if folder is not None:
         files.write_check(found, folder)
@@ -108,7 +114,7 @@ class _Bench:
     tell: Callable[[str], None]
     notes: list[str]
 
-    def check(self, run: Run) -> list[Result]:
+    def check(self, run: Recording) -> list[Result]:
         mesh = run.recipe.mesh_name
 
         def skipped(comparison: str, why: str) -> Result:
@@ -145,7 +151,7 @@ class _Bench:
             results.append(replace(judged.resuming, comparison=RESUMING))
         return results
 
-    def _ask_ddp(self, ddp: Run, result: Result) -> None:
+    def _ask_ddp(self, ddp: Recording, result: Result) -> None:
         """Some jobs change when their batch is split, whatever the engine."""
         own = self._examine(ddp, "a second opinion from DDP").training
         if own.verdict != result.verdict:
@@ -162,7 +168,7 @@ class _Bench:
             opinion = f"DDP {own.verdict} too, so the job itself may be at fault."
         result.remark = f"{result.remark} {opinion}".strip()
 
-    def _record(self, run: Run, label: str) -> Result | None:
+    def _record(self, run: Recording, label: str) -> Result | None:
         """Returns the verdict if the run hung or crashed."""
         doing: dict[int, str] = {}
 
@@ -177,7 +183,7 @@ class _Bench:
             return failure_of(error, run.recipe.mesh_name, doing)
         return None
 
-    def _examine(self, run: Run, label: str, baseline: Run | None = None) -> Judgement:
+    def _examine(self, run: Recording, label: str, baseline: Recording | None = None) -> Judgement:
         failure = self._record(run, label)
         self.tell(f"mesh {run.recipe.mesh_name}, {label}: comparing with one process")
         judged: Judgement = self.spawner.alone(judge_run, self.job, run, baseline)

@@ -32,7 +32,7 @@ def schedule(world: int, count: int) -> list[Step]:
 
 
 @dataclass(frozen=True)
-class Run:
+class Recording:
     """A record is written at each moment: 0 is after sharding, and `n` after step `n`."""
 
     engine: type[Engine]
@@ -42,13 +42,13 @@ class Run:
     resumes_before_last_step: bool = False
     gradients_only: bool = False
 
-    def resuming(self) -> Run:
+    def resuming(self) -> Recording:
         steps = schedule(self.recipe.world, len(self.steps) + 1)
         return replace(self, steps=steps, resumes_before_last_step=True)
 
-    def variant(self, name: str, engine: type[Engine], reduction: str) -> Run:
+    def variant(self, name: str, engine: type[Engine], reduction: str) -> Recording:
         recipe = replace(self.recipe, reduction=reduction)
-        return Run(engine, recipe, self.steps, self.folder.with_name(name))
+        return Recording(engine, recipe, self.steps, self.folder.with_name(name))
 
     def resumes_before(self, step: Step) -> bool:
         return self.resumes_before_last_step and step == self.steps[-1]
@@ -78,7 +78,7 @@ class Run:
         return records.join([torch.load(file, weights_only=False, mmap=True) for file in files])
 
 
-def record_run(job: Job, run: Run) -> None:
+def record_run(job: Job, run: Recording) -> None:
     """On each of the engine's ranks."""
     report("sharding")
     trainer = Trainer(job, run.engine, run.recipe)
@@ -114,7 +114,7 @@ class Judgement:
     notes: list[str] = field(default_factory=list)
 
 
-def judge_run(job: Job, run: Run, baseline: Run | None) -> Judgement:
+def judge_run(job: Job, run: Recording, baseline: Recording | None) -> Judgement:
     """In one process: judge the run as far as it got, or up to its first difference."""
     mesh = run.recipe.mesh_name
     judged = Judgement(Result(mesh))

@@ -63,14 +63,13 @@ def run(args: argparse.Namespace) -> int:
     sources = {"A": args.a, "B": args.b, "control": args.control}
     curves = {name: read_curve(path, choices) for name, path in sources.items() if path is not None}
     curves["B"] = dataclasses.replace(curves["B"], steps=curves["B"].steps + args.shift)
-    verdict = judge(curves["A"], curves["B"], curves.get("control"), args.tolerance)
+    found = judge(curves["A"], curves["B"], curves.get("control"), args.tolerance)
 
-    runs = {name: report.Run(sources[name], curve) for name, curve in curves.items()}
     try:
         args.out.mkdir(parents=True, exist_ok=True)
-        written = report.write(args.out, runs, verdict)
+        written = report.write(args.out, curves, found)
     except OSError as error:
         raise UsageError(f"cannot write to {args.out}: {error.strerror}; use --out") from None
-    report.show(runs, verdict)
+    report.show(curves, found)
     print("Wrote", " and ".join(printable(str(path)) for path in written))
-    return 0 if verdict.parted is None else 1
+    return 0 if found.parted is None else 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,8 +15,8 @@ _FLOAT32 = float(np.finfo(np.float32).eps)  # TensorBoard stores no more
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """Every array has a value for each step that both runs logged."""
+class Comparison:
+    """Two curves, their distance and its bound, at each step that both runs logged."""
 
     steps: Steps
     a: Losses
@@ -26,17 +26,10 @@ class Verdict:
     bound: Losses
     bound_source: str
     parted: int | None  # a position in the arrays
-    notes: tuple[str, ...]
+    notes: list[str]
 
 
-def judge(a: Curve, b: Curve, control: Curve | None, tolerance: float | None) -> Verdict:
-    verdict = _judge(a, b, control, tolerance)
-    if verdict.parted is None:
-        return verdict
-    return replace(verdict, notes=(*verdict.notes, *_causes(verdict)))
-
-
-def _judge(a: Curve, b: Curve, control: Curve | None, tolerance: float | None) -> Verdict:
+def judge(a: Curve, b: Curve, control: Curve | None, tolerance: float | None) -> Comparison:
     steps, in_a, in_b = np.intersect1d(a.steps, b.steps, assume_unique=True, return_indices=True)
     if not len(steps):
         raise UsageError(
@@ -68,9 +61,10 @@ def _judge(a: Curve, b: Curve, control: Curve | None, tolerance: float | None) -
     if rounding and tolerance != 0:
         bound, source = bound + rounding, f"{source}, plus {rounding:g} for rounded values"
     parted = first_excess(difference, bound)
-    return Verdict(
-        steps, losses_a, losses_b, noise, difference, bound, source, parted, tuple(notes)
-    )
+    found = Comparison(steps, losses_a, losses_b, noise, difference, bound, source, parted, notes)
+    if parted is not None:
+        notes += _causes(found)
+    return found
 
 
 def _on_steps(control: Curve, steps: Steps, a: Losses, notes: list[str]) -> Losses:
@@ -115,18 +109,18 @@ def _rounding(losses: Losses) -> float:
     return 0.0
 
 
-def _causes(verdict: Verdict) -> list[str]:
+def _causes(found: Comparison) -> list[str]:
     """What the pattern of a difference suggests."""
-    a, b, bound, parted = verdict.a, verdict.b, verdict.bound, verdict.parted
-    beyond = verdict.difference > bound
+    a, b, bound, parted = found.a, found.b, found.bound, found.parted
+    beyond = found.difference > bound
     finite = np.isfinite(a) & np.isfinite(b)
     if len(a) < 4 or not finite[parted]:
         return []
     if not beyond[-max(1, len(a) // 10) :].any():
-        return [f"the curves are within the bound again after step {verdict.steps[beyond][-1]}"]
+        return [f"the curves are within the bound again after step {found.steps[beyond][-1]}"]
     for sign, ours, theirs in ((-1, np.s_[:-1], np.s_[1:]), (1, np.s_[1:], np.s_[:-1])):
         if np.all(curve_difference(a[ours], b[theirs]) <= bound[ours]):
-            shift = sign * int(np.median(np.diff(verdict.steps)))
+            shift = sign * int(np.median(np.diff(found.steps)))
             return [f"B is A with its steps counted otherwise; try --shift {shift}"]
     usable = finite & (a != 0)
     factor = np.median(b[usable] / a[usable]) if usable.any() else 0

@@ -18,12 +18,13 @@ MOST_RECORDS = 5_000_000
 
 @dataclass(frozen=True)
 class Curve:
-    """`steps` rise strictly. `notes` say what was assumed or left out while reading."""
+    """A loss by step. `steps` rise strictly, and `notes` say what reading assumed or left out."""
 
     metric: str
     steps: Steps
     losses: Losses
     notes: tuple[str, ...] = ()
+    source: str = ""  # as the user named it
 
     @classmethod
     def from_log(cls, metric: str, steps: Steps, losses: Losses, notes: list[str]) -> Curve:
@@ -55,9 +56,6 @@ class Curve:
                 f"{counted(int((~kept).sum()), 'earlier one')} left out",
             ]
         return cls(metric, steps[kept], losses[kept], tuple(notes))
-
-    def span(self) -> str:
-        return f"{self.steps[0]} to {self.steps[-1]}"
 
 
 def check_record_count(count: int) -> None:

@@ -12,8 +12,6 @@ from fsdp_impl.harness.compare.curve import check_record_count
 from fsdp_impl.harness.compare.names import listed
 from fsdp_impl.harness.errors import UsageError
 
-Record = dict[str, Any]
-
 
 def is_json(text: str) -> bool:
     """Whether an object or an array comes first, after any lines of comment."""
@@ -100,8 +98,8 @@ def _records_in(document: Any) -> list[Any]:
     return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 
 
-def _flat(record: Record, prefix: str = "") -> Record:
-    flat: Record = {}
+def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
     for key, value in record.items():
         flat |= (
             _flat(value, f"{prefix}{key}/") if isinstance(value, dict) else {prefix + key: value}

@@ -44,7 +44,7 @@ def read_curve(source: str, choices: Choices) -> Curve:
     collecting = gc.isenabled()
     gc.disable()  # a million rows hold no cycles, and looking for them doubles the time
     try:
-        return _read(Path(path), choices)
+        return dataclasses.replace(_read(Path(path), choices), source=source)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     except OSError as error:

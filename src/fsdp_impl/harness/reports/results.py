@@ -11,7 +11,6 @@ import numpy as np
 from fsdp_impl.harness import bounds
 from fsdp_impl.harness.training.trainer import Recipe
 
-Verdict = Literal["holds", "differs", "hung", "crashed", "skipped"]
 LOSS = "loss"
 
 
@@ -82,7 +81,7 @@ class Result:
 
     mesh: str
     comparison: str = ""
-    verdict: Verdict = "holds"
+    verdict: Literal["holds", "differs", "hung", "crashed", "skipped"] = "holds"
     tensors: int = 0
     measures: list[Measure] = field(default_factory=list)
     finding: Finding | None = None
@@ -130,7 +129,7 @@ class Report:
         return [result for result in self.results if result.failed]
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> str:
         return self.failures[0].verdict if self.failures else "holds"
 
     def __str__(self) -> str:

@@ -13,7 +13,7 @@ import numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fsdp_impl.harness import records
 from fsdp_impl.harness.engines import Engine, Setup
@@ -69,13 +69,18 @@ def seed_all(seed: int) -> None:
 
 
 @contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+def make_mesh(shape: tuple[int, ...], device: str | None = None) -> DeviceMesh:
+    names = ("replicate", "shard")[-len(shape) :]
+    return init_device_mesh(device or torch.get_default_device().type, shape, mesh_dim_names=names)
 
 
 class Trainer:
@@ -98,8 +103,7 @@ class Trainer:
         model.register_forward_hook(self._after_forward)
 
     def _mesh(self) -> Any:
-        names = ("replicate", "shard")[-len(self.recipe.mesh) :]
-        return init_device_mesh(self.recipe.device, self.recipe.mesh, mesh_dim_names=names)
+        return make_mesh(self.recipe.mesh, self.recipe.device)
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> Any:
         if self._returned is not None:
@@ -128,7 +132,7 @@ class Trainer:
         if in_float64:
             batch = cast_floats(batch, torch.float64)
         self._returned = [] if keep_outputs else None
-        with _default_dtype(torch.float64) if in_float64 else nullcontext():
+        with default_dtype(torch.float64) if in_float64 else nullcontext():
             loss = self.engine.loss(batch)
             returned, self._returned = self._returned, None
             if not isinstance(loss, Tensor) or loss.numel() != 1:

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
     WIDTH,
     block,
@@ -30,6 +29,8 @@ from fsdp_impl.harness.cases.programs.kit import (
     train,
     weight,
 )
+from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.tensors import whole
 
 NOT_THROUGH_AUTOGRAD = "writes .grad itself; autograd never reaches the sharded parameters"
 
@@ -210,7 +211,7 @@ def weight_penalty_outside_forward(run: Run) -> None:
     parameters = list(model.parameters())
 
     def loss(rank: int, step: int) -> Tensor:
-        penalty = sum(run.whole(p.square().sum()) for p in parameters)
+        penalty = sum(whole(p.square().sum()) for p in parameters)
         return fit(model)(rank, step) + penalty / 10
 
     train(run, model, loss)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from fsdp_impl.harness.cases.engines import Run
+from fsdp_impl.harness.cases.run import Run
 
 WIDTH = 5  # Uneven on two, three and four ranks.
 STEPS = 3  # An engine may learn from the first step and act on it in the second.
@@ -121,6 +121,10 @@ def backward_on(run: Run, model: Any, value: float, *args: Any) -> None:
 def evaluate(run: Run, model: Any, when: str, *args: Any) -> None:
     for rank in run.ranks:
         run.record(f"output for rank {rank} {when}", model(data(rank, 99), *args))
+
+
+def clip(run: Run, model: Any, step: int, order: float = 2.0) -> None:
+    run.record(f"norm {step}", run.adapter.clip(model.parameters(), 0.1, order))
 
 
 def train(

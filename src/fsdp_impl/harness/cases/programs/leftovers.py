@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import BFLOAT16, case
-from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
     BF16,
     STEPS,
     backward_on,
     chain,
+    clip,
     data,
     error,
     evaluate,
@@ -30,6 +30,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     shard,
     train,
 )
+from fsdp_impl.harness.cases.run import Run
 
 ROOT_STAYS_WHOLE = "the root keeps its whole weights after a forward, until it is resharded"
 
@@ -54,7 +55,7 @@ def _fail_once(
         try:
             action()
         except Planted:
-            run.recover(model)
+            run.adapter.recover(model)
         else:
             raise AssertionError("the planted exception was swallowed")
     model.zero_grad()
@@ -103,7 +104,7 @@ def recomputation_raises(run: Run) -> None:
 @case()
 def backward_raises_during_accumulation(run: Run) -> None:
     model = scales(run)
-    with run.no_sync(model):
+    with run.adapter.no_sync(model):
         backward_on(run, model, 10)
     _fail_once(run, model, model.a, _raise_in_backward, lambda: backward_on(run, model, 100))
     backward_on(run, model, 1)
@@ -114,7 +115,7 @@ def _discard_unsynced(run: Run, set_to_none: bool) -> None:
     model = scales(run)
     optimizer = sgd(model)
     for step in range(2):
-        with run.no_sync(model):
+        with run.adapter.no_sync(model):
             backward_on(run, model, 100)
         optimizer.zero_grad(set_to_none)
         backward_on(run, model, 1)
@@ -145,12 +146,12 @@ def _skip_in_last_microbatch(run: Run, switch: Callable[[Any, bool], None]) -> N
 
 @case()
 def unit_skipped_after_a_deferred_all_reduce(run: Run) -> None:
-    _skip_in_last_microbatch(run, run.set_all_reduce)
+    _skip_in_last_microbatch(run, run.adapter.set_all_reduce)
 
 
 @case()
 def unit_skipped_after_an_unsynced_backward(run: Run) -> None:
-    _skip_in_last_microbatch(run, run.set_sync)
+    _skip_in_last_microbatch(run, run.adapter.set_sync)
 
 
 @case()
@@ -159,7 +160,7 @@ def no_sync_around_backward_alone(run: Run) -> None:
 
     def backward(step: int) -> None:
         first, second = run.loss(fit(model), step), run.loss(fit(model), step + 10)
-        with run.no_sync(model):
+        with run.adapter.no_sync(model):
             first.backward()
         second.backward()
 
@@ -196,11 +197,11 @@ def inference_mode_before_and_between_steps(run: Run) -> None:
 def evaluation_before_clipping(run: Run) -> None:
     model = shard(run, net())
 
-    def clip(step: int) -> None:
+    def evaluate_and_clip(step: int) -> None:
         _evaluation(run, model)(step)
-        run.record(f"norm {step}", run.clip(model.parameters(), 0.1))
+        clip(run, model, step)
 
-    train(run, model, before_step=clip)
+    train(run, model, before_step=evaluate_and_clip)
 
 
 @case(fsdp2_limit=ROOT_STAYS_WHOLE)
@@ -280,7 +281,7 @@ def bf16_branch_first_runs_in_the_last_microbatch(run: Run) -> None:
     model = module(lambda self, x, late: self.a(x, late), a=unit)
     policy = type(BF16)(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     shard(run, model, mp_policy=policy)
-    with run.no_sync(model):
+    with run.adapter.no_sync(model):
         backward_on(run, model, 8, False)
     backward_on(run, model, 1, True)
     run.record_gradients(model)

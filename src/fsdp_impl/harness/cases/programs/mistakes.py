@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
     STEPS,
     WIDTH,
@@ -23,6 +22,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     train,
     weight,
 )
+from fsdp_impl.harness.cases.run import Run
 
 SAME_MODEL = "all ranks must build the same model with the same weights"
 SHARD_FIRST = "the model must be complete, then sharded, then given to the optimizer"
@@ -105,13 +105,13 @@ def parameter_replaced_after_sharding(run: Run) -> None:
 def root_sharded_before_its_children(run: Run) -> None:
     model = net()
     for unit in (model, model.a, model.b):
-        run.fully_shard(unit)
+        run.shard(unit)
     train(run, model)
 
 
 def _unsynced_gradients(run: Run) -> Any:
     model = shard(run, net())
-    with run.no_sync(model):
+    with run.adapter.no_sync(model):
         run.loss(fit(model), 0).backward()
     return model
 
@@ -125,13 +125,13 @@ def optimizer_steps_while_sync_is_off(run: Run) -> None:
 
 @case()
 def clipping_while_sync_is_off(run: Run) -> None:
-    run.record("norm", run.clip(_unsynced_gradients(run).parameters(), 0.1))
+    run.record("norm", run.adapter.clip(_unsynced_gradients(run).parameters(), 0.1))
 
 
 @case()
 def optimizer_steps_before_a_deferred_all_reduce(run: Run) -> None:
     model = shard(run, net())
-    run.set_all_reduce(model, False)
+    run.adapter.set_all_reduce(model, False)
     run.loss(fit(model), 0).backward()
     sgd(model).step()
     run.record_weights(model)

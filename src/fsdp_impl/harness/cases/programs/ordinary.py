@@ -12,13 +12,13 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
     STEPS,
     WIDTH,
     adamw,
     block,
     chain,
+    clip,
     data,
     error,
     fit,
@@ -29,6 +29,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     shard,
     train,
 )
+from fsdp_impl.harness.cases.run import Run
 
 
 @case()
@@ -51,8 +52,8 @@ def nested_and_list_units(run: Run) -> None:
 @case()
 def root_without_a_unit_of_its_own(run: Run) -> None:
     model = module(lambda self, x: self.b(self.a(x)), a=block(), b=block())
-    run.fully_shard(model.a)
-    run.fully_shard(model.b)
+    run.shard(model.a)
+    run.shard(model.b)
     train(run, model)
 
 
@@ -70,7 +71,7 @@ def accumulation_with_and_without_sync(run: Run) -> None:
 
     def backward(step: int) -> None:
         for index, synced in enumerate([False, True, False, False, True]):
-            with contextlib.nullcontext() if synced else run.no_sync(model):
+            with contextlib.nullcontext() if synced else run.adapter.no_sync(model):
                 run.loss(fit(model), 5 * step + index).backward()
 
     train(run, model, backward=backward)
@@ -107,11 +108,7 @@ def checkpointing_inside_units(run: Run) -> None:
 @case()
 def clipping_by_norm(run: Run) -> None:
     model = shard(run, net())
-    train(
-        run,
-        model,
-        before_step=lambda step: run.record(f"norm {step}", run.clip(model.parameters(), 0.1)),
-    )
+    train(run, model, before_step=lambda step: clip(run, model, step))
 
 
 @case()
@@ -128,7 +125,7 @@ def recurrent_and_attention_layers(run: Run) -> None:
 def registered_forward_method(run: Run) -> None:
     model = shard(run, net())
     model.encode = MethodType(lambda self, x: self.head(self.a(x)), model)
-    run.register_method(model, "encode")
+    run.adapter.register_method(model, "encode")
     train(run, model, lambda rank, step: error(model.encode(data(rank, step))))
 
 

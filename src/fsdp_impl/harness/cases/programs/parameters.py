@@ -12,11 +12,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
     WIDTH,
     block,
     chain,
+    clip,
     data,
     error,
     evaluate,
@@ -29,6 +29,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     train,
     weight,
 )
+from fsdp_impl.harness.cases.run import Run
 
 ONE_UNIT_PER_TIE = "a shared parameter must sit in one unit"
 INSIDE_FORWARD = "a unit's weights are whole only inside its own forward"
@@ -276,11 +277,7 @@ def weights_initialised_and_clamped_after_sharding(run: Run) -> None:
 
 def _clip_thin(run: Run, order: float) -> None:
     model = shard(run, net(head=nn.Linear(WIDTH, 1), c=block()))
-    train(
-        run,
-        model,
-        before_step=lambda s: run.record(f"norm {s}", run.clip(model.parameters(), 0.1, order)),
-    )
+    train(run, model, before_step=lambda step: clip(run, model, step, order))
 
 
 @case()

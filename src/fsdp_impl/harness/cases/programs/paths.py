@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
     STEPS,
     adamw,
@@ -27,6 +26,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     shard,
     train,
 )
+from fsdp_impl.harness.cases.run import Run
 
 SAME_ORDER = "all ranks must run the same units in the same order"
 SAME_CALLS = "all ranks must call the model equally often"
@@ -38,7 +38,7 @@ def _either(run: Run, **spare: Any) -> tuple[Any, Callable[[int, int], Tensor]]:
         lambda self, rank: 100 * self.b.sum() if rank else self.a.sum(), a=ones(), b=ones(), **spare
     )
     model = shard(run, module(lambda self, rank: self.u(rank), u=unit))
-    run.allow_unused(model)
+    run.adapter.allow_unused(model)
     return model, lambda rank, step: model(rank)
 
 
@@ -55,7 +55,7 @@ def parameter_that_no_rank_uses(run: Run) -> None:
 
 def _routed_net(run: Run, forward: Callable[..., Any] = routed) -> Any:
     model = shard(run, net(forward, c=block(), v=linear()))
-    run.allow_unused(model)
+    run.adapter.allow_unused(model)
     return model
 
 
@@ -136,7 +136,7 @@ def different_paths_while_accumulating(run: Run) -> None:
     loss = _follow(model, "va b b b", "b c c b", "c c a c")
 
     def backward(step: int) -> None:
-        with run.no_sync(model):
+        with run.adapter.no_sync(model):
             run.loss(loss, 2 * step).backward()
         run.loss(loss, 2 * step + 1).backward()
 
@@ -216,7 +216,7 @@ def _sample_unsharded(run: Run, length: Callable[[int], int]) -> None:
     model = shard(run, net())
 
     def sample(step: int) -> None:
-        with run.unsharded(model):
+        with run.adapter.unsharded(model):
             _sample(run, model, step, length)
 
     train(run, model, after_step=sample)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
     adamw,
     data,
@@ -24,16 +23,17 @@ from fsdp_impl.harness.cases.programs.kit import (
     tokens,
     train,
 )
+from fsdp_impl.harness.cases.run import Run
 
 
 def _resume(run: Run, build: Callable[[], Any], loss: Callable[[Any], Any] = fit) -> None:
     model = shard(run, build())
     optimizer = adamw(model)
     train(run, model, loss(model), optimizer=optimizer, steps=range(2))
-    run.saving.save(run.folder / "checkpoint", model, optimizer)
+    run.adapter.save(run.folder / "checkpoint", model, optimizer)
     model = shard(run, build())
     optimizer = adamw(model)
-    run.saving.load(run.folder / "checkpoint", model, optimizer)
+    run.adapter.load(run.folder / "checkpoint", model, optimizer)
     train(run, model, loss(model), optimizer=optimizer, steps=range(2, 4))
 
 
@@ -59,7 +59,7 @@ def resume_before_a_unit_first_runs(run: Run) -> None:
 def optimizer_state_read_before_the_first_step(run: Run) -> None:
     model = shard(run, net())
     optimizer = adamw(model)
-    run.saving.optimizer_state(model, optimizer)
+    run.adapter.optimizer_state(model, optimizer)
     train(run, model, optimizer=optimizer)
 
 
@@ -67,7 +67,7 @@ def optimizer_state_read_before_the_first_step(run: Run) -> None:
 def checkpoint_saved_before_the_first_step(run: Run) -> None:
     model = shard(run, net())
     optimizer = adamw(model)
-    run.saving.save(run.folder / "checkpoint", model, optimizer)
+    run.adapter.save(run.folder / "checkpoint", model, optimizer)
     train(run, model, optimizer=optimizer)
 
 
@@ -76,13 +76,13 @@ def optimizer_state_loaded_while_gradients_are_pending(run: Run) -> None:
     model = shard(run, net())
     first, second = adamw(model), adamw(model)
     train(run, model, optimizer=first, steps=range(2))
-    state = run.saving.optimizer_state(model, first)
+    state = run.adapter.optimizer_state(model, first)
     train(
         run,
         model,
         optimizer=second,
         steps=range(2, 3),
-        before_step=lambda step: run.saving.load_optimizer_state(model, second, state),
+        before_step=lambda step: run.adapter.load_optimizer_state(model, second, state),
     )
 
 
@@ -92,9 +92,9 @@ def whole_weights_read_and_loaded_after_evaluation(run: Run) -> None:
     optimizer = sgd(model)
     with torch.no_grad():
         evaluate(run, model, "at first")
-    for name, tensor in run.saving.full_weights(model).items():
+    for name, tensor in run.adapter.full_weights(model).items():
         run.record(f"whole {name}", tensor)
-    run.saving.load_full_weights(model, net().state_dict())
+    run.adapter.load_full_weights(model, net().state_dict())
     train(run, model, optimizer=optimizer)
 
 
@@ -125,6 +125,8 @@ def llama_built_on_meta_then_loaded(run: Run) -> None:
         weights = LlamaForCausalLM(config).state_dict()
         save_file(weights, folder / "model.safetensors", {"format": "pt"})
     run.barrier()
-    model = run.saving.pretrained(folder, lambda: LlamaForCausalLM(config), run.mesh)
+    with torch.device("meta"):
+        empty = LlamaForCausalLM(config)
+    model = run.adapter.pretrained(folder, empty, run.mesh)
     for rank in run.ranks:
         run.record(f"loss of rank {rank}", model(tokens(rank), labels=tokens(rank)).loss)
