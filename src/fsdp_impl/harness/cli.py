@@ -39,8 +39,12 @@ def _parser() -> argparse.ArgumentParser:
     for found in pkgutil.iter_modules(commands.__path__):
         if not found.name.startswith("_"):
             module = importlib.import_module(f"{commands.__name__}.{found.name}")
-            module.add_parser(subparsers)
-            subparsers.choices[found.name].set_defaults(run=module.run)
+            summary, _, description = (module.__doc__ or "").partition(".\n\n")
+            command = subparsers.add_parser(
+                found.name, help=summary[:1].lower() + summary[1:], description=description
+            )
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
     return parser
 
 

@@ -5,8 +5,8 @@ from fsdp_impl.harness.launch.ranks import (
     RankError,
     RanksInterrupted,
     rank_outcomes,
-    report,
     run_ranks,
 )
+from fsdp_impl.harness.launch.server import report
 
 __all__ = ["Outcome", "RankError", "RanksInterrupted", "rank_outcomes", "report", "run_ranks"]

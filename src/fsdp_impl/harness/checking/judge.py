@@ -19,24 +19,18 @@ from fsdp_impl.harness.bounds import MARGIN
 from fsdp_impl.harness.checking import causes
 from fsdp_impl.harness.errors import UsageError, brief
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.launch.ranks import report
+from fsdp_impl.harness.launch.server import report
 from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, NORM, OUTPUT, STATE, WEIGHT, Record
 from fsdp_impl.harness.reports.results import Finding, Measure, Result, nearest_to_bound
 from fsdp_impl.harness.tensors import distance, named_tensors, rounding_of, size_of
-from fsdp_impl.harness.training.reference import (
-    EXACT,
-    FLOAT64,
-    NUDGES,
-    REORDERED,
-    Control,
-    OneProcess,
-)
+from fsdp_impl.harness.training.reference import EXACT, REORDERED, Control, OneProcess, controls_for
 from fsdp_impl.harness.training.trainer import Recipe, Step
 
 # Gradients that are further than this from the reference are not called right, whatever the noise.
 _MOST_NOISE = 0.25
 
 Tensors = dict[tuple[str, str], Any]
+Distances = dict[tuple[str, str], float]
 
 
 def _flatten(record: Record, kinds: Sequence[str]) -> Tensors:
@@ -62,16 +56,16 @@ class _Noise:
         self.sizes = {key: size_of(value) for key, value in expected.items()}
         self.largest = dict.fromkeys(expected, 0.0)
 
-    def apart(self, other: Tensors) -> dict[tuple[str, str], float]:
+    def apart(self, other: Tensors) -> Distances:
         keys = {**self.expected, **other}
         return {key: distance(other.get(key), self.expected.get(key)) for key in keys}
 
-    def add(self, apart: dict[tuple[str, str], float]) -> None:
+    def add(self, apart: Distances) -> None:
         for key, largest in self.largest.items():
             if math.isfinite(apart[key]):
                 self.largest[key] = max(largest, apart[key])
 
-    def bounds(self) -> dict[tuple[str, str], float]:
+    def bounds(self) -> Distances:
         # Absolute, since a gradient that is truly zero is all noise. A small tensor can match its
         # controls by luck, so none is held tighter than is typical of its kind.
         relative: dict[str, list[float]] = {}
@@ -86,9 +80,7 @@ class _Noise:
             bounds[key] = MARGIN * max(self.largest[key], floor * size)
         return bounds
 
-    def measures(
-        self, step: int, apart: dict[tuple[str, str], float], bounds: dict[tuple[str, str], float]
-    ) -> list[Measure]:
+    def measures(self, step: int, apart: Distances, bounds: Distances) -> list[Measure]:
         scale = {key: self.sizes.get(key) or 1.0 for key in apart}
         return [
             Measure(step, *key, apart[key] / scale[key], bounds.get(key, 0.0) / scale[key])
@@ -104,7 +96,7 @@ class Judge:
         self.process = OneProcess(job, recipe)
         self.initial = self.process.state()
         self.notes: dict[str, None] = {}
-        self.unusable: set[Control] = set()
+        self._controls = controls_for(recipe, nudges=8)
         self._float64: OneProcess | None = None
         self._weights_after_passes: dict[str, Tensor] = {}
 
@@ -167,7 +159,7 @@ class Judge:
     def _process_for(self, control: Control) -> OneProcess:
         process = self.process
         if control.float64:
-            process = self._float64 or OneProcess(self.job, control.applied_to(self.recipe))
+            process = self._float64 or OneProcess(self.job, self.recipe, control)
             self._float64 = process
         process.control = control
         return process
@@ -213,7 +205,7 @@ class Judge:
         against = noise if baseline is None else _Noise(_flatten(baseline, kinds))
         apart = against.apart(_flatten(seen, kinds))
         controls = 0
-        for control in REORDERED, FLOAT64, *NUDGES:
+        for control in self._controls:
             report(None)
             controls += self._add_control(noise, control, kinds, replay)
             measures = noise.measures(step.number, apart, noise.bounds())
@@ -229,8 +221,6 @@ class Judge:
         kinds: Sequence[str],
         replay: Callable[[Control], Record],
     ) -> bool:
-        if control in self.unusable or (control.float64 and self.recipe.precision == "fp64"):
-            return False
         try:
             apart = noise.apart(_flatten(replay(control), kinds))
         except Exception as error:
@@ -257,7 +247,7 @@ class Judge:
         return True
 
     def _give_up_float64(self, why: str) -> bool:
-        self.unusable.add(FLOAT64)
+        self._controls = [control for control in self._controls if not control.float64]
         self._float64 = None
         self.notes[f"{why}, so the bounds come from the other controls."] = None
         return False

@@ -13,7 +13,7 @@ from fsdp_impl.harness import records
 from fsdp_impl.harness.checking.judge import Judge
 from fsdp_impl.harness.engines import Engine
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.launch.ranks import report
+from fsdp_impl.harness.launch.server import report
 from fsdp_impl.harness.records import BUFFER, GRADIENT, STATE, WEIGHT, Record
 from fsdp_impl.harness.reports.results import Result
 from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer

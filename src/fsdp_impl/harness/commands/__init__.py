@@ -1,1 +1,1 @@
-"""The subcommands: each module here has `add_parser(subparsers)` and `run(args) -> int`."""
+"""The subcommands. Each has its help as its docstring, `add_arguments(parser)` and `run(args)`."""

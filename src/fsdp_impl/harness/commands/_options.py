@@ -1,4 +1,4 @@
-"""The options that `check` and `parity` share."""
+"""The options that several commands share."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import argparse
 from fsdp_impl.harness.training.trainer import PRECISIONS
 
 JOB_HELP = "FILE.py:JOB, or a Hugging Face model's name or folder"
+PRECISION_HELP = "fp32 (default) is the model as built; bf16 keeps float32 master weights"
 
 
 def add_run_options(parser: argparse.ArgumentParser, *, steps: int, out: str) -> None:
@@ -19,12 +20,7 @@ def add_run_options(parser: argparse.ArgumentParser, *, steps: int, out: str) ->
     parser.add_argument(
         "--steps", type=int, metavar="N", default=steps, help=f"optimizer steps (default: {steps})"
     )
-    parser.add_argument(
-        "--precision",
-        choices=PRECISIONS,
-        default="fp32",
-        help="fp32 (default) is the model as built; bf16 keeps float32 master weights",
-    )
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help=PRECISION_HELP)
     parser.add_argument("--seed", type=int, metavar="N", default=0, help="(default: 0)")
     parser.add_argument(
         "--timeout",

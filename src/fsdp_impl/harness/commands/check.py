@@ -1,4 +1,8 @@
-"""`fsdp-impl check`: find the first tensor that sharding changes."""
+"""Find the first tensor that sharding changes in your model.
+
+Compare outputs, gradients, weights, buffers and optimizer state with one plain process and with
+DDP; then sum with mean; then a save and resume.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,6 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from fsdp_impl.harness.checking.check import check
 from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
@@ -17,13 +20,7 @@ from fsdp_impl.harness.reports import terminal
 from fsdp_impl.harness.reports.results import CheckFailed
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "check",
-        help="find the first tensor that sharding changes in your model",
-        description="Compare outputs, gradients, weights, buffers and optimizer state with one "
-        "plain process and with DDP; then sum with mean; then a save and resume.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("job", metavar="JOB", help=JOB_HELP)
     parser.add_argument("--world", metavar="N,N", help="numbers of ranks (default: 2,3)")
     parser.add_argument("--mesh", metavar="RxS,RxS", help="2-D meshes: replicas x shards")

@@ -1,4 +1,9 @@
-"""`fsdp-impl compare A B`: judge the loss curves of two runs made elsewhere."""
+"""Judge the loss curves of two runs made elsewhere.
+
+Align two runs' losses by step, say where they part, and plot them. A run is a CSV, JSON Lines,
+TensorBoard event or trainer_state.json file, or a folder with the latter two. FILE:NAME picks a
+column or tag. Limits: 512 MiB and 5,000,000 records a run.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +11,12 @@ import argparse
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any
 
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.reports.wording import printable
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "compare",
-        help="judge the loss curves of two runs made elsewhere",
-        description="Align two runs' losses by step, say where they part, and plot them. A run is "
-        "a CSV, JSON Lines, TensorBoard event or trainer_state.json file, or a folder with the "
-        "latter two. FILE:NAME picks a column or tag. Limits: 512 MiB and 5,000,000 records a run.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("a", metavar="A", help="the reference run")
     add("b", metavar="B", help="the run to judge")

@@ -1,23 +1,20 @@
-"""`fsdp-impl export`: a checkpoint's weights as a safetensors folder."""
+"""Write a checkpoint's weights as a folder that from_pretrained loads.
+
+Write the weights of a checkpoint as safetensors, in one process and one tensor at a time.
+Checkpoints hold pickles: export only those you trust.
+"""
 
 from __future__ import annotations
 
 import argparse
 import math
-from typing import Any
 
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.state.export import FILE_SIZE, export_checkpoint
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "export",
-        help="write a checkpoint's weights as a folder that from_pretrained loads",
-        description="Write the weights of a checkpoint as safetensors, in one process and one "
-        "tensor at a time. Checkpoints hold pickles: export only those you trust.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="saved here or by torch's helpers")
     parser.add_argument(
         "folder", metavar="DIR", help="weights in it are replaced, the rest is kept"

@@ -1,11 +1,14 @@
-"""`fsdp-impl parity`: train under several engines and compare the loss curves."""
+"""Compare whole loss curves with one process, DDP and FSDP2.
+
+Train a job under an engine, its baselines and one plain process, and compare their first gradients
+and whole loss curves. It also runs under torchrun.
+"""
 
 from __future__ import annotations
 
 import argparse
 import math
 import os
-from typing import Any
 
 import torch.distributed as dist
 
@@ -21,13 +24,7 @@ from fsdp_impl.harness.reports import files, terminal
 from fsdp_impl.harness.training import planning
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "parity",
-        help="compare whole loss curves with one process, DDP and FSDP2",
-        description="Train a job under an engine, its baselines and one plain process, and "
-        "compare their first gradients and whole loss curves. It also runs under torchrun.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     job = parser.add_mutually_exclusive_group()
     job.add_argument(
         "job", metavar="JOB", nargs="?", help=f"{JOB_HELP} (default: a small transformer)"

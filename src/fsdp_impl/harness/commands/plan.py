@@ -1,4 +1,8 @@
-"""`fsdp-impl plan`: a model's units, memory and traffic on a mesh, without allocating it."""
+"""Show a model's units, memory per rank and traffic, without allocating it.
+
+Run the engine on the meta device as one rank of a mesh that need not exist, and report what a
+training step holds and sends. Activations are not counted.
+"""
 
 from __future__ import annotations
 
@@ -10,48 +14,35 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from fsdp_impl.harness.commands._options import JOB_HELP
+from fsdp_impl.harness.commands._options import JOB_HELP, PRECISION_HELP
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.loading import load_job
 from fsdp_impl.harness.jobs.pretrained import empty_model
+from fsdp_impl.harness.plan.rehearsal import Costs, UnitCost, rehearse
 from fsdp_impl.harness.reports.wording import printable
 from fsdp_impl.harness.training.planning import parse_meshes
-
-if TYPE_CHECKING:
-    from fsdp_impl.harness.plan.rehearsal import Costs, UnitCost
 
 _MOST_RANKS = 1 << 18
 _FORMAT = 1
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "plan",
-        help="show a model's units, memory per rank and traffic, without allocating it",
-        description="Run the engine on the meta device as one rank of a mesh that need not exist, "
-        "and report what a training step holds and sends. Activations are not counted.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=JOB_HELP)
     parser.add_argument(
         "--world", metavar="N", required=True, help="the number of ranks, or REPLICASxSHARDS"
     )
     parser.add_argument(
-        "--precision",
-        choices=("fp32", "bf16"),
-        default="fp32",
-        help="fp32 (default) is the model as built; bf16 keeps float32 master weights",
+        "--precision", choices=("fp32", "bf16"), default="fp32", help=PRECISION_HELP
     )
     parser.add_argument("--json", action="store_true", help="print the figures as JSON, in bytes")
 
 
 def run(args: argparse.Namespace) -> int:
-    from fsdp_impl.harness.plan.rehearsal import rehearse
-
     mesh, *more = parse_meshes(args.world)
     if more:
         raise UsageError(f"--world takes one mesh, not {args.world!r}")

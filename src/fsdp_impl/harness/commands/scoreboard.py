@@ -1,4 +1,9 @@
-"""`fsdp-impl scoreboard`: awkward training programs on this engine and on torch's FSDP2."""
+"""Run awkward programs on this engine and on FSDP2.
+
+Run small, awkward training programs on CPU ranks, on this engine and on the installed FSDP2, and
+judge each against one float64 process: right, refused, wrong or hung. The exit status speaks of
+this engine alone.
+"""
 
 from __future__ import annotations
 
@@ -8,25 +13,22 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fsdp_impl.harness.cases import catalogue
+from fsdp_impl.harness.cases.scoreboard import Row, score, totals
 from fsdp_impl.harness.errors import UsageError
-
-if TYPE_CHECKING:
-    from fsdp_impl.harness.cases.catalogue import Case
-    from fsdp_impl.harness.cases.scoreboard import Row
+from fsdp_impl.harness.training.planning import parse_meshes, require_startable
 
 _COLOURS = {"right": "green", "refused": "yellow", "wrong": "red", "hung": "red", "skipped": "dim"}
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "scoreboard",
-        help="run awkward programs on this engine and on FSDP2",
-        description="Run small, awkward training programs on CPU ranks, on this engine and on the "
-        "installed FSDP2, and judge each against one float64 process: right, refused, wrong or "
-        "hung. The exit status speaks of this engine alone.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "words", nargs="*", metavar="WORD", help="only cases with a WORD in the name"
     )
@@ -38,10 +40,6 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
-    from fsdp_impl.harness.cases.scoreboard import score
-
     cases, mesh = _chosen(args.words), _mesh(args.mesh)
     if not 0 < args.timeout <= 3600:
         raise UsageError(f"--timeout must be above 0 and at most 3600, not {args.timeout}")
@@ -51,10 +49,9 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all(row.holds for row in rows) else 1
 
 
-def _chosen(words: Sequence[str]) -> list[Case]:
-    from fsdp_impl.harness.cases.catalogue import all_cases
-
-    cases, parts = all_cases(), [re.sub(r"\s+", "_", word.strip().lower()) for word in words]
+def _chosen(words: Sequence[str]) -> list[catalogue.Case]:
+    cases = catalogue.all_cases()
+    parts = [re.sub(r"\s+", "_", word.strip().lower()) for word in words]
     for word, part in zip(words, parts, strict=True):
         if not any(part in case.name for case in cases):
             raise UsageError(f"no case has {word!r} in its name")
@@ -62,8 +59,6 @@ def _chosen(words: Sequence[str]) -> list[Case]:
 
 
 def _mesh(text: str) -> tuple[int, ...]:
-    from fsdp_impl.harness.training.planning import parse_meshes, require_startable
-
     mesh, *others = parse_meshes(text)
     if others or math.prod(mesh) < 2:
         raise UsageError(f"--mesh takes one mesh of two ranks or more, not {text!r}")
@@ -72,13 +67,6 @@ def _mesh(text: str) -> tuple[int, ...]:
 
 
 def _print_table(rows: Sequence[Row]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    from fsdp_impl.harness.cases.scoreboard import totals
-
     table = Table("Case", "fsdp_impl", "FSDP2", "Note on FSDP2", box=box.SIMPLE_HEAD)
     for group, members in itertools.groupby(rows, lambda row: row.case.group):
         table.add_row(Text(group, "bold"))
@@ -97,8 +85,6 @@ def _print_table(rows: Sequence[Row]) -> None:
 
 
 def _print_markdown(rows: Sequence[Row]) -> None:
-    from fsdp_impl.harness.cases.scoreboard import totals
-
     print(*(f"- {line}" for line in totals(rows)), sep="\n")
     for group, members in itertools.groupby(rows, lambda row: row.case.group):
         print(f"\n### {group}\n\n| Case | fsdp_impl | FSDP2 | Note on FSDP2 |\n|---|---|---|---|")
@@ -107,8 +93,6 @@ def _print_markdown(rows: Sequence[Row]) -> None:
 
 
 def _print_json(rows: Sequence[Row]) -> None:
-    import torch
-
     cases = [
         {
             "name": row.case.name,

@@ -33,7 +33,7 @@ def read_events(files: Mapping[str, bytes], wanted: str | None) -> Curve:
     """One curve from the files of one run, which writes a new file when it restarts."""
     notes: list[str] = []
     framed = [_records(name, data, notes) for name, data in files.items()]
-    framed = sorted(filter(None, framed), key=lambda records: _parse(records[0]).wall_time)
+    framed = sorted(filter(None, framed), key=lambda records: next(_events(records)).wall_time)
     records = [record for each in framed for record in each]
 
     # Most tags are not losses, and passing over their records unparsed saves most of the time.
@@ -99,10 +99,6 @@ def _event_type() -> Any:
     except ImportError:
         raise UsageError("event files need TensorBoard: pip install tensorboard") from None
     return Event
-
-
-def _parse(record: bytes) -> Any:
-    return next(_events([record]))
 
 
 def _events(records: Sequence[bytes]) -> Iterator[Any]:

@@ -35,7 +35,8 @@ def read_json(text: str) -> Columns:
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" or _starts_with_a_record(text):
             return _read_lines(text)
-        raise _invalid(error, error.lineno) from None
+        cut = "; the file seems cut short" * (error.pos >= len(text.rstrip()))
+        raise UsageError(_invalid(error, error.lineno) + cut) from None
     records = _records_in(document)
     check_record_count(len(records))
     return _columns(records, "record", range(1, len(records) + 1), [])
@@ -46,13 +47,9 @@ def _starts_with_a_record(text: str) -> bool:
     return first.startswith("{") and first.endswith("}")
 
 
-def _invalid(error: json.JSONDecodeError, line: int) -> UsageError:
-    cut = "; the file seems cut short" * (error.pos >= len(error.doc.rstrip()))
-    return UsageError(f"line {line} is not valid JSON ({_reason(error)}){cut}")
-
-
-def _reason(error: json.JSONDecodeError) -> str:
-    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
+def _invalid(error: json.JSONDecodeError, line: int) -> str:
+    reason = error.msg.removesuffix(" at")
+    return f"line {line} is not valid JSON ({reason} at column {error.colno})"
 
 
 def _read_lines(text: str) -> Columns:
@@ -76,7 +73,7 @@ def _line(line: str, number: int) -> Any:
     try:
         return json.loads(line)
     except json.JSONDecodeError as error:
-        raise UsageError(f"line {number} is not valid JSON ({_reason(error)})") from None
+        raise UsageError(_invalid(error, number)) from None
 
 
 def _records_in(document: Any) -> list[Any]:

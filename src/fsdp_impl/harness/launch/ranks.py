@@ -27,10 +27,7 @@ from fsdp_impl.harness.launch.server import (
     Launch,
     Pickler,
     kill_rank,
-    report,
 )
-
-__all__ = ["Outcome", "RankError", "RanksInterrupted", "rank_outcomes", "report", "run_ranks"]
 
 _ALWAYS_PRELOADED = (
     "torch._dynamo",

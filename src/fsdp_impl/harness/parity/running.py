@@ -18,18 +18,12 @@ from fsdp_impl.harness.checking.judge import Judge
 from fsdp_impl.harness.engines import Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.launch.ranks import RankError, report
+from fsdp_impl.harness.launch.ranks import RankError
+from fsdp_impl.harness.launch.server import report
 from fsdp_impl.harness.launch.spawners import Spawner
 from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, WEIGHT, Record
 from fsdp_impl.harness.reports.results import LOSS, Finding, Measure, Parity, Result
-from fsdp_impl.harness.training.reference import (
-    EXACT,
-    FLOAT64,
-    NUDGES,
-    REORDERED,
-    Control,
-    OneProcess,
-)
+from fsdp_impl.harness.training.reference import EXACT, Control, OneProcess, controls_for
 from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
 
 ONE_PROCESS = EXACT.name
@@ -79,8 +73,7 @@ def _train_engine(job: Job, engine: type[Engine], recipe: Recipe, steps: list[St
 
 def _train_alone(job: Job, control: Control, recipe: Recipe, steps: list[Step]) -> _Trace | None:
     try:
-        process = OneProcess(job, control.applied_to(recipe))
-        process.control = control
+        process = OneProcess(job, recipe, control)
         process.nudge()
         return _train(process, steps)
     except Exception:
@@ -206,9 +199,7 @@ class _Runner:
         floor = min(rounding, float32) * np.abs(reference)
         least_controls = 1 if rounding > float32 else 2
         curves: list[list[float]] = []
-        for control in REORDERED, FLOAT64, *NUDGES[:3]:
-            if control.float64 and self.recipe.precision == "fp64":
-                continue
+        for control in controls_for(self.recipe, nudges=3):
             trace = self._alone(control, f"control {len(curves) + 1}: {control.name}")
             if control.float64 and not (
                 trace and math.isclose(trace.curve[0], reference[0], rel_tol=math.sqrt(rounding))

@@ -49,8 +49,7 @@ def _write_json(path: Path, found: Report | Parity) -> None:
             return [finite(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    verdict = found.failures[0].verdict if found.failures else "holds"
-    data = {"format_version": FORMAT_VERSION, "verdict": verdict, **dataclasses.asdict(found)}
+    data = {"format_version": FORMAT_VERSION, "verdict": found.verdict, **dataclasses.asdict(found)}
     path.write_text(json.dumps(finite(data), indent=1) + "\n")
 
 

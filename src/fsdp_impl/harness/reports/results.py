@@ -111,8 +111,22 @@ class Result:
         return "\n".join(lines).rstrip()
 
 
+class _Results:
+    """What `Report` and `Parity` conclude from their results."""
+
+    results: list[Result]
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.failed]
+
+    @property
+    def verdict(self) -> str:
+        return self.failures[0].verdict if self.failures else "holds"
+
+
 @dataclass
-class Report:
+class Report(_Results):
     """All that `check` found."""
 
     job: str
@@ -124,14 +138,6 @@ class Report:
     results: list[Result] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def failures(self) -> list[Result]:
-        return [result for result in self.results if result.failed]
-
-    @property
-    def verdict(self) -> str:
-        return self.failures[0].verdict if self.failures else "holds"
-
     def __str__(self) -> str:
         accounts = [
             f"{self.engine} {result.verdict} on mesh {result.mesh}, {result.comparison}\n"
@@ -142,7 +148,7 @@ class Report:
 
 
 @dataclass
-class Parity:
+class Parity(_Results):
     """`results` compares the engine with each of the other `curves`; `bound` is absolute."""
 
     engine: str
@@ -153,10 +159,6 @@ class Parity:
     seconds_per_step: dict[str, float] = field(default_factory=dict)
     results: list[Result] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-
-    @property
-    def failures(self) -> list[Result]:
-        return [result for result in self.results if result.failed]
 
     def differences(self) -> dict[str, np.ndarray]:
         own = self.curves[self.engine]

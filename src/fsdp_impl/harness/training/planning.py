@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from fsdp_impl.harness.engines import Engine
@@ -46,20 +47,14 @@ def require_device(device: str) -> None:
         raise UsageError(str(error)) from None
 
 
-def make_recipe(
-    name: str,
-    engine: type[Engine],
-    mesh: tuple[int, ...],
-    *,
-    precision: str = "fp32",
-    reduction: str | None = None,
-    reproducible: bool = False,
-    seed: int = 0,
-    device: str = "cpu",
-) -> Recipe:
+def make_recipe(name: str, engine: type[Engine], mesh: tuple[int, ...], **options: Any) -> Recipe:
+    """`options` are the fields of `Recipe`. The reduction defaults to the engine's own."""
+    reduction = options.pop("reduction", None)
+    recipe = Recipe(mesh, **options)
+    precision, reproducible = recipe.precision, recipe.reproducible
     if precision not in PRECISIONS:
         raise UsageError(f"unknown precision {precision!r}: choose from {', '.join(PRECISIONS)}")
-    require_device(device)
+    require_device(recipe.device)
     if reproducible and not engine.reproducible:
         raise UsageError(f"the engine {name} has no reproducible mode")
     if reproducible and reduction == "mean":
@@ -68,7 +63,7 @@ def make_recipe(
     if reduction not in engine.reductions:
         offered = " and ".join(engine.reductions)
         raise UsageError(f"the engine {name} has no reduction {reduction!r}, only {offered}")
-    return Recipe(mesh, precision, reduction, reproducible, seed, device)
+    return replace(recipe, reduction=reduction)
 
 
 def require_positive(**values: float | None) -> None:

@@ -27,16 +27,18 @@ class Control:
     float64: bool = False
     nudge_seed: int | None = None
 
-    def applied_to(self, recipe: Recipe) -> Recipe:
-        return replace(recipe, precision="fp64") if self.float64 else recipe
-
 
 EXACT = Control("one process")
 REORDERED = Control("another summation order", reverse=True)
-FLOAT64 = Control("float64", float64=True)
-# Moving every input of the arithmetic by its last bit draws all rounding errors anew. That also
-# finds the rare jumps, such as a ReLU whose input is within rounding of zero.
-NUDGES = tuple(Control("last-bit changes", reverse=True, nudge_seed=seed) for seed in range(8))
+
+
+def controls_for(recipe: Recipe, nudges: int) -> list[Control]:
+    """The controls to try, in order."""
+    float64 = [] if recipe.precision == "fp64" else [Control("float64", float64=True)]
+    # Moving every input of the arithmetic by its last bit draws all rounding errors anew. That also
+    # finds the rare jumps, such as a ReLU whose input is within rounding of zero.
+    nudged = [Control("last-bit changes", reverse=True, nudge_seed=seed) for seed in range(nudges)]
+    return [REORDERED, *float64, *nudged]
 
 
 class _NudgedSums(TorchFunctionMode):
@@ -54,15 +56,13 @@ class _NudgedSums(TorchFunctionMode):
 
 
 class OneProcess(Trainer):
-    """Accumulates all ranks' microbatches in index order, and keeps a set of buffers per rank."""
+    """The reference: all ranks' microbatches in index order, with a set of buffers per rank."""
 
-    def __init__(self, job: Job, recipe: Recipe) -> None:
+    def __init__(self, job: Job, recipe: Recipe, control: Control = EXACT) -> None:
+        recipe = replace(recipe, precision="fp64") if control.float64 else recipe
         super().__init__(job, Unsharded, recipe)
-        self.control = EXACT
+        self.control = control
         self._rank_buffers = [_clone(self._buffers()) for _ in range(recipe.world)]
-
-    def _mesh(self) -> None:
-        return None
 
     @property
     def rounding(self) -> float:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fsdp_impl.harness import records
-from fsdp_impl.harness.engines import Engine, Setup
+from fsdp_impl.harness.engines import Engine, Setup, Unsharded
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.records import Record, snapshot
@@ -98,12 +98,10 @@ class Trainer:
         if recipe.precision == "fp64":
             model.double()
         dtype = torch.bfloat16 if recipe.precision == "bf16" else None
-        setup = Setup(self._mesh(), dtype, recipe.reduction, recipe.reproducible)
+        mesh = None if engine is Unsharded else make_mesh(recipe.mesh, recipe.device)
+        setup = Setup(mesh, dtype, recipe.reduction, recipe.reproducible)
         self.engine = engine(job, model, setup)
         model.register_forward_hook(self._after_forward)
-
-    def _mesh(self) -> Any:
-        return make_mesh(self.recipe.mesh, self.recipe.device)
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> Any:
         if self._returned is not None:

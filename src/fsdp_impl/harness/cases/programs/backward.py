@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,6 +23,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     module,
     net,
     ones,
+    recomputed,
     scales,
     shard,
     train,
@@ -33,19 +33,6 @@ from fsdp_impl.harness.cases.run import Run
 from fsdp_impl.harness.tensors import whole
 
 NOT_THROUGH_AUTOGRAD = "writes .grad itself; autograd never reaches the sharded parameters"
-
-
-def _recomputed(reentrant: bool, *routes: str) -> Callable[..., Tensor]:
-    """A forward with one checkpoint around each route of units."""
-
-    def forward(self: Any, x: Tensor) -> Tensor:
-        x = self.head(x)
-        for route in routes:
-            region = nn.Sequential(*(getattr(self, name) for name in route))
-            x = checkpoint(region, x, use_reentrant=reentrant)
-        return x
-
-    return forward
 
 
 @case()
@@ -63,27 +50,27 @@ def reentrant_checkpoint_with_two_forwards(run: Run) -> None:
 
 @case()
 def reentrant_checkpoint_around_units_with_two_forwards(run: Run) -> None:
-    model = scales(run, _recomputed(True, "a", "b"))
+    model = scales(run, recomputed(True, "a", "b"))
     run.loss(lambda rank: model(full(1)).sum() + model(full(10)).sum()).backward()
     run.record_gradients(model)
 
 
 @case()
 def reentrant_checkpoints_share_a_unit(run: Run) -> None:
-    train(run, shard(run, net(_recomputed(True, "ab", "a", "ba"))))
+    train(run, shard(run, net(recomputed(True, "ab", "a", "ba"))))
 
 
 @case()
 def checkpoints_share_a_unit(run: Run) -> None:
-    train(run, shard(run, net(_recomputed(False, "ab", "a", "ba"))))
+    train(run, shard(run, net(recomputed(False, "ab", "a", "ba"))))
 
 
 @case()
 def nested_checkpoints_of_both_kinds(run: Run) -> None:
     model = net(
-        lambda self, x: _recomputed(False, "a")(self, _recomputed(True, "b")(self, x)),
-        a=net(_recomputed(True, "ab")),
-        b=net(_recomputed(False, "ab")),
+        lambda self, x: recomputed(False, "a")(self, recomputed(True, "b")(self, x)),
+        a=net(recomputed(True, "ab")),
+        b=net(recomputed(False, "ab")),
     )
     train(run, run.shard(model, model.a.a, model.a, model.b.b, model.b))
 

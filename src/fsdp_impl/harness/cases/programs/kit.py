@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.run import Run
 
 WIDTH = 5  # Uneven on two, three and four ranks.
 STEPS = 3  # An engine may learn from the first step and act on it in the second.
-BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
 
 Loss = Callable[[int, int], Tensor]  # Of a rank and a step.
 
@@ -67,6 +66,19 @@ def routed(self: Any, x: Tensor, route: str) -> Tensor:
     return self.head(x)
 
 
+def recomputed(reentrant: bool, *routes: str) -> Callable[..., Tensor]:
+    """A forward with one checkpoint around each route of units."""
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        x = self.head(x)
+        for route in routes:
+            region = nn.Sequential(*(getattr(self, name) for name in route))
+            x = checkpoint(region, x, use_reentrant=reentrant)
+        return x
+
+    return forward
+
+
 def net(forward: Callable[..., Any] = chain, **members: Any) -> Any:
     """A root with a `head` of its own and two blocks, `a` and `b`, unless given others."""
     return module(forward, **{"a": block(), "b": block(), "head": linear(), **members})
@@ -113,14 +125,9 @@ def adamw(model: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=0.05, weight_decay=0.1)
 
 
-def backward_on(run: Run, model: Any, value: float, *args: Any) -> None:
-    """Backward through the sum of the output, with every rank given `value`."""
-    run.loss(lambda rank: model(full(value), *args).sum()).backward()
-
-
-def evaluate(run: Run, model: Any, when: str, *args: Any) -> None:
+def evaluate(run: Run, model: Any, when: str) -> None:
     for rank in run.ranks:
-        run.record(f"output for rank {rank} {when}", model(data(rank, 99), *args))
+        run.record(f"output for rank {rank} {when}", model(data(rank, 99)))
 
 
 def clip(run: Run, model: Any, step: int, order: float = 2.0) -> None:

@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import BFLOAT16, case
 from fsdp_impl.harness.cases.programs.kit import (
-    BF16,
     STEPS,
-    backward_on,
     chain,
     clip,
     data,
     error,
     evaluate,
     fit,
+    full,
     module,
     net,
     ones,
@@ -37,6 +37,11 @@ ROOT_STAYS_WHOLE = "the root keeps its whole weights after a forward, until it i
 
 class Planted(Exception):
     """Stands for an error that all ranks meet and catch, such as running out of memory."""
+
+
+def _backward_on(run: Run, model: Any, value: float, *args: Any) -> None:
+    """Backward through the sum of the output, with every rank given `value`."""
+    run.loss(lambda rank: model(full(value), *args).sum()).backward()
 
 
 def _raise(*args: Any) -> None:
@@ -73,8 +78,8 @@ def _train_through_failures(run: Run, model: Any, where: Any, hook: Callable[...
 @case()
 def step_after_backward_raised(run: Run) -> None:
     model = scales(run)
-    _fail_once(run, model, model.a, _raise_in_backward, lambda: backward_on(run, model, 100))
-    backward_on(run, model, 1)
+    _fail_once(run, model, model.a, _raise_in_backward, lambda: _backward_on(run, model, 100))
+    _backward_on(run, model, 1)
     run.record_gradients(model)
 
 
@@ -105,9 +110,9 @@ def recomputation_raises(run: Run) -> None:
 def backward_raises_during_accumulation(run: Run) -> None:
     model = scales(run)
     with run.adapter.no_sync(model):
-        backward_on(run, model, 10)
-    _fail_once(run, model, model.a, _raise_in_backward, lambda: backward_on(run, model, 100))
-    backward_on(run, model, 1)
+        _backward_on(run, model, 10)
+    _fail_once(run, model, model.a, _raise_in_backward, lambda: _backward_on(run, model, 100))
+    _backward_on(run, model, 1)
     run.record_gradients(model)
 
 
@@ -116,9 +121,9 @@ def _discard_unsynced(run: Run, set_to_none: bool) -> None:
     optimizer = sgd(model)
     for step in range(2):
         with run.adapter.no_sync(model):
-            backward_on(run, model, 100)
+            _backward_on(run, model, 100)
         optimizer.zero_grad(set_to_none)
-        backward_on(run, model, 1)
+        _backward_on(run, model, 1)
         run.record_gradients(model, f"in step {step}")
 
 
@@ -135,12 +140,12 @@ def zero_grad_in_place_discards_unsynced_gradients(run: Run) -> None:
 def _skip_in_last_microbatch(run: Run, switch: Callable[[Any, bool], None]) -> None:
     model = scales(run, routed)
     switch(model, False)
-    backward_on(run, model, 100, "ab")
+    _backward_on(run, model, 100, "ab")
     switch(model, True)
-    backward_on(run, model, 1, "a")
+    _backward_on(run, model, 1, "a")
     run.record_gradients(model, "in step 0")
     model.zero_grad()
-    backward_on(run, model, 1, "ab")
+    _backward_on(run, model, 1, "ab")
     run.record_gradients(model, "in step 1")
 
 
@@ -279,21 +284,21 @@ def generator_and_critic_take_turns(run: Run) -> None:
 def bf16_branch_first_runs_in_the_last_microbatch(run: Run) -> None:
     unit = module(lambda self, x, late: x * self.w * (self.v if late else 1), w=ones(), v=ones())
     model = module(lambda self, x, late: self.a(x, late), a=unit)
-    policy = type(BF16)(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     shard(run, model, mp_policy=policy)
     with run.adapter.no_sync(model):
-        backward_on(run, model, 8, False)
-    backward_on(run, model, 1, True)
+        _backward_on(run, model, 8, False)
+    _backward_on(run, model, 1, True)
     run.record_gradients(model)
 
 
 @case(tolerance=BFLOAT16)
 def bf16_unit_unfrozen_after_the_first_step(run: Run) -> None:
     model = module(chain, a=scale(), b=scale().requires_grad_(False), head=scale())
-    shard(run, model, mp_policy=BF16)
-    backward_on(run, model, 8)
+    shard(run, model, mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
+    _backward_on(run, model, 8)
     model.requires_grad_(True)
-    backward_on(run, model, 1)
+    _backward_on(run, model, 1)
     run.record_gradients(model)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs.kit import (
@@ -22,6 +21,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     module,
     net,
     ones,
+    recomputed,
     routed,
     shard,
     train,
@@ -111,13 +111,7 @@ def all_ranks_change_path_together(run: Run) -> None:
 
 
 def _checkpointing(reentrant: bool) -> Callable[..., Tensor]:
-    def forward(self: Any, x: Tensor, route: str) -> Tensor:
-        x = self.head(x)
-        for name in route:
-            x = checkpoint(getattr(self, name), x, use_reentrant=reentrant)
-        return x
-
-    return forward
+    return lambda self, x, route: recomputed(reentrant, *route)(self, x)
 
 
 @case(fsdp2_limit=SAME_ORDER)
