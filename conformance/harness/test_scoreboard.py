@@ -127,6 +127,16 @@ def test_fsdp2_gets_its_options_and_its_documented_limits(capsys):
         assert found["ranks_use_different_parameters_of_a_unit"]["fsdp2"]["verdict"] == "right"
 
 
+def test_markdown_lists_only_what_is_not_right_on_both_engines(capsys):
+    words = ["plain_training", "own_seed", "jacobian_by_torch_func"]
+    assert main(["scoreboard", *words, "--timeout", "60", "--format", "markdown"]) == 0
+    out = capsys.readouterr().out
+    assert "- fsdp_impl: 2 right, 1 refused, 0 wrong, 0 hung." in out
+    assert "| each rank has its own seed | right | wrong |" in out
+    assert "| jacobian by torch func | refused |" in out
+    assert "plain training" not in out and "Ordinary training" not in out
+
+
 @pytest.mark.parametrize("form", ["table", "markdown"])
 def test_a_fault_of_this_engine_exits_with_1(capsys, monkeypatch, form):
     class Summing(FsdpImplAdapter):

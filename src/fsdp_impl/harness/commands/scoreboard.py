@@ -86,7 +86,8 @@ def _print_table(rows: Sequence[Row]) -> None:
 
 def _print_markdown(rows: Sequence[Row]) -> None:
     print(*(f"- {line}" for line in totals(rows)), sep="\n")
-    for group, members in itertools.groupby(rows, lambda row: row.case.group):
+    shown = [row for row in rows if {row.own.word, row.fsdp2.word} != {"right"}]
+    for group, members in itertools.groupby(shown, lambda row: row.case.group):
         print(f"\n### {group}\n\n| Case | fsdp_impl | FSDP2 | Note on FSDP2 |\n|---|---|---|---|")
         for row in members:
             print(f"| {row.title} | {row.own.word} | {row.fsdp2.word} | {row.note} |")
