@@ -17,6 +17,8 @@ from fsdp_impl.harness.reports.wording import printable
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors are `UsageError`s."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 

@@ -156,7 +156,7 @@ class Unsharded(Engine):
 
 
 class _WithLoss(nn.Module):
-    """Lets DDP wrap the whole loss, which then sees the model's own methods and attributes."""
+    """The job's loss as a module for DDP to wrap, so that the loss sees the model itself."""
 
     def __init__(self, model: nn.Module, loss: Callable[[Any, Any], Tensor]) -> None:
         super().__init__()

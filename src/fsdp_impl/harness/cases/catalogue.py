@@ -55,6 +55,7 @@ class Case:
 
     @property
     def group(self) -> str:
+        """The heading under which the scoreboard lists it."""
         return GROUPS.get(self.program.__module__.rpartition(".")[2], "Other")
 
 

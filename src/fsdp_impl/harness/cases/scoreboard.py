@@ -33,16 +33,19 @@ class Row:
 
     @property
     def by_design(self) -> bool:
+        """Whether FSDP2 fails for a reason that it documents."""
         return self.fsdp2.word not in ("right", "skipped") and self.case.fsdp2_limit is not None
 
     @property
     def note(self) -> str:
+        """The option that FSDP2 needed, or the limit that it met."""
         if self.fsdp2_option:
             return f"with {self.fsdp2_option}"
         return f"by design: {self.case.fsdp2_limit}" if self.by_design else ""
 
     @property
     def holds(self) -> bool:
+        """Whether this engine's verdict is the one that the case states."""
         return self.own.word == "skipped" or self.own.satisfies(self.case)
 
 

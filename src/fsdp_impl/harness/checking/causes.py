@@ -45,6 +45,8 @@ class Scene:
 
 @dataclass(frozen=True)
 class _Suspect:
+    """The first tensor that differs."""
+
     scene: Scene
     kind: str
     name: str

@@ -89,7 +89,7 @@ class _Noise:
 
 
 class Judge:
-    """Each method adds what it compared to a `Result`, and says whether that still holds."""
+    """Compares records with one process. A comparison adds to a `Result`, and says if it holds."""
 
     def __init__(self, job: Job, recipe: Recipe) -> None:
         self.job, self.recipe = job, recipe
@@ -103,6 +103,7 @@ class Judge:
     def exactly(
         self, result: Result, step: int, seen: Record, expected: Record, kinds: Sequence[str]
     ) -> bool:
+        """Compare the tensors of these kinds, with no difference allowed."""
         noise = _Noise(_flatten(expected, kinds))
         measures = noise.measures(step, noise.apart(_flatten(seen, kinds)), {})
         return self._conclude(result, measures, causes.Scene(self, seen, expected))
@@ -165,6 +166,7 @@ class Judge:
         return process
 
     def replay_passes(self, step: Step, before: Record, control: Control = EXACT) -> Record:
+        """What one process's forwards and backwards give from the state `before`."""
         process = self._process_for(control)
         process.load_weights(before[WEIGHT])
         process.load_buffers(before[BUFFER])
@@ -177,6 +179,7 @@ class Judge:
     def replay_update(
         self, step: Step, before: Record, seen: Record, control: Control = EXACT
     ) -> Record:
+        """What one process's clipping and optimizer give from the gradients in `seen`."""
         process = self._process_for(control)
         process.load_weights(self._weights_after_passes)
         process.load_optimizer(before)

@@ -33,7 +33,7 @@ def schedule(world: int, count: int) -> list[Step]:
 
 @dataclass(frozen=True)
 class Recording:
-    """A record is written at each moment: 0 is after sharding, and `n` after step `n`."""
+    """A run to check, and its record of each moment: 0 is after sharding, `n` after step `n`."""
 
     engine: type[Engine]
     recipe: Recipe
@@ -43,37 +43,45 @@ class Recording:
     gradients_only: bool = False
 
     def resuming(self) -> Recording:
+        """The same, followed by a save, a load and one more step."""
         steps = schedule(self.recipe.world, len(self.steps) + 1)
         return replace(self, steps=steps, resumes_before_last_step=True)
 
     def variant(self, name: str, engine: type[Engine], reduction: str) -> Recording:
+        """The same steps on another engine or reduction, in the folder `name` beside this one."""
         recipe = replace(self.recipe, reduction=reduction)
         return Recording(engine, recipe, self.steps, self.folder.with_name(name))
 
     def resumes_before(self, step: Step) -> bool:
+        """Whether the save and load come just before `step`."""
         return self.resumes_before_last_step and step == self.steps[-1]
 
     def _files(self, moment: int | str) -> list[Path]:
         return [self.folder / f"{moment}-rank-{rank}.pt" for rank in range(self.recipe.world)]
 
     def empty_folder(self) -> None:
+        """Make the folder anew."""
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir()
 
     def keep_first_step(self) -> None:
+        """Delete all but the records of step 1, which later comparisons need."""
         shutil.rmtree(self.folder / "checkpoint", ignore_errors=True)
         for file in set(self.folder.glob("*.pt")) - set(self._files(1)):
             file.unlink()
 
     def write(self, moment: int | str, record: Record) -> None:
+        """Write this rank's record, whole or not at all."""
         unfinished = self._files("unfinished")[dist.get_rank()]
         torch.save(record, unfinished)
         unfinished.rename(self._files(moment)[dist.get_rank()])
 
     def reached(self, moment: int | str) -> bool:
+        """Whether every rank wrote its record."""
         return all(file.exists() for file in self._files(moment))
 
     def read(self, moment: int | str) -> Record:
+        """The ranks' records, joined."""
         files = self._files(moment)
         return records.join([torch.load(file, weights_only=False, mmap=True) for file in files])
 

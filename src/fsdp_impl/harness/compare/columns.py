@@ -24,7 +24,7 @@ class Choices:
 
 @dataclass
 class Columns:
-    """`cells(spellings)` has a cell for each record, and `where(i)` finds record i in the file."""
+    """A text log by column. `cells(spellings)` has a cell a record; `where(i)` finds record i."""
 
     names: Sequence[str]
     cells: Callable[[list[str]], Sequence[Any]]

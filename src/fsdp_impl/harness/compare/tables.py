@@ -20,6 +20,8 @@ _HEADER_WITHIN = 200  # lines
 
 @dataclass(frozen=True)
 class _Header:
+    """A table's column names, and what separates its cells."""
+
     separator: str
     names: list[str]
     line: int  # 0 if the file has none, and the names are assumed

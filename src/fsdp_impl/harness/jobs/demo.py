@@ -16,6 +16,8 @@ _MOST_TEXT = 1 << 24
 
 
 class Block(nn.Module):
+    """Causal self-attention and an MLP, each after a norm."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
@@ -31,6 +33,8 @@ class Block(nn.Module):
 
 
 class ByteTransformer(nn.Module):
+    """A decoder that gives the logits of each next byte."""
+
     def __init__(self, width: int = 64, depth: int = 2) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(_CONTEXT, width)

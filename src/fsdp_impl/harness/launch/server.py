@@ -63,6 +63,7 @@ class Launch:
     environ: dict[str, str]
 
     def file(self, kind: str, rank: int) -> Path:
+        """Where `rank` leaves something of that kind, such as its stack."""
         return self.folder / f"{kind}-{rank}"
 
 
@@ -247,7 +248,7 @@ def _describe(error: BaseException) -> bytes:
 
 
 class Pickler(cloudpickle.CloudPickler):
-    """Keeps the file names of closures, which cloudpickle drops and tracebacks need."""
+    """A cloudpickle that keeps the file names of closures, which tracebacks need."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):
@@ -259,6 +260,7 @@ class Pickler(cloudpickle.CloudPickler):
 
     @classmethod
     def dumps(cls, value: Any) -> bytes:
+        """`value`, pickled by this class."""
         buffer = io.BytesIO()
         cls(buffer).dump(value)
         return buffer.getvalue()

@@ -42,6 +42,7 @@ class Spawner:
     def on_ranks(
         self, world: int, function: Callable[..., Any], *args: Any, on_report: OnReport | None
     ) -> list[Any]:
+        """What `function(*args)` returns on each of `world` ranks."""
         options = {"timeout": self.timeout or _FIRST_TIMEOUT, "device": self.device}
         return run_ranks(
             _prepared, world, self.device, function, *args, on_report=on_report, **options
@@ -63,10 +64,11 @@ class Spawner:
 
 
 class Torchrun(Spawner):
-    """Every process runs the caller's code, and gets every answer."""
+    """A spawner on torchrun's ranks: each runs the caller's code, and gets every answer."""
 
     @staticmethod
     def world() -> int | None:
+        """How many ranks torchrun started, or None outside torchrun."""
         return int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() else None
 
     def __init__(self, device: str, timeout: float | None = None) -> None:

@@ -33,6 +33,8 @@ OnProgress = Callable[[str, int], None]
 
 @dataclass
 class _Trace:
+    """What a whole run leaves to be compared. `losses` is by step and microbatch."""
+
     losses: list[dict[int, float]]
     first_step: Record
     last_weights: Record
@@ -156,6 +158,8 @@ def _judge_curve(result: Result, difference: np.ndarray, bound: list[float]) -> 
 
 @dataclass
 class _Runner:
+    """Trains the job under each engine and control, and passes on their progress."""
+
     job: Job
     recipe: Recipe
     plan: list[Step]

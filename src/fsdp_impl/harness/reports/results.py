@@ -34,6 +34,7 @@ class Measure:
 
     @property
     def share_of_bound(self) -> float:
+        """The difference over the bound: above 1, it does not hold."""
         if self.bound == 0:
             return math.inf if self.difference else 0.0
         return self.difference / self.bound
@@ -90,6 +91,7 @@ class Result:
 
     @property
     def failed(self) -> bool:
+        """Whether the engine differs, hung or crashed."""
         return self.verdict not in ("holds", "skipped")
 
     @property
@@ -149,7 +151,7 @@ class Report(_Results):
 
 @dataclass
 class Parity(_Results):
-    """`results` compares the engine with each of the other `curves`; `bound` is absolute."""
+    """All that `parity` found: a result for each other curve, and the curves' absolute bound."""
 
     engine: str
     recipe: Recipe
@@ -161,6 +163,7 @@ class Parity(_Results):
     notes: list[str] = field(default_factory=list)
 
     def differences(self) -> dict[str, np.ndarray]:
+        """Each other curve's distance from the engine's, by step."""
         own = self.curves[self.engine]
         others = {name: curve for name, curve in self.curves.items() if name != self.engine}
         return {name: bounds.curve_difference(own, curve) for name, curve in others.items()}

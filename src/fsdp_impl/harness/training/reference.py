@@ -110,10 +110,12 @@ class OneProcess(Trainer):
 
     @torch.no_grad()
     def load_weights(self, weights: dict[str, Tensor]) -> None:
+        """Take on recorded weights."""
         for name, weight in self.engine.model.named_parameters():
             weight.copy_(weights[name])
 
     def load_buffers(self, recorded: dict[str, Tensor]) -> None:
+        """Take on each rank's recorded buffers."""
         for rank, buffers in enumerate(self._rank_buffers):
             suffix = records.buffer_key("", rank)
             for key, value in recorded.items():
@@ -125,11 +127,13 @@ class OneProcess(Trainer):
                         buffers[name] = self._adopt(value)
 
     def load_gradients(self, gradients: dict[str, Tensor | None]) -> None:
+        """Take on recorded gradients."""
         for name, weight in self.engine.model.named_parameters():
             gradient = gradients[name]
             weight.grad = None if gradient is None else gradient.to(weight, copy=True)
 
     def load_optimizer(self, record: Record) -> None:
+        """Build a new optimizer with the recorded state and groups."""
         optimizer = self.engine.optimizer = self.job.optimizer(Parameters(self.engine.model))
         weights = self.parameters()
         for name, value in record[records.STATE].items():

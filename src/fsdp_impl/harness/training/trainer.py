@@ -59,6 +59,7 @@ class Step:
     max_norm: float | None = None
 
     def indices(self, world: int) -> range:
+        """The indices of all ranks' microbatches."""
         return range(self.first, self.first + self.per_rank * world)
 
 
@@ -109,7 +110,7 @@ class Trainer:
         return cast_floats(output, torch.float32) if self.recipe.precision == "bf16" else None
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """By every name, so that a tie that came apart shows."""
+        """The parameters by every name, so that a tie that came apart shows."""
         return dict(self.engine.model.named_parameters(remove_duplicate=False))
 
     def backward(self, step: Step, keep_outputs: bool = False) -> dict[int, float]:
@@ -147,22 +148,27 @@ class Trainer:
         return loss.item()
 
     def step(self) -> None:
+        """Take an optimizer step."""
         self.engine.step()
 
     def gradients(self) -> dict[str, Any]:
+        """A snapshot of each parameter's gradient."""
         return {name: snapshot(weight.grad) for name, weight in self.parameters().items()}
 
     def weights(self) -> dict[str, Any]:
+        """A snapshot of each parameter."""
         return snapshot(self.parameters())
 
     def _buffers(self) -> dict[str, Any]:
         return dict(self.engine.model.named_buffers(remove_duplicate=False))
 
     def buffers(self) -> dict[str, Any]:
+        """A snapshot of each buffer, named with its rank."""
         rank = dist.get_rank()
         return {records.buffer_key(k, rank): snapshot(v) for k, v in self._buffers().items()}
 
     def optimizer_record(self) -> Record:
+        """The optimizer's state and parameter groups."""
         optimizer = self.engine.optimizer
         return {
             records.STATE: {
@@ -192,6 +198,7 @@ class Trainer:
         return self.last_passes()
 
     def last_passes(self) -> Record:
+        """The outputs, buffers and gradients that `backward` left."""
         return {
             records.OUTPUT: self.outputs,
             records.BUFFER: self.buffers(),
@@ -199,6 +206,7 @@ class Trainer:
         }
 
     def clip(self, step: Step) -> Record:
+        """Clip if the step says so, and record the norm and the clipped gradients."""
         if step.max_norm is None:
             return {}
         norm = snapshot(torch.as_tensor(self.engine.clip(step.max_norm)))

@@ -309,6 +309,8 @@ def activations_saved_on_the_cpu(run: Run) -> None:
 
 
 class _KeepsWeight(torch.autograd.Function):
+    """A product that keeps its weight on `ctx`, where saved-tensor hooks do not see it."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor) -> Tensor:
         ctx.x, ctx.w = x, w
