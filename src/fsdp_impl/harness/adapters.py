@@ -3,8 +3,6 @@
 An `Engine` trains a job through an adapter, and a scoreboard case calls one directly.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext

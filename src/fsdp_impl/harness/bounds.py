@@ -1,7 +1,5 @@
 """How far apart two correct runs may be, given how far apart a control was measured to be."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

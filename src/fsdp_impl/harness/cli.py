@@ -1,7 +1,5 @@
 """The `fsdp-impl` command. Exit 0: holds. 1: differs or failed. 2: bad usage."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import pkgutil

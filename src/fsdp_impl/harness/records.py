@@ -4,8 +4,6 @@ Each rank records only what it holds, and the pieces are joined afterwards, so r
 collective that a broken engine could leave hanging, and replicas that disagree are seen.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Sequence

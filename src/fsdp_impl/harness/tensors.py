@@ -1,7 +1,5 @@
 """Finding tensors in a user's values, and measuring the distance between two."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 import math

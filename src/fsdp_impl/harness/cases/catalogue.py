@@ -1,7 +1,5 @@
 """What a case is, and the list of all of them."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from dataclasses import dataclass

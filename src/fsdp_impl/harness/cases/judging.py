@@ -1,7 +1,5 @@
 """The verdict on one case, from how it ended on each rank."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """What cases are written against, so that each runs unchanged in one process and on any engine."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path

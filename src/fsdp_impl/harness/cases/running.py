@@ -1,7 +1,5 @@
 """Run cases on real ranks, many to a launch, with a verdict for each however it ends."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib.util

@@ -1,7 +1,5 @@
 """This engine beside the installed FSDP2, case by case."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections import Counter

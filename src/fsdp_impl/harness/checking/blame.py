@@ -1,7 +1,5 @@
 """Whose fault a failure is: the job is tried in one process first, and the rest is the engine's."""
 
-from __future__ import annotations
-
 import math
 import time
 

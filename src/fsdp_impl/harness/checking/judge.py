@@ -5,8 +5,6 @@ weights, and the optimizer from its gradients. So rounding never builds up, boun
 last bit however long the run is, and a difference points at the operation that made it.
 """
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections.abc import Callable, Sequence

@@ -4,8 +4,6 @@ Compare outputs, gradients, weights, buffers and optimizer state with one plain 
 DDP; then sum with mean; then a save and resume.
 """
 
-from __future__ import annotations
-
 import argparse
 import signal
 import threading

@@ -5,8 +5,6 @@ TensorBoard event or trainer_state.json file, or a folder with the latter two. F
 column or tag. Limits: 512 MiB and 5,000,000 records a run.
 """
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import math

@@ -4,8 +4,6 @@ Write the weights of a checkpoint as safetensors, in one process and one tensor 
 Checkpoints hold pickles: export only those you trust.
 """
 
-from __future__ import annotations
-
 import argparse
 import math
 

@@ -4,8 +4,6 @@ Train a job under an engine, its baselines and one plain process, and compare th
 and whole loss curves. It also runs under torchrun.
 """
 
-from __future__ import annotations
-
 import argparse
 import math
 import os

@@ -4,8 +4,6 @@ Run the engine on the meta device as one rank of a mesh that need not exist, and
 training step holds and sends. Activations are not counted.
 """
 
-from __future__ import annotations
-
 import argparse
 import dataclasses
 import json

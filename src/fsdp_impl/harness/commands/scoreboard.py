@@ -5,8 +5,6 @@ judge each against one float64 process: right, refused, wrong or hung. The exit 
 this engine alone.
 """
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import json

@@ -1,7 +1,5 @@
 """From a text log's columns to its curve, whichever format they came from."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,7 +1,5 @@
 """Lays two curves over each other, and finds where they part."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

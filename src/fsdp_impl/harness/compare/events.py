@@ -5,8 +5,6 @@ TensorBoard's own reader checksums in pure Python, which takes minutes on a long
 message types are used here.
 """
 
-from __future__ import annotations
-
 import functools
 import struct
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """JSON logs: JSON Lines, a list of records, Trainer's state, or an object of columns."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

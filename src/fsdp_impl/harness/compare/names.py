@@ -1,7 +1,5 @@
 """Which of a log's columns or tags is the training loss, and which is the step."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Iterable
 

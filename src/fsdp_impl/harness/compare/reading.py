@@ -1,7 +1,5 @@
 """From a path to a curve: finds the run's files, and tells their format by their content."""
 
-from __future__ import annotations
-
 import dataclasses
 import gc
 import logging

@@ -1,7 +1,5 @@
 """CSV and its relatives: finds the separator and the header, and skips what is not data."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence

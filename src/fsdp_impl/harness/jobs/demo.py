@@ -1,7 +1,5 @@
 """The built-in job: a small transformer that learns to predict the next byte of a text."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import torch

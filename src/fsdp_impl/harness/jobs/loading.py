@@ -1,7 +1,5 @@
 """Finds the job that a command line names: FILE.py:JOB, or a Hugging Face model."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 import zlib

@@ -1,7 +1,5 @@
 """Hugging Face models by hub name or folder, and a `Job` for any of them."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import re

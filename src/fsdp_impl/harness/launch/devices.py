@@ -1,7 +1,5 @@
 """The devices that the harness's ranks compute on: the CPU, or torch's accelerator."""
 
-from __future__ import annotations
-
 import os
 
 import torch

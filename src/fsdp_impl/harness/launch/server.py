@@ -7,8 +7,6 @@ is safe to fork. A supervisor kills its ranks when its channel to the caller clo
 reason. Ranks answer through files, which cannot block the caller as a half-written pipe would.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import gc
 import importlib

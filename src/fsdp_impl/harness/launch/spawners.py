@@ -1,7 +1,5 @@
 """Where the harness's work runs: on ranks that it starts, or on those that torchrun started."""
 
-from __future__ import annotations
-
 import faulthandler
 import logging
 import os

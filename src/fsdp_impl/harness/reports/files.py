@@ -1,7 +1,5 @@
 """Reports as files: JSON, JUnit XML, CSV, PNG and one self-contained HTML page."""
 
-from __future__ import annotations
-
 import base64
 import csv
 import dataclasses

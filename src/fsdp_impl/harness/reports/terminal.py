@@ -1,7 +1,5 @@
 """Progress on stderr, and verdict tables on stdout."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """Sentences that several reports share."""
 
-from __future__ import annotations
-
 from fsdp_impl.harness.reports.results import Parity, Report
 
 

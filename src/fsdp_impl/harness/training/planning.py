@@ -1,7 +1,5 @@
 """Turns what a user asks for into recipes, or into one clear error, before any rank starts."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterable

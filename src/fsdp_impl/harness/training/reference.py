@@ -1,7 +1,5 @@
 """One plain process that does the work of every rank, and the controls that measure its noise."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any

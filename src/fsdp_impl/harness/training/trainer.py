@@ -1,7 +1,5 @@
 """Drives an engine through steps in which every run sees the same data and random numbers."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Iterator

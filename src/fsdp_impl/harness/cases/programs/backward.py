@@ -1,7 +1,5 @@
 """Gradients that do not flow once, straight back from a unit's plain output."""
 
-from __future__ import annotations
-
 from types import SimpleNamespace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The models, data and training loop that cases are built from."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Steps that follow something which could leave state behind."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Programs with a slip in them, which must work anyway or be told."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What every engine is expected to do: the control for all other groups."""
 
-from __future__ import annotations
-
 import contextlib
 from types import MethodType
 from typing import Any

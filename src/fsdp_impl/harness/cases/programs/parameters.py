@@ -1,7 +1,5 @@
 """Parameters that are shared, oddly shaped, or read and written outside their module."""
 
-from __future__ import annotations
-
 import copy
 import math
 from typing import Any

@@ -1,7 +1,5 @@
 """Programs in which the data decides what each rank runs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

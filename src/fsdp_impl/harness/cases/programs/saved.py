@@ -1,7 +1,5 @@
 """Saving and loading, which must leave the run as it would have been."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
