@@ -10,8 +10,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from fsdp_impl import MixedPrecision, auto_shard
 from fsdp_impl.comm.settings import using
+from fsdp_impl.harness.plan.rehearsal import CountingWire, Traffic, fake_mesh
 from fsdp_impl.harness.ranks import run_ranks
-from fsdp_impl.harness.rehearsal import CountingWire, Traffic, fake_mesh
 
 WORLDS = (8, 512, 4096)
 

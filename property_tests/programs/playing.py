@@ -4,12 +4,9 @@ import contextlib
 
 import torch
 
-from fsdp_impl import FSDPError
 from fsdp_impl.harness.cases.programs.kit import data, error
 from property_tests.programs import program as p
 from property_tests.programs.model import Model, Planted, Route
-
-REFUSED = "refused to use unsynced gradients"
 
 
 def play(program, run):
@@ -17,11 +14,8 @@ def play(program, run):
     for action in program.actions:
         player.now += 1
         if isinstance(action, p.Clip | p.Step) and player.unsynced:
-            if action.careless:
-                try:
-                    player.act(action)
-                except FSDPError:
-                    run.record(REFUSED, True)
+            if action.careless:  # The engine must finish the reduction itself, never refuse.
+                player.act(action)
                 return
             player.act(p.Backward())
         player.act(action)
@@ -87,15 +81,15 @@ class _Player:
         # One process has all ranks' losses to average. On an engine that is the engine's job.
         share = len(run.ranks) if self.program.reduction == "mean" else 1
         if action.sync == "no_all_reduce":
-            run.set_all_reduce(self.root, False)
-        with run.no_sync(self.root) if action.sync == "off" else contextlib.nullcontext():
+            run.adapter.set_all_reduce(self.root, False)
+        with run.adapter.no_sync(self.root) if action.sync == "off" else contextlib.nullcontext():
             for rank in run.ranks:
                 loss = sum(forward[rank][1] for forward in forwards)
                 (loss / share).backward(retain_graph=action.retain)
                 if (gradient := forwards[0][rank][0].grad) is not None:
                     self._record(f"input gradient of rank {rank}", gradient * share)
         if action.sync == "no_all_reduce":
-            run.set_all_reduce(self.root, True)
+            run.adapter.set_all_reduce(self.root, True)
         self.unsynced = action.sync != "on"
         if not self.unsynced:
             run.record_gradients(self.root, f"in action {self.now}")
@@ -108,7 +102,7 @@ class _Player:
             ):
                 error(y).backward()
         except Planted:
-            self.run.recover(self.root)
+            self.run.adapter.recover(self.root)
         else:
             raise AssertionError("the planted exception was swallowed")
         if action.in_backward:
@@ -116,7 +110,7 @@ class _Player:
 
     def clip(self, action):
         self._record(
-            "norm", self.run.clip(self.root.parameters(), 0.5, float(action.order)).double()
+            "norm", self.run.adapter.clip(self.root.parameters(), 0.5, float(action.order)).double()
         )
 
     def step(self, action):

@@ -1,7 +1,5 @@
 """The `fsdp-impl` command. Exit 0: holds. 1: differs or failed. 2: bad usage."""
 
-from __future__ import annotations
-
 import argparse
 import importlib
 import pkgutil
@@ -12,11 +10,13 @@ from typing import NoReturn
 
 from fsdp_impl.harness import commands
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.ranks import RankError
+from fsdp_impl.harness.launch.ranks import RankError
 from fsdp_impl.harness.reports.wording import printable
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser whose errors are `UsageError`s."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
@@ -39,8 +39,12 @@ def _parser() -> argparse.ArgumentParser:
     for found in pkgutil.iter_modules(commands.__path__):
         if not found.name.startswith("_"):
             module = importlib.import_module(f"{commands.__name__}.{found.name}")
-            module.add_parser(subparsers)
-            subparsers.choices[found.name].set_defaults(run=module.run)
+            summary, _, description = (module.__doc__ or "").partition(".\n\n")
+            command = subparsers.add_parser(
+                found.name, help=summary[:1].lower() + summary[1:], description=description
+            )
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
     return parser
 
 

@@ -1,7 +1,5 @@
 """This engine beside the installed FSDP2, case by case."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections import Counter
@@ -10,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fsdp_impl.harness.cases import engines
+from fsdp_impl.harness.adapters import Fsdp2Adapter, FsdpImplAdapter
 from fsdp_impl.harness.cases.catalogue import Case
 from fsdp_impl.harness.cases.judging import Verdict
 from fsdp_impl.harness.cases.running import run_cases
@@ -33,16 +31,19 @@ class Row:
 
     @property
     def by_design(self) -> bool:
+        """Whether FSDP2 fails for a reason that it documents."""
         return self.fsdp2.word not in ("right", "skipped") and self.case.fsdp2_limit is not None
 
     @property
     def note(self) -> str:
+        """The option that FSDP2 needed, or the limit that it met."""
         if self.fsdp2_option:
             return f"with {self.fsdp2_option}"
         return f"by design: {self.case.fsdp2_limit}" if self.by_design else ""
 
     @property
     def holds(self) -> bool:
+        """Whether this engine's verdict is the one that the case states."""
         return self.own.word == "skipped" or self.own.satisfies(self.case)
 
 
@@ -56,14 +57,14 @@ def score(
     run = functools.partial(
         run_cases, mesh=mesh, timeout=timeout, prepare=_silence, on_verdict=on_verdict
     )
-    own, theirs = run(cases, engines.OwnRun), run(cases, engines.Fsdp2Run)
+    own, theirs = run(cases, FsdpImplAdapter()), run(cases, Fsdp2Adapter())
     options: dict[str, str] = {}
-    for variant in engines.Fsdp2AlwaysResharding, engines.Fsdp2NeverResharding:
+    for reshard in True, False:
         failed = [case for case in cases if theirs[case.name].word not in ("right", "skipped")]
-        for name, verdict in run(failed, variant).items():
+        for name, verdict in run(failed, Fsdp2Adapter(reshard)).items():
             if verdict.word == "right":
                 theirs[name] = verdict
-                options[name] = f"reshard_after_forward={variant.reshard_after_forward}"
+                options[name] = f"reshard_after_forward={reshard}"
     return [Row(case, own[case.name], theirs[case.name], options.get(case.name)) for case in cases]
 
 

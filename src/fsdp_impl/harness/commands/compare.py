@@ -1,25 +1,20 @@
-"""`fsdp-impl compare A B`: judge the loss curves of two runs made elsewhere."""
+"""Judge the loss curves of two runs made elsewhere.
 
-from __future__ import annotations
+Align two runs' losses by step, say where they part, and plot them. A run is a CSV, JSON Lines,
+TensorBoard event or trainer_state.json file, or a folder with the latter two. FILE:NAME picks a
+column or tag. Limits: 512 MiB and 5,000,000 records a run.
+"""
 
 import argparse
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any
 
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.reports.wording import printable
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "compare",
-        help="judge the loss curves of two runs made elsewhere",
-        description="Align two runs' losses by step, say where they part, and plot them. A run is "
-        "a CSV, JSON Lines, TensorBoard event or trainer_state.json file, or a folder with the "
-        "latter two. FILE:NAME picks a column or tag. Limits: 512 MiB and 5,000,000 records a run.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("a", metavar="A", help="the reference run")
     add("b", metavar="B", help="the run to judge")
@@ -52,8 +47,8 @@ def add_parser(subparsers: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     from fsdp_impl.harness.compare import report
     from fsdp_impl.harness.compare.columns import Choices
+    from fsdp_impl.harness.compare.comparison import judge
     from fsdp_impl.harness.compare.reading import read_curve
-    from fsdp_impl.harness.compare.verdict import judge
 
     if args.tolerance is not None and not 0 <= args.tolerance < math.inf:
         raise UsageError(f"--tolerance must be a number from 0 up, not {args.tolerance}")
@@ -63,14 +58,13 @@ def run(args: argparse.Namespace) -> int:
     sources = {"A": args.a, "B": args.b, "control": args.control}
     curves = {name: read_curve(path, choices) for name, path in sources.items() if path is not None}
     curves["B"] = dataclasses.replace(curves["B"], steps=curves["B"].steps + args.shift)
-    verdict = judge(curves["A"], curves["B"], curves.get("control"), args.tolerance)
+    found = judge(curves["A"], curves["B"], curves.get("control"), args.tolerance)
 
-    runs = {name: report.Run(sources[name], curve) for name, curve in curves.items()}
     try:
         args.out.mkdir(parents=True, exist_ok=True)
-        written = report.write(args.out, runs, verdict)
+        written = report.write(args.out, curves, found)
     except OSError as error:
         raise UsageError(f"cannot write to {args.out}: {error.strerror}; use --out") from None
-    report.show(runs, verdict)
+    report.show(curves, found)
     print("Wrote", " and ".join(printable(str(path)) for path in written))
-    return 0 if verdict.parted is None else 1
+    return 0 if found.parted is None else 1

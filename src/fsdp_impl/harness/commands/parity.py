@@ -1,32 +1,28 @@
-"""`fsdp-impl parity`: train under several engines and compare the loss curves."""
+"""Compare whole loss curves with one process, DDP and FSDP2.
 
-from __future__ import annotations
+Train a job under an engine, its baselines and one plain process, and compare their first gradients
+and whole loss curves. It also runs under torchrun.
+"""
 
 import argparse
 import math
 import os
-from typing import Any
 
 import torch.distributed as dist
 
-from fsdp_impl.harness import devices, planning
 from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
-from fsdp_impl.harness.demo import demo_job, read_text
 from fsdp_impl.harness.engines import find_engine
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.launching import Spawner, Torchrun
-from fsdp_impl.harness.loading import load_job
-from fsdp_impl.harness.parity import parity
+from fsdp_impl.harness.jobs.demo import demo_job, read_text
+from fsdp_impl.harness.jobs.loading import load_job
+from fsdp_impl.harness.launch import devices
+from fsdp_impl.harness.launch.spawners import Spawner, Torchrun
+from fsdp_impl.harness.parity.running import parity
 from fsdp_impl.harness.reports import files, terminal
+from fsdp_impl.harness.training import planning
 
 
-def add_parser(subparsers: Any) -> None:
-    parser = subparsers.add_parser(
-        "parity",
-        help="compare whole loss curves with one process, DDP and FSDP2",
-        description="Train a job under an engine, its baselines and one plain process, and "
-        "compare their first gradients and whole loss curves. It also runs under torchrun.",
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     job = parser.add_mutually_exclusive_group()
     job.add_argument(
         "job", metavar="JOB", nargs="?", help=f"{JOB_HELP} (default: a small transformer)"

@@ -1,7 +1,5 @@
 """From a text log's columns to its curve, whichever format they came from."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +22,7 @@ class Choices:
 
 @dataclass
 class Columns:
-    """`cells(spellings)` has a cell for each record, and `where(i)` finds record i in the file."""
+    """A text log by column. `cells(spellings)` has a cell a record; `where(i)` finds record i."""
 
     names: Sequence[str]
     cells: Callable[[list[str]], Sequence[Any]]

@@ -1,7 +1,5 @@
 """CSV and its relatives: finds the separator and the header, and skips what is not data."""
 
-from __future__ import annotations
-
 import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,6 +18,8 @@ _HEADER_WITHIN = 200  # lines
 
 @dataclass(frozen=True)
 class _Header:
+    """A table's column names, and what separates its cells."""
+
     separator: str
     names: list[str]
     line: int  # 0 if the file has none, and the names are assumed

@@ -1,7 +1,5 @@
 """Reports as files: JSON, JUnit XML, CSV, PNG and one self-contained HTML page."""
 
-from __future__ import annotations
-
 import base64
 import csv
 import dataclasses
@@ -16,11 +14,10 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from fsdp_impl.harness import plots
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.parity import LOSS, Parity
+from fsdp_impl.harness.reports import plots
+from fsdp_impl.harness.reports.results import LOSS, Parity, Report, Result, figure
 from fsdp_impl.harness.reports.wording import check_verdict, parity_title, printable
-from fsdp_impl.harness.results import Report, Result, figure
 
 FORMAT_VERSION = 1
 
@@ -50,8 +47,7 @@ def _write_json(path: Path, found: Report | Parity) -> None:
             return [finite(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    verdict = found.failures[0].verdict if found.failures else "holds"
-    data = {"format_version": FORMAT_VERSION, "verdict": verdict, **dataclasses.asdict(found)}
+    data = {"format_version": FORMAT_VERSION, "verdict": found.verdict, **dataclasses.asdict(found)}
     path.write_text(json.dumps(finite(data), indent=1) + "\n")
 
 

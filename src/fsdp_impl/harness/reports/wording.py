@@ -1,9 +1,6 @@
 """Sentences that several reports share."""
 
-from __future__ import annotations
-
-from fsdp_impl.harness.parity import Parity
-from fsdp_impl.harness.results import Report
+from fsdp_impl.harness.reports.results import Parity, Report
 
 
 def printable(text: str) -> str:

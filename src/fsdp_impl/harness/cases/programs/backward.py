@@ -1,8 +1,5 @@
 """Gradients that do not flow once, straight back from a unit's plain output."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +8,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
     WIDTH,
     block,
@@ -25,26 +21,16 @@ from fsdp_impl.harness.cases.programs.kit import (
     module,
     net,
     ones,
+    recomputed,
     scales,
     shard,
     train,
     weight,
 )
+from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.tensors import whole
 
 NOT_THROUGH_AUTOGRAD = "writes .grad itself; autograd never reaches the sharded parameters"
-
-
-def _recomputed(reentrant: bool, *routes: str) -> Callable[..., Tensor]:
-    """A forward with one checkpoint around each route of units."""
-
-    def forward(self: Any, x: Tensor) -> Tensor:
-        x = self.head(x)
-        for route in routes:
-            region = nn.Sequential(*(getattr(self, name) for name in route))
-            x = checkpoint(region, x, use_reentrant=reentrant)
-        return x
-
-    return forward
 
 
 @case()
@@ -62,27 +48,27 @@ def reentrant_checkpoint_with_two_forwards(run: Run) -> None:
 
 @case()
 def reentrant_checkpoint_around_units_with_two_forwards(run: Run) -> None:
-    model = scales(run, _recomputed(True, "a", "b"))
+    model = scales(run, recomputed(True, "a", "b"))
     run.loss(lambda rank: model(full(1)).sum() + model(full(10)).sum()).backward()
     run.record_gradients(model)
 
 
 @case()
 def reentrant_checkpoints_share_a_unit(run: Run) -> None:
-    train(run, shard(run, net(_recomputed(True, "ab", "a", "ba"))))
+    train(run, shard(run, net(recomputed(True, "ab", "a", "ba"))))
 
 
 @case()
 def checkpoints_share_a_unit(run: Run) -> None:
-    train(run, shard(run, net(_recomputed(False, "ab", "a", "ba"))))
+    train(run, shard(run, net(recomputed(False, "ab", "a", "ba"))))
 
 
 @case()
 def nested_checkpoints_of_both_kinds(run: Run) -> None:
     model = net(
-        lambda self, x: _recomputed(False, "a")(self, _recomputed(True, "b")(self, x)),
-        a=net(_recomputed(True, "ab")),
-        b=net(_recomputed(False, "ab")),
+        lambda self, x: recomputed(False, "a")(self, recomputed(True, "b")(self, x)),
+        a=net(recomputed(True, "ab")),
+        b=net(recomputed(False, "ab")),
     )
     train(run, run.shard(model, model.a.a, model.a, model.b.b, model.b))
 
@@ -210,7 +196,7 @@ def weight_penalty_outside_forward(run: Run) -> None:
     parameters = list(model.parameters())
 
     def loss(rank: int, step: int) -> Tensor:
-        penalty = sum(run.whole(p.square().sum()) for p in parameters)
+        penalty = sum(whole(p.square().sum()) for p in parameters)
         return fit(model)(rank, step) + penalty / 10
 
     train(run, model, loss)
@@ -302,7 +288,7 @@ def forward_differentiates_its_own_energy(run: Run) -> None:
     train(run, shard(run, model))
 
 
-@case(may_refuse=True)
+@case(refused="torch.func transforms cannot pass through a gather")
 def jacobian_by_torch_func(run: Run) -> None:
     model = shard(run, net())
     evaluate(run, torch.func.jacrev(model), "as a Jacobian")
@@ -321,6 +307,8 @@ def activations_saved_on_the_cpu(run: Run) -> None:
 
 
 class _KeepsWeight(torch.autograd.Function):
+    """A product that keeps its weight on `ctx`, where saved-tensor hooks do not see it."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor) -> Tensor:
         ctx.x, ctx.w = x, w

@@ -1,25 +1,23 @@
 """Steps that follow something which could leave state behind."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import BFLOAT16, case
-from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
-    BF16,
     STEPS,
-    backward_on,
     chain,
+    clip,
     data,
     error,
     evaluate,
     fit,
+    full,
     module,
     net,
     ones,
@@ -30,12 +28,18 @@ from fsdp_impl.harness.cases.programs.kit import (
     shard,
     train,
 )
+from fsdp_impl.harness.cases.run import Run
 
 ROOT_STAYS_WHOLE = "the root keeps its whole weights after a forward, until it is resharded"
 
 
 class Planted(Exception):
     """Stands for an error that all ranks meet and catch, such as running out of memory."""
+
+
+def _backward_on(run: Run, model: Any, value: float, *args: Any) -> None:
+    """Backward through the sum of the output, with every rank given `value`."""
+    run.loss(lambda rank: model(full(value), *args).sum()).backward()
 
 
 def _raise(*args: Any) -> None:
@@ -54,7 +58,7 @@ def _fail_once(
         try:
             action()
         except Planted:
-            run.recover(model)
+            run.adapter.recover(model)
         else:
             raise AssertionError("the planted exception was swallowed")
     model.zero_grad()
@@ -72,8 +76,8 @@ def _train_through_failures(run: Run, model: Any, where: Any, hook: Callable[...
 @case()
 def step_after_backward_raised(run: Run) -> None:
     model = scales(run)
-    _fail_once(run, model, model.a, _raise_in_backward, lambda: backward_on(run, model, 100))
-    backward_on(run, model, 1)
+    _fail_once(run, model, model.a, _raise_in_backward, lambda: _backward_on(run, model, 100))
+    _backward_on(run, model, 1)
     run.record_gradients(model)
 
 
@@ -103,10 +107,10 @@ def recomputation_raises(run: Run) -> None:
 @case()
 def backward_raises_during_accumulation(run: Run) -> None:
     model = scales(run)
-    with run.no_sync(model):
-        backward_on(run, model, 10)
-    _fail_once(run, model, model.a, _raise_in_backward, lambda: backward_on(run, model, 100))
-    backward_on(run, model, 1)
+    with run.adapter.no_sync(model):
+        _backward_on(run, model, 10)
+    _fail_once(run, model, model.a, _raise_in_backward, lambda: _backward_on(run, model, 100))
+    _backward_on(run, model, 1)
     run.record_gradients(model)
 
 
@@ -114,10 +118,10 @@ def _discard_unsynced(run: Run, set_to_none: bool) -> None:
     model = scales(run)
     optimizer = sgd(model)
     for step in range(2):
-        with run.no_sync(model):
-            backward_on(run, model, 100)
+        with run.adapter.no_sync(model):
+            _backward_on(run, model, 100)
         optimizer.zero_grad(set_to_none)
-        backward_on(run, model, 1)
+        _backward_on(run, model, 1)
         run.record_gradients(model, f"in step {step}")
 
 
@@ -134,23 +138,23 @@ def zero_grad_in_place_discards_unsynced_gradients(run: Run) -> None:
 def _skip_in_last_microbatch(run: Run, switch: Callable[[Any, bool], None]) -> None:
     model = scales(run, routed)
     switch(model, False)
-    backward_on(run, model, 100, "ab")
+    _backward_on(run, model, 100, "ab")
     switch(model, True)
-    backward_on(run, model, 1, "a")
+    _backward_on(run, model, 1, "a")
     run.record_gradients(model, "in step 0")
     model.zero_grad()
-    backward_on(run, model, 1, "ab")
+    _backward_on(run, model, 1, "ab")
     run.record_gradients(model, "in step 1")
 
 
 @case()
 def unit_skipped_after_a_deferred_all_reduce(run: Run) -> None:
-    _skip_in_last_microbatch(run, run.set_all_reduce)
+    _skip_in_last_microbatch(run, run.adapter.set_all_reduce)
 
 
 @case()
 def unit_skipped_after_an_unsynced_backward(run: Run) -> None:
-    _skip_in_last_microbatch(run, run.set_sync)
+    _skip_in_last_microbatch(run, run.adapter.set_sync)
 
 
 @case()
@@ -159,7 +163,7 @@ def no_sync_around_backward_alone(run: Run) -> None:
 
     def backward(step: int) -> None:
         first, second = run.loss(fit(model), step), run.loss(fit(model), step + 10)
-        with run.no_sync(model):
+        with run.adapter.no_sync(model):
             first.backward()
         second.backward()
 
@@ -196,11 +200,11 @@ def inference_mode_before_and_between_steps(run: Run) -> None:
 def evaluation_before_clipping(run: Run) -> None:
     model = shard(run, net())
 
-    def clip(step: int) -> None:
+    def evaluate_and_clip(step: int) -> None:
         _evaluation(run, model)(step)
-        run.record(f"norm {step}", run.clip(model.parameters(), 0.1))
+        clip(run, model, step)
 
-    train(run, model, before_step=clip)
+    train(run, model, before_step=evaluate_and_clip)
 
 
 @case(fsdp2_limit=ROOT_STAYS_WHOLE)
@@ -278,21 +282,21 @@ def generator_and_critic_take_turns(run: Run) -> None:
 def bf16_branch_first_runs_in_the_last_microbatch(run: Run) -> None:
     unit = module(lambda self, x, late: x * self.w * (self.v if late else 1), w=ones(), v=ones())
     model = module(lambda self, x, late: self.a(x, late), a=unit)
-    policy = type(BF16)(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     shard(run, model, mp_policy=policy)
-    with run.no_sync(model):
-        backward_on(run, model, 8, False)
-    backward_on(run, model, 1, True)
+    with run.adapter.no_sync(model):
+        _backward_on(run, model, 8, False)
+    _backward_on(run, model, 1, True)
     run.record_gradients(model)
 
 
 @case(tolerance=BFLOAT16)
 def bf16_unit_unfrozen_after_the_first_step(run: Run) -> None:
     model = module(chain, a=scale(), b=scale().requires_grad_(False), head=scale())
-    shard(run, model, mp_policy=BF16)
-    backward_on(run, model, 8)
+    shard(run, model, mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
+    _backward_on(run, model, 8)
     model.requires_grad_(True)
-    backward_on(run, model, 1)
+    _backward_on(run, model, 1)
     run.record_gradients(model)
 
 

@@ -1,7 +1,5 @@
 """Parameters that are shared, oddly shaped, or read and written outside their module."""
 
-from __future__ import annotations
-
 import copy
 import math
 from typing import Any
@@ -12,11 +10,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
     WIDTH,
     block,
     chain,
+    clip,
     data,
     error,
     evaluate,
@@ -29,6 +27,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     train,
     weight,
 )
+from fsdp_impl.harness.cases.run import Run
 
 ONE_UNIT_PER_TIE = "a shared parameter must sit in one unit"
 INSIDE_FORWARD = "a unit's weights are whole only inside its own forward"
@@ -80,7 +79,7 @@ def layer_shared_by_two_units(run: Run) -> None:
     train(run, shard(run, model))
 
 
-@case(may_refuse=True, fsdp2_limit=ONE_UNIT_PER_TIE)
+@case(fsdp2_limit=ONE_UNIT_PER_TIE)
 def tie_made_after_sharding(run: Run) -> None:
     model = shard(run, _language_model())
     model.head.weight = model.a.weight
@@ -126,7 +125,7 @@ def channels_last_convolution(run: Run) -> None:
     train(run, shard(run, net(a=unit)))
 
 
-@case(may_refuse=True)
+@case()
 def embedding_with_sparse_gradients(run: Run) -> None:
     model = shard(run, _language_model(sparse=True))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -180,7 +179,7 @@ def parent_calls_a_part_of_a_unit(run: Run) -> None:
     train(run, shard(run, net(lambda self, x: self.head(self.b.forward(self.a[2](self.a[0](x)))))))
 
 
-@case(may_refuse=True, fsdp2_limit=INSIDE_FORWARD)
+@case(refused="A gradient reached w as it was before sharding", fsdp2_limit=INSIDE_FORWARD)
 def weights_held_in_a_plain_list(run: Run) -> None:
     unit = module(lambda self, x: x * self.held[0], w=weight(WIDTH))
     unit.held = [unit.w]
@@ -236,7 +235,7 @@ def load_state_dict_that_assigns(run: Run) -> None:
     train(run, model)
 
 
-@case(may_refuse=True)
+@case(refused="The forward wrote to a.weight")
 def embedding_renormalises_its_weight(run: Run) -> None:
     model = shard(run, _language_model(max_norm=1.0))
     with torch.no_grad():
@@ -246,7 +245,7 @@ def embedding_renormalises_its_weight(run: Run) -> None:
     run.record_weights(model)
 
 
-@case(may_refuse=True)
+@case(refused="The forward wrote to a.w")
 def forward_clamps_its_weight_through_data(run: Run) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         self.w.data.clamp_(-0.1, 0.1)
@@ -255,7 +254,7 @@ def forward_clamps_its_weight_through_data(run: Run) -> None:
     train(run, shard(run, net(a=module(forward, w=weight(WIDTH)))))
 
 
-@case(may_refuse=True)
+@case(refused="`.data = ...` was assigned on a.0.weight")
 def data_of_a_parameter_is_replaced(run: Run) -> None:
     model = shard(run, net())
 
@@ -276,11 +275,7 @@ def weights_initialised_and_clamped_after_sharding(run: Run) -> None:
 
 def _clip_thin(run: Run, order: float) -> None:
     model = shard(run, net(head=nn.Linear(WIDTH, 1), c=block()))
-    train(
-        run,
-        model,
-        before_step=lambda s: run.record(f"norm {s}", run.clip(model.parameters(), 0.1, order)),
-    )
+    train(run, model, before_step=lambda step: clip(run, model, step, order))
 
 
 @case()
@@ -293,7 +288,7 @@ def one_norm_with_an_empty_shard(run: Run) -> None:
     _clip_thin(run, 1.0)
 
 
-@case(may_refuse=True)
+@case(refused="The forward wrote to a.w")
 def forward_resets_its_weight_in_one_step_only(run: Run) -> None:
     def forward(self: Any, x: Tensor, reset: bool) -> Tensor:
         if reset:
@@ -305,7 +300,7 @@ def forward_resets_its_weight_in_one_step_only(run: Run) -> None:
     train(run, model, lambda rank, step: error(model(data(rank, step), step == 2)))
 
 
-@case(may_refuse=True)
+@case(refused="The forward wrote to a.w")
 def forward_replaces_the_data_of_its_weight(run: Run) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         self.w.data = self.w.data.clamp(-0.1, 0.1)

@@ -1,16 +1,12 @@
 """Programs in which the data decides what each rank runs."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.engines import Run
 from fsdp_impl.harness.cases.programs.kit import (
     STEPS,
     adamw,
@@ -23,10 +19,12 @@ from fsdp_impl.harness.cases.programs.kit import (
     module,
     net,
     ones,
+    recomputed,
     routed,
     shard,
     train,
 )
+from fsdp_impl.harness.cases.run import Run
 
 SAME_ORDER = "all ranks must run the same units in the same order"
 SAME_CALLS = "all ranks must call the model equally often"
@@ -38,7 +36,7 @@ def _either(run: Run, **spare: Any) -> tuple[Any, Callable[[int, int], Tensor]]:
         lambda self, rank: 100 * self.b.sum() if rank else self.a.sum(), a=ones(), b=ones(), **spare
     )
     model = shard(run, module(lambda self, rank: self.u(rank), u=unit))
-    run.allow_unused(model)
+    run.adapter.allow_unused(model)
     return model, lambda rank, step: model(rank)
 
 
@@ -55,7 +53,7 @@ def parameter_that_no_rank_uses(run: Run) -> None:
 
 def _routed_net(run: Run, forward: Callable[..., Any] = routed) -> Any:
     model = shard(run, net(forward, c=block(), v=linear()))
-    run.allow_unused(model)
+    run.adapter.allow_unused(model)
     return model
 
 
@@ -111,13 +109,7 @@ def all_ranks_change_path_together(run: Run) -> None:
 
 
 def _checkpointing(reentrant: bool) -> Callable[..., Tensor]:
-    def forward(self: Any, x: Tensor, route: str) -> Tensor:
-        x = self.head(x)
-        for name in route:
-            x = checkpoint(getattr(self, name), x, use_reentrant=reentrant)
-        return x
-
-    return forward
+    return lambda self, x, route: recomputed(reentrant, *route)(self, x)
 
 
 @case(fsdp2_limit=SAME_ORDER)
@@ -136,7 +128,7 @@ def different_paths_while_accumulating(run: Run) -> None:
     loss = _follow(model, "va b b b", "b c c b", "c c a c")
 
     def backward(step: int) -> None:
-        with run.no_sync(model):
+        with run.adapter.no_sync(model):
             run.loss(loss, 2 * step).backward()
         run.loss(loss, 2 * step + 1).backward()
 
@@ -175,13 +167,13 @@ def one_rank_has_an_empty_batch(run: Run) -> None:
     train(run, model, lambda rank, step: error(model(data(rank, step, rows=2 * rank))))
 
 
-@case(may_refuse=True, fsdp2_limit=SAME_CALLS)
+@case(refused="out of step", fsdp2_limit=SAME_CALLS)
 def ranks_call_the_root_unequally(run: Run) -> None:
     model = shard(run, net())
     train(run, model, lambda rank, step: error(_generate(model, rank, 3 if rank else 2)))
 
 
-@case(may_refuse=True, fsdp2_limit=SAME_CALLS)
+@case(refused="optimizer steps were taken since the last pass", fsdp2_limit=SAME_CALLS)
 def ranks_take_turns_to_have_an_extra_microbatch(run: Run) -> None:
     model = shard(run, net())
 
@@ -206,7 +198,7 @@ def _sample(run: Run, model: Any, step: int, length: Callable[[int], int]) -> No
             run.record(f"sample {step} of rank {rank}", _generate(model, rank, length(rank)))
 
 
-@case(may_refuse=True, fsdp2_limit=SAME_CALLS)
+@case(refused="out of step", fsdp2_limit=SAME_CALLS)
 def only_the_first_rank_generates(run: Run) -> None:
     model = shard(run, net())
     train(run, model, after_step=lambda step: _sample(run, model, step, lambda r: 0 if r else 3))
@@ -216,7 +208,7 @@ def _sample_unsharded(run: Run, length: Callable[[int], int]) -> None:
     model = shard(run, net())
 
     def sample(step: int) -> None:
-        with run.unsharded(model):
+        with run.adapter.unsharded(model):
             _sample(run, model, step, length)
 
     train(run, model, after_step=sample)

@@ -1,7 +1,5 @@
 """One plain process that does the work of every rank, and the controls that measure its noise."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 
 from fsdp_impl.harness import records
 from fsdp_impl.harness.engines import Unsharded
-from fsdp_impl.harness.job import Job, Parameters
+from fsdp_impl.harness.jobs.job import Job, Parameters
 from fsdp_impl.harness.records import Record, snapshot
 from fsdp_impl.harness.tensors import map_tensors, rounding_of
-from fsdp_impl.harness.trainer import Recipe, Step, Trainer
+from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
 
 
 @dataclass(frozen=True)
@@ -27,16 +25,18 @@ class Control:
     float64: bool = False
     nudge_seed: int | None = None
 
-    def applied_to(self, recipe: Recipe) -> Recipe:
-        return replace(recipe, precision="fp64") if self.float64 else recipe
-
 
 EXACT = Control("one process")
 REORDERED = Control("another summation order", reverse=True)
-FLOAT64 = Control("float64", float64=True)
-# Moving every input of the arithmetic by its last bit draws all rounding errors anew. That also
-# finds the rare jumps, such as a ReLU whose input is within rounding of zero.
-NUDGES = tuple(Control("last-bit changes", reverse=True, nudge_seed=seed) for seed in range(8))
+
+
+def controls_for(recipe: Recipe, nudges: int) -> list[Control]:
+    """The controls to try, in order."""
+    float64 = [] if recipe.precision == "fp64" else [Control("float64", float64=True)]
+    # Moving every input of the arithmetic by its last bit draws all rounding errors anew. That also
+    # finds the rare jumps, such as a ReLU whose input is within rounding of zero.
+    nudged = [Control("last-bit changes", reverse=True, nudge_seed=seed) for seed in range(nudges)]
+    return [REORDERED, *float64, *nudged]
 
 
 class _NudgedSums(TorchFunctionMode):
@@ -54,15 +54,13 @@ class _NudgedSums(TorchFunctionMode):
 
 
 class OneProcess(Trainer):
-    """Accumulates all ranks' microbatches in index order, and keeps a set of buffers per rank."""
+    """The reference: all ranks' microbatches in index order, with a set of buffers per rank."""
 
-    def __init__(self, job: Job, recipe: Recipe) -> None:
+    def __init__(self, job: Job, recipe: Recipe, control: Control = EXACT) -> None:
+        recipe = replace(recipe, precision="fp64") if control.float64 else recipe
         super().__init__(job, Unsharded, recipe)
-        self.control = EXACT
+        self.control = control
         self._rank_buffers = [_clone(self._buffers()) for _ in range(recipe.world)]
-
-    def _mesh(self) -> None:
-        return None
 
     @property
     def rounding(self) -> float:
@@ -110,10 +108,12 @@ class OneProcess(Trainer):
 
     @torch.no_grad()
     def load_weights(self, weights: dict[str, Tensor]) -> None:
+        """Take on recorded weights."""
         for name, weight in self.engine.model.named_parameters():
             weight.copy_(weights[name])
 
     def load_buffers(self, recorded: dict[str, Tensor]) -> None:
+        """Take on each rank's recorded buffers."""
         for rank, buffers in enumerate(self._rank_buffers):
             suffix = records.buffer_key("", rank)
             for key, value in recorded.items():
@@ -125,11 +125,13 @@ class OneProcess(Trainer):
                         buffers[name] = self._adopt(value)
 
     def load_gradients(self, gradients: dict[str, Tensor | None]) -> None:
+        """Take on recorded gradients."""
         for name, weight in self.engine.model.named_parameters():
             gradient = gradients[name]
             weight.grad = None if gradient is None else gradient.to(weight, copy=True)
 
     def load_optimizer(self, record: Record) -> None:
+        """Build a new optimizer with the recorded state and groups."""
         optimizer = self.engine.optimizer = self.job.optimizer(Parameters(self.engine.model))
         weights = self.parameters()
         for name, value in record[records.STATE].items():

@@ -1,7 +1,5 @@
 """Drives an engine through steps in which every run sees the same data and random numbers."""
 
-from __future__ import annotations
-
 import math
 import random
 from collections.abc import Iterator
@@ -13,12 +11,12 @@ import numpy
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fsdp_impl.harness import records
-from fsdp_impl.harness.engines import Engine, Setup
+from fsdp_impl.harness.engines import Engine, Setup, Unsharded
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.job import Job
+from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.records import Record, snapshot
 from fsdp_impl.harness.tensors import cast_floats, map_tensors, named_tensors
 
@@ -59,6 +57,7 @@ class Step:
     max_norm: float | None = None
 
     def indices(self, world: int) -> range:
+        """The indices of all ranks' microbatches."""
         return range(self.first, self.first + self.per_rank * world)
 
 
@@ -69,13 +68,18 @@ def seed_all(seed: int) -> None:
 
 
 @contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
         yield
     finally:
         torch.set_default_dtype(before)
+
+
+def make_mesh(shape: tuple[int, ...], device: str | None = None) -> DeviceMesh:
+    names = ("replicate", "shard")[-len(shape) :]
+    return init_device_mesh(device or torch.get_default_device().type, shape, mesh_dim_names=names)
 
 
 class Trainer:
@@ -93,13 +97,10 @@ class Trainer:
         if recipe.precision == "fp64":
             model.double()
         dtype = torch.bfloat16 if recipe.precision == "bf16" else None
-        setup = Setup(self._mesh(), dtype, recipe.reduction, recipe.reproducible)
+        mesh = None if engine is Unsharded else make_mesh(recipe.mesh, recipe.device)
+        setup = Setup(mesh, dtype, recipe.reduction, recipe.reproducible)
         self.engine = engine(job, model, setup)
         model.register_forward_hook(self._after_forward)
-
-    def _mesh(self) -> Any:
-        names = ("replicate", "shard")[-len(self.recipe.mesh) :]
-        return init_device_mesh(self.recipe.device, self.recipe.mesh, mesh_dim_names=names)
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> Any:
         if self._returned is not None:
@@ -107,7 +108,7 @@ class Trainer:
         return cast_floats(output, torch.float32) if self.recipe.precision == "bf16" else None
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        """By every name, so that a tie that came apart shows."""
+        """The parameters by every name, so that a tie that came apart shows."""
         return dict(self.engine.model.named_parameters(remove_duplicate=False))
 
     def backward(self, step: Step, keep_outputs: bool = False) -> dict[int, float]:
@@ -128,7 +129,7 @@ class Trainer:
         if in_float64:
             batch = cast_floats(batch, torch.float64)
         self._returned = [] if keep_outputs else None
-        with _default_dtype(torch.float64) if in_float64 else nullcontext():
+        with default_dtype(torch.float64) if in_float64 else nullcontext():
             loss = self.engine.loss(batch)
             returned, self._returned = self._returned, None
             if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -145,22 +146,27 @@ class Trainer:
         return loss.item()
 
     def step(self) -> None:
+        """Take an optimizer step."""
         self.engine.step()
 
     def gradients(self) -> dict[str, Any]:
+        """A snapshot of each parameter's gradient."""
         return {name: snapshot(weight.grad) for name, weight in self.parameters().items()}
 
     def weights(self) -> dict[str, Any]:
+        """A snapshot of each parameter."""
         return snapshot(self.parameters())
 
     def _buffers(self) -> dict[str, Any]:
         return dict(self.engine.model.named_buffers(remove_duplicate=False))
 
     def buffers(self) -> dict[str, Any]:
+        """A snapshot of each buffer, named with its rank."""
         rank = dist.get_rank()
         return {records.buffer_key(k, rank): snapshot(v) for k, v in self._buffers().items()}
 
     def optimizer_record(self) -> Record:
+        """The optimizer's state and parameter groups."""
         optimizer = self.engine.optimizer
         return {
             records.STATE: {
@@ -190,6 +196,7 @@ class Trainer:
         return self.last_passes()
 
     def last_passes(self) -> Record:
+        """The outputs, buffers and gradients that `backward` left."""
         return {
             records.OUTPUT: self.outputs,
             records.BUFFER: self.buffers(),
@@ -197,6 +204,7 @@ class Trainer:
         }
 
     def clip(self, step: Step) -> Record:
+        """Clip if the step says so, and record the norm and the clipped gradients."""
         if step.max_norm is None:
             return {}
         norm = snapshot(torch.as_tensor(self.engine.clip(step.max_norm)))

@@ -1,8 +1,5 @@
 """The built-in job: a small transformer that learns to predict the next byte of a text."""
 
-from __future__ import annotations
-
-import codecs
 from pathlib import Path
 
 import torch
@@ -10,19 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.job import Job
+from fsdp_impl.harness.jobs.job import Job
 
 _CONTEXT, _ROWS, _HEADS = 32, 4, 4
 _MOST_TEXT = 1 << 24
-_WIDE_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 class Block(nn.Module):
+    """Causal self-attention and an MLP, each after a norm."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
@@ -38,6 +31,8 @@ class Block(nn.Module):
 
 
 class ByteTransformer(nn.Module):
+    """A decoder that gives the logits of each next byte."""
+
     def __init__(self, width: int = 64, depth: int = 2) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(256, width), nn.Embedding(_CONTEXT, width)
@@ -55,16 +50,17 @@ class ByteTransformer(nn.Module):
 
 def read_text(path: str | Path) -> bytes:
     """The start of a file, with Unix line ends; as UTF-8 if it has a byte-order mark."""
+    from bs4.dammit import EncodingDetector
+
     try:
         with open(path, "rb") as file:
             data = file.read(_MOST_TEXT)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    for mark, encoding in _WIDE_ENCODINGS.items():
-        if data.startswith(mark):
-            data = data.decode(encoding, errors="replace").encode()
-            break
-    data = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    data, encoding = EncodingDetector.strip_byte_order_mark(data)
+    if encoding is not None:
+        data = data.decode(encoding, errors="replace").encode()
+    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if len(data) <= _CONTEXT:
         raise UsageError(f"{path} has {len(data)} bytes of text, and needs more than {_CONTEXT}")
     return data

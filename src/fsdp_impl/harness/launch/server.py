@@ -7,8 +7,6 @@ is safe to fork. A supervisor kills its ranks when its channel to the caller clo
 reason. Ranks answer through files, which cannot block the caller as a half-written pipe would.
 """
 
-from __future__ import annotations
-
 import faulthandler
 import gc
 import importlib
@@ -39,7 +37,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_impl._torch.harness import adapt_to_shared_card
-from fsdp_impl.harness import devices
+from fsdp_impl.harness.launch import devices
 from fsdp_impl.process import stop_preempting
 
 POLL_SECONDS = 0.01
@@ -63,6 +61,7 @@ class Launch:
     environ: dict[str, str]
 
     def file(self, kind: str, rank: int) -> Path:
+        """Where `rank` leaves something of that kind, such as its stack."""
         return self.folder / f"{kind}-{rank}"
 
 
@@ -247,7 +246,7 @@ def _describe(error: BaseException) -> bytes:
 
 
 class Pickler(cloudpickle.CloudPickler):
-    """Keeps the file names of closures, which cloudpickle drops and tracebacks need."""
+    """A cloudpickle that keeps the file names of closures, which tracebacks need."""
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, CodeType):
@@ -259,6 +258,7 @@ class Pickler(cloudpickle.CloudPickler):
 
     @classmethod
     def dumps(cls, value: Any) -> bytes:
+        """`value`, pickled by this class."""
         buffer = io.BytesIO()
         cls(buffer).dump(value)
         return buffer.getvalue()

@@ -13,48 +13,28 @@ import numpy as np
 import torch
 
 from fsdp_impl.harness import bounds, records
+from fsdp_impl.harness.checking.blame import failure_of, try_out
+from fsdp_impl.harness.checking.judge import Judge
 from fsdp_impl.harness.engines import Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.job import Job
-from fsdp_impl.harness.judge import Judge
-from fsdp_impl.harness.launching import Spawner, failure_of, try_out
-from fsdp_impl.harness.ranks import RankError, report
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.launch.ranks import RankError
+from fsdp_impl.harness.launch.server import report
+from fsdp_impl.harness.launch.spawners import Spawner
 from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, WEIGHT, Record
-from fsdp_impl.harness.reference import EXACT, FLOAT64, NUDGES, REORDERED, Control, OneProcess
-from fsdp_impl.harness.results import Finding, Measure, Result
-from fsdp_impl.harness.trainer import Recipe, Step, Trainer
+from fsdp_impl.harness.reports.results import LOSS, Finding, Measure, Parity, Result
+from fsdp_impl.harness.training.reference import EXACT, Control, OneProcess, controls_for
+from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
 
 ONE_PROCESS = EXACT.name
-LOSS = "loss"
 # Is told the run's name, and how many of its steps are done.
 OnProgress = Callable[[str, int], None]
 
 
 @dataclass
-class Parity:
-    """`results` compares the engine with each of the other `curves`; `bound` is absolute."""
-
-    engine: str
-    recipe: Recipe
-    curves: dict[str, list[float]] = field(default_factory=dict)
-    bound: list[float] = field(default_factory=list)
-    controls: list[str] = field(default_factory=list)
-    seconds_per_step: dict[str, float] = field(default_factory=dict)
-    results: list[Result] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def failures(self) -> list[Result]:
-        return [result for result in self.results if result.failed]
-
-    def differences(self) -> dict[str, np.ndarray]:
-        own = self.curves[self.engine]
-        others = {name: curve for name, curve in self.curves.items() if name != self.engine}
-        return {name: bounds.curve_difference(own, curve) for name, curve in others.items()}
-
-
-@dataclass
 class _Trace:
+    """What a whole run leaves to be compared. `losses` is by step and microbatch."""
+
     losses: list[dict[int, float]]
     first_step: Record
     last_weights: Record
@@ -95,8 +75,7 @@ def _train_engine(job: Job, engine: type[Engine], recipe: Recipe, steps: list[St
 
 def _train_alone(job: Job, control: Control, recipe: Recipe, steps: list[Step]) -> _Trace | None:
     try:
-        process = OneProcess(job, control.applied_to(recipe))
-        process.control = control
+        process = OneProcess(job, recipe, control)
         process.nudge()
         return _train(process, steps)
     except Exception:
@@ -179,6 +158,8 @@ def _judge_curve(result: Result, difference: np.ndarray, bound: list[float]) -> 
 
 @dataclass
 class _Runner:
+    """Trains the job under each engine and control, and passes on their progress."""
+
     job: Job
     recipe: Recipe
     plan: list[Step]
@@ -222,9 +203,7 @@ class _Runner:
         floor = min(rounding, float32) * np.abs(reference)
         least_controls = 1 if rounding > float32 else 2
         curves: list[list[float]] = []
-        for control in REORDERED, FLOAT64, *NUDGES[:3]:
-            if control.float64 and self.recipe.precision == "fp64":
-                continue
+        for control in controls_for(self.recipe, nudges=3):
             trace = self._alone(control, f"control {len(curves) + 1}: {control.name}")
             if control.float64 and not (
                 trace and math.isclose(trace.curve[0], reference[0], rel_tol=math.sqrt(rounding))

@@ -1,7 +1,5 @@
 """JSON logs: JSON Lines, a list of records, Trainer's state, or an object of columns."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence
@@ -11,8 +9,6 @@ from fsdp_impl.harness.compare.columns import Columns
 from fsdp_impl.harness.compare.curve import check_record_count
 from fsdp_impl.harness.compare.names import listed
 from fsdp_impl.harness.errors import UsageError
-
-Record = dict[str, Any]
 
 
 def is_json(text: str) -> bool:
@@ -37,7 +33,8 @@ def read_json(text: str) -> Columns:
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" or _starts_with_a_record(text):
             return _read_lines(text)
-        raise _invalid(error, error.lineno) from None
+        cut = "; the file seems cut short" * (error.pos >= len(text.rstrip()))
+        raise UsageError(_invalid(error, error.lineno) + cut) from None
     records = _records_in(document)
     check_record_count(len(records))
     return _columns(records, "record", range(1, len(records) + 1), [])
@@ -48,13 +45,9 @@ def _starts_with_a_record(text: str) -> bool:
     return first.startswith("{") and first.endswith("}")
 
 
-def _invalid(error: json.JSONDecodeError, line: int) -> UsageError:
-    cut = "; the file seems cut short" * (error.pos >= len(error.doc.rstrip()))
-    return UsageError(f"line {line} is not valid JSON ({_reason(error)}){cut}")
-
-
-def _reason(error: json.JSONDecodeError) -> str:
-    return f"{error.msg.removesuffix(' at')} at column {error.colno}"
+def _invalid(error: json.JSONDecodeError, line: int) -> str:
+    reason = error.msg.removesuffix(" at")
+    return f"line {line} is not valid JSON ({reason} at column {error.colno})"
 
 
 def _read_lines(text: str) -> Columns:
@@ -78,7 +71,7 @@ def _line(line: str, number: int) -> Any:
     try:
         return json.loads(line)
     except json.JSONDecodeError as error:
-        raise UsageError(f"line {number} is not valid JSON ({_reason(error)})") from None
+        raise UsageError(_invalid(error, number)) from None
 
 
 def _records_in(document: Any) -> list[Any]:
@@ -100,8 +93,8 @@ def _records_in(document: Any) -> list[Any]:
     return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
 
 
-def _flat(record: Record, prefix: str = "") -> Record:
-    flat: Record = {}
+def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
     for key, value in record.items():
         flat |= (
             _flat(value, f"{prefix}{key}/") if isinstance(value, dict) else {prefix + key: value}

@@ -1,7 +1,5 @@
 """Hugging Face models by hub name or folder, and a `Job` for any of them."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import re
@@ -14,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fsdp_impl.harness.errors import UsageError, brief
-from fsdp_impl.harness.job import Job
+from fsdp_impl.harness.jobs.job import Job
 
 _ROWS, _TOKENS = 2, 16
 

@@ -6,7 +6,12 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-Verdict = Literal["holds", "differs", "hung", "crashed", "skipped"]
+import numpy as np
+
+from fsdp_impl.harness import bounds
+from fsdp_impl.harness.training.trainer import Recipe
+
+LOSS = "loss"
 
 
 def figure(value: float) -> str:
@@ -29,6 +34,7 @@ class Measure:
 
     @property
     def share_of_bound(self) -> float:
+        """The difference over the bound: above 1, it does not hold."""
         if self.bound == 0:
             return math.inf if self.difference else 0.0
         return self.difference / self.bound
@@ -76,7 +82,7 @@ class Result:
 
     mesh: str
     comparison: str = ""
-    verdict: Verdict = "holds"
+    verdict: Literal["holds", "differs", "hung", "crashed", "skipped"] = "holds"
     tensors: int = 0
     measures: list[Measure] = field(default_factory=list)
     finding: Finding | None = None
@@ -85,6 +91,7 @@ class Result:
 
     @property
     def failed(self) -> bool:
+        """Whether the engine differs, hung or crashed."""
         return self.verdict not in ("holds", "skipped")
 
     @property
@@ -106,8 +113,22 @@ class Result:
         return "\n".join(lines).rstrip()
 
 
+class _Results:
+    """What `Report` and `Parity` conclude from their results."""
+
+    results: list[Result]
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.failed]
+
+    @property
+    def verdict(self) -> str:
+        return self.failures[0].verdict if self.failures else "holds"
+
+
 @dataclass
-class Report:
+class Report(_Results):
     """All that `check` found."""
 
     job: str
@@ -119,14 +140,6 @@ class Report:
     results: list[Result] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    @property
-    def failures(self) -> list[Result]:
-        return [result for result in self.results if result.failed]
-
-    @property
-    def verdict(self) -> Verdict:
-        return self.failures[0].verdict if self.failures else "holds"
-
     def __str__(self) -> str:
         accounts = [
             f"{self.engine} {result.verdict} on mesh {result.mesh}, {result.comparison}\n"
@@ -134,6 +147,26 @@ class Report:
             for result in self.failures
         ]
         return "\n\n".join(accounts) or f"{self.engine} holds"
+
+
+@dataclass
+class Parity(_Results):
+    """All that `parity` found: a result for each other curve, and the curves' absolute bound."""
+
+    engine: str
+    recipe: Recipe
+    curves: dict[str, list[float]] = field(default_factory=dict)
+    bound: list[float] = field(default_factory=list)
+    controls: list[str] = field(default_factory=list)
+    seconds_per_step: dict[str, float] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def differences(self) -> dict[str, np.ndarray]:
+        """Each other curve's distance from the engine's, by step."""
+        own = self.curves[self.engine]
+        others = {name: curve for name, curve in self.curves.items() if name != self.engine}
+        return {name: bounds.curve_difference(own, curve) for name, curve in others.items()}
 
 
 class CheckFailed(AssertionError):

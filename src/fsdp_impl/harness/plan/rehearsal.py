@@ -27,8 +27,8 @@ from fsdp_impl.comm.wire import Message, Wire, Work
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.errors import UsageError, brief, users_line
-from fsdp_impl.harness.job import Job
-from fsdp_impl.harness.ranks import RankError, run_ranks
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.launch.ranks import RankError, run_ranks
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import units_in
 

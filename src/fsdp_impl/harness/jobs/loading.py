@@ -1,7 +1,5 @@
 """Finds the job that a command line names: FILE.py:JOB, or a Hugging Face model."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 import zlib
@@ -13,8 +11,8 @@ from typing import Any
 import cloudpickle
 
 from fsdp_impl.harness.errors import UsageError, brief, users_line
-from fsdp_impl.harness.job import Job
-from fsdp_impl.harness.pretrained import pretrained_job
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.jobs.pretrained import pretrained_job
 
 
 @dataclass(frozen=True)
