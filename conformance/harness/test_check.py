@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from conformance.harness import sample_jobs
-from conformance.harness.sample_jobs import tied
 from fsdp_impl.harness import CheckFailed, Job, UsageError, check
 from fsdp_impl.harness.reports.results import Measure, Result
 from fsdp_impl.harness.tensors import distance, size_of
+from support import sample_jobs
+from support.sample_jobs import tied
 
 
 def verdicts(report):

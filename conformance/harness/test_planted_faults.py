@@ -2,8 +2,8 @@
 
 import pytest
 
-from conformance.harness.planted import FAULTS
 from fsdp_impl.harness import CheckFailed, check
+from support.planted import FAULTS
 
 pytestmark = pytest.mark.cpu_only
 

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor.placement_types import _StridedShard
+from torch.distributed.tensor import Placement
+
+from fsdp_impl._torch.engine import StridedShard, local_or_plain
 
 # What torch.compile and activation checkpointing put into the names of what they wrap.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
@@ -21,31 +20,16 @@ EXTRA_STATE = "_extra_state"
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, sharing its memory, outside autograd."""
-    return (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def as_dtensor(
-    local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
-) -> DTensor:
-    """`DTensor.from_local`, except that an offloaded shard stays where it is."""
-    whole = torch.empty(tuple(shape), device="meta")
-    meta = TensorMeta(whole.shape, whole.stride(), local.dtype)
-    spec = DTensorSpec(mesh, tuple(placements), tensor_meta=meta)
-    return DTensor(local, spec, requires_grad=False)
+    return local_or_plain(tensor).detach()
 
 
 def split_factor(placement: Placement) -> int:
     """Into how many parts later mesh dimensions cut a tensor before this placement does."""
-    return int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
+    return int(placement.split_factor) if isinstance(placement, StridedShard) else 1
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
     return module._modules.get("_orig_mod")
-
-
-def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A module's own parameters and buffers, to be read and replaced with no hook running."""
-    return module._parameters, module._buffers
 
 
 def detach_tables(twin: nn.Module, copies: dict[nn.Module, nn.Module]) -> None:

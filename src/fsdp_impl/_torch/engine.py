@@ -56,6 +56,13 @@ def wrap(local: Tensor, spec: Spec, cls: type[DTensor] = DTensor) -> DTensor:
     return DTensor.__new__(cls, local, spec, requires_grad=False)
 
 
+def as_dtensor(
+    local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    """`DTensor.from_local`, except that an offloaded shard stays where it is."""
+    return wrap(local, make_spec(mesh, placements, shape, local.dtype))
+
+
 def local_or_plain(tensor: Tensor) -> Tensor:
     return local_of(tensor) if isinstance(tensor, DTensor) else tensor
 

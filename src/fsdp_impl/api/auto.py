@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.api.batchnorm import wrap_batch_norms
-from fsdp_impl.api.shard import check_unit, fully_shard
+from fsdp_impl.api.shard import draft_unit, fully_shard
 from fsdp_impl.comm.agreement import describe
 from fsdp_impl.comm.handshake import agreeing
 from fsdp_impl.comm.mesh import DataMesh
@@ -55,7 +55,7 @@ def auto_shard(
     with agreeing(data_mesh, type(model).__name__) as proposal:
         _check_names(model, fully_shard_options)
         units = choose_units(model, policy)
-        check_unit(model, data_mesh, **fully_shard_options)
+        draft_unit(model, data_mesh, **fully_shard_options)
         names = {module: name for name, module in model.named_modules()}
         tensors = dict((*model.named_parameters(), *model.named_buffers()))
         proposal.facts = [*describe(tensors), *(f"{names[unit]} is a unit" for unit in units)]

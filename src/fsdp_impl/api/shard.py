@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from torch import Tensor, nn
@@ -10,7 +11,6 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor
-from typing_extensions import override
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.api.module import make_unit_module
@@ -61,35 +61,29 @@ def fully_shard(
         reproducible: Add gradients in an order that no mesh changes, for the whole model.
     """
     data_mesh = DataMesh.of(mesh)
-
-    def draft() -> Draft:
-        fields = unit_options(
-            data_mesh,
-            reshard_after_forward=reshard_after_forward,
-            mp_policy=mp_policy,
-            offload_policy=offload_policy,
-            dp_mesh_dims=dp_mesh_dims,
-            grad_reduction=grad_reduction,
-            reproducible=reproducible,
-        )
-        return UnitDraft(module, data_mesh, fields, shard_placement_fn, ignored_params)
-
+    draft = partial(
+        draft_unit,
+        module,
+        data_mesh,
+        reshard_after_forward=reshard_after_forward,
+        shard_placement_fn=shard_placement_fn,
+        mp_policy=mp_policy,
+        offload_policy=offload_policy,
+        ignored_params=ignored_params,
+        dp_mesh_dims=dp_mesh_dims,
+        grad_reduction=grad_reduction,
+        reproducible=reproducible,
+    )
     set_up(data_mesh, type(module).__name__, draft)
     return module
 
 
-def unit_options(
-    mesh: DataMesh,
-    *,
-    reshard_after_forward: Any = None,
-    mp_policy: Any = None,
-    offload_policy: Any = None,
-    dp_mesh_dims: Any = None,
-    grad_reduction: Any = None,
-    reproducible: Any = None,
-) -> dict[str, Any]:
-    """The checked options, as fields of a `Unit`."""
-    if dp_mesh_dims is not None:
+def draft_unit(module: Any, mesh: DataMesh, **options: Any) -> Draft:
+    """Check a call of `fully_shard` on this rank, and change nothing."""
+    given = options.get
+    grad_reduction, reproducible = given("grad_reduction"), given("reproducible")
+    offload_policy = given("offload_policy")
+    if given("dp_mesh_dims") is not None:
         raise FSDPError(
             "dp_mesh_dims is not supported. Pass the data-parallel slice of the mesh as mesh=, and "
             "keep parameters plain, or DTensors on the tensor-parallel slice."
@@ -100,33 +94,22 @@ def unit_options(
         raise FSDPError(f"reproducible must be True or False, not {reproducible!r}.")
     if not isinstance(offload_policy, OffloadPolicy | None):
         raise FSDPError(f"offload_policy must be like CPUOffloadPolicy(), not {offload_policy!r}.")
-    if not isinstance(reshard := reshard_after_forward, bool | None):
+    if not isinstance(reshard := given("reshard_after_forward"), bool | None):
         if not isinstance(reshard, int) or reshard < 1 or mesh.shards % reshard:
             raise FSDPError(
                 "reshard_after_forward must be a bool, or a group size that divides the "
                 f"{mesh.shards} shards, not {reshard!r}."
             )
         reshard = {mesh.shards: True, 1: False}.get(reshard, reshard)
-    return {
-        "precision": resolve(mp_policy),
+    fields = {
+        "precision": resolve(given("mp_policy")),
         "reshard_after_forward": reshard,
         "offload": isinstance(offload_policy, CPUOffloadPolicy),
         "pin_memory": isinstance(offload_policy, CPUOffloadPolicy) and offload_policy.pin_memory,
         "grad_reduction": grad_reduction,
         "reproducible": reproducible,
     }
-
-
-def check_unit(
-    module: nn.Module,
-    mesh: DataMesh,
-    *,
-    shard_placement_fn: PlacementFn | None = None,
-    ignored_params: Iterable[Tensor] | None = None,
-    **options: Any,
-) -> None:
-    """Raise what `fully_shard` would raise on this rank, and change nothing."""
-    UnitDraft(module, mesh, unit_options(mesh, **options), shard_placement_fn, ignored_params)
+    return UnitDraft(module, mesh, fields, given("shard_placement_fn"), given("ignored_params"))
 
 
 def _modules(target: Any) -> list[nn.Module]:
@@ -177,7 +160,6 @@ class UnitDraft(Draft):
         for option in ("grad_reduction", "reproducible"):
             model_wide(family, option)
 
-    @override
     def facts(self) -> list[str]:
         return [*super().facts(), *(f"{name} is a unit" for name in self._inner.values())]
 

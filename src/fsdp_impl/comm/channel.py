@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from typing_extensions import override
 
 from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
@@ -52,7 +51,6 @@ class Channel(Peers):
         return channel
 
     @property
-    @override
     def is_alone(self) -> bool:
         return self._alone
 
@@ -134,7 +132,6 @@ class Channel(Peers):
         for work in works:
             work.wait(self._timeout)
 
-    @override
     def largest(self, *numbers: int) -> list[int]:
         values = list(numbers)
         for hop in self._hops():

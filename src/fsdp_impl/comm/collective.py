@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from typing_extensions import override
 
 from fsdp_impl.comm.transport import Transport
 from fsdp_impl.comm.wire import Stages, Wire
@@ -19,15 +18,12 @@ class Collective(Transport):
     name = "collective"
     adds_wide = False
 
-    @override
     def wire_dtype(self, gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
         return reduce
 
-    @override
     def gather(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
         yield wire.all_gather(wholes)
 
-    @override
     def scatter(
         self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
     ) -> Stages[list[Tensor]]:
@@ -39,7 +35,6 @@ class Collective(Transport):
         yield wire.reduce_scatter(pieces, padded)
         return pieces
 
-    @override
     def all_reduce(self, wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[Tensor]]:
         yield wire.all_reduce(tensors)
         return list(tensors)

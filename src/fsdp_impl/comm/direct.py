@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from fsdp_impl.comm.transport import Transport
 from fsdp_impl.comm.wire import Message, Stages, Wire
@@ -20,23 +19,19 @@ class Direct(Transport):
     name = "direct"
     adds_wide = True
 
-    @override
     def wire_dtype(self, gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
         # Widening loses nothing when it is done on arrival instead.
         return gradient if torch.promote_types(gradient, reduce) == reduce else reduce
 
-    @override
     def gather(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
         yield from gather_among(wire, wholes, range(wire.size))
 
-    @override
     def scatter(
         self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
     ) -> Stages[list[Tensor]]:
         contributions = yield from collect(wire, wholes, sizes)
         return [_add_up(pieces, wire.rank, dtype) for pieces in contributions]
 
-    @override
     def all_reduce(self, wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[Tensor]]:
         if wire.size == 2 or sum(t.numel() for t in tensors) * wire.size <= _SWAP_WHOLE_UP_TO:
             copies = yield from swap(wire, tensors)

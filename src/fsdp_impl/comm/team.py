@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from typing_extensions import override
 
 from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
@@ -93,7 +92,6 @@ class Team(Peers):
         )
 
     @property
-    @override
     def is_alone(self) -> bool:
         return not self.groups
 
@@ -126,7 +124,6 @@ class Team(Peers):
             known[self.ranks] = team
         return known[self.ranks]
 
-    @override
     def largest(self, *numbers: int) -> list[int]:
         if self.is_alone:
             return list(numbers)

@@ -11,7 +11,6 @@ import transformers
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from typing_extensions import override
 
 from fsdp_impl.api.auto import auto_shard
 from fsdp_impl.api.clip import clip_grad_norm_
@@ -57,14 +56,12 @@ class Trainer(Checkpointing):
             # The stock Trainer goes by the name of the model's class, which sharding changes.
             self.label_smoother = partial(self.label_smoother, shift_labels=True)  # type: ignore[has-type]
 
-    @override
     def create_accelerator_and_postprocess(self) -> None:
         refuse_unsupported(self.args)
         join_ranks(self.args)
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = _Accelerator
 
-    @override
     def call_model_init(self, trial: Any = None) -> nn.Module:
         return self._shard(super().call_model_init(trial))
 
@@ -76,7 +73,6 @@ class Trainer(Checkpointing):
                 copy_first_rank(buffer, units_in(self.model)[0].mesh, name)
         return super().evaluation_loop(*args, **kwargs)
 
-    @override
     def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
         raise FSDPError(
             "hyperparameter_search is not supported, because every rank must run the same trial. "

@@ -72,9 +72,7 @@ class ShardedParam:
         if self._tensor_parallel_mesh is not None:
             placements = self.spec.placements[self._mesh_dims :]
             mesh, shape = self._tensor_parallel_mesh, self.dtensor.shape
-            weight = internals.wrap(
-                weight, internals.make_spec(mesh, placements, shape, whole.dtype)
-            )
+            weight = internals.as_dtensor(weight, mesh, placements, shape)
         if len(vars(self.dtensor)) > 1:
             vars(weight).update(internals.user_attributes(self.dtensor))
         return weight

@@ -160,10 +160,8 @@ def shard_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, 
         plain = isinstance(value, Tensor) and not isinstance(value, DTensor)
         if plain and isinstance(param, DTensor) and value.shape == param.shape:  # type: ignore[union-attr]
             local = _part_of(value, param, is_offloaded(module, name))
-            state[prefix + name] = internals.wrap(
-                local,
-                internals.make_spec(param.device_mesh, param.placements, param.shape, local.dtype),
-            )
+            mesh, placements = param.device_mesh, param.placements
+            state[prefix + name] = internals.as_dtensor(local, mesh, placements, param.shape)
 
 
 def _part_of(whole: Any, like: DTensor, offloaded: bool) -> Tensor:

@@ -11,7 +11,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from typing_extensions import override
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
@@ -57,11 +56,9 @@ class ParameterTable(dict[str, Any]):
         param = super().__getitem__(name)
         return param if self.read is None else self.read(param, True)
 
-    @override
     def items(self) -> Any:
         return self._as_read().items()
 
-    @override
     def values(self) -> Any:
         return self._as_read().values()
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.wire import Stages
@@ -276,7 +275,6 @@ class ReproducibleBackward(Backward):
             )
         self._recomputed, self._ready = recomputed, set[Bucket]()
 
-    @override
     def vote(self) -> list[Op]:
         ours = self._fresh if self._done else self._ready
         ballot = (self._done, {self._op(bucket) for bucket in ours if self._fresh.get(bucket)})
@@ -285,7 +283,6 @@ class ReproducibleBackward(Backward):
         chosen = [op for op in proposed if all(done or op in ops for done, ops in ballots)]
         return sorted(chosen, reverse=True)
 
-    @override
     def reduce(self, op: Op) -> Stages[None]:
         self._ready.discard(self._structure.buckets[op.bucket])
         if op.variant == _CARRY:

@@ -31,9 +31,13 @@ def passes_of(unit: Unit) -> Passes | None:
 def holding(dtensors: Iterable[Tensor]) -> list[Passes]:
     """Those of every root with one of these parameters, in the same order on every rank."""
     ids = set(map(id, dtensors))
-    current = [each for each in process.running_models if passes_of(each.structure.root) is each]
-    found: list[Any] = [each for each in current if not ids.isdisjoint(each.structure.index.params)]
+    found = [each for each in process.running_models if _holds(each, ids)]
     return sorted(found, key=lambda passes: passes.structure.root.serial)
+
+
+def _holds(passes: Passes, ids: set[int]) -> bool:
+    structure = passes.structure
+    return not ids.isdisjoint(structure.index.params) and passes_of(structure.root) is passes
 
 
 def up_to_date(unit: Unit) -> Passes:

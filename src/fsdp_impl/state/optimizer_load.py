@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.optim import Optimizer
 
-from fsdp_impl._torch.checkpoint import as_dtensor, local_tensor
+from fsdp_impl._torch.checkpoint import local_tensor
+from fsdp_impl._torch.engine import as_dtensor
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.state.model import clean, read_whole
 from fsdp_impl.state.optimizer import (

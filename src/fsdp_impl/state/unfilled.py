@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl._torch.checkpoint import detach_tables, tensor_tables, unsaved_buffer_names
-from fsdp_impl._torch.engine import as_bytes
+from fsdp_impl._torch.checkpoint import detach_tables, unsaved_buffer_names
+from fsdp_impl._torch.engine import as_bytes, own_buffers, own_parameters
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.model.table import is_offloaded
 from fsdp_impl.state import adapters, huggingface
@@ -28,7 +28,9 @@ _POISONED = "_fsdp_poisoned"
 
 def _table(slot: Slot) -> dict[str, Any]:
     module, name = slot
-    return next((table for table in tensor_tables(module) if name in table), vars(module))
+    return next(
+        (t for t in (own_parameters(module), own_buffers(module)) if name in t), vars(module)
+    )
 
 
 def tensor_in(slot: Slot) -> Tensor:
@@ -39,7 +41,7 @@ def slots(model: nn.Module) -> dict[str, Slot]:
     """Every parameter, buffer and constant tensor attribute, by each of its names."""
     found = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
-        parameters, buffers = tensor_tables(module)
+        parameters, buffers = own_parameters(module), own_buffers(module)
         constants = {
             name: value
             for name, value in vars(module).items()

@@ -7,9 +7,10 @@ difference, and otherwise nothing, which is better than a guess.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -18,10 +19,8 @@ from fsdp_impl.harness import records
 from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, STATE, WEIGHT, Record
 from fsdp_impl.harness.reports.results import Measure
 from fsdp_impl.harness.tensors import distance, size_of, widen
-from fsdp_impl.harness.training.trainer import Step
-
-if TYPE_CHECKING:
-    from fsdp_impl.harness.checking.judge import Judge
+from fsdp_impl.harness.training.reference import OneProcess
+from fsdp_impl.harness.training.trainer import Recipe, Step
 
 # The share of a difference that a hypothesis may leave unexplained.
 _UNEXPLAINED = 0.05
@@ -31,11 +30,21 @@ _BY_ELIMINATION = {
 }
 
 
+class Replayer(Protocol):
+    """What a hypothesis may ask of the judge."""
+
+    recipe: Recipe
+    process: OneProcess
+    initial: Record
+    replay_passes: Callable[..., Record]
+    replay_update: Callable[..., Record]
+
+
 @dataclass(frozen=True)
 class Scene:
     """What was compared. `before` is the state that the step began with, `earlier` the last's."""
 
-    judge: Judge
+    judge: Replayer
     seen: Record
     expected: Record
     step: Step | None = None

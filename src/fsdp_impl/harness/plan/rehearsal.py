@@ -19,7 +19,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
-from typing_extensions import override
 
 from fsdp_impl._torch.rehearsal import Allocations, join_fake_group
 from fsdp_impl.comm.settings import using
@@ -104,19 +103,15 @@ class CountingWire(Wire):
         super().__init__(*args)
         self._traffic = traffic
 
-    @override
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
         return self._count("exchange", _bytes(tensor for _, tensor in sends))
 
-    @override
     def all_gather(self, wholes: Sequence[Tensor]) -> list[Work]:
         return self._count("all-gather", self._in_ring(wholes))
 
-    @override
     def reduce_scatter(self, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> list[Work]:
         return self._count("reduce-scatter", self._in_ring(wholes))
 
-    @override
     def all_reduce(self, tensors: Sequence[Tensor]) -> list[Work]:
         return self._count("all-reduce", 2 * self._in_ring(tensors))
 

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from conformance.harness import sample_jobs
 from fsdp_impl.harness.engines import DDP, FSDP2
+from support import sample_jobs
 
 WEIGHT = "block.0.weight"
 
