@@ -1,7 +1,5 @@
 """Tensors inside containers and dataclasses."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
 from collections.abc import Callable, MutableMapping

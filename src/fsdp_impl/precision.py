@@ -1,7 +1,5 @@
 """Mixed-precision policies, and casting the values that cross a unit's border."""
 
-from __future__ import annotations
-
 import dataclasses
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """Everything that this package keeps, or changes, for the whole process."""
 
-from __future__ import annotations
-
 import ctypes
 import logging
 import os

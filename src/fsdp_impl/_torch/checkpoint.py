@@ -1,7 +1,5 @@
 """The private and version-dependent torch names that saving and loading need."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Iterable
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """What the engine needs of torch.distributed's internals."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from datetime import timedelta

@@ -1,7 +1,5 @@
 """What the engine needs of torch's internals."""
 
-from __future__ import annotations
-
 import inspect
 import weakref
 from collections import OrderedDict

@@ -1,7 +1,5 @@
 """What the harness needs of torch's private and version-dependent names."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from datetime import timedelta

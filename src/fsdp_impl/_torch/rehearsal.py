@@ -1,7 +1,5 @@
 """What a run with no peers and no memory needs of torch's internals."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

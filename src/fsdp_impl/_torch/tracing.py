@@ -1,7 +1,5 @@
 """Private torch names that the traceable front end needs."""
 
-from __future__ import annotations
-
 import sys
 from types import FrameType
 

@@ -1,7 +1,5 @@
 """`auto_shard`: choosing a model's units, and sharding them all."""
 
-from __future__ import annotations
-
 import dataclasses
 import inspect
 import os

@@ -1,7 +1,5 @@
 """`auto_wrap_bn`: BatchNorm layers as units that stay whole."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import partial
 from typing import TypeVar

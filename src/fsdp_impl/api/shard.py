@@ -1,7 +1,5 @@
 """`fully_shard`: making a module, or a list of modules, a unit."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar

@@ -1,7 +1,5 @@
 """`unsharded`: the whole model on every rank, for a while."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 

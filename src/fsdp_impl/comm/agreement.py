@@ -1,7 +1,5 @@
 """The one way in which ranks agree: each offers a note, and all learn whether any differs."""
 
-from __future__ import annotations
-
 import hashlib
 import pickle
 from abc import ABC, abstractmethod

@@ -1,7 +1,5 @@
 """All-gather, reduce-scatter and all-reduce, each coalesced into one call."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Making a private gloo group, also on a cluster where only NCCL has been set up."""
 
-from __future__ import annotations
-
 import ipaddress
 import os
 import socket

@@ -1,7 +1,5 @@
 """Each rank sends each owner its piece, and the owner adds the pieces in rank order."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """What ranks do together to shard a model: check that they hold one, and start from one copy."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace

@@ -3,8 +3,6 @@
 A unit keeps those that were in force when it was sharded, and a root's hold for its whole model.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

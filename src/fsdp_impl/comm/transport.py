@@ -1,7 +1,5 @@
 """The interface of the two ways to move flat tensors: `Direct` and `Collective`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Protocol
 

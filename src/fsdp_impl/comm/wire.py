@@ -1,7 +1,5 @@
 """Where the weights and gradients of a pass are handed to `torch.distributed`."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Sequence
 from functools import partial
 from operator import methodcaller

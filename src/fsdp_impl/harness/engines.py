@@ -1,7 +1,5 @@
 """One interface over every way to train a `Job`, and the engines that come with the harness."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass

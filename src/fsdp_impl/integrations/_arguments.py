@@ -1,7 +1,5 @@
 """The `TrainingArguments` that cannot work on a sharded model, and the ranks that they describe."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

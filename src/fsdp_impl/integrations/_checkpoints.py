@@ -1,7 +1,5 @@
 """What a Trainer writes into its folders, and how it reads them again."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """`transformers.Trainer`, on a sharded model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any

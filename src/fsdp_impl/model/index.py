@@ -1,7 +1,5 @@
 """Walking a model to find its units, and which modules hold which sharded parameters."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any

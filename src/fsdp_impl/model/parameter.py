@@ -1,7 +1,5 @@
 """One sharded parameter, however many modules hold it."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 import torch

@@ -1,7 +1,5 @@
 """All that follows from a model's units and options."""
 
-from __future__ import annotations
-
 from fsdp_impl.comm.agreement import digest
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh

@@ -1,7 +1,5 @@
 """Tensor subclasses that choose what is gathered, by `fsdp_pre_all_gather` and its partner."""
 
-from __future__ import annotations
-
 import inspect
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Turning a bucket's shards into whole tensors."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

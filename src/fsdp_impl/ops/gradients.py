@@ -4,8 +4,6 @@ A gradient that is not reduced yet is a `Partial("sum")` DTensor, already divide
 it has its true value at all times, and `zero_grad` discards it like any other.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from enum import IntEnum
 

@@ -1,7 +1,5 @@
 """Shards and gradients that live in host memory, and cross over without making the host wait."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable
 

@@ -1,7 +1,5 @@
 """Turning every rank's whole gradients into each owner's shard of their sum."""
 
-from __future__ import annotations
-
 import math
 
 import torch

@@ -1,7 +1,5 @@
 """The tensor that holds an unsynced gradient."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The list of operations that ranks have agreed on for a pass. Pure: no tensors, no ranks."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple

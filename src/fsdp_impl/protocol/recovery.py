@@ -6,8 +6,6 @@ serves them, and the exception waits a little for it. If that is not enough, the
 program's own collectives wait instead: on every rank they must come after the pass's.
 """
 
-from __future__ import annotations
-
 import threading
 import time
 import weakref

@@ -5,8 +5,6 @@ unlisted, or is done, serves the rest and then exchanges requests with the other
 launches every operation, in one order, and waits only for operations that it has launched.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple

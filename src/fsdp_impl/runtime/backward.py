@@ -1,7 +1,5 @@
 """One backward pass of one root: from whole gradients to `.grad`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from operator import or_

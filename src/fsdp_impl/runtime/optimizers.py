@@ -1,7 +1,5 @@
 """What happens around every optimizer step, by torch's global step hooks."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Finding the places where a backward will enter a root's forward."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -3,8 +3,6 @@
 Letting go only drops a reference. Whoever still holds a weight keeps a valid tensor.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field

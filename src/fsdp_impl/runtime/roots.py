@@ -1,7 +1,5 @@
 """Finding the `Passes` of a unit's root, and making them anew when the model has changed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import partial
 from typing import Any

@@ -1,7 +1,5 @@
 """Resharding, as a saved-tensor hook: autograd saves a small handle in place of a weight."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

@@ -1,7 +1,5 @@
 """Showing the user whole parameters between passes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Where peft puts a pretrained model's tensors, and how its own start out."""
 
-from __future__ import annotations
-
 import re
 import sys
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """The one save that may be running beside training."""
 
-from __future__ import annotations
-
 import logging
 import threading
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Finding the model and the optimizer in a checkpoint, under whatever keys its writer chose."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Checkpoints: the model, the optimizer, each rank's random state and the user's extra."""
 
-from __future__ import annotations
-
 import os
 import uuid
 import warnings

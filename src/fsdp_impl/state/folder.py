@@ -1,7 +1,5 @@
 """Writing into a folder so that readers see the old contents or the new, never half of either."""
 
-from __future__ import annotations
-
 import errno
 import os
 import shutil

@@ -4,8 +4,6 @@ transformers renames and fuses tensors between a model and its files (old layer 
 for all experts). Its own rules are run here, on one group of tensors at a time.
 """
 
-from __future__ import annotations
-
 import copy
 import json
 import re

@@ -1,7 +1,5 @@
 """A model's state under the names it has without wrappers, and the loading of such state."""
 
-from __future__ import annotations
-
 import copy
 import functools
 from collections.abc import Callable, Mapping

@@ -3,8 +3,6 @@
 A rank owns a parameter if its shard is not empty. What other ranks hold for it is ignored.
 """
 
-from __future__ import annotations
-
 import copy
 import pickle
 from collections import OrderedDict

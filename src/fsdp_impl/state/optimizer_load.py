@@ -1,7 +1,5 @@
 """Laying whole optimizer state out for the parameters of this rank."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Pretrained weights into a sharded model, each rank reading only its own slices."""
 
-from __future__ import annotations
-
 import os
 import re
 import warnings

@@ -1,7 +1,5 @@
 """This process's random generators: torch's on the host and the accelerator, Python's, NumPy's."""
 
-from __future__ import annotations
-
 import random
 from typing import Any
 

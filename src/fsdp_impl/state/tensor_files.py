@@ -1,7 +1,5 @@
 """Folders of safetensors files, read slice by slice and written tensor by tensor."""
 
-from __future__ import annotations
-
 import json
 import re
 import struct

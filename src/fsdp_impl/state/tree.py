@@ -1,7 +1,5 @@
 """Nested containers of state, and the paths of their leaves."""
 
-from __future__ import annotations
-
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Tensors that were built on the meta device and that no file holds: rebuild them, or refuse."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """State dicts of whole tensors, in and out. They travel one tensor at a time."""
 
-from __future__ import annotations
-
 import copy
 import pickle
 from collections import OrderedDict

@@ -1,7 +1,5 @@
 """`data_parallel`: check the request, shard every parameter, and give each a route back."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any, Literal, TypeVar
 

@@ -7,8 +7,6 @@ Along a mesh dimension where the weight rests as `Replicate()`, forward does not
 is an all-reduce. Nothing is divided: that is left to whoever knows the global batch.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Checks that turn a silent difference or a hang into an error. Compiled code runs none of them."""
 
-from __future__ import annotations
-
 from collections import deque
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """Makes `module.weight` gather while the model computes, and be the parameter at rest otherwise."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -4,8 +4,6 @@ Each function here is a hypothesis. It returns a sentence if it explains nearly 
 difference, and otherwise nothing, which is better than a guess.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

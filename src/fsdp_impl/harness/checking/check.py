@@ -1,7 +1,5 @@
 """`check`: record an engine on each mesh, and have the records judged in another process."""
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """What a user hands the harness: a model, its data, its loss and its optimizer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any

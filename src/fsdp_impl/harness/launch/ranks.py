@@ -1,7 +1,5 @@
 """Run a function on real ranks: cheaply, and with an answer however they end."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import pickle

@@ -4,8 +4,6 @@ The engine itself runs, on the meta device, as the first rank of a fake process 
 figures follow from its own units, buckets and schedule.
 """
 
-from __future__ import annotations
-
 import gc
 import os
 from collections import Counter

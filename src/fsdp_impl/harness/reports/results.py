@@ -1,7 +1,5 @@
 """Verdicts, as plain data."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 from typing import Literal
