@@ -76,12 +76,21 @@ def fully_shard(
     return module
 
 
-def draft_unit(module: Any, mesh: DataMesh, **options: Any) -> Draft:
+def draft_unit(
+    module: Any,
+    mesh: DataMesh,
+    *,
+    reshard_after_forward: Any = None,
+    shard_placement_fn: Any = None,
+    mp_policy: Any = None,
+    offload_policy: Any = None,
+    ignored_params: Any = None,
+    dp_mesh_dims: Any = None,
+    grad_reduction: Any = None,
+    reproducible: Any = None,
+) -> Draft:
     """Check a call of `fully_shard` on this rank, and change nothing."""
-    given = options.get
-    grad_reduction, reproducible = given("grad_reduction"), given("reproducible")
-    offload_policy = given("offload_policy")
-    if given("dp_mesh_dims") is not None:
+    if dp_mesh_dims is not None:
         raise FSDPError(
             "dp_mesh_dims is not supported. Pass the data-parallel slice of the mesh as mesh=, and "
             "keep parameters plain, or DTensors on the tensor-parallel slice."
@@ -92,7 +101,7 @@ def draft_unit(module: Any, mesh: DataMesh, **options: Any) -> Draft:
         raise FSDPError(f"reproducible must be True or False, not {reproducible!r}.")
     if not isinstance(offload_policy, OffloadPolicy | None):
         raise FSDPError(f"offload_policy must be like CPUOffloadPolicy(), not {offload_policy!r}.")
-    if not isinstance(reshard := given("reshard_after_forward"), bool | None):
+    if not isinstance(reshard := reshard_after_forward, bool | None):
         if not isinstance(reshard, int) or reshard < 1 or mesh.shards % reshard:
             raise FSDPError(
                 "reshard_after_forward must be a bool, or a group size that divides the "
@@ -100,14 +109,14 @@ def draft_unit(module: Any, mesh: DataMesh, **options: Any) -> Draft:
             )
         reshard = {mesh.shards: True, 1: False}.get(reshard, reshard)
     fields = {
-        "precision": resolve(given("mp_policy")),
+        "precision": resolve(mp_policy),
         "reshard_after_forward": reshard,
         "offload": isinstance(offload_policy, CPUOffloadPolicy),
         "pin_memory": isinstance(offload_policy, CPUOffloadPolicy) and offload_policy.pin_memory,
         "grad_reduction": grad_reduction,
         "reproducible": reproducible,
     }
-    return UnitDraft(module, mesh, fields, given("shard_placement_fn"), given("ignored_params"))
+    return UnitDraft(module, mesh, fields, shard_placement_fn, ignored_params)
 
 
 def _modules(target: Any) -> list[nn.Module]:

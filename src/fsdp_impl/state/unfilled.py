@@ -26,9 +26,8 @@ _POISONED = "_fsdp_poisoned"
 
 def _table(slot: Slot) -> dict[str, Any]:
     module, name = slot
-    return next(
-        (t for t in (own_parameters(module), own_buffers(module)) if name in t), vars(module)
-    )
+    tables = own_parameters(module), own_buffers(module)
+    return next((table for table in tables if name in table), vars(module))
 
 
 def tensor_in(slot: Slot) -> Tensor:

@@ -5,7 +5,6 @@ difference, and otherwise nothing, which is better than a guess.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -34,8 +33,9 @@ class Replayer(Protocol):
     recipe: Recipe
     process: OneProcess
     initial: Record
-    replay_passes: Callable[..., Record]
-    replay_update: Callable[..., Record]
+
+    def replay_passes(self, step: Step, before: Record) -> Record: ...
+    def replay_update(self, step: Step, before: Record, seen: Record) -> Record: ...
 
 
 @dataclass(frozen=True)
