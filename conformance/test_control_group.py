@@ -30,7 +30,9 @@ def test_a_rank_connects_only_to_those_that_it_talks_to(ranks):
         before, control = open_sockets(), Channel(DataMesh.of(mesh), fan_out=2)
         notes = control.exchange(mesh.get_rank(), "agree")
         assert notes == {rank: rank for rank in range(8)}
-        return open_sockets() - before
+        opened = open_sockets() - before
+        dist.barrier()  # a rank that returns closes its own
+        return opened
 
     assert on_mesh(ranks, (8,), body) == [5 + 1] * 8  # and one that listens
 

@@ -1,6 +1,6 @@
 """The one exception that this package raises, and how its messages name ranks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -33,3 +33,8 @@ def some(names: Iterable[Any], limit: int = 6) -> str:
     texts = [repr(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+def list_ranks(ranks: Sequence[int]) -> str:
+    """'rank 3', or the first few of 'ranks 0, 1, 2'."""
+    return f"rank{'s' if len(ranks) > 1 else ''} {some(ranks, 8)}"

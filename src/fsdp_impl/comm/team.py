@@ -21,7 +21,7 @@ from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import as_bytes
 from fsdp_impl.comm.agreement import Peers, digest
 from fsdp_impl.comm.connecting import cannot_connect, connect, meet
-from fsdp_impl.errors import FSDPError, name_ranks, some
+from fsdp_impl.errors import FSDPError, list_ranks, some
 
 
 class LostContact(FSDPError):
@@ -195,7 +195,7 @@ class Team(Peers):
             first := next((each for each in reasons.values() if each is not None), None)
         ) is not None:
             ranks = [rank for rank, reason in reasons.items() if reason == first]
-            where = "" if len(ranks) == len(self.ranks) else f" (on {name_ranks(ranks)})"
+            where = "" if len(ranks) == len(self.ranks) else f" (on {list_ranks(ranks)})"
             raise FSDPError(f"Cannot {task}: {first}{where}") from failure
 
     def insist_alike(self, task: str, what: str, items: Sequence[Any]) -> None:

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import Entry, local_tensor
 from fsdp_impl.comm.team import Team
-from fsdp_impl.errors import FSDPError, name_ranks
+from fsdp_impl.errors import FSDPError, list_ranks
 from fsdp_impl.state import background, branches, huggingface, randomness, storage, tree
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.model import (
@@ -163,8 +163,8 @@ def _begin(team: Team, folder: Path, cleanup: ExitStack) -> Draft:
     if before and before["version"] <= storage.FORMAT_VERSION:
         if before["world_size"] == _world_size() and not set(before["ranks"]) & set(team.ranks):
             raise FSDPError(
-                f"it holds the model of {name_ranks(before['ranks'])}, and this is the model of "
-                f"{name_ranks(team.ranks)}; give each its own path"
+                f"it holds the model of {list_ranks(before['ranks'])}, and this is the model of "
+                f"{list_ranks(team.ranks)}; give each its own path"
             )
         storage.remove_data_files(folder, keep=before["files"])  # a killed save may have left some
     elif not before and (folder / METADATA).exists() and not any(folder.glob("*.distcp")):

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from fsdp_impl._torch.checkpoint import local_tensor
 from fsdp_impl._torch.engine import as_bytes, as_dtensor
 from fsdp_impl.comm.team import Team
-from fsdp_impl.errors import FSDPError, name_ranks
+from fsdp_impl.errors import FSDPError, list_ranks
 from fsdp_impl.state.model import clean, unwrap
 from fsdp_impl.state.shards import box_on, own_box, plain_copy, same_bits, sharded_dim
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
@@ -216,7 +216,7 @@ def _insist_equal(what: str, trees: dict[int, Any]) -> None:
                 camp.append(rank)
         if len(camps) > 1:
             views = "; ".join(
-                f"{_show(value)} on {name_ranks(ranks)}" for value, ranks in camps[:4]
+                f"{_show(value)} on {list_ranks(ranks)}" for value, ranks in camps[:4]
             )
             raise FSDPError(
                 f"ranks disagree about {dotted(path)!r} in {what}: {views}. Every rank that owns "
