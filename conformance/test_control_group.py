@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from fsdp_impl import FSDPError
 from fsdp_impl.comm.channel import Channel

@@ -9,9 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import fsdp
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from fsdp_impl import CPUOffloadPolicy, FSDPError, fully_shard, register_fsdp_forward_method
+from fsdp_impl import (
+    CPUOffloadPolicy,
+    FSDPError,
+    clip_grad_norm_,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from support.engine import (
     WIDTH,
     Stack,
@@ -24,6 +31,7 @@ from support.engine import (
     on_mesh,
     shard_blocks,
     sharded_twins,
+    squared,
     train_both,
     twins,
     whole,
@@ -280,3 +288,45 @@ def test_a_conversion_while_an_old_graph_lives(ranks):
         assert_same_gradients(model, plain)
 
     ranks(2, body)
+
+
+def test_another_model_is_sharded_between_a_forward_and_its_backward(ranks):
+    def body():
+        model, plain = sharded_twins()
+        with model.no_sync():
+            loss = squared(model, dist.get_rank())
+            sharded_twins()
+            with torch.no_grad():
+                model(batch(0))
+            loss.backward()
+        (sum(squared(plain, rank) for rank in range(2)) / 2).backward()
+        expected = nn.utils.get_total_norm([param.grad for param in plain.parameters()])
+        assert torch.allclose(clip_grad_norm_(model.parameters(), 1e9), expected)
+
+    ranks(2, body)
+
+
+def test_a_model_is_taken_apart(ranks):
+    def body():
+        model, plain = sharded_twins()
+        model(x := batch(0))
+        removed, model.blocks[0] = model.blocks[0], nn.Identity()
+        model.again = nn.Linear(WIDTH, WIDTH, bias=False)
+        model.again.weight = model.first.weight
+        assert torch.allclose(removed(x), plain.blocks[0](x))
+        assert torch.allclose(model.again(x), x @ plain.first.weight.T)
+
+    ranks(2, body)
+
+
+@pytest.mark.cpu_only
+def test_a_real_group_that_is_fake_for_another_device(ranks):
+    def body():
+        import torch.testing._internal.distributed.fake_pg
+
+        mesh = DeviceMesh.from_group(dist.new_group(backend="cpu:gloo,meta:fake"), "cpu")
+        layer = nn.Linear(4, 4)  # another on each rank
+        own = layer.weight.detach().clone()
+        return torch.equal(whole(fully_shard(layer, mesh=mesh).weight), own)
+
+    assert ranks(2, body) == [True, False]

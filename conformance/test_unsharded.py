@@ -108,3 +108,13 @@ def test_shown_parameters_are_not_mistaken_for_the_trained_ones(ranks):
             model.reshard()
 
     ranks(2, body)
+
+
+def test_compiled_code_reads_a_shown_weight(ranks):
+    def body():
+        (model, plain), x = sharded_twins(), batch(0)
+        read = torch.compile(lambda: x @ model.first.weight.T, backend="eager", fullgraph=True)
+        with unsharded(model):
+            assert torch.equal(read(), x @ plain.first.weight.T)
+
+    ranks(2, body)

@@ -36,9 +36,9 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     return backends.get(device.type, str(dist.get_backend(group)))
 
 
-def carries_data(group: dist.ProcessGroup) -> bool:
+def carries_data(group: dist.ProcessGroup, device: torch.device | str) -> bool:
     """False for the group that torch offers for dry runs, whose other ranks do not exist."""
-    return "fake" not in dist.get_backend_config(group)
+    return backend_name(group, torch.device(device)) != "fake"
 
 
 def default_store() -> dist.Store:

@@ -293,6 +293,8 @@ def stand_in_for_fsdp2_state(module: nn.Module) -> None:
 
 
 class _FSDP2State:
+    """As much of FSDP2's state object as pipeline stages use."""
+
     _state_ctx = SimpleNamespace(all_states=())
 
     def __init__(self, module: Any) -> None:

@@ -76,7 +76,7 @@ def _norm(groups: list[_Group], order: float, in_any_order: bool) -> Tensor:
 
 
 class _NoAnswer(FSDPError):
-    pass
+    """A rank did not take part."""
 
 
 @dataclass

@@ -134,7 +134,7 @@ class FSDPModule(fsdp.FSDPModule):
     def finalize_backward(self, *, async_op: bool = False) -> _Finished | None:
         """Reduce what unsynced backwards left, as far as gradient sync is on now."""
         if passes := passes_of(_unit(self)):
-            if passes.has_unreduced and not passes.views.solo_units:
+            if passes.history.has_unreduced and not passes.views.solo_units:
                 passes.reduce_unsynced("finalize_backward", force_sync=False)
             passes.residency.end_pass(keep=False)
         return _Finished() if async_op else None
@@ -220,11 +220,15 @@ class FSDPModule(fsdp.FSDPModule):
 
 
 class _Finished:
+    """The handle of work that is done already."""
+
     def wait(self) -> None:
-        """The work was done by the call that returned this."""
+        pass
 
 
 class _UnshardHandle(fsdp.UnshardHandle):
+    """An `unshard` that happens when it is waited for."""
+
     def __init__(self, unit: Unit) -> None:
         self._unit: Unit | None = unit
 

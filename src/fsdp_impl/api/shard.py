@@ -19,6 +19,7 @@ from fsdp_impl.model.sharding import SUCCESSOR, PlacementFn, Sharding, install
 from fsdp_impl.model.table import ParameterTable, stored_parameters
 from fsdp_impl.model.unit import Unit, model_wide, unit_of
 from fsdp_impl.precision import MixedPrecision, resolve
+from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.call import add_submodule_entries
 from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up
 from fsdp_impl.traceable.reading import routes_of
@@ -205,6 +206,7 @@ class UnitDraft(Draft):
         for module in unit.modules:
             make_unit_module(module, unit)
         add_submodule_entries(unit, self._own)
+        roots.outdate_all()
         for module in self._own:
             internals.announce_collective_forward(module, True)
         if dtype := unit.precision.param_dtype:

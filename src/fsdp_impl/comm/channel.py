@@ -36,7 +36,7 @@ class Channel(Peers):
     def __init__(self, mesh: DataMesh, fan_out: int = 4) -> None:
         self.ranks, self._fan_out = mesh.team.ranks, fan_out
         self.failure: str | None = None  # why the ranks are out of step for good
-        self._me, self._alone = mesh.team.index, mesh.team.is_alone
+        self._me = mesh.team.index
         self._units_made = self._nonce = 0
         self._group: Any = None
         self.follow(mesh)
@@ -57,6 +57,7 @@ class Channel(Peers):
     def follow(self, mesh: DataMesh) -> None:
         """Take on the timeout that `mesh` has now, and note where it computes."""
         self._timeout, self._trains_on_cpu = mesh.timeout, mesh.device.type == "cpu"
+        self._alone = mesh.team.is_alone
 
     def count_unit(self, mesh: DataMesh) -> int:
         """A number for a new unit. Every rank calls it, and gets the same."""

@@ -34,7 +34,7 @@ def agreeing(mesh: DataMesh, what: str) -> Iterator[Proposal]:
 
 
 def _agree(mesh: DataMesh, what: str, proposal: Proposal, problem: str | None) -> None:
-    with _waiting(mesh, what):
+    with waiting(mesh, what):
         mark = digest(ascii(proposal.facts).encode())
         notes = mesh.team.exchange((problem, mark, proposal.on_meta))
         if problems := {rank: said for rank, (said, _, _) in notes.items() if said}:
@@ -60,14 +60,14 @@ def copy_first_rank(tensor: Tensor, mesh: DataMesh, what: str, *, dims: int = 2)
         for dim, stride in enumerate(target.stride()):
             if stride == 0:  # an expanded dimension cannot be written to
                 target = target.narrow(dim, 0, 1)
-        with _waiting(mesh, what):
+        with waiting(mesh, what):
             message = team.broadcast_tensor(target.contiguous())
         if message is not target:
             target.copy_(message)
 
 
 @contextmanager
-def _waiting(mesh: DataMesh, what: str) -> Iterator[None]:
+def waiting(mesh: DataMesh, what: str) -> Iterator[None]:
     try:
         yield
     except LostContact as error:

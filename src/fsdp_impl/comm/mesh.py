@@ -54,8 +54,8 @@ def default_mesh() -> DeviceMesh:
         )
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
     mesh = init_device_mesh(device_type, (world,))
-    group = mesh.get_group()
-    if c10d.carries_data(group) and c10d.backend_name(group, torch.device(device_type)) != "gloo":
+    group, device = mesh.get_group(), torch.device(device_type)
+    if c10d.carries_data(group, device) and c10d.backend_name(group, device) != "gloo":
         _leave_a_shared_card(torch.get_device_module(device_type))
     return mesh
 

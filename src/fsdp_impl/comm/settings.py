@@ -1,6 +1,6 @@
 """The parts and sizes that the engine is run with. No result depends on them.
 
-A unit keeps those that were in force when it was sharded, and a root's hold for its whole model.
+A unit keeps those that were in force when it was sharded. Passes run with those of the root.
 """
 
 import os
@@ -75,5 +75,5 @@ def using(**changes: Any) -> Iterator[None]:
 
 def settings_for(mesh: DataMesh) -> Settings:
     """Those in force, less what needs real values if the mesh's groups carry none."""
-    real = c10d.carries_data(mesh.groups[-1])
+    real = c10d.carries_data(mesh.groups[-1], mesh.device)
     return _in_force.get() if real else replace(_in_force.get(), audit=False, allow_meta=True)

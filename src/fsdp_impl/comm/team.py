@@ -84,11 +84,12 @@ class Team(Peers):
     def over(groups: Sequence[Any], ranks: Sequence[int] = (), device: str = "") -> Team:
         """The ranks that `groups` join. By default they talk on the CPU, if the backend can."""
         devices = [pair.split(":")[0] for pair in dist.get_backend_config(groups[0]).split(",")]
+        device = device or ("cpu" if "cpu" in devices else devices[0])
         return Team(
             dist.get_rank(),
             tuple(ranks or dist.get_process_group_ranks(groups[0])),
-            tuple(group for group in groups if group.size() > 1 and c10d.carries_data(group)),
-            device or ("cpu" if "cpu" in devices else devices[0]),
+            tuple(each for each in groups if each.size() > 1 and c10d.carries_data(each, device)),
+            device,
         )
 
     @property

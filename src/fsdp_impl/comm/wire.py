@@ -112,6 +112,8 @@ class _GlooMessages:
 
 
 class _Copy:
+    """A copy to the device, as the last `Work` of a message."""
+
     def __init__(self, target: Tensor, source: Tensor) -> None:
         self._target, self._source = target, source
 

@@ -119,6 +119,8 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
 
 
 class _Accelerator(accelerate.Accelerator):
+    """An accelerator that leaves a sharded model as it is."""
+
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:

@@ -87,6 +87,8 @@ def _wait_at_fence() -> None:
 
 
 class _Server(threading.Thread):
+    """The thread that winds one pass down."""
+
     def __init__(self, channel: Channel, job: tuple[Any, ...]) -> None:
         super().__init__(name="fsdp_impl recovery", daemon=True)
         self.channel, self.exception_may_go_on = channel, threading.Event()
@@ -100,8 +102,9 @@ class _Server(threading.Thread):
         try:
             if stream is not None:
                 torch.accelerator.set_stream(stream)  # and with it the device
+            if weights:
                 torch.accelerator.synchronize()
-            weights.clear()
+                weights.clear()
             with torch.no_grad(), suppress(FSDPError):
                 self._when_memory_allows(serve)
         except Exception as error:

@@ -176,7 +176,8 @@ class Backward:
         if not any(unit.sync_gradients for unit in bucket.units):
             target = Pending.ALL
         elif bucket.shard_wire and bucket.replica_wires:
-            target = Pending(not any(unit.sync_replicas for unit in bucket.units))
+            synced = any(unit.sync_replicas for unit in bucket.units)
+            target = Pending.NONE if synced else Pending.REPLICAS
         else:
             return Pending.NONE
         return Pending.NONE if any(map(internals.needs_autograd, bucket.dtensors)) else target

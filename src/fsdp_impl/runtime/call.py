@@ -52,6 +52,9 @@ def current_passes(unit: Unit) -> Passes:
     before, passes = roots.passes_of(unit), roots.up_to_date(unit)
     for each, modules in passes.structure.index.modules.items() if passes is not before else ():
         add_submodule_entries(each, modules)
+    if unit not in passes.structure.number_of:  # it has been taken out of its model
+        unit.parent = None
+        return current_passes(unit)
     return passes
 
 

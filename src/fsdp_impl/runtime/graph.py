@@ -126,6 +126,8 @@ def refuse_stale(param: ShardedParam, version: int) -> None:
 
 
 class _Use(Function):
+    """Gives a part's weights their place in the graph, and takes their gradients."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -167,6 +169,8 @@ def _first_trainable(bucket: Bucket) -> Part | None:
 
 
 class _Reduce(Function):
+    """Runs after the last Use of a bucket."""
+
     @staticmethod
     def forward(ctx: Any, root: Tensor, graph: Graph, bucket: Bucket) -> Tensor:
         ctx.state = root, graph, bucket
@@ -182,6 +186,8 @@ class _Reduce(Function):
 
 
 class _Collect(Function):
+    """Runs last, and has an edge to every trainable parameter."""
+
     @staticmethod
     def forward(ctx: Any, graph: Graph, params: list[ShardedParam], *dtensors: Tensor) -> Tensor:
         ctx.state = graph, params

@@ -43,7 +43,7 @@ def prepare_to_read_gradients(params: list[Tensor], reader: str) -> list[Passes]
                 f"{reader} was called inside unsharded(), where gradients are not reduced yet and "
                 "the gathered weights would go stale. Leave it first."
             )
-        if passes.has_unreduced and not passes.recomputing:
+        if passes.history.has_unreduced and not passes.recomputing:
             passes.reduce_unsynced("the reduction of unsynced gradients", force_sync=True)
     return found
 

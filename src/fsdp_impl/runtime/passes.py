@@ -58,6 +58,7 @@ class History:
 
     plans: PlanBook = field(default_factory=PlanBook)
     steps: int = 0  # of optimizers, since the last pass
+    has_unreduced: bool = False  # whether a backward has left a gradient unreduced
 
 
 @dataclass
@@ -95,7 +96,7 @@ class Passes:
         self.views, self.graph = Views(self.home), Graph(structure, self)
         self.audit = Audit(structure, self.home, self.views)
         self.residency = Residency(structure, self, self.graph, self.audit, self.home)
-        self.has_unreduced = any(map(gradients.pending, structure.params))
+        history.has_unreduced = any(map(gradients.pending, structure.params))
         self.depth = 0  # of calls into units
 
         self.phase = Phase.IDLE
@@ -103,7 +104,9 @@ class Passes:
         self._backward: Backward | None = None  # in BACKWARD
         self._forward: _Forward | None = None
         self._suspended: dict[Backward, Finished] = {}  # with what they have yet to hand over
-        self._forwards_pending: tuple[int, Hashable] = (0, None)  # how many, and the last one's key
+        # Forwards whose backward is to come, and the last one's plan. They pick a backward's plan;
+        # counting only to 3 keeps the plans few.
+        self._forwards_pending: tuple[int, Hashable] = (0, None)
         self._reducer = cache(Reducer)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
@@ -282,7 +285,7 @@ class Passes:
 
     def finish_with(self, bucket: Bucket) -> None:
         """Free a bucket that autograd is through with, and start to reduce its gradients."""
-        if self.phase is Phase.BACKWARD or not self._suspended:
+        if self.phase is Phase.BACKWARD or not self._suspended:  # suspending has sent it already
             backward = self.current_backward()
             self.residency.release_after_backward(bucket)
             with self.home.entered():
@@ -297,6 +300,7 @@ class Passes:
         """End the backward at the last node of its graph, with its suspended parts."""
         task = internals.graph_task()
         ended = [self._suspended.pop(each) for each in list(self._suspended) if each.task == task]
+        # Open none only to end it, and leave that of an enclosing backward call open.
         if (self.phase is Phase.BACKWARD or not ended) and self.current_backward().task == task:
             ended.append(self._end_backward())
         finished: Finished = {}
@@ -318,7 +322,11 @@ class Passes:
         make: Callable[..., Backward] = Backward
         if self.structure.options.reproducible:
             make = partial(ReproducibleBackward, self.graph.recomputed, self._suspended)
-        options = {"solo": solo, "force_sync": force_sync, "has_unreduced": self.has_unreduced}
+        options = {
+            "solo": solo,
+            "force_sync": force_sync,
+            "has_unreduced": self.history.has_unreduced,
+        }
         backward = make(self.structure, self.home, self._reducer, **options)
         self._close(_Report())  # suspends the forward that this backward was called in
         large = self.residency.large_activations
@@ -338,7 +346,7 @@ class Passes:
             self._abandon_backward(wind_down=False)  # every rank has heard of it
             raise
         self._leave()
-        self.has_unreduced = backward.leaves_unreduced
+        self.history.has_unreduced = backward.leaves_unreduced
         self._forwards_pending = (0, None)
         # A retained graph may meet a later forward's in one backward, which must end only once.
         self.graph.forget(but_root=internals.backward_retains_graph())
@@ -458,13 +466,15 @@ class Passes:
     def _abandon_backward(self, *, wind_down: bool = True) -> None:
         if (backward := self._backward) is not None:
             backward.abandon()
-            self.has_unreduced |= backward.leaves_unreduced
+            self.history.has_unreduced |= backward.leaves_unreduced
             self._forwards_pending, schedule = (0, None), self._leave()
             self.graph.forget()
             self._wind_down(schedule if wind_down else None)
 
     def _wind_down(self, schedule: Schedule | None) -> None:
         weights = self.residency.invalidate()
+        if self.home.stream is None or internals.is_capturing(self.home.device):
+            weights.clear()  # there is no device to wait for, or waiting is forbidden
         if schedule is not None:
             serve, patience = partial(schedule.close, failed=True), self.structure.settings.patience
             recovery.wind_down(serve, self.channel, patience, self.home.stream, weights)

@@ -33,13 +33,19 @@ def holding(dtensors: Iterable[Tensor]) -> list[Passes]:
     return sorted(found, key=lambda passes: passes.structure.root.serial)
 
 
+def outdate_all() -> None:
+    """Have every root look at its model again, since a new unit may have joined it."""
+    for passes in process.running_models:
+        passes.structure.index.outdate()
+
+
 def _holds(passes: Passes, ids: set[int]) -> bool:
     structure = passes.structure
     return not ids.isdisjoint(structure.index.params) and passes_of(structure.root) is passes
 
 
 def up_to_date(unit: Unit) -> Passes:
-    """Those for the model as it stands now."""
+    """Those of the unit's root, for the model as it stands now."""
     root, passes = unit.root, passes_of(unit)
     try:
         if passes is None or not (passes.views.open or passes.structure.index.is_current()):
@@ -47,9 +53,6 @@ def up_to_date(unit: Unit) -> Passes:
     except FSDPError as error:
         _tell_other_ranks(root, error)
         raise
-    if unit not in passes.structure.number_of:  # it has been taken out of its model
-        unit.parent = None
-        return up_to_date(unit)
     return passes
 
 
@@ -84,7 +87,7 @@ def _read(passes: Passes, dtensor: Any, by_name: bool) -> Any:
         return dtensor
     if passes.depth or (internals.in_gradient_formula() and (by_name or torch.is_grad_enabled())):
         return _read_gathered(passes, param)
-    if passes.views.shown:
+    if passes.views.shown and not torch.compiler.is_compiling():
         passes.views.use_on_current_stream()
     return passes.views.shown.get(param, dtensor)
 

@@ -12,7 +12,7 @@ from fsdp_impl.runtime.graph import refuse_stale
 from fsdp_impl.runtime.passes import Passes
 
 
-class _View(NamedTuple):
+class _Handle(NamedTuple):
     """A view of a gathered weight, or of one of the plain tensors inside it."""
 
     bucket: Bucket
@@ -70,7 +70,7 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
             )
         return tensor
 
-    def _handle(self, tensor: Tensor) -> _View | _Wrapper | None:
+    def _handle(self, tensor: Tensor) -> _Handle | _Wrapper | None:
         if type(tensor) is not Tensor:
             return self._wrapper_handle(tensor) if internals.is_wrapper(tensor) else None
         if not internals.has_storage(tensor):
@@ -84,7 +84,9 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
             return None
         geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
         version = copy.gathered.versions[param.position]
-        return _View(copy.bucket, param, leaf, version, copy.since, self._residency.clock, geometry)
+        return _Handle(
+            copy.bucket, param, leaf, version, copy.since, self._residency.clock, geometry
+        )
 
     def _wrapper_handle(self, tensor: Any) -> _Wrapper | None:
         names, context = tensor.__tensor_flatten__()
@@ -96,7 +98,7 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         return _Wrapper(type(tensor), inner, (context, tensor.shape, tensor.stride()))
 
     def _restore(self, handle: Any) -> Any:
-        if isinstance(handle, _View):
+        if isinstance(handle, _Handle):
             refuse_stale(handle.param, handle.version)
             gathered = self._residency.gathered_again(handle.bucket, handle.since, handle.clock)
             whole = gathered.wholes[handle.param.position]

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import describe
 from fsdp_impl.comm.channel import Channel
-from fsdp_impl.comm.handshake import agreeing, copy_first_rank
+from fsdp_impl.comm.handshake import agreeing, copy_first_rank, waiting
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.sharding import Sharding
@@ -41,8 +40,6 @@ def set_up(mesh: DataMesh, what: str, make_draft: Callable[[], Draft]) -> None:
         proposal.facts, proposal.on_meta = draft.facts(), draft.has_meta_tensors()
     with internals.bookkeeping():
         draft.apply(on_meta=proposal.on_meta)
-    for passes in process.running_models:
-        passes.structure.index.outdate()
     watch_optimizers()
 
 
@@ -84,7 +81,8 @@ class Draft(ABC):
                 sharding.param.register_hook(partial(_refuse_gradient, sharding.name, shard))
         for site in self.buffers:
             internals.own_buffers(site.module)[site.attribute] = placed[id(site.tensor)]
-        unit.serial, unit.born_on_meta = (Channel.of(unit.mesh).count_unit(unit.mesh),), on_meta
+        with waiting(unit.mesh, "their channel"):
+            unit.serial, unit.born_on_meta = (Channel.of(unit.mesh).count_unit(unit.mesh),), on_meta
         self._install()
 
     @abstractmethod

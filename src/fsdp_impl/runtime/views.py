@@ -39,6 +39,8 @@ class UnshardedView:
 
 
 class _AtStart(NamedTuple):
+    """A shown parameter as it was when its view opened."""
+
     version: int
     shard_version: int
     trainable: bool
@@ -71,7 +73,6 @@ class Views:
             for param, each in shown.items()
         }
 
-    @internals.outside_compiler
     def use_on_current_stream(self) -> None:
         """Make it safe for the current stream to read what is shown."""
         for shared in filter(None, self._shared.values()):

@@ -114,6 +114,8 @@ def _as_stored(state: Mapping[str, Any]) -> dict[str, Any]:
 
 @dataclass
 class _Plan:
+    """What an export will write, worked out before any value is read."""
+
     conversions: list[Conversion]
     outline: dict[str, Tensor]  # the tensors of the files, on the meta device
     files: dict[str, list[str]]

@@ -204,6 +204,8 @@ class OptimizerLoad:
 
 @dataclass
 class _Shard:
+    """This rank's part of a state tensor."""
+
     values: Tensor
     shape: tuple[int, ...]  # of the whole
 

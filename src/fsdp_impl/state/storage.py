@@ -43,6 +43,8 @@ _DATA_FILE = re.compile(r"([0-9a-f]{16}-\d+|__\d+_\d+)\.distcp")
 
 
 class _Pickler(pickle.Pickler):
+    """The pickler of a checkpoint's objects."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, DTensor):
             raise FSDPError(
