@@ -127,6 +127,15 @@ def test_fsdp2_gets_its_options_and_its_documented_limits(capsys):
         assert found["ranks_use_different_parameters_of_a_unit"]["fsdp2"]["verdict"] == "right"
 
 
+def test_what_ranks_print_stays_out_of_the_json(capfd, monkeypatch):
+    # FSDP2 prints "reduce-scatter expects uniform gradient dtype" before it raises it.
+    cases = [case for case in all_cases() if case.name.startswith("bf16_branch_first_runs")]
+    cases.append(on_the_second_rank("prints", lambda run: print("a log line")))
+    monkeypatch.setattr("fsdp_impl.harness.cases.catalogue.all_cases", lambda: cases)
+    assert main(["scoreboard", "--timeout", "60", "--format", "json"]) == 0
+    assert len(json.loads(capfd.readouterr().out)["cases"]) == 2
+
+
 def test_markdown_lists_only_what_is_not_right_on_both_engines(capsys):
     words = ["plain_training", "own_seed", "jacobian_by_torch_func"]
     assert main(["scoreboard", *words, "--timeout", "60", "--format", "markdown"]) == 0

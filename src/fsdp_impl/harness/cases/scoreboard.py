@@ -88,5 +88,6 @@ def _counts(counts: Counter, designed: Counter) -> str:
 
 
 def _silence() -> None:
-    """Aborts and logged errors are verdicts here; their text would only break up the table."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    """Aborts and logged errors are verdicts here; their text would only break up the report."""
+    for stream in 1, 2:  # FSDP2 prints some of its errors to stdout
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
