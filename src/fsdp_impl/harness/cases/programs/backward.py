@@ -11,6 +11,7 @@ from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs.kit import (
     WIDTH,
     block,
+    case_on_net,
     chain,
     data,
     error,
@@ -92,10 +93,8 @@ def reentrant_checkpoint_around_the_root(run: Run) -> None:
     _checkpoint_the_root(run, reentrant=True)
 
 
-@case()
-def backwards_in_the_order_of_their_forwards(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net()
+def backwards_in_the_order_of_their_forwards(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         for loss in [run.loss(fit(model), 3 * step + index) for index in range(3)]:
             loss.backward()
@@ -103,10 +102,8 @@ def backwards_in_the_order_of_their_forwards(run: Run) -> None:
     train(run, model, backward=backward)
 
 
-@case()
-def two_backwards_through_a_retained_graph(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net()
+def two_backwards_through_a_retained_graph(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         outputs = {rank: model(data(rank, step)) for rank in run.ranks}
         run.loss(lambda rank: error(outputs[rank])).backward(retain_graph=True)
@@ -177,9 +174,8 @@ def auxiliary_loss_left_on_an_attribute(run: Run) -> None:
     train(run, model, lambda rank, step: fit(model)(rank, step) + model.b.auxiliary)
 
 
-@case()
-def loss_on_a_feature_taken_by_a_hook(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def loss_on_a_feature_taken_by_a_hook(run: Run, model: Any) -> None:
     features: list[Tensor] = []
     model.b[1].register_forward_hook(lambda module, inputs, output: features.append(output))
 
@@ -190,9 +186,8 @@ def loss_on_a_feature_taken_by_a_hook(run: Run) -> None:
     train(run, model, loss)
 
 
-@case()
-def weight_penalty_outside_forward(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def weight_penalty_outside_forward(run: Run, model: Any) -> None:
     parameters = list(model.parameters())
 
     def loss(rank: int, step: int) -> Tensor:
@@ -202,9 +197,8 @@ def weight_penalty_outside_forward(run: Run) -> None:
     train(run, model, loss)
 
 
-@case(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
-def hook_on_a_parameter(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
+def hook_on_a_parameter(run: Run, model: Any) -> None:
     for parameter in model.parameters():
         parameter.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
     train(run, model)
@@ -217,9 +211,8 @@ def hook_on_a_parameter_from_before_sharding(run: Run) -> None:
     train(run, shard(run, model))
 
 
-@case()
-def optimizer_steps_inside_backward(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def optimizer_steps_inside_backward(run: Run, model: Any) -> None:
     optimizers = {p: torch.optim.SGD([p], lr=0.05) for p in model.parameters()}
 
     def apply(parameter: Any) -> None:
@@ -231,9 +224,8 @@ def optimizer_steps_inside_backward(run: Run) -> None:
     train(run, model)
 
 
-@case(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
-def autograd_grad_of_parameters(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
+def autograd_grad_of_parameters(run: Run, model: Any) -> None:
     parameters = dict(model.named_parameters())
     for step, names in enumerate([list(parameters), ["b.0.weight"], ["a.2.bias", "head.bias"]]):
         wanted = [parameters[name] for name in names]
@@ -243,17 +235,14 @@ def autograd_grad_of_parameters(run: Run) -> None:
     run.record_gradients(model)
 
 
-@case(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
-def backward_into_some_parameters(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
+def backward_into_some_parameters(run: Run, model: Any) -> None:
     wanted = list(model.b[0].parameters())
     train(run, model, backward=lambda step: run.loss(fit(model), step).backward(inputs=wanted))
 
 
-@case()
-def adversarial_input_from_autograd_grad(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net()
+def adversarial_input_from_autograd_grad(run: Run, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         x = data(rank, step).requires_grad_()
         (slope,) = torch.autograd.grad(error(model(x)), x)
@@ -262,10 +251,8 @@ def adversarial_input_from_autograd_grad(run: Run) -> None:
     train(run, model, loss)
 
 
-@case()
-def gradient_penalty(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net()
+def gradient_penalty(run: Run, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         x = data(rank, step).requires_grad_()
         score = error(model(x))
@@ -288,17 +275,14 @@ def forward_differentiates_its_own_energy(run: Run) -> None:
     train(run, shard(run, model))
 
 
-@case(refused="torch.func transforms cannot pass through a gather")
-def jacobian_by_torch_func(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(refused="torch.func transforms cannot pass through a gather")
+def jacobian_by_torch_func(run: Run, model: Any) -> None:
     evaluate(run, torch.func.jacrev(model), "as a Jacobian")
     train(run, model)
 
 
-@case()
-def activations_saved_on_the_cpu(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net()
+def activations_saved_on_the_cpu(run: Run, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         with torch.autograd.graph.save_on_cpu():
             return fit(model)(rank, step)

@@ -1,5 +1,6 @@
 """The models, data and training loop that cases are built from."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fsdp_impl.harness.cases.catalogue import Case
 from fsdp_impl.harness.cases.run import Run
 
 WIDTH = 5  # Uneven on two, three and four ranks.
@@ -86,6 +88,13 @@ def shard(run: Run, model: Any, **options: Any) -> Any:
     """Make a unit of each child whose name is one letter, and of the root."""
     units = [child for name, child in model.named_children() if len(name) == 1]
     return run.shard(model, *units, **options)
+
+
+def case_on_net(**fields: Any) -> Callable[[Callable[[Run, Any], None]], Case]:
+    """Like `case`, for a program that starts from the model `shard(run, net())`."""
+    return lambda program: Case(
+        functools.wraps(program)(lambda run: program(run, shard(run, net()))), **fields
+    )
 
 
 def scales(run: Run, forward: Callable[..., Any] = chain, **options: Any) -> Any:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from fsdp_impl.harness.cases.catalogue import BFLOAT16, case
 from fsdp_impl.harness.cases.programs.kit import (
     STEPS,
+    case_on_net,
     chain,
     clip,
     data,
@@ -81,15 +82,13 @@ def step_after_backward_raised(run: Run) -> None:
     run.record_gradients(model)
 
 
-@case()
-def backward_raises_in_the_middle_of_a_unit(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def backward_raises_in_the_middle_of_a_unit(run: Run, model: Any) -> None:
     _train_through_failures(run, model, model.b[1], _raise_in_backward)
 
 
-@case()
-def forward_raises_in_the_middle_of_a_unit(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def forward_raises_in_the_middle_of_a_unit(run: Run, model: Any) -> None:
     _train_through_failures(run, model, model.a[1], _raise)
 
 
@@ -157,10 +156,8 @@ def unit_skipped_after_an_unsynced_backward(run: Run) -> None:
     _skip_in_last_microbatch(run, run.adapter.set_sync)
 
 
-@case()
-def no_sync_around_backward_alone(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net()
+def no_sync_around_backward_alone(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         first, second = run.loss(fit(model), step), run.loss(fit(model), step + 10)
         with run.adapter.no_sync(model):
@@ -180,26 +177,22 @@ def _evaluation(
     return evaluate_now
 
 
-@case(fsdp2_limit=ROOT_STAYS_WHOLE)
-def evaluation_before_building_the_optimizer(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
+def evaluation_before_building_the_optimizer(run: Run, model: Any) -> None:
     _evaluation(run, model)(0)
     train(run, model)
 
 
-@case()
-def inference_mode_before_and_between_steps(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def inference_mode_before_and_between_steps(run: Run, model: Any) -> None:
     optimizer = sgd(model)
     evaluation = _evaluation(run, model, torch.inference_mode)
     evaluation(-1)
     train(run, model, optimizer=optimizer, after_step=evaluation)
 
 
-@case(fsdp2_limit=ROOT_STAYS_WHOLE)
-def evaluation_before_clipping(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
+def evaluation_before_clipping(run: Run, model: Any) -> None:
     def evaluate_and_clip(step: int) -> None:
         _evaluation(run, model)(step)
         clip(run, model, step)
@@ -207,9 +200,8 @@ def evaluation_before_clipping(run: Run) -> None:
     train(run, model, before_step=evaluate_and_clip)
 
 
-@case(fsdp2_limit=ROOT_STAYS_WHOLE)
-def evaluation_before_the_optimizer_steps(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
+def evaluation_before_the_optimizer_steps(run: Run, model: Any) -> None:
     optimizer = sgd(model)
     for step in range(STEPS):
         run.loss(fit(model), step).backward()
@@ -219,10 +211,8 @@ def evaluation_before_the_optimizer_steps(run: Run) -> None:
     run.record_weights(model)
 
 
-@case()
-def evaluation_between_forward_and_backward(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net()
+def evaluation_between_forward_and_backward(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         loss = run.loss(fit(model), step)
         _evaluation(run, model)(step)
@@ -231,9 +221,8 @@ def evaluation_between_forward_and_backward(run: Run) -> None:
     train(run, model, backward=backward)
 
 
-@case()
-def forward_whose_backward_never_comes(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def forward_whose_backward_never_comes(run: Run, model: Any) -> None:
     kept: list[Tensor] = []
     train(run, model, after_step=lambda step: kept.append(run.loss(fit(model), 50)))
 
@@ -248,9 +237,8 @@ def part_of_the_model_runs_without_gradients(run: Run) -> None:
     train(run, shard(run, net(forward)))
 
 
-@case(fsdp2_limit=ROOT_STAYS_WHOLE)
-def weights_changed_through_data_after_evaluation(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
+def weights_changed_through_data_after_evaluation(run: Run, model: Any) -> None:
     parameters = list(model.parameters())
 
     def halve(step: int) -> None:
@@ -318,10 +306,8 @@ def dtype_changed_after_sharding(run: Run) -> None:
     train(run, shard(run, net().float()).double())
 
 
-@case()
-def unit_frozen_for_the_forward_only(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net()
+def unit_frozen_for_the_forward_only(run: Run, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         whole = fit(model)(rank, step)
         model.b.requires_grad_(False)

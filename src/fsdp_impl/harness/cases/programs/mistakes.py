@@ -11,6 +11,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     STEPS,
     WIDTH,
     block,
+    case_on_net,
     chain,
     fit,
     module,
@@ -70,31 +71,27 @@ def _add_adapter(model: Any) -> None:
     )
 
 
-@case(refused="a.0.down.weight and 3 more joined the model", fsdp2_limit=SHARD_FIRST)
-def adapter_added_after_sharding(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(refused="a.0.down.weight and 3 more joined the model", fsdp2_limit=SHARD_FIRST)
+def adapter_added_after_sharding(run: Run, model: Any) -> None:
     _add_adapter(model)
     train(run, model)
 
 
-@case(refused="a.0.down.weight and 3 more joined the model", fsdp2_limit=SHARD_FIRST)
-def adapter_added_after_the_first_step(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(refused="a.0.down.weight and 3 more joined the model", fsdp2_limit=SHARD_FIRST)
+def adapter_added_after_the_first_step(run: Run, model: Any) -> None:
     train(run, model, steps=range(1))
     _add_adapter(model)
     train(run, model, steps=range(1, STEPS))
 
 
-@case(refused="head.weight and 1 more joined the model", fsdp2_limit=SHARD_FIRST)
-def head_replaced_after_sharding(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(refused="head.weight and 1 more joined the model", fsdp2_limit=SHARD_FIRST)
+def head_replaced_after_sharding(run: Run, model: Any) -> None:
     model.head = nn.Linear(WIDTH, 3)
     train(run, model)
 
 
-@case(refused="a.0.weight joined the model", fsdp2_limit=SHARD_FIRST)
-def parameter_replaced_after_sharding(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(refused="a.0.weight joined the model", fsdp2_limit=SHARD_FIRST)
+def parameter_replaced_after_sharding(run: Run, model: Any) -> None:
     model.a[0].weight = weight(7, WIDTH)
     train(run, model)
 
@@ -126,19 +123,17 @@ def clipping_while_sync_is_off(run: Run) -> None:
     run.record("norm", run.adapter.clip(_unsynced_gradients(run).parameters(), 0.1))
 
 
-@case()
-def optimizer_steps_before_a_deferred_all_reduce(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def optimizer_steps_before_a_deferred_all_reduce(run: Run, model: Any) -> None:
     run.adapter.set_all_reduce(model, False)
     run.loss(fit(model), 0).backward()
     sgd(model).step()
     run.record_weights(model)
 
 
-@case()
-def weights_change_between_forward_and_backward(run: Run) -> None:
+@case_on_net()
+def weights_change_between_forward_and_backward(run: Run, model: Any) -> None:
     """One process raises. An engine may too, or give the gradient at the forward's weights."""
-    model = shard(run, net())
     optimizer = sgd(model)
     run.loss(fit(model), 0).backward()
     gradient = model.a[0].weight.grad.clone()
@@ -151,9 +146,8 @@ def weights_change_between_forward_and_backward(run: Run) -> None:
     run.record("gradient of a.0.weight", gradient)
 
 
-@case(fsdp2_limit=SHARD_FIRST)
-def unit_swapped_for_a_new_one_after_the_first_step(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(fsdp2_limit=SHARD_FIRST)
+def unit_swapped_for_a_new_one_after_the_first_step(run: Run, model: Any) -> None:
     train(run, model, steps=range(1))
     model.b = run.shard(block())
     train(run, model, steps=range(1, STEPS))

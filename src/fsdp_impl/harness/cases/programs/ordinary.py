@@ -15,6 +15,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     WIDTH,
     adamw,
     block,
+    case_on_net,
     chain,
     clip,
     data,
@@ -63,10 +64,8 @@ def frozen_parameters(run: Run) -> None:
     train(run, shard(run, model))
 
 
-@case()
-def accumulation_with_and_without_sync(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net()
+def accumulation_with_and_without_sync(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         for index, synced in enumerate([False, True, False, False, True]):
             with contextlib.nullcontext() if synced else run.adapter.no_sync(model):
@@ -80,9 +79,8 @@ def unit_called_twice(run: Run) -> None:
     train(run, shard(run, net(lambda self, x: routed(self, x, "abab"))))
 
 
-@case()
-def root_called_twice_for_one_loss(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def root_called_twice_for_one_loss(run: Run, model: Any) -> None:
     train(run, model, lambda rank, step: error(model(data(rank, step)) * model(data(rank, 9))))
 
 
@@ -103,9 +101,8 @@ def checkpointing_inside_units(run: Run) -> None:
     train(run, shard(run, net(a=unit(False), b=unit(True))))
 
 
-@case()
-def clipping_by_norm(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def clipping_by_norm(run: Run, model: Any) -> None:
     train(run, model, before_step=lambda step: clip(run, model, step))
 
 
@@ -119,9 +116,8 @@ def recurrent_and_attention_layers(run: Run) -> None:
     train(run, shard(run, model))
 
 
-@case()
-def registered_forward_method(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def registered_forward_method(run: Run, model: Any) -> None:
     model.encode = MethodType(lambda self, x: self.head(self.a(x)), model)
     run.adapter.register_method(model, "encode")
     train(run, model, lambda rank, step: error(model.encode(data(rank, step))))
@@ -163,9 +159,8 @@ def dropout_under_checkpointing(run: Run) -> None:
     train(run, model, loss)
 
 
-@case()
-def gradients_edited_and_applied_by_hand(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def gradients_edited_and_applied_by_hand(run: Run, model: Any) -> None:
     for step in range(STEPS):
         run.loss(fit(model), step).backward()
         nn.utils.clip_grad_value_(model.parameters(), 0.1, foreach=False)

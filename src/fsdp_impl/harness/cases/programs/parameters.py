@@ -13,6 +13,7 @@ from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs.kit import (
     WIDTH,
     block,
+    case_on_net,
     chain,
     clip,
     data,
@@ -186,9 +187,8 @@ def weights_held_in_a_plain_list(run: Run) -> None:
     train(run, shard(run, net(a=unit)))
 
 
-@case()
-def inner_unit_called_on_its_own(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def inner_unit_called_on_its_own(run: Run, model: Any) -> None:
     train(run, model, lambda rank, step: error(model.a(model(data(rank, step)))))
 
 
@@ -202,9 +202,8 @@ def attribute_on_a_parameter(run: Run) -> None:
     run.record("no_decay", getattr(model.head.bias, "no_decay", None))
 
 
-@case(fsdp2_limit=NO_DEEPCOPY)
-def average_of_weights_in_a_deep_copy(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(fsdp2_limit=NO_DEEPCOPY)
+def average_of_weights_in_a_deep_copy(run: Run, model: Any) -> None:
     average = torch.optim.swa_utils.AveragedModel(model)
     train(run, model, after_step=lambda step: average.update_parameters(model))
     with torch.no_grad():
@@ -222,15 +221,13 @@ def deep_copy_trains_on_its_own(run: Run) -> None:
     run.record_gradients(model, "of the original")
 
 
-@case(fsdp2_limit="plain tensors are loaded by set_model_state_dict")
-def load_state_dict_of_plain_tensors(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(fsdp2_limit="plain tensors are loaded by set_model_state_dict")
+def load_state_dict_of_plain_tensors(run: Run, model: Any) -> None:
     train(run, model, after_step=lambda step: model.load_state_dict(net().state_dict()))
 
 
-@case()
-def load_state_dict_that_assigns(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def load_state_dict_that_assigns(run: Run, model: Any) -> None:
     model.load_state_dict({k: v * 2 for k, v in model.state_dict().items()}, assign=True)
     train(run, model)
 
@@ -254,10 +251,8 @@ def forward_clamps_its_weight_through_data(run: Run) -> None:
     train(run, shard(run, net(a=module(forward, w=weight(WIDTH)))))
 
 
-@case(refused="`.data = ...` was assigned on a.0.weight")
-def data_of_a_parameter_is_replaced(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net(refused="`.data = ...` was assigned on a.0.weight")
+def data_of_a_parameter_is_replaced(run: Run, model: Any) -> None:
     def halve(step: int) -> None:
         for parameter in model.parameters():
             parameter.data = parameter.data / 2
@@ -265,9 +260,8 @@ def data_of_a_parameter_is_replaced(run: Run) -> None:
     train(run, model, after_step=halve)
 
 
-@case()
-def weights_initialised_and_clamped_after_sharding(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def weights_initialised_and_clamped_after_sharding(run: Run, model: Any) -> None:
     nn.init.constant_(model.a[0].weight, 0.3)
     clamp = torch.no_grad()(lambda step: [p.clamp_(-0.2, 0.2) for p in model.parameters()])
     train(run, model, after_step=clamp)

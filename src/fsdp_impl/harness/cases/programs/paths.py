@@ -11,6 +11,7 @@ from fsdp_impl.harness.cases.programs.kit import (
     STEPS,
     adamw,
     block,
+    case_on_net,
     chain,
     data,
     error,
@@ -161,22 +162,18 @@ def one_rank_touches_no_parameter(run: Run) -> None:
     train(run, model, loss)
 
 
-@case()
-def one_rank_has_an_empty_batch(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def one_rank_has_an_empty_batch(run: Run, model: Any) -> None:
     train(run, model, lambda rank, step: error(model(data(rank, step, rows=2 * rank))))
 
 
-@case(refused="out of step", fsdp2_limit=SAME_CALLS)
-def ranks_call_the_root_unequally(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(refused="out of step", fsdp2_limit=SAME_CALLS)
+def ranks_call_the_root_unequally(run: Run, model: Any) -> None:
     train(run, model, lambda rank, step: error(_generate(model, rank, 3 if rank else 2)))
 
 
-@case(refused="optimizer steps were taken since the last pass", fsdp2_limit=SAME_CALLS)
-def ranks_take_turns_to_have_an_extra_microbatch(run: Run) -> None:
-    model = shard(run, net())
-
+@case_on_net(refused="optimizer steps were taken since the last pass", fsdp2_limit=SAME_CALLS)
+def ranks_take_turns_to_have_an_extra_microbatch(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         for rank in run.ranks:
             for index in range(2 if rank == step else 1):
@@ -198,9 +195,8 @@ def _sample(run: Run, model: Any, step: int, length: Callable[[int], int]) -> No
             run.record(f"sample {step} of rank {rank}", _generate(model, rank, length(rank)))
 
 
-@case(refused="out of step", fsdp2_limit=SAME_CALLS)
-def only_the_first_rank_generates(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net(refused="out of step", fsdp2_limit=SAME_CALLS)
+def only_the_first_rank_generates(run: Run, model: Any) -> None:
     train(run, model, after_step=lambda step: _sample(run, model, step, lambda r: 0 if r else 3))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs.kit import (
     adamw,
+    case_on_net,
     data,
     error,
     evaluate,
@@ -53,25 +54,22 @@ def resume_before_a_unit_first_runs(run: Run) -> None:
     _resume(run, lambda: net(routed), late_b)
 
 
-@case()
-def optimizer_state_read_before_the_first_step(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def optimizer_state_read_before_the_first_step(run: Run, model: Any) -> None:
     optimizer = adamw(model)
     run.adapter.optimizer_state(model, optimizer)
     train(run, model, optimizer=optimizer)
 
 
-@case()
-def checkpoint_saved_before_the_first_step(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def checkpoint_saved_before_the_first_step(run: Run, model: Any) -> None:
     optimizer = adamw(model)
     run.adapter.save(run.folder / "checkpoint", model, optimizer)
     train(run, model, optimizer=optimizer)
 
 
-@case()
-def optimizer_state_loaded_while_gradients_are_pending(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def optimizer_state_loaded_while_gradients_are_pending(run: Run, model: Any) -> None:
     first, second = adamw(model), adamw(model)
     train(run, model, optimizer=first, steps=range(2))
     state = run.adapter.optimizer_state(model, first)
@@ -84,9 +82,8 @@ def optimizer_state_loaded_while_gradients_are_pending(run: Run) -> None:
     )
 
 
-@case()
-def whole_weights_read_and_loaded_after_evaluation(run: Run) -> None:
-    model = shard(run, net())
+@case_on_net()
+def whole_weights_read_and_loaded_after_evaluation(run: Run, model: Any) -> None:
     optimizer = sgd(model)
     with torch.no_grad():
         evaluate(run, model, "at first")
