@@ -277,7 +277,7 @@ def forward_differentiates_its_own_energy(run: Run) -> None:
 
 @case_on_net(refused="torch.func transforms cannot pass through a gather")
 def jacobian_by_torch_func(run: Run, model: Any) -> None:
-    evaluate(run, torch.func.jacrev(model), "as a Jacobian")
+    evaluate(run, torch.func.jacrev(model), "as a Jacobian", torch.enable_grad)
     train(run, model)
 
 

@@ -132,9 +132,10 @@ def adamw(model: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=0.05, weight_decay=0.1)
 
 
-def evaluate(run: Run, model: Any, when: str) -> None:
-    for rank in run.ranks:
-        run.record(f"output for rank {rank} {when}", model(data(rank, 99)))
+def evaluate(run: Run, model: Any, when: str, mode: Callable[[], Any] = torch.no_grad) -> None:
+    with mode():
+        for rank in run.ranks:
+            run.record(f"output for rank {rank} {when}", model(data(rank, 99)))
 
 
 def clip(run: Run, model: Any, step: int, order: float = 2.0) -> None:

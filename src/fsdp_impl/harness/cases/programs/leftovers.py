@@ -167,26 +167,19 @@ def no_sync_around_backward_alone(run: Run, model: Any) -> None:
     train(run, model, backward=backward)
 
 
-def _evaluation(
-    run: Run, model: Any, mode: Callable[[], Any] = torch.no_grad
-) -> Callable[[int], None]:
-    def evaluate_now(step: int) -> None:
-        with mode():
-            evaluate(run, model, f"at step {step}")
-
-    return evaluate_now
-
-
 @case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
 def evaluation_before_building_the_optimizer(run: Run, model: Any) -> None:
-    _evaluation(run, model)(0)
+    evaluate(run, model, "at step 0")
     train(run, model)
 
 
 @case_on_net()
 def inference_mode_before_and_between_steps(run: Run, model: Any) -> None:
     optimizer = sgd(model)
-    evaluation = _evaluation(run, model, torch.inference_mode)
+
+    def evaluation(step: int) -> None:
+        evaluate(run, model, f"at step {step}", torch.inference_mode)
+
     evaluation(-1)
     train(run, model, optimizer=optimizer, after_step=evaluation)
 
@@ -194,7 +187,7 @@ def inference_mode_before_and_between_steps(run: Run, model: Any) -> None:
 @case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
 def evaluation_before_clipping(run: Run, model: Any) -> None:
     def evaluate_and_clip(step: int) -> None:
-        _evaluation(run, model)(step)
+        evaluate(run, model, f"at step {step}")
         clip(run, model, step)
 
     train(run, model, before_step=evaluate_and_clip)
@@ -205,7 +198,7 @@ def evaluation_before_the_optimizer_steps(run: Run, model: Any) -> None:
     optimizer = sgd(model)
     for step in range(STEPS):
         run.loss(fit(model), step).backward()
-        _evaluation(run, model)(step)
+        evaluate(run, model, f"at step {step}")
         optimizer.step()
         optimizer.zero_grad()
     run.record_weights(model)
@@ -215,7 +208,7 @@ def evaluation_before_the_optimizer_steps(run: Run, model: Any) -> None:
 def evaluation_between_forward_and_backward(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         loss = run.loss(fit(model), step)
-        _evaluation(run, model)(step)
+        evaluate(run, model, f"at step {step}")
         loss.backward()
 
     train(run, model, backward=backward)
@@ -242,7 +235,7 @@ def weights_changed_through_data_after_evaluation(run: Run, model: Any) -> None:
     parameters = list(model.parameters())
 
     def halve(step: int) -> None:
-        _evaluation(run, model)(step)
+        evaluate(run, model, f"at step {step}")
         for parameter in parameters:
             parameter.data.mul_(0.5)
 

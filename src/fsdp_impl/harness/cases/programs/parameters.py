@@ -206,8 +206,7 @@ def attribute_on_a_parameter(run: Run) -> None:
 def average_of_weights_in_a_deep_copy(run: Run, model: Any) -> None:
     average = torch.optim.swa_utils.AveragedModel(model)
     train(run, model, after_step=lambda step: average.update_parameters(model))
-    with torch.no_grad():
-        evaluate(run, average, "of the average")
+    evaluate(run, average, "of the average")
 
 
 @case(fsdp2_limit=NO_DEEPCOPY)

@@ -85,8 +85,7 @@ def optimizer_state_loaded_while_gradients_are_pending(run: Run, model: Any) -> 
 @case_on_net()
 def whole_weights_read_and_loaded_after_evaluation(run: Run, model: Any) -> None:
     optimizer = sgd(model)
-    with torch.no_grad():
-        evaluate(run, model, "at first")
+    evaluate(run, model, "at first")
     for name, tensor in run.adapter.full_weights(model).items():
         run.record(f"whole {name}", tensor)
     run.adapter.load_full_weights(model, net().state_dict())
