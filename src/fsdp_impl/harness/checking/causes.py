@@ -7,7 +7,7 @@ difference, and otherwise nothing, which is better than a guess.
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +16,8 @@ from fsdp_impl.harness import records
 from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, STATE, WEIGHT, Record
 from fsdp_impl.harness.reports.results import Measure
 from fsdp_impl.harness.tensors import distance, size_of, widen
-from fsdp_impl.harness.training.reference import OneProcess
-from fsdp_impl.harness.training.trainer import Recipe, Step
+from fsdp_impl.harness.training.reference import Replayer
+from fsdp_impl.harness.training.trainer import Step
 
 # The share of a difference that a hypothesis may leave unexplained.
 _UNEXPLAINED = 0.05
@@ -25,17 +25,6 @@ _BY_ELIMINATION = {
     GRADIENT: "the outputs match, so look at the backward pass and the reduction",
     WEIGHT: "the gradients match, so look at the optimizer's options and its use of shards",
 }
-
-
-class Replayer(Protocol):
-    """What a hypothesis may ask of the judge."""
-
-    recipe: Recipe
-    process: OneProcess
-    initial: Record
-
-    def replay_passes(self, step: Step, before: Record) -> Record: ...
-    def replay_update(self, step: Step, before: Record, seen: Record) -> Record: ...
 
 
 @dataclass(frozen=True)
@@ -169,12 +158,9 @@ def _norm(suspect: _Suspect) -> str | None:
 
 def _shared_by_a_larger_tensor(suspect: _Suspect) -> bool:
     for other in suspect.others:
-        expected = suspect.scene.expected.get(other.kind, {}).get(other.name)
-        if (
-            math.isfinite(other.difference)
-            and isinstance(expected, Tensor)
-            and expected.numel() > 1
-        ):
+        expected: Any = suspect.scene.expected.get(other.kind, {}).get(other.name)
+        larger = isinstance(expected, Tensor) and expected.numel() > 1
+        if larger and math.isfinite(other.difference):
             factor = _factor(suspect.scene.seen[other.kind][other.name], expected)
             return factor is not None and suspect.looks_like(factor * suspect.expected)
     return False
@@ -218,13 +204,10 @@ def _shifted(suspect: _Suspect) -> str | None:
     whole = records.Slice((), 0, 0, len(suspect.seen))
     for part in whole, *_slices(suspect):
         for shift in 1, -1:
+            rolled = suspect.expected.roll(shift, part.dim)
             seen, moved, still = (
                 tensor.narrow(part.dim, part.start, part.length).movedim(part.dim, 0)
-                for tensor in (
-                    suspect.seen,
-                    suspect.expected.roll(shift, part.dim),
-                    suspect.expected,
-                )
+                for tensor in (suspect.seen, rolled, suspect.expected)
             )
             rows = slice(1, None) if shift == 1 else slice(-1)  # the row that enters is unknown
             error = distance(seen[rows], still[rows])

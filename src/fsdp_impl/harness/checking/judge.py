@@ -11,7 +11,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fsdp_impl.harness.bounds import MARGIN
 from fsdp_impl.harness.checking import causes
@@ -21,7 +20,7 @@ from fsdp_impl.harness.launch.server import report
 from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, NORM, OUTPUT, STATE, WEIGHT, Record
 from fsdp_impl.harness.reports.results import Finding, Measure, Result, nearest_to_bound
 from fsdp_impl.harness.tensors import distance, named_tensors, rounding_of, size_of
-from fsdp_impl.harness.training.reference import EXACT, REORDERED, Control, OneProcess, controls_for
+from fsdp_impl.harness.training.reference import EXACT, REORDERED, Control, Replayer, controls_for
 from fsdp_impl.harness.training.trainer import Recipe, Step
 
 # Gradients that are further than this from the reference are not called right, whatever the noise.
@@ -49,12 +48,13 @@ def _flatten(record: Record, kinds: Sequence[str]) -> Tensors:
 class _Noise:
     """The distance of each tensor of a reference from its controls."""
 
-    def __init__(self, expected: Tensors) -> None:
-        self.expected = expected
-        self.sizes = {key: size_of(value) for key, value in expected.items()}
-        self.largest = dict.fromkeys(expected, 0.0)
+    def __init__(self, reference: Record, kinds: Sequence[str]) -> None:
+        self.kinds, self.expected = kinds, _flatten(reference, kinds)
+        self.sizes = {key: size_of(value) for key, value in self.expected.items()}
+        self.largest = dict.fromkeys(self.expected, 0.0)
 
-    def apart(self, other: Tensors) -> Distances:
+    def apart(self, record: Record) -> Distances:
+        other = _flatten(record, self.kinds)
         keys = {**self.expected, **other}
         return {key: distance(other.get(key), self.expected.get(key)) for key in keys}
 
@@ -86,24 +86,20 @@ class _Noise:
         ]
 
 
-class Judge:
+class Judge(Replayer):
     """Compares records with one process. A comparison adds to a `Result`, and says if it holds."""
 
     def __init__(self, job: Job, recipe: Recipe) -> None:
-        self.job, self.recipe = job, recipe
-        self.process = OneProcess(job, recipe)
-        self.initial = self.process.state()
+        super().__init__(job, recipe)
         self.notes: dict[str, None] = {}
         self._controls = controls_for(recipe, nudges=8)
-        self._float64: OneProcess | None = None
-        self._weights_after_passes: dict[str, Tensor] = {}
 
     def exactly(
         self, result: Result, step: int, seen: Record, expected: Record, kinds: Sequence[str]
     ) -> bool:
         """Compare the tensors of these kinds, with no difference allowed."""
-        noise = _Noise(_flatten(expected, kinds))
-        measures = noise.measures(step, noise.apart(_flatten(seen, kinds)), {})
+        noise = _Noise(expected, kinds)
+        measures = noise.measures(step, noise.apart(seen), {})
         return self._conclude(result, measures, causes.Scene(self, seen, expected))
 
     def passes(
@@ -155,41 +151,6 @@ class Judge:
         )
         return self._conclude(result, measures, causes.Scene(self, seen, expected, step, before))
 
-    def _process_for(self, control: Control) -> OneProcess:
-        process = self.process
-        if control.float64:
-            process = self._float64 or OneProcess(self.job, self.recipe, control)
-            self._float64 = process
-        process.control = control
-        return process
-
-    def replay_passes(self, step: Step, before: Record, control: Control = EXACT) -> Record:
-        """What one process's forwards and backwards give from the state `before`."""
-        process = self._process_for(control)
-        process.load_weights(before[WEIGHT])
-        process.load_buffers(before[BUFFER])
-        process.nudge()
-        record = process.passes(step)
-        if control is EXACT:  # a forward may write to its weights
-            self._weights_after_passes = process.weights()
-        return record
-
-    def replay_update(
-        self, step: Step, before: Record, seen: Record, control: Control = EXACT
-    ) -> Record:
-        """What one process's clipping and optimizer give from the gradients in `seen`."""
-        process = self._process_for(control)
-        process.load_weights(self._weights_after_passes)
-        process.load_optimizer(before)
-        process.load_gradients(seen[GRADIENT])
-        process.nudge(gradients=True)
-        record = process.clip(step)
-        if record:
-            process.load_gradients(seen[CLIPPED])
-            process.nudge(gradients=True)
-        process.step()
-        return {**record, **process.optimizer_record(), WEIGHT: process.weights()}
-
     def _measure(
         self,
         step: Step,
@@ -201,14 +162,13 @@ class Judge:
     ) -> tuple[Record, list[Measure]]:
         """Add controls until all is within bounds: more of them could only widen those."""
         expected = replay(EXACT)
-        noise = _Noise(_flatten(expected, kinds))
+        noise = _Noise(expected, kinds)
         _refuse_non_finite(step, noise.expected)
-        against = noise if baseline is None else _Noise(_flatten(baseline, kinds))
-        apart = against.apart(_flatten(seen, kinds))
+        apart = (noise if baseline is None else _Noise(baseline, kinds)).apart(seen)
         controls = 0
         for control in self._controls:
             report(None)
-            controls += self._add_control(noise, control, kinds, replay)
+            controls += self._add_control(noise, control, replay)
             measures = noise.measures(step.number, apart, noise.bounds())
             first = next((measure for measure in measures if not measure.holds), None)
             if controls >= least_controls and (first is None or math.isinf(first.difference)):
@@ -216,14 +176,10 @@ class Judge:
         return expected, measures
 
     def _add_control(
-        self,
-        noise: _Noise,
-        control: Control,
-        kinds: Sequence[str],
-        replay: Callable[[Control], Record],
+        self, noise: _Noise, control: Control, replay: Callable[[Control], Record]
     ) -> bool:
         try:
-            apart = noise.apart(_flatten(replay(control), kinds))
+            apart = noise.apart(replay(control))
         except Exception as error:
             if not control.float64:
                 raise

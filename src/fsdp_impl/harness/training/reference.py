@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from fsdp_impl.harness import records
 from fsdp_impl.harness.engines import Unsharded
 from fsdp_impl.harness.jobs.job import Job, Parameters
-from fsdp_impl.harness.records import Record, snapshot
+from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, WEIGHT, Record, snapshot
 from fsdp_impl.harness.tensors import map_tensors, rounding_of
 from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
 
@@ -163,3 +163,49 @@ class OneProcess(Trainer):
 def _clone(buffers: dict[str, Tensor]) -> dict[str, Tensor]:
     clones = {buffer: buffer.detach().clone() for buffer in buffers.values()}
     return {name: clones[buffer] for name, buffer in buffers.items()}
+
+
+class Replayer:
+    """Repeats half-steps from recorded states, in one process or under a control."""
+
+    def __init__(self, job: Job, recipe: Recipe) -> None:
+        self.job, self.recipe = job, recipe
+        self.process = OneProcess(job, recipe)
+        self.initial = self.process.state()
+        self._float64: OneProcess | None = None
+        self._weights_after_passes: dict[str, Tensor] = {}
+
+    def _process_for(self, control: Control) -> OneProcess:
+        process = self.process
+        if control.float64:
+            process = self._float64 or OneProcess(self.job, self.recipe, control)
+            self._float64 = process
+        process.control = control
+        return process
+
+    def replay_passes(self, step: Step, before: Record, control: Control = EXACT) -> Record:
+        """What one process's forwards and backwards give from the state `before`."""
+        process = self._process_for(control)
+        process.load_weights(before[WEIGHT])
+        process.load_buffers(before[BUFFER])
+        process.nudge()
+        record = process.passes(step)
+        if control is EXACT:  # a forward may write to its weights
+            self._weights_after_passes = process.weights()
+        return record
+
+    def replay_update(
+        self, step: Step, before: Record, seen: Record, control: Control = EXACT
+    ) -> Record:
+        """What one process's clipping and optimizer give from the gradients in `seen`."""
+        process = self._process_for(control)
+        process.load_weights(self._weights_after_passes)
+        process.load_optimizer(before)
+        process.load_gradients(seen[GRADIENT])
+        process.nudge(gradients=True)
+        record = process.clip(step)
+        if record:
+            process.load_gradients(seen[CLIPPED])
+            process.nudge(gradients=True)
+        process.step()
+        return {**record, **process.optimizer_record(), WEIGHT: process.weights()}
