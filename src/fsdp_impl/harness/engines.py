@@ -4,12 +4,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import fsdp as torch_fsdp
-from torch.distributed.device_mesh import DeviceMesh
 
 import fsdp_impl
 from fsdp_impl._torch.harness import BatchNorm, ddp_with_local_buffers, stand_in
@@ -257,10 +256,8 @@ class Compiled(_ThisPackage):
     backend: ClassVar[str] = "aot_eager"
 
     def shard(self) -> None:
-        mesh: DeviceMesh = self.setup.mesh
-        mode: Literal["hybrid_shard", "fully_shard"]
-        mode = "hybrid_shard" if mesh.ndim == 2 else "fully_shard"
-        fsdp_impl.data_parallel(self.model, mesh, mode, mp_policy=self._precision())
+        mode: Any = "hybrid_shard" if self.setup.mesh.ndim == 2 else "fully_shard"
+        fsdp_impl.data_parallel(self.model, self.setup.mesh, mode, mp_policy=self._precision())
         self.model.forward = torch.compile(self.model.forward, backend=self.backend)
 
 

@@ -128,7 +128,8 @@ def join(records: Sequence[Record]) -> Record:
     for kind in records[0]:
         names = dict.fromkeys(name for record in records for name in record[kind])
         if kind in _PER_RANK:
-            whole[kind] = {k: _local(v) for record in records for k, v in record[kind].items()}
+            held = {name: value for record in records for name, value in record[kind].items()}
+            whole[kind] = {k: v.local if isinstance(v, Piece) else v for k, v in held.items()}
         else:
             whole[kind] = {name: _join([r[kind].get(name) for r in records]) for name in names}
     whole[SLICES] = {
@@ -137,10 +138,6 @@ def join(records: Sequence[Record]) -> Record:
         if isinstance(value, Tensor)
     }
     return whole
-
-
-def _local(value: Any) -> Any:
-    return value.local if isinstance(value, Piece) else value
 
 
 def _join(values: list[Any]) -> Any:

@@ -1,5 +1,6 @@
 """`check`: record an engine on each mesh, and have the records judged in another process."""
 
+import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -174,7 +175,8 @@ class _Bench:
             doing[rank] = phase
             self.tell(f"mesh {run.recipe.mesh_name}, {label}: {phase}")
 
-        run.empty_folder()
+        shutil.rmtree(run.folder, ignore_errors=True)
+        run.folder.mkdir()
         try:
             self.spawner.on_ranks(run.recipe.world, record_run, self.job, run, on_report=on_report)
         except RankError as error:

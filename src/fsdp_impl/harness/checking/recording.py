@@ -59,11 +59,6 @@ class Recording:
     def _files(self, moment: int | str) -> list[Path]:
         return [self.folder / f"{moment}-rank-{rank}.pt" for rank in range(self.recipe.world)]
 
-    def empty_folder(self) -> None:
-        """Make the folder anew."""
-        shutil.rmtree(self.folder, ignore_errors=True)
-        self.folder.mkdir()
-
     def keep_first_step(self) -> None:
         """Delete all but the records of step 1, which later comparisons need."""
         shutil.rmtree(self.folder / "checkpoint", ignore_errors=True)

@@ -9,23 +9,20 @@ PRECISION_HELP = "fp32 (default) is the model as built; bf16 keeps float32 maste
 
 
 def add_run_options(parser: argparse.ArgumentParser, *, steps: int, out: str) -> None:
-    parser.add_argument(
+    add = parser.add_argument
+    add(
         "--engine",
         metavar="E",
         default="fsdp_impl",
         help="fsdp_impl (default), compiled, fsdp2, ddp, or one that the job's file registers",
     )
-    parser.add_argument(
-        "--steps", type=int, metavar="N", default=steps, help=f"optimizer steps (default: {steps})"
-    )
-    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help=PRECISION_HELP)
-    parser.add_argument("--seed", type=int, metavar="N", default=0, help="(default: 0)")
-    parser.add_argument(
+    add("--steps", type=int, metavar="N", default=steps, help=f"optimizer steps (default: {steps})")
+    add("--precision", choices=PRECISIONS, default="fp32", help=PRECISION_HELP)
+    add("--seed", type=int, metavar="N", default=0, help="(default: 0)")
+    add(
         "--timeout",
         type=float,
         metavar="SECONDS",
         help="how long ranks may make no progress (default: scaled to the job, at least 60)",
     )
-    parser.add_argument(
-        "--out", metavar="DIR", default=out, help=f"where the reports go (default: {out})"
-    )
+    add("--out", metavar="DIR", default=out, help=f"where the reports go (default: {out})")

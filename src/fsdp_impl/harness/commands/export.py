@@ -13,14 +13,11 @@ from fsdp_impl.state.export import FILE_SIZE, export_checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="saved here or by torch's helpers")
-    parser.add_argument(
-        "folder", metavar="DIR", help="weights in it are replaced, the rest is kept"
-    )
-    parser.add_argument(
-        "--config", metavar="PATH", help="config.json or its folder, if the checkpoint has none"
-    )
-    parser.add_argument(
+    add = parser.add_argument
+    add("checkpoint", metavar="CHECKPOINT", help="saved here or by torch's helpers")
+    add("folder", metavar="DIR", help="weights in it are replaced, the rest is kept")
+    add("--config", metavar="PATH", help="config.json or its folder, if the checkpoint has none")
+    add(
         "--max-file-size",
         metavar="GB",
         type=float,

@@ -23,6 +23,7 @@ from fsdp_impl.harness.training import planning
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
     job = parser.add_mutually_exclusive_group()
     job.add_argument(
         "job", metavar="JOB", nargs="?", help=f"{JOB_HELP} (default: a small transformer)"
@@ -32,22 +33,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     mesh.add_argument("--world", metavar="N", help="ranks (default: one per GPU, or 3 on CPU)")
     mesh.add_argument("--mesh", dest="world", metavar="RxS", help="a 2-D mesh: replicas x shards")
     add_run_options(parser, steps=100, out="fsdp-impl-parity")
-    parser.add_argument(
+    add(
         "--against",
         metavar="E,E",
         help="baselines beside one process, or none (default: ddp,fsdp2)",
     )
-    parser.add_argument("--reduction", choices=("mean", "sum"), help="(default: the engine's own)")
-    parser.add_argument(
+    add("--reduction", choices=("mean", "sum"), help="(default: the engine's own)")
+    add(
         "--accumulate",
         type=int,
         metavar="N",
         help="microbatches per rank and step (default: 1, or 2 with --reproducible)",
     )
-    parser.add_argument(
-        "--reproducible", action="store_true", help="demand one process's result, bit for bit"
-    )
-    parser.add_argument("--device", metavar="D", help="cpu or cuda (default: a GPU if any)")
+    add("--reproducible", action="store_true", help="demand one process's result, bit for bit")
+    add("--device", metavar="D", help="cpu or cuda (default: a GPU if any)")
 
 
 def _mesh(asked: str | None, device: str) -> tuple[int, ...]:

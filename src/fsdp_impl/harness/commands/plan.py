@@ -30,14 +30,11 @@ _FORMAT = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=JOB_HELP)
-    parser.add_argument(
-        "--world", metavar="N", required=True, help="the number of ranks, or REPLICASxSHARDS"
-    )
-    parser.add_argument(
-        "--precision", choices=("fp32", "bf16"), default="fp32", help=PRECISION_HELP
-    )
-    parser.add_argument("--json", action="store_true", help="print the figures as JSON, in bytes")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=JOB_HELP)
+    add("--world", metavar="N", required=True, help="the number of ranks, or REPLICASxSHARDS")
+    add("--precision", choices=("fp32", "bf16"), default="fp32", help=PRECISION_HELP)
+    add("--json", action="store_true", help="print the figures as JSON, in bytes")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -27,14 +27,11 @@ _COLOURS = {"right": "green", "refused": "yellow", "wrong": "red", "hung": "red"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "words", nargs="*", metavar="WORD", help="only cases with a WORD in the name"
-    )
-    parser.add_argument("--mesh", default="2", help="ranks, or REPLICASxSHARDS (default: 2)")
-    parser.add_argument(
-        "--timeout", type=float, default=10.0, help="seconds that make a hang (default: 10)"
-    )
-    parser.add_argument("--format", choices=("table", "markdown", "json"), default="table")
+    add = parser.add_argument
+    add("words", nargs="*", metavar="WORD", help="only cases with a WORD in the name")
+    add("--mesh", default="2", help="ranks, or REPLICASxSHARDS (default: 2)")
+    add("--timeout", type=float, default=10.0, help="seconds that make a hang (default: 10)")
+    add("--format", choices=("table", "markdown", "json"), default="table")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -45,10 +45,7 @@ def show(runs: Mapping[str, Curve], found: Comparison) -> None:
         sizes = (f"{point[key]:.2g}" for key in ("difference", "bound"))
         points.add_row(name.replace("_", " "), str(point["step"]), *losses, *sizes)
     console.print(logs, "", points, "")
-    for line in (
-        f"Bound: {found.bound_source}.",
-        *(f"Note: {n}." for n in _notes(runs, found)),
-    ):
+    for line in f"Bound: {found.bound_source}.", *(f"Note: {n}." for n in _notes(runs, found)):
         console.print(printable(line), soft_wrap=True)
     word = ("HOLDS", "bold green") if found.parted is None else ("DIFFERS", "bold red")
     console.print(Text.assemble(word, "  ", headline(found)), soft_wrap=True)

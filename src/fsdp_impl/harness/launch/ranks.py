@@ -19,13 +19,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from fsdp_impl.harness.launch.devices import check_device
-from fsdp_impl.harness.launch.server import (
-    DUMP_STACK,
-    POLL_SECONDS,
-    Launch,
-    Pickler,
-    kill_rank,
-)
+from fsdp_impl.harness.launch.server import DUMP_STACK, POLL_SECONDS, Launch, Pickler, kill_rank
 
 _ALWAYS_PRELOADED = (
     "torch._dynamo",

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.rehearsal import Allocations, join_fake_group
@@ -26,6 +25,7 @@ from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.launch.ranks import RankError, run_ranks
+from fsdp_impl.harness.training.trainer import make_mesh
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import units_in
 
@@ -78,7 +78,7 @@ def rehearse(job: Job, mesh: tuple[int, ...], compute_dtype: torch.dtype | None 
 
 def fake_mesh(shape: tuple[int, ...]) -> Any:
     join_fake_group(prod(shape))
-    return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    return make_mesh(shape, "cpu")
 
 
 class Traffic:

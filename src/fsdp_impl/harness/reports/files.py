@@ -105,7 +105,9 @@ def _html(report: Report) -> str:
 
     source = resources.files(__package__).joinpath("check.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_finalize
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters["figure"] = figure
     meshes: dict[str, list[Result]] = {}
@@ -115,10 +117,6 @@ def _html(report: Report) -> str:
     return environment.from_string(source).render(
         report=report, verdict=check_verdict(report), meshes=meshes, pictures=pictures
     )
-
-
-def _finalize(value: Any) -> Any:
-    return printable(value) if type(value) is str else value
 
 
 def _picture(results: list[Result]) -> str:

@@ -149,10 +149,7 @@ def print_parity(found: Parity, out: str) -> None:
     _print_details(console, found.results, found.notes)
     if found.failures:
         _say(console, f"Parity fails: {found.engine} differs.", "bold red")
-    elif found.recipe.reproducible:
-        _say(
-            console, "Parity holds: the difference from one process is exactly zero.", "bold green"
-        )
     else:
-        _say(console, "Parity holds.", "bold green")
+        how = ": the difference from one process is exactly zero" * found.recipe.reproducible
+        _say(console, f"Parity holds{how}.", "bold green")
     _say(console, f"Curves: {os.path.join(out, 'curves.png')}, curves.csv and parity.json")
