@@ -44,6 +44,7 @@ class Case:
 
     @property
     def name(self) -> str:
+        """Its program's name, which the command line selects by."""
         return self.program.__name__
 
     @property

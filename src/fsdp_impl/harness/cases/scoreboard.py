@@ -27,6 +27,7 @@ class Row:
 
     @property
     def title(self) -> str:
+        """The case's name, in words."""
         return self.case.name.replace("_", " ")
 
     @property

@@ -28,6 +28,7 @@ class Measure:
 
     @property
     def holds(self) -> bool:
+        """Whether the difference is within the bound."""
         return self.difference <= self.bound
 
     @property

@@ -36,10 +36,12 @@ class Recipe:
 
     @property
     def world(self) -> int:
+        """The number of ranks."""
         return math.prod(self.mesh)
 
     @property
     def mesh_name(self) -> str:
+        """The mesh as the command line spells it, such as "3" or "2x2"."""
         return "x".join(map(str, self.mesh))
 
 
