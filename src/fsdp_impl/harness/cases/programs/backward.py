@@ -8,26 +8,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.programs.kit import (
-    WIDTH,
-    block,
-    case_on_net,
-    chain,
-    data,
-    error,
-    evaluate,
-    fit,
-    full,
-    linear,
-    module,
-    net,
-    ones,
-    recomputed,
-    scales,
-    shard,
-    train,
-    weight,
-)
+from fsdp_impl.harness.cases.programs import kit
+from fsdp_impl.harness.cases.programs.kit import data, error, fit, module, net, shard, train
 from fsdp_impl.harness.cases.run import Run
 from fsdp_impl.harness.tensors import whole
 
@@ -38,38 +20,38 @@ NOT_THROUGH_AUTOGRAD = "writes .grad itself; autograd never reaches the sharded 
 def reentrant_checkpoint_with_two_forwards(run: Run) -> None:
     def unit() -> Any:
         return module(
-            lambda self, x: checkpoint(lambda x: x * self.w, x, use_reentrant=True), w=ones()
+            lambda self, x: checkpoint(lambda x: x * self.w, x, use_reentrant=True), w=kit.ones()
         )
 
     model = shard(run, net(lambda self, x: self.b(self.a(x)), a=unit(), b=unit()))
-    first, second = full(1).requires_grad_(), full(10).requires_grad_()
+    first, second = kit.full(1).requires_grad_(), kit.full(10).requires_grad_()
     run.loss(lambda rank: model(first).sum() + model(second).sum()).backward()
     run.record_gradients(model)
 
 
 @case()
 def reentrant_checkpoint_around_units_with_two_forwards(run: Run) -> None:
-    model = scales(run, recomputed(True, "a", "b"))
-    run.loss(lambda rank: model(full(1)).sum() + model(full(10)).sum()).backward()
+    model = kit.scales(run, kit.recomputed(True, "a", "b"))
+    run.loss(lambda rank: model(kit.full(1)).sum() + model(kit.full(10)).sum()).backward()
     run.record_gradients(model)
 
 
 @case()
 def reentrant_checkpoints_share_a_unit(run: Run) -> None:
-    train(run, shard(run, net(recomputed(True, "ab", "a", "ba"))))
+    train(run, shard(run, net(kit.recomputed(True, "ab", "a", "ba"))))
 
 
 @case()
 def checkpoints_share_a_unit(run: Run) -> None:
-    train(run, shard(run, net(recomputed(False, "ab", "a", "ba"))))
+    train(run, shard(run, net(kit.recomputed(False, "ab", "a", "ba"))))
 
 
 @case()
 def nested_checkpoints_of_both_kinds(run: Run) -> None:
     model = net(
-        lambda self, x: recomputed(False, "a")(self, recomputed(True, "b")(self, x)),
-        a=net(recomputed(True, "ab")),
-        b=net(recomputed(False, "ab")),
+        lambda self, x: kit.recomputed(False, "a")(self, kit.recomputed(True, "b")(self, x)),
+        a=net(kit.recomputed(True, "ab")),
+        b=net(kit.recomputed(False, "ab")),
     )
     train(run, run.shard(model, model.a.a, model.a, model.b.b, model.b))
 
@@ -93,7 +75,7 @@ def reentrant_checkpoint_around_the_root(run: Run) -> None:
     _checkpoint_the_root(run, reentrant=True)
 
 
-@case_on_net()
+@kit.case_on_net()
 def backwards_in_the_order_of_their_forwards(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         for loss in [run.loss(fit(model), 3 * step + index) for index in range(3)]:
@@ -102,7 +84,7 @@ def backwards_in_the_order_of_their_forwards(run: Run, model: Any) -> None:
     train(run, model, backward=backward)
 
 
-@case_on_net()
+@kit.case_on_net()
 def two_backwards_through_a_retained_graph(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         outputs = {rank: model(data(rank, step)) for rank in run.ranks}
@@ -114,21 +96,21 @@ def two_backwards_through_a_retained_graph(run: Run, model: Any) -> None:
 
 @case()
 def unit_returns_a_distribution(run: Run) -> None:
-    policy = module(lambda self, x: torch.distributions.Normal(self.f(x), 1.0), f=block())
+    policy = module(lambda self, x: torch.distributions.Normal(self.f(x), 1.0), f=kit.block())
     model = net(lambda self, x: self.head(self.b(self.a(x).log_prob(x))), a=policy)
     train(run, shard(run, model))
 
 
 @case()
 def root_returns_a_plain_object(run: Run) -> None:
-    model = shard(run, net(lambda self, x: SimpleNamespace(logits=chain(self, x))))
+    model = shard(run, net(lambda self, x: SimpleNamespace(logits=kit.chain(self, x))))
     train(run, model, lambda rank, step: error(model(data(rank, step)).logits))
 
 
 @case()
 def tensors_go_in_and_out_through_a_cache_object(run: Run) -> None:
     def unit() -> Any:
-        return module(lambda self, cache: cache.h.append(self.f(cache.h[-1])), f=block())
+        return module(lambda self, cache: cache.h.append(self.f(cache.h[-1])), f=kit.block())
 
     def forward(self: Any, x: Tensor) -> Tensor:
         cache = SimpleNamespace(h=[self.head(x)])
@@ -141,7 +123,7 @@ def tensors_go_in_and_out_through_a_cache_object(run: Run) -> None:
 
 @case()
 def unit_returns_a_view_of_its_weight(run: Run) -> None:
-    positions = module(lambda self, rows: self.table[:rows], table=weight(7, WIDTH))
+    positions = module(lambda self, rows: self.table[:rows], table=kit.weight(7, kit.WIDTH))
     model = net(lambda self, x: self.head(self.b(x * self.a(len(x)))), a=positions)
     train(run, shard(run, model))
 
@@ -154,13 +136,13 @@ def output_view_changed_in_place(run: Run) -> None:
         y += h
         return self.head(y)
 
-    viewing = module(lambda self, x: self.f(x).view(-1, WIDTH), f=block())
+    viewing = module(lambda self, x: self.f(x).view(-1, kit.WIDTH), f=kit.block())
     train(run, shard(run, net(forward, b=viewing)))
 
 
 @case()
 def unit_changes_its_input_in_place(run: Run) -> None:
-    train(run, shard(run, net(b=nn.Sequential(nn.ReLU(inplace=True), linear()))))
+    train(run, shard(run, net(b=nn.Sequential(nn.ReLU(inplace=True), kit.linear()))))
 
 
 @case()
@@ -170,11 +152,11 @@ def auxiliary_loss_left_on_an_attribute(run: Run) -> None:
         self.auxiliary = error(self.gate(y))
         return y
 
-    model = shard(run, net(b=module(forward, f=block(), gate=linear())))
+    model = shard(run, net(b=module(forward, f=kit.block(), gate=kit.linear())))
     train(run, model, lambda rank, step: fit(model)(rank, step) + model.b.auxiliary)
 
 
-@case_on_net()
+@kit.case_on_net()
 def loss_on_a_feature_taken_by_a_hook(run: Run, model: Any) -> None:
     features: list[Tensor] = []
     model.b[1].register_forward_hook(lambda module, inputs, output: features.append(output))
@@ -186,7 +168,7 @@ def loss_on_a_feature_taken_by_a_hook(run: Run, model: Any) -> None:
     train(run, model, loss)
 
 
-@case_on_net()
+@kit.case_on_net()
 def weight_penalty_outside_forward(run: Run, model: Any) -> None:
     parameters = list(model.parameters())
 
@@ -197,7 +179,7 @@ def weight_penalty_outside_forward(run: Run, model: Any) -> None:
     train(run, model, loss)
 
 
-@case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
+@kit.case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
 def hook_on_a_parameter(run: Run, model: Any) -> None:
     for parameter in model.parameters():
         parameter.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
@@ -211,7 +193,7 @@ def hook_on_a_parameter_from_before_sharding(run: Run) -> None:
     train(run, shard(run, model))
 
 
-@case_on_net()
+@kit.case_on_net()
 def optimizer_steps_inside_backward(run: Run, model: Any) -> None:
     optimizers = {p: torch.optim.SGD([p], lr=0.05) for p in model.parameters()}
 
@@ -224,7 +206,7 @@ def optimizer_steps_inside_backward(run: Run, model: Any) -> None:
     train(run, model)
 
 
-@case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
+@kit.case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
 def autograd_grad_of_parameters(run: Run, model: Any) -> None:
     parameters = dict(model.named_parameters())
     for step, names in enumerate([list(parameters), ["b.0.weight"], ["a.2.bias", "head.bias"]]):
@@ -235,13 +217,13 @@ def autograd_grad_of_parameters(run: Run, model: Any) -> None:
     run.record_gradients(model)
 
 
-@case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
+@kit.case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
 def backward_into_some_parameters(run: Run, model: Any) -> None:
     wanted = list(model.b[0].parameters())
     train(run, model, backward=lambda step: run.loss(fit(model), step).backward(inputs=wanted))
 
 
-@case_on_net()
+@kit.case_on_net()
 def adversarial_input_from_autograd_grad(run: Run, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         x = data(rank, step).requires_grad_()
@@ -251,7 +233,7 @@ def adversarial_input_from_autograd_grad(run: Run, model: Any) -> None:
     train(run, model, loss)
 
 
-@case_on_net()
+@kit.case_on_net()
 def gradient_penalty(run: Run, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         x = data(rank, step).requires_grad_()
@@ -265,23 +247,23 @@ def gradient_penalty(run: Run, model: Any) -> None:
 def forward_differentiates_its_own_energy(run: Run) -> None:
     def forces(self: Any, x: Tensor) -> Tensor:
         x = x.clone().requires_grad_()
-        return -torch.autograd.grad(chain(self, x).sum(), x, create_graph=True)[0]
+        return -torch.autograd.grad(kit.chain(self, x).sum(), x, create_graph=True)[0]
 
     model = net(
         forces,
-        head=nn.Linear(WIDTH, 1, bias=False),
-        b=block()[:2].append(nn.Linear(7, WIDTH, bias=False)),
+        head=nn.Linear(kit.WIDTH, 1, bias=False),
+        b=kit.block()[:2].append(nn.Linear(7, kit.WIDTH, bias=False)),
     )
     train(run, shard(run, model))
 
 
-@case_on_net(refused="torch.func transforms cannot pass through a gather")
+@kit.case_on_net(refused="torch.func transforms cannot pass through a gather")
 def jacobian_by_torch_func(run: Run, model: Any) -> None:
-    evaluate(run, torch.func.jacrev(model), "as a Jacobian", torch.enable_grad)
+    kit.evaluate(run, torch.func.jacrev(model), "as a Jacobian", torch.enable_grad)
     train(run, model)
 
 
-@case_on_net()
+@kit.case_on_net()
 def activations_saved_on_the_cpu(run: Run, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         with torch.autograd.graph.save_on_cpu():
@@ -305,13 +287,13 @@ class _KeepsWeight(torch.autograd.Function):
 
 @case()
 def custom_function_keeps_the_weight_itself(run: Run) -> None:
-    unit = module(lambda self, x: _KeepsWeight.apply(x, self.w), w=weight(WIDTH, WIDTH))
+    unit = module(lambda self, x: _KeepsWeight.apply(x, self.w), w=kit.weight(kit.WIDTH, kit.WIDTH))
     train(run, shard(run, net(b=unit)))
 
 
 @case()
 def overwritten_activation_is_noticed(run: Run) -> None:
-    spoiled = module(lambda self, x: self.f(x).exp().mul_(2), f=block())
+    spoiled = module(lambda self, x: self.f(x).exp().mul_(2), f=kit.block())
     loss = run.loss(fit(shard(run, net(b=spoiled))), 0)
     try:
         loss.backward()

@@ -1,4 +1,7 @@
-"""The models, data and training loop that cases are built from."""
+"""The models, data and training loop that cases are built from.
+
+Programs import the few names that nearly every case uses, and write `kit.` before the others.
+"""
 
 import functools
 from collections.abc import Callable

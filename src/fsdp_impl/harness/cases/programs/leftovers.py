@@ -9,26 +9,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import BFLOAT16, case
-from fsdp_impl.harness.cases.programs.kit import (
-    STEPS,
-    case_on_net,
-    chain,
-    clip,
-    data,
-    error,
-    evaluate,
-    fit,
-    full,
-    module,
-    net,
-    ones,
-    routed,
-    scale,
-    scales,
-    sgd,
-    shard,
-    train,
-)
+from fsdp_impl.harness.cases.programs import kit
+from fsdp_impl.harness.cases.programs.kit import data, error, fit, module, net, shard, train
 from fsdp_impl.harness.cases.run import Run
 
 ROOT_STAYS_WHOLE = "the root keeps its whole weights after a forward, until it is resharded"
@@ -40,7 +22,7 @@ class Planted(Exception):
 
 def _backward_on(run: Run, model: Any, value: float, *args: Any) -> None:
     """Backward through the sum of the output, with every rank given `value`."""
-    run.loss(lambda rank: model(full(value), *args).sum()).backward()
+    run.loss(lambda rank: model(kit.full(value), *args).sum()).backward()
 
 
 def _raise(*args: Any) -> None:
@@ -76,18 +58,18 @@ def _train_through_failures(run: Run, model: Any, where: Any, hook: Callable[...
 
 @case()
 def step_after_backward_raised(run: Run) -> None:
-    model = scales(run)
+    model = kit.scales(run)
     _fail_once(run, model, model.a, _raise_in_backward, lambda: _backward_on(run, model, 100))
     _backward_on(run, model, 1)
     run.record_gradients(model)
 
 
-@case_on_net()
+@kit.case_on_net()
 def backward_raises_in_the_middle_of_a_unit(run: Run, model: Any) -> None:
     _train_through_failures(run, model, model.b[1], _raise_in_backward)
 
 
-@case_on_net()
+@kit.case_on_net()
 def forward_raises_in_the_middle_of_a_unit(run: Run, model: Any) -> None:
     _train_through_failures(run, model, model.a[1], _raise)
 
@@ -105,7 +87,7 @@ def recomputation_raises(run: Run) -> None:
 
 @case()
 def backward_raises_during_accumulation(run: Run) -> None:
-    model = scales(run)
+    model = kit.scales(run)
     with run.adapter.no_sync(model):
         _backward_on(run, model, 10)
     _fail_once(run, model, model.a, _raise_in_backward, lambda: _backward_on(run, model, 100))
@@ -114,8 +96,8 @@ def backward_raises_during_accumulation(run: Run) -> None:
 
 
 def _discard_unsynced(run: Run, set_to_none: bool) -> None:
-    model = scales(run)
-    optimizer = sgd(model)
+    model = kit.scales(run)
+    optimizer = kit.sgd(model)
     for step in range(2):
         with run.adapter.no_sync(model):
             _backward_on(run, model, 100)
@@ -135,7 +117,7 @@ def zero_grad_in_place_discards_unsynced_gradients(run: Run) -> None:
 
 
 def _skip_in_last_microbatch(run: Run, switch: Callable[[Any, bool], None]) -> None:
-    model = scales(run, routed)
+    model = kit.scales(run, kit.routed)
     switch(model, False)
     _backward_on(run, model, 100, "ab")
     switch(model, True)
@@ -156,7 +138,7 @@ def unit_skipped_after_an_unsynced_backward(run: Run) -> None:
     _skip_in_last_microbatch(run, run.adapter.set_sync)
 
 
-@case_on_net()
+@kit.case_on_net()
 def no_sync_around_backward_alone(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         first, second = run.loss(fit(model), step), run.loss(fit(model), step + 10)
@@ -167,54 +149,54 @@ def no_sync_around_backward_alone(run: Run, model: Any) -> None:
     train(run, model, backward=backward)
 
 
-@case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
+@kit.case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
 def evaluation_before_building_the_optimizer(run: Run, model: Any) -> None:
-    evaluate(run, model, "at step 0")
+    kit.evaluate(run, model, "at step 0")
     train(run, model)
 
 
-@case_on_net()
+@kit.case_on_net()
 def inference_mode_before_and_between_steps(run: Run, model: Any) -> None:
-    optimizer = sgd(model)
+    optimizer = kit.sgd(model)
 
     def evaluation(step: int) -> None:
-        evaluate(run, model, f"at step {step}", torch.inference_mode)
+        kit.evaluate(run, model, f"at step {step}", torch.inference_mode)
 
     evaluation(-1)
     train(run, model, optimizer=optimizer, after_step=evaluation)
 
 
-@case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
+@kit.case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
 def evaluation_before_clipping(run: Run, model: Any) -> None:
     def evaluate_and_clip(step: int) -> None:
-        evaluate(run, model, f"at step {step}")
-        clip(run, model, step)
+        kit.evaluate(run, model, f"at step {step}")
+        kit.clip(run, model, step)
 
     train(run, model, before_step=evaluate_and_clip)
 
 
-@case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
+@kit.case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
 def evaluation_before_the_optimizer_steps(run: Run, model: Any) -> None:
-    optimizer = sgd(model)
-    for step in range(STEPS):
+    optimizer = kit.sgd(model)
+    for step in range(kit.STEPS):
         run.loss(fit(model), step).backward()
-        evaluate(run, model, f"at step {step}")
+        kit.evaluate(run, model, f"at step {step}")
         optimizer.step()
         optimizer.zero_grad()
     run.record_weights(model)
 
 
-@case_on_net()
+@kit.case_on_net()
 def evaluation_between_forward_and_backward(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         loss = run.loss(fit(model), step)
-        evaluate(run, model, f"at step {step}")
+        kit.evaluate(run, model, f"at step {step}")
         loss.backward()
 
     train(run, model, backward=backward)
 
 
-@case_on_net()
+@kit.case_on_net()
 def forward_whose_backward_never_comes(run: Run, model: Any) -> None:
     kept: list[Tensor] = []
     train(run, model, after_step=lambda step: kept.append(run.loss(fit(model), 50)))
@@ -230,12 +212,12 @@ def part_of_the_model_runs_without_gradients(run: Run) -> None:
     train(run, shard(run, net(forward)))
 
 
-@case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
+@kit.case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
 def weights_changed_through_data_after_evaluation(run: Run, model: Any) -> None:
     parameters = list(model.parameters())
 
     def halve(step: int) -> None:
-        evaluate(run, model, f"at step {step}")
+        kit.evaluate(run, model, f"at step {step}")
         for parameter in parameters:
             parameter.data.mul_(0.5)
 
@@ -246,8 +228,8 @@ def weights_changed_through_data_after_evaluation(run: Run, model: Any) -> None:
 def generator_and_critic_take_turns(run: Run) -> None:
     generator, critic = shard(run, net()), shard(run, net())
     both = nn.Sequential(generator, critic)
-    optimizers = sgd(generator), sgd(critic)
-    for step in range(STEPS):
+    optimizers = kit.sgd(generator), kit.sgd(critic)
+    for step in range(kit.STEPS):
         fakes = {rank: generator(data(rank, step)) for rank in run.ranks}
         run.loss(lambda rank, x: error(critic(x[rank].detach())), fakes).backward()
         optimizers[1].step()
@@ -261,7 +243,9 @@ def generator_and_critic_take_turns(run: Run) -> None:
 
 @case(tolerance=BFLOAT16)
 def bf16_branch_first_runs_in_the_last_microbatch(run: Run) -> None:
-    unit = module(lambda self, x, late: x * self.w * (self.v if late else 1), w=ones(), v=ones())
+    unit = module(
+        lambda self, x, late: x * self.w * (self.v if late else 1), w=kit.ones(), v=kit.ones()
+    )
     model = module(lambda self, x, late: self.a(x, late), a=unit)
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     shard(run, model, mp_policy=policy)
@@ -273,7 +257,7 @@ def bf16_branch_first_runs_in_the_last_microbatch(run: Run) -> None:
 
 @case(tolerance=BFLOAT16)
 def bf16_unit_unfrozen_after_the_first_step(run: Run) -> None:
-    model = module(chain, a=scale(), b=scale().requires_grad_(False), head=scale())
+    model = module(kit.chain, a=kit.scale(), b=kit.scale().requires_grad_(False), head=kit.scale())
     shard(run, model, mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
     _backward_on(run, model, 8)
     model.requires_grad_(True)
@@ -299,7 +283,7 @@ def dtype_changed_after_sharding(run: Run) -> None:
     train(run, shard(run, net().float()).double())
 
 
-@case_on_net()
+@kit.case_on_net()
 def unit_frozen_for_the_forward_only(run: Run, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         whole = fit(model)(rank, step)

@@ -7,20 +7,8 @@ import torch
 from torch import nn
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.programs.kit import (
-    STEPS,
-    WIDTH,
-    block,
-    case_on_net,
-    chain,
-    fit,
-    module,
-    net,
-    sgd,
-    shard,
-    train,
-    weight,
-)
+from fsdp_impl.harness.cases.programs import kit
+from fsdp_impl.harness.cases.programs.kit import fit, module, net, shard, train
 from fsdp_impl.harness.cases.run import Run
 
 SAME_MODEL = "all ranks must build the same model with the same weights"
@@ -35,16 +23,16 @@ def each_rank_has_its_own_seed(run: Run) -> None:
 
 @case(fsdp2_limit=SAME_MODEL)
 def each_rank_draws_its_own_buffer(run: Run) -> None:
-    model = net(lambda self, x: chain(self, x @ self.projection))
+    model = net(lambda self, x: kit.chain(self, x @ self.projection))
     torch.manual_seed(run.rank)
-    model.register_buffer("projection", torch.randn(WIDTH, WIDTH), persistent=False)
+    model.register_buffer("projection", torch.randn(kit.WIDTH, kit.WIDTH), persistent=False)
     train(run, shard(run, model))
 
 
 @case(refused="w is float64[4, 6]", fsdp2_limit=SAME_MODEL)
 def ranks_build_different_shapes(run: Run) -> None:
     shape = (4, 6) if run.rank else (6, 4)
-    unit = module(lambda self, x: x * self.w.flatten()[:WIDTH], w=weight(*shape))
+    unit = module(lambda self, x: x * self.w.flatten()[: kit.WIDTH], w=kit.weight(*shape))
     train(run, shard(run, net(a=unit)))
 
 
@@ -58,7 +46,7 @@ def ranks_shard_in_different_orders(run: Run) -> None:
 @case(refused="SGD.step was given 0.weight as it was before sharding", fsdp2_limit=SHARD_FIRST)
 def optimizer_built_before_sharding(run: Run) -> None:
     model = net()
-    optimizer = sgd(model)
+    optimizer = kit.sgd(model)
     train(run, shard(run, model), optimizer=optimizer)
 
 
@@ -66,33 +54,33 @@ def _add_adapter(model: Any) -> None:
     model.a[0] = module(
         lambda self, x: self.base(x) + self.up(self.down(x)),
         base=model.a[0],
-        down=nn.Linear(WIDTH, 2),
+        down=nn.Linear(kit.WIDTH, 2),
         up=nn.Linear(2, 7),
     )
 
 
-@case_on_net(refused="a.0.down.weight and 3 more joined the model", fsdp2_limit=SHARD_FIRST)
+@kit.case_on_net(refused="a.0.down.weight and 3 more joined the model", fsdp2_limit=SHARD_FIRST)
 def adapter_added_after_sharding(run: Run, model: Any) -> None:
     _add_adapter(model)
     train(run, model)
 
 
-@case_on_net(refused="a.0.down.weight and 3 more joined the model", fsdp2_limit=SHARD_FIRST)
+@kit.case_on_net(refused="a.0.down.weight and 3 more joined the model", fsdp2_limit=SHARD_FIRST)
 def adapter_added_after_the_first_step(run: Run, model: Any) -> None:
     train(run, model, steps=range(1))
     _add_adapter(model)
-    train(run, model, steps=range(1, STEPS))
+    train(run, model, steps=range(1, kit.STEPS))
 
 
-@case_on_net(refused="head.weight and 1 more joined the model", fsdp2_limit=SHARD_FIRST)
+@kit.case_on_net(refused="head.weight and 1 more joined the model", fsdp2_limit=SHARD_FIRST)
 def head_replaced_after_sharding(run: Run, model: Any) -> None:
-    model.head = nn.Linear(WIDTH, 3)
+    model.head = nn.Linear(kit.WIDTH, 3)
     train(run, model)
 
 
-@case_on_net(refused="a.0.weight joined the model", fsdp2_limit=SHARD_FIRST)
+@kit.case_on_net(refused="a.0.weight joined the model", fsdp2_limit=SHARD_FIRST)
 def parameter_replaced_after_sharding(run: Run, model: Any) -> None:
-    model.a[0].weight = weight(7, WIDTH)
+    model.a[0].weight = kit.weight(7, kit.WIDTH)
     train(run, model)
 
 
@@ -114,7 +102,7 @@ def _unsynced_gradients(run: Run) -> Any:
 @case()
 def optimizer_steps_while_sync_is_off(run: Run) -> None:
     model = _unsynced_gradients(run)
-    sgd(model).step()
+    kit.sgd(model).step()
     run.record_weights(model)
 
 
@@ -123,18 +111,18 @@ def clipping_while_sync_is_off(run: Run) -> None:
     run.record("norm", run.adapter.clip(_unsynced_gradients(run).parameters(), 0.1))
 
 
-@case_on_net()
+@kit.case_on_net()
 def optimizer_steps_before_a_deferred_all_reduce(run: Run, model: Any) -> None:
     run.adapter.set_all_reduce(model, False)
     run.loss(fit(model), 0).backward()
-    sgd(model).step()
+    kit.sgd(model).step()
     run.record_weights(model)
 
 
-@case_on_net()
+@kit.case_on_net()
 def weights_change_between_forward_and_backward(run: Run, model: Any) -> None:
     """One process raises. An engine may too, or give the gradient at the forward's weights."""
-    optimizer = sgd(model)
+    optimizer = kit.sgd(model)
     run.loss(fit(model), 0).backward()
     gradient = model.a[0].weight.grad.clone()
     loss = run.loss(fit(model), 0)
@@ -146,8 +134,8 @@ def weights_change_between_forward_and_backward(run: Run, model: Any) -> None:
     run.record("gradient of a.0.weight", gradient)
 
 
-@case_on_net(fsdp2_limit=SHARD_FIRST)
+@kit.case_on_net(fsdp2_limit=SHARD_FIRST)
 def unit_swapped_for_a_new_one_after_the_first_step(run: Run, model: Any) -> None:
     train(run, model, steps=range(1))
-    model.b = run.shard(block())
-    train(run, model, steps=range(1, STEPS))
+    model.b = run.shard(kit.block())
+    train(run, model, steps=range(1, kit.STEPS))

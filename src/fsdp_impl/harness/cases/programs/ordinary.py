@@ -10,24 +10,8 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.programs.kit import (
-    STEPS,
-    WIDTH,
-    adamw,
-    block,
-    case_on_net,
-    chain,
-    clip,
-    data,
-    error,
-    fit,
-    linear,
-    module,
-    net,
-    routed,
-    shard,
-    train,
-)
+from fsdp_impl.harness.cases.programs import kit
+from fsdp_impl.harness.cases.programs.kit import data, error, fit, module, net, shard, train
 from fsdp_impl.harness.cases.run import Run
 
 
@@ -39,18 +23,18 @@ def plain_training(run: Run) -> None:
 @case()
 def weights_kept_after_forward(run: Run) -> None:
     model = shard(run, net(), reshard_after_forward=False)
-    train(run, model, optimizer=adamw(model))
+    train(run, model, optimizer=kit.adamw(model))
 
 
 @case()
 def nested_and_list_units(run: Run) -> None:
-    model = net(lambda self, x: chain(self, self.outer(x)), outer=net())
+    model = net(lambda self, x: kit.chain(self, self.outer(x)), outer=net())
     train(run, run.shard(model, model.outer.a, model.outer, [model.a, model.b]))
 
 
 @case()
 def root_without_a_unit_of_its_own(run: Run) -> None:
-    model = module(lambda self, x: self.b(self.a(x)), a=block(), b=block())
+    model = module(lambda self, x: self.b(self.a(x)), a=kit.block(), b=kit.block())
     run.shard(model.a)
     run.shard(model.b)
     train(run, model)
@@ -64,7 +48,7 @@ def frozen_parameters(run: Run) -> None:
     train(run, shard(run, model))
 
 
-@case_on_net()
+@kit.case_on_net()
 def accumulation_with_and_without_sync(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         for index, synced in enumerate([False, True, False, False, True]):
@@ -76,10 +60,10 @@ def accumulation_with_and_without_sync(run: Run, model: Any) -> None:
 
 @case()
 def unit_called_twice(run: Run) -> None:
-    train(run, shard(run, net(lambda self, x: routed(self, x, "abab"))))
+    train(run, shard(run, net(lambda self, x: kit.routed(self, x, "abab"))))
 
 
-@case_on_net()
+@kit.case_on_net()
 def root_called_twice_for_one_loss(run: Run, model: Any) -> None:
     train(run, model, lambda rank, step: error(model(data(rank, step)) * model(data(rank, 9))))
 
@@ -96,14 +80,14 @@ def checkpointed_units(run: Run) -> None:
 @case()
 def checkpointing_inside_units(run: Run) -> None:
     def unit(reentrant: bool) -> Any:
-        return module(lambda self, x: checkpoint(self.f, x, use_reentrant=reentrant), f=block())
+        return module(lambda self, x: checkpoint(self.f, x, use_reentrant=reentrant), f=kit.block())
 
     train(run, shard(run, net(a=unit(False), b=unit(True))))
 
 
-@case_on_net()
+@kit.case_on_net()
 def clipping_by_norm(run: Run, model: Any) -> None:
-    train(run, model, before_step=lambda step: clip(run, model, step))
+    train(run, model, before_step=lambda step: kit.clip(run, model, step))
 
 
 @case()
@@ -112,11 +96,11 @@ def recurrent_and_attention_layers(run: Run) -> None:
         x = self.a(x)[0]
         return self.head(self.b(x, x, x)[0])
 
-    model = net(forward, a=nn.LSTM(WIDTH, WIDTH), b=nn.MultiheadAttention(WIDTH, 1))
+    model = net(forward, a=nn.LSTM(kit.WIDTH, kit.WIDTH), b=nn.MultiheadAttention(kit.WIDTH, 1))
     train(run, shard(run, model))
 
 
-@case_on_net()
+@kit.case_on_net()
 def registered_forward_method(run: Run, model: Any) -> None:
     model.encode = MethodType(lambda self, x: self.head(self.a(x)), model)
     run.adapter.register_method(model, "encode")
@@ -150,7 +134,7 @@ def dropout_under_checkpointing(run: Run) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         return self.head(checkpoint(self.b, self.a(x), use_reentrant=False))
 
-    model = shard(run, net(forward, b=block().insert(1, nn.Dropout())))
+    model = shard(run, net(forward, b=kit.block().insert(1, nn.Dropout())))
 
     def loss(rank: int, step: int) -> Tensor:
         torch.manual_seed(10 * step + rank)
@@ -159,9 +143,9 @@ def dropout_under_checkpointing(run: Run) -> None:
     train(run, model, loss)
 
 
-@case_on_net()
+@kit.case_on_net()
 def gradients_edited_and_applied_by_hand(run: Run, model: Any) -> None:
-    for step in range(STEPS):
+    for step in range(kit.STEPS):
         run.loss(fit(model), step).backward()
         nn.utils.clip_grad_value_(model.parameters(), 0.1, foreach=False)
         model.b[0].bias.grad = None
@@ -174,5 +158,5 @@ def gradients_edited_and_applied_by_hand(run: Run, model: Any) -> None:
 
 @case()
 def pruned_layer_rebuilds_its_weight_in_a_hook(run: Run) -> None:
-    pruned = prune.l1_unstructured(linear(), "weight", amount=0.4)
+    pruned = prune.l1_unstructured(kit.linear(), "weight", amount=0.4)
     train(run, shard(run, net(a=pruned)))

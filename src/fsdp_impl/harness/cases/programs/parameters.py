@@ -10,24 +10,8 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.programs.kit import (
-    WIDTH,
-    block,
-    case_on_net,
-    chain,
-    clip,
-    data,
-    error,
-    evaluate,
-    linear,
-    module,
-    net,
-    ones,
-    shard,
-    tokens,
-    train,
-    weight,
-)
+from fsdp_impl.harness.cases.programs import kit
+from fsdp_impl.harness.cases.programs.kit import data, error, module, net, shard, train
 from fsdp_impl.harness.cases.run import Run
 
 ONE_UNIT_PER_TIE = "a shared parameter must sit in one unit"
@@ -36,12 +20,12 @@ NO_DEEPCOPY = "refuses deepcopy"
 
 
 def _language_model(**options: Any) -> Any:
-    embedding, head = nn.Embedding(7, WIDTH, **options), nn.Linear(WIDTH, 7, bias=False)
-    return module(chain, a=embedding, b=block(), head=head)
+    embedding, head = nn.Embedding(7, kit.WIDTH, **options), nn.Linear(kit.WIDTH, 7, bias=False)
+    return module(kit.chain, a=embedding, b=kit.block(), head=head)
 
 
 def _train_on_tokens(run: Run, model: Any) -> None:
-    train(run, model, lambda rank, step: error(model(tokens(rank, step))) / 10)
+    train(run, model, lambda rank, step: error(model(kit.tokens(rank, step))) / 10)
 
 
 def _tied() -> Any:
@@ -89,7 +73,7 @@ def tie_made_after_sharding(run: Run) -> None:
 
 @case(fsdp2_limit="refuses 0-dim parameters")
 def scalar_temperature(run: Run) -> None:
-    model = net(lambda self, x: chain(self, x) * self.heat.tanh(), heat=weight())
+    model = net(lambda self, x: kit.chain(self, x) * self.heat.tanh(), heat=kit.weight())
     train(run, shard(run, model))
 
 
@@ -97,7 +81,7 @@ def scalar_temperature(run: Run) -> None:
 @case(tolerance=100 * 2**-24, fsdp2_limit="a unit's trainable parameters must share a dtype")
 def two_dtypes_in_one_unit(run: Run) -> None:
     mixed = module(
-        lambda self, x: self.g(self.f(x.float()).double()), f=linear().float(), g=linear()
+        lambda self, x: self.g(self.f(x.float()).double()), f=kit.linear().float(), g=kit.linear()
     )
     train(run, shard(run, net(a=mixed)))
 
@@ -105,15 +89,17 @@ def two_dtypes_in_one_unit(run: Run) -> None:
 @case()
 def fewer_rows_than_ranks_and_no_rows(run: Run) -> None:
     thin = module(
-        lambda self, x: x * self.row + self.none.sum(), row=weight(1, WIDTH), none=weight(0, WIDTH)
+        lambda self, x: x * self.row + self.none.sum(),
+        row=kit.weight(1, kit.WIDTH),
+        none=kit.weight(0, kit.WIDTH),
     )
     train(run, shard(run, net(a=thin)))
 
 
 @case()
 def frozen_integer_parameter(run: Run) -> None:
-    codes = nn.Parameter(torch.arange(WIDTH, dtype=torch.int8), requires_grad=False)
-    unit = module(lambda self, x: self.f(x) * self.codes / 4, f=block(), codes=codes)
+    codes = nn.Parameter(torch.arange(kit.WIDTH, dtype=torch.int8), requires_grad=False)
+    unit = module(lambda self, x: self.f(x) * self.codes / 4, f=kit.block(), codes=codes)
     train(run, shard(run, net(a=unit)))
 
 
@@ -130,20 +116,20 @@ def channels_last_convolution(run: Run) -> None:
 def embedding_with_sparse_gradients(run: Run) -> None:
     model = shard(run, _language_model(sparse=True))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    run.loss(lambda rank: error(model(tokens(rank)))).backward()
+    run.loss(lambda rank: error(model(kit.tokens(rank)))).backward()
     optimizer.step()
     run.record_weights(model)
 
 
 @case()
 def parametrized_weight(run: Run) -> None:
-    train(run, shard(run, net(a=nn.utils.parametrizations.weight_norm(linear()))))
+    train(run, shard(run, net(a=nn.utils.parametrizations.weight_norm(kit.linear()))))
 
 
 @case(fsdp2_limit=INSIDE_FORWARD)
 def parent_reads_a_childs_weight(run: Run) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
-        x = chain(self, x + self.a[2].bias)
+        x = kit.chain(self, x + self.a[2].bias)
         return x @ self.a[0].weight.T
 
     train(run, shard(run, net(forward)))
@@ -151,7 +137,9 @@ def parent_reads_a_childs_weight(run: Run) -> None:
 
 @case(fsdp2_limit=INSIDE_FORWARD)
 def attention_reads_its_sharded_projection(run: Run) -> None:
-    model = net(lambda self, x: self.head(self.a(x, x, x)[0]), a=nn.MultiheadAttention(WIDTH, 1))
+    model = net(
+        lambda self, x: self.head(self.a(x, x, x)[0]), a=nn.MultiheadAttention(kit.WIDTH, 1)
+    )
     train(run, run.shard(model, model.a.out_proj, model.a))
 
 
@@ -164,13 +152,13 @@ def recomputation_reads_a_childs_weight(run: Run) -> None:
         x = checkpoint(project, self.head(x), use_reentrant=False)
         return checkpoint(project, self.b(x), use_reentrant=True)
 
-    train(run, shard(run, net(forward, a=linear())))
+    train(run, shard(run, net(forward, a=kit.linear())))
 
 
 @case(fsdp2_limit=INSIDE_FORWARD)
 def forward_loops_over_all_parameters(run: Run) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
-        return chain(self, x) + sum(p.square().sum() for p in self.parameters()) / 100
+        return kit.chain(self, x) + sum(p.square().sum() for p in self.parameters()) / 100
 
     train(run, shard(run, net(forward)))
 
@@ -182,19 +170,19 @@ def parent_calls_a_part_of_a_unit(run: Run) -> None:
 
 @case(refused="A gradient reached w as it was before sharding", fsdp2_limit=INSIDE_FORWARD)
 def weights_held_in_a_plain_list(run: Run) -> None:
-    unit = module(lambda self, x: x * self.held[0], w=weight(WIDTH))
+    unit = module(lambda self, x: x * self.held[0], w=kit.weight(kit.WIDTH))
     unit.held = [unit.w]
     train(run, shard(run, net(a=unit)))
 
 
-@case_on_net()
+@kit.case_on_net()
 def inner_unit_called_on_its_own(run: Run, model: Any) -> None:
     train(run, model, lambda rank, step: error(model.a(model(data(rank, step)))))
 
 
 @case()
 def attribute_on_a_parameter(run: Run) -> None:
-    model = net(a=module(lambda self, x: x * self.w * getattr(self.w, "gain", 1), w=ones()))
+    model = net(a=module(lambda self, x: x * self.w * getattr(self.w, "gain", 1), w=kit.ones()))
     model.head.bias.no_decay = True
     model.a.w.gain = 2
     shard(run, model)
@@ -202,30 +190,30 @@ def attribute_on_a_parameter(run: Run) -> None:
     run.record("no_decay", getattr(model.head.bias, "no_decay", None))
 
 
-@case_on_net(fsdp2_limit=NO_DEEPCOPY)
+@kit.case_on_net(fsdp2_limit=NO_DEEPCOPY)
 def average_of_weights_in_a_deep_copy(run: Run, model: Any) -> None:
     average = torch.optim.swa_utils.AveragedModel(model)
     train(run, model, after_step=lambda step: average.update_parameters(model))
-    evaluate(run, average, "of the average")
+    kit.evaluate(run, average, "of the average")
 
 
 @case(fsdp2_limit=NO_DEEPCOPY)
 def deep_copy_trains_on_its_own(run: Run) -> None:
     model = _tied()
     run.shard(model, model.b)
-    run.loss(lambda rank: error(model(tokens(rank)))).backward()
+    run.loss(lambda rank: error(model(kit.tokens(rank)))).backward()
     model.zero_grad()
     _train_on_tokens(run, copy.deepcopy(model))
     run.record_weights(model, "of the original")
     run.record_gradients(model, "of the original")
 
 
-@case_on_net(fsdp2_limit="plain tensors are loaded by set_model_state_dict")
+@kit.case_on_net(fsdp2_limit="plain tensors are loaded by set_model_state_dict")
 def load_state_dict_of_plain_tensors(run: Run, model: Any) -> None:
     train(run, model, after_step=lambda step: model.load_state_dict(net().state_dict()))
 
 
-@case_on_net()
+@kit.case_on_net()
 def load_state_dict_that_assigns(run: Run, model: Any) -> None:
     model.load_state_dict({k: v * 2 for k, v in model.state_dict().items()}, assign=True)
     train(run, model)
@@ -236,8 +224,8 @@ def embedding_renormalises_its_weight(run: Run) -> None:
     model = shard(run, _language_model(max_norm=1.0))
     with torch.no_grad():
         for rank in run.ranks:
-            model(tokens(0))
-            run.record(f"output for rank {rank}", model(tokens(0)))
+            model(kit.tokens(0))
+            run.record(f"output for rank {rank}", model(kit.tokens(0)))
     run.record_weights(model)
 
 
@@ -247,10 +235,10 @@ def forward_clamps_its_weight_through_data(run: Run) -> None:
         self.w.data.clamp_(-0.1, 0.1)
         return x * self.w
 
-    train(run, shard(run, net(a=module(forward, w=weight(WIDTH)))))
+    train(run, shard(run, net(a=module(forward, w=kit.weight(kit.WIDTH)))))
 
 
-@case_on_net(refused="`.data = ...` was assigned on a.0.weight")
+@kit.case_on_net(refused="`.data = ...` was assigned on a.0.weight")
 def data_of_a_parameter_is_replaced(run: Run, model: Any) -> None:
     def halve(step: int) -> None:
         for parameter in model.parameters():
@@ -259,7 +247,7 @@ def data_of_a_parameter_is_replaced(run: Run, model: Any) -> None:
     train(run, model, after_step=halve)
 
 
-@case_on_net()
+@kit.case_on_net()
 def weights_initialised_and_clamped_after_sharding(run: Run, model: Any) -> None:
     nn.init.constant_(model.a[0].weight, 0.3)
     clamp = torch.no_grad()(lambda step: [p.clamp_(-0.2, 0.2) for p in model.parameters()])
@@ -267,8 +255,8 @@ def weights_initialised_and_clamped_after_sharding(run: Run, model: Any) -> None
 
 
 def _clip_thin(run: Run, order: float) -> None:
-    model = shard(run, net(head=nn.Linear(WIDTH, 1), c=block()))
-    train(run, model, before_step=lambda step: clip(run, model, step, order))
+    model = shard(run, net(head=nn.Linear(kit.WIDTH, 1), c=kit.block()))
+    train(run, model, before_step=lambda step: kit.clip(run, model, step, order))
 
 
 @case()
@@ -288,7 +276,7 @@ def forward_resets_its_weight_in_one_step_only(run: Run) -> None:
             self.w.data[0] = 0
         return x * self.w
 
-    unit = module(forward, w=weight(WIDTH))
+    unit = module(forward, w=kit.weight(kit.WIDTH))
     model = shard(run, net(lambda self, x, reset: self.head(self.a(x, reset)), a=unit))
     train(run, model, lambda rank, step: error(model(data(rank, step), step == 2)))
 
@@ -299,7 +287,7 @@ def forward_replaces_the_data_of_its_weight(run: Run) -> None:
         self.w.data = self.w.data.clamp(-0.1, 0.1)
         return x + self.w
 
-    train(run, shard(run, net(a=module(forward, w=weight(WIDTH)))))
+    train(run, shard(run, net(a=module(forward, w=kit.weight(kit.WIDTH)))))
 
 
 @case()

@@ -7,24 +7,8 @@ import torch
 from torch import Tensor
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.programs.kit import (
-    STEPS,
-    adamw,
-    block,
-    case_on_net,
-    chain,
-    data,
-    error,
-    fit,
-    linear,
-    module,
-    net,
-    ones,
-    recomputed,
-    routed,
-    shard,
-    train,
-)
+from fsdp_impl.harness.cases.programs import kit
+from fsdp_impl.harness.cases.programs.kit import data, error, fit, module, net, shard, train
 from fsdp_impl.harness.cases.run import Run
 
 SAME_ORDER = "all ranks must run the same units in the same order"
@@ -34,7 +18,10 @@ SAME_CALLS = "all ranks must call the model equally often"
 def _either(run: Run, **spare: Any) -> tuple[Any, Callable[[int, int], Tensor]]:
     """One unit with `a` and `b`: the first rank's loss is sum(a), the others' 100 * sum(b)."""
     unit = module(
-        lambda self, rank: 100 * self.b.sum() if rank else self.a.sum(), a=ones(), b=ones(), **spare
+        lambda self, rank: 100 * self.b.sum() if rank else self.a.sum(),
+        a=kit.ones(),
+        b=kit.ones(),
+        **spare,
     )
     model = shard(run, module(lambda self, rank: self.u(rank), u=unit))
     run.adapter.allow_unused(model)
@@ -48,12 +35,12 @@ def ranks_use_different_parameters_of_a_unit(run: Run) -> None:
 
 @case(fsdp2_limit="its option for unused parameters gives them zero gradients")
 def parameter_that_no_rank_uses(run: Run) -> None:
-    model, loss = _either(run, unused=ones())
-    train(run, model, loss, optimizer=adamw(model))
+    model, loss = _either(run, unused=kit.ones())
+    train(run, model, loss, optimizer=kit.adamw(model))
 
 
-def _routed_net(run: Run, forward: Callable[..., Any] = routed) -> Any:
-    model = shard(run, net(forward, c=block(), v=linear()))
+def _routed_net(run: Run, forward: Callable[..., Any] = kit.routed) -> Any:
+    model = shard(run, net(forward, c=kit.block(), v=kit.linear()))
     run.adapter.allow_unused(model)
     return model
 
@@ -68,9 +55,9 @@ def _follow(model: Any, *routes: str) -> Callable[[int, int], Tensor]:
     return loss
 
 
-def _train_on(run: Run, *routes: str, forward: Callable[..., Tensor] = routed) -> None:
+def _train_on(run: Run, *routes: str, forward: Callable[..., Tensor] = kit.routed) -> None:
     model = _routed_net(run, forward)
-    train(run, model, _follow(model, *routes), steps=range(max(STEPS, len(routes))))
+    train(run, model, _follow(model, *routes), steps=range(max(kit.STEPS, len(routes))))
 
 
 @case(fsdp2_limit=SAME_ORDER)
@@ -105,12 +92,12 @@ def paths_part_after_steady_steps(run: Run) -> None:
 
 @case()
 def all_ranks_change_path_together(run: Run) -> None:
-    model = shard(run, net(routed, c=block()))
+    model = shard(run, net(kit.routed, c=kit.block()))
     train(run, model, _follow(model, "abc", "abc", "ca", "b", "abc"), steps=range(5))
 
 
 def _checkpointing(reentrant: bool) -> Callable[..., Tensor]:
-    return lambda self, x, route: recomputed(reentrant, *route)(self, x)
+    return lambda self, x, route: kit.recomputed(reentrant, *route)(self, x)
 
 
 @case(fsdp2_limit=SAME_ORDER)
@@ -141,7 +128,7 @@ def different_paths_in_evaluation(run: Run) -> None:
     model = _routed_net(run)
     loss = _follow(model, "a b c ab", "cb  abc b")
     with torch.no_grad():
-        for step in range(STEPS):
+        for step in range(kit.STEPS):
             for rank in run.ranks:
                 run.record(f"loss of rank {rank} in batch {step}", loss(rank, step))
 
@@ -154,7 +141,7 @@ def ranks_take_their_loss_from_different_heads(run: Run) -> None:
 
 @case(fsdp2_limit=SAME_ORDER)
 def one_rank_touches_no_parameter(run: Run) -> None:
-    model = _routed_net(run, lambda self, x, idle: x * 2 if idle else chain(self, x))
+    model = _routed_net(run, lambda self, x, idle: x * 2 if idle else kit.chain(self, x))
 
     def loss(rank: int, step: int) -> Tensor:
         return error(model(data(rank, step).requires_grad_(), rank == step))
@@ -162,17 +149,17 @@ def one_rank_touches_no_parameter(run: Run) -> None:
     train(run, model, loss)
 
 
-@case_on_net()
+@kit.case_on_net()
 def one_rank_has_an_empty_batch(run: Run, model: Any) -> None:
     train(run, model, lambda rank, step: error(model(data(rank, step, rows=2 * rank))))
 
 
-@case_on_net(refused="out of step", fsdp2_limit=SAME_CALLS)
+@kit.case_on_net(refused="out of step", fsdp2_limit=SAME_CALLS)
 def ranks_call_the_root_unequally(run: Run, model: Any) -> None:
     train(run, model, lambda rank, step: error(_generate(model, rank, 3 if rank else 2)))
 
 
-@case_on_net(refused="optimizer steps were taken since the last pass", fsdp2_limit=SAME_CALLS)
+@kit.case_on_net(refused="optimizer steps were taken since the last pass", fsdp2_limit=SAME_CALLS)
 def ranks_take_turns_to_have_an_extra_microbatch(run: Run, model: Any) -> None:
     def backward(step: int) -> None:
         for rank in run.ranks:
@@ -195,7 +182,7 @@ def _sample(run: Run, model: Any, step: int, length: Callable[[int], int]) -> No
             run.record(f"sample {step} of rank {rank}", _generate(model, rank, length(rank)))
 
 
-@case_on_net(refused="out of step", fsdp2_limit=SAME_CALLS)
+@kit.case_on_net(refused="out of step", fsdp2_limit=SAME_CALLS)
 def only_the_first_rank_generates(run: Run, model: Any) -> None:
     train(run, model, after_step=lambda step: _sample(run, model, step, lambda r: 0 if r else 3))
 

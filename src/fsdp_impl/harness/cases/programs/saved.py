@@ -7,31 +7,18 @@ import torch
 from torch import Tensor
 
 from fsdp_impl.harness.cases.catalogue import case
-from fsdp_impl.harness.cases.programs.kit import (
-    adamw,
-    case_on_net,
-    data,
-    error,
-    evaluate,
-    fit,
-    linear,
-    net,
-    routed,
-    sgd,
-    shard,
-    tokens,
-    train,
-)
+from fsdp_impl.harness.cases.programs import kit
+from fsdp_impl.harness.cases.programs.kit import data, error, fit, net, shard, train
 from fsdp_impl.harness.cases.run import Run
 
 
 def _resume(run: Run, build: Callable[[], Any], loss: Callable[[Any], Any] = fit) -> None:
     model = shard(run, build())
-    optimizer = adamw(model)
+    optimizer = kit.adamw(model)
     train(run, model, loss(model), optimizer=optimizer, steps=range(2))
     run.adapter.save(run.folder / "checkpoint", model, optimizer)
     model = shard(run, build())
-    optimizer = adamw(model)
+    optimizer = kit.adamw(model)
     run.adapter.load(run.folder / "checkpoint", model, optimizer)
     train(run, model, loss(model), optimizer=optimizer, steps=range(2, 4))
 
@@ -43,7 +30,7 @@ def resume(run: Run) -> None:
 
 @case()
 def resume_with_a_parameter_that_never_had_a_gradient(run: Run) -> None:
-    _resume(run, lambda: net(spare=linear()))
+    _resume(run, lambda: net(spare=kit.linear()))
 
 
 @case()
@@ -51,26 +38,26 @@ def resume_before_a_unit_first_runs(run: Run) -> None:
     def late_b(model: Any) -> Callable[[int, int], Tensor]:
         return lambda rank, step: error(model(data(rank, step), "a" if step < 2 else "ab"))
 
-    _resume(run, lambda: net(routed), late_b)
+    _resume(run, lambda: net(kit.routed), late_b)
 
 
-@case_on_net()
+@kit.case_on_net()
 def optimizer_state_read_before_the_first_step(run: Run, model: Any) -> None:
-    optimizer = adamw(model)
+    optimizer = kit.adamw(model)
     run.adapter.optimizer_state(model, optimizer)
     train(run, model, optimizer=optimizer)
 
 
-@case_on_net()
+@kit.case_on_net()
 def checkpoint_saved_before_the_first_step(run: Run, model: Any) -> None:
-    optimizer = adamw(model)
+    optimizer = kit.adamw(model)
     run.adapter.save(run.folder / "checkpoint", model, optimizer)
     train(run, model, optimizer=optimizer)
 
 
-@case_on_net()
+@kit.case_on_net()
 def optimizer_state_loaded_while_gradients_are_pending(run: Run, model: Any) -> None:
-    first, second = adamw(model), adamw(model)
+    first, second = kit.adamw(model), kit.adamw(model)
     train(run, model, optimizer=first, steps=range(2))
     state = run.adapter.optimizer_state(model, first)
     train(
@@ -82,10 +69,10 @@ def optimizer_state_loaded_while_gradients_are_pending(run: Run, model: Any) -> 
     )
 
 
-@case_on_net()
+@kit.case_on_net()
 def whole_weights_read_and_loaded_after_evaluation(run: Run, model: Any) -> None:
-    optimizer = sgd(model)
-    evaluate(run, model, "at first")
+    optimizer = kit.sgd(model)
+    kit.evaluate(run, model, "at first")
     for name, tensor in run.adapter.full_weights(model).items():
         run.record(f"whole {name}", tensor)
     run.adapter.load_full_weights(model, net().state_dict())
@@ -123,4 +110,4 @@ def llama_built_on_meta_then_loaded(run: Run) -> None:
         empty = LlamaForCausalLM(config)
     model = run.adapter.pretrained(folder, empty, run.mesh)
     for rank in run.ranks:
-        run.record(f"loss of rank {rank}", model(tokens(rank), labels=tokens(rank)).loss)
+        run.record(f"loss of rank {rank}", model(kit.tokens(rank), labels=kit.tokens(rank)).loss)
