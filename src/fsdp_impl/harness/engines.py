@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -256,7 +256,8 @@ class Compiled(_ThisPackage):
     backend: ClassVar[str] = "aot_eager"
 
     def shard(self) -> None:
-        mode: Any = "hybrid_shard" if self.setup.mesh.ndim == 2 else "fully_shard"
+        mode: Literal["hybrid_shard", "fully_shard"]
+        mode = "hybrid_shard" if self.setup.mesh.ndim == 2 else "fully_shard"
         fsdp_impl.data_parallel(self.model, self.setup.mesh, mode, mp_policy=self._precision())
         self.model.forward = torch.compile(self.model.forward, backend=self.backend)
 

@@ -24,6 +24,7 @@ from fsdp_impl.harness.launch.server import report
 from fsdp_impl.harness.records import Snapshots
 from fsdp_impl.harness.training.trainer import default_dtype, make_mesh
 
+OnVerdict = Callable[[Case, Verdict], None]
 Launcher = Callable[..., Sequence[Outcome]]
 
 
@@ -34,7 +35,7 @@ def run_cases(
     *,
     timeout: float = 60.0,
     prepare: Callable[[], None] | None = None,
-    on_verdict: Callable[[Case, Verdict], None] | None = None,
+    on_verdict: OnVerdict = lambda case, verdict: None,
     launch: Launcher | None = None,
 ) -> dict[str, Verdict]:
     """The verdict on each case, by name.
@@ -50,8 +51,7 @@ def run_cases(
 
     def conclude(case: Case, verdict: Verdict) -> None:
         verdicts[case.name] = verdict
-        if on_verdict:
-            on_verdict(case, verdict)
+        on_verdict(case, verdict)
 
     for case in cases:
         packages = [module.partition(".")[0] for module in case.imports]
@@ -93,9 +93,7 @@ class _Spoiled(Exception):
 class _Batch:
     """Collects the reports of one launch, and judges each case once every rank is through it."""
 
-    def __init__(
-        self, cases: Sequence[Case], world: int, conclude: Callable[[Case, Verdict], None]
-    ) -> None:
+    def __init__(self, cases: Sequence[Case], world: int, conclude: OnVerdict) -> None:
         self.cases, self.world, self.conclude = cases, world, conclude
         self.expected: dict[int, Snapshots] = {}
         self.endings: list[dict[int, Snapshots | Failure]] = [{} for _ in cases]

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from fsdp_impl.harness.adapters import Fsdp2Adapter, FsdpImplAdapter
 from fsdp_impl.harness.cases.catalogue import Case
 from fsdp_impl.harness.cases.judging import Verdict
-from fsdp_impl.harness.cases.running import run_cases
+from fsdp_impl.harness.cases.running import OnVerdict, run_cases
 
 _WORDS = ("right", "refused", "wrong", "hung", "skipped")
 
@@ -49,10 +49,7 @@ class Row:
 
 
 def score(
-    cases: Sequence[Case],
-    mesh: tuple[int, ...],
-    timeout: float,
-    on_verdict: Callable[[Case, Verdict], None] | None = None,
+    cases: Sequence[Case], mesh: tuple[int, ...], timeout: float, on_verdict: OnVerdict
 ) -> list[Row]:
     """Run the cases on both engines. FSDP2 gets the best of its ways to reshard."""
     run = functools.partial(

@@ -66,10 +66,8 @@ def pretrained_job(name: str) -> Job:
     config.use_cache = False
     cls = model_class(config)
     text = config.get_text_config()
-    if (
-        cls.__name__.endswith("ForSequenceClassification")
-        and getattr(text, "pad_token_id", None) is None
-    ):
+    classifies = cls.__name__.endswith("ForSequenceClassification")
+    if classifies and getattr(text, "pad_token_id", None) is None:
         text.pad_token_id = 0  # a decoder takes no batch without one
     path = Path(name)
     has_weights = not path.exists() or any(
@@ -106,9 +104,8 @@ def _random_inputs(cls: Any, config: Any, index: int) -> dict[str, Tensor]:
         inputs["pixel_values"] = images(config.vision_config)
     elif main == "input_ids":
         inputs[main] = tokens(config.get_text_config())
-        if config.is_encoder_decoder and isinstance(
-            end := getattr(config, "eos_token_id", None), int
-        ):
+        end = getattr(config, "eos_token_id", None)
+        if config.is_encoder_decoder and isinstance(end, int):
             # Their classifiers read the end token, and want as many in each row.
             inputs[main][inputs[main] == end] = (end + 1) % config.get_text_config().vocab_size
             inputs[main][:, -1] = end

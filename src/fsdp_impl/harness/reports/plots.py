@@ -13,11 +13,11 @@ from typing import IO, TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fsdp_impl.harness.reports.results import Measure
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from fsdp_impl.harness.reports.results import Measure
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#000000")
@@ -158,10 +158,6 @@ def plot_measures(target: str | Path | IO[bytes], measures: Sequence[tuple[str, 
             axes.remove()
         scale_with_zero(panels[0], [*finite, ceiling])
         figure.supylabel("relative difference", fontsize=10)
-        keys = [Line2D([], [], color=c, marker=m, linestyle="") for c, m in styles.values()]
-        figure.legend(
-            [Patch(color=_BOUND_BAR), *keys],
-            ["bound", *styles],
-            loc="outside lower center",
-            ncols=5,
-        )
+        marks = [Line2D([], [], color=c, marker=m, linestyle="") for c, m in styles.values()]
+        keys = [Patch(color=_BOUND_BAR), *marks]
+        figure.legend(keys, ["bound", *styles], loc="outside lower center", ncols=5)

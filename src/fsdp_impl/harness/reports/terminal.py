@@ -139,12 +139,8 @@ def print_parity(found: Parity, out: str) -> None:
         table.add_row(*run_cells(name), *cells, _verdict(result))
     console.print(table)
     if found.controls:
-        _say(
-            console,
-            f"Differences from {found.engine}, and their bounds: relative for gradients, "
-            "absolute for the loss.",
-            "dim",
-        )
+        units = "relative for gradients, absolute for the loss"
+        _say(console, f"Differences from {found.engine}, and their bounds: {units}.", "dim")
         _say(console, f"Bounds are measured: {', '.join(dict.fromkeys(found.controls))}.", "dim")
     _print_details(console, found.results, found.notes)
     if found.failures:

@@ -185,8 +185,7 @@ def attribute_on_a_parameter(run: Run) -> None:
     model = net(a=module(lambda self, x: x * self.w * getattr(self.w, "gain", 1), w=kit.ones()))
     model.head.bias.no_decay = True
     model.a.w.gain = 2
-    shard(run, model)
-    train(run, model)
+    train(run, shard(run, model))
     run.record("no_decay", getattr(model.head.bias, "no_decay", None))
 
 

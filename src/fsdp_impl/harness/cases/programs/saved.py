@@ -60,13 +60,11 @@ def optimizer_state_loaded_while_gradients_are_pending(run: Run, model: Any) -> 
     first, second = kit.adamw(model), kit.adamw(model)
     train(run, model, optimizer=first, steps=range(2))
     state = run.adapter.optimizer_state(model, first)
-    train(
-        run,
-        model,
-        optimizer=second,
-        steps=range(2, 3),
-        before_step=lambda step: run.adapter.load_optimizer_state(model, second, state),
-    )
+
+    def load(step: int) -> None:
+        run.adapter.load_optimizer_state(model, second, state)
+
+    train(run, model, optimizer=second, steps=range(2, 3), before_step=load)
 
 
 @kit.case_on_net()
