@@ -3,7 +3,7 @@
 import functools
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ import torch
 from fsdp_impl.harness.adapters import Fsdp2Adapter, FsdpImplAdapter
 from fsdp_impl.harness.cases.catalogue import Case
 from fsdp_impl.harness.cases.judging import Verdict
-from fsdp_impl.harness.cases.running import run_cases
+from fsdp_impl.harness.cases.running import OnVerdict, run_cases
 
 _WORDS = ("right", "refused", "wrong", "hung", "skipped")
 
@@ -27,6 +27,7 @@ class Row:
 
     @property
     def title(self) -> str:
+        """The case's name, in words."""
         return self.case.name.replace("_", " ")
 
     @property
@@ -48,10 +49,7 @@ class Row:
 
 
 def score(
-    cases: Sequence[Case],
-    mesh: tuple[int, ...],
-    timeout: float,
-    on_verdict: Callable[[Case, Verdict], None] | None = None,
+    cases: Sequence[Case], mesh: tuple[int, ...], timeout: float, on_verdict: OnVerdict
 ) -> list[Row]:
     """Run the cases on both engines. FSDP2 gets the best of its ways to reshard."""
     run = functools.partial(
@@ -88,5 +86,6 @@ def _counts(counts: Counter, designed: Counter) -> str:
 
 
 def _silence() -> None:
-    """Aborts and logged errors are verdicts here; their text would only break up the table."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    """Aborts and logged errors are verdicts here; their text would only break up the report."""
+    for stream in 1, 2:  # FSDP2 prints some of its errors to stdout
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)

@@ -139,20 +139,13 @@ def print_parity(found: Parity, out: str) -> None:
         table.add_row(*run_cells(name), *cells, _verdict(result))
     console.print(table)
     if found.controls:
-        _say(
-            console,
-            f"Differences from {found.engine}, and their bounds: relative for gradients, "
-            "absolute for the loss.",
-            "dim",
-        )
+        units = "relative for gradients, absolute for the loss"
+        _say(console, f"Differences from {found.engine}, and their bounds: {units}.", "dim")
         _say(console, f"Bounds are measured: {', '.join(dict.fromkeys(found.controls))}.", "dim")
     _print_details(console, found.results, found.notes)
     if found.failures:
         _say(console, f"Parity fails: {found.engine} differs.", "bold red")
-    elif found.recipe.reproducible:
-        _say(
-            console, "Parity holds: the difference from one process is exactly zero.", "bold green"
-        )
     else:
-        _say(console, "Parity holds.", "bold green")
+        how = ": the difference from one process is exactly zero" * found.recipe.reproducible
+        _say(console, f"Parity holds{how}.", "bold green")
     _say(console, f"Curves: {os.path.join(out, 'curves.png')}, curves.csv and parity.json")

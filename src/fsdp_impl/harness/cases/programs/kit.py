@@ -1,5 +1,9 @@
-"""The models, data and training loop that cases are built from."""
+"""The models, data and training loop that cases are built from.
 
+Programs import the few names that nearly every case uses, and write `kit.` before the others.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from fsdp_impl.harness.cases.catalogue import Case
 from fsdp_impl.harness.cases.run import Run
 
 WIDTH = 5  # Uneven on two, three and four ranks.
@@ -88,6 +93,13 @@ def shard(run: Run, model: Any, **options: Any) -> Any:
     return run.shard(model, *units, **options)
 
 
+def case_on_net(**fields: Any) -> Callable[[Callable[[Run, Any], None]], Case]:
+    """Like `case`, for a program that starts from the model `shard(run, net())`."""
+    return lambda program: Case(
+        functools.wraps(program)(lambda run: program(run, shard(run, net()))), **fields
+    )
+
+
 def scales(run: Run, forward: Callable[..., Any] = chain, **options: Any) -> Any:
     return shard(run, module(forward, a=scale(), b=scale(), head=scale()), **options)
 
@@ -123,9 +135,10 @@ def adamw(model: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=0.05, weight_decay=0.1)
 
 
-def evaluate(run: Run, model: Any, when: str) -> None:
-    for rank in run.ranks:
-        run.record(f"output for rank {rank} {when}", model(data(rank, 99)))
+def evaluate(run: Run, model: Any, when: str, mode: Callable[[], Any] = torch.no_grad) -> None:
+    with mode():
+        for rank in run.ranks:
+            run.record(f"output for rank {rank} {when}", model(data(rank, 99)))
 
 
 def clip(run: Run, model: Any, step: int, order: float = 2.0) -> None:
