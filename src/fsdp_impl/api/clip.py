@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import lost_contact
 from fsdp_impl.comm.handshake import copy_first_rank
+from fsdp_impl.comm.team import LostContact
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.runtime.optimizers import prepare_to_read_gradients
 
@@ -46,7 +47,7 @@ def clip_grad_norm_(
     groups = _by_mesh(grads)
     try:
         norm = _norm(groups, order, any(each.structure.options.reproducible for each in roots))
-    except _NoAnswer as error:
+    except LostContact as error:
         if roots:
             doing = f"clip the gradients of {roots[0].structure.name}"
             raise roots[0].channel.lost(doing, error) from error
@@ -75,10 +76,6 @@ def _norm(groups: list[_Group], order: float, in_any_order: bool) -> Tensor:
     return _added(group.sum_of_powers(order) for group in groups) ** (1 / order)
 
 
-class _NoAnswer(FSDPError):
-    """A rank did not take part."""
-
-
 @dataclass
 class _Group:
     """The gradients on one mesh. Of a value that several ranks hold, the first counts it."""
@@ -94,7 +91,8 @@ class _Group:
             except RuntimeError as error:
                 if not lost_contact(error):
                     raise
-                raise _NoAnswer(f"A rank did not take part in clip_grad_norm_: {error}") from error
+                message = f"A rank did not take part in clip_grad_norm_: {error}"
+                raise LostContact(message) from error
         return value
 
     def norms(self, order: float) -> Tensor:

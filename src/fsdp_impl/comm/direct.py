@@ -72,10 +72,10 @@ def swap(wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[list[Tensor]]]:
 
 
 def _all_to_all(wire: Wire, outgoing: list[list[Tensor]]) -> Stages[list[list[Tensor]]]:
-    me = wire.rank
+    me, size = wire.rank, wire.size
     incoming = [
-        [row[me] if rank == me else _room_for(wire, row[me]) for rank in range(wire.size)]
-        for row in outgoing
+        [own if at == me else wire.allocate(len(own), own.dtype, own.device) for at in range(size)]
+        for own in (row[me] for row in outgoing)
     ]
     peers = [(me + offset) % wire.size for offset in range(1, wire.size)]
     yield wire.exchange(
@@ -83,10 +83,6 @@ def _all_to_all(wire: Wire, outgoing: list[list[Tensor]]) -> Stages[list[list[Te
         [(peer, row[peer]) for row in incoming for peer in peers],
     )
     return incoming
-
-
-def _room_for(wire: Wire, flat: Tensor) -> Tensor:
-    return wire.allocate(flat.numel(), flat.dtype, flat.device)
 
 
 def _add_up(pieces: list[Tensor], own: int, dtype: torch.dtype) -> Tensor:

@@ -42,7 +42,7 @@ class Sharding:
         if param.layout is not torch.strided:
             raise FSDPError(f"{name} is sparse. Make it dense, or pass it in ignored_params.")
         dim = _choose_dim(name, param, choose) if unit.storage == "sharded" else None
-        mesh, whole = unit.mesh.device_mesh, _whole(param)
+        mesh, whole = unit.mesh.device_mesh, internals.local_or_plain(param).detach()
         _check_gather_hooks(whole, name, dim or 0)
         placements: list[Placement] = [Replicate()] * (mesh.ndim - 1)
         placements.append(Replicate() if dim is None else Shard(dim))
@@ -66,7 +66,7 @@ class Sharding:
 
     def cut(self, unit: Unit, *, from_first_rank: bool) -> nn.Parameter:
         """A new parameter with this rank's shard, of the first rank's values or of its own."""
-        mesh, whole = unit.mesh, _whole(self.param)
+        mesh, whole = unit.mesh, internals.local_or_plain(self.param).detach()
         if from_first_rank:
             whole = whole.to(mesh.device)
             copy_first_rank(whole, mesh, self.name)
@@ -105,10 +105,6 @@ def install(module: nn.Module, name: str, sharded: Tensor, origin: Origin) -> No
 
 def _leave_weights_in_place() -> None:
     """Moving gathered weights would look like a write. cuDNN copies them for each call instead."""
-
-
-def _whole(param: Tensor) -> Tensor:
-    return (internals.local_of(param) if isinstance(param, DTensor) else param).detach()
 
 
 def _choose_dim(name: str, param: Any, choose: PlacementFn | None) -> int | None:

@@ -159,13 +159,10 @@ class _Use(Function):
                     refuse_stale(param, versions[param.position])
             backward.receive(bucket, params, gradients)
             reduce_follows = graph.awaits(bucket) and bucket not in backward.flushed
-            if token.is_leaf and not reduce_follows and part is _first_trainable(bucket):
+            first = next((each for each in bucket.parts if each.trainable), None)
+            if token.is_leaf and not reduce_follows and part is first:
                 graph.listener.finish_with(bucket)
         return graph.new_token(), None, None, None, None
-
-
-def _first_trainable(bucket: Bucket) -> Part | None:
-    return next((part for part in bucket.parts if part.trainable), None)
 
 
 class _Reduce(Function):
