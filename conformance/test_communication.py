@@ -226,12 +226,16 @@ def test_large_parameters_are_received_and_reduced_in_place(ranks):
                 received.extend(tensor for _, tensor in receives)
                 return super().exchange(sends, receives)
 
+
+        wires.use(wire=Spy)
+        model, _ = sharded_twins()
+        model(batch(0)).sum().backward()  # the first copies, to learn whether the model reuses them
+        model.zero_grad()
+
         def look(module, args):
             seen.append(module.weight)
             module.weight.register_hook(seen.append)
 
-        wires.use(wire=Spy)
-        model, _ = sharded_twins()
         model.blocks[0].down.register_forward_pre_hook(look)
         model(batch(0)).sum().backward()
         weight, gradient = seen

@@ -157,15 +157,16 @@ class ShortOfMemory(TorchDispatchMode):
 
 @pytest.mark.parametrize("reproducible", [False, True])
 def test_a_rank_may_run_out_of_memory_anywhere_in_a_step(ranks, reproducible):
-    class Audited(Stack):
+    class Checkpointed(Stack):
         def forward(self, x):
-            x = self.first(x.data)  # the mention has every forward audited
+            x = self.first(x)
             return self.head(checkpoint(self.blocks[0], x, use_reentrant=True)).sum()
 
     def body():
         os.environ["FSDP_IMPL_TRANSPORT"] = "collective"
         wires.use_sizes(LIKE_A_LARGE_MODEL)
-        model, plain = sharded_twins(make=lambda: Audited(1), reproducible=reproducible)
+        wires.use(audit="always")
+        model, plain = sharded_twins(make=lambda: Checkpointed(1), reproducible=reproducible)
         x, one = batch(0), torch.ones((), dtype=torch.float64)
 
         def failed_anywhere(action, mode):

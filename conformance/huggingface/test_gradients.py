@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from torch import nn
 
 from conformance.test_gradient_equivalence import beyond_bound
@@ -165,3 +166,13 @@ def test_gradients_are_those_of_ddp(request, name, way):
 
 def test_ranks_run_different_experts(quick):
     assert len({frozenset(own) for own in quick["switch", "experts"]}) > 1
+
+
+def test_a_sharded_body_gives_its_hidden_states(ranks):
+    def body():
+        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+        config = transformers.LlamaConfig(num_hidden_layers=2, vocab_size=8, **sizes)
+        model, tokens = transformers.LlamaModel(config), torch.zeros(1, 3, dtype=torch.long)
+        return len(auto_shard(model)(tokens, output_hidden_states=True).hidden_states or ())
+
+    assert ranks(2, body) == [3, 3]

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.nested import replace_tensors
+from fsdp_impl.nested import Copied, replace_tensors
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def resolve(policy: MixedPrecision | MixedPrecisionPolicy | None) -> MixedPrecis
     )
 
 
-def cast_floats(value: Any, dtype: torch.dtype) -> Any:
+def cast_floats(value: Any, dtype: torch.dtype, copied: list[Copied] | None = None) -> Any:
     return replace_tensors(
-        value, lambda t: t.is_floating_point() and t.dtype != dtype, lambda t: t.to(dtype)
+        value, lambda t: t.is_floating_point() and t.dtype != dtype, lambda t: t.to(dtype), copied
     )

@@ -49,6 +49,7 @@ def hook_optimizer_steps(before: Callable[..., Any], after: Callable[..., Any]) 
 
 
 hook_failed_backwards = cache(internals.after_failed_backward)
+hook_saved_tensors = cache(internals.filter_saved_tensors)
 
 
 def fence_collectives(wait: Callable[[], None]) -> None:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.distributed import fsdp
 from torch.distributed._composable.contract import STATE_KEY
 from torch.distributed.device_mesh import DeviceMesh
@@ -31,6 +32,12 @@ StridedShard = _StridedShard
 local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
 spec_of: Callable[[Tensor], Spec] = attrgetter("_spec")
 version_of: Callable[[Tensor], int] = attrgetter("_version")
+# As torch has them, whatever a subclass says.
+node_of: Callable[[Tensor], Any] = torch._C.TensorBase.grad_fn.__get__  # type: ignore[union-attr]
+requires_grad_of = torch._C.TensorBase.requires_grad.__get__  # type: ignore[attr-defined]
+set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+set_requires_grad = torch._C.TensorBase.requires_grad_
+set_versions = torch._C._autograd._unsafe_set_version_counter
 is_wrapper = _python_dispatch.is_traceable_wrapper_subclass
 concatenate_flat = torch._C._nn.flatten_dense_tensors
 add_each = torch._foreach_add_
@@ -117,6 +124,21 @@ def in_gradient_formula() -> bool:
     return node is not None and not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
+def in_custom_function() -> bool:
+    """In the backward of a `torch.autograd.Function`."""
+    return isinstance(torch._C._current_autograd_node(), BackwardCFunction)
+
+
+def filter_saved_tensors(change: Callable[[Tensor], Tensor]) -> None:
+    """From now on, each of a custom Function's `ctx.saved_tensors` passes through `change`.
+
+    Under saved-tensor hooks autograd makes those anew, and has no hook that sees the result.
+    """
+    unpack = torch._C._FunctionBase.saved_tensors.__get__  # type: ignore[attr-defined]
+    saved = property(lambda ctx: tuple(t if t is None else change(t) for t in unpack(ctx)))
+    BackwardCFunction.saved_tensors = saved  # type: ignore[assignment]
+
+
 def backward_fills_every_grad() -> bool:
     """False under `autograd.grad` and `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()
@@ -159,9 +181,8 @@ def wait_for_autograd_thread(device: torch.device) -> None:
 
 def run_when_ready(*outputs: Tensor) -> None:
     """Of the nodes that are ready, autograd runs the newest. Make these pass for it."""
-    for output in outputs:
-        if output.grad_fn is not None:
-            output.grad_fn._set_sequence_nr(2**64 - 2)  # type: ignore[attr-defined]
+    for node in filter(None, map(node_of, outputs)):
+        node._set_sequence_nr(2**64 - 2)
 
 
 def gradient_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:

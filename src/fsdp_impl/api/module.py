@@ -276,6 +276,7 @@ def _sharded_class(cls: Any) -> type:
     namespace: dict[str, Any] = {
         "_unsharded_class": cls,
         "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,  # transformers keeps tables by `str(type(model))`
         "forward": _entering_unit(cls.forward),
     }
     if hasattr(cls, "save_pretrained") and hasattr(cls, "config_class"):

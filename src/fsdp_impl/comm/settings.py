@@ -46,9 +46,16 @@ class Settings:
     transport: Transport | None = None  # None leaves it to `transport_on`
     allocate: buffers.Allocator = buffers.empty
     sizes: Sizes = Sizes()  # noqa: RUF009 (a tuple)
-    audit: bool = True  # whether to look for writes through `.data`
+    audit: str | None = None  # None leaves it to `audit_mode`
     allow_meta: bool = False  # whether a model may run with shards that have no memory
     patience: float = 15.0  # seconds that an exception waits for its pass to be wound down
+
+    def audit_mode(self) -> str:
+        """How often weights are compared with their shards, to find writes through `.data`."""
+        mode = self.audit or os.environ.get("FSDP_IMPL_AUDIT") or "sampled"
+        if mode not in ("sampled", "always", "off"):
+            raise FSDPError(f'FSDP_IMPL_AUDIT must be "sampled", "always" or "off", not {mode!r}.')
+        return mode
 
     def transport_on(self, mesh: DataMesh) -> Transport:
         """The transport that was given, or that the environment names, or the backend's best."""
@@ -76,4 +83,4 @@ def using(**changes: Any) -> Iterator[None]:
 def settings_for(mesh: DataMesh) -> Settings:
     """Those in force, less what needs real values if the mesh's groups carry none."""
     real = c10d.carries_data(mesh.groups[-1], mesh.device)
-    return _in_force.get() if real else replace(_in_force.get(), audit=False, allow_meta=True)
+    return _in_force.get() if real else replace(_in_force.get(), audit="off", allow_meta=True)

@@ -13,6 +13,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.table import Origin, ParameterTable, stored_parameters
 from fsdp_impl.model.unit import Unit, unit_of
+from fsdp_impl.model.weight import at_rest
 
 
 @dataclass(eq=False)
@@ -93,6 +94,11 @@ class ModelIndex:
     def restructured(self) -> bool:
         """Whether a module or a parameter has been added, removed or replaced."""
         return list(map(id, self._list_contents())) != self._ids
+
+    def put_weights_to_rest(self) -> None:
+        """Turn each weight that a forward has assigned to a module into a tie to its parameter."""
+        for container in self._containers if self.restructured() else ():
+            container.update({name: at_rest(each) for name, each in dict.items(container)})
 
     def is_current(self) -> bool:
         """Whether the model is unchanged. Every forward asks, so the loops are all in C."""

@@ -10,6 +10,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.model.table import Origin
 from fsdp_impl.model.unit import Unit
+from fsdp_impl.model.weight import Identity
 
 
 class ShardedParam:
@@ -25,6 +26,7 @@ class ShardedParam:
         self, name: str, param: Tensor, unit: Unit, origin: Origin | None, module: torch.nn.Module
     ) -> None:
         self.name, self.dtensor, self.unit, self.module = name, param, unit, module
+        self.identity = Identity(name, param)
         self.spec = internals.spec_of(param)
         self._mesh_dims = unit.mesh.device_mesh.ndim
         placement = self.spec.placements[self._mesh_dims - 1]
@@ -65,15 +67,37 @@ class ShardedParam:
         return (self.spec, *(internals.make_spec(mesh, each, shape, dtype) for each in partial))
 
     def weight_from(self, whole: Tensor) -> Tensor:
-        """A new tensor on the memory of `whole`, free to be given a place in a graph."""
+        """A new tensor on the memory of `whole`, with the parameter's attributes."""
         weight = whole.detach()
         if self._tensor_parallel_mesh is not None:
             placements = self.spec.placements[self._mesh_dims :]
             mesh, shape = self._tensor_parallel_mesh, self.dtensor.shape
             weight = internals.as_dtensor(weight, mesh, placements, shape)
-        if len(vars(self.dtensor)) > 1:
-            vars(weight).update(internals.user_attributes(self.dtensor))
+        vars(weight).update(vars(self.dtensor))
         return weight
+
+    def weight_for_forward(self, whole: Tensor, version: int, *, again: bool) -> Tensor:
+        """A weight that is free to be given a place in a graph.
+
+        With `again` it is the last one, if the model still holds that: so it holds a live weight.
+        """
+        if type(whole) is not Tensor or self._tensor_parallel_mesh is not None:
+            return self.weight_from(whole)
+        if again and (held := self.held_weight(whole, version)) is not None:
+            return held
+        weight = self.identity.adopt(whole.detach())
+        if again:
+            self.identity.remember(weight)
+        return weight
+
+    def held_weight(self, whole: Tensor, version: int) -> Tensor | None:
+        """The last forward's weight, now on the memory of `whole`, if the model still holds it."""
+        held = self.identity.held()
+        if held is None or held.requires_grad != self.dtensor.requires_grad:
+            return None
+        internals.set_data(held, whole)
+        internals.set_versions((held,), (version,))
+        return held
 
     def whole_from(self, gradient: Tensor) -> Tensor:
         """A weight or its gradient as a dense tensor that is no DTensor."""

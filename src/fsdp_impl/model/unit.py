@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -42,6 +43,7 @@ class Unit:
     parent: Unit | None = None
     active: bool = False  # while its modules hold gathered weights
     copies_made: int = 0
+    turn: threading.RLock = field(default_factory=threading.RLock)  # held while a root is called
     settings: Settings = field(init=False)
 
     def __post_init__(self) -> None:
@@ -62,7 +64,7 @@ class Unit:
         twin = memo[id(self)] = object.__new__(Unit)
         vars(twin).update(vars(self))
         twin.serial = (*self.serial, self.copies_made)
-        twin.active, twin.copies_made = False, 0
+        twin.active, twin.copies_made, twin.turn = False, 0, threading.RLock()
         twin.modules = copy.deepcopy(self.modules, memo)
         twin.parent = copied_along(self.parent, memo)
         return twin

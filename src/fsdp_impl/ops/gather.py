@@ -49,6 +49,7 @@ def gather(
     wholes = list(map(_in_memory_format, bucket.plain, wholes))
     for extension in extensions:
         wholes.insert(extension.param.position, extension.whole())
+    internals.set_versions(wholes, versions)  # layers cache what they derive until it moves
     return Gathered(wholes, versions)
 
 

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 from collections import deque
-from functools import cache
-from types import CodeType, MethodType
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
-from fsdp_impl.model.index import ModelIndex
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
+from fsdp_impl.model.weight import Weight, toggled_in_forward
 from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.runtime.streams import HomeStream
 from fsdp_impl.runtime.views import Views
@@ -27,44 +24,44 @@ class WriteWatch:
 
     def __init__(self, bucket: Bucket, gathered: Gathered, audit: Audit) -> None:
         self._bucket, self._gathered, self._audit = bucket, gathered, audit
-        self._versions = list(map(internals.version_of, gathered.wholes))
-        self._weights: list[tuple[ShardedParam, Tensor]] = []
-        self._shards = audit.shards_on_device(bucket, gathered) if bucket.kind.offload else {}
+        self._weights: list[tuple[ShardedParam, Tensor, int]] = []
 
     def add(self, weights: dict[ShardedParam, Tensor]) -> None:
         """Watch these weights too."""
-        self._weights += weights.items()
+        self._weights += (
+            (p, weight, internals.version_of(weight)) for p, weight in weights.items()
+        )
 
     def check(self) -> None:
         """Raise for a write that has left a trace, and have the audit look for others."""
-        wholes = self._gathered.wholes
-        for param, weight in self._weights:
-            whole = wholes[param.position]
-            if weight.requires_grad and weight.grad_fn is None:
+        audit, (wholes, versions) = self._audit, self._gathered
+        for param, weight, version in self._weights:
+            whole, is_plain = wholes[param.position], type(weight) is Weight
+            if not is_plain and weight.requires_grad and weight.grad_fn is None:
                 raise toggled_in_forward(param.name)
-            if internals.version_of(whole) != self._versions[param.position]:
+            if internals.version_of(weight) != version:
                 # The only copy of a parameter keeps what is written to it.
                 if whole is not param.local or self._bucket.replica_wires:
                     raise written_in_forward(param.name)
-            elif type(weight) is Tensor:
+            elif is_plain:
                 if weight.data_ptr() != whole.data_ptr():
                     raise written_in_forward(param.name)
-                if param in self._audit.due:
-                    version = self._gathered.versions[param.position]
-                    self._audit.compare(param, whole, self._shards.get(param, param.local), version)
+                if audit.compares_all or (param.identity.gave_data and audit.compares_any):
+                    audit.compare(param, whole, versions[param.position])
 
 
 class Audit:
     """Compares weights with their shards, since a write through `.data` leaves no other trace.
 
-    Suspects are due in every forward, and the others in forwards 1, 2, 4, 8 and so on. The host
-    does not wait for a device's verdict: a later forward picks it up, or else `state_dict`.
+    When it samples, a weight that has given out its `.data` is compared in every forward, and the
+    others in forwards 1, 2, 4, 8 and so on. The host does not wait for a device's verdict: a later
+    forward picks it up, or else `state_dict`.
     """
 
     def __init__(self, structure: Structure, home: HomeStream, views: Views) -> None:
-        self.due: set[ShardedParam] = set()
+        self.compares_any = self.compares_all = False  # in this forward
         self._structure, self._home, self._views = structure, home, views
-        self._params, self._suspects = structure.params, _suspects(structure.index)
+        self._params, self._mode = structure.params, structure.settings.audit_mode()
         self._forwards = 0
         self._flags: Tensor  # this rank's findings in the last forward, by parameter
         self._deferred = self._capturing = False
@@ -72,36 +69,25 @@ class Audit:
         self._verdicts: deque[tuple[torch.Event, Tensor]] = deque()  # on their way to the host
 
     def begin_forward(self, solo: bool) -> None:
-        """Choose the parameters that are due."""
-        if not self._structure.settings.audit:
+        """Choose what to compare."""
+        if self._mode == "off":
             return
-        static_graph = self._structure.options.static_graph()
-        on_device = self._home.stream is not None
+        on_device, always = self._home.stream is not None, self._mode == "always"
         self._forwards += 1
         self._deferred, self._differs = on_device and not solo, {}
         self._capturing = on_device and internals.is_capturing(self._home.device)
-        if self._capturing or (on_device and static_graph and self._forwards > 1):
-            self.due = set()
-        else:
-            self.due = self._suspects if self._forwards.bit_count() > 1 else set(self._params)
+        static = on_device and self._forwards > 1 and self._structure.options.static_graph()
+        self.compares_any = not self._capturing and (always or not static)
+        self.compares_all = self.compares_any and (always or self._forwards.bit_count() == 1)
 
-    def shards_on_device(self, bucket: Bucket, gathered: Gathered) -> dict[ShardedParam, Tensor]:
-        """Copies to compare with, made before the forward: offloaded shards are far away."""
-        pairs = zip(bucket.params, gathered.wholes, strict=True)
-        with internals.bookkeeping(), self._home.entered():
-            return {
-                param: param.layout.shard(whole, param.rank).clone()
-                for param, whole in pairs
-                if param in self.due and not param.extended
-            }
-
-    def compare(self, param: ShardedParam, whole: Tensor, shard: Tensor, version: int) -> None:
-        """Note, on the device, whether this rank's rows of `whole` differ from `shard`."""
+    def compare(self, param: ShardedParam, whole: Tensor, version: int) -> None:
+        """Note, on the device, whether this rank's rows of `whole` differ from its shard."""
         updated = internals.version_of(param.dtensor) != version
         if updated or param.extended or param in self._views.shown or whole.is_meta:
             return
         with internals.bookkeeping(), self._home.entered():
-            ours, shard = param.layout.shard(whole, param.rank), shard.to(whole)
+            ours = param.layout.shard(whole, param.rank)
+            shard = param.local.to(whole.device, non_blocking=True).to(whole.dtype)
             differs = ours.ne(shard).logical_and_(shard.eq(shard)).any()  # NaN equals nothing
             self._differs[param] = (
                 differs | self._differs[param] if param in self._differs else differs
@@ -146,54 +132,6 @@ class Audit:
             if written:
                 self._verdicts.clear()
                 raise written_in_forward(param.name)
-
-
-def _suspects(index: ModelIndex) -> set[ShardedParam]:
-    """The parameters below a module whose forward mentions `.data`."""
-    modules = (module for each in index.modules.values() for module in each)
-    below = {inner for m in modules if _mentions_data(m) for inner in m.modules()}
-    holders = (holder for each in index.holders.values() for holder in each)
-    return {
-        param for holder in holders if holder.module in below for param in holder.params.values()
-    }
-
-
-def _mentions_data(module: nn.Module) -> bool:
-    """In its forward or hooks, or in the methods and neighbouring functions that those name.
-
-    torch's own layers never write so.
-    """
-    scopes = [vars(module), *map(vars, type(module).__mro__)]
-    unread = [*internals.forward_hooks(module), *(scope.get("forward") for scope in scopes)]
-    read = set()
-    while unread:
-        found = unread.pop()
-        function = found.__func__ if isinstance(found, MethodType | staticmethod) else found
-        if not inspect.isfunction(function) or function in read:
-            continue
-        unread.append(vars(function).get("__wrapped__"))
-        read.add(function)
-        if not (function.__module__ or "").startswith("torch."):
-            names = _names_in(function.__code__)
-            if "data" in names:
-                return True
-            unread += (scope[name] for scope in scopes for name in names & scope.keys())
-            nearby = filter(inspect.isfunction, map(function.__globals__.get, names))
-            unread += (each for each in nearby if each.__module__ == function.__module__)
-    return False
-
-
-@cache
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset(code.co_names).union(*inner)
-
-
-def toggled_in_forward(name: str) -> FSDPError:
-    return FSDPError(
-        f"The forward changed requires_grad of {name}, but a weight there is only a gathered copy. "
-        "Freeze and unfreeze between passes, or use weight.detach()."
-    )
 
 
 def written_in_forward(name: str) -> FSDPError:

@@ -109,6 +109,7 @@ class Backward:
     def flush(self, bucket: Bucket) -> None:
         """Start on what `bucket` has received. More may still come, at the cost of more traffic."""
         self.flushed.add(bucket)
+        self._take_assigned(bucket)
         if not self._fresh.get(bucket) and bucket not in self._leftovers:
             return
         if self._targets[bucket.index] == Pending.ALL:
@@ -139,6 +140,8 @@ class Backward:
     def finish(self) -> Finished:
         """End the pass on all ranks."""
         self._done = True
+        for bucket in self._structure.buckets:
+            self._take_assigned(bucket)
         for bucket in sorted({*self._fresh, *self._leftovers}, key=lambda each: -each.index):
             self.flush(bucket)
         reports = self.schedule.close(tuple(self._used))
@@ -163,7 +166,15 @@ class Backward:
     def abandon(self) -> None:
         """From now on this rank sends zeros, and leaves `.grad` alone."""
         self._failed = self._done = True
+        for param in self._structure.params:
+            param.identity.grad = None
         self._fresh, self._held, self._offloaded = {}, {}, OffloadedGradients(None, 0)
+
+    def _take_assigned(self, bucket: Bucket) -> None:
+        """Receive what the model's own backward code has put in the `.grad` of weights."""
+        for param in [each for each in bucket.params if each.identity.grad is not None]:
+            gradient, param.identity.grad = param.identity.grad, None
+            self.receive(bucket, [param], [gradient])
 
     def _target(self, bucket: Bucket, force_sync: bool) -> Pending:
         """Not syncing only saves messages, so it gives way wherever it would change a result."""

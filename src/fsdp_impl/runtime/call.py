@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,10 +18,10 @@ from fsdp_impl.model.index import Holder
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.model.unit import Unit, copied_along, unit_of
-from fsdp_impl.nested import replace_tensors
+from fsdp_impl.model.weight import at_rest
+from fsdp_impl.nested import Copied, replace_tensors, write_back
 from fsdp_impl.precision import cast_floats
 from fsdp_impl.runtime import roots
-from fsdp_impl.runtime.audit import toggled_in_forward
 from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.saved import SavedWeights
 
@@ -35,16 +36,17 @@ def run_unit(
     called: bool = False,
 ) -> Any:
     """Run `function` inside `unit`. `called` is False for a method or a submodule of it."""
-    call = UnitCall(unit, module, called)
-    try:
-        args, kwargs = call.enter(args, kwargs)
-        output = function(*args, **kwargs)
-    except BaseException as error:
-        call.abandon()
-        if isinstance(error, RuntimeError) and "requires_grad flags of leaf" in str(error):
-            raise toggled_in_forward(f"a tensor in {type(module).__name__}") from error
-        raise
-    return call.leave(output)
+    # Threads take turns with a root. A backward's thread is working for the one whose turn it is.
+    takes_turn = called and unit.parent is None and internals.graph_task() is None
+    with unit.turn if takes_turn else nullcontext():
+        call = UnitCall(unit, module, called)
+        try:
+            args, kwargs = call.enter(args, kwargs)
+            output = function(*args, **kwargs)
+        except BaseException:
+            call.abandon()
+            raise
+        return call.leave(output)
 
 
 def current_passes(unit: Unit) -> Passes:
@@ -77,6 +79,7 @@ class UnitCall:
         self._shown: list[tuple[Holder, Any, dict[str, Any], list[int]]] = []
         self._entries: list[tuple[dict[str, Any], str, SubmoduleEntry]] = []
         self._buckets: list[Bucket] = []
+        self._copied: list[Copied] = []  # containers among the arguments
         self._was_active = unit.active
         if self._opens_pass:
             with internals.bookkeeping():
@@ -98,12 +101,12 @@ class UnitCall:
         if passes.home.stream is not None and unit.parent is None and self._module in unit.modules:
             device = passes.structure.device
             args, kwargs = replace_tensors(
-                (args, kwargs), lambda t: t.device != device, lambda t: t.to(device)
+                (args, kwargs), lambda t: t.device != device, lambda t: t.to(device), self._copied
             )
         at_root = precision.cast_root_forward_inputs and unit.parent is None
         wanted = precision.cast_forward_inputs or at_root
         if wanted and precision.param_dtype and self._module in unit.modules:
-            return cast_floats((args, kwargs), precision.param_dtype)
+            return cast_floats((args, kwargs), precision.param_dtype, self._copied)
         return args, kwargs
 
     @internals.outside_compiler
@@ -112,7 +115,8 @@ class UnitCall:
         unit, passes = self._unit, self._passes
         is_last = self._module is unit.modules[-1]
         try:
-            self._refuse_new_parameters()
+            self._keep_new_ties()
+            write_back(self._copied)
             buckets = self._undo()
             if is_last and not passes.recomputing:
                 for bucket in buckets:
@@ -183,14 +187,19 @@ class UnitCall:
             self._hooks = SavedWeights(self._passes, enclosing)
             self._hooks.__enter__()
 
-    def _refuse_new_parameters(self) -> None:
+    def _keep_new_ties(self) -> None:
+        """A forward may give its weights other names, but may bring in no other parameter."""
         for holder, _, shown, ids in self._shown:
             if list(map(id, shown.values())) != ids:
-                name = holder.prefix.removesuffix(".") or self._passes.structure.name
-                raise FSDPError(
-                    f"The forward of {name} added or replaced a parameter. Create all parameters "
-                    "before sharding."
-                )
+                stored = {name: at_rest(each) for name, each in shown.items()}
+                known = {*ids, *self._passes.structure.index.params, id(None)}
+                if not known.issuperset(map(id, stored.values())) or holder.table.keys() - stored:
+                    name = holder.prefix.removesuffix(".") or self._passes.structure.name
+                    raise FSDPError(
+                        f"The forward of {name} added or replaced a parameter. Create all "
+                        "parameters before sharding."
+                    )
+                holder.table.update({n: p for n, p in stored.items() if p is not shown[n]})
 
     def _undo(self) -> list[Bucket]:
         """Put the modules back at rest, once. Returns the buckets that they were using."""

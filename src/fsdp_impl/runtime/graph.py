@@ -6,6 +6,9 @@ Only empty tokens flow between them: the edges are there so that autograd does t
 Going backward, Use takes a unit's gradients. Reduce runs after the last Use of its bucket and
 launches the reduction. Collect runs last of all, ends the pass with the other ranks and hands
 gradients to the parameters, also to those of units that only other ranks ran.
+
+A custom Function may return a gradient in a buffer that it fills again for the next layer. So until
+a backward has shown that a weight's gradient is not one, it has a Use of its own, which copies it.
 """
 
 from __future__ import annotations
@@ -50,6 +53,7 @@ class Graph:
         self._tokens: weakref.WeakValueDictionary[Bucket | None, Tensor]
         self._tokens = weakref.WeakValueDictionary()
         self._grad_enabled = False
+        self._copied: dict[ShardedParam, list[weakref.ref[Any]]] = {}  # the originals' storages
 
     def begin_forward(self, grad_enabled: bool) -> None:
         """Make Collect, unless an earlier forward whose backward is still to come has one."""
@@ -92,19 +96,42 @@ class Graph:
         self, part: Part, gathered: Gathered, recomputing: bool
     ) -> dict[ShardedParam, Tensor]:
         """The weights of `part`. The trainable ones come out of a new Use."""
-        wholes = gathered.wholes
-        weights = {param: param.weight_from(wholes[param.position]) for param in part.params}
-        if part.trainable:
-            # A reentrant checkpoint runs a backward of its own, which must stop at Use.
-            loose = recomputing or self._root is None
-            token = self.new_token().requires_grad_() if loose else self._token_of(part.bucket)
-            trained = [weights[param] for param in part.trainable]
-            attached = _Use.apply(token, self, part, trained, gathered.versions)
-            # A tail need not wait for the rest of its unit, unless that may need a frozen weight.
-            if part.is_tail and len(trained) == len(weights):
-                internals.run_when_ready(attached[0], token)
-            weights.update(zip(part.trainable, attached, strict=True))
+        wholes, versions, again = gathered.wholes, gathered.versions, not recomputing
+        weights = {
+            p: p.weight_for_forward(wholes[p.position], versions[p.position], again=again)
+            for p in part.params
+        }
+        if not part.trainable:
+            return weights
+        # A reentrant checkpoint runs a backward of its own, which must stop at Use.
+        loose = recomputing or self._root is None
+        token = self.new_token().requires_grad_() if loose else self._token_of(part.bucket)
+        together = [param for param in part.trainable if param.identity.owns_gradients]
+        given = [weights[param] for param in together]
+        *attached, onward = _Use.apply(token, self, part, together, given, versions, False)
+        weights.update(zip(together, attached, strict=True))
+        # A tail need not wait for the rest of its unit, unless that may need a frozen weight.
+        if part.is_tail and len(part.trainable) == len(weights):
+            internals.run_when_ready(onward, token)
+        for param in part.trainable if len(together) < len(part.trainable) else ():
+            if not param.identity.owns_gradients:
+                use = _Use.apply(onward, self, part, [param], [weights[param]], versions, True)
+                internals.run_when_ready(use[0])
+                weights[param] = use[0]
         return weights
+
+    def copy_gradient(self, param: ShardedParam, gradient: Tensor) -> Tensor:
+        """A copy of a gradient that may lie in a buffer which the model uses again."""
+        if gradient.layout is torch.strided:
+            storage = internals.leaves(gradient)[0].untyped_storage()
+            self._copied.setdefault(param, []).append(weakref.ref(storage))
+        return gradient.clone()
+
+    def end_backward(self) -> None:
+        """Stop copying the gradients of those parameters whose originals nothing has kept."""
+        for param, storages in self._copied.items():
+            param.identity.owns_gradients = all(storage() is None for storage in storages)
+        self._copied.clear()
 
     def new_token(self) -> Tensor:
         """An empty tensor on the compute device, so that autograd runs all nodes on one thread."""
@@ -115,6 +142,22 @@ class Graph:
         if token is None:
             token = self._tokens[bucket] = _Reduce.apply(self._root, self, bucket)
         return token
+
+
+def as_weight(saved: Tensor) -> Tensor:
+    """A weight in place of its bare values, which autograd has unpacked for a custom Function."""
+    if (
+        type(saved) is not Tensor
+        or (use := saved.grad_fn) is None
+        or not hasattr(use, "of_weights")
+    ):
+        return saved
+    identity = use.of_weights[saved.output_nr].identity
+    if (held := identity.held()) is not None and internals.node_of(held) is use:
+        return held
+    with torch.enable_grad():
+        identity.remember(weight := identity.adopt(saved))
+    return weight
 
 
 def refuse_stale(param: ShardedParam, version: int) -> None:
@@ -134,35 +177,41 @@ class _Use(Function):
         token: Tensor,
         graph: Graph,
         part: Part,
+        params: list[ShardedParam],
         weights: list[Tensor],
         versions: list[int],
+        copies: bool,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.state = token, graph, part, part.trainable, versions
-        return tuple(weights)
+        ctx.of_weights, ctx.state = params, (token, graph, part, versions, copies)
+        return *weights, graph.new_token()
 
     @staticmethod
     @internals.outside_compiler
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        token, graph, part, params, versions = ctx.state
+    def backward(ctx: Any, *given: Tensor | None) -> Any:
+        params, (token, graph, part, versions, copies) = ctx.of_weights, ctx.state
         if torch.is_grad_enabled():
             raise FSDPError(
-                f"Gradients of sharded parameters such as {params[0].name} cannot be "
+                f"Gradients of sharded parameters such as {part.trainable[0].name} cannot be "
                 "differentiated again. Use create_graph=True only in torch.autograd.grad with "
                 "respect to inputs, or keep those parameters in ignored_params."
             )
-        bucket = part.bucket
+        bucket, gradients = part.bucket, list(given[:-1])
         with internals.bookkeeping():
             backward = graph.listener.current_backward()
-            for param, gradient in zip(params, gradients, strict=True):
+            for index, (param, gradient) in enumerate(zip(params, gradients, strict=True)):
                 if gradient is not None:
                     refuse_stale(param, versions[param.position])
+                    if param.identity.hooks:
+                        gradients[index] = gradient = param.identity.run_hooks(gradient)
+                    if copies:
+                        gradients[index] = graph.copy_gradient(param, gradient)
             backward.receive(bucket, params, gradients)
             reduce_follows = graph.awaits(bucket) and bucket not in backward.flushed
             first = next((each for each in bucket.parts if each.trainable), None)
             if token.is_leaf and not reduce_follows and part is first:
                 graph.listener.finish_with(bucket)
-        return graph.new_token(), None, None, None, None
+        return graph.new_token(), *[None] * 6
 
 
 class _Reduce(Function):

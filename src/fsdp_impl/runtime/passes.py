@@ -221,6 +221,7 @@ class Passes:
     def end_forward(self, output: Any, grad_enabled: bool) -> Any:
         """Close the forward. Returns `output`, whose backward will find its way here."""
         with self._abandoning_on_error():
+            self.structure.index.put_weights_to_rest()
             self.residency.end_pass(keep=grad_enabled)
             audited = self.audit.end_forward()
             self._resume_forward()
@@ -348,6 +349,7 @@ class Passes:
         self._leave()
         self.history.has_unreduced = backward.leaves_unreduced
         self._forwards_pending = (0, None)
+        self.graph.end_backward()
         # A retained graph may meet a later forward's in one backward, which must end only once.
         self.graph.forget(but_root=internals.backward_retains_graph())
         self.residency.drop_near_copies()
@@ -446,6 +448,7 @@ class Passes:
     def abandon(self) -> None:
         """Leave the pass that an exception has cut short."""
         self._forward = None
+        self.structure.index.put_weights_to_rest()
         self.graph.end_forward()
         self._abandon_backward()
         self._wind_down(self._leave())

@@ -98,6 +98,12 @@ class Residency:
             copy.weights[part, recomputing] = weights
             if copy.watch:
                 copy.watch.add(weights)
+        if recomputing and internals.in_custom_function():
+            # It may ask for gradients with respect to the weights that its forward was given.
+            wholes, versions = copy.gathered
+            for param in part.trainable:
+                held = param.held_weight(wholes[param.position], versions[param.position])
+                weights = weights if held is None else {**weights, param: held}
         if not copy.keys and (self.saving or internals.current_saved_tensor_hooks()):
             self._index(bucket, copy)
         copy.saved_directly |= grad_enabled and not copy.keys

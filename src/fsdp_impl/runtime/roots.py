@@ -16,6 +16,7 @@ from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
+from fsdp_impl.runtime import graph
 from fsdp_impl.runtime.passes import History, Passes
 
 _PASSES = "_fsdp_impl_passes"  # on a root's first module, so that they live as long as the model
@@ -61,6 +62,9 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
         old.abandon()
     with internals.bookkeeping():
         passes = Passes(Structure(root), old.history if old else History())
+    for key, param in old.structure.index.params.items() if old else ():
+        if key in passes.structure.index.params:
+            passes.structure.index.params[key].identity = param.identity
     for unit, holders in passes.structure.index.holders.items():
         vars(unit.modules[0]).pop(_PASSES, None)  # it may have been a root itself
         for holder in holders:
@@ -68,6 +72,7 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
     vars(root.modules[0])[_PASSES] = passes
     process.running_models.add(passes)
     recovery.watch_autograd()
+    process.hook_saved_tensors(graph.as_weight)
     return passes
 
 

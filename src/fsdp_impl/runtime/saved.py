@@ -8,6 +8,7 @@ from torch import Tensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.model.weight import Weight
 from fsdp_impl.runtime.graph import refuse_stale
 from fsdp_impl.runtime.passes import Passes
 
@@ -71,7 +72,7 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         return tensor
 
     def _handle(self, tensor: Tensor) -> _Handle | _Wrapper | None:
-        if type(tensor) is not Tensor:
+        if type(tensor) not in (Tensor, Weight):
             return self._wrapper_handle(tensor) if internals.is_wrapper(tensor) else None
         if not internals.has_storage(tensor):
             return None

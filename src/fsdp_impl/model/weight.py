@@ -1,0 +1,133 @@
+"""What a forward sees of a sharded parameter: a weight that passes for the parameter itself."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.errors import FSDPError
+
+
+class Identity:
+    """What a parameter keeps from one weight to the next, as one lasting tensor would."""
+
+    def __init__(self, name: str, dtensor: Tensor) -> None:
+        self.name, self.dtensor = name, dtensor
+        self.hooks: OrderedDict[int, Callable[[Tensor], Any]] = OrderedDict()
+        self.grad: Tensor | None = None  # this rank's, assigned by hand in the present backward
+        self.gave_data = False  # whether `.data` has been taken, through which a write is silent
+        self.owns_gradients = False  # known not to be handed buffers that are used again
+        self._last: Callable[[], Weight | None] = lambda: None
+
+    def held(self) -> Weight | None:
+        """The last weight of a forward, if anything still holds it."""
+        return self._last()
+
+    def remember(self, weight: Weight) -> None:
+        """Have later forwards and recomputations use `weight` again, while it lives."""
+        self._last = weakref.ref(weight)
+
+    def adopt(self, tensor: Tensor) -> Weight:
+        """A new weight on the memory of `tensor`, and in grad mode, in its place in a graph."""
+        weight: Any = tensor.as_subclass(Weight)
+        weight.identity, weight.__dict__ = self, vars(self.dtensor)
+        return weight
+
+    def run_hooks(self, gradient: Tensor) -> Tensor:
+        """`gradient` as the hooks that forwards have registered leave it."""
+        for hook in list(self.hooks.values()):
+            if (changed := hook(gradient)) is not None:
+                gradient = changed
+        return gradient
+
+
+class Weight(nn.Parameter):
+    """A gathered parameter. It has a place in the graph, but answers as a leaf does.
+
+    It shares its attributes with the parameter at rest. Operators treat it as a plain tensor.
+    """
+
+    __slots__ = ("identity",)
+    identity: Identity
+
+    is_leaf = True
+    grad_fn = None
+    grad_dtype: Any = property(lambda self: self.dtype)
+
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        """What a backward has assigned. It joins this rank's gradient of the parameter."""
+        return None if torch.compiler.is_compiling() else self.identity.grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if internals.graph_task() is not None:
+            self.identity.grad = value
+        elif value is None:
+            self.identity.dtensor.grad = None
+        else:
+            raise FSDPError(
+                f"A forward assigned to the .grad of {self.identity.name}, where a weight is a "
+                "gathered copy. Assign it in a backward, or between passes."
+            )
+
+    @property
+    def data(self) -> Tensor:
+        """The values, with no version counter. The audit looks for writes to them from now on."""
+        if not torch.compiler.is_compiling():
+            self.identity.gave_data = True
+        return super().data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        internals.set_data(self, value)
+
+    requires_grad: Any = property(
+        internals.requires_grad_of, lambda self, mode: self.requires_grad_(mode)
+    )
+
+    def requires_grad_(self, mode: bool = True) -> Weight:
+        """Refuse a change, which the parameter would never learn of."""
+        if mode != self.requires_grad:
+            raise toggled_in_forward(self.identity.name)
+        return self
+
+    def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
+        """Have `hook` see this rank's whole gradient, in every backward from now on."""
+        handle = RemovableHandle(self.identity.hooks)
+        self.identity.hooks[handle.id] = hook
+        return handle
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        """Register `hook` on the parameter at rest, which is where gradients accumulate."""
+        return self.identity.dtensor.register_post_accumulate_grad_hook(hook)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Setting it to itself, as registering a parametrization does, is no write."""
+        is_self = len(args) == 1 and args[0] is self
+        return self if is_self else super().set_(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+
+
+def at_rest(value: Any) -> Any:
+    """The parameter that `value` stands for, if it is a weight."""
+    return value.identity.dtensor if type(value) is Weight else value
+
+
+def toggled_in_forward(name: str) -> FSDPError:
+    return FSDPError(
+        f"The forward changed requires_grad of {name}, but a weight there is only a gathered copy. "
+        "Freeze and unfreeze between passes, or use weight.detach()."
+    )
