@@ -226,7 +226,6 @@ def test_large_parameters_are_received_and_reduced_in_place(ranks):
                 received.extend(tensor for _, tensor in receives)
                 return super().exchange(sends, receives)
 
-
         wires.use(wire=Spy)
         model, _ = sharded_twins()
         model(batch(0)).sum().backward()  # the first copies, to learn whether the model reuses them

@@ -143,6 +143,14 @@ class KeepsAReference(Block):
         return super().forward(x) + self.kept[0] * x
 
 
+class KeepsAnAlias(Block):
+    kept = None
+
+    def forward(self, x):
+        self.kept = self.kept or [self.up.weight.detach().T[:, 0], self.norm.weight.data]
+        return super().forward(x) + self.kept[0] * x * self.kept[1]
+
+
 class TiesInItsForward(Block):
     def __init__(self):
         super().__init__()
@@ -191,6 +199,7 @@ HABITS = [
     AsksForTheType,
     CachesByVersion,
     KeepsAReference,
+    KeepsAnAlias,
     TiesInItsForward,
     ParametrizesForOneCall,
     CopiesItself,
@@ -258,16 +267,17 @@ def test_habits_under_torchs_checkpoint(ranks, habit, reentrant):
     ranks(2, body)
 
 
-def test_a_write_through_data_is_found_in_any_forward_whoever_makes_it(ranks):
+def test_a_kept_weight_is_current_before_its_unit_runs(ranks):
+    class ReadsEarly(Stack):
+        def forward(self, x):
+            kept = self.blocks[-1].kept
+            return super().forward(x + kept[0] if kept else x)
+
     def body():
-        model, _ = sharded_twins()
-        for _ in range(2):
-            model(batch(0))
-        spelling = "da" + "ta"
-        model.first.register_forward_hook(lambda m, *_: getattr(m.weight, spelling).zero_()[0])
-        with pytest.raises(FSDPError, match=r"wrote to first\.weight"):
-            model(batch(0))
-            model.state_dict()  # on a device, the verdict comes later
+        for _ in each_path():
+            model, plain = sharded_twins(make=lambda: ReadsEarly(block=KeepsAReference))
+            model(batch(0)), plain(batch(0))
+            train_both(model, plain)
 
     ranks(2, body)
 

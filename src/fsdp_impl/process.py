@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
@@ -31,6 +32,7 @@ background_teams: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDi
 running_models: WeakSet[Any] = WeakSet()  # the Passes of each root
 last_to_run: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # Passes, by channel
 weights_numbered: Counter[tuple[int, ...]] = Counter()  # by `data_parallel`, for a mesh's ranks
+aliased_weights = WeakIdKeyDictionary()  # by the result of their `.data` or `detach()`
 backwards: dict[Any, Any] = {}  # in progress; see `recovery.after_backward`
 wind_downs: list[Any] = []  # threads that finish passes which raised
 abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still write to their buffers

@@ -35,6 +35,8 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 # As torch has them, whatever a subclass says.
 node_of: Callable[[Tensor], Any] = torch._C.TensorBase.grad_fn.__get__  # type: ignore[union-attr]
 requires_grad_of = torch._C.TensorBase.requires_grad.__get__  # type: ignore[attr-defined]
+alias = Tensor._make_subclass
+data_of = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 set_requires_grad = torch._C.TensorBase.requires_grad_
 set_versions = torch._C._autograd._unsafe_set_version_counter
@@ -82,6 +84,11 @@ def storage_key(tensor: Tensor) -> int:
 
 
 has_storage = torch._C._has_storage
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether anything but its Python object holds a tensor, as a view or a graph does."""
+    return tensor._use_count() > 1
 
 
 def leaves(tensor: Any) -> list[Tensor]:

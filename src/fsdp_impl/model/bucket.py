@@ -55,6 +55,10 @@ class Part:
     trainable: list[ShardedParam] = field(default_factory=list)
     bucket: Bucket = field(init=False)
 
+    def is_held(self) -> bool:
+        """Whether the model still holds a weight that an earlier forward gave it."""
+        return any(param.identity.held() is not None for param in self.params)
+
 
 class Bucket:
     """Parameters that are gathered by one operation, and reduced by one.
@@ -79,6 +83,8 @@ class Bucket:
         self.name = " to ".join(ends) + ", second half" * self.is_tail
         self.nbytes = _nbytes(self.params, kind)
         self.trainable = 0  # a bit for each position
+        self.gathers = 0  # launched in this forward
+        self.write_backs = 0  # how often a forward has changed shards, which moves no version
 
         self.device, groups = self.params[0].device, () if kind.per_rank else kind.mesh.groups
         wires = [settings.wire(group, kind.mesh.backend, settings.allocate) for group in groups]

@@ -76,28 +76,39 @@ class ShardedParam:
         vars(weight).update(vars(self.dtensor))
         return weight
 
-    def weight_for_forward(self, whole: Tensor, version: int, *, again: bool) -> Tensor:
+    def weight_for_forward(self, whole: Tensor, *, again: bool) -> Tensor:
         """A weight that is free to be given a place in a graph.
 
         With `again` it is the last one, if the model still holds that: so it holds a live weight.
         """
         if type(whole) is not Tensor or self._tensor_parallel_mesh is not None:
             return self.weight_from(whole)
-        if again and (held := self.held_weight(whole, version)) is not None:
+        if again and (held := self.held_weight(whole)) is not None:
             return held
-        weight = self.identity.adopt(whole.detach())
+        weight = self.identity.adopt(whole)
         if again:
             self.identity.remember(weight)
         return weight
 
-    def held_weight(self, whole: Tensor, version: int) -> Tensor | None:
+    def held_weight(self, whole: Tensor) -> Tensor | None:
         """The last forward's weight, now on the memory of `whole`, if the model still holds it."""
         held = self.identity.held()
         if held is None or held.requires_grad != self.dtensor.requires_grad:
             return None
-        internals.set_data(held, whole)
-        internals.set_versions((held,), (version,))
+        if held.data_ptr() != whole.data_ptr():
+            internals.set_data(held, whole)
         return held
+
+    def move_under_held_weight(self, whole: Tensor) -> Tensor:
+        """`whole`, in the memory of a weight that the model still holds, so that views follow."""
+        held = self.identity.held()
+        if held is None or whole is self.local:
+            return whole
+        if (held.shape, held.dtype, held.device) != (whole.shape, whole.dtype, whole.device):
+            return whole
+        moved = Tensor.detach(held).copy_(whole)
+        internals.set_versions((moved,), (internals.version_of(whole),))
+        return moved
 
     def whole_from(self, gradient: Tensor) -> Tensor:
         """A weight or its gradient as a dense tensor that is no DTensor."""

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 
@@ -23,6 +24,7 @@ class Identity:
         self.hooks: OrderedDict[int, Callable[[Tensor], Any]] = OrderedDict()
         self.grad: Tensor | None = None  # this rank's, assigned by hand in the present backward
         self.gave_data = False  # whether `.data` has been taken, through which a write is silent
+        self.writes = 0  # in place, by forwards; a weight's version counts them, the shard's not
         self.owns_gradients = False  # known not to be handed buffers that are used again
         self._last: Callable[[], Weight | None] = lambda: None
 
@@ -35,8 +37,9 @@ class Identity:
         self._last = weakref.ref(weight)
 
     def adopt(self, tensor: Tensor) -> Weight:
-        """A new weight on the memory of `tensor`, and in grad mode, in its place in a graph."""
-        weight: Any = tensor.as_subclass(Weight)
+        """A new weight on the memory of `tensor`, and in its place in a graph if it has one."""
+        in_graph = tensor.requires_grad  # else it must be no view, which could not be written to
+        weight: Any = tensor.as_subclass(Weight) if in_graph else internals.alias(Weight, tensor)
         weight.identity, weight.__dict__ = self, vars(self.dtensor)
         return weight
 
@@ -80,14 +83,25 @@ class Weight(nn.Parameter):
 
     @property
     def data(self) -> Tensor:
-        """The values, with no version counter. The audit looks for writes to them from now on."""
-        if not torch.compiler.is_compiling():
-            self.identity.gave_data = True
-        return super().data
+        """The values, with no version counter. They count as written to from now on."""
+        if torch.compiler.is_compiling():
+            return super().data
+        self.identity.gave_data = True
+        return self._held_by(super().data)
 
     @data.setter
     def data(self, value: Tensor) -> None:
         internals.set_data(self, value)
+
+    def detach(self) -> Tensor:
+        """The values, outside the graph."""
+        alias = super().detach()
+        return alias if torch.compiler.is_compiling() else self._held_by(alias)
+
+    def _held_by(self, alias: Tensor) -> Tensor:
+        """A weight is kept up to date while it lives, so it must live as long as its aliases."""
+        process.aliased_weights[alias] = self
+        return alias
 
     requires_grad: Any = property(
         internals.requires_grad_of, lambda self, mode: self.requires_grad_(mode)

@@ -24,6 +24,13 @@ class Gathered(NamedTuple):
 
     wholes: list[Tensor]
     versions: list[int]  # of the parameters that they were made from
+    write_backs: int  # the bucket's, at that time
+    shown: bool = False  # whether they are on the memory of an unsharded view
+
+    def is_current(self, bucket: Bucket) -> bool:
+        """Whether the shards are as they were, as far as can be known."""
+        versions = list(map(internals.version_of, bucket.dtensors))
+        return (self.versions, self.write_backs) == (versions, bucket.write_backs)
 
 
 def gather(
@@ -32,7 +39,10 @@ def gather(
     """SPLIT leaves this rank's part of the near ranks' copy in `near_pieces`, for NEAR."""
     dtype = bucket.kind.stored if variant == STORED else bucket.kind.compute
     versions = list(map(internals.version_of, bucket.dtensors))
-    wire = bucket.shard_wire
+    wire, write_backs = bucket.shard_wire, bucket.write_backs
+    # Layers cache what they derive from a weight until its version moves.
+    with_writes = [v + p.identity.writes for v, p in zip(versions, bucket.params, strict=True)]
+    bucket.gathers += 1
     extensions = [Extension(param, dtype) for param in bucket.extended]
     if wire is None:
         wholes = [param.local.to(bucket.device, dtype, non_blocking=True) for param in bucket.plain]
@@ -49,15 +59,16 @@ def gather(
     wholes = list(map(_in_memory_format, bucket.plain, wholes))
     for extension in extensions:
         wholes.insert(extension.param.position, extension.whole())
-    internals.set_versions(wholes, versions)  # layers cache what they derive until it moves
-    return Gathered(wholes, versions)
+    internals.set_versions(wholes, with_writes)
+    return Gathered(wholes, versions, write_backs)
 
 
 def from_shown(bucket: Bucket, shown: dict[ShardedParam, Tensor]) -> Gathered:
     """The weights that the user is being shown serve a forward too, with no communication."""
     wholes = [param.whole_from(shown[param].detach()) for param in bucket.params]
     versions = list(map(internals.version_of, bucket.dtensors))
-    return Gathered([whole.to(bucket.kind.compute) for whole in wholes], versions)
+    wholes = [whole.to(bucket.kind.compute) for whole in wholes]
+    return Gathered(wholes, versions, bucket.write_backs, shown=True)
 
 
 def _pack(bucket: Bucket, wire: Wire, dtype: torch.dtype) -> list[Tensor]:

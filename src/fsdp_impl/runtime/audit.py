@@ -1,6 +1,4 @@
-"""Noticing that a forward wrote to a gathered weight, which its shards would never learn of."""
-
-from __future__ import annotations
+"""Finding the writes of a forward that leave no trace, and those that differ between ranks."""
 
 from collections import deque
 
@@ -10,107 +8,92 @@ from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
-from fsdp_impl.model.weight import Weight, toggled_in_forward
-from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.runtime.streams import HomeStream
 from fsdp_impl.runtime.views import Views
 
-
-class WriteWatch:
-    """Looks for writes to the weights of one gathered bucket, when a forward lets it go."""
-
-    def __init__(self, bucket: Bucket, gathered: Gathered, audit: Audit) -> None:
-        self._bucket, self._gathered, self._audit = bucket, gathered, audit
-        self._weights: list[tuple[ShardedParam, Tensor, int]] = []
-
-    def add(self, weights: dict[ShardedParam, Tensor]) -> None:
-        """Watch these weights too."""
-        self._weights += (
-            (p, weight, internals.version_of(weight)) for p, weight in weights.items()
-        )
-
-    def check(self) -> None:
-        """Raise for a write that has left a trace, and have the audit look for others."""
-        audit, (wholes, versions) = self._audit, self._gathered
-        for param, weight, version in self._weights:
-            whole, is_plain = wholes[param.position], type(weight) is Weight
-            if not is_plain and weight.requires_grad and weight.grad_fn is None:
-                raise toggled_in_forward(param.name)
-            if internals.version_of(weight) != version:
-                # The only copy of a parameter keeps what is written to it.
-                if whole is not param.local or self._bucket.replica_wires:
-                    raise written_in_forward(param.name)
-            elif is_plain:
-                if weight.data_ptr() != whole.data_ptr():
-                    raise written_in_forward(param.name)
-                if audit.compares_all or (param.identity.gave_data and audit.compares_any):
-                    audit.compare(param, whole, versions[param.position])
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_NO_CHECKSUM = -1  # lower than any checksum
+_HIGHEST = 2**63 - 1
 
 
 class Audit:
-    """Compares weights with their shards, since a write through `.data` leaves no other trace.
+    """Compares weights with their shards and between ranks, without making the host wait.
 
     When it samples, a weight that has given out its `.data` is compared in every forward, and the
-    others in forwards 1, 2, 4, 8 and so on. The host does not wait for a device's verdict: a later
-    forward picks it up, or else `state_dict`.
+    others in forwards 1, 2, 4, 8 and so on. A later forward picks up a device's verdict, or else
+    `state_dict` does.
     """
 
     def __init__(self, structure: Structure, home: HomeStream, views: Views) -> None:
-        self.compares_any = self.compares_all = False  # in this forward
         self._structure, self._home, self._views = structure, home, views
         self._params, self._mode = structure.params, structure.settings.audit_mode()
         self._forwards = 0
-        self._flags: Tensor  # this rank's findings in the last forward, by parameter
+        self._may_talk = self._looks_at_suspects = self._looks_at_all = False  # in this forward
         self._deferred = self._capturing = False
-        self._differs: dict[ShardedParam, Tensor] = {}
+        self._lost: dict[ShardedParam, Tensor] = {}  # whether rows of this rank have changed
+        self._kept: dict[ShardedParam, Tensor] = {}  # the same, where the shard has followed
+        self._checksums: dict[ShardedParam, Tensor] = {}
+        self._findings: Tensor | None = None  # of the last forward, for the other ranks
         self._verdicts: deque[tuple[torch.Event, Tensor]] = deque()  # on their way to the host
 
     def begin_forward(self, solo: bool) -> None:
         """Choose what to compare."""
-        if self._mode == "off":
-            return
         on_device, always = self._home.stream is not None, self._mode == "always"
         self._forwards += 1
-        self._deferred, self._differs = on_device and not solo, {}
+        self._deferred, self._lost, self._kept, self._checksums = on_device and not solo, {}, {}, {}
         self._capturing = on_device and internals.is_capturing(self._home.device)
         static = on_device and self._forwards > 1 and self._structure.options.static_graph()
-        self.compares_any = not self._capturing and (always or not static)
-        self.compares_all = self.compares_any and (always or self._forwards.bit_count() == 1)
+        self._may_talk = not self._capturing and (always or not static)
+        self._looks_at_suspects = self._may_talk and self._mode != "off"
+        self._looks_at_all = self._looks_at_suspects and (always or self._forwards.bit_count() == 1)
+
+    def looks_at(self, *, suspected: bool) -> bool:
+        """Whether this forward compares a weight."""
+        return self._looks_at_suspects if suspected else self._looks_at_all
 
     def compare(self, param: ShardedParam, whole: Tensor, version: int) -> None:
-        """Note, on the device, whether this rank's rows of `whole` differ from its shard."""
+        """Note whether this rank's rows of `whole` differ from its shard, which they must not."""
         updated = internals.version_of(param.dtensor) != version
-        if updated or param.extended or param in self._views.shown or whole.is_meta:
-            return
-        with internals.bookkeeping(), self._home.entered():
-            ours = param.layout.shard(whole, param.rank)
-            shard = param.local.to(whole.device, non_blocking=True).to(whole.dtype)
-            differs = ours.ne(shard).logical_and_(shard.eq(shard)).any()  # NaN equals nothing
-            self._differs[param] = (
-                differs | self._differs[param] if param in self._differs else differs
-            )
+        if not (updated or param.extended or param in self._views.shown or whole.is_meta):
+            with internals.bookkeeping(), self._home.entered():
+                self._lost[param] = _differs(param, whole) | self._lost.get(param, False)
+
+    def compare_between_ranks(
+        self, param: ShardedParam, whole: Tensor, gathers: int, written: bool
+    ) -> None:
+        """Note what the shard is about to be set from, which must be the same on every rank.
+
+        So must the `gathers` of it so far, or one of them has joined old shards and new ones.
+        """
+        if not whole.is_meta and (self._may_talk if written else self._looks_at_suspects):
+            self._kept[param] = _differs(param, whole) | self._kept.get(param, False) | written
+            checksum = _checksum(whole)
+            self._checksums[param] = torch.stack([checksum, torch.full_like(checksum, gathers)])
 
     def end_forward(self) -> bool:
-        """Raise for any write that is known by now. True if there is a verdict to send."""
+        """Raise for any write that is known by now. True if the ranks have findings to join."""
         while self._verdicts and not self._capturing and self._verdicts[0][0].query():
             self._judge(self._verdicts.popleft()[1])
-        audited = bool(self._differs)
-        if self._deferred:  # now, since running out of memory later would strand the other ranks
-            self._flags = self._take_flags()
-        elif audited:
-            self._judge(self._take_flags())
-        return audited and self._deferred
+        for param, lost in () if self._deferred else self._lost.items():
+            if lost:
+                raise written_in_forward(param.name)
+        joining = bool(self._checksums or (self._deferred and self._lost))
+        # Now, since running out of memory later would strand the other ranks.
+        self._findings = self._tabulate() if joining or self._deferred else None
+        return joining
 
-    def send_verdict_to_host(self) -> None:
-        """Join all ranks' findings, since only a row's owner sees a write and all must raise."""
+    def join_findings(self) -> None:
+        """Have all ranks reach one verdict, since only a row's owner sees a write to it."""
+        findings = self._tabulate() if self._findings is None else self._findings
         for group in self._structure.mesh.team.groups:
-            dist.all_reduce(self._flags, dist.ReduceOp.MAX, group)
-        assert self._home.stream is not None
-        verdict = self._flags.to("cpu", non_blocking=True)
-        self._verdicts.append((self._home.stream.record_event(), verdict))
+            dist.all_reduce(findings, dist.ReduceOp.MAX, group)
+        if self._home.stream is None:
+            self._judge(findings)
+        else:
+            verdict = findings.to("cpu", non_blocking=True)
+            self._verdicts.append((self._home.stream.record_event(), verdict))
 
     def wait_for_verdicts(self) -> None:
         """Wait for the device, and raise for any write that it has found."""
@@ -119,24 +102,59 @@ class Audit:
             arrival.synchronize()
             self._judge(verdict)
 
-    def _take_flags(self) -> Tensor:
-        differs, self._differs = self._differs, {}
-        flags = torch.zeros(len(self._params), dtype=torch.bool, device=self._home.device)
-        if differs:
-            same = flags[0]
-            flags = torch.stack([differs.get(param, same) for param in self._params])
-        return flags.view(torch.uint8)
+    def _tabulate(self) -> Tensor:
+        """A column for each parameter, such that a maximum over the ranks loses nothing."""
+        shape, device = (7, len(self._params)), self._home.device
+        table = torch.full(shape, _NO_CHECKSUM, dtype=torch.int64, device=device)
+        table[2] = 1  # this rank has no checksum
+        for row, found in enumerate((self._lost, self._kept)):
+            if found:
+                no = table[2, 0] < 0
+                table[row] = torch.stack([found.get(param, no) for param in self._params])
+        for column, param in enumerate(self._params if self._checksums else ()):
+            if (sums := self._checksums.get(param)) is not None:
+                table[2:, column] = torch.cat([sums.new_zeros(1), sums, _HIGHEST - sums])
+        return table
 
-    def _judge(self, flags: Tensor) -> None:
-        for param, written in zip(self._params, flags.tolist(), strict=True):
-            if written:
+    def _judge(self, table: Tensor) -> None:
+        lost, kept, absent = table[:3] > 0
+        highest, lowest = table[3:5], _HIGHEST - table[5:]
+        values_differ, gathers_differ = (highest != lowest) & (highest != _NO_CHECKSUM)
+        uneven = values_differ | kept & (absent | gathers_differ)
+        for found, error in (lost, written_in_forward), (uneven, _written_differently):
+            if found.any():
                 self._verdicts.clear()
-                raise written_in_forward(param.name)
+                raise error(self._params[found.tolist().index(True)].name)
+
+
+def _differs(param: ShardedParam, whole: Tensor) -> Tensor:
+    ours = param.layout.shard(whole, param.rank)
+    shard = param.local.to(whole.device, non_blocking=True).to(whole.dtype)
+    return ours.ne(shard).logical_and_(shard.eq(shard)).any()  # NaN equals nothing
+
+
+def _checksum(whole: Tensor) -> Tensor:
+    """Of the bits and their places. Integers wrap around, so the order of additions is free."""
+    bits = whole.reshape(len(whole) if whole.ndim and whole.numel() else 1, -1)
+    bits = bits.contiguous().view(_INTEGERS[min(whole.element_size(), 8)])
+    sums = torch.cat([bits.sum(dim, dtype=bits.dtype) for dim in (0, 1)]).long()
+    mixed = sums + torch.arange(len(sums), device=sums.device) * 0x632BE59BD9B4E019
+    for _ in range(2):  # odd constants and shifts, which spread each bit over all
+        mixed = (mixed ^ mixed >> 29) * 0x2545F4914F6CDD1D
+    return mixed.sum() & _HIGHEST
 
 
 def written_in_forward(name: str) -> FSDPError:
     return FSDPError(
-        f"The forward wrote to {name} (as Embedding's max_norm does, for example). It held a "
-        "gathered copy, so the write would be lost. Make the change between steps instead, in "
-        "place under torch.no_grad(), or compute a new tensor from the weight and use that."
+        f"The forward wrote to {name}, and the shards cannot take the write from the gathered "
+        "copy, as under mixed precision. Make the change between steps instead, in place under "
+        "torch.no_grad(), or compute a new tensor from the weight and use that."
+    )
+
+
+def _written_differently(name: str) -> FSDPError:
+    return FSDPError(
+        f"The forward wrote to {name}, but not the same on every rank (as Embedding's max_norm "
+        "does, for example), so the parameter is now a mixture. Make the change between steps "
+        "instead, or keep what depends on a rank's data in a buffer."
     )

@@ -97,10 +97,7 @@ class Graph:
     ) -> dict[ShardedParam, Tensor]:
         """The weights of `part`. The trainable ones come out of a new Use."""
         wholes, versions, again = gathered.wholes, gathered.versions, not recomputing
-        weights = {
-            p: p.weight_for_forward(wholes[p.position], versions[p.position], again=again)
-            for p in part.params
-        }
+        weights = {p: p.weight_for_forward(wholes[p.position], again=again) for p in part.params}
         if not part.trainable:
             return weights
         # A reentrant checkpoint runs a backward of its own, which must stop at Use.

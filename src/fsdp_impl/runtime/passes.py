@@ -217,6 +217,7 @@ class Passes:
                 self.structure.even_out_replicas()
             self.graph.begin_forward(grad_enabled)
             schedule.prefetch()
+            self.residency.renew_held_weights(grad_enabled)
 
     def end_forward(self, output: Any, grad_enabled: bool) -> Any:
         """Close the forward. Returns `output`, whose backward will find its way here."""
@@ -233,8 +234,6 @@ class Passes:
             reports = self._close(report).values() or [report]
         finally:
             self.home.wait_for_host_copies()
-        if all(each.last for each in reports) and any(each.audited for each in reports):
-            self.audit.send_verdict_to_host()
         if not self.views.solo_units and self.structure.options.may_adapt():
             self.residency.adapt(any(each.large_activations for each in reports))
         if root is not None and not nodes and any(each.differentiable for each in reports):
@@ -245,6 +244,8 @@ class Passes:
         if not self._forwards_pending[0]:
             self.residency.drop_near_copies()
         self.views.after_pass(backward=False)
+        if all(each.last for each in reports) and any(each.audited for each in reports):
+            self.audit.join_findings()
         return output
 
     def _open_forward(self, forward: _Forward) -> Schedule:

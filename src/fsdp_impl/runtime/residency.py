@@ -16,9 +16,10 @@ from fsdp_impl.model.bucket import Bucket, Part
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.ops.gather import Gathered
-from fsdp_impl.runtime.audit import Audit, WriteWatch
+from fsdp_impl.runtime.audit import Audit
 from fsdp_impl.runtime.graph import Graph
 from fsdp_impl.runtime.streams import HomeStream, Shared
+from fsdp_impl.runtime.writes import Writes
 
 
 class Source(Protocol):
@@ -46,7 +47,6 @@ class Copy:
     saved_directly: bool = False  # by autograd, which then reads it unseen
     weights: dict[tuple[Part, bool], dict[ShardedParam, Tensor]] = field(default_factory=dict)
     keys: list[int] = field(default_factory=list)
-    watch: WriteWatch | None = None
 
 
 class Residency:
@@ -55,7 +55,8 @@ class Residency:
     def __init__(
         self, structure: Structure, source: Source, graph: Graph, audit: Audit, home: HomeStream
     ) -> None:
-        self._source, self._graph, self._audit, self._home = source, graph, audit, home
+        self._source, self._graph, self._home = source, graph, home
+        self._parts, self._writes = structure.parts, Writes(audit, home)
         self._buckets, self._keep_bytes = structure.buckets, structure.settings.sizes.keep
         self.clock = 0  # counts entries into units; a backward runs it down again
         self.saving = False  # whether autograd is given handles to save, in place of weights
@@ -90,19 +91,16 @@ class Residency:
             self._has_recomputed = True
         else:
             graph.note_use(bucket, grad_enabled)
-            copy.watch = copy.watch or WriteWatch(bucket, copy.gathered, self._audit)
         weights = copy.weights.get((part, recomputing))
         if weights is None:
             with torch.enable_grad():
                 weights = graph.weights(part, copy.gathered, recomputing)
             copy.weights[part, recomputing] = weights
-            if copy.watch:
-                copy.watch.add(weights)
+            self._writes.watch(bucket, copy.gathered, weights, audited=not recomputing)
         if recomputing and internals.in_custom_function():
             # It may ask for gradients with respect to the weights that its forward was given.
-            wholes, versions = copy.gathered
             for param in part.trainable:
-                held = param.held_weight(wholes[param.position], versions[param.position])
+                held = param.held_weight(copy.gathered.wholes[param.position])
                 weights = weights if held is None else {**weights, param: held}
         if not copy.keys and (self.saving or internals.current_saved_tensor_hooks()):
             self._index(bucket, copy)
@@ -110,6 +108,11 @@ class Residency:
         if copy.shared:
             copy.shared.use_on_current_stream()
         return weights
+
+    def renew_held_weights(self, grad_enabled: bool) -> None:
+        """Gather the weights that the model has kept from earlier, since it may read them now."""
+        for part in [part for part in self._parts if part.is_held()]:
+            self.weights(part, grad_enabled)
 
     def index_all(self) -> None:
         """Make the weights of running units recognisable, for hooks that begin inside them."""
@@ -149,6 +152,7 @@ class Residency:
 
     def end_pass(self, *, keep: bool) -> None:
         """Let copies go. With `keep`, a backward may follow, which starts with the last used."""
+        self._writes.end_pass()
         for bucket, copy in list(self._copies.items()):
             self._detach(copy)
             if not _is_retained(bucket) and (not keep or bucket.reshard):
@@ -161,6 +165,8 @@ class Residency:
             versions = map(internals.version_of, bucket.dtensors)
             if not _is_retained(bucket) or list(versions) != copy.gathered.versions:
                 self.release(bucket)
+        for bucket in self._buckets:
+            bucket.gathers = 0
         # Without handles each graph holds its own weights: only one small model's are harmless.
         self.saving = grad_enabled and (graphs_alive or not self._fits_whole())
 
@@ -191,8 +197,8 @@ class Residency:
 
     def invalidate(self) -> list[Copy]:
         """Let every copy go, because the shards may change or the pass has failed. Returns them."""
+        self._writes.forget()
         for copy in (copies := list(self._copies.values())):
-            copy.watch = None
             self._detach(copy)
             self.release(copy.bucket)
         return copies
@@ -203,9 +209,14 @@ class Residency:
         return free <= self._keep_bytes and not any(reshard for reshard, _ in choices)
 
     def _fetch(self, bucket: Bucket, since: int) -> Copy:
+        self._writes.before_gather(bucket)
         gathered = self._source.gather(bucket)
-        if gathered.versions != list(map(internals.version_of, bucket.dtensors)):
-            gathered = self._source.gather(bucket)  # written to since it was prefetched
+        if not gathered.is_current(bucket):  # written to since it was prefetched
+            gathered = self._source.gather(bucket)
+        if not gathered.shown and any(part.is_held() for part in bucket.parts):
+            with self._home.entered():
+                pairs = zip(bucket.params, gathered.wholes, strict=True)
+                gathered.wholes[:] = [param.move_under_held_weight(whole) for param, whole in pairs]
         shared = self._home.share(gathered.wholes)
         copy = self._copies[bucket] = Copy(bucket, gathered, since, shared)
         if bucket.reshard is not False and not _is_retained(bucket):
@@ -231,9 +242,8 @@ class Residency:
         """Forget what the copy did in this pass."""
         for key in copy.keys:
             self.by_storage.pop(key, None)
-        watch, copy.watch, copy.keys, copy.weights = copy.watch, None, [], {}
-        if watch:
-            watch.check()
+        copy.keys, copy.weights = [], {}
+        self._writes.release(copy.bucket)
 
 
 def _is_retained(bucket: Bucket) -> bool:

@@ -19,7 +19,8 @@ class _Handle(NamedTuple):
     bucket: Bucket
     param: ShardedParam
     leaf: int
-    version: int
+    version: int  # of the parameter
+    seen: int | None  # the version of the gathered copy, which a forward's own writes move too
     since: int
     clock: int
     geometry: tuple[Any, ...]
@@ -64,11 +65,7 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         if self._enclosing:
             return self._enclosing[1](tensor)
         if internals.version_of(tensor) != version:  # autograd skips this check under hooks
-            raise RuntimeError(
-                "A tensor needed for gradient computation has been modified by an inplace "
-                f"operation: {tensor.dtype}{list(tensor.shape)} was saved at version {version} "
-                f"and is now at version {internals.version_of(tensor)}."
-            )
+            raise _modified(tensor, version)
         return tensor
 
     def _handle(self, tensor: Tensor) -> _Handle | _Wrapper | None:
@@ -85,9 +82,10 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
             return None
         geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
         version = copy.gathered.versions[param.position]
-        return _Handle(
-            copy.bucket, param, leaf, version, copy.since, self._residency.clock, geometry
-        )
+        # Under hooks of the user's, autograd would not check either.
+        checked = not (self._enclosing or copy.gathered.shown or param.extended)
+        seen, clock = internals.version_of(whole) if checked else None, self._residency.clock
+        return _Handle(copy.bucket, param, leaf, version, seen, copy.since, clock, geometry)
 
     def _wrapper_handle(self, tensor: Any) -> _Wrapper | None:
         names, context = tensor.__tensor_flatten__()
@@ -103,8 +101,18 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
             refuse_stale(handle.param, handle.version)
             gathered = self._residency.gathered_again(handle.bucket, handle.since, handle.clock)
             whole = gathered.wholes[handle.param.position]
+            if handle.seen not in (None, internals.version_of(whole)) and not gathered.shown:
+                raise _modified(whole, handle.seen)
             return internals.leaves(whole)[handle.leaf].as_strided(*handle.geometry)
         if isinstance(handle, _Wrapper):
             inner = {name: self._restore(each) for name, each in handle.inner.items()}
             return handle.cls.__tensor_unflatten__(inner, *handle.rest)
         return handle
+
+
+def _modified(tensor: Tensor, version: int | None) -> RuntimeError:
+    return RuntimeError(
+        "A tensor needed for gradient computation has been modified by an inplace "
+        f"operation: {tensor.dtype}{list(tensor.shape)} was saved at version {version} "
+        f"and is now at version {internals.version_of(tensor)}."
+    )
