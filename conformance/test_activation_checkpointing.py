@@ -124,6 +124,28 @@ def test_a_gradient_penalty(ranks):
     ranks(2, body)
 
 
+@pytest.mark.parametrize("second_forward", [False, True])
+def test_a_gradient_penalty_where_a_rank_skips_a_checkpointed_block(ranks, second_forward):
+    class Skipping(Stack):
+        def forward(self, x, route):
+            x = self.first(x)
+            for index in route:
+                x = checkpoint(self.blocks[index], x, use_reentrant=False)
+            return self.head(x)
+
+    def penalty(model, index):
+        x, route = batch(index).requires_grad_(), [[0, 1, 2], [0, 2], [1], []][index % 4]
+        output = model(x, route)
+        (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+        return slope.square().sum() + (model(x, route) if second_forward else output).mean()
+
+    def body():
+        for _ in each_path():
+            train_both(*sharded_twins(make=Skipping), loss=penalty)
+
+    ranks(2, body)
+
+
 def test_changes_between_forward_and_backward_are_refused_as_in_one_process(ranks):
     def body():
         for _ in each_path():

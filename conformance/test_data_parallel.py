@@ -534,6 +534,47 @@ def test_a_registered_method_gathers(ranks):
     ranks(2, job)
 
 
+def test_what_a_read_gives_does_not_depend_on_the_names_of_functions(ranks):
+    def forward(model):
+        model(tokens(0)).sum().backward()
+        assert model.body[0].weight.grad is not None
+        nn.init.zeros_(model.body[0].weight)
+
+    class Stepping(nn.Module):
+        def forward(self, model):
+            forward(model)
+
+    def job():
+        for step in (forward, Stepping()):
+            step(model := data_parallel(Awkward(), make_mesh()))
+            assert not whole(model.body[0].weight).any()
+
+    ranks(2, job)
+
+
+def test_every_way_into_a_forward_gathers(ranks):
+    class Interrupted(Awkward):
+        def forward(self, tokens):
+            return super().forward(tokens) * self.gain()
+
+        @torch.compiler.disable
+        def gain(self):
+            assert not isinstance(self.embed.weight, DTensor)
+            return self.embed.weight.sum()
+
+    def job():
+        for way in (
+            lambda model: model.forward,
+            lambda model: torch.compile(model, backend="eager"),
+        ):
+            plain, model = pair(Interrupted)
+            assert_trains_alike(plain, model, tokens, run=way(data_parallel(model, make_mesh())))
+        x = floats(4, 5)(0)
+        assert_close(model.body[:2](x), plain.body[:2](x), **EXACT)
+
+    ranks(2, job, preload=COMPILER)
+
+
 def test_clipping_and_checkpoints(ranks, tmp_path):
     def job():
         plain, model = pair(Awkward)

@@ -1,17 +1,11 @@
 """Private torch names that the traceable front end needs."""
 
-import sys
-from types import FrameType
-
 import torch
 import torch.distributed._functional_collectives  # registers the operators' tracing rules
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from fsdp_impl._torch.engine import in_gradient_formula
-
-_MODULE_CALL = nn.Module._call_impl.__code__
 # In the backward of `to_local`. Some ranks alone then gather the gradient, to lay it out again.
 MISJUDGES_UNEVEN_STRIDES = torch.__version__ < "2.13"
 
@@ -34,20 +28,6 @@ def all_reduce(part: Tensor, group: str) -> Tensor:
 def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:
     """A plain function, because the compiler traces it."""
     return module._parameters  # type: ignore[return-value]
-
-
-def computing() -> bool:
-    """Whether the caller runs inside a module's forward, or inside a backward's recomputation.
-
-    The call stack is asked because a flag cannot be kept: compiled code may not set one, and after
-    a graph break the rest of its forward runs eagerly.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code is _MODULE_CALL or frame.f_code.co_name == "forward":
-            return True
-        frame = frame.f_back
-    return in_gradient_formula()
 
 
 def are_disjoint_slices(one: DeviceMesh, other: DeviceMesh) -> bool:

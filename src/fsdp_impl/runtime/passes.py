@@ -240,7 +240,7 @@ class Passes:
             output = outputs.depending_on(root, output)
             nodes = outputs.nodes_of(output)
         for node in nodes:
-            node.register_prehook(partial(self._join_whole_backward, root))
+            node.register_prehook(partial(self._join_from_output, root))
         if not self._forwards_pending[0]:
             self.residency.drop_near_copies()
         self.views.after_pass(backward=False)
@@ -261,16 +261,21 @@ class Passes:
     # Backward
 
     def join_backward(self) -> None:
-        """Open a backward at any sign of one, since it may need weights and give no gradients."""
-        if self.phase is Phase.IDLE and internals.graph_task() is not None:
+        """Open a backward at any sign of one, since it may need weights and give no gradients.
+
+        `autograd.grad` through a model whose weights are all here may need no other rank. Then no
+        rank opens one, whatever it recomputes, until it has a parameter's gradient.
+        """
+        if self.phase is not Phase.IDLE or internals.graph_task() is None:
+            return
+        if self.residency.saving or internals.backward_fills_every_grad():
             with internals.bookkeeping():
                 self.current_backward()
 
     @internals.outside_compiler
-    def _join_whole_backward(self, root: Tensor | None, gradients: Any) -> None:
+    def _join_from_output(self, root: Tensor | None, gradients: Any) -> None:
         """A hook on outputs. It holds `root`, so later forwards share that and it runs last."""
-        if internals.backward_fills_every_grad():
-            self.join_backward()
+        self.join_backward()
 
     def current_backward(self) -> Backward:
         """The open backward. If there is none, one begins, and ends with autograd's."""
@@ -373,6 +378,8 @@ class Passes:
     def gather(self, bucket: Bucket, variant: str | None = None) -> Gathered:
         """A bucket's whole tensors, as an operation of the open pass or of one made for it."""
         if variant is None:
+            if self.phase is Phase.IDLE and self.recomputing:
+                self.current_backward()
             if self.views.shown and all(param in self.views.shown for param in bucket.params):
                 with self.home.entered():
                     self.views.use_on_current_stream()

@@ -13,7 +13,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import ParameterTable
 from fsdp_impl.precision import MixedPrecision, cast_floats
 from fsdp_impl.traceable.guards import Guard
-from fsdp_impl.traceable.reading import routes_of
+from fsdp_impl.traceable.reading import computing, routes_of
 
 _BOUNDARY = "_data_parallel_boundary"
 
@@ -73,14 +73,14 @@ def register_forward_method(module: nn.Module, method_name: str) -> None:
         raise FSDPError(f"{type(module).__name__} has no method {method_name!r} to register.")
 
     @functools.wraps(method)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:  # reads look for this name
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         boundary = getattr(self, _BOUNDARY, None)
         if boundary is None:
             return method(self, *args, **kwargs)
         args, kwargs = boundary.enter(self, args, kwargs)
         return boundary.leave(self, args, method(self, *args, **kwargs))
 
-    setattr(module, method_name, MethodType(forward, module))
+    setattr(module, method_name, MethodType(computing(forward), module))
 
 
 def _refuse_late_parameters(model: nn.Module) -> None:

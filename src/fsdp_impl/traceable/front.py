@@ -19,7 +19,7 @@ from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up
 from fsdp_impl.traceable.boundary import Boundary, boundary_of
 from fsdp_impl.traceable.gather import Cut, Route, TensorParallel
 from fsdp_impl.traceable.guards import Guard
-from fsdp_impl.traceable.reading import gather_on_read, routes_of
+from fsdp_impl.traceable.reading import gather_in_calls, gather_on_read, routes_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -91,6 +91,7 @@ class _Draft(Draft):
             module.register_load_state_dict_pre_hook(shard_loaded_tensors)
             if unit.precision.param_dtype is not None:
                 bridge_precision(module, unit.precision.param_dtype)
+        gather_in_calls(unit.modules[0])
         Boundary(unit.precision, guard).install(unit.modules[0])
 
 
