@@ -11,6 +11,7 @@ from property_tests.programs import program as p
 from property_tests.programs.found import FOUND
 from property_tests.programs.generating import programs
 from property_tests.programs.judging import verdict
+from property_tests.programs.playing import play
 from property_tests.programs.running import Pools
 
 # Percent of the programs on each mesh. Left to itself, Hypothesis dwells on a few.
@@ -22,7 +23,7 @@ ON_RANKS = settings(
 
 @pytest.fixture(scope="module")
 def outcome(ranks):
-    pools = Pools(ranks)
+    pools = Pools(ranks, play)
 
     def outcome(program, engine=FsdpImplAdapter):
         found = None

@@ -19,7 +19,6 @@ from fsdp_impl.harness.cases.judging import Failure
 from fsdp_impl.harness.cases.run import Run
 from fsdp_impl.harness.cases.running import failure_of, in_one_process, play_case
 from fsdp_impl.harness.training.trainer import make_mesh
-from property_tests.programs.playing import play
 from support import wires
 
 TIMEOUT = float(os.environ.get("PROGRAM_TIMEOUT", 60))
@@ -28,15 +27,16 @@ TIMEOUT = float(os.environ.get("PROGRAM_TIMEOUT", 60))
 class Pools:
     """A set of ranks for each world size, replaced after any program that goes wrong."""
 
-    def __init__(self, ranks):
-        self.ranks = ranks
+    def __init__(self, ranks, play):
+        """`play(program, run)` carries a program out."""
+        self.ranks, self.play = ranks, play
         self.pools = {}
 
     def run(self, program, engine=FsdpImplAdapter):
         """Each rank's records or failure, and one process's records."""
         world = math.prod(program.mesh)
         if world not in self.pools:
-            self.pools[world] = _Pool(self.ranks, world)
+            self.pools[world] = _Pool(self.ranks, world, self.play)
         return self.pools[world].run(program, engine)
 
     def discard(self):
@@ -45,12 +45,14 @@ class Pools:
 
 
 class _Pool:
-    def __init__(self, ranks, world):
+    def __init__(self, ranks, world, play):
         self.resources = contextlib.ExitStack()
         folder = Path(self.resources.enter_context(tempfile.TemporaryDirectory()))
         thread = self.resources.enter_context(ThreadPoolExecutor(1))
         listeners = [Listener(str(folder / str(rank)), "AF_UNIX") for rank in range(world)]
-        thread.submit(ranks.outcomes, world, _serve, folder, timeout=86400, group_timeout=TIMEOUT)
+        thread.submit(
+            ranks.outcomes, world, _serve, folder, play, timeout=86400, group_timeout=TIMEOUT
+        )
         self.pipes = []
         for listener in listeners:
             with listener:
@@ -75,7 +77,7 @@ class _Pool:
         self.resources.close()
 
 
-def _serve(folder):
+def _serve(folder, play):
     with Client(str(folder / str(dist.get_rank()))) as pipe, contextlib.suppress(EOFError):
         warnings.simplefilter("ignore")
         wires.use(wire=wires.HostileWire)

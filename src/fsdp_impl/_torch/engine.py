@@ -86,6 +86,10 @@ def storage_key(tensor: Tensor) -> int:
 has_storage = torch._C._has_storage
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_shared(tensor: Tensor) -> bool:
     """Whether anything but its Python object holds a tensor, as a view or a graph does."""
     return tensor._use_count() > 1

@@ -147,6 +147,7 @@ class ModelIndex:
                 holder.params[name] = self.params[id(param)] = sharded
             else:
                 self._outsiders[prefix + name] = param
+        holder.table.residents = {name: each.dtensor for name, each in holder.params.items()}
         if holder.params:
             self.holders[unit].append(holder)
 

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.weight import at_rest
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class ParameterTable(dict[str, Any]):
         super().__init__(*args)
         self.ignored: set[str] = set()
         self.origins: dict[str, Origin] = {}
+        self.residents: dict[str, Tensor] = {}  # the sharded parameters, also while swapped out
         self.read: Callable[[Any, bool], Any] | None = None
         self._seen: dict[str, tuple[weakref.ref[Tensor], Any]] = {}
 
@@ -55,6 +57,11 @@ class ParameterTable(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         param = super().__getitem__(name)
         return param if self.read is None else self.read(param, True)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """A running model that swaps a parameter back in has only its weight to give."""
+        resident = self.residents.get(name)
+        super().__setitem__(name, resident if at_rest(value) is resident else value)
 
     def items(self) -> Any:
         return self._as_read().items()

@@ -135,6 +135,12 @@ class Weight(nn.Parameter):
         return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
 
 
+def is_weight(tensor: Tensor) -> bool:
+    """Whether it is a weight, or a view or an alias of one."""
+    base = internals.base_of(tensor)
+    return type(base) is Weight or base in process.aliased_weights
+
+
 def at_rest(value: Any) -> Any:
     """The parameter that `value` stands for, if it is a weight."""
     return value.identity.dtensor if type(value) is Weight else value

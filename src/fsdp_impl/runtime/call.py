@@ -153,7 +153,8 @@ class UnitCall:
         for holder in index.holders[self._unit]:
             state, shown = vars(holder.module), {**holder.table}
             for name, param in holder.params.items():
-                shown[name] = weights[param]
+                if shown.get(name) is param.dtensor:  # or a caller has swapped it for this call
+                    shown[name] = weights[param]
             previous = state[internals.PARAMETERS]
             self._shown.append((holder, previous, shown, list(map(id, shown.values()))))
             state[internals.PARAMETERS] = shown

@@ -104,17 +104,25 @@ class Graph:
         loose = recomputing or self._root is None
         token = self.new_token().requires_grad_() if loose else self._token_of(part.bucket)
         together = [param for param in part.trainable if param.identity.owns_gradients]
-        given = [weights[param] for param in together]
-        *attached, onward = _Use.apply(token, self, part, together, given, versions, False)
-        weights.update(zip(together, attached, strict=True))
+        apart = [param for param in part.trainable if not param.identity.owns_gradients]
+        tokens = [token]
+
+        def use(params: list[ShardedParam], source: Tensor, copies: bool) -> Tensor:
+            given = [weights[param] for param in params]
+            *attached, onward = _Use.apply(source, self, part, params, given, versions, copies)
+            weights.update(zip(params, attached, strict=True))
+            return onward
+
+        if apart:
+            # One Use must be the last. It has no weight, or asking autograd for that weight's
+            # gradient would run the others.
+            tokens.append(use([], token, False))
+            internals.run_when_ready(*(use([param], tokens[-1], True) for param in apart))
+        if together:
+            tokens.append(use(together, tokens[-1], False))
         # A tail need not wait for the rest of its unit, unless that may need a frozen weight.
         if part.is_tail and len(part.trainable) == len(weights):
-            internals.run_when_ready(onward, token)
-        for param in part.trainable if len(together) < len(part.trainable) else ():
-            if not param.identity.owns_gradients:
-                use = _Use.apply(onward, self, part, [param], [weights[param]], versions, True)
-                internals.run_when_ready(use[0])
-                weights[param] = use[0]
+            internals.run_when_ready(*tokens)
         return weights
 
     def copy_gradient(self, param: ShardedParam, gradient: Tensor) -> Tensor:
@@ -150,7 +158,7 @@ def as_weight(saved: Tensor) -> Tensor:
     ):
         return saved
     identity = use.of_weights[saved.output_nr].identity
-    if (held := identity.held()) is not None and internals.node_of(held) is use:
+    if (held := identity.held()) is not None and held.requires_grad:
         return held
     with torch.enable_grad():
         identity.remember(weight := identity.adopt(saved))

@@ -8,7 +8,7 @@ from torch import Tensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.model.weight import Weight
+from fsdp_impl.model.weight import Weight, is_weight
 from fsdp_impl.runtime.graph import refuse_stale
 from fsdp_impl.runtime.passes import Passes
 
@@ -24,6 +24,12 @@ class _Handle(NamedTuple):
     since: int
     clock: int
     geometry: tuple[Any, ...]
+
+
+class _Kept(NamedTuple):
+    """A view of a weight that the model holds, and that is in no gathered copy at the moment."""
+
+    tensor: Tensor
 
 
 class _Wrapper(NamedTuple):
@@ -51,7 +57,10 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         if (handle := self._handle(tensor)) is not None:
             return handle
         if self._enclosing:
-            return self._enclosing[0](tensor), None
+            # A checkpoint counts what it is given, and a kept weight has a handle only at times.
+            return (
+                _Kept(tensor.detach()) if is_weight(tensor) else (self._enclosing[0](tensor), None)
+            )
         self._residency.count_activation(tensor)
         # An output that is saved as it is would keep its own graph alive for ever.
         return tensor if tensor.is_leaf else tensor.detach(), internals.version_of(tensor)
@@ -104,6 +113,8 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
             if handle.seen not in (None, internals.version_of(whole)) and not gathered.shown:
                 raise _modified(whole, handle.seen)
             return internals.leaves(whole)[handle.leaf].as_strided(*handle.geometry)
+        if isinstance(handle, _Kept):
+            return handle.tensor
         if isinstance(handle, _Wrapper):
             inner = {name: self._restore(each) for name, each in handle.inner.items()}
             return handle.cls.__tensor_unflatten__(inner, *handle.rest)

@@ -1,0 +1,26 @@
+"""Programs that once went wrong."""
+
+from property_tests.habits.program import Layer, Program, Step
+
+SMALL = (150, 600, 500)
+
+FOUND = {
+    "a swapped weight in a recomputation": Program(
+        (Layer(("swaps_it_for_one_call",), inside="by_hand_keeping"),)
+    ),
+    "a caller swaps a weight of another unit": Program(
+        (Layer(("runs_a_neighbours_child_with_it",)), Layer(("linear",)))
+    ),
+    "a saved weight whose unit ran again": Program(
+        (Layer(("keeps_a_neighbours_weight",), inside="by_hand_saving"), Layer(("linear",))),
+        sizes=(0, 0, 0),
+    ),
+    "a kept weight under a checkpoint": Program(
+        (Layer(("keeps_a_neighbours_weight",), around="checkpoint"), Layer(("linear",))),
+        sizes=SMALL,
+    ),
+    "one gradient is copied and another is asked for": Program(
+        (Layer(("linear", "function_fills_a_shared_buffer"), inside="by_hand_saving"),),
+        (Step(microbatches=2), Step()),
+    ),
+}

@@ -1,0 +1,49 @@
+"""Hypothesis strategies for models with habits. Each choice shrinks towards its plainest value."""
+
+from hypothesis import strategies as st
+
+from property_tests.habits import program as p
+from property_tests.habits.habits import HABITS, WRAPPERS
+from property_tests.programs.generating import SIZES, mostly, some, sometimes
+
+wrappers = st.just("nothing") | st.sampled_from(list(WRAPPERS))
+
+
+def _runs_in_one_process(layer):
+    """Parametrizing moves the version of a saved weight, and `autograd.grad` cannot reenter."""
+    saves = "by_hand_saving" in (layer.around, layer.inside)
+    reenters = layer.around.startswith("by_hand") and layer.inside == "reentrant"
+    return not reenters and not (saves and "parametrizes_for_one_call" in layer.habits)
+
+
+layers = st.builds(
+    p.Layer,
+    habits=st.lists(st.sampled_from(list(HABITS)), min_size=1, max_size=4, unique=True).map(tuple),
+    around=wrappers,
+    inside=wrappers,
+    is_unit=mostly(True, False),
+    reshard=mostly(None, True, False),
+    frozen=sometimes,
+    tied_to_first=sometimes,
+).filter(_runs_in_one_process)
+
+steps = st.builds(
+    p.Step,
+    forwards=mostly(1, 2),
+    microbatches=mostly(1, 2),
+    syncs_early=st.booleans(),
+    evaluates_first=sometimes,
+    keeps_loss=st.booleans(),
+)
+
+
+def programs(mesh):
+    return st.builds(
+        p.Program,
+        layers=some(layers, 3, 1),
+        steps=some(steps, 3, 2),
+        mesh=st.just(mesh),
+        transport=st.sampled_from(["direct", "collective"]),
+        sizes=st.sampled_from(SIZES),
+        offload=sometimes,
+    )
