@@ -269,13 +269,20 @@ def test_scripted_submodules(ranks):
 
 
 @pytest.mark.parametrize("trainable", [True, False])
-def test_requires_grad_cannot_change_in_a_forward(ranks, trainable):
+@pytest.mark.parametrize("part", ["head", "blocks.1", ""])
+def test_a_forward_may_freeze_and_unfreeze(ranks, trainable, part):
     def body():
-        model, _ = sharded_twins()
-        model.head.requires_grad_(not trainable)
-        model.head.register_forward_pre_hook(lambda m, _: m.requires_grad_(trainable) and None)
-        with pytest.raises(FSDPError, match="changed requires_grad"):
-            model(batch(0))
+        for _ in each_path():
+            models = sharded_twins()
+            for model in models:
+                module = model.get_submodule(part).requires_grad_(not trainable)
+
+                def toggle(*_, module=module, model=model):
+                    module.requires_grad_(trainable)
+                    model.first.requires_grad_(True)
+
+                model.register_forward_pre_hook(toggle)
+            train_both(*models)
 
     ranks(2, body)
 

@@ -16,6 +16,7 @@ from support.engine import (
     WIDTH,
     Block,
     Stack,
+    assert_same_weights,
     batch,
     each_path,
     sharded_twins,
@@ -183,6 +184,35 @@ class ParametrizesForOneCall(Block):
             parametrize.remove_parametrizations(self.up, "weight", leave_parametrized=False)
 
 
+class FreezesForOneCall(Block):
+    def forward(self, x):
+        first = self.branch(x)
+        self.up.requires_grad_(False)
+        second = self.branch(x)
+        self.up.requires_grad_(True)
+        return super().forward(x) + first * second
+
+
+class MergesAnAdapter(Block):
+    """As peft's LoRA on torch's attention layer does."""
+
+    def __init__(self):
+        super().__init__()
+        self.up.requires_grad_(False)
+
+    def forward(self, x):
+        delta, weight = self.norm.bias + 0.25, self.up.weight
+        del self.up.weight
+        self.up.weight = weight.data + delta
+        y, unmerged = super().forward(x), self.up.weight.data - delta.detach()
+        del self.up.weight
+        self.up.weight, self.up.bias = (
+            nn.Parameter(unmerged, False),
+            self.up._parameters.pop("bias"),
+        )
+        return y
+
+
 class CopiesItself(Block):
     def forward(self, x):
         return super().forward(x) * copy.deepcopy(self.norm.weight).detach()
@@ -202,6 +232,8 @@ HABITS = [
     KeepsAnAlias,
     TiesInItsForward,
     ParametrizesForOneCall,
+    FreezesForOneCall,
+    MergesAnAdapter,
     CopiesItself,
 ]
 
@@ -215,7 +247,8 @@ class InPlaceSGD(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for param in self.param_groups[0]["params"]:
-            param.sub_(param.grad, alpha=0.05)
+            if param.grad is not None:
+                param.sub_(param.grad, alpha=0.05)
 
 
 def twice(model, index):
@@ -263,6 +296,25 @@ def test_habits_under_torchs_checkpoint(ranks, habit, reentrant):
             # torch's own hooks hide a saved parameter from a Function, so this runs without them.
             torch.manual_seed(0)
             train_both(model, Stack(2, habit).double())
+
+    ranks(2, body)
+
+
+def test_an_adapter_is_merged_and_unmerged_under_mixed_precision(ranks):
+    class Replacing(MergesAnAdapter):
+        def forward(self, x):
+            self.up.weight = nn.Parameter(self.up.weight * 1.1, False)
+            return x
+
+    def body():
+        policy = MixedPrecision(torch.bfloat16)
+        model, plain = sharded_twins(make=lambda: Stack(1, MergesAnAdapter), mp_policy=policy)
+        model(batch(0)).sum().backward()
+        assert_same_weights(model, plain)
+        model, _ = sharded_twins(make=lambda: Stack(1, Replacing), mp_policy=policy)
+        with pytest.raises(FSDPError, match=r"wrote to blocks\.0\.up\.weight"):
+            model(batch(0))
+            model.state_dict()
 
     ranks(2, body)
 

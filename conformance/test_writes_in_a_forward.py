@@ -1,5 +1,7 @@
 """A forward that writes to weights, the same on all ranks, changes them as in one process."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -102,10 +104,37 @@ def test_a_teacher_follows_its_student(ranks, shape):
         for sizes in (None, LIKE_A_LARGE_MODEL):
             wires.use_sizes(sizes)
             for update in (*ELEMENTWISE, by_assigning_data, by_rows):
-                train(*sharded_twins(mesh, lambda: Distilling(update)))  # noqa: B023
+                train(*sharded_twins(mesh, partial(Distilling, update)))
             train(*sharded_twins(mesh, lambda: Distilling(in_place, late=True)))
             offload = CPUOffloadPolicy()
             train(*sharded_twins(mesh, lambda: Distilling(by_rows), offload_policy=offload))
+
+    on_mesh(ranks, shape, body)
+
+
+def with_gradients_on(model):
+    with torch.enable_grad():
+        for teacher, student in pairs(model):
+            teacher.data.mul_(0.999).add_(0.001 * student.data)
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 2)], ids=str)
+def test_under_mixed_precision_a_teacher_follows_in_the_stored_dtype(ranks, shape):
+    def body(mesh):
+        policy = MixedPrecision(torch.bfloat16)
+        for sizes in (None, LIKE_A_LARGE_MODEL):
+            wires.use_sizes(sizes)
+            for update in (*ELEMENTWISE, with_gradients_on):
+                make = partial(Distilling, update)
+                model, plain = sharded_twins(mesh, make, mp_policy=policy)
+                for step in range(3):
+                    output = model(batch(step))
+                    output.sum().backward()
+                    plain(batch(step))
+                    rounded = Distilling(lambda _: None).bfloat16()
+                    rounded.load_state_dict(plain.state_dict())
+                    assert torch.equal(output, rounded(batch(step, torch.float64).bfloat16()))
+                assert_same_weights(model, plain)
 
     on_mesh(ranks, shape, body)
 
@@ -165,7 +194,7 @@ def test_writes_that_differ_between_ranks_are_refused_on_all(ranks):
     def body():
         updates = a_row_for_each_rank, a_column_for_each_rank, on_one_rank
         for update in (*updates, on_a_rank_that_does_not_own_the_row):
-            model, _ = sharded_twins(make=lambda: Distilling(update))  # noqa: B023
+            model, _ = sharded_twins(make=partial(Distilling, update))
             with pytest.raises(
                 FSDPError, match=r"wrote to blocks\.1\.up\.weight, but not the same"
             ):

@@ -131,6 +131,15 @@ def keeps_a_neighbours_weight(layer, x):
 
 
 @habit
+def freezes_it_for_one_call(layer, x):
+    trainable = layer.w.requires_grad
+    layer.w.requires_grad_(False)
+    y = x @ layer.w.clone()
+    layer.w.requires_grad_(trainable)
+    return y @ layer.w.clone()
+
+
+@habit
 def copies_it(layer, x):
     return x + copy.deepcopy(layer.gain).detach()
 

@@ -116,8 +116,11 @@ def as_bytes(contiguous: Tensor) -> Tensor:
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
+IS_PARAMETER = "_is_param"  # makes a subclass pass for an nn.Parameter
+
+
 def user_attributes(param: Tensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(param).items() if name != "_is_param"}
+    return {name: value for name, value in vars(param).items() if name != IS_PARAMETER}
 
 
 # Autograd

@@ -56,6 +56,12 @@ class Structure:
             bucket.refresh_trainable()
         return self._trainable != before
 
+    def set_trainable(self, param: ShardedParam, mode: bool) -> None:
+        """Change `requires_grad` in the middle of a pass. The next refresh reports a change."""
+        param.dtensor.requires_grad_(mode)
+        self.part_of[param].bucket.refresh_trainable()
+        self._trainable = []
+
     def even_out_replicas(self) -> None:
         """Copy the first replica's weights, if they were made after sharding and so may differ."""
         newborn = [unit for unit in self.index.names if unit.born_on_meta]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,16 @@ from torch.utils.hooks import RemovableHandle
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
+
+
+class Lender(Protocol):
+    """What a weight may ask of the running model."""
+
+    def exact_data(self) -> Tensor | None:
+        """What `.data` and `detach()` give, if not the weight's own values."""
+
+    def set_trainable(self, weight: Weight, mode: bool) -> None:
+        """Freeze or unfreeze the parameter, and `weight` with it."""
 
 
 class Identity:
@@ -26,6 +36,8 @@ class Identity:
         self.gave_data = False  # whether `.data` has been taken, through which a write is silent
         self.writes = 0  # in place, by forwards; a weight's version counts them, the shard's not
         self.owns_gradients = False  # known not to be handed buffers that are used again
+        self.replaced = False  # by a new frozen parameter, in this forward
+        self.lender: Lender
         self._last: Callable[[], Weight | None] = lambda: None
 
     def held(self) -> Weight | None:
@@ -86,6 +98,8 @@ class Weight(nn.Parameter):
         """The values, with no version counter. They count as written to from now on."""
         if torch.compiler.is_compiling():
             return super().data
+        if (exact := self.identity.lender.exact_data()) is not None:
+            return exact
         self.identity.gave_data = True
         return self._held_by(super().data)
 
@@ -95,8 +109,10 @@ class Weight(nn.Parameter):
 
     def detach(self) -> Tensor:
         """The values, outside the graph."""
-        alias = super().detach()
-        return alias if torch.compiler.is_compiling() else self._held_by(alias)
+        if torch.compiler.is_compiling():
+            return super().detach()
+        exact = self.identity.lender.exact_data()
+        return self._held_by(super().detach()) if exact is None else exact
 
     def _held_by(self, alias: Tensor) -> Tensor:
         """A weight is kept up to date while it lives, so it must live as long as its aliases."""
@@ -108,9 +124,9 @@ class Weight(nn.Parameter):
     )
 
     def requires_grad_(self, mode: bool = True) -> Weight:
-        """Refuse a change, which the parameter would never learn of."""
+        """Freeze or unfreeze the parameter."""
         if mode != self.requires_grad:
-            raise toggled_in_forward(self.identity.name)
+            self.identity.lender.set_trainable(self, mode)
         return self
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
@@ -129,10 +145,12 @@ class Weight(nn.Parameter):
         return self if is_self else super().set_(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
+        return memo.setdefault(
+            id(self), nn.Parameter(Tensor.detach(self).clone(), self.requires_grad)
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return nn.Parameter(self.detach(), self.requires_grad).__reduce_ex__(protocol)
+        return nn.Parameter(Tensor.detach(self), self.requires_grad).__reduce_ex__(protocol)
 
 
 def is_weight(tensor: Tensor) -> bool:
@@ -144,10 +162,3 @@ def is_weight(tensor: Tensor) -> bool:
 def at_rest(value: Any) -> Any:
     """The parameter that `value` stands for, if it is a weight."""
     return value.identity.dtensor if type(value) is Weight else value
-
-
-def toggled_in_forward(name: str) -> FSDPError:
-    return FSDPError(
-        f"The forward changed requires_grad of {name}, but a weight there is only a gathered copy. "
-        "Freeze and unfreeze between passes, or use weight.detach()."
-    )

@@ -60,6 +60,14 @@ class Audit:
             with internals.bookkeeping(), self._home.entered():
                 self._lost[param] = _differs(param, whole) | self._lost.get(param, False)
 
+    def compare_but_for_rounding(self, param: ShardedParam, new: Tensor, old: Tensor) -> None:
+        """Note whether `new`, which is dropped, differs by more than a few roundings."""
+        if self._may_talk and old.numel() and not old.is_meta:
+            with internals.bookkeeping(), self._home.entered():
+                eps = torch.finfo(old.dtype).eps if old.is_floating_point() else 0
+                differs = (new - old).abs().max() > 4 * eps * old.abs().max()
+                self._lost[param] = differs | self._lost.get(param, False)
+
     def compare_between_ranks(
         self, param: ShardedParam, whole: Tensor, gathers: int, written: bool
     ) -> None:

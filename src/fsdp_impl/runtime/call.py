@@ -18,7 +18,7 @@ from fsdp_impl.model.index import Holder
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.model.unit import Unit, copied_along, unit_of
-from fsdp_impl.model.weight import at_rest
+from fsdp_impl.model.weight import Weight, at_rest
 from fsdp_impl.nested import Copied, replace_tensors, write_back
 from fsdp_impl.precision import cast_floats
 from fsdp_impl.runtime import roots
@@ -76,7 +76,7 @@ class UnitCall:
         self._opens_pass = passes is None or not passes.computing
         self._passes = passes = passes if passes and not self._opens_pass else current_passes(unit)
         self._hooks: SavedWeights | None = None
-        self._shown: list[tuple[Holder, Any, dict[str, Any], list[int]]] = []
+        self._shown: list[tuple[Holder, Any, dict[str, Any], dict[str, Any]]] = []
         self._entries: list[tuple[dict[str, Any], str, SubmoduleEntry]] = []
         self._buckets: list[Bucket] = []
         self._copied: list[Copied] = []  # containers among the arguments
@@ -115,7 +115,7 @@ class UnitCall:
         unit, passes = self._unit, self._passes
         is_last = self._module is unit.modules[-1]
         try:
-            self._keep_new_ties()
+            self._keep_assignments()
             write_back(self._copied)
             buckets = self._undo()
             if is_last and not passes.recomputing:
@@ -156,7 +156,7 @@ class UnitCall:
                 if shown.get(name) is param.dtensor:  # or a caller has swapped it for this call
                     shown[name] = weights[param]
             previous = state[internals.PARAMETERS]
-            self._shown.append((holder, previous, shown, list(map(id, shown.values()))))
+            self._shown.append((holder, previous, shown, {**shown}))
             state[internals.PARAMETERS] = shown
             if isinstance(holder.module, nn.RNNBase):
                 internals.refresh_rnn(holder.module)
@@ -188,19 +188,24 @@ class UnitCall:
             self._hooks = SavedWeights(self._passes, enclosing)
             self._hooks.__enter__()
 
-    def _keep_new_ties(self) -> None:
-        """A forward may give its weights other names, but may bring in no other parameter."""
-        for holder, _, shown, ids in self._shown:
-            if list(map(id, shown.values())) != ids:
-                stored = {name: at_rest(each) for name, each in shown.items()}
-                known = {*ids, *self._passes.structure.index.params, id(None)}
-                if not known.issuperset(map(id, stored.values())) or holder.table.keys() - stored:
-                    name = holder.prefix.removesuffix(".") or self._passes.structure.name
-                    raise FSDPError(
-                        f"The forward of {name} added or replaced a parameter. Create all "
-                        "parameters before sharding."
-                    )
-                holder.table.update({n: p for n, p in stored.items() if p is not shown[n]})
+    def _keep_assignments(self) -> None:
+        """A forward may give its weights other names, and frozen ones new values, but no more."""
+        for holder, _, shown, before in self._shown:
+            if list(map(id, shown.values())) == list(map(id, before.values())):
+                continue
+            for name, old in before.items():
+                if _renews(shown.get(name), old):
+                    old.data, old.identity.replaced, shown[name] = shown[name], True, old
+            stored = {name: at_rest(each) for name, each in shown.items()}
+            known = {*map(id, before.values()), *self._passes.structure.index.params, id(None)}
+            if not known.issuperset(map(id, stored.values())) or holder.table.keys() - stored:
+                name = holder.prefix.removesuffix(".") or self._passes.structure.name
+                raise FSDPError(
+                    f"The forward of {name} added or replaced a parameter. Create all "
+                    "parameters before sharding."
+                )
+            new_ties = [name for name in stored if shown[name] is not before.get(name)]
+            holder.table.update({n: stored[n] for n in new_ties if stored[n] is not shown[n]})
 
     def _undo(self) -> list[Bucket]:
         """Put the modules back at rest, once. Returns the buckets that they were using."""
@@ -219,6 +224,14 @@ class UnitCall:
         self._hooks, self._shown, self._entries, self._buckets = None, [], [], []
         self._counted = False
         return buckets
+
+
+def _renews(new: Any, old: Any) -> bool:
+    """Whether `new` is a frozen parameter like the weight `old`, as unmerging an adapter makes."""
+    if type(new) is not nn.Parameter or type(old) is not Weight:
+        return False
+    frozen = not (new.requires_grad or old.requires_grad)
+    return frozen and (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)
 
 
 class SubmoduleEntry:

@@ -98,19 +98,30 @@ class Graph:
         """The weights of `part`. The trainable ones come out of a new Use."""
         wholes, versions, again = gathered.wholes, gathered.versions, not recomputing
         weights = {p: p.weight_for_forward(wholes[p.position], again=again) for p in part.params}
-        if not part.trainable:
-            return weights
+        if part.trainable:
+            self.attach(part, part.trainable, weights, versions, recomputing)
+        return weights
+
+    def attach(
+        self,
+        part: Part,
+        params: list[ShardedParam],
+        weights: dict[ShardedParam, Tensor],
+        versions: list[int],
+        recomputing: bool,
+    ) -> None:
+        """Give the `weights` of `params` a place in the graph."""
         # A reentrant checkpoint runs a backward of its own, which must stop at Use.
         loose = recomputing or self._root is None
         token = self.new_token().requires_grad_() if loose else self._token_of(part.bucket)
-        together = [param for param in part.trainable if param.identity.owns_gradients]
-        apart = [param for param in part.trainable if not param.identity.owns_gradients]
+        together = [param for param in params if param.identity.owns_gradients]
+        apart = [param for param in params if not param.identity.owns_gradients]
         tokens = [token]
 
-        def use(params: list[ShardedParam], source: Tensor, copies: bool) -> Tensor:
-            given = [weights[param] for param in params]
-            *attached, onward = _Use.apply(source, self, part, params, given, versions, copies)
-            weights.update(zip(params, attached, strict=True))
+        def use(some: list[ShardedParam], source: Tensor, copies: bool) -> Tensor:
+            given = [weights[param] for param in some]
+            *attached, onward = _Use.apply(source, self, part, some, given, versions, copies)
+            weights.update(zip(some, attached, strict=True))
             return onward
 
         if apart:
@@ -121,9 +132,8 @@ class Graph:
         if together:
             tokens.append(use(together, tokens[-1], False))
         # A tail need not wait for the rest of its unit, unless that may need a frozen weight.
-        if part.is_tail and len(part.trainable) == len(weights):
+        if part.is_tail and len(params) == len(part.params):
             internals.run_when_ready(*tokens)
-        return weights
 
     def copy_gradient(self, param: ShardedParam, gradient: Tensor) -> Tensor:
         """A copy of a gradient that may lie in a buffer which the model uses again."""
@@ -196,8 +206,9 @@ class _Use(Function):
     def backward(ctx: Any, *given: Tensor | None) -> Any:
         params, (token, graph, part, versions, copies) = ctx.of_weights, ctx.state
         if torch.is_grad_enabled():
+            name = (part.trainable or part.params)[0].name
             raise FSDPError(
-                f"Gradients of sharded parameters such as {part.trainable[0].name} cannot be "
+                f"Gradients of sharded parameters such as {name} cannot be "
                 "differentiated again. Use create_graph=True only in torch.autograd.grad with "
                 "respect to inputs, or keep those parameters in ignored_params."
             )

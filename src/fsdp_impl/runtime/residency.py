@@ -48,6 +48,11 @@ class Copy:
     weights: dict[tuple[Part, bool], dict[ShardedParam, Tensor]] = field(default_factory=dict)
     keys: list[int] = field(default_factory=list)
 
+    def is_stale(self, params: list[ShardedParam]) -> bool:
+        """Whether the shard of one of `params` has been written to since."""
+        versions = self.gathered.versions
+        return any(internals.version_of(p.dtensor) != versions[p.position] for p in params)
+
 
 class Residency:
     """The gathered copies of one root's buckets."""
@@ -78,11 +83,17 @@ class Residency:
         """Allow the buckets of a unit that returns to be let go."""
         self._in_use.subtract(buckets)
 
-    def weights(self, part: Part, grad_enabled: bool) -> dict[ShardedParam, Tensor]:
-        """The weights of `part` for a forward, or a recomputation of one. It gathers if need be."""
+    def weights(
+        self, part: Part, grad_enabled: bool, needed: list[ShardedParam] | None = None
+    ) -> dict[ShardedParam, Tensor]:
+        """The weights of `part` for a forward, or a recomputation of one. It gathers if need be.
+
+        Those that are `needed`, by default all, are as their shards are now.
+        """
         bucket, graph, recomputing = part.bucket, self._graph, self._source.recomputing
         copy = self._copies.get(bucket)
-        if copy is None:
+        if copy is None or copy.is_stale(needed or part.params):
+            self._drop(bucket)
             self._make_room()
             copy = self._fetch(bucket, self.clock)
         elif bucket in self._evictable:
@@ -134,7 +145,11 @@ class Residency:
 
     def release(self, bucket: Bucket) -> None:
         """Let a bucket go, unless a running unit uses it."""
-        if bucket in self._copies and not self._in_use[bucket]:
+        if not self._in_use[bucket]:
+            self._drop(bucket)
+
+    def _drop(self, bucket: Bucket) -> None:
+        if bucket in self._copies:
             self._evictable.pop(bucket, None)
             self._detach(copy := self._copies.pop(bucket))
             if copy.shared and copy.saved_directly:
@@ -162,8 +177,7 @@ class Residency:
         """Let old copies go, but for those kept on request: not every write to a shard shows."""
         self._activation_bytes = 0
         for bucket, copy in list(self._copies.items()):
-            versions = map(internals.version_of, bucket.dtensors)
-            if not _is_retained(bucket) or list(versions) != copy.gathered.versions:
+            if not _is_retained(bucket) or copy.is_stale(bucket.params):
                 self.release(bucket)
         for bucket in self._buckets:
             bucket.gathers = 0

@@ -2,21 +2,18 @@
 
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
-from fsdp_impl.runtime import graph
+from fsdp_impl.runtime import borrowing, graph
 from fsdp_impl.runtime.passes import History, Passes
 
 _PASSES = "_fsdp_impl_passes"  # on a root's first module, so that they live as long as the model
@@ -65,10 +62,12 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
     for key, param in old.structure.index.params.items() if old else ():
         if key in passes.structure.index.params:
             passes.structure.index.params[key].identity = param.identity
+    for param in passes.structure.params:
+        param.identity.lender = borrowing.Lender(passes, param)
     for unit, holders in passes.structure.index.holders.items():
         vars(unit.modules[0]).pop(_PASSES, None)  # it may have been a root itself
         for holder in holders:
-            holder.table.read = partial(_read, passes)
+            holder.table.read = partial(borrowing.read, passes)
     vars(root.modules[0])[_PASSES] = passes
     process.running_models.add(passes)
     recovery.watch_autograd()
@@ -83,23 +82,3 @@ def _tell_other_ranks(root: Unit, error: FSDPError) -> None:
         message = ControlMessage(root.serial, REFUSE, str(error))
         tell = partial(channel.exchange, message, "report an error")
         recovery.wind_down(tell, channel, root.settings.patience)
-
-
-def _read(passes: Passes, dtensor: Any, by_name: bool) -> Any:
-    """What a module gives for a parameter while its unit is not running."""
-    param = passes.structure.index.params.get(id(dtensor))
-    if param is None:
-        return dtensor
-    if passes.depth or (internals.in_gradient_formula() and (by_name or torch.is_grad_enabled())):
-        return _read_gathered(passes, param)
-    if passes.views.shown and not torch.compiler.is_compiling():
-        passes.views.use_on_current_stream()
-    return passes.views.shown.get(param, dtensor)
-
-
-@internals.outside_compiler
-def _read_gathered(passes: Passes, param: ShardedParam) -> Tensor:
-    part, grad_enabled = passes.structure.part_of[param], torch.is_grad_enabled()
-    with internals.bookkeeping():
-        passes.join_backward()
-        return passes.residency.weights(part, grad_enabled)[param]

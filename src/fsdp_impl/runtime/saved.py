@@ -59,7 +59,9 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         if self._enclosing:
             # A checkpoint counts what it is given, and a kept weight has a handle only at times.
             return (
-                _Kept(tensor.detach()) if is_weight(tensor) else (self._enclosing[0](tensor), None)
+                _Kept(Tensor.detach(tensor))
+                if is_weight(tensor)
+                else (self._enclosing[0](tensor), None)
             )
         self._residency.count_activation(tensor)
         # An output that is saved as it is would keep its own graph alive for ever.

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.model.weight import Weight, toggled_in_forward
+from fsdp_impl.model.weight import Weight
 from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.runtime.audit import Audit, written_in_forward
 from fsdp_impl.runtime.streams import HomeStream
@@ -86,15 +87,22 @@ class Writes:
         writes, watched.version = writes - watched.version, writes
         if type(weight) is not Weight:
             if weight.requires_grad and weight.grad_fn is None:
-                raise toggled_in_forward(param.name)
+                raise FSDPError(
+                    f"The forward changed requires_grad of {param.name}, which is a tensor "
+                    "subclass. Freeze and unfreeze it between passes, or use weight.detach()."
+                )
             if writes and (whole is not param.local or bucket.replica_wires):
                 raise written_in_forward(param.name)
             return
         written = bool(writes) or weight.data_ptr() != whole.data_ptr()
         suspected = written or param.identity.gave_data
+        replaced, param.identity.replaced = param.identity.replaced, False
         if suspected and _can_keep(bucket, watched):
             self._keep(bucket, watched, written)
             param.identity.writes += writes
+        elif replaced and not writes:
+            self._audit.compare_but_for_rounding(param, weight, whole)
+            internals.set_data(weight, whole)
         elif written:
             raise written_in_forward(param.name)
         elif watched.audited and self._audit.looks_at(suspected=suspected):

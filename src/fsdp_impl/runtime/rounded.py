@@ -1,0 +1,106 @@
+"""Updating, under mixed precision, the weights of a unit that is not running.
+
+The gathered copy is rounded, so a write to it cannot be kept: a moving average would stall. But
+element-wise arithmetic on weights and numbers needs no copy. It runs on the shards as well.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.nested import replace_tensors
+
+_ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "neg", "lerp", "clamp", "addcmul", "clone")
+_WRITES = {
+    *(
+        f"{prefix}{name}_"
+        for name in (*_ARITHMETIC, "copy", "zero")
+        for prefix in ("", "_foreach_")
+    ),
+    *(f"__i{name}__" for name in _ARITHMETIC),
+}
+_READS = {form.format(name) for name in _ARITHMETIC for form in ("{}", "__{}__", "__r{}__")}
+
+
+class Rounded(Tensor):
+    """A weight, or a value computed from weights, which also knows this rank's exact rows."""
+
+    _param: ShardedParam  # whose layout the rows have
+    _rows: Tensor | None  # None for the weight itself, whose rows are the shard
+    _values: Callable[[], Tensor]  # the whole, as it is now
+    _seen: int  # the version of the whole that `_rows` belong to
+
+    @classmethod
+    def weight(cls, param: ShardedParam, read: Callable[[], Tensor]) -> Rounded:
+        """What stands for the weight of `param`, which `read` gives."""
+        weight = cls._of(param, None, read)
+        vars(weight).update(vars(param.dtensor), **{internals.IS_PARAMETER: True})
+        return weight
+
+    @classmethod
+    def _of(cls, param: ShardedParam, rows: Tensor | None, read: Callable[[], Tensor]) -> Rounded:
+        made: Any = internals.alias(cls, values := read())
+        made._param, made._rows, made._values = param, rows, read
+        made._seen = internals.version_of(values)
+        return made
+
+    @property
+    def data(self) -> Tensor:
+        """The same, outside the graph."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        with torch.no_grad():
+            self.copy_(value)
+
+    def detach(self) -> Tensor:
+        """The same, outside the graph."""
+        twin: Any = internals.alias(Rounded, self)
+        vars(twin).update(vars(self), _values=lambda: Tensor.detach(self._values()))
+        return twin if self._rows is None else self
+
+    def _exact_rows(self) -> Tensor | None:
+        if self._rows is None:
+            return self._param.local
+        return self._rows if internals.version_of(self._values()) == self._seen else None
+
+    @classmethod
+    @internals.outside_compiler
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        call, name = (args, kwargs or {}), getattr(function, "__name__", "")
+
+        def run(form: Callable[[Any], Any]) -> Any:
+            new_args, new_kwargs = replace_tensors(call, lambda t: type(t) is Rounded, form)
+            return function(*new_args, **new_kwargs)
+
+        if name in _WRITES and _on_like_shards(name, call):
+            targets = internals.flatten(args[0])
+            if all(target._rows is None for target in targets):
+                with internals.bookkeeping():
+                    run(Rounded._exact_rows)
+                    torch.autograd.graph.increment_version([t._param.dtensor for t in targets])
+                return args[0]
+        result = run(lambda each: each._values())
+        if name in _READS and _on_like_shards(name, call) and not result.requires_grad:
+            with internals.bookkeeping():
+                return cls._of(args[0]._param, run(Rounded._exact_rows), lambda: result)
+        return result
+
+
+def _on_like_shards(name: str, call: Any) -> bool:
+    """Whether all tensors in the call have exact rows, cut as those that they meet are."""
+    tensors = [each for each in internals.flatten(call) if isinstance(each, Tensor)]
+    if not all(type(each) is Rounded and each._exact_rows() is not None for each in tensors):
+        return False
+    forms = [(t._param.layout, t._param.unit.mesh, t._param.local.device) for t in tensors]
+    width = len(call[0][0]) if name.startswith("_foreach_") else 1
+    return "out" not in call[1] and forms == forms[:width] * (len(forms) // width)
