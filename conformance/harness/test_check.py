@@ -69,6 +69,18 @@ def test_a_job_that_no_engine_could_split_is_blamed_itself():
 
 
 @pytest.mark.cpu_only
+def test_the_audit_is_on_whatever_the_environment_says(monkeypatch):
+    class Clamping(sample_jobs.Tied):
+        def forward(self, tokens):
+            self.embed.weight[:].data.clamp_(-1, 1)
+            return super().forward(tokens)
+
+    monkeypatch.setenv("FSDP_IMPL_AUDIT", "off")
+    with pytest.raises(CheckFailed, match=r"The forward wrote to embed\.weight"):
+        check(replace(tied, model=Clamping), world=2, steps=1)
+
+
+@pytest.mark.cpu_only
 def test_every_element_of_a_large_tensor_counts():
     ones = torch.ones(400, 400)
     other = ones.clone().t()

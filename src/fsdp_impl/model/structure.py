@@ -6,6 +6,7 @@ from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import make_buckets
 from fsdp_impl.model.index import ModelIndex
+from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit, model_wide
 
 

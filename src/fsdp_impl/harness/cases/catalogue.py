@@ -15,6 +15,7 @@ GROUPS = {
     "leftovers": "State left over",
     "paths": "Ranks take different paths",
     "parameters": "Parameters that are not plain",
+    "habits": "Layers with habits",
     "mistakes": "Mistakes",
     "saved": "Saved state",
 }

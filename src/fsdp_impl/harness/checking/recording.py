@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from fsdp_impl.comm.settings import using
 from fsdp_impl.harness import records
 from fsdp_impl.harness.checking.judge import Judge
 from fsdp_impl.harness.engines import Engine
@@ -81,6 +82,7 @@ class Recording:
         return records.join([torch.load(file, weights_only=False, mmap=True) for file in files])
 
 
+@using(audit="always")
 def record_run(job: Job, run: Recording) -> None:
     """On each of the engine's ranks."""
     report("sharding")

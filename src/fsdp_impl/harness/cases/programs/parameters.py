@@ -218,7 +218,7 @@ def load_state_dict_that_assigns(run: Run, model: Any) -> None:
     train(run, model)
 
 
-@case(refused="The forward wrote to a.weight")
+@case()
 def embedding_renormalises_its_weight(run: Run) -> None:
     model = shard(run, _language_model(max_norm=1.0))
     with torch.no_grad():
@@ -228,7 +228,16 @@ def embedding_renormalises_its_weight(run: Run) -> None:
     run.record_weights(model)
 
 
-@case(refused="The forward wrote to a.w")
+@case(refused="a.weight, but not the same on every rank")
+def embedding_renormalises_other_rows_on_each_rank(run: Run) -> None:
+    model = shard(run, _language_model(max_norm=1.0))
+    with torch.no_grad():
+        for rank in run.ranks:
+            model(torch.tensor([6 - rank]))
+    run.record_weights(model)
+
+
+@case()
 def forward_clamps_its_weight_through_data(run: Run) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         self.w.data.clamp_(-0.1, 0.1)
@@ -268,7 +277,7 @@ def one_norm_with_an_empty_shard(run: Run) -> None:
     _clip_thin(run, 1.0)
 
 
-@case(refused="The forward wrote to a.w")
+@case()
 def forward_resets_its_weight_in_one_step_only(run: Run) -> None:
     def forward(self: Any, x: Tensor, reset: bool) -> Tensor:
         if reset:
@@ -280,7 +289,7 @@ def forward_resets_its_weight_in_one_step_only(run: Run) -> None:
     train(run, model, lambda rank, step: error(model(data(rank, step), step == 2)))
 
 
-@case(refused="The forward wrote to a.w")
+@case()
 def forward_replaces_the_data_of_its_weight(run: Run) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         self.w.data = self.w.data.clamp(-0.1, 0.1)
