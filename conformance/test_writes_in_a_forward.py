@@ -207,7 +207,8 @@ def test_writes_that_differ_between_ranks_are_refused_on_all(ranks):
 def test_a_write_to_a_rounded_copy_is_found_in_any_forward_whoever_makes_it(ranks):
     def body():
         model, _ = sharded_twins(mp_policy=MixedPrecision(torch.float32))
-        for _ in range(2):
+        model.head.register_forward_pre_hook(lambda m, _: setattr(m.bias, "data", m.bias + 0))
+        for _ in range(2):  # the same values are no write
             model(batch(0))
         spelling = "da" + "ta"
         model.first.register_forward_hook(lambda m, *_: getattr(m.weight, spelling).zero_()[0])

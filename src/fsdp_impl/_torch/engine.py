@@ -92,7 +92,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def is_shared(tensor: Tensor) -> bool:
     """Whether anything but its Python object holds a tensor, as a view or a graph does."""
-    return tensor._use_count() > 1
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def leaves(tensor: Any) -> list[Tensor]:

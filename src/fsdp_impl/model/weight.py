@@ -76,7 +76,7 @@ class Weight(nn.Parameter):
     grad_fn = None
     grad_dtype: Any = property(lambda self: self.dtype)
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         """What a backward has assigned. It joins this rank's gradient of the parameter."""
         return None if torch.compiler.is_compiling() else self.identity.grad

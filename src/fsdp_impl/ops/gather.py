@@ -59,7 +59,7 @@ def gather(
     wholes = list(map(_in_memory_format, bucket.plain, wholes))
     for extension in extensions:
         wholes.insert(extension.param.position, extension.whole())
-    internals.set_versions(wholes, with_writes)
+    internals.set_versions(tuple(wholes), tuple(with_writes))
     return Gathered(wholes, versions, write_backs)
 
 

@@ -60,12 +60,14 @@ class Audit:
             with internals.bookkeeping(), self._home.entered():
                 self._lost[param] = _differs(param, whole) | self._lost.get(param, False)
 
-    def compare_but_for_rounding(self, param: ShardedParam, new: Tensor, old: Tensor) -> None:
-        """Note whether `new`, which is dropped, differs by more than a few roundings."""
+    def compare_assigned(
+        self, param: ShardedParam, new: Tensor, old: Tensor, roundings: int
+    ) -> None:
+        """Note whether `new`, which is dropped, differs from `old` by more than `roundings`."""
         if self._may_talk and old.numel() and not old.is_meta:
             with internals.bookkeeping(), self._home.entered():
                 eps = torch.finfo(old.dtype).eps if old.is_floating_point() else 0
-                differs = (new - old).abs().max() > 4 * eps * old.abs().max()
+                differs = (new.to(old) - old).abs().max() > roundings * eps * old.abs().max()
                 self._lost[param] = differs | self._lost.get(param, False)
 
     def compare_between_ranks(

@@ -98,7 +98,7 @@ class Rounded(Tensor):
 
 def _on_like_shards(name: str, call: Any) -> bool:
     """Whether all tensors in the call have exact rows, cut as those that they meet are."""
-    tensors = [each for each in internals.flatten(call) if isinstance(each, Tensor)]
+    tensors: list[Any] = [each for each in internals.flatten(call) if isinstance(each, Tensor)]
     if not all(type(each) is Rounded and each._exact_rows() is not None for each in tensors):
         return False
     forms = [(t._param.layout, t._param.unit.mesh, t._param.local.device) for t in tensors]

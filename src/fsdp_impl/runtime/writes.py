@@ -100,8 +100,9 @@ class Writes:
         if suspected and _can_keep(bucket, watched):
             self._keep(bucket, watched, written)
             param.identity.writes += writes
-        elif replaced and not writes:
-            self._audit.compare_but_for_rounding(param, weight, whole)
+        elif written and not writes and weight.shape == whole.shape:
+            # New `.data` may hold the old values. Unmerging an adapter leaves them rounded.
+            self._audit.compare_assigned(param, weight, whole, roundings=4 * replaced)
             internals.set_data(weight, whole)
         elif written:
             raise written_in_forward(param.name)
