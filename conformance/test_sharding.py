@@ -47,7 +47,8 @@ def test_shards_are_fsdp2s(ranks, shape):
         for (name, a), (expected_name, b) in zip(
             ours.named_parameters(), theirs.named_parameters(), strict=True
         ):
-            assert (name, type(a), a.placements) == (expected_name, DTensor, b.placements)
+            assert isinstance(a, DTensor)
+            assert (name, a.placements) == (expected_name, b.placements)
             assert isinstance(a, nn.Parameter)
             assert torch.equal(a.to_local(), b.to_local())
 

@@ -28,7 +28,7 @@ class Pools:
     """A set of ranks for each world size, replaced after any program that goes wrong."""
 
     def __init__(self, ranks, play):
-        """`play(program, run)` carries a program out."""
+        """`play(program, run)` runs a program and records what is to be judged."""
         self.ranks, self.play = ranks, play
         self.pools = {}
 
@@ -36,8 +36,8 @@ class Pools:
         """Each rank's records or failure, and one process's records."""
         world = math.prod(program.mesh)
         if world not in self.pools:
-            self.pools[world] = _Pool(self.ranks, world, self.play)
-        return self.pools[world].run(program, engine)
+            self.pools[world] = _Pool(self.ranks, world)
+        return self.pools[world].run(self.play, program, engine)
 
     def discard(self):
         while self.pools:
@@ -45,22 +45,20 @@ class Pools:
 
 
 class _Pool:
-    def __init__(self, ranks, world, play):
+    def __init__(self, ranks, world):
         self.resources = contextlib.ExitStack()
         folder = Path(self.resources.enter_context(tempfile.TemporaryDirectory()))
         thread = self.resources.enter_context(ThreadPoolExecutor(1))
         listeners = [Listener(str(folder / str(rank)), "AF_UNIX") for rank in range(world)]
-        thread.submit(
-            ranks.outcomes, world, _serve, folder, play, timeout=86400, group_timeout=TIMEOUT
-        )
+        thread.submit(ranks.outcomes, world, _serve, folder, timeout=86400, group_timeout=TIMEOUT)
         self.pipes = []
         for listener in listeners:
             with listener:
                 self.pipes.append(self.resources.enter_context(listener.accept()))
 
-    def run(self, program, engine):
+    def run(self, play, program, engine):
         for pipe in self.pipes:
-            pipe.send((program, engine))
+            pipe.send((play, program, engine))
         expected = self.pipes[0].recv()
         if isinstance(expected, Failure):
             raise RuntimeError(f"the program fails in one process:\n{expected.stack}")
@@ -77,13 +75,13 @@ class _Pool:
         self.resources.close()
 
 
-def _serve(folder, play):
+def _serve(folder):
     with Client(str(folder / str(dist.get_rank()))) as pipe, contextlib.suppress(EOFError):
         warnings.simplefilter("ignore")
         wires.use(wire=wires.HostileWire)
         mesh_of = functools.cache(make_mesh)
         while True:
-            program, engine = pipe.recv()
+            play, program, engine = pipe.recv()
             faulthandler.dump_traceback_later(2 * TIMEOUT, exit=True, file=2)
             case = Case(functools.partial(play, program))
             try:

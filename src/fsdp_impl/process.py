@@ -20,6 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch import resting
 
 log = logging.getLogger("fsdp_impl")
 
@@ -37,6 +38,8 @@ backwards: dict[Any, Any] = {}  # in progress; see `recovery.after_backward`
 wind_downs: list[Any] = []  # threads that finish passes which raised
 abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still write to their buffers
 background_saves: list[Any] = []
+copied_shards: WeakValueDictionary[int, Any] = WeakValueDictionary()  # see `resting/views.py`
+stepping: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()  # see `runtime/optimizers.py`
 
 # Hooks in torch
 
@@ -50,6 +53,15 @@ def hook_optimizer_steps(before: Callable[..., Any], after: Callable[..., Any]) 
     register_optimizer_step_post_hook(after)
 
 
+@cache
+def introduce_tensor_class(cls: type) -> None:
+    """Have torch's optimizers, clipping and initialisers treat a DTensor subclass rightly."""
+    resting.allow_foreach(cls)
+    resting.offer_truncated_normal(cls)
+
+
+hook_optimizer_loads = cache(resting.before_optimizer_loads)
+hook_custom_gradients = cache(resting.filter_custom_gradients)
 hook_failed_backwards = cache(internals.after_failed_backward)
 hook_saved_tensors = cache(internals.filter_saved_tensors)
 

@@ -200,7 +200,8 @@ def run_when_ready(*outputs: Tensor) -> None:
 
 
 def gradient_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
-    return param._backward_hooks or {}
+    with without_subclass_functions():
+        return param._backward_hooks or {}
 
 
 def move_gradient_hooks(source: Tensor, target: Tensor) -> None:

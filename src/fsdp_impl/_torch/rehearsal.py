@@ -29,7 +29,7 @@ class Allocations(TorchDispatchMode):
         self.live = self.peak = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if DTensor in types:
+        if any(issubclass(each, DTensor) for each in types):
             return NotImplemented  # it comes back here with its local tensors
         known = set(map(storage_key, _stored((args, kwargs))))
         result = func(*args, **(kwargs or {}))

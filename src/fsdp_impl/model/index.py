@@ -14,6 +14,7 @@ from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.table import Origin, ParameterTable, stored_parameters
 from fsdp_impl.model.unit import Unit, unit_of
 from fsdp_impl.model.weight import at_rest
+from fsdp_impl.resting.tensor import Resting, can_rest, set_class
 
 
 @dataclass(eq=False)
@@ -83,7 +84,8 @@ class ModelIndex:
         self._contents = self._list_contents()  # held, so that no id is used again
         self._ids = list(map(id, self._contents))
         self._dtensors = [param.dtensor for param in self.params.values()]
-        self._storages = list(map(Tensor.untyped_storage, self._dtensors))
+        self._resting = {id(each): each for each in self._dtensors if can_rest(each)}
+        self._storages = self._list_storages()
         self._specs = list(map(internals.spec_of, self._dtensors))
         self._refuse_outsiders()
 
@@ -105,9 +107,22 @@ class ModelIndex:
         if self._outdated or self.restructured():
             return False
         self._refuse_outsiders()
-        return list(map(Tensor.untyped_storage, self._dtensors)) == self._storages and (
+        return self._list_storages() == self._storages and (
             list(map(internals.spec_of, self._dtensors)) == self._specs
         )
+
+    def set_at_rest(self, at_rest: bool) -> None:
+        """During a pass the parameters are plain DTensors, which are faster to read."""
+        set_class(self._resting.values(), Resting if at_rest else DTensor)
+
+    def keep_at_rest(self, dtensor: Tensor) -> None:
+        """A loss reads this one, and may do so again in its backward."""
+        if self._resting.pop(id(dtensor), None) is not None:
+            dtensor.__class__ = Resting
+
+    def _list_storages(self) -> list[Any]:
+        with internals.without_subclass_functions():
+            return list(map(Tensor.untyped_storage, self._dtensors))
 
     def _list_contents(self) -> list[Any]:
         return [value for container in self._containers for value in dict.values(container)]

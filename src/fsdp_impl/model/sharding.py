@@ -11,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.layout import ShardLayout
-from fsdp_impl.model.table import Origin, ParameterTable, is_offloaded
+from fsdp_impl.model.loading import shard_loaded_tensors
+from fsdp_impl.model.table import Origin, ParameterTable, stored_parameters
 from fsdp_impl.model.unit import Unit
+from fsdp_impl.resting.tensor import Resting, put_to_rest, set_class
 
 PlacementFn = Callable[[nn.Parameter], Any]
 
@@ -95,8 +98,10 @@ def install(module: nn.Module, name: str, sharded: Tensor, origin: Origin) -> No
     ):
         module.register_load_state_dict_pre_hook(shard_loaded_tensors)
         module.register_state_dict_pre_hook(_refuse_lost_writes)
+        module.register_state_dict_post_hook(_hand_out_dtensors)
+    process.introduce_tensor_class(Resting)
     table = ParameterTable.of(module)
-    table[name], table.origins[name] = sharded, origin
+    table[name], table.origins[name] = put_to_rest(sharded), origin
     table.refuse_lost_writes("")
     if isinstance(module, nn.RNNBase):
         vars(module)["flatten_parameters"] = _leave_weights_in_place
@@ -149,30 +154,13 @@ def _check_gather_hooks(local: Any, name: str, shard_dim: int) -> None:
         )
 
 
-def shard_loaded_tensors(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Lets `load_state_dict` take whole tensors: each rank keeps its part of its own copy."""
-    for name, param in internals.own_parameters(module).items():
-        value = state.get(prefix + name)
-        plain = isinstance(value, Tensor) and not isinstance(value, DTensor)
-        if plain and isinstance(param, DTensor) and value.shape == param.shape:  # type: ignore[union-attr]
-            local = _part_of(value, param, is_offloaded(module, name))
-            mesh, placements = param.device_mesh, param.placements
-            state[prefix + name] = internals.as_dtensor(local, mesh, placements, param.shape)
-
-
-def _part_of(whole: Any, like: DTensor, offloaded: bool) -> Tensor:
-    """Tensor parallelism cuts first, so the mesh dimensions are applied from the last."""
-    mesh, part = like.device_mesh, whole.detach()
-    for dim in reversed(range(mesh.ndim)):
-        if (cut := getattr(like.placements[dim], "dim", None)) is not None:
-            layout = ShardLayout(tuple(part.shape), mesh.size(dim), cut)
-            part = layout.shard(part, mesh.get_local_rank(dim))
-    device = like.device
-    if like.is_meta and not part.is_meta:
-        device = torch.device("cpu" if offloaded else mesh.device_type)
-    return part.to(device, memory_format=torch.contiguous_format, copy=True)
-
-
 def _refuse_lost_writes(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     if isinstance(table := internals.own_parameters(module), ParameterTable):
         table.refuse_lost_writes(prefix)
+
+
+def _hand_out_dtensors(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """Other libraries, and files, expect DTensor's own class."""
+    for name, param in stored_parameters(module).items():
+        if type(value := state.get(prefix + name)) is Resting and value is not param:
+            set_class([value], DTensor)

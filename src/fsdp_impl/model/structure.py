@@ -1,5 +1,6 @@
 """All that follows from a model's units and options."""
 
+from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import digest
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh
@@ -52,7 +53,9 @@ class Structure:
 
     def refresh_trainable(self) -> bool:
         """Read `requires_grad` again. True if it has changed."""
-        before, self._trainable = self._trainable, [p.dtensor.requires_grad for p in self.params]
+        before = self._trainable
+        with internals.without_subclass_functions():
+            self._trainable = [param.dtensor.requires_grad for param in self.params]
         for bucket in self.buckets if self._trainable != before else ():
             bucket.refresh_trainable()
         return self._trainable != before

@@ -16,7 +16,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 
 
-class Lender(Protocol):
+class WeightSource(Protocol):
     """What a weight may ask of the running model."""
 
     def exact_data(self) -> Tensor | None:
@@ -37,7 +37,7 @@ class Identity:
         self.writes = 0  # in place, by forwards; a weight's version counts them, the shard's not
         self.owns_gradients = False  # known not to be handed buffers that are used again
         self.replaced = False  # by a new frozen parameter, in this forward
-        self.lender: Lender
+        self.source: WeightSource
         self._last: Callable[[], Weight | None] = lambda: None
 
     def held(self) -> Weight | None:
@@ -98,7 +98,7 @@ class Weight(nn.Parameter):
         """The values, with no version counter. They count as written to from now on."""
         if torch.compiler.is_compiling():
             return super().data
-        if (exact := self.identity.lender.exact_data()) is not None:
+        if (exact := self.identity.source.exact_data()) is not None:
             return exact
         self.identity.gave_data = True
         return self._held_by(super().data)
@@ -111,7 +111,7 @@ class Weight(nn.Parameter):
         """The values, outside the graph."""
         if torch.compiler.is_compiling():
             return super().detach()
-        exact = self.identity.lender.exact_data()
+        exact = self.identity.source.exact_data()
         return self._held_by(super().detach()) if exact is None else exact
 
     def _held_by(self, alias: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class Weight(nn.Parameter):
     def requires_grad_(self, mode: bool = True) -> Weight:
         """Freeze or unfreeze the parameter."""
         if mode != self.requires_grad:
-            self.identity.lender.set_trainable(self, mode)
+            self.identity.source.set_trainable(self, mode)
         return self
 
     def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:

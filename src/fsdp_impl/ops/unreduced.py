@@ -9,9 +9,10 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.nested import replace_tensors
+from fsdp_impl.resting.tensor import Resting
 
 
-class Unreduced(DTensor):
+class Unreduced(Resting):
     """A `Partial("sum")` DTensor with the in-place operations on `.grad` that torch's lacks.
 
     Users may zero or scale it, and autograd may add a sharded gradient, such as a weight penalty's.
@@ -19,6 +20,9 @@ class Unreduced(DTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return internals.wrap(internals.local_of(self).clone(), internals.spec_of(self), Unreduced)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _as_dtensor(self).__reduce_ex__(protocol)
 
     @classmethod
     def __torch_function__(
@@ -30,7 +34,8 @@ class Unreduced(DTensor):
                 return args[0]
             if function in internals.SCALINGS and args and all(map(_is_number, args[1:])):
                 args = ([internals.local_or_plain(tensor) for tensor in args[0]], *args[1:])
-            return function(*args, **kwargs or {})
+                return function(*args, **kwargs or {})
+        return super().__torch_function__(function, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

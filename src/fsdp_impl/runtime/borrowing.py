@@ -18,13 +18,13 @@ def read(passes: Passes, dtensor: Any, by_name: bool) -> Any:
     if param is None:
         return dtensor
     if passes.depth or (internals.in_gradient_formula() and (by_name or torch.is_grad_enabled())):
-        return cast(Lender, param.identity.lender).lend()
+        return cast(WeightSource, param.identity.source).lend()
     if passes.views.shown and not torch.compiler.is_compiling():
         passes.views.use_on_current_stream()
     return passes.views.shown.get(param, dtensor)
 
 
-class Lender:
+class WeightSource:
     """Gives a running model the weight of one parameter, and does what the model asks of it."""
 
     def __init__(self, passes: Passes, param: ShardedParam) -> None:

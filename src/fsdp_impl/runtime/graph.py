@@ -22,11 +22,13 @@ from torch import Tensor
 from torch.autograd import Function
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import will_run
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket, Part
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.ops.gather import Gathered
+from fsdp_impl.resting.tensor import put_to_rest
 from fsdp_impl.runtime.backward import Backward, Finished, accumulate_through_autograd
 
 
@@ -86,6 +88,11 @@ class Graph:
     def awaits(self, bucket: Bucket) -> bool:
         """Whether a Reduce of `bucket` is in a graph that still lives."""
         return bucket in self._tokens
+
+    def is_reached(self) -> bool:
+        """Whether the backward call that is running leads to Collect."""
+        root = self._tokens.get(None)
+        return root is not None and will_run(root.grad_fn)
 
     def note_use(self, bucket: Bucket, grad_enabled: bool) -> None:
         """Note a use in a forward. One without gradients may be a reentrant checkpoint's."""
@@ -280,4 +287,4 @@ class _SkipNone:
         return hook if isinstance(hook, cls) else cls(hook)
 
     def __call__(self, gradient: Tensor | None) -> Any:
-        return None if gradient is None else self._hook(gradient)
+        return None if gradient is None else self._hook(put_to_rest(gradient))

@@ -1,5 +1,6 @@
 """What happens around every optimizer step, by torch's global step hooks."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -9,15 +10,28 @@ from torch.optim import Optimizer
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import set_innermost_step_hooks
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.loading import refuse_foreign_shard
 from fsdp_impl.model.sharding import SUCCESSOR
+from fsdp_impl.resting.tensor import Resting, set_class
+from fsdp_impl.resting.views import note_writes
+from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.views import STANDS_IN_FOR
 
+# These treat each element alike, so a DTensor is all that they need.
+_NAMES = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
+_ELEMENTWISE = tuple(getattr(torch.optim, name) for name in _NAMES.split())
+_ELEMENTWISE_STEPS = {inspect.unwrap(cls.step) for cls in _ELEMENTWISE}
+_grad_of = Tensor.grad.__get__  # type: ignore[union-attr]
+_SCALAR_STATE = ("step", "mu_product", "eta", "mu")
+
 
 def watch_optimizers() -> None:
     process.hook_optimizer_steps(_before_step, _after_step)
+    process.hook_optimizer_loads(_before_load)
 
 
 def prepare_to_read_gradients(params: list[Tensor], reader: str) -> list[Passes]:
@@ -57,12 +71,19 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     """`args` begin with the optimizer."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     _prepare_to_step(optimizer)
-    if not callable(closure) or not any(isinstance(p, DTensor) for p in _parameters(optimizer)):
+    if not any(isinstance(param, DTensor) for param in _parameters(optimizer)):
+        return None
+    if elementwise := inspect.unwrap(type(optimizer).step) in _ELEMENTWISE_STEPS:
+        set_innermost_step_hooks(optimizer, _use_dtensors, _put_to_rest)
+    if not callable(closure):
         return None
 
     def closure_then_prepare() -> Any:
+        _put_to_rest(optimizer)
         loss = closure()
         _prepare_to_step(optimizer)
+        if elementwise:
+            _use_dtensors(optimizer)
         return loss
 
     if len(args) > 1:
@@ -76,6 +97,24 @@ def _prepare_to_step(optimizer: Optimizer) -> None:
         for view in list(passes.views.open):
             passes.views.end(view)
         passes.residency.invalidate()
+        passes.lender.close()
+
+
+@internals.outside_compiler
+def _use_dtensors(optimizer: Optimizer, *_: Any) -> None:
+    """Parameters and gradients are plain DTensors during the step, and cost what those cost."""
+    tensors = process.stepping.setdefault(optimizer, [])
+    params = _parameters(optimizer)
+    tensors += [param for param in params if type(param) is Resting]
+    set_class(tensors, DTensor)
+    grads = [grad for param in params if type(grad := param.grad) is Resting]
+    set_class(grads, DTensor)
+    tensors += grads
+
+
+@internals.outside_compiler
+def _put_to_rest(optimizer: Optimizer, *_: Any) -> None:
+    set_class(process.stepping.pop(optimizer, ()), Resting)
 
 
 @internals.outside_compiler
@@ -85,5 +124,23 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for passes in roots.holding(params):
         passes.count_optimizer_step()
         sharded = passes.structure.index.params
-        stepped = [param for param in params if id(param) in sharded and param.grad is not None]
+        with internals.without_subclass_functions():
+            stepped = [p for p in params if id(p) in sharded and _grad_of(p) is not None]
         torch.autograd.graph.increment_version(stepped)
+    if process.copied_shards:
+        note_writes(params)
+
+
+def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Shard state that is given whole, and refuse another rank's shards."""
+    keys = (key for group in saved["param_groups"] for key in group["params"])
+    state, cuts = dict(saved["state"]), isinstance(optimizer, _ELEMENTWISE)
+    for key, param in zip(keys, _parameters(optimizer), strict=False):
+        if isinstance(param, DTensor) and isinstance(state.get(key), dict):
+            entries = state[key] = dict(state[key])
+            for name, value in entries.items():
+                refuse_foreign_shard(f"The optimizer's {name}", value, param)
+                is_whole = type(value) is Tensor and value.shape == param.shape
+                if cuts and is_whole and name not in _SCALAR_STATE:
+                    entries[name] = shard_like(value, param)
+    return {**saved, "state": state}

@@ -38,6 +38,7 @@ from fsdp_impl.runtime.backward import (
     accumulate_through_autograd,
 )
 from fsdp_impl.runtime.graph import Graph
+from fsdp_impl.runtime.lending import Lender
 from fsdp_impl.runtime.residency import Residency
 from fsdp_impl.runtime.streams import HomeStream
 from fsdp_impl.runtime.views import UnshardedView, Views
@@ -96,6 +97,7 @@ class Passes:
         self.views, self.graph = Views(self.home), Graph(structure, self)
         self.audit = Audit(structure, self.home, self.views)
         self.residency = Residency(structure, self, self.graph, self.audit, self.home)
+        self.lender = Lender(self)
         history.has_unreduced = any(map(gradients.pending, structure.params))
         self.depth = 0  # of calls into units
 
@@ -127,6 +129,11 @@ class Passes:
     def awaits_backward(self) -> bool:
         """Whether a forward's backward is still to come, or under way."""
         return self._forwards_pending[0] > 0 or self.phase is Phase.BACKWARD
+
+    @property
+    def backward_is_open(self) -> bool:
+        """Whether gradients that are received now will be reduced."""
+        return self.phase is Phase.BACKWARD
 
     def count_call(self, step: int) -> None:
         """Count a call into a unit, with 1, or its return, with -1."""
@@ -168,12 +175,14 @@ class Passes:
         plans = PlanBook() if solo else self.history.plans
         schedule = Schedule(info, self.channel, plans, trusting=trusting)
         self.phase, self._schedule, self._backward = phase, schedule, backward
+        structure.index.set_at_rest(False)
         return schedule
 
     def _leave(self) -> Schedule | None:
         """From any phase to IDLE. Returns the schedule, which the caller closes or winds down."""
         schedule = self._schedule
         self.phase, self._schedule, self._backward = Phase.IDLE, None, None
+        self.structure.index.set_at_rest(True)
         return schedule
 
     def _close(self, report: _Report | None = None) -> dict[int, Any]:
@@ -246,6 +255,7 @@ class Passes:
         self.views.after_pass(backward=False)
         if all(each.last for each in reports) and any(each.audited for each in reports):
             self.audit.join_findings()
+        self.lender.open()
         return output
 
     def _open_forward(self, forward: _Forward) -> Schedule:
@@ -360,6 +370,7 @@ class Passes:
         self.graph.forget(but_root=internals.backward_retains_graph())
         self.residency.drop_near_copies()
         self.views.after_pass(backward=True)
+        self.lender.close()
         if resume_forward:
             self._resume_forward()
         return finished

@@ -63,7 +63,7 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
         if key in passes.structure.index.params:
             passes.structure.index.params[key].identity = param.identity
     for param in passes.structure.params:
-        param.identity.lender = borrowing.Lender(passes, param)
+        param.identity.source = borrowing.WeightSource(passes, param)
     for unit, holders in passes.structure.index.holders.items():
         vars(unit.modules[0]).pop(_PASSES, None)  # it may have been a root itself
         for holder in holders:

@@ -20,6 +20,7 @@ from fsdp_impl.model.sharding import Sharding
 from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.precision import cast_floats
+from fsdp_impl.resting.replaced import refuse_writes
 from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.optimizers import watch_optimizers
 
@@ -79,6 +80,7 @@ class Draft(ABC):
             sharding.succeed(shard)
             if sharding.param.requires_grad:
                 sharding.param.register_hook(partial(_refuse_gradient, sharding.name, shard))
+            refuse_writes(sharding.param, sharding.name)
         for site in self.buffers:
             internals.own_buffers(site.module)[site.attribute] = placed[id(site.tensor)]
         with waiting(unit.mesh, "their channel"):

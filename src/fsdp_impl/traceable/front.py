@@ -12,7 +12,8 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import tracing
 from fsdp_impl.comm.mesh import DataMesh, check_mesh
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model.sharding import SUCCESSOR, Sharding, shard_loaded_tensors
+from fsdp_impl.model.loading import shard_loaded_tensors
+from fsdp_impl.model.sharding import SUCCESSOR, Sharding
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.precision import MixedPrecision, resolve
 from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up

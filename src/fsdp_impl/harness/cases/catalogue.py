@@ -16,6 +16,7 @@ GROUPS = {
     "paths": "Ranks take different paths",
     "parameters": "Parameters that are not plain",
     "habits": "Layers with habits",
+    "resting": "Weights and gradients between passes",
     "mistakes": "Mistakes",
     "saved": "Saved state",
 }

@@ -246,7 +246,7 @@ def forward_clamps_its_weight_through_data(run: Run) -> None:
     train(run, shard(run, net(a=module(forward, w=kit.weight(kit.WIDTH)))))
 
 
-@kit.case_on_net(refused="`.data = ...` was assigned on a.0.weight")
+@kit.case_on_net()
 def data_of_a_parameter_is_replaced(run: Run, model: Any) -> None:
     def halve(step: int) -> None:
         for parameter in model.parameters():

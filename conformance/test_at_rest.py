@@ -1,0 +1,371 @@
+"""Between passes, a weight or its gradient gives what one process's gives, or says it cannot.
+
+property_tests/sequences has the everyday operations. These are the ones that involve more.
+"""
+
+import copy
+import io
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.tensor import DTensor
+from torch.nn.utils import prune
+from torch.overrides import TorchFunctionMode
+
+from fsdp_impl import FSDPError, fully_shard
+from support.checks import Checks
+from support.engine import (
+    WIDTH,
+    Stack,
+    assert_same_gradients,
+    assert_same_weights,
+    backward_both,
+    batch,
+    shard_blocks,
+    sharded_twins,
+    squared,
+    train_both,
+    twins,
+    whole,
+)
+
+check = Checks()
+
+
+def small():
+    return Stack(depth=1)
+
+
+def of_all_ranks(value):
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def saved(value):
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def loaded(data):
+    return torch.load(io.BytesIO(data))
+
+
+# Initialising
+
+
+class Zoo(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([nn.Conv2d(2, 5, 3), nn.GRU(3, 5), nn.Linear(33, 1)])
+        self.table = nn.Embedding(19, 6, padding_idx=11)
+        self.fused = nn.Parameter(torch.empty(3 * 7, 7))
+        self.temperature = nn.Parameter(torch.empty(()))
+
+    @torch.no_grad()
+    def initialise(self):
+        for layer in (*self.blocks, self.table):
+            layer.reset_parameters()
+        query, key, value = self.fused.chunk(3)
+        nn.init.orthogonal_(query)
+        nn.init.trunc_normal_(key, std=2.0)
+        value.copy_(torch.randn(7, 7))
+        self.temperature.data.uniform_()
+
+
+def born_on_meta(make, mesh, **options):
+    with torch.device("meta"):
+        return shard_blocks(make(), mesh, **options)
+
+
+@check
+def one_seed_gives_one_processs_weights_bit_for_bit(mesh):
+    model, plain = born_on_meta(Zoo, mesh).to_empty(device=mesh.device_type), Zoo()
+    next_draws = []
+    for each in (model, plain):
+        torch.manual_seed(3)
+        each.initialise()
+        next_draws.append(torch.rand(()).item())
+    assert next_draws[0] == next_draws[1]
+    for (name, ours), theirs in zip(model.named_parameters(), plain.parameters(), strict=True):
+        assert torch.equal(whole(ours), theirs), name
+
+
+@check
+def a_seed_for_each_rank_gives_one_model(mesh):
+    model = shard_blocks(Zoo(), mesh)
+    torch.manual_seed(dist.get_rank())
+    model.initialise()
+    weights = of_all_ranks([whole(param).tolist() for param in model.parameters()])
+    assert all(each == weights[0] for each in weights)
+    assert torch.linalg.matrix_rank(whole(model.fused)[14:].cpu()) == 7
+    assert len(whole(model.table.weight).unique(dim=0)) == 19
+
+
+# Reading
+
+
+@check
+def one_rank_alone_reads_numbers_and_is_warned_of_its_shards(mesh):
+    model, plain = sharded_twins(mesh, small)
+    backward_both(model, plain)
+    grad, row = model.first.weight.grad, model.first.weight.detach()[0]
+    if dist.get_rank() == 0:
+        for read in (
+            lambda: grad.norm().item(),
+            lambda: f"{grad.norm():.5f}",
+            lambda: bool(grad.isnan().any()),
+            lambda: float(grad.abs().max()),
+            lambda: 0.0 in grad,
+        ):
+            with pytest.warns(UserWarning, match="this rank's shard alone"):
+                read()
+        with pytest.raises(FSDPError, match="holds only a part"):
+            grad.tolist()
+        assert "DTensor" in f"{grad} {model.first.weight!r}"
+        assert row.tolist() == plain.first.weight[0].tolist()
+    expected = plain.first.weight.grad.norm().item()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert grad.norm().full_tensor().item() == pytest.approx(expected, rel=1e-12)
+
+
+@check
+def one_rank_alone_reads_stale_rows_and_is_warned(mesh):
+    model, plain = sharded_twins(mesh, small)
+    row = model.first.weight.detach()[0]
+    train_both(model, plain, steps=1)
+    if dist.get_rank() == 0:
+        with pytest.warns(UserWarning, match="keep their old values"):
+            row.sum()
+
+
+@check
+def torchs_own_clipping_is_right_and_its_norm_says_what_it_is(mesh):
+    model, plain = sharded_twins(mesh, small)
+    backward_both(model, plain)
+    ours, theirs = (nn.utils.clip_grad_norm_(each.parameters(), 0.01) for each in (model, plain))
+    assert_same_gradients(model, plain)
+    assert ours.full_tensor().item() == pytest.approx(theirs.item(), rel=1e-12)
+
+
+@check
+def a_compiled_function_takes_weights_and_gradients_in_one_graph(mesh):
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(weight, grad):
+        weight.sub_(grad.sign(), alpha=0.1)
+
+    model, plain = sharded_twins(mesh, small)
+    backward_both(model, plain)
+    for each in (model, plain):
+        step(each.first.weight.detach(), each.first.weight.grad)
+    assert_same_weights(model, plain)
+
+
+# Writing
+
+
+@check
+def offloaded_shards_take_the_same_writes(mesh):
+    model, plain = sharded_twins(mesh, small, offload_policy=CPUOffloadPolicy())
+    with torch.no_grad():
+        for weight in (model.first.weight, plain.first.weight):
+            weight[1].zero_()
+            weight[-2:] = batch(0, shape=(2, WIDTH))
+            weight.mul_(batch(1, shape=(WIDTH, WIDTH)))
+    assert_same_weights(model, plain)
+
+
+@check
+def a_write_between_a_forward_and_its_backward_is_refused(mesh):
+    model, _ = sharded_twins(mesh, small)
+    loss = squared(model, 0)
+    with torch.no_grad():
+        model.first.weight[1].zero_()
+    with pytest.raises(FSDPError, match="between a forward and its backward"):
+        loss.backward()
+
+
+@check
+def what_cannot_be_written_is_refused_and_changes_nothing(mesh):
+    model, plain = sharded_twins(mesh, small)
+    weight = model.first.weight
+    with pytest.raises(FSDPError, match="that requires grad"):
+        weight[0] = 0
+    with pytest.raises(FSDPError, match="resize_token_embeddings"):
+        weight.data = batch(0, shape=(WIDTH + 1, WIDTH))
+    with pytest.raises(FSDPError, match="in a loop"):
+        torch._foreach_zero_([weight.detach()[0]])
+    with pytest.raises(FSDPError, match="would resize"):
+        weight.detach().resize_(WIDTH + 1, WIDTH)
+    assert_same_weights(model, plain)
+
+
+@check
+def a_parameter_from_before_sharding_can_be_read_but_not_written(mesh):
+    model, plain = twins(small)
+    old = model.first.weight
+    shard_blocks(model, mesh)
+    for write in (
+        lambda: nn.init.zeros_(old),
+        lambda: nn.init.normal_(old),
+        lambda: old.data.mul_(2),
+        lambda: old.detach().T[0].zero_(),
+        lambda: torch._foreach_zero_([old.data]),
+    ):
+        with pytest.raises(FSDPError, match=r"first\.weight as it was before sharding"):
+            write()
+    for twin in (copy.deepcopy(old), loaded(saved(old))):
+        assert type(twin) is nn.Parameter
+        assert torch.equal(twin.data.add_(0), plain.first.weight)
+    assert torch.equal(old.detach().clone().add_(0), plain.first.weight)
+
+
+@check
+def pruning_after_sharding_trains_as_in_one_process(mesh):
+    model, plain = sharded_twins(mesh, small)
+    for each in (model, plain):
+        prune.l1_unstructured(each.first, "weight", amount=0.4)
+        prune.ln_structured(each.blocks[0].up, "weight", amount=3, n=2, dim=0)
+    train_both(model, plain, steps=2)
+    for each in (model, plain):
+        prune.remove(each.first, "weight")
+    train_both(model, plain, steps=1)
+
+
+# Optimizers
+
+
+class Watch(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        tensors = [t for arg in args for t in (arg if isinstance(arg, list) else [arg])]
+        if function.__name__.startswith(("lerp_", "_foreach_lerp_", "_fused_")):
+            self.calls.append({type(each) for each in tensors if isinstance(each, DTensor)})
+        return function(*args, **kwargs or {})
+
+
+@check
+def torchs_optimizers_step_on_plain_dtensors(mesh):
+    for options in ({"foreach": False}, {"foreach": True}, {"fused": True}):
+        if mesh.device_type == "sim" and "fused" in options:
+            continue
+        model, plain = sharded_twins(mesh, small)
+        ours, theirs = (torch.optim.AdamW(m.parameters(), **options) for m in (model, plain))
+        backward_both(model, plain)
+        kept = model.first.weight.grad
+        with Watch() as watch:
+            ours.step()
+        theirs.step()
+        assert watch.calls and all(types == {DTensor} for types in watch.calls)
+        for grad in (kept, plain.first.weight.grad):
+            grad[0].zero_()
+        assert_same_gradients(model, plain)
+        assert_same_weights(model, plain)
+
+
+@check
+def step_hooks_closures_and_subclasses_can_write_to_rows(mesh):
+    class Pinning(torch.optim.SGD):
+        def step(self, closure=None):
+            self.param_groups[0]["params"][0].grad[3].zero_()
+            return super().step(closure)
+
+    def step(model, cls):
+        weight, optimizer = model.first.weight, cls(model.parameters(), lr=0.1)
+        optimizer.register_step_pre_hook(lambda *_: [weight.grad[0].zero_(), None][1])
+        optimizer.register_step_post_hook(lambda *_: weight.data[1].zero_())
+        optimizer.step(lambda: weight.grad[2].zero_())
+
+    for cls in (torch.optim.SGD, Pinning):
+        model, plain = sharded_twins(mesh, small)
+        backward_both(model, plain)
+        step(model, cls)
+        step(plain, cls)
+        assert_same_weights(model, plain)
+
+
+# Loading
+
+
+@check
+def the_first_ranks_file_is_refused_where_other_shards_belong(mesh):
+    model, plain = sharded_twins(mesh, small)
+    optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+    train_both(model, plain, 1, optimizer=lambda p: torch.optim.SGD(p, momentum=0.9))
+    backward_both(model, plain)
+    optimizer.step()
+    torch.optim.SGD(plain.parameters()).step()
+    for each in (model, optimizer):
+        files = of_all_ranks(saved(each.state_dict()))
+        each.load_state_dict(loaded(files[dist.get_rank()]))
+        if mesh.get_local_rank("shard"):
+            with pytest.raises(FSDPError, match="another rank's shard"):
+                each.load_state_dict(loaded(files[0]))
+        else:
+            each.load_state_dict(loaded(files[0]))
+    assert_same_weights(model, plain)
+
+
+@check
+def state_dicts_and_files_hold_plain_dtensors(mesh):
+    model, plain = sharded_twins(mesh, small)
+    backward_both(model, plain)
+    weight = model.first.weight
+    found = [*model.state_dict().values(), *loaded(saved([weight, weight.grad, weight.data[0]]))]
+    assert {type(each) for each in found} == {DTensor}
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([nn.Linear(WIDTH, WIDTH)])
+        self.first, self.last = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.last.weight = self.first.weight
+
+    def forward(self, x):
+        return self.last(self.blocks[0](self.first(x)))
+
+
+@check
+def loading_by_assignment_keeps_ties(mesh):
+    def broadcast(model, state):
+        options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        set_model_state_dict(model, {} if dist.get_rank() else state, options=options)
+
+    def one_name(model, state):
+        del state["last.weight"]
+        model.load_state_dict(state, assign=True, strict=False)
+
+    for load in (
+        lambda model, state: model.load_state_dict(state, assign=True),
+        one_name,
+        broadcast,
+    ):
+        _, plain = twins(Tied)
+        for model in (born_on_meta(Tied, mesh).double(), shard_blocks(Tied().double(), mesh)):
+            twin = copy.deepcopy(plain)
+            load(model, copy.deepcopy(twin.state_dict()))
+            assert model.last.weight is model.first.weight
+            train_both(model, twin, steps=1)
+
+
+@check
+def conversions_and_copies_stay_at_rest(mesh):
+    model, plain = twins(lambda: nn.Linear(WIDTH, WIDTH))
+    fully_shard(model, mesh=mesh)
+    model, plain = (copy.deepcopy(each.float()).double() for each in (model, plain))
+    for each in (model, plain):
+        each.weight.data[0].zero_()
+    train_both(model, plain, steps=1)
+
+
+test_check = check.on((2, 2), slow=[(2,), (3,)])

@@ -1,0 +1,357 @@
+"""A weight that a loss reads after the forward gets one process's gradient, however it is spelt."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.autograd import Function
+from torch.distributed.fsdp import CPUOffloadPolicy
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from fsdp_impl import FSDPError, MixedPrecision, clip_grad_norm_, fully_shard
+from support import wires
+from support.checks import Checks
+from support.engine import (
+    WIDTH,
+    Block,
+    assert_same_gradients,
+    backward_both,
+    batch,
+    each_path,
+    shard_blocks,
+    sharded_twins,
+    train_both,
+    twins,
+    whole,
+)
+
+check = Checks()
+
+
+class Headless(nn.Module):
+    """Its head's weight is also its first layer's, so the model and the loss both use it."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block()])
+        self.head = nn.Linear(WIDTH, 5)
+
+    def forward(self, x):
+        return self.blocks[0](F.linear(x[:, :5], self.head.weight.T))
+
+
+def hidden(model, index):
+    """Ranks have different numbers of rows, and so of chunks."""
+    return model(batch(index, shape=(2 + index % 3, WIDTH)))
+
+
+def score(logits):
+    return logits.logsumexp(-1).sum()
+
+
+def full(weight, **options):
+    return weight.full_tensor(**options) if isinstance(weight, DTensor) else weight
+
+
+class Fused(Function):
+    """Adds up the weight's gradient in its forward, in the way that `add` does."""
+
+    @staticmethod
+    def forward(ctx, h, weight, add):
+        of_weight, of_h = torch.zeros_like(weight), torch.zeros_like(h)
+        for index, row in enumerate(h.split(1)):
+            slope = (row @ weight.t()).softmax(-1)
+            of_h[index], of_weight = slope @ weight, add(of_weight, slope.t(), row)
+        ctx.save_for_backward(of_h, of_weight)
+        return score(h @ weight.t())
+
+    @staticmethod
+    def backward(ctx, gradient):
+        of_h, of_weight = ctx.saved_tensors
+        return of_h * gradient, of_weight.mul_(gradient), None
+
+
+def add_by_rows(total, left, right):
+    for start in (0, 3):
+        total[start : start + 3] += left[start : start + 3] @ right
+    return total
+
+
+class Product(Function):
+    """Reads the weight again in its backward."""
+
+    @staticmethod
+    def forward(ctx, h, weight):
+        ctx.save_for_backward(h, weight)
+        return h @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        h, weight = ctx.saved_tensors
+        return gradient @ weight.t(), h.t() @ gradient
+
+
+class GathersInside(Function):
+    @staticmethod
+    def forward(ctx, h, weight):
+        ctx.save_for_backward(h, weight := full(weight).detach())
+        return h @ weight.t()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        h, weight = ctx.saved_tensors
+        return gradient @ weight, gradient.t() @ h
+
+
+def in_chunks(loss):
+    return lambda h, w: sum(loss(chunk, w) for chunk in h.split(1))
+
+
+def product(h, w):
+    return score(h @ w.T)
+
+
+# A rank may read the weight in these ways as often as it likes.
+LENT = {
+    "@": product,
+    "linear": lambda h, w: score(F.linear(h, w)),
+    "einsum": lambda h, w: score(torch.einsum("nd,vd->nv", h, w)),
+    "cast": lambda h, w: score(h @ w.clone().contiguous().to(h).t()),
+    "detached": lambda h, w: product(h, w.detach()) + product(h.detach(), w),
+    "+=": lambda h, w: Fused.apply(h, w, lambda total, a, b: total.add_(a @ b)),
+    "addmm_": lambda h, w: Fused.apply(h, w, lambda total, a, b: total.addmm_(a, b)),
+    "out=": lambda h, w: Fused.apply(h, w, lambda t, a, b: torch.addmm(t, a, b, out=t)),
+    "checkpoint": lambda h, w: checkpoint(product, h, w, use_reentrant=False),
+}
+OTHERS = {
+    "full_tensor": lambda h, w: in_chunks(product)(h, full(w)),
+    "redistribute": lambda h, w: product(h, everywhere(w)),
+    "vocabulary in chunks": lambda h, w: score(torch.cat([h @ c.T for c in w.split(2)], 1)),
+    "rows": lambda h, w: (h * w[torch.arange(len(h))]).sum(),
+    "normalised": lambda h, w: product(h, F.normalize(w, dim=1)),
+    "scaled by its norm": lambda h, w: score(h * w.norm()),
+    "Function of the full tensor": lambda h, w: LENT["+="](h, full(w)),
+    "Function of a view": lambda h, w: score(Product.apply(h, w.T)),
+    "Function that gathers": lambda h, w: score(GathersInside.apply(h, w)),
+    "Function that adds by rows": lambda h, w: Fused.apply(h, w, add_by_rows),
+    "reentrant checkpoint": lambda h, w: checkpoint(product, h, w, use_reentrant=True),
+    "penalty": lambda h, w: LENT["+="](h, w) + w.square().sum() + full(w.norm()),
+    "own placements": lambda h, w: product(h, full(w, grad_placements=averaged(w))),
+    "own DTensors": lambda h, w: score(of_dtensors(h, w)),
+}
+
+
+def everywhere(w):
+    if isinstance(w, DTensor):
+        return w.redistribute(placements=[Replicate()] * w.device_mesh.ndim).to_local()
+    return w
+
+
+def averaged(w):
+    return [Partial("avg")] * w.device_mesh.ndim if isinstance(w, DTensor) else None
+
+
+def of_dtensors(h, w):
+    """Every rank computes the logits of all, so it scales the weight's gradient itself."""
+    if not isinstance(w, DTensor):
+        return h[:2] @ w.T
+    mesh = w.device_mesh
+    w = w / mesh.size() + (w - w / mesh.size()).detach()
+    cut = [Shard(0)] * mesh.ndim
+    return (DTensor.from_local(h[:2], mesh, cut) @ w.T).redistribute(placements=cut).to_local()
+
+
+def on_head(loss):
+    return lambda model, index: loss(hidden(model, index), model.head.weight)
+
+
+def require_right(mesh, losses, **options):
+    model, plain = sharded_twins(mesh, Headless, **options)
+    for name, loss in losses.items():
+        try:
+            train_both(model, plain, 1, on_head(loss))
+        except Exception as error:
+            raise AssertionError(name) from error
+
+
+@check
+def ranks_read_the_weight_once_for_each_of_their_chunks(mesh):
+    require_right(mesh, {name: in_chunks(loss) for name, loss in LENT.items()})
+
+
+@check
+def every_other_spelling(mesh):
+    require_right(mesh, OTHERS)
+
+
+@check
+def on_each_path_with_a_head_that_is_a_unit(mesh):
+    for _ in each_path():
+        model, plain = twins(Headless)
+        fully_shard(model.head, mesh=mesh, reshard_after_forward=True)
+        train_both(shard_blocks(model, mesh), plain, 2, on_head(in_chunks(product)))
+    wires.use(wire=wires.WatchedWire)
+    wires.use_sizes()
+
+
+@check
+def offloaded(mesh):
+    require_right(mesh, {"@": product, "+=": LENT["+="]}, offload_policy=CPUOffloadPolicy())
+
+
+@check
+def it_costs_no_more_messages_than_a_head_inside_the_forward(mesh):
+    model, _ = sharded_twins(mesh, Headless)
+    logs = []
+    for loss in (lambda h, w: score(h), lambda h, w: score(h), in_chunks(LENT["linear"])):
+        with wires.recording() as log, torch.profiler.profile() as profile:
+            on_head(loss)(model, dist.get_rank()).backward()
+        assert not [e.name for e in profile.events() if "c10d_functional" in e.name]
+        logs.append(log)
+    assert logs[2] == logs[1] != []
+
+
+@check
+def with_a_bias_that_only_the_loss_reads_and_a_rank_that_reads_nothing(mesh):
+    def loss(model, index):
+        h = hidden(model, index)
+        return score(h if index == 1 else h @ model.head.weight.T + model.head.bias)
+
+    train_both(*sharded_twins(mesh, Headless), 2, loss)
+
+
+@check
+def a_checkpointed_loss_reads_the_weight_from_its_module(mesh):
+    def loss(model, index):
+        def part(chunk):
+            return score(F.linear(chunk, model.head.weight, model.head.bias))
+
+        return sum(checkpoint(part, c, use_reentrant=False) for c in hidden(model, index).split(1))
+
+    train_both(*sharded_twins(mesh, Headless), 2, loss)
+
+
+@check
+def each_chunk_has_a_backward_of_its_own(mesh):
+    def backward(model, index, scale):
+        h = hidden(model, index)
+        leaf = h.detach().requires_grad_()
+        for chunk in leaf.split(1):
+            (product(chunk, model.head.weight) * scale).backward()
+        h.backward(leaf.grad)
+
+    model, plain = sharded_twins(mesh, Headless)
+    for _ in range(2):
+        backward(model, dist.get_rank(), 1)
+        for rank in range(mesh.size()):
+            backward(plain, rank, 1 / mesh.size())
+        assert_same_gradients(model, plain)
+
+
+@check
+def only_the_head_is_trained(mesh):
+    def loss(model, index):
+        return product(hidden(model, index).detach(), model.head.weight)
+
+    train_both(*sharded_twins(mesh, Headless), 2, loss)
+
+
+@check
+def with_no_forward_or_before_it(mesh):
+    def before(model, index):
+        weight = full(model.head.weight)
+        return product(hidden(model, index), weight)
+
+    model, plain = sharded_twins(mesh, Headless)
+    train_both(model, plain, 1, lambda model, index: product(batch(index), model.head.weight))
+    train_both(model, plain, 2, before)
+
+
+@check
+def under_no_sync_with_clipping(mesh):
+    model, plain = sharded_twins(mesh, Headless)
+    for step, loss in enumerate([product, OTHERS["full_tensor"], LENT["+="]]):
+        with model.no_sync() if step < 2 else nullcontext():
+            backward_both(model, plain, step, on_head(loss))
+    assert_same_gradients(model, plain)
+    expected = nn.utils.clip_grad_norm_(plain.parameters(), 1.0)
+    torch.testing.assert_close(clip_grad_norm_(model.parameters(), 1.0), expected)
+
+
+@check
+def hooks_and_autograd_grad_see_the_whole_gradient_once(mesh):
+    for loss in (in_chunks(LENT["checkpoint"]), OTHERS["penalty"], OTHERS["Function of a view"]):
+        model, plain = sharded_twins(mesh, Headless)
+        seen = []
+        model.head.weight.register_hook(seen.append)
+        backward_both(model, plain, 0, on_head(loss))
+        [returned] = torch.autograd.grad(on_head(loss)(model, dist.get_rank()), model.head.weight)
+        assert len(seen) == 2
+        for gradient in (*seen, returned, model.head.weight.grad):
+            torch.testing.assert_close(whole(gradient), plain.head.weight.grad, rtol=1e-9, atol=0)
+
+
+@check
+def summed_gradients_count_a_penalty_once(mesh):
+    for loss in (product, OTHERS["full_tensor"], OTHERS["normalised"]):
+        model, plain = sharded_twins(mesh, Headless, grad_reduction="sum")
+        (on_head(loss)(model, dist.get_rank()) + full(model.head.weight.norm())).backward()
+        total = sum(on_head(loss)(plain, rank) for rank in range(mesh.size()))
+        (total + plain.head.weight.norm()).backward()
+        assert_same_gradients(model, plain)
+
+
+@check
+def under_mixed_precision_the_loss_gets_the_forwards_weight(mesh):
+    class WithHead(Headless):
+        def forward(self, x):
+            return product(super().forward(x), self.head.weight)
+
+    policy = MixedPrecision(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    model, _ = sharded_twins(mesh, Headless, torch.float32, mp_policy=policy)
+    inside, _ = sharded_twins(mesh, WithHead, torch.float32, mp_policy=policy)
+    on_head(product)(model, dist.get_rank()).backward()
+    hidden(inside, dist.get_rank()).backward()
+    assert torch.equal(whole(model.head.weight.grad), whole(inside.head.weight.grad))
+
+
+@check
+def an_evaluation_sees_a_write_since_its_forward(mesh):
+    model, plain = sharded_twins(mesh, Headless)
+    found = []
+    with torch.no_grad():
+        for each in (model, plain):
+            h = hidden(each, dist.get_rank())
+            before = in_chunks(product)(h, each.head.weight)
+            each.head.weight.data.mul_(2)
+            found.append(torch.stack([before, product(h, each.head.weight)]))
+    torch.testing.assert_close(*found, rtol=1e-9, atol=0)
+
+
+@check
+def a_compiled_loss(mesh):
+    compiled = torch.compile(lambda h, w: product(h[:2], w), backend="aot_eager", dynamic=True)
+    train_both(*sharded_twins(mesh, Headless), 1, on_head(compiled))
+
+
+@check
+def adding_a_ranks_own_gradient_to_the_shards_is_refused(mesh):
+    class AddsItself(Product):
+        @staticmethod
+        def backward(ctx, gradient):
+            h, weight = ctx.saved_tensors
+            weight.grad.add_(h.t() @ gradient)
+
+    model, plain = sharded_twins(mesh, Headless)
+    backward_both(model, plain, 0, on_head(product))
+    loss = score(AddsItself.apply(hidden(model, 0)[:, :5], model.head.weight))
+    with pytest.raises(FSDPError, match="this rank's own results"):
+        loss.backward()
+    assert_same_gradients(model, plain)
+
+
+test_check = check.on((3,), slow=[(1,), (2,), (2, 2)])

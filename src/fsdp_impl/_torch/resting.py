@@ -1,0 +1,112 @@
+"""What a parameter at rest needs of torch's internals."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import UnsupportedOperatorException
+from torch.autograd.function import BackwardCFunction
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer, optimizer
+from torch.utils import _foreach_utils
+
+from fsdp_impl._torch.engine import Spec, frame_outside_compiler
+
+# (function, (), args): calls it as if no tensor subclass had a `__torch_function__`.
+call_directly: Callable[..., Any] = torch._C._disabled_torch_function_impl
+replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
+BATCHED_PREFIXES = ("_foreach_", "_fused_", "_amp_")
+
+
+def set_local(tensor: Tensor, local: Tensor, spec: Spec | None = None) -> None:
+    dtensor = cast(DTensor, tensor)
+    dtensor._local_tensor, dtensor._spec = local, spec or dtensor._spec
+
+
+def reconnect_hooks(param: Tensor) -> None:
+    """After `swap_tensors`: autograd learns of an object's hooks only when they are assigned."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(param, name)) is not None:
+            setattr(param, name, hooks)
+
+
+def in_custom_forward() -> bool:
+    """Inside an autograd Function's forward, which unlike `no_grad` turns off forward mode too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def lacks_sharding_rule(error: Exception) -> bool:
+    """Whether DTensor gave up before it computed anything, and so on every rank."""
+    return isinstance(error, NotImplementedError) or error.__cause__ is not None
+
+
+def graph_break(operation: str) -> Exception:
+    """Raised from an operation on the compiler's stand-ins, it has that run eagerly instead."""
+    return UnsupportedOperatorException(operation)  # type: ignore[arg-type]
+
+
+def filter_custom_gradients(change: Callable[[Any, Sequence[Any]], Sequence[Any]]) -> None:
+    """From now on, what a custom Function's backward returns passes through `change`.
+
+    A hook on its node would do, but nothing tells an input which node it is given to.
+    """
+    original = BackwardCFunction.apply
+
+    @frame_outside_compiler
+    def apply(node: Any, *args: Any) -> Any:
+        gradients = original(node, *args)
+        return tuple(change(node, gradients if isinstance(gradients, tuple) else (gradients,)))
+
+    BackwardCFunction.apply = apply  # type: ignore[method-assign]
+
+
+def offer_truncated_normal(cls: Any) -> None:
+    """Hand `nn.init.trunc_normal_` of a `cls` to its `__torch_function__` in one piece.
+
+    It draws again while any value is out of bounds, which a shard alone cannot tell.
+    """
+    original = getattr(torch.nn.init, TRUNCATED_NORMAL)
+
+    @functools.wraps(original)
+    def offering(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(tensor, cls):
+            return original(tensor, *args, **kwargs)
+        with torch.no_grad():
+            return cls.__torch_function__(original, (cls,), (tensor, *args), kwargs)
+
+    setattr(torch.nn.init, TRUNCATED_NORMAL, offering)
+
+
+# Optimizers
+
+
+def allow_foreach(cls: type) -> None:
+    """Optimizers and clipping choose their batched kernels by a tensor's exact type."""
+    for module in (optimizer, _foreach_utils):
+        module._foreach_supported_types.append(cls)
+
+
+def set_innermost_step_hooks(stepper: Any, before: Any, after: Any) -> None:
+    """Have these run next to the step itself, inside all other hooks. A global hook may call it."""
+    for hooks, hook, last in (
+        (stepper._optimizer_step_pre_hooks, before, True),
+        (stepper._optimizer_step_post_hooks, after, False),
+    ):
+        hooks[-1] = hook  # no handle has this id
+        hooks.move_to_end(-1, last)
+
+
+def before_optimizer_loads(hook: Callable[..., Any]) -> None:
+    """From now on, `hook` is the last pre-hook of every optimizer's `load_state_dict`."""
+    original = Optimizer.load_state_dict
+
+    @functools.wraps(original)
+    def load_state_dict(self: Optimizer, state_dict: Any) -> None:
+        with self.register_load_state_dict_pre_hook(hook):
+            original(self, state_dict)
+
+    Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]

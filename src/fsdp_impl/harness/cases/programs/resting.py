@@ -1,0 +1,163 @@
+"""Weights and gradients that a program reads and writes between passes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from fsdp_impl.harness.cases.catalogue import case
+from fsdp_impl.harness.cases.programs import kit
+from fsdp_impl.harness.cases.programs.kit import data, error, fit, net, shard, train
+from fsdp_impl.harness.cases.run import Run
+
+ONLY_DTENSORS = "a DTensor does not mix with a plain tensor"
+
+
+@kit.case_on_net()
+def write_to_rows_of_a_weight(run: Run, model: Any) -> None:
+    with torch.no_grad():
+        model.a[0].weight[1].zero_()
+        model.head.weight[-2:] = 0.5
+    train(run, model)
+
+
+@kit.case_on_net()
+def zero_rows_of_a_gradient(run: Run, model: Any) -> None:
+    train(run, model, before_step=lambda _: model.a[0].weight.grad[:4].zero_())
+
+
+@kit.case_on_net(fsdp2_limit=ONLY_DTENSORS)
+def plain_tensors_are_copied_in_and_mask_a_gradient(run: Run, model: Any) -> None:
+    with torch.no_grad():
+        model.head.weight.copy_(data(0, rows=kit.WIDTH))
+    model.head.weight.register_hook(lambda grad: grad * (data(1, rows=kit.WIDTH) > 0))
+    train(run, model)
+
+
+@kit.case_on_net()
+def first_rank_alone_logs_a_norm(run: Run, model: Any) -> None:
+    def log(step: int) -> None:
+        if run.rank == 0:
+            model.head.weight.grad.norm().item()
+
+    train(run, model, before_step=log)
+
+
+@case()
+def initialised_after_sharding(run: Run) -> None:
+    with torch.device("meta"):
+        model = net(a=nn.Embedding(7, kit.WIDTH, padding_idx=1))
+    shard(run, model).to_empty(device=torch.get_default_device())
+    torch.manual_seed(1)
+    for layer in (model.a, model.b[0], model.b[2], model.head):
+        layer.reset_parameters()
+    train(run, model, lambda rank, step: error(model(kit.tokens(rank, step))) / 10)
+
+
+@case()
+def tied_meta_model_loaded_with_assign(run: Run) -> None:
+    def tied() -> Any:
+        model = net(tail=kit.linear(), forward=lambda self, x: self.tail(kit.chain(self, x)))
+        model.tail.weight = model.head.weight
+        return model
+
+    state = shard(run, tied()).state_dict()
+    with torch.device("meta"):
+        model = shard(run, tied())
+    model.load_state_dict(state, assign=True)
+    if run.mesh is None:  # where `assign` unties too
+        model.tail.weight = model.head.weight
+    train(run, model)
+
+
+@kit.case_on_net(refused="holds another rank's shard")
+def load_what_another_rank_saved(run: Run, model: Any) -> None:
+    for rank in run.ranks:
+        torch.save(model.state_dict(), run.folder / f"{rank}.pt")
+    run.barrier()
+    model.load_state_dict(torch.load(run.folder / f"{(run.rank + 1) % run.world}.pt"))
+    train(run, model)
+
+
+@case(fsdp2_limit=ONLY_DTENSORS)
+def whole_state_given_to_the_optimizer(run: Run) -> None:
+    plain = net()
+    earlier = kit.adamw(plain)
+    fit(plain)(0, 0).backward()
+    earlier.step()
+    model = shard(run, net())
+    optimizer = kit.adamw(model)
+    optimizer.load_state_dict(earlier.state_dict())
+    train(run, model, optimizer=optimizer)
+
+
+@case(refused="as it was before sharding")
+def write_through_a_reference_from_before_sharding(run: Run) -> None:
+    model = net()
+    weight = model.head.weight
+    shard(run, model)
+    weight.data[0].zero_()
+    train(run, model)
+
+
+class _FusedLoss(torch.autograd.Function):
+    """Computes its gradients in the forward, row by row, as fused cross-entropy kernels do."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        of_weight, slopes = torch.zeros_like(weight), []
+        for row in hidden.split(1):
+            slopes.append((row @ weight.t()).cos())
+            of_weight += slopes[-1].t() @ row
+        ctx.save_for_backward(torch.cat(slopes) @ weight, of_weight)
+        return (hidden @ weight.t()).sin().sum()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return tuple(each * gradient for each in ctx.saved_tensors)
+
+
+def _whole(weight: Tensor) -> Tensor:
+    return weight.full_tensor() if isinstance(weight, DTensor) else weight
+
+
+def _train_with_loss(run: Run, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """The model leaves its head to the loss. Ranks have different numbers of rows."""
+    model = shard(run, net(lambda self, x: self.b(self.a(x))))
+
+    def of_rank(rank: int, step: int) -> Tensor:
+        return loss(model(data(rank, step, 2 + rank)), model.head.weight)
+
+    train(run, model, of_rank)
+
+
+@case()
+def loss_multiplies_by_the_heads_weight(run: Run) -> None:
+    _train_with_loss(run, lambda hidden, weight: error(hidden @ weight.T))
+
+
+@case()
+def loss_takes_the_heads_full_tensor(run: Run) -> None:
+    _train_with_loss(run, lambda hidden, weight: error(F.linear(hidden, _whole(weight))))
+
+
+@case()
+def loss_in_checkpointed_chunks(run: Run) -> None:
+    def loss(hidden: Tensor, weight: Tensor) -> Tensor:
+        def part(chunk: Tensor) -> Tensor:
+            return error(F.linear(chunk, weight))
+
+        return torch.stack(
+            [checkpoint(part, c, use_reentrant=False) for c in hidden.split(1)]
+        ).sum()
+
+    _train_with_loss(run, loss)
+
+
+@case()
+def fused_loss_is_given_the_heads_weight(run: Run) -> None:
+    _train_with_loss(run, _FusedLoss.apply)

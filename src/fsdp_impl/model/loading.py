@@ -1,0 +1,67 @@
+"""What `load_state_dict` needs for sharded parameters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import reconnect_hooks
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.table import is_offloaded, stored_parameters
+from fsdp_impl.resting.tensor import can_rest
+from fsdp_impl.resting.wholes import shard_like
+from fsdp_impl.resting.writes import assign_data
+
+
+def shard_loaded_tensors(
+    module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+) -> None:
+    """A pre-hook. Of a whole tensor, each rank keeps its part of its own copy."""
+    stored = stored_parameters(module)
+    for name, param in internals.own_parameters(module).items():
+        key, value = prefix + name, state.get(prefix + name)
+        if not (isinstance(param, DTensor) and isinstance(value, Tensor)):
+            continue
+        if value.shape != param.shape:
+            continue  # torch reports it
+        refuse_foreign_shard(key, value, param)
+        if not isinstance(value, DTensor):
+            device = None
+            if param.is_meta and not value.is_meta:
+                device = "cpu" if is_offloaded(module, name) else param.device_mesh.device_type
+            value = state[key] = shard_like(value, param, device)
+        assigns = metadata.get("assign_to_params_buffers") and param is stored[name]
+        alike = (value.device_mesh, value.placements) == (param.device_mesh, param.placements)
+        if assigns and alike and can_rest(param) and can_rest(value):
+            state[key] = _take_over(param, value)
+
+
+def refuse_foreign_shard(name: str, value: Any, param: DTensor) -> None:
+    """A pickled DTensor's mesh remembers the place of the rank that saved it."""
+    if not isinstance(value, DTensor) or value.device_mesh.shape != param.device_mesh.shape:
+        return
+    theirs, ours = (each.device_mesh.get_coordinate() or () for each in (value, param))
+    for place, saved, here in zip(value.placements, theirs, ours, strict=False):
+        if saved != here and not place.is_replicate():
+            raise FSDPError(
+                f"{name} was loaded from a file that holds another rank's shard of it: "
+                "torch.save(x.state_dict()) writes only the shards of the rank that calls it. Use "
+                "fsdp_impl.save_checkpoint, or save fsdp_impl.full_state_dict(model)."
+            )
+
+
+def _take_over(param: DTensor, value: DTensor) -> DTensor:
+    """Give `param` the memory of `value`. A new parameter for each of its names would untie it."""
+    with internals.without_subclass_functions():
+        if param.device == value.device:
+            assign_data(param, value)
+        else:
+            new = internals.wrap(internals.local_of(value).detach(), internals.spec_of(value))
+            new.requires_grad_(param.requires_grad)
+            new.__class__, new.__dict__ = type(param), vars(param)
+            torch.utils.swap_tensors(param, new)
+            reconnect_hooks(param)
+        param.grad = None
+    return param

@@ -1,0 +1,51 @@
+"""What a running model does for a loss that reads one of its weights. See `runtime/lending.py`."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from torch import Tensor
+
+from fsdp_impl import process
+from fsdp_impl._torch import engine as internals
+
+
+class Owner(Protocol):
+    """A model's side of one parameter."""
+
+    @property
+    def parameter(self) -> Tensor:
+        """The parameter itself, of which a tensor on its memory may be only an alias."""
+
+    @property
+    def period(self) -> object | None:
+        """Stands for the time since the last forward, until a backward or a write ends that."""
+
+    def reduction(self) -> tuple[int, float]:
+        """How many leading mesh dimensions gradients are summed over, and their divisor."""
+
+    def keep_at_rest(self) -> None:
+        """Leave the parameter its class in passes too, as the loss's backward may read it."""
+
+    def lend(self) -> Tensor | None:
+        """The whole as the forward had it. Only the first call of a period may communicate."""
+
+    def take(self, gradient: Tensor, *, lent: bool) -> bool:
+        """Have this rank's whole gradient reduced with the model's own, if that can be done."""
+
+
+def memory_of(tensor: Tensor) -> int:
+    return internals.storage_key(internals.local_of(tensor))
+
+
+def owner_of(memory: int) -> Owner | None:
+    """That of the parameter whose shard lies in `memory`, once its model has run."""
+    found = (passes.lender.owner_of(memory) for passes in process.running_models)
+    return next(filter(None, found), None)
+
+
+def note_writes(memories: Iterable[int]) -> None:
+    if lenders := [each.lender for each in process.running_models if each.lender.period]:
+        for memory in memories:
+            for lender in lenders:
+                if lender.owner_of(memory):
+                    lender.close()

@@ -1,0 +1,116 @@
+"""Choosing how a call on a tensor at rest is run. What DTensor gets right is left to it."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial
+
+from fsdp_impl import process
+from fsdp_impl._torch import engine
+from fsdp_impl._torch import resting as internals
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.resting import gathering, scratch, views, writes
+from fsdp_impl.resting.calls import (
+    RESHAPE_IN_PLACE,
+    Call,
+    Kind,
+    is_tracked,
+    tensors_in,
+    writes_in_place,
+)
+from fsdp_impl.resting.mixing import mix
+from fsdp_impl.resting.numbers import warn_if_stale
+from fsdp_impl.resting.wholes import run_on_replicas
+
+# Reductions that raise on an empty shard, with a value that cannot win them.
+_EXTREMES = {"max": -math.inf, "amax": -math.inf, "min": math.inf, "amin": math.inf}
+_EXTREMES |= dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), 0)
+
+
+def route(call: Call) -> Any:
+    kind, first = call.kind, call.tensors[0]
+    if kind is Kind.BATCHED:
+        return _run_batched(call)
+    if any(map(scratch.is_own, call.tensors)):
+        call = scratch.with_plain_tensors(call)
+        return route(call) if any(isinstance(t, DTensor) for t in call.tensors) else call.run()
+    if kind is Kind.ALIAS:
+        scratch.note_write(first)
+        return views.make_alias(call)
+    if isinstance(target := call.target, DTensor):
+        return writes.write(call, target)
+    if not isinstance(first, DTensor) or target is not None:
+        return _compute(call)
+    if kind is Kind.VIEW and (call.name != "__getitem__" or views.is_basic_index(call.args[1])):
+        result = views.make_view(call, first)
+        return _compute(call) if result is None else result
+    if call.name in RESHAPE_IN_PLACE:
+        return views.reshape_in_place(call, first)
+    if kind is Kind.RANDOM:
+        return writes.draw_like(call, first)
+    if kind is Kind.SAMPLED and not call.plain:
+        return writes.sample(call, first)
+    result = call.run() if kind is Kind.FRESH else _compute(call)
+    if kind is Kind.FRESH:
+        scratch.offer(call, result)
+    elif kind is Kind.CAST:
+        gathering.note_cast(first, result)
+        if first.dtype is torch.bool and isinstance(result, DTensor) and result is not first:
+            _keep_as_any(result)
+    return result
+
+
+def _compute(call: Call) -> Any:
+    plain = [each for each in call.tensors if not isinstance(each, DTensor)]
+    if plain and call.kind is not Kind.CAST and not internals.replicates_implicitly():
+        # DTensor takes a single number, but would hand a plain tensor a DTensor as its gradient.
+        refused = any(each.numel() != 1 or is_tracked(each) for each in plain)
+        is_arithmetic = call.kind in (Kind.POINTWISE, Kind.PRODUCT)
+        if isinstance(call.target, Tensor) or (refused and is_arithmetic):
+            return mix(call)
+    warn_if_stale(call.tensors)
+    try:
+        return call.run()
+    except (RuntimeError, IndexError) as error:
+        if call.plain or call.name == "__getitem__":  # an index may be a list
+            return mix(call)
+        if internals.lacks_sharding_rule(error) and call.target is None:
+            return run_on_replicas(call)
+        if call.name in _EXTREMES and not engine.local_or_plain(call.tensors[0]).numel():
+            return _reduce_empty_shard(call, call.tensors[0])
+        raise
+
+
+def _keep_as_any(tensor: DTensor) -> None:
+    """The sum of the ranks' truth values is their maximum, but no longer once they are numbers."""
+    places = [Partial("max") if each == Partial("sum") else each for each in tensor.placements]
+    spec = replace(engine.spec_of(tensor), placements=tuple(places))
+    internals.set_local(tensor, engine.local_of(tensor), spec)
+
+
+def _reduce_empty_shard(call: Call, tensor: Tensor) -> Any:
+    local, loser = engine.local_of(tensor), _EXTREMES[call.name]
+    if not tensor.numel() or not tensor.is_floating_point():
+        return call.run()
+    shape = [max(size, 1) for size in local.shape]
+    internals.set_local(tensor, torch.full(shape, loser, dtype=local.dtype, device=local.device))
+    try:
+        return call.run()
+    finally:
+        internals.set_local(tensor, local)
+
+
+def _run_batched(call: Call) -> Any:
+    """An optimizer's kind of call, which costs little for each tensor unless copies are about."""
+    written = tensors_in(call.args[0]) if writes_in_place(call.name) else []
+    if process.copied_shards:
+        if any(views.view_of(each).copied for each in written):
+            raise FSDPError(
+                f"{call.name} cannot write to rows of a sharded tensor. Write to each in a loop."
+            )
+        warn_if_stale(call.tensors)
+    views.note_writes(written)
+    return call.run()

@@ -1,0 +1,241 @@
+"""`Resting`: the class of a sharded parameter, of its gradient and of what is computed from them.
+
+A `__torch_function__` is called for every attribute that is read. So for the length of a pass and
+of an optimizer's step, parameters are given DTensor's own class back, and cost what those cost.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import call_directly, in_custom_forward
+from fsdp_impl.resting import gathering, scratch, tracing, views
+from fsdp_impl.resting.calls import Call, Kind, is_tracked, kind_of, name_of, tensors_in
+from fsdp_impl.resting.numbers import reading, warn_if_stale
+from fsdp_impl.resting.routing import route
+from fsdp_impl.resting.wholes import is_whole
+from fsdp_impl.resting.writes import assign_data
+
+_BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_READ_NO_VALUE = """
+    __len__ dim element_size is_complex is_contiguous is_floating_point numel size stride"""
+_MARKS = (views.VIEW, scratch.SCRATCH, gathering.CAST)
+_GRAD: Any = Tensor.grad
+_get_grad, _set_grad, _delete_grad = _GRAD.__get__, _GRAD.__set__, _GRAD.__delete__
+
+
+class Resting(DTensor):
+    """A DTensor that gives what one process's tensor gives. docs/at-rest.md has the rules."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        run = _run_outside_compiler if torch.compiler.is_compiling() else _run
+        return run(function, types, args, kwargs or {})
+
+    @staticmethod
+    def __tensor_unflatten__(*args: Any) -> Any:
+        """The compiler insists that its stand-in for an input has the input's class."""
+        tensor = DTensor.__tensor_unflatten__(*args)
+        tensor.__class__ = Resting
+        return tensor
+
+    @property
+    def grad(self) -> Any:
+        """The gradient, which is at rest too."""
+        grad = call_directly(_get_grad, (), (self,))
+        if type(grad) is DTensor:
+            grad.__class__ = Resting
+        return grad
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        call_directly(_set_grad, (), (self, value))
+
+    @grad.deleter
+    def grad(self) -> None:
+        call_directly(_delete_grad, (), (self,))
+
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        """The whole. Unless `grad_placements` says otherwise, its gradient is reduced."""
+        return _full_tensor(self, grad_placements)
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        """As DTensor's."""
+        if tracing.is_stand_in(self):
+            tracing.leave_graph_if(is_tracked(self), "redistribute")
+            return super().redistribute(*args, **kwargs)
+        with _reading(self):
+            return put_to_rest(super().redistribute(*args, **kwargs))
+
+    def to_local(self, *, grad_placements: Any = None) -> Tensor:
+        """As DTensor's. After `redistribute` to all ranks, it is `full_tensor` spelt out."""
+        if tracing.is_stand_in(self):
+            return super().to_local(grad_placements=grad_placements)
+        with _reading(self):
+            if grad_placements is None and is_tracked(self) and not self.is_leaf and is_whole(self):
+                return _full_tensor(self, None)
+            return super().to_local(grad_placements=grad_placements)
+
+    item = reading(Tensor.item)
+    tolist = reading(Tensor.tolist)
+    __bool__ = reading(Tensor.__bool__)
+    __float__ = reading(Tensor.__float__)
+    __int__ = reading(Tensor.__int__)
+    __index__ = reading(Tensor.__index__)
+    __format__ = reading(Tensor.__format__)
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if views.VIEW in vars(self) and self.is_leaf:  # torch cannot copy one with an offset
+            return memo.setdefault(
+                id(self), self.detach().clone().requires_grad_(self.requires_grad)
+            )
+        with _as_stored(self):
+            return put_to_rest(copy.deepcopy(self, memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """As a DTensor, which `torch.load` accepts with or without this package."""
+        with _as_stored(self):
+            return self.__reduce_ex__(protocol)
+
+
+def can_rest(tensor: Any) -> bool:
+    """A shard that is a tensor subclass, such as a quantised one, keeps its own ways."""
+    return type(tensor) in (DTensor, Resting) and type(internals.local_of(tensor)) is Tensor
+
+
+def put_to_rest(tensor: Any) -> Any:
+    if can_rest(tensor):
+        tensor.__class__ = Resting
+    return tensor
+
+
+def set_class(tensors: Iterable[Tensor], cls: type[DTensor]) -> None:
+    """Every step does this to every parameter, so the loop is in C."""
+    deque(map(setattr, tensors, repeat("__class__"), repeat(cls)), maxlen=0)
+
+
+@contextmanager
+def as_dtensors(tensors: Iterable[Any]) -> Iterator[None]:
+    """Have those that are at rest be plain DTensors for a while, which torch dispatches in C++."""
+    resting = [tensor for tensor in tensors if type(tensor) is Resting]
+    set_class(resting, DTensor)
+    try:
+        yield
+    finally:
+        set_class(resting, Resting)
+
+
+@contextmanager
+def _as_stored(tensor: Resting) -> Iterator[None]:
+    """With no trace of being at rest."""
+    attributes = vars(tensor)
+    tensor.__dict__ = {name: value for name, value in attributes.items() if name not in _MARKS}
+    try:
+        with as_dtensors([tensor]):
+            yield
+    finally:
+        tensor.__dict__ = attributes
+
+
+@lru_cache(maxsize=1024)
+def _reads_no_value(function: Any) -> bool:
+    name, is_attribute = name_of(function), getattr(function, "__name__", "") == "__get__"
+    return kind_of(name) is Kind.OTHER if is_attribute else name in _READ_NO_VALUE.split()
+
+
+def _run(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    if _reads_no_value(function):
+        return call_directly(function, (), args, kwargs)
+    call = Call(function, args, kwargs)
+    if function in _BACKWARDS:
+        return _run_backward(call)
+    if len(types) > 1 and not all(each is Tensor or issubclass(each, Resting) for each in types):
+        with as_dtensors(call.tensors):  # the other subclass has its say, as it has on a DTensor
+            if not any(isinstance(each, Resting) for each in call.tensors):
+                return call.run()
+    with internals.without_subclass_functions():
+        if any(map(tracing.is_stand_in, call.tensors)):
+            return tracing.trace(call)
+        if call.name == "__set__":
+            return assign_data(*args) if function.__self__.__name__ == "data" else call.run()
+        # With a DTensor of the program's own in its graph, the program sees to the gradients.
+        foreign = [each for each in call.tensors if type(each) is DTensor]
+        resting = [each for each in call.tensors if type(each) is Resting]
+        if in_custom_forward():
+            for each in resting:
+                gathering.expect_whole_gradient(each)
+        set_class(resting, DTensor)
+        try:
+            result = route(call)
+        finally:
+            set_class(resting, Resting)
+        for tensor in tensors_in(result):
+            if not (foreign and (tensor.requires_grad or any(tensor is t for t in foreign))):
+                put_to_rest(tensor)
+        return result
+
+
+_run_outside_compiler = internals.outside_compiler(_run)
+
+
+def _run_backward(call: Call) -> Any:
+    """Parameters stay at rest meanwhile, for the hooks and Functions that it runs."""
+    args, kwargs = list(call.args), dict(call.kwargs)
+    if call.function is not torch.autograd.grad:
+        if kwargs.get("inputs") is not None:
+            kwargs["inputs"] = _edges(kwargs["inputs"])
+        with as_dtensors(tensors_in(args[0])):
+            return call.function(*args, **kwargs)
+    outputs, inputs = args
+    fills = kwargs.pop("materialize_grads", False)
+    with as_dtensors(tensors_in(outputs)):
+        gradients = call.function(outputs, _edges(inputs), **kwargs)
+    return tuple(
+        torch.zeros_like(each) if fills and gradient is None else put_to_rest(gradient)
+        for each, gradient in zip(inputs, gradients, strict=True)
+    )
+
+
+def _edges(inputs: Any) -> tuple[Any, ...]:
+    inputs = [inputs] if isinstance(inputs, Tensor) else inputs
+    with internals.without_subclass_functions():
+        return tuple(get_gradient_edge(t) if isinstance(t, Resting) else t for t in inputs)
+
+
+@contextmanager
+def _reading(tensor: Resting) -> Iterator[None]:
+    with internals.without_subclass_functions():
+        warn_if_stale([tensor])
+        if in_custom_forward():
+            gathering.expect_whole_gradient(tensor)
+        yield
+
+
+@internals.outside_compiler
+def _full_tensor(tensor: Resting, grad_placements: Any) -> Tensor:
+    if tracing.is_stand_in(tensor):
+        tracing.leave_graph_if(grad_placements is None and is_tracked(tensor), "full_tensor")
+        return DTensor.full_tensor(tensor, grad_placements=grad_placements)
+    with _reading(tensor), as_dtensors([tensor]):
+        if scratch.is_own(tensor):
+            return scratch.values_of(tensor)
+        if grad_placements is None and is_tracked(tensor):
+            return gathering.gather(tensor, counts_once=gathering.is_penalty(tensor))
+        return DTensor.full_tensor(tensor, grad_placements=grad_placements)

@@ -1,0 +1,183 @@
+"""Views that remember what they are views of.
+
+DTensor answers a view that cuts across shards, such as a row, with a gathered copy. A write to
+that must reach the shards, and a write to the shards makes it stale.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl import process
+from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import lacks_sharding_rule, set_local
+from fsdp_impl.resting import owners
+from fsdp_impl.resting.calls import Call, tensors_in
+from fsdp_impl.resting.wholes import blank_whole, own_part, run_on_replicas, whole_of
+
+VIEW = "_fsdp_impl_view"
+
+
+@dataclass(eq=False)
+class _Copied:
+    """A shard's memory, for as long as gathered copies of it live."""
+
+    writes: int = 0  # versions miss a write through `.data`, and a batched one
+    whole: Tensor | None = None  # what the last write gathered, if it did
+    whole_at: tuple[int, int] | None = None
+
+
+@dataclass(eq=False)
+class View:
+    """How a tensor is cut from `base`, which is no view."""
+
+    base: DTensor
+    steps: tuple[Callable[[Tensor], Tensor], ...] = ()
+    attached: bool = True  # whether its gradient goes to `base`
+    copied: _Copied | None = None  # None if it lies in the shard's memory
+    copied_at: tuple[int, int] | None = None
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """The same view of a plain tensor that stands for `base`."""
+        for step in self.steps:
+            whole = step(whole)
+        return whole
+
+    def now(self) -> tuple[int, int]:
+        """A value that every write to `base` changes."""
+        version = 0 if self.base.is_inference() else internals.version_of(self.base)
+        return self.copied.writes if self.copied else 0, version
+
+
+def view_of(tensor: Any) -> View:
+    return vars(tensor).get(VIEW) or View(tensor)
+
+
+def catch_up(tensor: Tensor, *, may_gather: bool = False) -> bool:
+    """Give a copy the values that its base has now. False if that would take a gather."""
+    view = vars(tensor).get(VIEW)
+    if view is None or view.copied is None or view.copied_at == view.now():
+        return True
+    if view.copied.whole_at == view.now():
+        _take_values(tensor, view.copied.whole)
+    elif may_gather:
+        _take_values(tensor, gather_base(view))
+    return view.copied_at == view.now()
+
+
+def gather_base(view: View) -> Tensor:
+    """The whole of the base, in memory of its own that is laid out as in one process."""
+    base, whole = view.base, whole_of(view.base)
+    own = internals.storage_key(whole) != owners.memory_of(base)
+    if own and whole.stride() == base.stride() and not whole.storage_offset():
+        return whole.to(base.device)
+    return blank_whole(base).copy_(whole)
+
+
+def share_whole(view: View, whole: Tensor) -> None:
+    """Have all copies of the base catch up from `whole`, which has just been written to."""
+    if view.copied:
+        view.copied.whole, view.copied.whole_at = whole, view.now()
+
+
+def note_writes(tensors: Iterable[Any]) -> None:
+    """Make gathered copies of these stale."""
+    shards = (each for each in tensors if isinstance(each, DTensor))
+    memories: Iterable[int] = map(owners.memory_of, shards)
+    if process.copied_shards:
+        for memory in (memories := list(memories)):
+            if copied := process.copied_shards.get(memory):
+                copied.writes, copied.whole = copied.writes + 1, None
+    owners.note_writes(memories)
+
+
+def make_alias(call: Call) -> Any:
+    """`.data` and `detach()`."""
+    source, alias = call.tensors[0], call.run()
+    if view := vars(source).get(VIEW):
+        vars(alias)[VIEW] = replace(view, attached=False)
+    return alias
+
+
+def make_view(call: Call, source: Any) -> Any:
+    """Run a call that may give views of `source`, and have each remember how it was made."""
+    parent, step = view_of(source), _on_outline(call, source)
+    outline = parent.cut(blank_whole(parent.base, "meta"))
+    expected = tensors_in(_take(step, None, outline))
+    call = step.with_tensor(step.tensors[0], source)
+    is_view = [internals.storage_key(each) == internals.storage_key(outline) for each in expected]
+    if not all(is_view):
+        return None
+    catch_up(source)
+    try:
+        result = call.run()
+    except RuntimeError as error:
+        if not lacks_sharding_rule(error) and call.name != "as_strided":
+            raise
+        result = run_on_replicas(call)
+    for index, tensor in enumerate(tensors_in(result)):
+        if tensor is not source:
+            take = partial(_take, step, None if tensor is result else index)
+            attached = parent.attached and tensor.grad_fn is not None
+            view = replace(parent, steps=(*parent.steps, take), attached=attached)
+            if not view.copied and owners.memory_of(tensor) != owners.memory_of(source):
+                memory = owners.memory_of(view.base)
+                view.copied = process.copied_shards.setdefault(memory, _Copied())
+                view.copied_at = view.now()
+            vars(tensor)[VIEW] = view
+    return result
+
+
+def reshape_in_place(call: Call, target: DTensor) -> Any:
+    """`t_()` and its kin, which DTensor does to the shard alone or not at all."""
+    reshaped = Call(getattr(Tensor, call.name[:-1]), call.args, call.kwargs)
+    if not vars(target).get(VIEW):  # views that exist already go on with the old shape
+        reshaped = reshaped.with_tensor(target, target.detach())
+    result = make_view(reshaped, reshaped.tensors[0])
+    internals.set_data(target, result)
+    set_local(target, internals.local_of(result), internals.spec_of(result))
+    vars(target).update(vars(result))
+    return target
+
+
+def is_basic_index(index: Any) -> bool:
+    """Whether indexing with it gives a view."""
+    if isinstance(index, tuple):
+        return all(not isinstance(each, tuple) and is_basic_index(each) for each in index)
+    if isinstance(index, Tensor):
+        return not index.ndim and index.dtype not in (torch.bool, torch.uint8)
+    if isinstance(index, bool) or hasattr(index, "__len__"):
+        return False
+    return index is None or index is ... or isinstance(index, slice) or hasattr(index, "__index__")
+
+
+def _take_values(tensor: Any, whole: Tensor) -> None:
+    view = view_of(tensor)
+    set_local(tensor, own_part(view.cut(whole), tensor.device_mesh, tensor.placements))
+    view.copied_at = view.now()
+
+
+def _on_outline(call: Call, source: DTensor) -> Call:
+    """The call on a stand-in. Its other tensors give only a shape or a position."""
+
+    def outline(tensor: Tensor) -> Any:
+        if tensor is source:
+            return torch.empty(tensor.shape, device="meta")
+        return (whole_of(tensor) if isinstance(tensor, DTensor) else tensor).tolist()
+
+    if call.name.endswith("_as"):  # the other tensor may be `source` too
+        function = getattr(Tensor, call.name.removesuffix("_as"))
+        return Call(function, (outline(source), call.tensors[-1].shape), {})
+    return call.changing(outline, lambda _: True)
+
+
+def _take(step: Call, index: int | None, tensor: Tensor) -> Any:
+    result = step.with_tensor(step.tensors[0], tensor).run()
+    return result if index is None else result[index]

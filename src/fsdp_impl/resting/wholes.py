@@ -1,0 +1,123 @@
+"""Between a DTensor and its whole."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import set_local
+from fsdp_impl.layout import ShardLayout
+from fsdp_impl.nested import replace_tensors
+from fsdp_impl.resting.calls import Call, is_distributed, is_tracked
+
+
+def is_partial(tensor: DTensor) -> bool:
+    """Whether each rank holds a term of the value, such as the norm of its own shard."""
+    return any(place.is_partial() for place in _across_ranks(tensor))
+
+
+def is_whole(tensor: DTensor) -> bool:
+    """Whether this rank holds all of it."""
+    return all(place.is_replicate() for place in _across_ranks(tensor))
+
+
+def _across_ranks(tensor: DTensor) -> list[Placement]:
+    mesh = tensor.device_mesh
+    return [place for axis, place in enumerate(tensor.placements) if mesh.size(axis) > 1]
+
+
+def is_block(placements: Sequence[Placement]) -> bool:
+    """Whether a shard is one block of the whole. That of a flattened tensor may not be."""
+    return all(
+        Shard(place.dim) in placements[axis + 1 :]
+        for axis, place in enumerate(placements)
+        if isinstance(place, internals.StridedShard)
+    )
+
+
+def reduced(placements: Sequence[Placement]) -> list[Placement]:
+    return [Replicate() if place.is_partial() else place for place in placements]
+
+
+def own_part(whole: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
+    """This rank's shard, which is a view if it is a block. It needs no other rank."""
+    if not is_block(placements):
+        everywhere = internals.as_dtensor(whole, mesh, [Replicate()] * mesh.ndim, whole.shape)
+        return internals.local_of(everywhere.redistribute(placements=reduced(placements)))
+    strided = [isinstance(place, internals.StridedShard) for place in placements]
+    for axis in sorted(range(mesh.ndim), key=strided.__getitem__):  # tensor parallelism cuts first
+        if (dim := getattr(placements[axis], "dim", None)) is not None:
+            layout = ShardLayout(tuple(whole.shape), mesh.size(axis), dim)
+            whole = layout.shard(whole, mesh.get_local_rank(axis))
+    return whole
+
+
+def shard_like(whole: Tensor, like: DTensor, device: Any = None) -> DTensor:
+    """A DTensor with a copy of this rank's part of `whole`, cut as `like` is."""
+    mesh, placements = like.device_mesh, reduced(like.placements)
+    part = own_part(whole.detach(), mesh, placements)
+    local = part.to(device or like.device, memory_format=torch.contiguous_format, copy=True)
+    return internals.as_dtensor(local, mesh, placements, like.shape)
+
+
+def make_whole(tensor: DTensor, whole: Tensor) -> None:
+    """Have this rank hold all of it from now on."""
+    mesh, whole = tensor.device_mesh, whole.to(tensor.device)
+    spec = replace(internals.spec_of(tensor), placements=(Replicate(),) * mesh.ndim, shard_order=())
+    set_local(tensor, whole, spec)
+
+
+def even_out(tensor: DTensor) -> None:
+    """Give all ranks that hold the same part the first one's values, since seeds may differ."""
+    mesh, local = tensor.device_mesh, internals.local_of(tensor)
+    for axis, place in enumerate(tensor.placements):
+        if place.is_replicate() and mesh.size(axis) > 1 and local.numel() and not local.is_meta:
+            message = local.to(mesh.device_type, memory_format=torch.contiguous_format, copy=True)
+            dist.broadcast(internals.as_bytes(message), group=mesh.get_group(axis), group_src=0)
+            local.copy_(message)
+
+
+def blank_whole(tensor: DTensor, device: Any = None) -> Tensor:
+    """Memory laid out as one process's tensor is, on which the order of random numbers depends."""
+    shape, stride = tensor.shape, tensor.stride()
+    return torch.empty_strided(shape, stride, dtype=tensor.dtype, device=device or tensor.device)
+
+
+def whole_of(tensor: DTensor) -> Tensor:
+    """The values of all ranks, which must all ask unless each has them."""
+    local, spec = internals.local_of(tensor).detach(), internals.spec_of(tensor)
+    if is_whole(tensor):
+        return local
+    if local.is_meta:
+        return blank_whole(tensor)
+    with torch.no_grad():
+        return internals.wrap(local.to(spec.mesh.device_type), spec).full_tensor()
+
+
+def run_on_replicas(call: Call) -> Any:
+    """For what DTensor cannot do on shards: every rank computes it all. Results are DTensors."""
+    like = next(each for each in call.tensors if isinstance(each, DTensor))
+
+    def whole(tensor: DTensor) -> Tensor:
+        if is_tracked(tensor):
+            return DTensor.to_local(DTensor.redistribute(tensor, placements=everywhere))
+        return whole_of(tensor).to(tensor.device)
+
+    def replicated(tensor: Tensor) -> DTensor:
+        if tensor.requires_grad:
+            return DTensor.from_local(tensor, like.device_mesh)
+        spec = internals.make_spec(like.device_mesh, everywhere, tensor.shape, tensor.dtype)
+        meta = spec.tensor_meta._replace(stride=tensor.stride())  # type: ignore[union-attr]
+        return internals.wrap(tensor, replace(spec, tensor_meta=meta))
+
+    everywhere = [Replicate()] * like.device_mesh.ndim
+    result = call.changing(whole, is_distributed).run()
+    if isinstance(result, tuple):  # also torch's named ones, such as that of `sort`
+        return type(result)([replicated(t) if isinstance(t, Tensor) else t for t in result])
+    return replace_tensors(result, lambda _: True, replicated)

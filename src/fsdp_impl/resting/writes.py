@@ -1,0 +1,187 @@
+"""In-place writes that DTensor would lose or refuse, and random numbers.
+
+Most need no other rank. A rank puts its shard into a blank whole, does to that what one process
+would do, and takes its shard back.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import lacks_sharding_rule, set_local
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.resting import scratch, views, wholes
+from fsdp_impl.resting.calls import Call, Kind, in_custom_function, is_distributed, is_tracked
+from fsdp_impl.resting.mixing import cut_like
+
+
+def write(call: Call, target: DTensor) -> Any:
+    """Run a call that writes to `target`."""
+    plain = [each for each in call.tensors if not isinstance(each, DTensor)]
+    if plain and (any(map(is_tracked, plain)) or (call.plain and in_custom_function())):
+        if scratch.claim(target):
+            return scratch.with_plain_tensors(call).run()
+        raise FSDPError(
+            f"{call.name} would write this rank's own results to a sharded tensor, of which it "
+            "holds only a part. Return a gradient from the backward instead of adding it to .grad. "
+            "To set values that all ranks share, write outside any autograd Function, under "
+            "torch.no_grad()."
+        )
+    if call.name == "__setitem__" and (simpler := _simplified_assignment(call, target)):
+        write(simpler, simpler.target)
+        return None
+    for tensor in call.tensors:
+        if tensor is not target:
+            views.catch_up(tensor, may_gather=True)
+    view = views.view_of(target)
+    if view.copied or not _write_to_shard(call, target):
+        _write_to_whole(call, target)
+    if call.kind in (Kind.RANDOM, Kind.SAMPLED) or any(each.numel() > 1 for each in plain):
+        wholes.even_out(view.base)
+    return None if call.name == "__setitem__" else target
+
+
+def assign_data(target: Any, value: Any) -> None:
+    """`target.data = value`, which torch does to a DTensor's outside alone."""
+    if not all(map(is_distributed, (target, value))) or _form(target) != _form(value):
+        raise FSDPError(
+            "The `.data` of a sharded tensor can become only a tensor of its shape that is sharded "
+            "like it. To change values, use `param.copy_(value)` under torch.no_grad(). To change "
+            "a shape, as resize_token_embeddings does, do it before sharding."
+        )
+    views.note_writes([target])
+    local = internals.local_of(value).detach().contiguous()
+    new = internals.as_dtensor(local, value.device_mesh, value.placements, value.shape)
+    internals.set_data(target, new)
+    set_local(target, local, internals.spec_of(new))
+    vars(target).pop(views.VIEW, None)
+
+
+def _form(tensor: DTensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.device_mesh, tensor.placements
+
+
+def draw_like(call: Call, like: DTensor) -> Any:
+    """`randn_like` and its kin."""
+    view = views.view_of(like)
+    whole = call.with_tensor(like, view.cut(wholes.blank_whole(view.base))).run()
+    drawn = wholes.shard_like(whole, like, whole.device)
+    wholes.even_out(drawn)
+    return drawn.requires_grad_(whole.requires_grad)
+
+
+def sample(call: Call, like: DTensor) -> Any:
+    """`dropout`, `bernoulli` and their kin, whose draws may depend on the values."""
+    drawn = wholes.run_on_replicas(call)
+    with torch.no_grad():
+        wholes.even_out(drawn)
+    if drawn.shape != like.shape:
+        return drawn
+    return drawn.redistribute(placements=wholes.reduced(like.placements))
+
+
+def _simplified_assignment(call: Call, target: DTensor) -> Call | None:
+    """`w[index] = value` in a form that need not gather a sharded `index` or `value`."""
+    _, index, value = call.args
+    if isinstance(index, Tensor) and (index.dtype, index.shape) == (torch.bool, target.shape):
+        if isinstance(value, int | float):
+            return Call(Tensor.masked_fill_, (target, index, value), {})
+    elif isinstance(value, DTensor) and not wholes.is_whole(value) and views.is_basic_index(index):
+        part = views.make_view(Call(Tensor.__getitem__, (target, index), {}), target)
+        if value.ndim <= part.ndim:
+            return Call(Tensor.copy_, (part, value), {})
+    return None
+
+
+def _write_to_shard(call: Call, target: DTensor) -> bool:
+    """Have DTensor do it, if it can."""
+    if wholes.is_partial(target) and not _acts_on_each_term(call):
+        return False
+    if call.kind is Kind.POINTWISE:
+        call = cut_like(call, target) if call.plain else call
+    elif call.kind not in (Kind.OTHER, Kind.PRODUCT) or call.plain or _only_fills(call, target):
+        return False
+    try:
+        call.run()
+    except RuntimeError as error:
+        if not lacks_sharding_rule(error):
+            raise
+        return False
+    views.note_writes([target])
+    return True
+
+
+def _acts_on_each_term(call: Call) -> bool:
+    """Whether ranks can do it to their terms of a sum that is pending."""
+    action, others = call.name.strip("_").removeprefix("i"), call.tensors[1:]
+    if "out" in call.kwargs or "rounding_mode" in call.kwargs:
+        return False
+    if action in ("add", "sub", "copy"):
+        return bool(others) and all(map(is_distributed, others))
+    return action in ("zero", "neg", "mul", "div", "truediv")
+
+
+def _only_fills(call: Call, target: DTensor) -> bool:
+    """As `torch.eye(n, out=target)` does."""
+    return call.kwargs.get("out") is target and sum(map(is_distributed, call.tensors)) == 1
+
+
+def _write_to_whole(call: Call, target: DTensor) -> None:
+    if is_tracked(target) and call.args:  # `nn.init` passes it by name, and turns autograd off
+        raise FSDPError(
+            f"{call.name} would write in place to a sharded tensor that requires grad. To change a "
+            "weight, do it under torch.no_grad(). To differentiate it, write to its full_tensor()."
+        )
+    view = views.view_of(target)
+    with torch.no_grad():
+        whole = _whole_to_write(call, target)
+        part = view.cut(whole)
+
+        def plain(tensor: Any) -> Tensor:
+            if tensor is target:
+                return part
+            if isinstance(tensor, DTensor):
+                return wholes.whole_of(tensor).to(part.device)
+            return tensor.to(part.device) if tensor.ndim else tensor  # the shard may be offloaded
+
+        call.changing(plain, lambda _: True).run()
+        if part.shape != target.shape:
+            raise FSDPError(
+                f"{call.name} would resize a sharded tensor from {list(target.shape)} to "
+                f"{list(part.shape)}. Give parameters their shapes before sharding."
+            )
+        _keep_own_part(view.base, whole)
+        torch.autograd.graph.increment_version(target)
+        views.note_writes([view.base])
+        views.share_whole(view, whole)
+        views.catch_up(target)
+
+
+def _whole_to_write(call: Call, target: DTensor) -> Tensor:
+    """The whole of the base. Other ranks' parts are blank, if nothing will read them."""
+    view = views.view_of(target)
+    base = view.base
+    if any(place.is_partial() and place != Partial("sum") for place in base.placements):
+        wholes.make_whole(base, wholes.whole_of(base))
+    if view.copied:  # let go of the whole that it was cut from
+        set_local(target, internals.local_of(target).new_empty(0))
+        view.copied_at = view.copied.whole = view.copied.whole_at = None
+    by_position = call.kind in (Kind.POINTWISE, Kind.POSITIONAL, Kind.RANDOM)
+    alone = not (view.copied or wholes.is_partial(base)) and wholes.is_block(base.placements)
+    if not (alone and (by_position or _only_fills(call, target))):
+        return views.gather_base(view)
+    whole = wholes.blank_whole(base)
+    wholes.own_part(whole, base.device_mesh, base.placements).copy_(internals.local_of(base))
+    return whole
+
+
+def _keep_own_part(base: DTensor, whole: Tensor) -> None:
+    """Of the ranks whose terms are yet to be summed, the first holds the value."""
+    mesh, shard = base.device_mesh, internals.local_of(base)
+    if any(p.is_partial() and mesh.get_local_rank(axis) for axis, p in enumerate(base.placements)):
+        shard.zero_()
+    else:
+        shard.copy_(wholes.own_part(whole, mesh, base.placements))
