@@ -552,6 +552,23 @@ def test_what_a_read_gives_does_not_depend_on_the_names_of_functions(ranks):
     ranks(2, job)
 
 
+def test_a_module_around_the_model_reads_a_weight(ranks):
+    class Around(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Awkward()
+
+        def forward(self, tokens):
+            return F.linear(self.inner(tokens), self.inner.embed.weight.T)
+
+    def job():
+        plain, model = pair(Around)
+        data_parallel(model.inner, make_mesh())
+        assert_trains_alike(plain, model, tokens)
+
+    ranks(2, job)
+
+
 def test_every_way_into_a_forward_gathers(ranks):
     class Interrupted(Awkward):
         def forward(self, tokens):

@@ -172,14 +172,14 @@ def test_an_optimizer_from_before_sharding(message):
 
 def test_a_write_in_the_forward(message):
     def mistake(rank):
-        model = fully_shard(nn.Linear(2, 3))
+        model = fully_shard(nn.Linear(2, 3), mp_policy=MixedPrecision(torch.bfloat16))
         model.register_forward_pre_hook(lambda module, _: module.weight.data.zero_()[0])
         model(torch.ones(2))
         model.state_dict()  # a forward does not wait for a device's verdict
 
     assert_expected_inline(
         message(mistake),
-        """The forward wrote to weight (as Embedding's max_norm does, for example). It held a gathered copy, so the write would be lost. Make the change between steps instead, in place under torch.no_grad(), or compute a new tensor from the weight and use that.""",
+        """The forward wrote to weight, and the shards cannot take the write from the gathered copy, as under mixed precision. Make the change between steps instead, in place under torch.no_grad(), or compute a new tensor from the weight and use that.""",
     )
 
 

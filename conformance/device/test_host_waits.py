@@ -161,7 +161,7 @@ class Clamping(Block):
 
     def forward(self, x):
         if self.writes:
-            self.up.weight.data[0] = 0  # only the first rank owns that row
+            self.up.weight.data[0] = dist.get_rank()  # only the first rank owns that row
         return super().forward(x)
 
 

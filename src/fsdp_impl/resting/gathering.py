@@ -20,6 +20,7 @@ from fsdp_impl.resting.owners import memory_of, owner_of
 from fsdp_impl.resting.wholes import is_block, own_part, reduced, whole_of
 
 CAST = "_fsdp_impl_cast_of"
+SUMMED = "_fsdp_impl_summed_over"  # on a parameter of `data_parallel`: so many mesh dimensions
 
 
 def gather(tensor: DTensor, *, counts_once: bool = False) -> Tensor:
@@ -136,11 +137,16 @@ class _Reduction:
     memories: tuple[int, ...]  # of the parameters that it is computed from
     counts_once: bool
     lent: bool
+    summed_over: int | None
 
     @classmethod
     def of(cls, tensor: DTensor, *, counts_once: bool = False, lent: bool = False) -> _Reduction:
-        spec, memories = internals.spec_of(tensor), tuple(map(memory_of, _leaves(tensor)))
-        return cls(spec, tensor.device, id(tensor), memories, counts_once, lent)
+        spec, leaves = internals.spec_of(tensor), _leaves(tensor)
+        memories, summed = (
+            tuple(map(memory_of, leaves)),
+            vars(leaves[0]).get(SUMMED) if leaves else None,
+        )
+        return cls(spec, tensor.device, id(tensor), memories, counts_once, lent, summed)
 
     def apply(self, gradient: Tensor) -> DTensor | None:
         """None if the model has taken it over."""
@@ -153,6 +159,8 @@ class _Reduction:
         axes, divisor = mesh.ndim, float(mesh.size())
         if owner and not self.counts_once:
             axes, divisor = owner.reduction()
+        elif self.summed_over and not self.counts_once:
+            axes, divisor = self.summed_over, 1
         terms: list[Placement] = [*[Partial()] * axes, *[Replicate()] * (mesh.ndim - axes)]
         term = (gradient.to_dense().to(self.spec.tensor_meta.dtype) / divisor).contiguous()  # type: ignore[union-attr]
         if differentiable:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import tracing
+from fsdp_impl.resting.gathering import SUMMED
 from fsdp_impl.traceable.gather import Route, gather
 
 _ROUTES = "_data_parallel_routes"
@@ -81,12 +82,17 @@ def _reader(name: str) -> property:
         if name not in stored:
             raise AttributeError(name)
         param = stored[name]
-        if isinstance(param, DTensor) and (
+        if not isinstance(param, DTensor):
+            return param
+        route = getattr(module, _ROUTES)[name]
+        if (
             torch.compiler.is_dynamo_compiling()
             or _computing.get()
             or internals.in_gradient_formula()
         ):
-            return gather(param, getattr(module, _ROUTES)[name])
+            return gather(param, route)
+        split = route.tensor_parallel
+        vars(param)[SUMMED] = param.device_mesh.ndim - (split.mesh.ndim if split else 0)
         return param
 
     return property(read)
