@@ -1,10 +1,12 @@
 """Whatever happens to a save, its path holds the old checkpoint or the new one, whole."""
 
 import itertools
+import multiprocessing
 import os
 import resource
 import shutil
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -170,3 +172,36 @@ def test_two_writers_cannot_share_a_path(tmp_path):
     other.close()
     save_checkpoint(tmp_path, net(seed=1), extra=1)
     assert version_in(tmp_path) == 1
+
+
+def last_save_fails(path, *, asks):
+    storage.write_data = lambda *_: 1 / 0
+    saving = save_checkpoint(path, net(), asynchronous=True)
+    if asks:
+        refusal(saving.result)
+
+
+def test_a_script_whose_last_save_fails_exits_with_1_after_its_own_hooks(tmp_path):
+    script = """
+import atexit, sys, torch, fsdp_impl
+from fsdp_impl.state import storage
+atexit.register(print, "the script's own hook")
+log = open(sys.argv[1] + "/log", "w")
+log.write("never flushed")
+storage.write_data = lambda *_: 1 / 0
+fsdp_impl.save_checkpoint(sys.argv[1], torch.nn.Linear(1, 1), asynchronous=True)
+"""
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
+    assert done.returncode == 1 and "ZeroDivisionError" in done.stderr
+    assert "own hook" in done.stdout and (tmp_path / "log").read_text() == "never flushed"
+
+
+def test_so_does_a_child_of_multiprocessing_unless_it_has_seen_the_error(ranks, tmp_path):
+    def exit_code(asks):
+        fork = multiprocessing.get_context("fork")
+        child = fork.Process(target=last_save_fails, args=[tmp_path], kwargs={"asks": asks})
+        child.start()
+        child.join()
+        return child.exitcode
+
+    assert ranks(1, lambda: [exit_code(False), exit_code(True)]) == [[1, 0]]

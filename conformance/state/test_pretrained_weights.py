@@ -1,11 +1,14 @@
 """`auto_shard(meta_model, weights=...)` gives the model that `from_pretrained` gives."""
 
+import itertools
 import json
 import shutil
+import sys
 import warnings
 
 import peft
 import pytest
+import safetensors
 import torch
 import torch.distributed as dist
 import transformers as hf
@@ -20,6 +23,9 @@ from fsdp_impl import (
     save_checkpoint,
 )
 from fsdp_impl.state import tensor_files
+from fsdp_impl.state.pretrained import open_weights
+from fsdp_impl.state.shards import Box
+from fsdp_impl.state.snapshot import Snapshot
 from support.state import assert_same, net, refusal
 from support.state_models import MODELS, build, logits, on_meta
 
@@ -234,6 +240,83 @@ def test_files_that_do_not_fit_are_refused_before_anything_changes(ranks, folder
         return {(type(p), p.is_meta) for model in models.values() for p in model.parameters()}
 
     assert ranks(2, run) == [{(nn.Parameter, True)}] * 2
+
+
+def in_fp8(tensors, scale_name, largest=448):
+    """With matrices stretched to `largest`, and their scales beside them if those have a name."""
+    result = dict(tensors)
+    for name, tensor in tensors.items():
+        if tensor.ndim == 2:
+            scale = tensor.abs().max() / largest
+            result[name] = (tensor / scale).to(torch.float8_e4m3fn)
+            result.update({name.removesuffix("weight") + scale_name: scale} if scale_name else {})
+    return result
+
+
+def test_fp8_weights_are_refused_if_they_have_scales_and_loaded_if_not(ranks, tmp_path):
+    build("experts").save_pretrained(tmp_path / "experts")
+    experts = load_file(tmp_path / "experts" / "model.safetensors")
+    plain = {name: tensor.clone() for name, tensor in net().state_dict().items()}
+    del plain["head.weight"]
+    cases = [
+        (lambda: on_meta("experts"), in_fp8(experts, "weight_scale_inv", 200)),
+        *((net, in_fp8(plain, name, 200)) for name in ("weight_scale", "scale", "absmax")),
+        (net, in_fp8(plain, None)),  # the scales are in some other file
+    ]
+    for number, (_, tensors) in enumerate(cases):
+        save_file(tensors, tmp_path / f"{number}.safetensors")
+    cast = {n: t.to(torch.float8_e4m3fn) if t.ndim == 2 else t for n, t in plain.items()}
+    save_file(cast, tmp_path / "cast.safetensors")
+
+    makers = [make for make, _ in cases]
+
+    def run():
+        for number, make in enumerate(makers):
+            path = tmp_path / f"{number}.safetensors"
+            assert "without their scales" in refusal(auto_shard, make(), weights=path)
+        return full_state_dict(auto_shard(net(seed=1), weights=tmp_path / "cast.safetensors"))
+
+    assert_same(ranks(2, run)[0]["a.weight"], cast["a.weight"].double())
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("prefix", ["", "body."])
+def test_the_work_of_loading_grows_as_the_number_of_tensors(tmp_path, monkeypatch, prefix):
+    safe_open, parsed = safetensors.safe_open, []
+    monkeypatch.setattr(safetensors, "safe_open", lambda *a: parsed.append(a) or safe_open(*a))
+
+    def work(layers):
+        """Lines of Python run, and entries of the header parsed."""
+        source, model = (nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers))) for _ in "ab")
+        path = tmp_path / f"{layers}.safetensors"
+        save_file({prefix + name: t for name, t in source.state_dict().items()}, path)
+        lines, tracer = itertools.count(), sys.gettrace()
+
+        def count(*_):
+            next(lines)
+            return count
+
+        parsed.clear()
+        sys.settrace(count)
+        try:
+            open_weights(model, path).load_into(model, "cpu")
+        finally:
+            sys.settrace(tracer)
+        assert_same(model.state_dict(), source.state_dict())
+        return next(lines), len(parsed) * layers
+
+    work(1)  # imports
+    for few, many in zip(work(20), work(200), strict=True):
+        assert many <= 10.5 * few
+
+
+def test_any_part_of_a_tensor_can_be_read(tmp_path, monkeypatch):
+    whole = torch.arange(7 * 5 * 3.0).view(7, 5, 3)
+    save_file({"first": torch.ones(3, dtype=torch.int8), "whole": whole}, tmp_path / "w")
+    monkeypatch.setattr(tensor_files, "_BYTES_AT_A_TIME", 2 * whole[0].nbytes)
+    stored = tensor_files.open_tensors(tmp_path / "w", Snapshot())["whole"]
+    for box in (Box((2, 0, 0), (3, 5, 3)), Box((1, 2, 1), (5, 2, 2)), Box((0, 5, 0), (7, 0, 3))):
+        assert_same(stored.read(box), whole[box.index])
 
 
 @pytest.mark.pretrained

@@ -35,6 +35,7 @@ backwards: dict[Any, Any] = {}  # in progress; see `recovery.after_backward`
 wind_downs: list[Any] = []  # threads that finish passes which raised
 abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still write to their buffers
 background_saves: list[Any] = []
+stepping: WeakSet[Any] = WeakSet()  # optimizers whose step has begun and has not returned
 
 # Hooks in torch
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import Placement
 
@@ -14,6 +15,7 @@ from fsdp_impl._torch.engine import StridedShard, local_or_plain
 # What torch.compile and activation checkpointing put into the names of what they wrap.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
 EXTRA_STATE = "_extra_state"
+_UNUSED_TAG = 2**31 - 2
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -41,6 +43,26 @@ def detach_tables(twin: nn.Module, copies: dict[nn.Module, nn.Module]) -> None:
 
 def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def is_updating(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a step that began with gradients on is in its body, which turns them off.
+
+    A hook of the user's may turn them off too, at a moment when the weights are whole.
+    """
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return not (hooked or torch.is_grad_enabled())
+
+
+def probe_connection(group: dist.ProcessGroup, peer: int) -> list[Any]:
+    """Ask for a message that never comes, which gloo refuses at once if the peer has ended.
+
+    Returns the work handles to keep. Other backends cannot tell.
+    """
+    cpu = torch.device("cpu")
+    if cpu in group._device_types and type(group._get_backend(cpu)) is dist.ProcessGroupGloo:
+        return [group.recv([torch.empty(1, device=cpu)], peer, _UNUSED_TAG)]
+    return []
 
 
 class Record(NamedTuple):

@@ -33,6 +33,7 @@ def auto_shard(
     mesh: DeviceMesh | None = None,
     policy: Policy = None,
     weights: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
     **fully_shard_options: Any,
 ) -> M:
     """Shard a whole model in place, and return it. BatchNorm layers go through `auto_wrap_bn`.
@@ -45,6 +46,7 @@ def auto_shard(
             By default a Hugging Face model's `_no_split_modules`, or else the repeated blocks.
         weights: A folder or Hugging Face Hub name with safetensors files, of which each rank
             reads its own part. The model may be on the meta device.
+        revision: The branch, tag or commit of a name on the Hub.
         **fully_shard_options: Given to `fully_shard` for every unit.
     """
     data_mesh = DataMesh.of(mesh)
@@ -52,6 +54,8 @@ def auto_shard(
         fully_shard_options["ignored_params"] = list(fully_shard_options["ignored_params"])
     with agreeing(data_mesh, type(model).__name__) as proposal:
         _check_names(model, fully_shard_options)
+        if revision is not None and weights is None:
+            raise FSDPError("revision= is for a name on the Hub, which weights= gives.")
         units = choose_units(model, policy)
         draft_unit(model, data_mesh, **fully_shard_options)
         names = {module: name for name, module in model.named_modules()}
@@ -61,7 +65,7 @@ def auto_shard(
     if weights is not None:
         from fsdp_impl.state.pretrained import open_weights
 
-        source = open_weights(model, weights, mesh=data_mesh.device_mesh)
+        source = open_weights(model, weights, data_mesh.device_mesh, revision)
 
     inner_options = dict(fully_shard_options)
     if isinstance(precision := inner_options.get("mp_policy"), MixedPrecision):

@@ -16,7 +16,7 @@ from torch import Tensor
 from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl.comm.agreement import Peers, digest
-from fsdp_impl.comm.connecting import cannot_connect, connect, meet
+from fsdp_impl.comm.connecting import anyone_waits, cannot_connect, connect, meet
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError, by_rank
 
@@ -36,6 +36,7 @@ class Channel(Peers):
     def __init__(self, mesh: DataMesh, fan_out: int = 4) -> None:
         self.ranks, self._fan_out = mesh.team.ranks, fan_out
         self.failure: str | None = None  # why the ranks are out of step for good
+        self.talking = False  # while an exchange is under way
         self._me = mesh.team.index
         self._units_made = self._nonce = 0
         self._group: Any = None
@@ -54,6 +55,15 @@ class Channel(Peers):
     def is_alone(self) -> bool:
         return self._alone
 
+    @property
+    def in_use(self) -> bool:
+        """Whether it works and is connected, or another rank has begun to connect it."""
+        return self.failure is None and (self._group is not None or anyone_waits(self._store()))
+
+    def wait_for(self, timeout: timedelta) -> None:
+        """Use this timeout until the next pass."""
+        self._timeout = timeout
+
     def follow(self, mesh: DataMesh) -> None:
         """Take on the timeout that `mesh` has now, and note where it computes."""
         self._timeout, self._trains_on_cpu = mesh.timeout, mesh.device.type == "cpu"
@@ -70,6 +80,7 @@ class Channel(Peers):
         """As for all `Peers`. If a rank stays away, the error says what each was `doing`."""
         self.check()
         try:
+            self.talking = True
             if self._group is None and not self._alone:
                 self._connect()
             return super().exchange(note)
@@ -81,6 +92,8 @@ class Channel(Peers):
             else:
                 self.failure = f"{error!r} cut short a message between the ranks."
             raise
+        finally:
+            self.talking = False
 
     def check(self) -> None:
         """Raise if the ranks are out of step for good."""

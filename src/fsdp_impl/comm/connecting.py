@@ -46,6 +46,11 @@ def meet(store: dist.Store, size: int, timeout: timedelta) -> str:
     return address
 
 
+def anyone_waits(store: dist.Store) -> bool:
+    """Whether some rank has come to `meet`."""
+    return store.check(["arrived"])
+
+
 def connect(store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> Any:
     """Two ranks connect when they first talk, so that a large job does not connect every pair."""
     try:

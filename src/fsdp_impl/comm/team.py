@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -54,8 +55,6 @@ class Team(Peers):
     @staticmethod
     def of(model: nn.Module, *, otherwise: Callable[[], Team] | None = None) -> Team:
         """The ranks that share `model`; one that nobody shares is this process's own."""
-        if not isinstance(model, nn.Module):
-            raise FSDPError(f"expected a model (an nn.Module), got {type(model).__name__}")
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # or what `unshard` gathered would pass for the parameters
@@ -106,6 +105,11 @@ class Team(Peers):
         """Whether this rank is the first."""
         return self.index == 0
 
+    @property
+    def timeout(self) -> timedelta:
+        """For how long a rank waits for another, unless it is alone."""
+        return max(c10d.group_timeout(group, torch.device(self.device)) for group in self.groups)
+
     def in_background(self) -> Team:
         """The same ranks on a group of their own, which another thread may use during training."""
         if not self.groups:
@@ -114,7 +118,7 @@ class Team(Peers):
         if self.ranks not in known:
             name, size = self.broadcast(f"fsdp_impl/{uuid.uuid4().hex}"), len(self.ranks)
             store = dist.PrefixStore(name, c10d.default_store())
-            timeout = c10d.group_timeout(self.groups[0], torch.device(self.device))
+            timeout = self.timeout
             # c10d does not know this group, so `destroy_process_group` cannot cut a save short.
             group = connect(store, self.index, size, meet(store, size, timeout), timeout)
             team = Team(self.rank, self.ranks, (group,))

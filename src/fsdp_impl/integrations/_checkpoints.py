@@ -21,6 +21,7 @@ from fsdp_impl.state import (
     save_checkpoint,
 )
 from fsdp_impl.state.adapters import is_adapted
+from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.model import named_state
 from fsdp_impl.state.pretrained import open_weights
 
@@ -44,11 +45,11 @@ class Checkpointing(transformers.Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write a folder that `from_pretrained` loads. Every rank calls this."""
         folder = self.args.output_dir if output_dir is None else output_dir
-        if not is_adapted(self.model):
+        if is_adapted(self.model):
+            save_adapters(self.model, folder, writes=self.args.should_save)
+        else:
             export_safetensors(self.model, folder)
         with Team.world().together(f"save to {folder}"):
-            if is_adapted(self.model):  # peft gathers the adapters, and nothing else
-                self.model.save_pretrained(folder, is_main_process=self.args.should_save)
             if self.args.should_save:
                 processor = self.processing_class
                 if processor is None:
@@ -132,6 +133,14 @@ class Checkpointing(transformers.Trainer):
         args = self.args
         ranks = 1 if args.accelerator_config.split_batches else args.world_size
         return ranks * args.train_batch_size * args.gradient_accumulation_steps
+
+
+@state_call
+def save_adapters(model: Any, folder: str, *, writes: bool) -> None:
+    """peft gathers the adapters, and nothing else."""
+    assemble(model, task := f"save to {folder}", otherwise=Team.world)
+    with Team.world().together(task):
+        model.save_pretrained(folder, is_main_process=writes)
 
 
 def _to_resume(wanted: bool | str | os.PathLike[str], output_dir: str) -> Path:

@@ -57,6 +57,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     """`args` begin with the optimizer."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     _prepare_to_step(optimizer)
+    if torch.is_grad_enabled():
+        process.stepping.add(optimizer)
     if not callable(closure) or not any(isinstance(p, DTensor) for p in _parameters(optimizer)):
         return None
 
@@ -81,6 +83,7 @@ def _prepare_to_step(optimizer: Optimizer) -> None:
 @internals.outside_compiler
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Foreach and fused steps leave a DTensor's version alone, and stale weights are told by it."""
+    process.stepping.discard(optimizer)
     params = _parameters(optimizer)
     for passes in roots.holding(params):
         passes.count_optimizer_step()

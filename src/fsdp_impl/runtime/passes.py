@@ -124,6 +124,12 @@ class Passes:
         return self.depth > 0 or self.recomputing
 
     @property
+    def at_rest(self) -> bool:
+        """Whether no pass is running or opening, which a signal handler may have interrupted."""
+        opening = self.channel.talking and not process.wind_downs
+        return self.phase is Phase.IDLE and not (self.computing or opening)
+
+    @property
     def awaits_backward(self) -> bool:
         """Whether a forward's backward is still to come, or under way."""
         return self._forwards_pending[0] > 0 or self.phase is Phase.BACKWARD

@@ -1,11 +1,10 @@
 """Checkpoints: the model, the optimizer, each rank's random state and the user's extra."""
 
 import os
-import uuid
 import warnings
 import zlib
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,11 @@ from fsdp_impl._torch.checkpoint import Entry, local_tensor
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, list_ranks
 from fsdp_impl.state import background, branches, huggingface, randomness, storage, tree
+from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.model import (
     ModelLoad,
     agreed_state,
-    outside_inference_mode,
     read_whole,
     tie_groups,
     unwrap,
@@ -30,11 +29,12 @@ from fsdp_impl.state.model import (
 from fsdp_impl.state.optimizer import Optimizers, as_list, collect, parameter_names
 from fsdp_impl.state.optimizer_load import OptimizerLoad
 from fsdp_impl.state.shards import Box, own_box, sharded_dim
+from fsdp_impl.state.snapshot import MOST_OPEN, Snapshot, steadily
 from fsdp_impl.state.storage import METADATA, OURS, Item, Reader, unpickled
 from fsdp_impl.state.whole import carry_out
 
 
-@outside_inference_mode
+@state_call
 def save_checkpoint(
     path: str | os.PathLike[str],
     model: nn.Module,
@@ -53,7 +53,7 @@ def save_checkpoint(
         asynchronous: return a future as soon as this rank's shards are copied to host memory,
             and write them while training goes on.
     """
-    team, task = Team.of(model, otherwise=Team.world), f"save the checkpoint {path}"
+    team = assemble(model, task := f"save the checkpoint {path}", otherwise=Team.world)
     with team.together(task):
         background.finish()
         folder = as_folder(path)
@@ -80,8 +80,7 @@ def save_checkpoint(
                 items = [item.frozen() for item in items]
             draft = _begin(team, folder, cleanup) if team.leads else None
             notes = _notes(team, model) if team.leads else {}
-        # The name is new each time; uuid leaves the random generators alone.
-        stem = team.broadcast(draft and draft.path / uuid.uuid4().hex[-16:])
+        stem = team.broadcast(draft and draft.path / draft.token)
         notes["extra_differs"] = bool(team.largest(bool(own_extra))[0])
         writers = team.in_background() if asynchronous else team
         close = cleanup.pop_all()
@@ -166,13 +165,13 @@ def _begin(team: Team, folder: Path, cleanup: ExitStack) -> Draft:
                 f"it holds the model of {list_ranks(before['ranks'])}, and this is the model of "
                 f"{list_ranks(team.ranks)}; give each its own path"
             )
-        storage.remove_data_files(folder, keep=before["files"])  # a killed save may have left some
+        storage.remove_unused_files(draft)  # a killed save may have left some
     elif not before and (folder / METADATA).exists() and not any(folder.glob("*.distcp")):
         raise FSDPError(f"{folder / METADATA} is not part of a checkpoint, and would be lost")
     return draft
 
 
-@outside_inference_mode
+@state_call
 def load_checkpoint(
     path: str | os.PathLike[str], model: nn.Module, optim: Optimizers | None = None
 ) -> Any:
@@ -181,16 +180,33 @@ def load_checkpoint(
     Every rank calls this. If the checkpoint is missing, damaged or of another model, every rank
     raises FSDPError and nothing is changed. Checkpoints hold pickles: load only those you trust.
     """
-    team, task = Team.of(model), f"load the checkpoint {path}"
+    team = assemble(model, task := f"load the checkpoint {path}", loads=True)
     state = agreed_state(team, task, model, filled=False)
     with team.together(task):
         background.finish()
-    with team.together(task):
-        reader = Reader(as_folder(path))
-        if team.leads:
-            reader.check_files()
-    team.insist_alike(task, "the checkpoint they see", [f"checksum {reader.fingerprint}"])
+        folder = as_folder(path)
 
+    def attempt() -> Any:
+        with closing(Snapshot()) as files:
+            with team.together(task):
+                reader = Reader(folder, files)
+                # Once open, they outlast another job's save. In a large job a rank needs few.
+                if team.leads or len(reader.file_sizes) < MOST_OPEN:
+                    reader.check_files()
+            team.insist_alike(task, "the checkpoint they see", [f"checksum {reader.fingerprint}"])
+            return _load(team, task, reader, state, model, optim)
+
+    return steadily(team, task, folder, METADATA, attempt)
+
+
+def _load(
+    team: Team,
+    task: str,
+    reader: Reader,
+    state: dict[str, Any],
+    model: nn.Module,
+    optim: Optimizers | None,
+) -> Any:
     with team.together(task):
         find = _our_parts if reader.manifest else _foreign_parts
         saved_model, saved_optim, notes = find(reader.tree, state, model, optim)
@@ -245,6 +261,6 @@ def _own_state(team: Team, saved: dict[str, Any], manifest: Any) -> tuple[Any, d
         warnings.warn(
             f"The {len(ranks)} ranks that saved this checkpoint each had their own extra; all "
             f"{size} ranks now get the first one's.",
-            stacklevel=4,
+            stacklevel=7,
         )
     return extra, own["random"]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from concurrent.futures import wait
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,28 +14,32 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import process
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.state import adapters, branches, huggingface, tensor_files
+from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
-from fsdp_impl.state.model import agreed_state, clean, outside_inference_mode, unwrap
+from fsdp_impl.state.model import agreed_state, clean, unwrap
 from fsdp_impl.state.shards import Box, Stored, gather, misfit, plain_copy, same_values
-from fsdp_impl.state.storage import Reader
+from fsdp_impl.state.snapshot import Snapshot, steadily
+from fsdp_impl.state.storage import METADATA, Reader
 
 FILE_SIZE = 5 * 10**9
 
 
-@outside_inference_mode
+@state_call
 def export_safetensors(
     model: nn.Module, path: str | os.PathLike[str], *, max_file_size: int = FILE_SIZE
 ) -> None:
     """Write the weights, and a transformers model's config, into the folder `path`.
 
     Every rank calls this. The first one writes, one tensor at a time; a tied weight is stored once.
-    Weights that the folder held are replaced, and its other files are left alone.
+    Weights that the folder held are replaced at one instant, and its other files are left alone.
     """
-    team, task = Team.of(model, otherwise=Team.world), f"export to {path}"
+    team = assemble(model, task := f"export to {path}", otherwise=Team.world)
+    wait(process.background_saves)  # one may hold this folder
     state = agreed_state(team, task, model, filled=True)
     with ExitStack() as cleanup:
         with team.together(task):
@@ -74,19 +79,28 @@ def export_checkpoint(
 
     `config` is a config.json, or its folder, for a checkpoint that carries none.
     """
-    with Team.alone().together(f"export {checkpoint}"), ExitStack() as cleanup:
-        reader = Reader(as_folder(checkpoint))
-        reader.check_files()
-        saved = reader.tree["model"] if reader.manifest else branches.take_model(reader.tree, None)
-        texts = (reader.manifest or {}).get("config_files", {})
-        if config is not None:
-            texts = _read_config(as_folder(config))
-        stored = (
-            {clean(name): value for name, value in saved.items()} if isinstance(saved, dict) else {}
-        )
-        plan = _Plan.make(stored, texts, max_file_size, same_values)
-        draft = Draft(as_folder(path))
-        cleanup.callback(draft.close)
+    team, task = Team.alone(), f"export {checkpoint}"
+
+    def attempt() -> dict[str, Tensor]:
+        with team.together(task), closing(Snapshot()) as files:
+            return _export_stored(Reader(folder, files), as_folder(path), config, max_file_size)
+
+    with team.together(task):
+        folder = as_folder(checkpoint)
+    return steadily(team, task, folder, METADATA, attempt)
+
+
+def _export_stored(
+    reader: Reader, target: Path, config: str | os.PathLike[str] | None, max_file_size: int
+) -> dict[str, Tensor]:
+    reader.check_files()
+    saved = reader.tree["model"] if reader.manifest else branches.take_model(reader.tree, None)
+    texts = (reader.manifest or {}).get("config_files", {})
+    if config is not None:
+        texts = _read_config(as_folder(config))
+    stored = {clean(name): saved[name] for name in saved} if isinstance(saved, dict) else {}
+    plan = _Plan.make(stored, texts, max_file_size, same_values)
+    with closing(Draft(target)) as draft:
         plan.write(draft, lambda name: stored[name].whole())
     return plan.outline
 

@@ -1,16 +1,24 @@
 """Writing into a folder so that readers see the old contents or the new, never half of either."""
 
-import errno
 import os
+import re
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import socket
+import uuid
+import zlib
+from collections.abc import Sequence
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, NamedTuple
 
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.state import switch
+from fsdp_impl.state.disk import Lock, sync
 
-_DRAFT = ".unfinished"
+_LOCK = "lock"
+# Where no lock can tell whether a writer lives, it is taken for dead after so long without a write.
+_WRITING_SECONDS = 15 * 60
+_SWITCHING_SECONDS = 10
 
 
 def as_folder(path: Any) -> Path:
@@ -21,77 +29,134 @@ def as_folder(path: Any) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
-@contextmanager
-def durable_file(path: Path) -> Iterator[BinaryIO]:
-    """A new file that is on the disk when the block ends."""
-    try:
-        with open(path, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:
-        raise FSDPError(f"writing {path} failed: {error.strerror or error}") from error
+class _Writer(NamedTuple):
+    """Someone who writes for a target, or did until killed, as the name of its folder tells."""
+
+    home: Path
+    host: str
+    token: str
+
+    @property
+    def is_switching(self) -> bool:
+        """Whether its files are whole, and have begun to replace the target's."""
+        return (self.home / switch.PLAN).exists()
+
+
+def _mark(text: str) -> str:
+    return f"{zlib.crc32(os.fsencode(text)):08x}"
+
+
+def _places(target: Path) -> list[tuple[Path, str]]:
+    """Where the homes of writers lie and how their names begin: inside `target`, or beside it."""
+    return [(target, ".fsdp_impl"), (target.parent, f".fsdp_impl-{_mark(target.name)}")]
+
+
+def _writers(target: Path) -> list[_Writer]:
+    found = []
+    for place, start in _places(target):
+        pattern = re.compile(rf"{re.escape(start)}-([0-9a-f]{{8}})-([0-9a-f]{{16}})\.unfinished")
+        with suppress(FileNotFoundError, PermissionError):
+            matches = filter(None, map(pattern.fullmatch, os.listdir(place)))
+            found += [_Writer(place / match[0], match[1], match[2]) for match in matches]
+    return found
+
+
+def half_published(target: Path) -> Path | None:
+    """Where the rest of the new files are, if a switch in `target` has begun and not ended."""
+    return next((each.home / switch.NEW for each in _writers(target) if each.is_switching), None)
 
 
 class Draft:
-    """A hidden folder, held by one writer, whose files become part of `target` when published.
+    """A hidden folder, one writer's own, whose files become part of `target` when published.
 
     For a new target it lies beside it and is renamed, so that the target exists only once whole.
+    Making one clears away the drafts of dead writers, and fails if another is known to live.
     """
 
     def __init__(self, target: Path) -> None:
         if os.path.lexists(target) and not target.is_dir():
             raise FSDPError(f"{target} exists and is not a folder")
         self.target = target
-        self.path = (
-            target / _DRAFT if target.exists() else target.with_name(f".{target.name}{_DRAFT}")
-        )
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._handle = os.open(self.path, os.O_RDONLY)
-        if not _lock(self._handle):
-            os.close(self._handle)
-            raise FSDPError("another process is writing there; give each model its own path")
-        for left_by_a_killed_writer in self.path.iterdir():
-            with suppress(OSError):
-                left_by_a_killed_writer.unlink()
+        self.token = uuid.uuid4().hex[-16:]  # uuid leaves the random generators alone
+        place, start = _places(target)[not target.exists()]
+        host = _mark(socket.gethostname())
+        self._me = _Writer(place / f"{start}-{host}-{self.token}.unfinished", host, self.token)
+        self.path = self._me.home / switch.NEW
+        self._me.home.mkdir(parents=True)
+        self._lock = Lock(self._me.home / _LOCK)
+        try:
+            _refuse_company(self._lock.busy)
+            for other in self._others():
+                self._clear(other)
+            self.path.mkdir()
+        except BaseException:
+            self.close()
+            raise
 
-    def publish(self, files: Sequence[str], index: str) -> None:
-        """Move `files` into the target, then `index`: that one rename is what readers notice."""
-        _sync(self.path)
-        if not self.target.exists():
-            self.path.rename(self.target)
-            _sync(self.target.parent)
+    def other_tokens(self) -> set[str]:
+        """Those of the writers that may be at work too, since not every lock reaches every host."""
+        return {other.token for other in self._others()}
+
+    def add(self, files: Sequence[str], index: str) -> None:
+        """Publish `files`, whose names are new, and then `index`, which leads readers to them."""
+        if self._become_target():
             return
         for name in files:
             (self.path / name).replace(self.target / name)
-        _sync(self.target)
+        sync(self.target)
         (self.path / index).replace(self.target / index)
-        _sync(self.target)
+        sync(self.target)
+
+    def swap(self, files: Sequence[str], gone: Sequence[str], indexes: Sequence[str]) -> None:
+        """Publish `files` over their namesakes and remove those that are `gone`, all at once."""
+        if self._become_target():
+            return
+        switch.plan(self._me.home, files, gone, indexes)
+        if any(other.is_switching for other in self._others()):
+            (self._me.home / switch.PLAN).unlink()
+            _refuse_company(True)
+        switch.carry_out(self._me.home, self.target)
 
     def close(self) -> None:
-        """Remove what was not published, and give up the lock."""
-        shutil.rmtree(self.path, ignore_errors=True)
-        _lock(self._handle, release=True)  # a forked data loader may hold the handle too
-        os.close(self._handle)
+        """Give up the lock, and remove what was not published, unless readers depend on it."""
+        self._lock.close()
+        if not self._me.is_switching:
+            shutil.rmtree(self._me.home, ignore_errors=True)
+
+    def _become_target(self) -> bool:
+        sync(self.path)
+        if self.target.exists():
+            return False
+        self.path.rename(self.target)
+        sync(self.target.parent)
+        return True
+
+    def _others(self) -> list[_Writer]:
+        return [writer for writer in _writers(self.target) if writer != self._me]
+
+    def _clear(self, other: _Writer) -> None:
+        idle = _last_write(self._me.home) - _last_write(other.home)  # by the file system's clock
+        with closing(Lock(other.home / _LOCK)) as lock:
+            _refuse_company(lock.busy)
+            # Some mounts keep locks to each host, and do not say so.
+            dead = lock.ours and other.host == self._me.host
+            if other.is_switching:
+                _refuse_company(not dead and idle < _SWITCHING_SECONDS)
+                switch.carry_out(other.home, self.target)
+            elif not dead and idle < _WRITING_SECONDS:
+                return
+        shutil.rmtree(other.home, ignore_errors=True)
 
 
-def _lock(handle: int, *, release: bool = False) -> bool:
-    """False if someone else has the lock. The system frees it when its holder dies."""
-    import fcntl
-
-    try:
-        fcntl.flock(handle, fcntl.LOCK_UN if release else fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # any other error is a file system without locks
-        return error.errno != errno.EWOULDBLOCK
-    return True
+def _refuse_company(found: bool) -> None:
+    if found:
+        raise FSDPError("another process is writing there; give each model its own path")
 
 
-def _sync(folder: Path) -> None:
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(handle)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
-    finally:
-        os.close(handle)
+def _last_write(home: Path) -> float:
+    times = [0.0]
+    with suppress(FileNotFoundError):  # its writer has just finished
+        for path in (home, *home.glob("*"), *home.glob(f"{switch.NEW}/*")):
+            with suppress(FileNotFoundError):
+                times.append(path.lstat().st_mtime)
+    return max(times)

@@ -11,7 +11,6 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +18,6 @@ from torch import Tensor, nn
 
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state.shards import Box, Stored, plain_copy
-from fsdp_impl.state.tensor_files import INDEX, SINGLE, listed_files, read_json
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -59,13 +57,13 @@ def config_files(model: Any) -> dict[str, str]:
     return files
 
 
-def generation_config(model: Any, folder: Path) -> Any:
-    """The folder's settings for `generate`, if it has any and the model's are still the default."""
-    if not (is_model(model) and model.can_generate() and (folder / GENERATION_CONFIG).is_file()):
+def generation_config(model: Any, saved: dict[str, Any] | None) -> Any:
+    """The saved settings for `generate`, if there are any and the model's are still the default."""
+    if saved is None or not model.can_generate():
         return None
     kind = type(model.generation_config)
     untouched = model.generation_config == kind.from_model_config(model.config)
-    return kind.from_dict(read_json(folder / GENERATION_CONFIG)) if untouched else None
+    return kind.from_dict(saved) if untouched else None
 
 
 def build_on_meta(config_text: str) -> Any:
@@ -80,34 +78,6 @@ def build_on_meta(config_text: str) -> Any:
         return None
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         return kind(kind.config_class.from_dict(config))
-
-
-def download(name: str) -> Path:
-    """The weights file or index of a model on the Hub, in its cache with all that it needs."""
-    try:
-        from huggingface_hub import errors, hf_hub_download
-    except ImportError as error:
-        raise FSDPError(
-            f"{name} does not exist; for a name on the Hub install fsdp-impl[hf]"
-        ) from error
-
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(hf_hub_download(name, file))
-        except errors.EntryNotFoundError:  # also when offline, with nothing in the cache
-            return None
-        except Exception as error:
-            raise FSDPError(
-                f"{name} is no folder, and the Hub did not serve it: {error}"
-            ) from error
-
-    entry = fetch(SINGLE) or fetch(INDEX)
-    if entry is None:
-        raise FSDPError(f"it is no folder, and no {SINGLE} or {INDEX} came from the Hub")
-    shards = set(listed_files(entry).values()) if entry.name == INDEX else set()
-    for file in (*sorted(shards), CONFIG, GENERATION_CONFIG):
-        fetch(file)
-    return entry
 
 
 def may_lack(model: Any, name: str) -> bool:

@@ -1,12 +1,9 @@
 """A model's state under the names it has without wrappers, and the loading of such state."""
 
 import copy
-import functools
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -16,25 +13,6 @@ from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.state import unfilled
 from fsdp_impl.state.shards import Stored, fill, misfit, own_box, same_bits
 from fsdp_impl.state.tree import leaves, map_leaves
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-
-
-def outside_inference_mode(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """In that mode a DTensor cannot be detached, and what is loaded could not be trained."""
-
-    @functools.wraps(function)
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        models = (each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module))
-        # A model that was built in that mode can be written to only there.
-        leave = torch.is_inference_mode_enabled() and not any(
-            parameter.is_inference() for model in models for parameter in model.parameters()
-        )
-        with torch.inference_mode(False) if leave else nullcontext():
-            return function(*args, **kwargs)
-
-    return wrapper
 
 
 def unwrap(model: nn.Module) -> nn.Module:

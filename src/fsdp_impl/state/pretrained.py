@@ -3,7 +3,8 @@
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.state import adapters, huggingface, unfilled
+from fsdp_impl.state import adapters, hub, huggingface, quantised, unfilled
 from fsdp_impl.state.folder import as_folder
+from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG
 from fsdp_impl.state.model import clean, named_state, tie_groups, unwrap
 from fsdp_impl.state.shards import Stored, fill, misfit, own_box, same_values
+from fsdp_impl.state.snapshot import Snapshot, steadily
 from fsdp_impl.state.tensor_files import open_tensors, read_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -28,13 +31,14 @@ class Weights:
     """Files that are known to fit a model, and values for all that they lack."""
 
     task: str
+    files: Snapshot
     stored: dict[str, Stored]
     rebuilt: dict[unfilled.Slot, Tensor]
     generation_config: Any
 
     def load_into(self, model: nn.Module, device: torch.device | str) -> None:
         """Fill the model, now sharded."""
-        with Team.of(model).together(self.task):
+        with Team.of(model).together(self.task), closing(self.files):
             model = unwrap(model)
             unfilled.materialise(model, self.rebuilt, device)
             state = named_state(model)
@@ -45,7 +49,10 @@ class Weights:
 
 
 def open_weights(
-    model: nn.Module, weights: str | os.PathLike[str], mesh: DeviceMesh | None = None
+    model: nn.Module,
+    weights: str | os.PathLike[str],
+    mesh: DeviceMesh | None = None,
+    revision: str | None = None,
 ) -> Weights:
     """Match `weights` (a folder, a file or a name on the Hub) with a model not yet sharded.
 
@@ -53,15 +60,11 @@ def open_weights(
     """
     team, task = Team.world() if mesh is None else Team.on([mesh]), f"load the weights {weights}"
     seed = team.broadcast(torch.initial_seed())
+    model, path = unwrap(model), _locate(team, task, weights, revision)
+    body = _body(model)
+    files, tensors, configs = _open(team, task, path, with_configs=huggingface.is_model(body))
+    config = configs.get(CONFIG, {})
     with team.together(task):
-        model, path = unwrap(model), _locate(weights)
-        folder, body = path if path.is_dir() else path.parent, _body(model)
-        config = {}
-        if huggingface.is_model(body) and (folder / huggingface.CONFIG).is_file():
-            config = read_json(folder / huggingface.CONFIG)
-        if config.get("quantization_config"):
-            raise FSDPError("they are quantised, and only from_pretrained can read those")
-
         state = named_state(model)
         names = [name for group in tie_groups(state) for name in group]
         # What each tensor is called in the module that the files describe.
@@ -69,7 +72,8 @@ def open_weights(
             adapters.original_names(model, names) if body is not model else {n: n for n in names}
         )
         inner_state = {inner[name]: state[name] for name in inner}
-        found = _by_model_names(body, inner_state, open_tensors(path))
+        quantised.refuse_unused_scales(tensors, inner_state)
+        found = _by_model_names(body, inner_state, tensors)
         unused = [n for n in found if n not in inner_state and not huggingface.may_ignore(body, n)]
         offered = {name: found[inner[name]] for name in inner if inner[name] in found}
         if body is not model:  # a trainable copy of a tied head starts as the embedding
@@ -78,26 +82,52 @@ def open_weights(
                 n: found[ties[i]] for n, i in inner.items() if ties.get(i) in found
             } | offered
         stored, missing = _match(state, offered, compare_ties=team.leads)
+        if team.leads:
+            quantised.refuse_full_range(stored, state)
         wanted, new = _to_rebuild(model, {n: inner.get(n) for n in missing}, config, unused)
         rebuilt = unfilled.rebuild(model, {**unfilled.unsaved(model), **wanted}, seed)
-        generation_config = huggingface.generation_config(body, folder)
+        generation_config = huggingface.generation_config(body, configs.get(GENERATION_CONFIG))
     outline = [f"{name} {tensor.dtype}" for name, tensor in stored.items()]
     team.insist_alike(task, "the tensors that they find", outline)
     if team.leads and new:
         warnings.warn(f"{weights} lacks {some(new)}, which start untrained.", stacklevel=3)
     if team.leads and unused:
         warnings.warn(f"The model has no use for {some(unused)} in {weights}.", stacklevel=3)
-    return Weights(task, stored, rebuilt, generation_config)
+    return Weights(task, files, stored, rebuilt, generation_config)
 
 
-def _locate(weights: str | os.PathLike[str]) -> Path:
-    path = as_folder(weights)
-    if path.exists():
-        return path
-    is_name = isinstance(weights, str) and _HUB_NAME.fullmatch(weights)
-    if not is_name or path.suffix in (".safetensors", ".json"):
-        raise FSDPError(f"{path} does not exist")
-    return huggingface.download(str(weights))
+def _locate(team: Team, task: str, weights: str | os.PathLike[str], revision: str | None) -> Path:
+    with team.together(task):
+        path = as_folder(weights)
+        is_name = isinstance(weights, str) and _HUB_NAME.fullmatch(weights)
+        local = path.exists()
+        if not local and (not is_name or path.suffix in (".safetensors", ".json")):
+            raise FSDPError(f"{path} does not exist")
+        if local and revision is not None:
+            raise FSDPError(f"revision= is for a name on the Hub, and {path} is on the disk")
+    source = "the disk" if local else f"{weights} on the Hub, revision {revision or 'main'}"
+    team.insist_alike(task, "where the weights come from", [source])
+    return path if local else hub.download(team, task, str(weights), revision)
+
+
+def _open(
+    team: Team, task: str, path: Path, *, with_configs: bool
+) -> tuple[Snapshot, dict[str, Stored], dict[str, dict[str, Any]]]:
+    """The files, tensors and configs of one export, even if another job is replacing it."""
+    folder = path if path.is_dir() else path.parent
+
+    def attempt() -> Any:
+        files = Snapshot()
+        with team.together(task):
+            names = (CONFIG, GENERATION_CONFIG) if with_configs else ()
+            configs = {n: read_json(folder / n, files) for n in names if (folder / n).is_file()}
+            quantised.refuse_declared(configs.get(CONFIG, {}))
+            tensors = open_tensors(path, files)
+        with team.together(task):  # so every rank's files were current when the last had opened
+            files.check_current()
+        return files, tensors, configs
+
+    return steadily(team, task, folder, "*.safetensors*", attempt)
 
 
 def _body(model: Any) -> Any:
@@ -113,13 +143,19 @@ def _by_model_names(
     if stored.keys() & state.keys():
         return stored
     # One side may be the other with a prefix. That is taken only if just one prefix fits.
-    readings = [{f"{p}.{name}": stored[name] for name in stored} for p in _prefixes(state)]
-    readings += [{n.removeprefix(f"{p}."): stored[n] for n in stored} for p in _prefixes(stored)]
+    # Few prefixes fit even one name, and trying each on all names would take quadratic time.
+    one_stored, one_wanted = next(iter(stored), ""), next(iter(state), "")
+    added = [p for p in _prefixes(state) if f"{p}.{one_stored}" in state]
+    added += [p for p in _prefixes([one_wanted]) if p not in added]
+    removed = [p for p in _prefixes(stored) if f"{p}.{one_wanted}" in stored]
+    removed += [p for p in _prefixes([one_stored]) if p not in removed]
+    readings = [{f"{p}.{name}": stored[name] for name in stored} for p in added]
+    readings += [{n.removeprefix(f"{p}."): stored[n] for n in stored} for p in removed]
     fitting = [r for r in readings if r.keys() <= state.keys() or state.keys() <= r.keys()]
     return fitting[0] if len(fitting) == 1 else stored
 
 
-def _prefixes(names: Mapping[str, Any]) -> set[str]:
+def _prefixes(names: Iterable[str]) -> set[str]:
     return {name.partition(".")[0] for name in names}
 
 

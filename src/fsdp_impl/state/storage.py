@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import io
 import json
+import os
 import pickle
 import re
 import struct
@@ -31,8 +32,10 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch.checkpoint import Entry, Record, decode_metadata, encode_metadata
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import tree
-from fsdp_impl.state.folder import Draft, durable_file
+from fsdp_impl.state.disk import durable_file
+from fsdp_impl.state.folder import Draft
 from fsdp_impl.state.shards import Box, Stored, plain_copy
+from fsdp_impl.state.snapshot import Snapshot
 
 FORMAT_VERSION = 1
 METADATA = ".metadata"
@@ -144,15 +147,20 @@ def commit(
     body = encode_metadata(entries.values()) + manifest
     with durable_file(draft.path / METADATA) as file:
         file.write(body + _FOOTER.pack(len(manifest), zlib.crc32(body)) + _MARK)
-    draft.publish(list(files), METADATA)
-    remove_data_files(draft.target, keep=files)
+    draft.add(list(files), METADATA)
+    remove_unused_files(draft)
 
 
-def remove_data_files(folder: Path, keep: Iterable[str]) -> None:
-    with suppress(OSError):
-        for name in {file.name for file in folder.iterdir()}.difference(keep):
-            if _DATA_FILE.fullmatch(name):
-                (folder / name).unlink()
+def remove_unused_files(draft: Draft) -> None:
+    """Remove data files that the checkpoint does not name, and that no other writer's will."""
+    with suppress(OSError, FSDPError):
+        # In this order: a writer whose file is listed is still at work, or has committed.
+        names = list(filter(_DATA_FILE.fullmatch, os.listdir(draft.target)))
+        at_work = draft.other_tokens()
+        _, manifest = read_manifest(draft.target)
+        for name in names:
+            if manifest and name not in manifest["files"] and name.split("-")[0] not in at_work:
+                (draft.target / name).unlink(missing_ok=True)
 
 
 def _check_covered(entry: Entry) -> None:
@@ -203,8 +211,8 @@ def unpickled(branch: Any) -> Any:
 class Reader:
     """A checkpoint as a tree of `Stored` and `Pickled`; every record is checked as it is read."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, files: Snapshot) -> None:
+        self.folder, self._files = folder, files
         pickled, self.manifest = read_manifest(folder)
         self.fingerprint = zlib.crc32(pickled)
         if self.manifest and self.manifest["version"] > FORMAT_VERSION:
@@ -217,6 +225,9 @@ class Reader:
         except Exception as error:
             raise FSDPError(f"{folder / METADATA} cannot be read: {error!r}") from error
         self._entries = entries
+        self.file_sizes: dict[str, int] = {}
+        for name, start, length, _, _ in (record for entry in entries for record in entry.records):
+            self.file_sizes[name] = max(self.file_sizes.get(name, 0), start + length)
         tensors: dict[Any, Stored] = {}  # tied weights share their records
 
         def leaf(entry: Entry) -> Stored | Pickled:
@@ -229,25 +240,16 @@ class Reader:
 
     def check_files(self) -> None:
         """That no file is missing or cut, including those that this load has no use for."""
-        needed: dict[str, int] = {}
+        for name, size in self.file_sizes.items():
+            self._files.add(self.folder / name, at_least=size)
         for entry in self._entries:
             _check_covered(entry)
-            for record in entry.records:
-                needed[record.file] = max(needed.get(record.file, 0), record.start + record.length)
-        for name, size in needed.items():
-            path = self.folder / name
-            if not path.is_file():
-                raise FSDPError(f"{path} is missing")
-            if path.stat().st_size < size:
-                raise FSDPError(f"{path} is cut: {path.stat().st_size} of {size} bytes are there")
 
     def load(self, entry: Entry, record: Record) -> Any:
         """The object in one record, once its checksum has matched."""
         path = self.folder / record.file
-        with open(path, "rb") as file:
-            file.seek(record.start)
-            data = file.read(record.length)
-        if len(data) < record.length or not self._intact(record, data):
+        data = self._files.read(path, record.start, record.length)
+        if not self._intact(record, data):
             raise FSDPError(f"{path} is corrupted: the checksum of {entry.key!r} does not match")
         try:
             is_tensor = entry.shape is not None

@@ -1,10 +1,12 @@
 """Folders of safetensors files, read slice by slice and written tensor by tensor."""
 
 import json
+import math
+import os
 import re
 import struct
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,12 +16,16 @@ from torch import Tensor
 
 from fsdp_impl._torch.engine import as_bytes
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.state.folder import Draft, durable_file
-from fsdp_impl.state.shards import Box, Stored, plain_copy
+from fsdp_impl.state.disk import durable_file
+from fsdp_impl.state.folder import Draft, half_published
+from fsdp_impl.state.shards import Box, Stored
+from fsdp_impl.state.snapshot import Snapshot
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-_NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)\.safetensors")
+_NUMBERED = re.compile(r"model-\d+-of-\d+\.safetensors")
+_HEADER_LENGTH = struct.Struct("<Q")
+_BYTES_AT_A_TIME = 4 << 20
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -35,9 +41,10 @@ _DTYPES = {
 _CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, files: Snapshot | None = None) -> dict[str, Any]:
     try:
-        value = json.loads(path.read_bytes())  # from bytes, json finds the encoding and any mark
+        data = files.read(path, 0, files.add(path)) if files else path.read_bytes()
+        value = json.loads(data)  # from bytes, json finds the encoding and any mark
     except (OSError, ValueError) as error:
         raise FSDPError(f"{path} cannot be read as JSON: {error}") from error
     if not isinstance(value, dict):
@@ -45,41 +52,37 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def listed_files(index: Path) -> dict[str, str]:
-    files = read_json(index).get("weight_map")
+def listed_files(index: Path, snapshot: Snapshot | None = None) -> dict[str, str]:
+    files = read_json(index, snapshot).get("weight_map")
     if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
         raise FSDPError(f'{index} has no "weight_map" from tensor names to file names')
     return files
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    from safetensors import SafetensorError, safe_open
+def _entries(path: Path) -> list[Path]:
+    """The files that lead to all tensors of `path`: indexes, or the tensors' own."""
+    if not path.is_dir():
+        return [path]
+    if usual := [path / name for name in (SINGLE, INDEX) if (path / name).exists()]:
+        return usual[:1]
+    if rest := half_published(path):
+        raise FSDPError(
+            f"an export to {path} has not ended, so its files may be of two models. If that job "
+            f"is dead, export again, or move in the rest from {rest}"
+        )
+    for pattern in ("[!.]*.safetensors.index.json", "[!.]*.safetensors"):
+        if found := sorted(path.glob(pattern)):
+            return found
+    raise FSDPError(f"{path} holds no .safetensors file; other formats are not read")
 
-    if not path.is_file():
-        raise FSDPError(f"{path} is missing")
-    try:
-        with safe_open(path, "pt") as file, torch.device("cpu"):
-            yield file
-    except SafetensorError as error:
-        raise FSDPError(f"{path} is cut, corrupted or not safetensors: {error}") from error
 
-
-def open_tensors(path: Path) -> dict[str, Stored]:
+def open_tensors(path: Path, files: Snapshot) -> dict[str, Stored]:
     """The tensors of a file, of the files that an index lists, or of a folder."""
-    if path.is_dir():
-        indexes = sorted(path.glob("[!.]*.safetensors.index.json"))
-        usual = [path / name for name in (SINGLE, INDEX) if (path / name).exists()]
-        files = usual[:1] or indexes or sorted(path.glob("[!.]*.safetensors"))
-        if not files:
-            raise FSDPError(f"{path} holds no .safetensors file; other formats are not read")
-    else:
-        files = [path]
     tensors: dict[str, Stored] = {}
-    for file in files:
-        listed = listed_files(file) if file.suffix == ".json" else None
+    for file in _entries(path):
+        listed = listed_files(file, files) if file.suffix == ".json" else None
         for name in sorted(set(listed.values())) if listed else [file.name]:
-            found = _tensors_in(file.parent / name)
+            found = _tensors_in(file.parent / name, files)
             if listed:
                 found = {key: found[key] for key in found if listed.get(key, name) == name}
             if twice := sorted(found.keys() & tensors.keys()):
@@ -92,24 +95,60 @@ def open_tensors(path: Path) -> dict[str, Stored]:
     return tensors
 
 
-def _tensors_in(path: Path) -> dict[str, Stored]:
+def _tensors_in(path: Path, files: Snapshot) -> dict[str, Stored]:
+    """The library only checks the file. Its reader maps it, and so keeps all it has read resident,
+    unless it is opened again for each tensor, which parses the whole header each time.
+    """
+    import safetensors
+
+    files.add(path)
+    try:
+        with safetensors.safe_open(path, "np"):
+            pass
+    except safetensors.SafetensorError as error:
+        raise FSDPError(f"{path} is cut, corrupted or not safetensors: {error}") from error
+    [length] = _HEADER_LENGTH.unpack(files.read(path, 0, _HEADER_LENGTH.size))
+    header = json.loads(files.read(path, _HEADER_LENGTH.size, length))
     tensors = {}
-    with _opened(path) as file:
-        for key in file.keys():  # noqa: SIM118 (not a dict)
-            view = file.get_slice(key)
-            if view.get_dtype() not in _DTYPES:
-                raise FSDPError(f"{key!r} in {path} has the unknown dtype {view.get_dtype()}")
-            dtype = _DTYPES[view.get_dtype()]
-            tensors[key] = Stored(tuple(view.get_shape()), dtype, partial(_read, path, key, dtype))
+    for key in sorted(header.keys() - {"__metadata__"}):
+        code, shape = header[key]["dtype"], tuple(header[key]["shape"])
+        if code not in _DTYPES:
+            raise FSDPError(f"{key!r} in {path} has the unknown dtype {code}")
+        start = _HEADER_LENGTH.size + length + header[key]["data_offsets"][0]
+        read = partial(_read, partial(files.read_into, path), start, shape, _DTYPES[code])
+        tensors[key] = Stored(shape, _DTYPES[code], read)
     return tensors
 
 
-def _read(path: Path, key: str, dtype: torch.dtype, box: Box) -> Tensor:
-    if not box.numel:
-        return torch.empty(box.sizes, dtype=dtype, device="cpu")
-    # Opened for each read, because a mapping keeps every page it has touched resident.
-    with _opened(path) as file:
-        return plain_copy(file.get_slice(key)[box.index] if box.sizes else file.get_tensor(key))
+def _read(
+    read_into: Callable[[int, Any], None],
+    start: int,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    box: Box,
+) -> Tensor:
+    """The part `box` of the tensor whose bytes begin at `start`."""
+
+    def fill(part: Tensor, start: int) -> None:
+        dim = len(shape) - part.ndim
+        row = math.prod(shape[dim + 1 :]) * dtype.itemsize
+        start += box.offsets[dim] * row if shape else 0
+        if part.shape[1:] == shape[dim + 1 :]:
+            read_into(start, as_bytes(part).numpy())
+        elif row > _BYTES_AT_A_TIME:
+            for number, each in enumerate(part):
+                fill(each, start + number * row)
+        else:  # whole rows, a few at a time, and the wanted columns out of those
+            for block in part.split(_BYTES_AT_A_TIME // row):
+                rows = block.new_empty((len(block), *shape[dim + 1 :]))
+                read_into(start, as_bytes(rows).numpy())
+                block.copy_(rows[(slice(None), *box.index[dim + 1 :])])
+                start += rows.nbytes
+
+    result = torch.empty(box.sizes, dtype=dtype, device="cpu")
+    if box.numel:
+        fill(result, start)
+    return result
 
 
 def split_into_files(outline: Mapping[str, Tensor], limit: int) -> dict[str, list[str]]:
@@ -142,7 +181,7 @@ def write_file(
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     with durable_file(path) as file:
-        start = file.write(struct.pack("<Q", len(text)) + text)
+        start = file.write(_HEADER_LENGTH.pack(len(text)) + text)
         for name in outline:
             file.seek(start + header[name]["data_offsets"][0])
             file.write(as_bytes(next(values).contiguous()).numpy().data)
@@ -158,12 +197,8 @@ def publish(draft: Draft, files: dict[str, list[str]], size: int, texts: dict[st
     for name, text in texts.items():
         with durable_file(draft.path / name) as file:
             file.write(text.encode())
-    # Numbered files replace their namesakes one by one: no index may lead to a mixture.
-    if entry == INDEX:
-        (draft.target / INDEX).unlink(missing_ok=True)
-    draft.publish([name for name in (*files, *texts) if name != entry], entry)
-    for path in draft.target.iterdir():
-        numbered = _NUMBERED.fullmatch(path.name)
-        is_weights = path.name in (SINGLE, INDEX) or (numbered and numbered[1] == "model")
-        if is_weights and path.name not in (*files, entry):
-            path.unlink()
+    new, present = [*files, *texts], []
+    with suppress(FileNotFoundError):
+        present = os.listdir(draft.target)
+    old = [name for name in present if name in (SINGLE, INDEX) or _NUMBERED.fullmatch(name)]
+    draft.swap(new, [name for name in old if name not in new], indexes=(SINGLE, INDEX))

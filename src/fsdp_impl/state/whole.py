@@ -13,21 +13,22 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.state.model import ModelLoad, agreed_state, clean, outside_inference_mode, unwrap
+from fsdp_impl.state.entry import assemble, state_call
+from fsdp_impl.state.model import ModelLoad, agreed_state, clean, unwrap
 from fsdp_impl.state.optimizer import Optimizers, collect
 from fsdp_impl.state.optimizer_load import OptimizerLoad
 from fsdp_impl.state.shards import Box, Stored, gather, plain_copy
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 
-@outside_inference_mode
+@state_call
 def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, Any]:
     """The state dict that the unsharded model would have, copied to host memory.
 
     Every rank calls this. Buffers and ignored parameters are the first rank's. With `rank0_only`
     the other ranks get an empty dict.
     """
-    team, task = Team.of(model), "read the model's state"
+    team = assemble(model, task := "read the model's state")
     state = agreed_state(team, task, model, filled=True)
     whole: Any = OrderedDict(_collect_whole(team, task, state, rank0_only))
     versions = getattr(unwrap(model).state_dict(), "_metadata", {})
@@ -35,7 +36,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     return whole
 
 
-@outside_inference_mode
+@state_call
 def optim_state_dict(
     model: nn.Module, optim: Optimizers, *, rank0_only: bool = False
 ) -> dict[str, Any]:
@@ -44,17 +45,17 @@ def optim_state_dict(
     Every rank calls this, and nothing is changed by it. A parameter that was never stepped has no
     entry in "state". With `rank0_only` the other ranks get an empty dict.
     """
-    team, task = Team.of(model), "read the optimizer's state"
+    team = assemble(model, task := "read the optimizer's state")
     return _collect_whole(team, task, collect(team, task, model, optim), rank0_only)
 
 
-@outside_inference_mode
+@state_call
 def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> None:
     """Load the first rank's `state` of whole tensors; the other ranks may pass None.
 
     If it does not fit, every rank raises FSDPError and the model stays as it was.
     """
-    team, task = Team.of(model), "load the model's state"
+    team = assemble(model, task := "load the model's state", loads=True)
     agreed_state(team, task, model, filled=False)
     saved = _offer(team, task, state)
     with team.together(task):
@@ -62,7 +63,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> N
     carry_out(team, task, load, None)
 
 
-@outside_inference_mode
+@state_call
 def load_optim_state_dict(
     model: nn.Module, optim: Optimizers, state: Mapping[str, Any] | None
 ) -> None:
@@ -70,7 +71,7 @@ def load_optim_state_dict(
 
     The other ranks may pass None. Weights and pending gradients are not touched.
     """
-    team, task = Team.of(model), "load the optimizer's state"
+    team = assemble(model, task := "load the optimizer's state", loads=True)
     saved = _offer(team, task, state)
     with team.together(task):
         load = OptimizerLoad(model, optim, saved, getattr(saved, "_metadata", None))

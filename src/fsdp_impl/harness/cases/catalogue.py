@@ -17,6 +17,7 @@ GROUPS = {
     "parameters": "Parameters that are not plain",
     "mistakes": "Mistakes",
     "saved": "Saved state",
+    "interrupted": "Saving and loading gone wrong",
 }
 
 # Relative error allowed. Correct float64 gradients differ by about 1e-16, and a few steps of Adam
