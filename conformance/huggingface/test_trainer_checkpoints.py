@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 import transformers as hf
 
-from fsdp_impl import FSDPError
+from fsdp_impl import FSDPError, full_state_dict
 from fsdp_impl.integrations.trainer import Trainer
 from support import wires
 from support.huggingface_models import LARGE, build, with_lora
 from support.huggingface_training import arguments, assert_same_run, train, trainer_for, whole
+from support.state import refusal
 
 MODELS = {
     "dropout": lambda: build("gpt2"),
@@ -100,10 +101,13 @@ def on_two_ranks(folder):
         folder / "dropout/checkpoint-2", folder / "corrupt", lambda f: cut(max(f.rglob("*.distcp")))
     )
     trainer = resuming(folder / "empty")
+    adapted = saving(Trainer, "lora", folder / "scratch")
+    alone = adapted.save_model if dist.get_rank() == 0 else lambda: full_state_dict(adapted.model)
     found["refusals"] = {
         "no whole checkpoint": refused(trainer, True),
         "not a Trainer's checkpoint": refused(trainer, str(folder / "nowhere")),
         ".distcp": refused(trainer, str(corrupt)),
+        "rank 0: waits to call save_adapters": refusal(alone),
     }
     smaller = resuming(folder / "scratch", per_device_train_batch_size=1, max_steps=3)
     weights_only = saving(Trainer, "llama", folder / "scratch", max_steps=2)

@@ -75,7 +75,7 @@ def assert_the_next_export_tidies_up(folder):
     ("old_size", "new_size"),
     [
         (TWO_FILES, TWO_FILES),
-        (ONE_FILE, TWO_FILES),
+        pytest.param(ONE_FILE, TWO_FILES, marks=pytest.mark.slow),
         pytest.param(TWO_FILES, ONE_FILE, marks=pytest.mark.slow),
         pytest.param(ONE_FILE, ONE_FILE, marks=pytest.mark.slow),
         pytest.param(THREE_FILES, TWO_FILES, marks=pytest.mark.slow),
@@ -102,7 +102,7 @@ def test_without_links_a_cut_export_is_refused_until_its_files_are_moved_in(rank
         assert_the_next_export_tidies_up(image)
 
 
-@pytest.mark.parametrize("killed", [True, False])
+@pytest.mark.parametrize("killed", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_rank_is_killed_or_fails_between_two_renames(ranks, tmp_path, killed):
     def export():
         def audit(event, args):

@@ -166,6 +166,14 @@ def while_the_other_reduces(path):
     assert load_checkpoint(path, model) == "by all"
 
 
+def after_the_store_has_ended(path):
+    model = shard(net())
+    gone = mock.patch.object(RollCall, "wait", side_effect=dist.DistNetworkError("closed"))
+    with gone:
+        save_checkpoint(path, model, extra="saved")
+    assert load_checkpoint(path, model) == "saved"
+
+
 def while_the_other_makes_another_call(path):
     message = refusal((save_checkpoint, load_checkpoint)[dist.get_rank()], path, shard(net()))
     assert "0: waits to call save_checkpoint" in message and "1: waits to call load" in message
@@ -207,6 +215,7 @@ def test_a_call_on_one_rank_names_the_other_and_leaves_collectives_alone(ranks, 
         tmp_path,
         while_the_other_reduces,
         after_the_roll_call_of_a_killed_job,
+        after_the_store_has_ended,
         while_the_other_makes_another_call,
         while_the_other_begins_a_pass,
         while_the_other_makes_another_call,

@@ -48,7 +48,9 @@ def meet(store: dist.Store, size: int, timeout: timedelta) -> str:
 
 def anyone_waits(store: dist.Store) -> bool:
     """Whether some rank has come to `meet`."""
-    return store.check(["arrived"])
+    with suppress(dist.DistError):  # the store has ended with its host
+        return store.check(["arrived"])
+    return False
 
 
 def connect(store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> Any:

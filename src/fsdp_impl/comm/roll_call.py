@@ -16,15 +16,19 @@ from fsdp_impl.comm.agreement import digest
 from fsdp_impl.comm.team import Team
 
 _PROBE_SECONDS = 1.0
+_PROBED_RANKS = 4  # each probe leaves a receive pending for good
 
 
 def absentees(team: Team, gone_on: Callable[[], bool]) -> list[int]:
     """The ranks that have ended, or do not come before the timeout or before `gone_on()`."""
 
     def given_up(awaited: list[int]) -> list[int]:
-        return awaited if gone_on() else [rank for rank in awaited if _has_ended(team, rank)]
+        return awaited if gone_on() else [r for r in awaited[:_PROBED_RANKS] if _has_ended(team, r)]
 
-    return RollCall(team.ranks, team.rank).wait(team.timeout.total_seconds(), given_up)
+    try:
+        return RollCall(team.ranks, team.rank).wait(team.timeout.total_seconds(), given_up)
+    except dist.DistError:  # the store's host has ended; a collective shows if it was one of us
+        return []
 
 
 def _has_ended(team: Team, rank: int) -> bool:

@@ -79,11 +79,8 @@ def assemble(
         in_a_pass = not all(passes.at_rest for passes in process.running_models)
         if outer or in_a_pass or internals.graph_task() is not None:  # the collectives would mix
             raise _bad_moment(task, outer[-1][0] if outer else _PASS)
-        try:
-            with _warning_of_a_long_wait(team, task):
-                _meet(team, task, call)
-        except dist.DistError as error:  # the store ends with the process that serves it
-            raise _stayed_away(task, f"the host of the job's store ({error})") from error
+        with _warning_of_a_long_wait(team, task):
+            _meet(team, task, call)
     return team
 
 
@@ -115,13 +112,6 @@ def _bad_moment(task: str, running: str) -> FSDPError:
     )
 
 
-def _stayed_away(task: str, who: str) -> FSDPError:
-    return FSDPError(
-        f"Cannot {task}: {who} did not make this call, or has died. Every rank that holds the "
-        "model must make it"
-    )
-
-
 def _meet(team: Team, task: str, call: str) -> None:
     """Wait for all ranks, but not on the user's groups, where any collective would answer.
 
@@ -146,7 +136,10 @@ def _meet(team: Team, task: str, call: str) -> None:
         return
     if absent := absentees(team, gone_on=lambda: in_use() != used):
         talk([channel for channel in in_use() if channel not in used])
-        raise _stayed_away(task, name_ranks(absent))
+        raise FSDPError(
+            f"Cannot {task}: {name_ranks(absent)} did not make this call, or has died. Every rank "
+            "that holds the model must make it"
+        )
     with team.together(task):
         notes = team.exchange(message)
     if notes:
