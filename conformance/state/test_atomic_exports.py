@@ -102,7 +102,8 @@ def test_without_links_a_cut_export_is_refused_until_its_files_are_moved_in(rank
         assert_the_next_export_tidies_up(image)
 
 
-@pytest.mark.parametrize("killed", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("killed", [True, False])
 def test_a_rank_is_killed_or_fails_between_two_renames(ranks, tmp_path, killed):
     def export():
         def audit(event, args):

@@ -235,9 +235,10 @@ def test_a_late_rank_is_waited_for_and_one_that_has_ended_is_not(ranks, tmp_path
             save_checkpoint(tmp_path, model, extra="late")
         if trained:
             backward(model, 0)
-        dist.barrier()
         if dist.get_rank() == 1:
+            store.wait(["the first rank is through"])
             os._exit(0)
+        store.set("the first rank is through", "")
         return refusal(save_checkpoint, tmp_path, model)
 
     survivor, _ = ranks.outcomes(2, run, timeout=60)

@@ -310,10 +310,11 @@ def test_the_work_of_loading_grows_as_the_number_of_tensors(tmp_path, monkeypatc
         assert many <= 10.5 * few
 
 
-def test_any_part_of_a_tensor_can_be_read(tmp_path, monkeypatch):
+@pytest.mark.parametrize("limit", [4, 24, 120])  # less than a row of 60 bytes, or two of them
+def test_any_part_of_a_tensor_can_be_read(tmp_path, monkeypatch, limit):
     whole = torch.arange(7 * 5 * 3.0).view(7, 5, 3)
     save_file({"first": torch.ones(3, dtype=torch.int8), "whole": whole}, tmp_path / "w")
-    monkeypatch.setattr(tensor_files, "_BYTES_AT_A_TIME", 2 * whole[0].nbytes)
+    monkeypatch.setattr(tensor_files, "_BYTES_AT_A_TIME", limit)
     stored = tensor_files.open_tensors(tmp_path / "w", Snapshot())["whole"]
     for box in (Box((2, 0, 0), (3, 5, 3)), Box((1, 2, 1), (5, 2, 2)), Box((0, 5, 0), (7, 0, 3))):
         assert_same(stored.read(box), whole[box.index])

@@ -119,7 +119,6 @@ def _meet(team: Team, task: str, call: str) -> None:
     """
     known = process.channels.get(dist.group.WORLD, {})
     channels = [known[ranks] for ranks in sorted(known) if set(ranks) <= set(team.ranks)]
-
     message = ControlMessage((), f"call {call}")
 
     def talk(over: list[Channel]) -> None:
