@@ -40,6 +40,7 @@ abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still wri
 background_saves: list[Any] = []
 copied_shards: WeakValueDictionary[int, Any] = WeakValueDictionary()  # see `resting/views.py`
 stepping: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()  # see `runtime/optimizers.py`
+in_step: WeakSet[Any] = WeakSet()  # optimizers whose step has begun and has not returned
 
 # Hooks in torch
 

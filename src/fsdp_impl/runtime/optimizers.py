@@ -71,6 +71,8 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any
     """`args` begin with the optimizer."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     _prepare_to_step(optimizer)
+    if torch.is_grad_enabled():
+        process.in_step.add(optimizer)
     if not any(isinstance(param, DTensor) for param in _parameters(optimizer)):
         return None
     if elementwise := inspect.unwrap(type(optimizer).step) in _ELEMENTWISE_STEPS:
@@ -120,6 +122,7 @@ def _put_to_rest(optimizer: Optimizer, *_: Any) -> None:
 @internals.outside_compiler
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Foreach and fused steps leave a DTensor's version alone, and stale weights are told by it."""
+    process.in_step.discard(optimizer)
     params = _parameters(optimizer)
     for passes in roots.holding(params):
         passes.count_optimizer_step()

@@ -19,6 +19,7 @@ GROUPS = {
     "resting": "Weights and gradients between passes",
     "mistakes": "Mistakes",
     "saved": "Saved state",
+    "interrupted": "Saving and loading gone wrong",
 }
 
 # Relative error allowed. Correct float64 gradients differ by about 1e-16, and a few steps of Adam
