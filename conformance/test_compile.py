@@ -1,9 +1,12 @@
 """`torch.compile` on the blocks of a sharded model, and around it."""
 
+import gc
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from fsdp_impl.model.weight import Weight
 from support import wires
 from support.engine import (
     LIKE_A_LARGE_MODEL,
@@ -49,6 +52,8 @@ def test_compiled_models_equal_one_process(ranks, where):
             model.blocks[index] = getattr(block, "_orig_mod", block)
         assert_same_gradients(model, plain)
         assert counts[0] == counts[2]
+        gc.collect()
+        assert not [each for each in gc.get_objects() if type(each) is Weight]
         assert any("tanh" in graph.code for graph in graphs)
 
     ranks(2, body, timeout=240)

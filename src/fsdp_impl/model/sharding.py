@@ -98,7 +98,7 @@ def install(module: nn.Module, name: str, sharded: Tensor, origin: Origin) -> No
     ):
         module.register_load_state_dict_pre_hook(shard_loaded_tensors)
         module.register_state_dict_pre_hook(_refuse_lost_writes)
-        module.register_state_dict_post_hook(_hand_out_dtensors)
+        module.register_state_dict_post_hook(hand_out_dtensors)
     process.introduce_tensor_class(Resting)
     table = ParameterTable.of(module)
     table[name], table.origins[name] = put_to_rest(sharded), origin
@@ -159,7 +159,7 @@ def _refuse_lost_writes(module: nn.Module, prefix: str, keep_vars: bool) -> None
         table.refuse_lost_writes(prefix)
 
 
-def _hand_out_dtensors(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+def hand_out_dtensors(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
     """Other libraries, and files, expect DTensor's own class."""
     for name, param in stored_parameters(module).items():
         if type(value := state.get(prefix + name)) is Resting and value is not param:

@@ -232,7 +232,9 @@ class Passes:
                 self.structure.even_out_replicas()
             self.graph.begin_forward(grad_enabled)
             schedule.prefetch()
-            self.residency.renew_held_weights(grad_enabled)
+            # What a rank still holds may depend on its garbage collector.
+            if not self.structure.options.static_graph():
+                self.residency.renew_held_weights(grad_enabled)
 
     def end_forward(self, output: Any, grad_enabled: bool) -> Any:
         """Close the forward. Returns `output`, whose backward will find its way here."""

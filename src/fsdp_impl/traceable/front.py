@@ -8,14 +8,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Shard
 
+from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import tracing
 from fsdp_impl.comm.mesh import DataMesh, check_mesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.loading import shard_loaded_tensors
-from fsdp_impl.model.sharding import SUCCESSOR, Sharding
+from fsdp_impl.model.sharding import SUCCESSOR, Sharding, hand_out_dtensors
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.precision import MixedPrecision, resolve
+from fsdp_impl.resting.tensor import Resting, put_to_rest
 from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up
 from fsdp_impl.traceable.boundary import Boundary, boundary_of
 from fsdp_impl.traceable.gather import Cut, Route, TensorParallel
@@ -86,10 +88,12 @@ class _Draft(Draft):
             key, old = id(site.tensor), vars(site.tensor)
             if _ROUTE not in old:
                 old[_ROUTE] = _route(numbers[key], site, self.shardings[key], unit, guard)
-            setattr(site.module, site.attribute, old[SUCCESSOR][1])
+            setattr(site.module, site.attribute, put_to_rest(old[SUCCESSOR][1]))
             gather_on_read(site.module, site.attribute, old[_ROUTE])
+        process.introduce_tensor_class(Resting)
         for module in dict.fromkeys(site.module for site in self.params):
             module.register_load_state_dict_pre_hook(shard_loaded_tensors)
+            module.register_state_dict_post_hook(hand_out_dtensors)
             if unit.precision.param_dtype is not None:
                 bridge_precision(module, unit.precision.param_dtype)
         gather_in_calls(unit.modules[0])
