@@ -300,6 +300,20 @@ def test_habits_under_torchs_checkpoint(ranks, habit, reentrant):
     ranks(2, body)
 
 
+def test_a_hand_written_checkpoint_may_not_freeze_its_parameters(ranks):
+    class Freezing(RecomputesWithKeptParameters):
+        def branch(self, x):
+            self.up.requires_grad_(False).requires_grad_(True)
+            return super().branch(x)
+
+    def body():
+        model, _ = sharded_twins(make=lambda: Stack(1, Freezing))
+        with pytest.raises(FSDPError, match="A recomputation changed requires_grad"):
+            squared(model, 0).backward()
+
+    ranks(2, body)
+
+
 def test_an_adapter_is_merged_and_unmerged_under_mixed_precision(ranks):
     class Replacing(MergesAnAdapter):
         def forward(self, x):

@@ -16,6 +16,11 @@ def _runs_in_one_process(layer):
     return not reenters and not (saves and "parametrizes_for_one_call" in layer.habits)
 
 
+def _is_not_due_a_refusal(layer):
+    by_hand = "by_hand" in layer.around + layer.inside
+    return not (by_hand and "freezes_it_for_one_call" in layer.habits)
+
+
 layers = st.builds(
     p.Layer,
     habits=st.lists(st.sampled_from(list(HABITS)), min_size=1, max_size=4, unique=True).map(tuple),
@@ -25,7 +30,7 @@ layers = st.builds(
     reshard=mostly(None, True, False),
     frozen=sometimes,
     tied_to_first=sometimes,
-).filter(_runs_in_one_process)
+).filter(lambda layer: _runs_in_one_process(layer) and _is_not_due_a_refusal(layer))
 
 steps = st.builds(
     p.Step,

@@ -132,11 +132,10 @@ def keeps_a_neighbours_weight(layer, x):
 
 @habit
 def freezes_it_for_one_call(layer, x):
-    trainable = layer.w.requires_grad
-    layer.w.requires_grad_(False)
-    y = x @ layer.w.clone()
-    layer.w.requires_grad_(trainable)
-    return y @ layer.w.clone()
+    weight = layer.freezes_it_for_one_call
+    trainable, x = weight.requires_grad, x @ weight.clone()
+    x = x @ weight.requires_grad_(False).clone()
+    return x @ weight.requires_grad_(trainable).clone()
 
 
 @habit

@@ -14,6 +14,7 @@ _WITH_A_WEIGHT_OF_THEIR_OWN = (
     "function_adds_to_grad",
     "swaps_its_data_for_one_call",
     "clamps_it",
+    "freezes_it_for_one_call",
 )
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.weight import Weight
 from fsdp_impl.runtime.passes import Passes
@@ -49,6 +50,15 @@ class WeightSource:
     def set_trainable(self, weight: Tensor, mode: bool) -> None:
         """Freeze or unfreeze the parameter, and `weight` with it."""
         passes, param = self._passes, self._param
+        if (
+            passes.recomputing
+            and internals.in_custom_function()
+            and weight is param.identity.held()
+        ):
+            raise FSDPError(
+                f"A recomputation changed requires_grad of {param.name}, whose gradient its "
+                "Function may ask for. Use weight.detach(), or torch's own checkpoint."
+            )
         part = passes.structure.part_of[param]
         passes.structure.set_trainable(param, mode)
         if mode:
