@@ -15,6 +15,7 @@ from support.engine import (
     assert_same_gradients,
     assert_same_weights,
     backward_both,
+    batch,
     each_path,
     make_mesh,
     shard_blocks,
@@ -28,6 +29,10 @@ def parallel_twins(mesh):
     for block in model.blocks:
         parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
     return model, plain
+
+
+def loss_that_reads_a_weight(model, index):
+    return (model(batch(index)) * (batch(index) @ model.blocks[0].up.weight.T)).square().mean()
 
 
 @pytest.mark.parametrize("shape", [(2, 2), (2, 2, 2)], ids=["fsdp x tp", "hsdp x tp"])
@@ -44,6 +49,14 @@ def test_equals_one_process(ranks, shape):
         backward_both(model, plain, 1, mesh=mesh)
         norm = clip_grad_norm_(model.parameters(), 0.1)
         torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(plain.parameters(), 0.1))
+        assert_same_gradients(model, plain)
+
+        for each in (model, plain):
+            torch.manual_seed(1)
+            for layer in (each.blocks[1].up, each.blocks[1].down):
+                layer.reset_parameters()
+                layer.weight.data[3].zero_()
+        backward_both(model, plain, 2, loss_that_reads_a_weight, mesh)
         assert_same_gradients(model, plain)
 
         with unsharded(model, writeback=True), torch.no_grad():

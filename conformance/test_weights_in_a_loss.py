@@ -22,6 +22,7 @@ from support.engine import (
     backward_both,
     batch,
     each_path,
+    make_mesh,
     shard_blocks,
     sharded_twins,
     train_both,
@@ -293,6 +294,27 @@ def hooks_and_autograd_grad_see_the_whole_gradient_once(mesh):
         assert len(seen) == 2
         for gradient in (*seen, returned, model.head.weight.grad):
             torch.testing.assert_close(whole(gradient), plain.head.weight.grad, rtol=1e-9, atol=0)
+
+
+@check
+def a_penalty_on_shards_can_be_differentiated_twice(mesh):
+    model, plain = sharded_twins(mesh, Headless)
+    for w in (model.head.weight, plain.head.weight):
+        penalty = full(w).pow(3).sum() + full(w.pow(4).sum())
+        [slope] = torch.autograd.grad(penalty, w, create_graph=True)
+        full(slope).square().sum().backward()
+    assert_same_gradients(model, plain)
+
+
+@check
+def reproducible_gradients_have_the_same_bits_on_another_mesh(mesh):
+    found = []
+    for each in (mesh, make_mesh((mesh.size(), 1))):
+        model, _ = sharded_twins(each, Headless, reproducible=True)
+        for loss in (in_chunks(product), OTHERS["full_tensor"], LENT["+="]):
+            on_head(loss)(model, dist.get_rank()).backward()
+        found.append(whole(model.head.weight.grad))
+    assert torch.equal(*found)
 
 
 @check

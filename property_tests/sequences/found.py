@@ -3,5 +3,10 @@
 from property_tests.sequences.sequence import Sequence, Step
 
 FOUND = {
-    "a row is written to": Sequence((Step("row"), Step("zero_"))),
+    "argmax where a shard is empty": Sequence((Step("argmax"),), shape=(1, 3), mesh=(3,)),
+    "any() of several ranks becomes a number": Sequence((Step("any"),), mesh=(3,)),
+    "a row is deep-copied": Sequence((Step("row", n=1), Step("deepcopy")), mesh=(3,)),
+    "an unreduced gradient is filled": Sequence(
+        (Step("fill_", x=1, n=2),), mesh=(3,), synced=False
+    ),
 }

@@ -47,7 +47,7 @@ def play(sequence, run):
         run.loss(model).backward()
     values = [Value(*pair) for pair in zip(model.tensors(), twin.tensors(), strict=True)]
     with torch.no_grad(), warnings.catch_warnings():
-        warnings.filterwarnings("error", module="fsdp_impl")
+        warnings.filterwarnings("error", "These rows|This number")
         for number, step in enumerate(sequence.steps):
             _take(step, values, run, f"step {number}, {step.operation}")
         for number, value in enumerate(values):

@@ -163,7 +163,8 @@ class _Reduction:
             axes, divisor = self.summed_over, 1
         terms: list[Placement] = [*[Partial()] * axes, *[Replicate()] * (mesh.ndim - axes)]
         term = (gradient.to_dense().to(self.spec.tensor_meta.dtype) / divisor).contiguous()  # type: ignore[union-attr]
-        if differentiable:
+        if differentiable:  # what comes back to a rank's graph is divided when it is reduced again
+            term = term.detach() + (gradient - gradient.detach())
             return DTensor.from_local(term, mesh, terms).redistribute(placements=placements)
         total = internals.as_dtensor(term.to(mesh.device_type), mesh, terms, shape)
         strided = any(isinstance(each, internals.StridedShard) for each in placements)

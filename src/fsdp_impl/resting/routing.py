@@ -23,7 +23,7 @@ from fsdp_impl.resting.calls import (
 )
 from fsdp_impl.resting.mixing import mix
 from fsdp_impl.resting.numbers import warn_if_stale
-from fsdp_impl.resting.wholes import run_on_replicas
+from fsdp_impl.resting.wholes import has_empty_shard, run_on_replicas
 
 # Reductions that raise on an empty shard, with a value that cannot win them.
 _EXTREMES = {"max": -math.inf, "amax": -math.inf, "min": math.inf, "amin": math.inf}
@@ -68,10 +68,12 @@ def _compute(call: Call) -> Any:
     if plain and call.kind is not Kind.CAST and not internals.replicates_implicitly():
         # DTensor takes a single number, but would hand a plain tensor a DTensor as its gradient.
         refused = any(each.numel() != 1 or is_tracked(each) for each in plain)
-        is_arithmetic = call.kind in (Kind.POINTWISE, Kind.PRODUCT)
-        if isinstance(call.target, Tensor) or (refused and is_arithmetic):
+        is_product = call.kind is Kind.PRODUCT
+        if call.target is not None or is_product or (refused and call.kind is Kind.POINTWISE):
             return mix(call)
     warn_if_stale(call.tensors)
+    if call.name in ("argmax", "argmin") and has_empty_shard(call.tensors[0]):
+        return run_on_replicas(call)  # DTensor would raise on that rank, and the others wait
     try:
         return call.run()
     except (RuntimeError, IndexError) as error:

@@ -27,6 +27,16 @@ def is_whole(tensor: DTensor) -> bool:
     return all(place.is_replicate() for place in _across_ranks(tensor))
 
 
+def has_empty_shard(tensor: Any) -> bool:
+    """On any rank. The last has the smallest."""
+    shape = tuple(tensor.shape)
+    for axis, place in enumerate(tensor.placements):
+        if (dim := getattr(place, "dim", None)) is not None:
+            size = tensor.device_mesh.size(axis)
+            shape = ShardLayout(shape, size, dim).shard_shape(size - 1)
+    return 0 in shape
+
+
 def _across_ranks(tensor: DTensor) -> list[Placement]:
     mesh = tensor.device_mesh
     return [place for axis, place in enumerate(tensor.placements) if mesh.size(axis) > 1]
