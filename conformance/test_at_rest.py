@@ -207,6 +207,17 @@ def what_cannot_be_written_is_refused_and_changes_nothing(mesh):
 
 
 @check
+def a_norm_can_be_changed_in_place_while_it_is_not_negative(mesh):
+    model, plain = sharded_twins(mesh, small)
+    ours, theirs = (each.first.weight.detach().norm(dim=0) for each in (model, plain))
+    for norms in (ours, theirs):
+        norms.data[1:].add_(1)
+    with pytest.raises(FSDPError, match="cannot become negative"):
+        ours.sub_(100)
+    torch.testing.assert_close(ours.full_tensor(), theirs, rtol=1e-12, atol=0)
+
+
+@check
 def a_parameter_from_before_sharding_can_be_read_but_not_written(mesh):
     model, plain = twins(small)
     old = model.first.weight

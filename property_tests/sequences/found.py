@@ -3,6 +3,12 @@
 from property_tests.sequences.sequence import Sequence, Step
 
 FOUND = {
+    "a view of a minimum is written to": Sequence(
+        (Step("min"), Step("element"), Step("fill_", n=2)), mesh=(3,)
+    ),
+    "a diagonal is made contiguous, which copies it": Sequence(
+        (Step("diagonal"), Step("contiguous"), Step("zero_")), mesh=(3,)
+    ),
     "argmax where a shard is empty": Sequence((Step("argmax"),), shape=(1, 3), mesh=(3,)),
     "any() of several ranks becomes a number": Sequence((Step("any"),), mesh=(3,)),
     "a row is deep-copied": Sequence((Step("row", n=1), Step("deepcopy")), mesh=(3,)),

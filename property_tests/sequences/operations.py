@@ -73,7 +73,14 @@ VIEWS = {
     "squeeze": lambda x, y, n: x.squeeze(),
 }
 
-RESULTS = {
+# No later step is given these, since one that made them negative in place would be refused.
+NORMS = {
+    "norm": lambda x, y, n: x.norm(),
+    "norm along": lambda x, y, n: x.norm(dim=n % x.ndim),
+    "other norms": lambda x, y, n: torch.linalg.vector_norm(x, (1, 3, torch.inf)[n % 3]),
+}
+
+RESULTS = NORMS | {
     "clone": lambda x, y, n: x.clone(),
     "deepcopy": lambda x, y, n: copy.deepcopy(x.detach()),
     "contiguous": lambda x, y, n: x.contiguous(),
@@ -122,9 +129,6 @@ RESULTS = {
     "sum along": lambda x, y, n: x.sum(n % x.ndim, keepdim=n > 2),
     "mean": lambda x, y, n: x.mean(),
     "mean along": lambda x, y, n: x.mean(n % x.ndim, keepdim=n > 2),
-    "norm": lambda x, y, n: x.norm(),
-    "norm along": lambda x, y, n: x.norm(dim=n % x.ndim),
-    "other norms": lambda x, y, n: torch.linalg.vector_norm(x, (1, 3, torch.inf)[n % 3]),
     "var": lambda x, y, n: x.var(correction=0),
     "max": lambda x, y, n: x.max(),
     "min": lambda x, y, n: x.min(),

@@ -80,7 +80,7 @@ def _take(step, values, run, name):
         run.record(name, _whole(x.tensor))
     elif isinstance(twin, Tensor):
         run.record(name, _whole(result))
-        if twin.numel():
+        if twin.numel() and step.operation not in operations.NORMS:
             gathered = x.shares_memory(twin) and (x.gathered or step.operation in operations.VIEWS)
             values.append(Value(result, twin, gathered))
     else:

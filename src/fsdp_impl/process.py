@@ -39,6 +39,7 @@ wind_downs: list[Any] = []  # threads that finish passes which raised
 abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still write to their buffers
 background_saves: list[Any] = []
 copied_shards: WeakValueDictionary[int, Any] = WeakValueDictionary()  # see `resting/views.py`
+lenders: WeakSet[Any] = WeakSet()  # those that are open; see `runtime/lending.py`
 stepping: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()  # see `runtime/optimizers.py`
 in_step: WeakSet[Any] = WeakSet()  # optimizers whose step has begun and has not returned
 

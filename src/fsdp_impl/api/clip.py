@@ -17,6 +17,7 @@ from fsdp_impl._torch.distributed import lost_contact
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.team import LostContact
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.resting.views import note_writes
 from fsdp_impl.runtime.optimizers import prepare_to_read_gradients
 
 _LIMB_BITS, _LIMBS = 22, 3  # a sum of 2**40 such limbs fits an int64
@@ -55,14 +56,15 @@ def clip_grad_norm_(
     if roots and any(group.mesh is None for group in groups):
         # Or the shards of one parameter would get different factors.
         copy_first_rank(norm, roots[0].structure.mesh, "the norm")
-    wide = any(grad.dtype in (torch.float64, torch.complex128) for grad in grads)
+    shards = [internals.local_or_plain(grad) for grad in grads]
+    wide = any(shard.dtype in (torch.float64, torch.complex128) for shard in shards)
     total = norm.to(torch.float64 if wide else torch.float32)
     if error_if_nonfinite and not total.isfinite():
         raise FSDPError(f"The norm of the gradients is {total.item()}, so they cannot be clipped.")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    shards = [internals.local_or_plain(grad) for grad in grads]
     for device in {shard.device for shard in shards}:
         internals.scale_each([s for s in shards if s.device == device], factor.to(device))
+    note_writes(grads)
     return total
 
 

@@ -17,7 +17,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.resting import scratch, views
 from fsdp_impl.resting.calls import is_tracked
 from fsdp_impl.resting.owners import memory_of, owner_of
-from fsdp_impl.resting.wholes import is_block, own_part, reduced, whole_of
+from fsdp_impl.resting.wholes import is_block, is_whole, own_part, reduced, whole_of
 
 CAST = "_fsdp_impl_cast_of"
 SUMMED = "_fsdp_impl_summed_over"  # on a parameter of `data_parallel`: so many mesh dimensions
@@ -28,6 +28,9 @@ def gather(tensor: DTensor, *, counts_once: bool = False) -> Tensor:
 
     `counts_once` is for a penalty that all ranks add alike: its gradient is always their mean.
     """
+    view = views.view_of(tensor)
+    if is_tracked(tensor) and view.steps and view.attached and not is_whole(tensor):
+        return view.cut(gather(view.base))  # so that the gradient has the base's layout
     whole = whole_of(tensor)
     _note_reader(tensor)
     if not is_tracked(tensor):

@@ -1,6 +1,6 @@
 """What a running model does for a loss that reads one of its weights. See `runtime/lending.py`."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Protocol
 
 from torch import Tensor
@@ -43,9 +43,7 @@ def owner_of(memory: int) -> Owner | None:
     return next(filter(None, found), None)
 
 
-def note_writes(memories: Iterable[int]) -> None:
-    if lenders := [each.lender for each in process.running_models if each.lender.period]:
-        for memory in memories:
-            for lender in lenders:
-                if lender.owner_of(memory):
-                    lender.close()
+def note_writes(memories: Collection[int]) -> None:
+    for lender in list(process.lenders):
+        if any(map(lender.owner_of, memories)):
+            lender.close()

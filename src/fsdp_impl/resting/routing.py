@@ -23,6 +23,7 @@ from fsdp_impl.resting.calls import (
 )
 from fsdp_impl.resting.mixing import mix
 from fsdp_impl.resting.numbers import warn_if_stale
+from fsdp_impl.resting.owners import memory_of
 from fsdp_impl.resting.wholes import has_empty_shard, run_on_replicas
 
 # Reductions that raise on an empty shard, with a value that cannot win them.
@@ -46,7 +47,10 @@ def route(call: Call) -> Any:
         return _compute(call)
     if kind is Kind.VIEW and (call.name != "__getitem__" or views.is_basic_index(call.args[1])):
         result = views.make_view(call, first)
-        return _compute(call) if result is None else result
+        return _copy(call, first) if result is None else result
+    if call.name == "contiguous" and (view := views.view_of(first)).copied:
+        is_same = call.with_tensor(first, outline := view.outline()).run() is outline
+        return first if is_same else _copy(call, first)
     if call.name in RESHAPE_IN_PLACE:
         return views.reshape_in_place(call, first)
     if kind is Kind.RANDOM:
@@ -61,6 +65,12 @@ def route(call: Call) -> Any:
         if first.dtype is torch.bool and isinstance(result, DTensor) and result is not first:
             _keep_as_any(result)
     return result
+
+
+def _copy(call: Call, source: DTensor) -> Any:
+    """One process would copy here, though a shard or a gathered copy may have other strides."""
+    result = _compute(call)
+    return result.clone() if memory_of(result) == memory_of(source) else result
 
 
 def _compute(call: Call) -> Any:

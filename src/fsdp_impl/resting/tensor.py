@@ -18,9 +18,17 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.resting import call_directly, in_custom_forward
+from fsdp_impl._torch.resting import call_directly, in_custom_forward, lacks_sharding_rule
 from fsdp_impl.resting import gathering, scratch, tracing, views
-from fsdp_impl.resting.calls import Call, Kind, is_tracked, kind_of, name_of, tensors_in
+from fsdp_impl.resting.calls import (
+    Call,
+    Kind,
+    is_tracked,
+    kind_of,
+    name_of,
+    tensors_in,
+    writes_in_place,
+)
 from fsdp_impl.resting.numbers import reading, warn_if_stale
 from fsdp_impl.resting.routing import route
 from fsdp_impl.resting.wholes import is_whole
@@ -29,6 +37,7 @@ from fsdp_impl.resting.writes import assign_data
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _READ_NO_VALUE = """
     __len__ dim element_size is_complex is_contiguous is_floating_point numel size stride"""
+_NUMBERS = (int, float, bool, type(None))
 _MARKS = (views.VIEW, scratch.SCRATCH, gathering.CAST)
 _GRAD: Any = Tensor.grad
 _get_grad, _set_grad, _delete_grad = _GRAD.__get__, _GRAD.__set__, _GRAD.__delete__
@@ -155,14 +164,46 @@ def _as_stored(tensor: Resting) -> Iterator[None]:
 
 
 @lru_cache(maxsize=1024)
-def _reads_no_value(function: Any) -> bool:
+def _facts(function: Any) -> tuple[bool, bool, bool]:
+    """Whether it reads no value, whether it is pointwise, and whether it writes."""
     name, is_attribute = name_of(function), getattr(function, "__name__", "") == "__get__"
-    return kind_of(name) is Kind.OTHER if is_attribute else name in _READ_NO_VALUE.split()
+    no_value = kind_of(name) is Kind.OTHER if is_attribute else name in _READ_NO_VALUE.split()
+    return no_value, kind_of(name) is Kind.POINTWISE, writes_in_place(name)
+
+
+def _run_on_shards(function: Any, args: Any, kwargs: Any, writes: bool) -> Any:
+    """The short way for a pointwise call that DTensor gets right, as in a custom optimizer."""
+    tensors = [each for each in (*args, *kwargs.values()) if type(each) not in _NUMBERS]
+    for each in tensors:
+        if type(each) is not Resting or views.VIEW in vars(each) or not can_rest(each):
+            return NotImplemented
+        if scratch.is_own(each):
+            return NotImplemented
+    if "out" in kwargs or "inplace" in kwargs or in_custom_forward():
+        return NotImplemented
+    if writes and any(place.is_partial() for t in tensors for place in t.placements):
+        return NotImplemented
+    set_class(tensors, DTensor)
+    try:
+        result = function(*args, **kwargs)
+    except RuntimeError as error:
+        if lacks_sharding_rule(error):
+            return NotImplemented
+        raise
+    finally:
+        set_class(tensors, Resting)
+    if writes:
+        views.note_writes(tensors[:1])
+    return put_to_rest(result)
 
 
 def _run(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    if _reads_no_value(function):
+    reads_no_value, is_pointwise, writes = _facts(function)
+    if reads_no_value:
         return call_directly(function, (), args, kwargs)
+    result = _run_on_shards(function, args, kwargs, writes) if is_pointwise else NotImplemented
+    if result is not NotImplemented:
+        return result
     call = Call(function, args, kwargs)
     if function in _BACKWARDS:
         return _run_backward(call)

@@ -50,6 +50,10 @@ class View:
             whole = step(whole)
         return whole
 
+    def outline(self) -> Tensor:
+        """The view with no values, laid out as in one process."""
+        return self.cut(blank_whole(self.base, "meta"))
+
     def now(self) -> tuple[int, int]:
         """A value that every write to `base` changes."""
         version = 0 if self.base.is_inference() else internals.version_of(self.base)
@@ -89,13 +93,11 @@ def share_whole(view: View, whole: Tensor) -> None:
 
 def note_writes(tensors: Iterable[Any]) -> None:
     """Make gathered copies of these stale."""
-    shards = (each for each in tensors if isinstance(each, DTensor))
-    memories: Iterable[int] = map(owners.memory_of, shards)
-    if process.copied_shards:
-        for memory in (memories := list(memories)):
-            if copied := process.copied_shards.get(memory):
-                copied.writes, copied.whole = copied.writes + 1, None
-    owners.note_writes(memories)
+    if process.copied_shards or process.lenders:
+        memories = [owners.memory_of(each) for each in tensors if isinstance(each, DTensor)]
+        for copied in filter(None, map(process.copied_shards.get, memories)):
+            copied.writes, copied.whole = copied.writes + 1, None
+        owners.note_writes(memories)
 
 
 def make_alias(call: Call) -> Any:
@@ -107,9 +109,9 @@ def make_alias(call: Call) -> Any:
 
 
 def make_view(call: Call, source: Any) -> Any:
-    """Run a call that may give views of `source`, and have each remember how it was made."""
+    """Run a call whose views of `source` remember how they were made. None if it would copy."""
     parent, step = view_of(source), _on_outline(call, source)
-    outline = parent.cut(blank_whole(parent.base, "meta"))
+    outline = parent.outline()
     expected = tensors_in(_take(step, None, outline))
     call = step.with_tensor(step.tensors[0], source)
     is_view = [internals.storage_key(each) == internals.storage_key(outline) for each in expected]
@@ -117,7 +119,7 @@ def make_view(call: Call, source: Any) -> Any:
         return None
     catch_up(source)
     try:
-        result = call.run()
+        result = _squeeze(source, expected[0]) if call.name == "squeeze" else call.run()
     except RuntimeError as error:
         if not lacks_sharding_rule(error) and call.name != "as_strided":
             raise
@@ -156,6 +158,15 @@ def is_basic_index(index: Any) -> bool:
     if isinstance(index, bool) or hasattr(index, "__len__"):
         return False
     return index is None or index is ... or isinstance(index, slice) or hasattr(index, "__index__")
+
+
+def _squeeze(source: Tensor, expected: Tensor) -> Tensor:
+    """torch 2.11 would also drop a dimension of which only this rank's shard has one row."""
+    result = source.unsqueeze(0).squeeze(0)
+    for dim in range(source.ndim):
+        while result.shape[dim : dim + 1] == (1,) != expected.shape[dim : dim + 1]:
+            result = result.squeeze(dim)
+    return result
 
 
 def _take_values(tensor: Any, whole: Tensor) -> None:

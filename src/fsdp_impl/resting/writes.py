@@ -17,6 +17,8 @@ from fsdp_impl.resting import scratch, views, wholes
 from fsdp_impl.resting.calls import Call, Kind, in_custom_function, is_distributed, is_tracked
 from fsdp_impl.resting.mixing import cut_like
 
+_NEUTRAL = {"sum": 0, "product": 1}
+
 
 def write(call: Call, target: DTensor) -> Any:
     """Run a call that writes to `target`."""
@@ -164,8 +166,6 @@ def _whole_to_write(call: Call, target: DTensor) -> Tensor:
     """The whole of the base. Other ranks' parts are blank, if nothing will read them."""
     view = views.view_of(target)
     base = view.base
-    if any(place.is_partial() and place != Partial("sum") for place in base.placements):
-        wholes.make_whole(base, wholes.whole_of(base))
     if view.copied:  # let go of the whole that it was cut from
         set_local(target, internals.local_of(target).new_empty(0))
         view.copied_at = view.copied.whole = view.copied.whole_at = None
@@ -179,9 +179,15 @@ def _whole_to_write(call: Call, target: DTensor) -> Tensor:
 
 
 def _keep_own_part(base: DTensor, whole: Tensor) -> None:
-    """Of the ranks whose terms are yet to be summed, the first holds the value."""
-    mesh, shard = base.device_mesh, internals.local_of(base)
-    if any(p.is_partial() and mesh.get_local_rank(axis) for axis, p in enumerate(base.placements)):
-        shard.zero_()
-    else:
-        shard.copy_(wholes.own_part(whole, mesh, base.placements))
+    """Of the ranks whose terms are yet to be summed or multiplied, the first holds the value."""
+    mesh, part = base.device_mesh, wholes.own_part(whole, base.device_mesh, base.placements)
+    for axis, place in enumerate(base.placements):
+        if isinstance(place, Partial):
+            if hasattr(place, "norm_type") and (whole < 0).any():
+                raise FSDPError(
+                    "A norm that is not yet reduced over the ranks cannot become negative in "
+                    "place. Use the operation that is not in place."
+                )
+            if place.reduce_op in _NEUTRAL and mesh.get_local_rank(axis):
+                part = part.new_full((), _NEUTRAL[place.reduce_op])
+    internals.local_of(base).copy_(part)

@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops import gradients
@@ -31,10 +32,12 @@ class Lender:
     def open(self) -> None:
         """A forward has ended."""
         self.period = object()
+        process.lenders.add(self)
 
     def close(self) -> None:
         """Its gathered copies are gone, or may be out of date."""
         self.period = None
+        process.lenders.discard(self)
 
     def owner_of(self, memory: int) -> _Loan | None:
         """That of this root's parameter whose shard lies in `memory`."""

@@ -130,8 +130,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         with internals.without_subclass_functions():
             stepped = [p for p in params if id(p) in sharded and _grad_of(p) is not None]
         torch.autograd.graph.increment_version(stepped)
-    if process.copied_shards:
-        note_writes(params)
+    note_writes(params)
 
 
 def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
