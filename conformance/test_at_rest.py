@@ -18,6 +18,7 @@ from torch.nn.utils import prune
 from torch.overrides import TorchFunctionMode
 
 from fsdp_impl import FSDPError, fully_shard
+from fsdp_impl._torch.rehearsal import Allocations
 from support.checks import Checks
 from support.engine import (
     WIDTH,
@@ -107,6 +108,16 @@ def a_seed_for_each_rank_gives_one_model(mesh):
     assert len(whole(model.table.weight).unique(dim=0)) == 19
 
 
+@check
+def an_initialiser_holds_one_whole_tensor_at_a_time(mesh):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+    fully_shard(model, mesh=mesh)
+    with Allocations() as allocations:
+        for layer in model:
+            layer.reset_parameters()
+    assert 1 <= allocations.peak / (64 * 64 * 4) < 2
+
+
 # Reading
 
 
@@ -140,9 +151,12 @@ def one_rank_alone_reads_stale_rows_and_is_warned(mesh):
     model, plain = sharded_twins(mesh, small)
     row = model.first.weight.detach()[0]
     train_both(model, plain, steps=1)
-    if dist.get_rank() == 0:
+    backward_both(model, plain)
+    of_gradient = model.first.weight.grad[0]
+    backward_both(model, plain)
+    for each in (row, of_gradient) if dist.get_rank() == 0 else ():
         with pytest.warns(UserWarning, match="keep their old values"):
-            row.sum()
+            each.sum()
 
 
 @check

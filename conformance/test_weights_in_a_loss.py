@@ -254,6 +254,16 @@ def each_chunk_has_a_backward_of_its_own(mesh):
 
 
 @check
+def a_model_that_has_changed_lends_its_present_weights(mesh):
+    model, plain = sharded_twins(mesh, Headless)
+    graphs = []  # which keep alive what the model was
+    for step in range(3):
+        graphs.append(hidden(model, 0))
+        model.add_module(f"spare{step}", nn.Identity())
+        train_both(model, plain, 1, on_head(in_chunks(product)))
+
+
+@check
 def only_the_head_is_trained(mesh):
     def loss(model, index):
         return product(hidden(model, index).detach(), model.head.weight)

@@ -3,6 +3,9 @@
 from property_tests.sequences.sequence import Sequence, Step
 
 FOUND = {
+    "another gradient in the same storage is written to": Sequence(
+        (Step("row", x=1), Step("zero_", x=4)), mesh=(3,)
+    ),
     "a view of a minimum is written to": Sequence(
         (Step("min"), Step("element"), Step("fill_", n=2)), mesh=(3,)
     ),

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops.unreduced import Unreduced
+from fsdp_impl.resting.views import note_writes
 
 
 class Pending(IntEnum):
@@ -54,6 +56,7 @@ def add_reduced(pairs: Iterable[tuple[ShardedParam, Tensor]]) -> None:
         else:
             totals.append(internals.local_of(grad))
             addends.append(shard)
+            _note_write(grad)
     if totals:
         internals.add_each(totals, addends)
 
@@ -63,6 +66,7 @@ def add(param: ShardedParam, local: Tensor, state: Pending, scale: float = 1) ->
     total_state = max(state, pending(param))
     total = hold_as(param, total_state)
     _add_into(total, total_state, param, local, state, scale)
+    _note_write(param.dtensor.grad)
 
 
 def hold_as(param: ShardedParam, state: Pending) -> Tensor:
@@ -88,6 +92,11 @@ def take_unreduced(param: ShardedParam) -> Tensor | None:
     param.dtensor.grad = None
     pinned = param.unit.pins_shards
     return (whole.pin_memory() if pinned else whole).to(param.device, non_blocking=pinned)
+
+
+def _note_write(grad: Tensor | None) -> None:
+    if process.copied_shards:
+        note_writes([grad])
 
 
 def _add_into(

@@ -16,7 +16,7 @@ from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.resting import scratch, views
 from fsdp_impl.resting.calls import is_tracked
-from fsdp_impl.resting.owners import memory_of, owner_of
+from fsdp_impl.resting.owners import Memory, memory_of, owner_of
 from fsdp_impl.resting.wholes import is_block, is_whole, own_part, reduced, whole_of
 
 CAST = "_fsdp_impl_cast_of"
@@ -137,7 +137,7 @@ class _Reduction:
     device: torch.device
     # Numbers only, since a node that held its own leaf would never be freed.
     tensor_id: int
-    memories: tuple[int, ...]  # of the parameters that it is computed from
+    memories: tuple[Memory, ...]  # of the parameters that it is computed from
     counts_once: bool
     lent: bool
     summed_over: int | None

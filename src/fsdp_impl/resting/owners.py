@@ -8,6 +8,8 @@ from torch import Tensor
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 
+Memory = tuple[int, int]
+
 
 class Owner(Protocol):
     """A model's side of one parameter."""
@@ -33,17 +35,21 @@ class Owner(Protocol):
         """Have this rank's whole gradient reduced with the model's own, if that can be done."""
 
 
-def memory_of(tensor: Tensor) -> int:
-    return internals.storage_key(internals.local_of(tensor))
+def memory_of(tensor: Tensor) -> Memory:
+    """Where a shard begins. Small gradients share a storage."""
+    local = internals.local_of(tensor)
+    return internals.storage_key(local), local.storage_offset()
 
 
-def owner_of(memory: int) -> Owner | None:
+def owner_of(memory: Memory) -> Owner | None:
     """That of the parameter whose shard lies in `memory`, once its model has run."""
-    found = (passes.lender.owner_of(memory) for passes in process.running_models)
-    return next(filter(None, found), None)
+    lenders = [passes.lender for passes in process.running_models]
+    if len(lenders) > 1:  # two models may share it, and all ranks must choose the same
+        lenders.sort(key=lambda lender: (lender.period is None, lender.serial))
+    return next(filter(None, (lender.owner_of(memory) for lender in lenders)), None)
 
 
-def note_writes(memories: Collection[int]) -> None:
+def note_writes(memories: Collection[Memory]) -> None:
     for lender in list(process.lenders):
         if any(map(lender.owner_of, memories)):
             lender.close()

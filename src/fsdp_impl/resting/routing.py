@@ -23,7 +23,6 @@ from fsdp_impl.resting.calls import (
 )
 from fsdp_impl.resting.mixing import mix
 from fsdp_impl.resting.numbers import warn_if_stale
-from fsdp_impl.resting.owners import memory_of
 from fsdp_impl.resting.wholes import has_empty_shard, run_on_replicas
 
 # Reductions that raise on an empty shard, with a value that cannot win them.
@@ -70,7 +69,7 @@ def route(call: Call) -> Any:
 def _copy(call: Call, source: DTensor) -> Any:
     """One process would copy here, though a shard or a gathered copy may have other strides."""
     result = _compute(call)
-    return result.clone() if memory_of(result) == memory_of(source) else result
+    return result.clone() if views.shares_storage(result, source) else result
 
 
 def _compute(call: Call) -> Any:

@@ -66,9 +66,7 @@ class Resting(DTensor):
     def grad(self) -> Any:
         """The gradient, which is at rest too."""
         grad = call_directly(_get_grad, (), (self,))
-        if type(grad) is DTensor:
-            grad.__class__ = Resting
-        return grad
+        return put_to_rest(grad) if type(grad) is DTensor else grad
 
     @grad.setter
     def grad(self, value: Any) -> None:

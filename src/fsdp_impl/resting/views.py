@@ -64,6 +64,10 @@ def view_of(tensor: Any) -> View:
     return vars(tensor).get(VIEW) or View(tensor)
 
 
+def shares_storage(*tensors: Tensor) -> bool:
+    return len({internals.storage_key(internals.local_or_plain(each)) for each in tensors}) == 1
+
+
 def catch_up(tensor: Tensor, *, may_gather: bool = False) -> bool:
     """Give a copy the values that its base has now. False if that would take a gather."""
     view = vars(tensor).get(VIEW)
@@ -79,7 +83,7 @@ def catch_up(tensor: Tensor, *, may_gather: bool = False) -> bool:
 def gather_base(view: View) -> Tensor:
     """The whole of the base, in memory of its own that is laid out as in one process."""
     base, whole = view.base, whole_of(view.base)
-    own = internals.storage_key(whole) != owners.memory_of(base)
+    own = not shares_storage(whole, base)
     if own and whole.stride() == base.stride() and not whole.storage_offset():
         return whole.to(base.device)
     return blank_whole(base).copy_(whole)
@@ -92,9 +96,10 @@ def share_whole(view: View, whole: Tensor) -> None:
 
 
 def note_writes(tensors: Iterable[Any]) -> None:
-    """Make gathered copies of these stale."""
+    """Make gathered copies of these stale, the model's own included."""
     if process.copied_shards or process.lenders:
-        memories = [owners.memory_of(each) for each in tensors if isinstance(each, DTensor)]
+        bases = (view_of(each).base for each in tensors if isinstance(each, DTensor))
+        memories = list(map(owners.memory_of, bases))
         for copied in filter(None, map(process.copied_shards.get, memories)):
             copied.writes, copied.whole = copied.writes + 1, None
         owners.note_writes(memories)
@@ -114,8 +119,7 @@ def make_view(call: Call, source: Any) -> Any:
     outline = parent.outline()
     expected = tensors_in(_take(step, None, outline))
     call = step.with_tensor(step.tensors[0], source)
-    is_view = [internals.storage_key(each) == internals.storage_key(outline) for each in expected]
-    if not all(is_view):
+    if not shares_storage(outline, *expected):
         return None
     catch_up(source)
     try:
@@ -129,7 +133,7 @@ def make_view(call: Call, source: Any) -> Any:
             take = partial(_take, step, None if tensor is result else index)
             attached = parent.attached and tensor.grad_fn is not None
             view = replace(parent, steps=(*parent.steps, take), attached=attached)
-            if not view.copied and owners.memory_of(tensor) != owners.memory_of(source):
+            if not view.copied and not shares_storage(tensor, source):
                 memory = owners.memory_of(view.base)
                 view.copied = process.copied_shards.setdefault(memory, _Copied())
                 view.copied_at = view.now()

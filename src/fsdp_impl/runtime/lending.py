@@ -18,7 +18,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops import gradients
 from fsdp_impl.ops.gradients import Pending
-from fsdp_impl.resting.owners import memory_of
+from fsdp_impl.resting.owners import Memory, memory_of
 from fsdp_impl.resting.tensor import can_rest
 
 
@@ -26,7 +26,7 @@ class Lender:
     """Finds the `Owner` of a parameter's memory, for `resting/owners.py`."""
 
     def __init__(self, passes: Any) -> None:
-        self._passes = weakref.proxy(passes)
+        self._passes, self.serial = weakref.proxy(passes), passes.structure.root.serial
         self.period: object | None = None
 
     def open(self) -> None:
@@ -39,14 +39,14 @@ class Lender:
         self.period = None
         process.lenders.discard(self)
 
-    def owner_of(self, memory: int) -> _Loan | None:
+    def owner_of(self, memory: Memory) -> _Loan | None:
         """That of this root's parameter whose shard lies in `memory`."""
         param = self._by_memory.get(memory)
         found = param is not None and memory_of(param.dtensor) == memory
         return _Loan(self._passes, param) if param and found else None
 
     @cached_property
-    def _by_memory(self) -> dict[int, ShardedParam]:
+    def _by_memory(self) -> dict[Memory, ShardedParam]:
         params = self._passes.structure.params
         return {memory_of(param.dtensor): param for param in params if can_rest(param.dtensor)}
 

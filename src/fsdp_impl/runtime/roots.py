@@ -70,6 +70,9 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
             holder.table.read = partial(borrowing.read, passes)
     vars(root.modules[0])[_PASSES] = passes
     process.running_models.add(passes)
+    process.running_models -= {
+        p for p in process.running_models if passes_of(p.structure.root) is not p
+    }
     recovery.watch_autograd()
     process.hook_saved_tensors(graph.as_weight)
     return passes
