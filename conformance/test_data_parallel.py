@@ -507,9 +507,9 @@ def test_mistakes_between_steps_are_refused(ranks):
         data_parallel(model, make_mesh())(torch.ones(2)).sum().backward()
         with pytest.raises(FSDPError, match="as it was before sharding"):
             too_early.step()
+        halved = whole(model.weight.detach()) / 2
         model.weight.data = model.weight.data / 2
-        with pytest.raises(FSDPError, match="was assigned on weight"):
-            model(torch.ones(2))
+        assert_close(model(torch.eye(2)), halved.T + whole(model.bias.detach()))
         with pytest.raises(FSDPError, match="not both"):
             data_parallel(fsdp_impl.fully_shard(nn.Linear(2, 2)), make_mesh())
 
