@@ -192,6 +192,7 @@ def offloaded_shards_take_the_same_writes(mesh):
             weight[1].zero_()
             weight[-2:] = batch(0, shape=(2, WIDTH))
             weight.mul_(batch(1, shape=(WIDTH, WIDTH)))
+        assert torch.equal(model.first.weight.full_tensor(), plain.first.weight.cpu())
     assert_same_weights(model, plain)
 
 

@@ -201,7 +201,8 @@ def on_each_path_with_a_head_that_is_a_unit(mesh):
 
 @check
 def offloaded(mesh):
-    require_right(mesh, {"@": product, "+=": LENT["+="]}, offload_policy=CPUOffloadPolicy())
+    losses = {"@": product, "+=": LENT["+="], "full_tensor": OTHERS["full_tensor"]}
+    require_right(mesh, losses, offload_policy=CPUOffloadPolicy())
 
 
 @check

@@ -3,6 +3,10 @@
 from property_tests.sequences.sequence import Sequence, Step
 
 FOUND = {
+    "the minimum where a shard is empty": Sequence((Step("min"),), shape=(1, 3), mesh=(3,)),
+    "shards are copied into an unreduced gradient": Sequence(
+        (Step("copy_", x=1),), mesh=(3,), synced=False
+    ),
     "another gradient in the same storage is written to": Sequence(
         (Step("row", x=1), Step("zero_", x=4)), mesh=(3,)
     ),

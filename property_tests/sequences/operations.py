@@ -154,6 +154,8 @@ WRITES = {
     "add_ a number": lambda x, y, n: x.add_(n),
     "clamp_": lambda x, y, n: x.clamp_(-0.3, 0.4),
     "add_": lambda x, y, n: x.add_(y, alpha=0.5),
+    "sub_": lambda x, y, n: x.sub_(y),
+    "mul_ by a tensor": lambda x, y, n: x.mul_(y),
     "lerp_": lambda x, y, n: x.lerp_(y, 0.25),
     "copy_": lambda x, y, n: x.copy_(y),
     "out=": lambda x, y, n: torch.mul(y.expand(x.shape), 2, out=x),

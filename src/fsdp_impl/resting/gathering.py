@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.resting import scratch, views
-from fsdp_impl.resting.calls import is_tracked
+from fsdp_impl.resting.calls import in_custom_function, is_tracked
 from fsdp_impl.resting.owners import Memory, memory_of, owner_of
 from fsdp_impl.resting.wholes import is_block, is_whole, own_part, reduced, whole_of
 
@@ -80,6 +80,12 @@ def note_cast(source: DTensor, result: Any) -> None:
         owner = owner_of(memory_of(views.view_of(source).base))
         if owner and owner.period and result.device == source.device:
             vars(result)[CAST] = _Cast(source, owner.period, internals.version_of(result))
+
+
+def is_for_a_loss(tensor: DTensor) -> bool:
+    """Whether it is a weight that is read, with its gradient, after a forward."""
+    owner = owner_of(memory_of(views.view_of(tensor).base))
+    return bool(owner and owner.period) and (is_tracked(tensor) or in_custom_function())
 
 
 def is_penalty(tensor: DTensor) -> bool:

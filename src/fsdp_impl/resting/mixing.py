@@ -11,7 +11,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.resting.calls import Call, Kind, in_custom_function, is_distributed, is_tracked
 from fsdp_impl.resting.gathering import borrow, gather, is_penalty
 from fsdp_impl.resting.numbers import warn_if_stale
-from fsdp_impl.resting.wholes import own_part, reduced
+from fsdp_impl.resting.wholes import is_offloaded, own_part, reduced
 
 _SUMS = {"add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__"}
 
@@ -54,5 +54,4 @@ def _whole_for(call: Call, is_loss: bool, tensor: DTensor) -> Tensor:
     casts = call.kind is Kind.PRODUCT and (lent is not None or data.itemsize < whole.itemsize)
     if casts and data.is_floating_point() and whole.is_floating_point():
         whole = whole.to(data.dtype)
-    offloaded = tensor.device.type != tensor.device_mesh.device_type and not tensor.is_meta
-    return whole.to(data.device) if offloaded and call.kind is not Kind.VIEW else whole
+    return whole.to(data.device) if is_offloaded(tensor) and call.kind is not Kind.VIEW else whole

@@ -23,7 +23,7 @@ from fsdp_impl.resting.calls import (
 )
 from fsdp_impl.resting.mixing import mix
 from fsdp_impl.resting.numbers import warn_if_stale
-from fsdp_impl.resting.wholes import has_empty_shard, run_on_replicas
+from fsdp_impl.resting.wholes import has_empty_shard, is_offloaded, run_on_replicas
 
 # Reductions that raise on an empty shard, with a value that cannot win them.
 _EXTREMES = {"max": -math.inf, "amax": -math.inf, "min": math.inf, "amin": math.inf}
@@ -88,10 +88,11 @@ def _compute(call: Call) -> Any:
     except (RuntimeError, IndexError) as error:
         if call.plain or call.name == "__getitem__":  # an index may be a list
             return mix(call)
-        if internals.lacks_sharding_rule(error) and call.target is None:
+        first, lacks_rule = call.tensors[0], internals.lacks_sharding_rule(error)
+        if call.name in _EXTREMES and not (lacks_rule or engine.local_or_plain(first).numel()):
+            return _reduce_empty_shard(call, first)
+        if call.target is None and (lacks_rule or is_offloaded(first)):
             return run_on_replicas(call)
-        if call.name in _EXTREMES and not engine.local_or_plain(call.tensors[0]).numel():
-            return _reduce_empty_shard(call, call.tensors[0])
         raise
 
 

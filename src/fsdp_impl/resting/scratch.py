@@ -4,16 +4,18 @@ A fused loss does so with `zeros_like(weight)`. Cutting the sum to this rank's r
 of it, so at the first such write the tensor becomes this rank's own whole.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import set_local
 from fsdp_impl.resting.calls import Call
 from fsdp_impl.resting.views import VIEW, view_of
-from fsdp_impl.resting.wholes import blank_whole, make_whole, whole_of
+from fsdp_impl.resting.wholes import blank_whole, whole_of
 
 SCRATCH = "_fsdp_impl_scratch"
 
@@ -35,12 +37,16 @@ def note_write(tensor: Tensor) -> None:
         state.is_zero = False
 
 
-def claim(tensor: DTensor) -> bool:
+def claim(tensor: DTensor, device: torch.device) -> bool:
     """Make it this rank's own, if it was offered."""
     if state := _state_of(tensor):
         base = view_of(tensor).base
         untouched = state.is_zero and not base.is_inference() and not internals.version_of(base)
-        make_whole(base, blank_whole(base).zero_() if untouched else whole_of(base))
+        whole = blank_whole(base, device).zero_() if untouched else whole_of(base).to(device)
+        everywhere = (Replicate(),) * base.device_mesh.ndim
+        set_local(
+            base, whole, replace(internals.spec_of(base), placements=everywhere, shard_order=())
+        )
         state.is_own = True
     return state is not None
 

@@ -31,7 +31,7 @@ from fsdp_impl.resting.calls import (
 )
 from fsdp_impl.resting.numbers import reading, warn_if_stale
 from fsdp_impl.resting.routing import route
-from fsdp_impl.resting.wholes import is_whole
+from fsdp_impl.resting.wholes import is_offloaded, is_whole
 from fsdp_impl.resting.writes import assign_data
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -275,6 +275,7 @@ def _full_tensor(tensor: Resting, grad_placements: Any) -> Tensor:
     with _reading(tensor), as_dtensors([tensor]):
         if scratch.is_own(tensor):
             return scratch.values_of(tensor)
-        if grad_placements is None and is_tracked(tensor):
-            return gathering.gather(tensor, counts_once=gathering.is_penalty(tensor))
+        if grad_placements is None and (is_tracked(tensor) or is_offloaded(tensor)):
+            whole = gathering.gather(tensor, counts_once=gathering.is_penalty(tensor))
+            return whole if gathering.is_for_a_loss(tensor) else whole.to(tensor.device)
         return DTensor.full_tensor(tensor, grad_placements=grad_placements)

@@ -20,7 +20,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import lacks_sharding_rule, set_local
 from fsdp_impl.resting import owners
 from fsdp_impl.resting.calls import Call, tensors_in
-from fsdp_impl.resting.wholes import blank_whole, own_part, run_on_replicas, whole_of
+from fsdp_impl.resting.wholes import blank_whole, is_offloaded, own_part, run_on_replicas, whole_of
 
 VIEW = "_fsdp_impl_view"
 
@@ -125,7 +125,7 @@ def make_view(call: Call, source: Any) -> Any:
     try:
         result = _squeeze(source, expected[0]) if call.name == "squeeze" else call.run()
     except RuntimeError as error:
-        if not lacks_sharding_rule(error) and call.name != "as_strided":
+        if not (lacks_sharding_rule(error) or is_offloaded(source) or call.name == "as_strided"):
             raise
         result = run_on_replicas(call)
     for index, tensor in enumerate(tensors_in(result)):

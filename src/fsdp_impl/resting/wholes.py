@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.resting import set_local
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.nested import replace_tensors
 from fsdp_impl.resting.calls import Call, is_distributed, is_tracked
@@ -25,6 +24,12 @@ def is_partial(tensor: DTensor) -> bool:
 def is_whole(tensor: DTensor) -> bool:
     """Whether this rank holds all of it."""
     return all(place.is_replicate() for place in _across_ranks(tensor))
+
+
+def is_offloaded(tensor: Any) -> bool:
+    """Whether it lies in host memory, where DTensor's collectives may have no backend."""
+    mesh = getattr(tensor, "device_mesh", None)
+    return mesh is not None and tensor.device.type not in (mesh.device_type, "meta")
 
 
 def has_empty_shard(tensor: Any) -> bool:
@@ -74,13 +79,6 @@ def shard_like(whole: Tensor, like: DTensor, device: Any = None) -> DTensor:
     part = own_part(whole.detach(), mesh, placements)
     local = part.to(device or like.device, memory_format=torch.contiguous_format, copy=True)
     return internals.as_dtensor(local, mesh, placements, like.shape)
-
-
-def make_whole(tensor: DTensor, whole: Tensor) -> None:
-    """Have this rank hold all of it from now on."""
-    mesh, whole = tensor.device_mesh, whole.to(tensor.device)
-    spec = replace(internals.spec_of(tensor), placements=(Replicate(),) * mesh.ndim, shard_order=())
-    set_local(tensor, whole, spec)
 
 
 def even_out(tensor: DTensor) -> None:

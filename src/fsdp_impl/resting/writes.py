@@ -24,7 +24,7 @@ def write(call: Call, target: DTensor) -> Any:
     """Run a call that writes to `target`."""
     plain = [each for each in call.tensors if not isinstance(each, DTensor)]
     if plain and (any(map(is_tracked, plain)) or (call.plain and in_custom_function())):
-        if scratch.claim(target):
+        if scratch.claim(target, (call.plain or [target])[0].device):
             return scratch.with_plain_tensors(call).run()
         raise FSDPError(
             f"{call.name} would write this rank's own results to a sharded tensor, of which it "
@@ -100,7 +100,7 @@ def _simplified_assignment(call: Call, target: DTensor) -> Call | None:
 
 def _write_to_shard(call: Call, target: DTensor) -> bool:
     """Have DTensor do it, if it can."""
-    if wholes.is_partial(target) and not _acts_on_each_term(call):
+    if wholes.is_partial(target) and not _acts_on_each_term(call, target):
         return False
     if call.kind is Kind.POINTWISE:
         call = cut_like(call, target) if call.plain else call
@@ -116,14 +116,19 @@ def _write_to_shard(call: Call, target: DTensor) -> bool:
     return True
 
 
-def _acts_on_each_term(call: Call) -> bool:
+def _acts_on_each_term(call: Call, target: DTensor) -> bool:
     """Whether ranks can do it to their terms of a sum that is pending."""
-    action, others = call.name.strip("_").removeprefix("i"), call.tensors[1:]
     if "out" in call.kwargs or "rounding_mode" in call.kwargs:
         return False
-    if action in ("add", "sub", "copy"):
-        return bool(others) and all(map(is_distributed, others))
-    return action in ("zero", "neg", "mul", "div", "truediv")
+    action = call.name.strip("_").removeprefix("i")
+    others = [each for each in call.tensors[1:] if isinstance(each, DTensor)]
+    if action in ("zero", "neg", "mul", "div", "truediv"):
+        return all(map(wholes.is_whole, others))
+    if action == "add" and type(target) is not DTensor:  # an unreduced gradient, which knows how
+        return bool(others)
+    return action in ("add", "sub", "copy") and [t.placements for t in others] == [
+        target.placements
+    ]
 
 
 def _only_fills(call: Call, target: DTensor) -> bool:
