@@ -3,6 +3,9 @@
 from property_tests.sequences.sequence import Sequence, Step
 
 FOUND = {
+    "a gradient with an offset in its storage is deep-copied": Sequence(
+        (Step("deepcopy", x=3), Step("deepcopy", x=2)), shape=(12, 6), mesh=(3,)
+    ),
     "the minimum where a shard is empty": Sequence((Step("min"),), shape=(1, 3), mesh=(3,)),
     "shards are copied into an unreduced gradient": Sequence(
         (Step("copy_", x=1),), mesh=(3,), synced=False

@@ -109,7 +109,7 @@ class Resting(DTensor):
         return bool((self == value).any())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        if views.VIEW in vars(self) and self.is_leaf:  # torch cannot copy one with an offset
+        if self.storage_offset() and self.is_leaf:  # torch cannot copy one with an offset
             return memo.setdefault(
                 id(self), self.detach().clone().requires_grad_(self.requires_grad)
             )

@@ -125,9 +125,12 @@ def make_view(call: Call, source: Any) -> Any:
     try:
         result = _squeeze(source, expected[0]) if call.name == "squeeze" else call.run()
     except RuntimeError as error:
-        if not (lacks_sharding_rule(error) or is_offloaded(source) or call.name == "as_strided"):
+        # The outline has shown that the call is sound. Gather, if every rank has failed alike.
+        is_cut = any(hasattr(place, "dim") for place in source.placements)
+        alike = not is_cut or call.name == "as_strided"
+        if not (alike or lacks_sharding_rule(error) or is_offloaded(source)):
             raise
-        result = run_on_replicas(call)
+        result = run_on_replicas(Call(partial(_take_as_laid_out, step, outline), [source], {}))
     for index, tensor in enumerate(tensors_in(result)):
         if tensor is not source:
             take = partial(_take, step, None if tensor is result else index)
@@ -191,6 +194,13 @@ def _on_outline(call: Call, source: DTensor) -> Call:
         function = getattr(Tensor, call.name.removesuffix("_as"))
         return Call(function, (outline(source), call.tensors[-1].shape), {})
     return call.changing(outline, lambda _: True)
+
+
+def _take_as_laid_out(step: Call, outline: Tensor, values: Tensor) -> Any:
+    """Whether there is such a view depends on strides, which a gather does not keep."""
+    if values.stride() != outline.stride() and 0 not in outline.stride():
+        values = values.new_empty_strided(outline.shape, outline.stride()).copy_(values)
+    return _take(step, None, values)
 
 
 def _take(step: Call, index: int | None, tensor: Tensor) -> Any:
