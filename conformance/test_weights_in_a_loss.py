@@ -387,4 +387,4 @@ def adding_a_ranks_own_gradient_to_the_shards_is_refused(mesh):
     assert_same_gradients(model, plain)
 
 
-test_check = check.on((3,), slow=[(1,), (2,), (2, 2)])
+test_check = check.on((2,), slow=[(1,), (3,), (2, 2)])

@@ -38,7 +38,7 @@ class Owner(Protocol):
 def memory_of(tensor: Tensor) -> Memory:
     """Where a shard begins. Small gradients share a storage."""
     local = internals.local_of(tensor)
-    return internals.storage_key(local), local.storage_offset()
+    return internals.storage_key(local), int(local.storage_offset())
 
 
 def owner_of(memory: Memory) -> Owner | None:
