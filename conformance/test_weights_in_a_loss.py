@@ -214,7 +214,8 @@ def it_costs_no_more_messages_than_a_head_inside_the_forward(mesh):
             on_head(loss)(model, dist.get_rank()).backward()
         assert not [e.name for e in profile.events() if "c10d_functional" in e.name]
         logs.append(log)
-    assert logs[2] == logs[1] != []
+    assert logs[2] == logs[1]
+    assert bool(logs[1]) == (mesh.size() > 1)
 
 
 @check
