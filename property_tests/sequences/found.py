@@ -3,6 +3,7 @@
 from property_tests.sequences.sequence import Sequence, Step
 
 FOUND = {
+    "dropout of a transposed weight": Sequence((Step("t"), Step("dropout")), mesh=(3,)),
     "a gradient with an offset in its storage is deep-copied": Sequence(
         (Step("deepcopy", x=3), Step("deepcopy", x=2)), shape=(12, 6), mesh=(3,)
     ),

@@ -23,7 +23,7 @@ from fsdp_impl.resting.calls import (
 )
 from fsdp_impl.resting.mixing import mix
 from fsdp_impl.resting.numbers import warn_if_stale
-from fsdp_impl.resting.wholes import has_empty_shard, is_offloaded, run_on_replicas
+from fsdp_impl.resting.wholes import has_empty_shard, is_offloaded, is_partial, run_on_replicas
 
 # Reductions that raise on an empty shard, with a value that cannot win them.
 _EXTREMES = {"max": -math.inf, "amax": -math.inf, "min": math.inf, "amin": math.inf}
@@ -81,14 +81,15 @@ def _compute(call: Call) -> Any:
         if call.target is not None or is_product or (refused and call.kind is Kind.POINTWISE):
             return mix(call)
     warn_if_stale(call.tensors)
-    if call.name in ("argmax", "argmin") and has_empty_shard(call.tensors[0]):
-        return run_on_replicas(call)  # DTensor would raise on that rank, and the others wait
+    first = call.tensors[0]
+    if call.name in ("argmax", "argmin") and (has_empty_shard(first) or is_partial(first)):
+        return run_on_replicas(call)  # DTensor may raise, and on some ranks only
     try:
         return call.run()
     except (RuntimeError, IndexError) as error:
         if call.plain or call.name == "__getitem__":  # an index may be a list
             return mix(call)
-        first, lacks_rule = call.tensors[0], internals.lacks_sharding_rule(error)
+        lacks_rule = internals.lacks_sharding_rule(error)
         if call.name in _EXTREMES and not (lacks_rule or engine.local_or_plain(first).numel()):
             return _reduce_empty_shard(call, first)
         if call.target is None and (lacks_rule or is_offloaded(first)):

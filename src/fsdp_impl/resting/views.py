@@ -130,7 +130,7 @@ def make_view(call: Call, source: Any) -> Any:
         alike = not is_cut or call.name == "as_strided"
         if not (alike or lacks_sharding_rule(error) or is_offloaded(source)):
             raise
-        result = run_on_replicas(Call(partial(_take_as_laid_out, step, outline), [source], {}))
+        result = run_as_laid_out(call, source)
     for index, tensor in enumerate(tensors_in(result)):
         if tensor is not source:
             take = partial(_take, step, None if tensor is result else index)
@@ -142,6 +142,19 @@ def make_view(call: Call, source: Any) -> Any:
                 view.copied_at = view.now()
             vars(tensor)[VIEW] = view
     return result
+
+
+def run_as_laid_out(call: Call, source: DTensor) -> Any:
+    """`run_on_replicas` with one process's strides, on which views and random draws depend."""
+    outline = view_of(source).outline()
+
+    def run(*wholes: Tensor) -> Any:
+        by_id = dict(zip(map(id, call.tensors), wholes, strict=True))
+        if (whole := by_id[id(source)]).stride() != outline.stride() and 0 not in outline.stride():
+            by_id[id(source)] = whole.new_empty_strided(whole.shape, outline.stride()).copy_(whole)
+        return call.changing(lambda each: by_id[id(each)], lambda _: True).run()
+
+    return run_on_replicas(Call(run, call.tensors, {}))
 
 
 def reshape_in_place(call: Call, target: DTensor) -> Any:
@@ -194,13 +207,6 @@ def _on_outline(call: Call, source: DTensor) -> Call:
         function = getattr(Tensor, call.name.removesuffix("_as"))
         return Call(function, (outline(source), call.tensors[-1].shape), {})
     return call.changing(outline, lambda _: True)
-
-
-def _take_as_laid_out(step: Call, outline: Tensor, values: Tensor) -> Any:
-    """Whether there is such a view depends on strides, which a gather does not keep."""
-    if values.stride() != outline.stride() and 0 not in outline.stride():
-        values = values.new_empty_strided(outline.shape, outline.stride()).copy_(values)
-    return _take(step, None, values)
 
 
 def _take(step: Call, index: int | None, tensor: Tensor) -> Any:

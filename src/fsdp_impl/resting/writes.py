@@ -77,7 +77,7 @@ def draw_like(call: Call, like: DTensor) -> Any:
 
 def sample(call: Call, like: DTensor) -> Any:
     """`dropout`, `bernoulli` and their kin, whose draws may depend on the values."""
-    drawn = wholes.run_on_replicas(call)
+    drawn = views.run_as_laid_out(call, like)
     with torch.no_grad():
         wholes.even_out(drawn)
     if drawn.shape != like.shape:
