@@ -85,6 +85,15 @@ def born_on_meta(make, mesh, **options):
 
 
 @check
+def a_hook_projects_a_gradient(mesh):
+    model, plain = twins()
+    basis = batch(0).T
+    for each in (model, plain):
+        each.first.weight.register_hook(lambda gradient: basis @ (basis.T @ gradient))
+    train_both(shard_blocks(model, mesh), plain, mesh=mesh)
+
+
+@check
 def one_seed_gives_one_processs_weights_bit_for_bit(mesh):
     model, plain = born_on_meta(Zoo, mesh).to_empty(device=mesh.device_type), Zoo()
     next_draws = []

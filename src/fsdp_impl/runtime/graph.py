@@ -15,11 +15,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import will_run
@@ -29,6 +30,7 @@ from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.resting.tensor import put_to_rest
+from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.runtime.backward import Backward, Finished, accumulate_through_autograd
 
 
@@ -270,21 +272,26 @@ class _Collect(Function):
             finished = graph.listener.collect()
         for param in params:
             if hooks := internals.gradient_hooks(param.dtensor):
-                hooks.update({key: _SkipNone.around(hook) for key, hook in hooks.items()})
+                hooks.update({key: _ParameterHook.around(hook) for key, hook in hooks.items()})
         gradients = [finished.pop(param, None) for param in params]
         accumulate_through_autograd(finished)
         return None, None, *gradients
 
 
-class _SkipNone:
-    """Collect has an edge to every parameter, but an unused one's hook must not be called."""
+class _ParameterHook:
+    """A user's hook. Collect has an edge to every parameter, but an unused one's is not called."""
 
     def __init__(self, hook: Callable[[Tensor], Any]) -> None:
         self._hook = hook
 
     @classmethod
-    def around(cls, hook: Callable[[Tensor], Any]) -> _SkipNone:
+    def around(cls, hook: Callable[[Tensor], Any]) -> _ParameterHook:
         return hook if isinstance(hook, cls) else cls(hook)
 
     def __call__(self, gradient: Tensor | None) -> Any:
-        return None if gradient is None else self._hook(put_to_rest(gradient))
+        if gradient is None:
+            return None
+        changed = self._hook(put_to_rest(gradient))
+        # A product with a plain tensor, as in projecting a gradient, gives a whole.
+        is_whole = type(changed) is Tensor and changed.shape == gradient.shape
+        return shard_like(changed, cast(DTensor, gradient)) if is_whole else changed
