@@ -23,7 +23,7 @@ from fsdp_impl.resting.calls import (
 )
 from fsdp_impl.resting.mixing import mix
 from fsdp_impl.resting.numbers import warn_if_stale
-from fsdp_impl.resting.wholes import has_empty_shard, is_offloaded, is_partial, run_on_replicas
+from fsdp_impl.resting.wholes import has_empty_shard, is_offloaded, run_on_replicas
 
 # Reductions that raise on an empty shard, with a value that cannot win them.
 _EXTREMES = {"max": -math.inf, "amax": -math.inf, "min": math.inf, "amin": math.inf}
@@ -82,8 +82,10 @@ def _compute(call: Call) -> Any:
             return mix(call)
     warn_if_stale(call.tensors)
     first = call.tensors[0]
-    if call.name in ("argmax", "argmin") and (has_empty_shard(first) or is_partial(first)):
-        return run_on_replicas(call)  # DTensor may raise, and on some ranks only
+    if call.name in ("argmax", "argmin"):
+        is_number = first.ndim < 2 or (len(call.args) < 2 and call.kwargs.get("dim") is None)
+        if is_number or has_empty_shard(first):  # torch 2.11 raises for one, and all for the other
+            return run_on_replicas(call)
     try:
         return call.run()
     except (RuntimeError, IndexError) as error:

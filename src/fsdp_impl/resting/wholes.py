@@ -16,7 +16,7 @@ from fsdp_impl.nested import replace_tensors
 from fsdp_impl.resting.calls import Call, is_distributed, is_tracked
 
 
-def is_partial(tensor: Any) -> bool:
+def is_partial(tensor: DTensor) -> bool:
     """Whether each rank holds a term of the value, such as the norm of its own shard."""
     return any(place.is_partial() for place in _across_ranks(tensor))
 
