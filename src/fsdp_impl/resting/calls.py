@@ -58,7 +58,7 @@ _NAMES = {
         __matmul__ __rmatmul__ addmm addmv baddbmm bmm conv1d conv2d einsum embedding inner linear
         linear_cross_entropy matmul mm mv tensordot""",
     Kind.SPANNING: "cumprod_ cumsum_ renorm_",
-    Kind.OTHER: "frexp max min",  # tagged as pointwise, but they may reduce or give a tuple
+    Kind.OTHER: "equal frexp max min",  # tagged as pointwise, but they may reduce or give a tuple
 }
 _KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift eq ne lt le gt ge"
