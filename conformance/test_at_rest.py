@@ -85,6 +85,44 @@ def born_on_meta(make, mesh, **options):
 
 
 @check
+def a_plain_copy_follows_the_weights(mesh):
+    model, plain = sharded_twins(mesh)
+    average = copy.deepcopy(plain).requires_grad_(False)
+    with torch.no_grad():
+        torch._foreach_add_(list(average.parameters()), list(model.parameters()), alpha=2)
+    for ours, theirs in zip(average.parameters(), model.parameters(), strict=True):
+        ours.data = ours.data / 6 + theirs.data / 2
+        theirs.data = ours.data
+    assert_same_weights(average, plain)
+    assert_same_weights(model, plain)
+
+
+@check
+def an_optimizer_reads_numbers_in_its_step(mesh):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        train_both(*sharded_twins(mesh), 2, mesh=mesh, optimizer=NormalisedSGD)
+
+
+class NormalisedSGD(torch.optim.Optimizer):
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def step(self):
+        for param in self.param_groups[0]["params"]:
+            param.sub_(param.grad, alpha=0.1 / param.grad.norm().item())
+
+
+@check
+def a_collective_on_a_gradient_is_refused(mesh):
+    model, plain = sharded_twins(mesh)
+    backward_both(model, plain, mesh=mesh)
+    with pytest.raises(FSDPError, match="all_reduce was given a sharded tensor"):
+        dist.all_reduce(model.first.weight.grad)
+
+
+@check
 def a_hook_projects_a_gradient(mesh):
     model, plain = twins()
     basis = batch(0).T

@@ -1,5 +1,7 @@
 """A weight that a loss reads after the forward gets one process's gradient, however it is spelt."""
 
+import ctypes
+import functools
 from contextlib import nullcontext
 
 import pytest
@@ -143,6 +145,43 @@ OTHERS = {
     "penalty": lambda h, w: LENT["+="](h, w) + w.square().sum() + full(w.norm()),
     "own placements": lambda h, w: product(h, full(w, grad_placements=averaged(w))),
     "own DTensors": lambda h, w: score(of_dtensors(h, w)),
+}
+
+
+def by_torch_func(h, w):
+    return torch.func.grad_and_value(product, argnums=(0, 1))(h, w)
+
+
+class Differentiates(Function):
+    """As Liger's chunked losses do."""
+
+    @staticmethod
+    def forward(ctx, h, weight):
+        (of_h, of_weight), value = by_torch_func(h, weight)
+        ctx.save_for_backward(of_h, torch.zeros_like(weight).add_(of_weight))
+        return value
+
+    backward = Fused.backward
+
+
+def in_place_sum(h, w):
+    total = w.square().sum() * len(h)
+    total += w.sum() * h.detach().mean()
+    return total + h.sum()
+
+
+# FSDP2 leaves the root's weights whole, so these may meet a rank's own numbers.
+AS_ON_FSDP2 = {
+    "multiplier": lambda h, w: h.sum() + (w.exp() * h.detach().mean()).sum(),
+    "multiplier, guarded": lambda h, w: h.sum() + full((w.exp() * h.detach().mean()).sum()),
+    "count": lambda h, w: h.sum() + w.square().sum() * len(h),
+    "some rows": lambda h, w: h.sum() + sum(w[row].square().sum() for row in range(len(h))),
+    "in place": in_place_sum,
+    "baseline": lambda h, w: (h * (h.detach()[:1].expand_as(w) - w.detach()).sum(0)).sum(),
+    "number": lambda h, w: product(h, w) / w.norm().item() * w.detach().tolist()[-1][0],
+    "torch.func": lambda h, w: by_torch_func(h, w)[1],
+    "torch.func in a Function": Differentiates.apply,
+    "vmap": lambda h, w: score(torch.vmap(lambda row: w @ row)(h)),
 }
 
 
@@ -386,6 +425,35 @@ def adding_a_ranks_own_gradient_to_the_shards_is_refused(mesh):
     with pytest.raises(FSDPError, match="this rank's own results"):
         loss.backward()
     assert_same_gradients(model, plain)
+
+
+@check
+def the_roots_weights_meet_a_ranks_own_numbers(mesh):
+    require_right(mesh, AS_ON_FSDP2)
+
+
+@check
+def a_kernel_gets_the_address_of_the_whole(mesh):
+    class Kernel(Function):
+        @staticmethod
+        def forward(ctx, weight):
+            values = (ctypes.c_double * weight.numel()).from_address(weight.data_ptr())
+            return torch.tensor(list(values))
+
+    if mesh.device_type == "cpu":
+        model, plain = sharded_twins(mesh, Headless)
+        hidden(model, 0)
+        assert torch.equal(Kernel.apply(model.head.weight), Kernel.apply(plain.head.weight))
+
+
+@check
+def a_penalty_on_a_weight_with_one_row(mesh):
+    def loss(model, index):
+        penalty = sum(param.square().sum() for param in model.head.parameters())
+        return penalty + model(batch(index)).sum()
+
+    adam = functools.partial(torch.optim.Adam, lr=0.01)
+    train_both(*sharded_twins(mesh), loss=loss, mesh=mesh, optimizer=adam)
 
 
 test_check = check.on((2,), slow=[(1,), (3,), (2, 2)])

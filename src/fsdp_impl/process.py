@@ -57,9 +57,10 @@ def hook_optimizer_steps(before: Callable[..., Any], after: Callable[..., Any]) 
 
 @cache
 def introduce_tensor_class(cls: type) -> None:
-    """Have torch's optimizers, clipping and initialisers treat a DTensor subclass rightly."""
+    """Have torch's optimizers, clipping, initialisers and transforms know a DTensor subclass."""
     resting.allow_foreach(cls)
     resting.offer_truncated_normal(cls)
+    resting.offer_transform_inputs(cls)
 
 
 hook_optimizer_loads = cache(resting.before_optimizer_loads)

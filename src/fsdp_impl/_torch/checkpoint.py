@@ -45,15 +45,6 @@ def unsaved_buffer_names(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def is_updating(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a step that began with gradients on is in its body, which turns them off.
-
-    A hook of the user's may turn them off too, at a moment when the weights are whole.
-    """
-    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return not (hooked or torch.is_grad_enabled())
-
-
 def probe_connection(group: dist.ProcessGroup, peer: int) -> list[Any]:
     """Ask for a message that never comes, which gloo refuses at once if the peer has ended.
 

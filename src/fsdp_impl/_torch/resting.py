@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch._functorch import eager_transforms, pyfunctorch
 from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.autograd.function import BackwardCFunction
 from torch.distributed.tensor import DTensor
@@ -19,7 +21,9 @@ call_directly: Callable[..., Any] = torch._C._disabled_torch_function_impl
 replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication
 will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
-BATCHED_PREFIXES = ("_foreach_", "_fused_", "_amp_")
+OWN_HOOK = -1  # the id of a step hook of ours, which no handle has
+FOREACH = "_foreach_"
+BATCHED_PREFIXES = (FOREACH, "_fused_", "_amp_")
 
 
 def set_local(tensor: Tensor, local: Tensor, spec: Spec | None = None) -> None:
@@ -81,6 +85,22 @@ def offer_truncated_normal(cls: Any) -> None:
     setattr(torch.nn.init, TRUNCATED_NORMAL, offering)
 
 
+def outside_transforms() -> AbstractContextManager[Any]:
+    """Suspend `torch.func`'s transforms, under which a gather cannot run."""
+    active = torch._C._are_functorch_transforms_active()
+    return pyfunctorch.temporarily_clear_interpreter_stack() if active else nullcontext()
+
+
+def offer_transform_inputs(cls: Any) -> None:
+    """Have `torch.func.grad` and its kin take `tensor.for_transform()` for a tensor of `cls`."""
+    original = eager_transforms._wrap_tensor_for_grad
+
+    def wrap(tensor: Any, level: int) -> Any:
+        return original(tensor.for_transform() if type(tensor) is cls else tensor, level)
+
+    eager_transforms._wrap_tensor_for_grad = wrap  # type: ignore[assignment]
+
+
 # Optimizers
 
 
@@ -96,8 +116,17 @@ def set_innermost_step_hooks(stepper: Any, before: Any, after: Any) -> None:
         (stepper._optimizer_step_pre_hooks, before, True),
         (stepper._optimizer_step_post_hooks, after, False),
     ):
-        hooks[-1] = hook  # no handle has this id
-        hooks.move_to_end(-1, last)
+        hooks[OWN_HOOK] = hook
+        hooks.move_to_end(OWN_HOOK, last)
+
+
+def is_updating(stepper: Any) -> bool:
+    """Whether a step that began with gradients on is in its body, which turns them off.
+
+    A hook of the user's may turn them off too, at a moment when the weights are whole.
+    """
+    hooks = {*stepper._optimizer_step_pre_hooks, *stepper._optimizer_step_post_hooks}
+    return not (hooks - {OWN_HOOK} or torch.is_grad_enabled())
 
 
 def before_optimizer_loads(hook: Callable[..., Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.resting import scratch, views
 from fsdp_impl.resting.calls import in_custom_function, is_tracked
-from fsdp_impl.resting.owners import Memory, memory_of, owner_of
+from fsdp_impl.resting.owners import Memory, memory_of, owner_of, shadow_of
 from fsdp_impl.resting.wholes import is_block, is_whole, own_part, reduced, whole_of
 
 CAST = "_fsdp_impl_cast_of"
+_LAID_OUT = (__name__, "laid out")
 SUMMED = "_fsdp_impl_summed_over"  # on a parameter of `data_parallel`: so many mesh dimensions
 
 
@@ -44,6 +46,8 @@ def borrow(tensor: DTensor) -> Tensor | None:
     So ranks may read it any number of times, as when their losses have different numbers of chunks.
     """
     view, tracked = views.view_of(tensor), is_tracked(tensor)
+    if shadow := shadow_of(tensor):
+        return shadow.whole if tracked else shadow.whole.detach()
     base = view.base
     if tracked and not view.attached:
         return None
@@ -80,6 +84,22 @@ def note_cast(source: DTensor, result: Any) -> None:
         owner = owner_of(memory_of(views.view_of(source).base))
         if owner and owner.period and result.device == source.device:
             vars(result)[CAST] = _Cast(source, owner.period, internals.version_of(result))
+
+
+def keep_layout_of_gradient(param: DTensor) -> None:
+    """DTensor's own backward gives a parameter with one row a gradient that is not sharded."""
+    node: Any = get_gradient_edge(param).node
+    if _LAID_OUT not in node.metadata:
+        node.metadata[_LAID_OUT] = node.register_prehook(partial(_lay_out, param.placements))
+
+
+def _lay_out(placements: Sequence[Placement], gradients: Any) -> Any:
+    with internals.without_subclass_functions():
+        if not isinstance(gradient := gradients[0], DTensor):
+            return None
+        pairs = zip(gradient.placements, placements, strict=True)
+        wanted = [ours if theirs.is_replicate() else theirs for theirs, ours in pairs]
+        return (DTensor.redistribute(gradient, placements=wanted),)
 
 
 def is_for_a_loss(tensor: DTensor) -> bool:

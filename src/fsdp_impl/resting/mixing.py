@@ -8,9 +8,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import outside_transforms
+from fsdp_impl.resting import shadows
 from fsdp_impl.resting.calls import Call, Kind, in_custom_function, is_distributed, is_tracked
 from fsdp_impl.resting.gathering import borrow, gather, is_penalty
 from fsdp_impl.resting.numbers import warn_if_stale
+from fsdp_impl.resting.owners import shadow_of
 from fsdp_impl.resting.wholes import is_offloaded, own_part, reduced
 
 _SUMS = {"add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__"}
@@ -20,7 +23,10 @@ def mix(call: Call) -> Any:
     """On shards where the plain tensors are like masks, and on wholes where they are data."""
     plain = (each for each in call.tensors if not isinstance(each, DTensor))
     is_loss = call.kind is Kind.PRODUCT or any(map(is_tracked, plain)) or in_custom_function()
-    if call.kind is Kind.POINTWISE and call.target is None and not is_loss:
+    is_loss = is_loss or all(map(_is_as_on_fsdp2, filter(is_distributed, call.tensors)))
+    # A sum that begins with a plain tensor, such as an average of weights, stays plain.
+    stays_plain = call.name in (*_SUMS, "lerp") and not is_distributed(call.tensors[0])
+    if call.kind is Kind.POINTWISE and call.target is None and not (is_loss or stays_plain):
         shape = torch.broadcast_shapes(*(each.shape for each in call.tensors))
         like = next(each for each in call.tensors if isinstance(each, DTensor))
         weights = any(is_tracked(each) or isinstance(each, nn.Parameter) for each in call.tensors)
@@ -41,12 +47,29 @@ def cut_like(call: Call, like: DTensor) -> Call:
     return call.changing(cut, lambda each: id(each) in plain)
 
 
+def whole_for_a_transform(tensor: DTensor) -> Tensor:
+    """For `torch.func`, which would wrap a DTensor out of sight."""
+    with outside_transforms(), internals.without_subclass_functions():
+        whole = borrow(tensor)
+        return gather(tensor) if whole is None else whole
+
+
+def _is_as_on_fsdp2(tensor: Tensor) -> bool:
+    """Whether its whole is at hand, and not rounded unless it goes into a loss."""
+    whole = shadows.at_hand(tensor)
+    return whole is not None and (is_tracked(tensor) or whole.dtype == tensor.dtype)
+
+
 def _whole_for(call: Call, is_loss: bool, tensor: DTensor) -> Tensor:
-    whole = lent = borrow(tensor) if is_loss else None
-    if whole is None:
-        warn_if_stale([tensor])
-        is_term = call.name in _SUMS and not call.plain and is_tracked(tensor)
-        whole = gather(tensor, counts_once=is_term and is_penalty(tensor))
+    is_term = call.name in _SUMS and not call.plain and is_tracked(tensor)
+    counts_once, shadow = is_term and is_penalty(tensor), shadow_of(tensor)
+    if counts_once and shadow and not (shadow.has_data or shadow.period.averages):
+        is_loss = False
+    with outside_transforms():
+        whole = lent = borrow(tensor) if is_loss else None
+        if whole is None:
+            warn_if_stale([tensor])
+            whole = gather(tensor, counts_once=counts_once)
     if not call.plain:
         return whole
     data = call.plain[0]

@@ -1,14 +1,40 @@
 """What a running model does for a loss that reads one of its weights. See `runtime/lending.py`."""
 
 from collections.abc import Collection
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 
 Memory = tuple[int, int]
+
+
+class Period:
+    """The time from a forward until a backward or a write ends it."""
+
+    def __init__(self, averages: bool) -> None:
+        self.averages = averages  # whether gradients are, so that a penalty counts once
+        self.shadows = WeakIdKeyDictionary()  # by DTensor; see `shadows.py`
+
+
+class Shadow(NamedTuple):
+    """The whole of a DTensor, computed on this rank from a forward's weights."""
+
+    period: Period
+    whole: Tensor
+    version: int  # of the DTensor
+    has_data: bool  # whether plain tensors have gone into it, which may differ by rank
+
+
+def shadow_of(tensor: Tensor) -> Shadow | None:
+    for lender in process.lenders:
+        shadow = lender.period.shadows.get(tensor)
+        if shadow and shadow.version == internals.version_of(tensor):
+            return shadow
+    return None
 
 
 class Owner(Protocol):
@@ -19,8 +45,12 @@ class Owner(Protocol):
         """The parameter itself, of which a tensor on its memory may be only an alias."""
 
     @property
-    def period(self) -> object | None:
-        """Stands for the time since the last forward, until a backward or a write ends that."""
+    def period(self) -> Period | None:
+        """The one that the last forward began, unless it has ended."""
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether it is the root's own, and every rank still has the forward's whole of it."""
 
     def reduction(self) -> tuple[int, float]:
         """How many leading mesh dimensions gradients are summed over, and their divisor."""

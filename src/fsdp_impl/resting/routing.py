@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
@@ -17,6 +18,7 @@ from fsdp_impl.resting.calls import (
     RESHAPE_IN_PLACE,
     Call,
     Kind,
+    is_distributed,
     is_tracked,
     tensors_in,
     writes_in_place,
@@ -37,6 +39,11 @@ def route(call: Call) -> Any:
     if any(map(scratch.is_own, call.tensors)):
         call = scratch.with_plain_tensors(call)
         return route(call) if any(isinstance(t, DTensor) for t in call.tensors) else call.run()
+    if getattr(call.function, "__module__", None) == dist.all_reduce.__module__:
+        raise FSDPError(
+            f"{call.name} was given a sharded tensor, whose ranks hold different rows. Gradients "
+            "are reduced already, and full_tensor() gives the whole of any other."
+        )
     if kind is Kind.ALIAS:
         scratch.note_write(first)
         return views.make_alias(call)
@@ -118,8 +125,23 @@ def _reduce_empty_shard(call: Call, tensor: Tensor) -> Any:
         internals.set_local(tensor, local)
 
 
+def _mixes_lists(call: Call) -> bool:
+    lists = [each for each in call.args if isinstance(each, list | tuple)]
+    is_mixed = any(not is_distributed(each) and each.ndim for each in tensors_in(lists))
+    return is_mixed and hasattr(Tensor, call.name.removeprefix(internals.FOREACH))
+
+
 def _run_batched(call: Call) -> Any:
     """An optimizer's kind of call, which costs little for each tensor unless copies are about."""
+    if _mixes_lists(call):  # such as an average in a plain model
+        method, count = (
+            getattr(Tensor, call.name.removeprefix(internals.FOREACH)),
+            len(call.args[0]),
+        )
+        columns = [each if isinstance(each, list | tuple) else [each] * count for each in call.args]
+        rows = zip(*columns, strict=True)
+        calls = [Call(method, row, call.kwargs) for row in rows]
+        return [route(c) if any(map(is_distributed, c.tensors)) else c.run() for c in calls]
     written = tensors_in(call.args[0]) if writes_in_place(call.name) else []
     if process.copied_shards:
         if any(views.view_of(each).copied for each in written):

@@ -17,19 +17,24 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import call_directly, in_custom_forward, lacks_sharding_rule
-from fsdp_impl.resting import gathering, scratch, tracing, views
+from fsdp_impl.nested import replace_tensors
+from fsdp_impl.resting import gathering, scratch, shadows, tracing, views
 from fsdp_impl.resting.calls import (
     Call,
     Kind,
+    in_custom_function,
     is_tracked,
     kind_of,
     name_of,
     tensors_in,
     writes_in_place,
 )
+from fsdp_impl.resting.mixing import whole_for_a_transform
 from fsdp_impl.resting.numbers import reading, warn_if_stale
+from fsdp_impl.resting.owners import shadow_of
 from fsdp_impl.resting.routing import route
 from fsdp_impl.resting.wholes import is_offloaded, is_whole
 from fsdp_impl.resting.writes import assign_data
@@ -97,6 +102,21 @@ class Resting(DTensor):
                 return _full_tensor(self, None)
             return super().to_local(grad_placements=grad_placements)
 
+    def data_ptr(self) -> int:
+        """For a kernel in a custom Function, that of the whole. A DTensor's own is null."""
+        with internals.without_subclass_functions():
+            whole = None
+            if in_custom_function() and not tracing.is_stand_in(self):
+                gathering.expect_whole_gradient(self)
+                device = torch.device(self.device_mesh.device_type)
+                owned = scratch.is_own(self) or scratch.claim(self, device)
+                whole = scratch.values_of(self) if owned else shadows.at_hand(self)
+            fits = whole is not None and whole.dtype == self.dtype  # a kernel goes by the latter
+            return Tensor.data_ptr(whole if fits else self)  # type: ignore[arg-type]
+
+    for_transform = internals.outside_compiler(whole_for_a_transform)
+
+    numpy = reading(Tensor.numpy)
     item = reading(Tensor.item)
     tolist = reading(Tensor.tolist)
     __bool__ = reading(Tensor.__bool__)
@@ -199,7 +219,8 @@ def _run(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     reads_no_value, is_pointwise, writes = _facts(function)
     if reads_no_value:
         return call_directly(function, (), args, kwargs)
-    result = _run_on_shards(function, args, kwargs, writes) if is_pointwise else NotImplemented
+    is_simple = is_pointwise and not any(lender.has_weights_at_hand for lender in process.lenders)
+    result = _run_on_shards(function, args, kwargs, writes) if is_simple else NotImplemented
     if result is not NotImplemented:
         return result
     call = Call(function, args, kwargs)
@@ -222,12 +243,15 @@ def _run(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
                 gathering.expect_whole_gradient(each)
         set_class(resting, DTensor)
         try:
-            result = route(call)
+            result = shadows.run(call, route) if process.lenders and not foreign else route(call)
         finally:
             set_class(resting, Resting)
         for tensor in tensors_in(result):
             if not (foreign and (tensor.requires_grad or any(tensor is t for t in foreign))):
                 put_to_rest(tensor)
+        for each in resting if torch.is_grad_enabled() else ():
+            if each.is_leaf and each.requires_grad and 1 in each.shape:
+                gathering.keep_layout_of_gradient(each)
         return result
 
 
@@ -237,6 +261,7 @@ _run_outside_compiler = internals.outside_compiler(_run)
 def _run_backward(call: Call) -> Any:
     """Parameters stay at rest meanwhile, for the hooks and Functions that it runs."""
     args, kwargs = list(call.args), dict(call.kwargs)
+    args[0] = replace_tensors(args[0], _has_data, shadows.in_place_of)  # type: ignore[arg-type]
     if call.function is not torch.autograd.grad:
         if kwargs.get("inputs") is not None:
             kwargs["inputs"] = _edges(kwargs["inputs"])
@@ -250,6 +275,11 @@ def _run_backward(call: Call) -> Any:
         torch.zeros_like(each) if fills and gradient is None else put_to_rest(gradient)
         for each, gradient in zip(inputs, gradients, strict=True)
     )
+
+
+def _has_data(tensor: Tensor) -> bool:
+    shadow = shadow_of(tensor)
+    return shadow is not None and shadow.has_data and is_tracked(tensor)
 
 
 def _edges(inputs: Any) -> tuple[Any, ...]:
@@ -275,6 +305,8 @@ def _full_tensor(tensor: Resting, grad_placements: Any) -> Tensor:
     with _reading(tensor), as_dtensors([tensor]):
         if scratch.is_own(tensor):
             return scratch.values_of(tensor)
+        if grad_placements is None and (shadow := shadows.in_place_of(tensor)) is not None:
+            return shadow
         if grad_placements is None and (is_tracked(tensor) or is_offloaded(tensor)):
             whole = gathering.gather(tensor, counts_once=gathering.is_penalty(tensor))
             return whole if gathering.is_for_a_loss(tensor) else whole.to(tensor.device)

@@ -48,10 +48,12 @@ def write(call: Call, target: DTensor) -> Any:
 
 def assign_data(target: Any, value: Any) -> None:
     """`target.data = value`, which torch does to a DTensor's outside alone."""
+    if is_distributed(target) and type(value) is Tensor and value.shape == target.shape:
+        wholes.even_out(value := wholes.shard_like(value, target))
     if not all(map(is_distributed, (target, value))) or _form(target) != _form(value):
         raise FSDPError(
-            "The `.data` of a sharded tensor can become only a tensor of its shape that is sharded "
-            "like it. To change values, use `param.copy_(value)` under torch.no_grad(). To change "
+            "The `.data` of a sharded tensor can become only a tensor of its shape, plain or "
+            "sharded like it. To change values, use `param.copy_(value)` under torch.no_grad(). To change "
             "a shape, as resize_token_embeddings does, do it before sharding."
         )
     views.note_writes([target])

@@ -18,7 +18,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops import gradients
 from fsdp_impl.ops.gradients import Pending
-from fsdp_impl.resting.owners import Memory, memory_of
+from fsdp_impl.resting.owners import Memory, Period, memory_of
 from fsdp_impl.resting.tensor import can_rest
 
 
@@ -27,17 +27,26 @@ class Lender:
 
     def __init__(self, passes: Any) -> None:
         self._passes, self.serial = weakref.proxy(passes), passes.structure.root.serial
-        self.period: object | None = None
+        self.period: Period | None = None
 
     def open(self) -> None:
         """A forward has ended."""
-        self.period = object()
+        structure = self._passes.structure
+        self.close()
+        self.period = Period(structure.options.divide_factor() in (None, structure.mesh.size))
         process.lenders.add(self)
 
     def close(self) -> None:
         """Its gathered copies are gone, or may be out of date."""
+        if self.period is not None:
+            self.period.shadows.clear()
         self.period = None
         process.lenders.discard(self)
+
+    @property
+    def has_weights_at_hand(self) -> bool:
+        """Whether the forward may have left the root's weights gathered."""
+        return self._passes.awaits_backward
 
     def owner_of(self, memory: Memory) -> _Loan | None:
         """That of this root's parameter whose shard lies in `memory`."""
@@ -63,8 +72,14 @@ class _Loan:
         return self.param.dtensor
 
     @property
-    def period(self) -> object | None:
+    def period(self) -> Period | None:
         return self.passes.lender.period
+
+    @property
+    def is_at_hand(self) -> bool:
+        structure, param = self.passes.structure, self.param
+        is_the_roots = self.period is not None and param.unit is structure.root and self._is_plain
+        return is_the_roots and self.passes.residency.has(structure.part_of[param].bucket, param)
 
     def reduction(self) -> tuple[int, float]:
         unit = self.param.unit

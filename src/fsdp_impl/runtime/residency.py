@@ -143,6 +143,10 @@ class Residency:
             copy.shared.use_on_current_stream()
         return copy.gathered
 
+    def has(self, bucket: Bucket, param: ShardedParam) -> bool:
+        """Whether `param` is gathered, and its shard has not changed since."""
+        return bucket in self._copies and not self._copies[bucket].is_stale([param])
+
     def release(self, bucket: Bucket) -> None:
         """Let a bucket go, unless a running unit uses it."""
         if not self._in_use[bucket]:
@@ -203,7 +207,8 @@ class Residency:
             if large_activations and self._evictable:
                 last = next(reversed(self._evictable)).units
                 for bucket in [each for each in self._evictable if each.units != last]:
-                    self.release(bucket)
+                    if bucket.units[0].parent is not None:  # a loss may read the root's
+                        self.release(bucket)
 
     def drop_near_copies(self) -> None:
         """Let go of what a forward left for its backward under an integer reshard_after_forward."""

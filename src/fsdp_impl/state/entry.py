@@ -13,7 +13,7 @@ from torch import nn
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.checkpoint import is_updating
+from fsdp_impl._torch.resting import is_updating
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.roll_call import absentees
 from fsdp_impl.comm.team import Team
