@@ -104,9 +104,10 @@ def _write_to_shard(call: Call, target: DTensor) -> bool:
     """Have DTensor do it, if it can."""
     if wholes.is_partial(target) and not _acts_on_each_term(call, target):
         return False
-    if call.kind is Kind.POINTWISE:
-        call = cut_like(call, target) if call.plain else call
-    elif call.kind not in (Kind.OTHER, Kind.PRODUCT) or call.plain or _only_fills(call, target):
+    if call.kind is Kind.POINTWISE and call.plain:
+        call = cut_like(call, target)
+    can_run = call.kind in (Kind.POINTWISE, Kind.OTHER, Kind.PRODUCT)
+    if not can_run or call.plain or _only_fills(call, target):
         return False
     try:
         call.run()
