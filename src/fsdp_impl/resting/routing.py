@@ -84,6 +84,7 @@ def _compute(call: Call) -> Any:
     if plain and call.kind is not Kind.CAST and not internals.replicates_implicitly():
         # DTensor takes a single number, but would hand a plain tensor a DTensor as its gradient.
         refused = any(each.numel() != 1 or is_tracked(each) for each in plain)
+        refused = refused or all(each.shape == plain[0].shape != () for each in call.tensors)
         is_product = call.kind is Kind.PRODUCT
         if call.target is not None or is_product or (refused and call.kind is Kind.POINTWISE):
             return mix(call)
@@ -134,10 +135,8 @@ def _mixes_lists(call: Call) -> bool:
 def _run_batched(call: Call) -> Any:
     """An optimizer's kind of call, which costs little for each tensor unless copies are about."""
     if _mixes_lists(call):  # such as an average in a plain model
-        method, count = (
-            getattr(Tensor, call.name.removeprefix(internals.FOREACH)),
-            len(call.args[0]),
-        )
+        method = getattr(Tensor, call.name.removeprefix(internals.FOREACH))
+        count = len(call.args[0])
         columns = [each if isinstance(each, list | tuple) else [each] * count for each in call.args]
         rows = zip(*columns, strict=True)
         calls = [Call(method, row, call.kwargs) for row in rows]

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import outside_transforms
 from fsdp_impl.resting import gathering, views
 from fsdp_impl.resting.calls import Call, Kind, is_distributed, is_tracked, tensors_in
 from fsdp_impl.resting.owners import Period, Shadow, memory_of, owner_of, shadow_of
@@ -34,7 +35,8 @@ def period_of(tensor: Tensor) -> Period | None:
 
 def at_hand(tensor: Tensor) -> Tensor | None:
     """The whole, in the precision of the forward, if that takes no communication."""
-    return gathering.borrow(tensor) if period_of(tensor) else None  # type: ignore[arg-type]
+    with outside_transforms():
+        return gathering.borrow(tensor) if period_of(tensor) else None  # type: ignore[arg-type]
 
 
 def in_place_of(tensor: Tensor) -> Tensor | None:
@@ -55,7 +57,7 @@ def run(call: Call, on_shards: Callable[[Call], Any]) -> Any:
         return on_shards(call)
     shadows = list(filter(None, map(shadow_of, sharded)))
     has_data = len(sharded) < len(call.tensors) or any(each.has_data for each in shadows)
-    on_wholes = call.changing(gathering.borrow, is_distributed)  # type: ignore[arg-type]
+    on_wholes = call.changing(at_hand, is_distributed)  # type: ignore[arg-type]
     if _takes_rows(call):  # DTensor would gather, and ranks may take any number of rows
         result = _as_dtensor(whole := on_wholes.run(), call.args[0])
         period.shadows[result] = Shadow(period, whole, internals.version_of(result), True)
@@ -73,9 +75,8 @@ def run(call: Call, on_shards: Callable[[Call], Any]) -> Any:
 
 
 def _takes_rows(call: Call) -> bool:
-    if call.name != "__getitem__" or not (
-        is_distributed(call.args[0]) and is_tracked(call.args[0])
-    ):
+    source = call.tensors[0]
+    if call.name != "__getitem__" or not (is_distributed(source) and is_tracked(source)):
         return False
     index = call.args[1]
     first = index[0] if isinstance(index, tuple) and index else index

@@ -53,8 +53,8 @@ def assign_data(target: Any, value: Any) -> None:
     if not all(map(is_distributed, (target, value))) or _form(target) != _form(value):
         raise FSDPError(
             "The `.data` of a sharded tensor can become only a tensor of its shape, plain or "
-            "sharded like it. To change values, use `param.copy_(value)` under torch.no_grad(). To change "
-            "a shape, as resize_token_embeddings does, do it before sharding."
+            "sharded like it. To change a shape, as resize_token_embeddings does, do it before "
+            "sharding."
         )
     views.note_writes([target])
     local = internals.local_of(value).detach().contiguous()
