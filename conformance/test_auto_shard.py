@@ -36,8 +36,21 @@ def test_policies():
     assert chosen(model, {Block, nn.LayerNorm})[:2] == ["blocks.0.norm", "blocks.0"]
     assert chosen(model, 80)[:2] == ["blocks.0.up", "blocks.0"]
     assert chosen(model, lambda module: module is model.head) == ["head"]
+
+
+@pytest.mark.cpu_only
+def test_blocks_that_no_split_modules_leaves_out_do_not_fall_to_the_root():
+    model = Stack()
     model._no_split_modules = ["LayerNorm"]
-    assert chosen(model) == [f"{block}.norm" for block in BLOCKS]
+    assert chosen(model) == [name for block in BLOCKS for name in (f"{block}.norm", block)]
+    model._no_split_modules = ["LayerNorm", "Linear"]
+    assert not set(chosen(model)) & set(BLOCKS), "nothing is left for them to hold"
+
+    towers = nn.ModuleDict(
+        {"text": Stack(), "image": nn.Transformer(8, 2, 2, 2, 8, batch_first=True).encoder}
+    )
+    towers._no_split_modules = ["Stack"]
+    assert chosen(towers) == ["text", "image.layers.0", "image.layers.1"]
 
 
 def test_it_trains_and_keeps_existing_units(ranks):

@@ -42,7 +42,7 @@ def auto_shard(
         mesh: As in `fully_shard`.
         policy: Which inner modules become units: those of a class or of several, those with at
             least so many parameters that no inner unit has, or those that a function accepts.
-            By default a Hugging Face model's `_no_split_modules`, or else the repeated blocks.
+            By default a Hugging Face model's `_no_split_modules`, and other repeated blocks.
         weights: A folder or Hugging Face Hub name with safetensors files, of which each rank
             reads its own part. The model may be on the meta device.
         **fully_shard_options: Given to `fully_shard` for every unit.
@@ -89,7 +89,8 @@ def choose_units(model: nn.Module, policy: Policy = None) -> list[nn.Module]:
     ]
     if policy is None:
         unsplit = {n for m in model.modules() for n in getattr(m, "_no_split_modules", None) or ()}
-        chosen = {m for m in candidates if type(m).__name__ in unsplit} or set(_repeated(model))
+        named = [module for module in candidates if type(module).__name__ in unsplit]
+        chosen = {*named, *_left_out_by(named, model)} if named else set(_repeated(model))
         return [module for module in candidates if module in chosen]
     if type(policy) is int and policy > 0:
         return _by_size(candidates, policy)
@@ -143,6 +144,19 @@ def _repeated(parent: nn.Module) -> list[nn.Module]:
         only_lists = isinstance(child, nn.ModuleList | nn.ModuleDict)
         blocks += [child] if repeats and not (is_stage or only_lists) else inner
     return blocks
+
+
+def _left_out_by(named: list[nn.Module], model: nn.Module) -> list[nn.Module]:
+    """The blocks with parameters that would fall to the root, which is gathered all at once.
+
+    `_no_split_modules` may name only embeddings, a part of each block, or one of two towers.
+    """
+    covered = {module for unit in named for module in unit.modules()}
+    return [
+        block
+        for block in filter(_has_layers, _repeated(model))
+        if any(stored_parameters(module) for module in block.modules() if module not in covered)
+    ]
 
 
 def _by_size(candidates: list[nn.Module], least: int) -> list[nn.Module]:
