@@ -1,7 +1,9 @@
 """A tiny model and its batches, for each class in transformers' auto mappings."""
 
+import copy
 import inspect
 from dataclasses import dataclass
+from functools import cache, cached_property
 
 import torch
 import transformers as hf
@@ -30,6 +32,10 @@ class Architecture:
     name: str
 
     def build(self):
+        return getattr(hf, self.name)(copy.deepcopy(self.config))
+
+    @cached_property
+    def config(self):
         kind = getattr(hf, self.name)
         config_class = kind.config_class or hf.CONFIG_MAPPING[self.model_type]
         given = FIELDS.get(self.name, FIELDS.get(self.model_type, {}))
@@ -37,10 +43,10 @@ class Architecture:
         if self.family == "causal" and hasattr(config, "is_decoder"):
             config.is_decoder = True
         with torch.device("meta"):
-            size = kind(config).num_parameters()
+            size = kind(copy.deepcopy(config)).num_parameters()
         if size > MOST_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
-        return kind(config)
+        return config
 
     def batch(self, model, dtype):
         takes = inspect.signature(model.forward).parameters
@@ -59,6 +65,7 @@ class Architecture:
         return cast_floats({k: v for k, v in inputs.items() if v is not None}, dtype)
 
 
+@cache
 def architectures():
     """By the name of the class, each once."""
     found = {}
@@ -81,5 +88,9 @@ def _pixels(config):
     config = getattr(config, "vision_config", None) or config
     size = getattr(config, "image_size", None) or IMAGE
     sides = (size, size) if isinstance(size, int) else size
-    frames = (config.num_frames,) if hasattr(config, "tubelet_size") or config.model_type == "timesformer" else ()
+    frames = (
+        (config.num_frames,)
+        if hasattr(config, "tubelet_size") or config.model_type == "timesformer"
+        else ()
+    )
     return torch.randn(ROWS, *frames, getattr(config, "num_channels", 3), *sides)

@@ -48,6 +48,7 @@ FIELDS = {
         "intermediate_feature_dims": [8, 8],
         "scaled_images_feature_dims": [16, 16, 8],
     },
+    "doge": {"is_moe": True},
     "donut-swin": _LARGER,
     "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_output_layers": 1, "use_cache": False},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
@@ -107,8 +108,10 @@ FIELDS = {
         "attn_layers": ["local", "lsh"],
         "local_attn_chunk_length": 4,
         "lsh_attn_chunk_length": 4,
+        "hash_seed": 0,  # or it draws from the system's entropy
     },
     "rf_detr_dinov2": {"patch_size": 4},
+    "rwkv": {"rescale_every": 1},  # or evaluation would leave two layers as they are
     "shieldgemma2": {"yes_token_index": 7, "no_token_index": 8},
     "swin": _LARGER,
     "textnet": {"stem_out_channels": 16},
@@ -121,7 +124,10 @@ FIELDS = {
     "videoprism_vision_model": {"tubelet_size": [1, 8, 8]},
     "xlstm": {"use_cache": False},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
+    "zamba": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
+    },
     **dict.fromkeys(
         ["conditional_detr", "dab-detr", "deformable_detr", "detr", "table-transformer"], _RESNET
     ),

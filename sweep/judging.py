@@ -3,7 +3,6 @@
 import traceback
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -11,8 +10,9 @@ from fsdp_impl import FSDPError
 from sweep.training import fresh, train_plain, train_sharded
 
 RIGHT = "right"
-UNBUILT = "cannot be built tiny"
-PLAIN_FAILS = "the plain model fails"
+UNBUILT = "cannot be built"
+PLAIN_FAILS = "fails unsharded"
+UNREPEATABLE = "is not repeatable"
 REFUSED = "refused"
 RAISES = "raises"
 WRONG = "wrong"
@@ -26,28 +26,27 @@ class Verdict:
 
 
 def judge(case, shard):
-    """In float64 if the plain model runs in it."""
+    """In float64 if the plain model runs in it, and else in float32."""
     for dtype in torch.float64, torch.float32:
         failure, reference = _reference(case, dtype)
-        if not any(_of_all_ranks(failure)):
+        if not (failures := _of_all_ranks(failure)):
             break
     else:
-        return next(filter(None, _of_all_ranks(failure)))
+        return failures[0]
     try:
-        model = fresh(case, dtype)
-        shard(model)
+        shard(model := fresh(case, dtype))
         found = train_sharded(case, model, dtype)
     except Exception as error:
         return _because(REFUSED if isinstance(error, FSDPError) else RAISES, error)
-    if found.keys() != reference.keys():
-        return Verdict(WRONG, f"only one side has {min(found.keys() ^ reference.keys())}")
-    for name, piece in found.items():
-        if difference := _difference(piece, reference[name]):
-            return Verdict(WRONG, f"{name} {difference}")
-    return Verdict(RIGHT, str(dtype))
+    if not (difference := _first_difference(found, reference)):
+        return Verdict(RIGHT)
+    if noise := _first_difference(_reference(case, dtype)[1] or {}, reference):
+        return Verdict(UNREPEATABLE, noise)
+    return Verdict(WRONG, difference)
 
 
 def _reference(case, dtype):
+    """Why there is none, or what the plain model gives. One that proves nothing is a failure."""
     try:
         replicas = [fresh(case, dtype) for _ in range(dist.get_world_size())]
     except Exception as error:
@@ -56,18 +55,20 @@ def _reference(case, dtype):
         reference = train_plain(case, replicas, dtype)
     except Exception as error:
         return _because(PLAIN_FAILS, error), None
-    for name, piece in reference.items():
-        if ("gradient" in name or "loss" in name) and not piece.local.isfinite().all():
+    gradients = {name: seen.values for name, seen in reference.items() if ": gradient " in name}
+    for name, gradient in gradients.items():
+        if not gradient.isfinite().all():
             return Verdict(PLAIN_FAILS, f"{name} is not finite"), None
-    if not any("gradient" in name and piece.local.any() for name, piece in reference.items()):
-        return Verdict(PLAIN_FAILS, "it has no gradient"), None
+    if not any(map(torch.any, gradients.values())):
+        return Verdict(PLAIN_FAILS, "all its gradients are zero"), None
     return None, reference
 
 
-def _of_all_ranks(value):
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
+def _of_all_ranks(failure):
+    """So that no rank goes on alone to shard."""
+    failures = [None] * dist.get_world_size()
+    dist.all_gather_object(failures, failure)
+    return list(filter(None, failures))
 
 
 def _because(kind, error):
@@ -75,13 +76,24 @@ def _because(kind, error):
     return Verdict(kind, detail, "".join(traceback.format_exception(error)))
 
 
-def _difference(piece, whole):
-    if isinstance(piece, str):
-        return f"is {piece}"
-    if (piece.shape, piece.local.dtype) != (whole.shape, whole.local.dtype):
-        return f"is {piece.local.dtype}{piece.shape}, not {whole.local.dtype}{whole.shape}"
-    ours = piece.local.to_dense().double().numpy()
-    theirs = piece.cut_from(whole.local.to_dense().double().numpy(), dist.get_rank())
-    if np.array_equal(ours, theirs, equal_nan=True):
+def _first_difference(found, reference):
+    if found.keys() != reference.keys():
+        return f"{min(found.keys() ^ reference.keys())} is on one side only"
+    for name, seen in found.items():
+        if difference := _difference(seen, reference[name]):
+            return f"{name} {difference}"
+    return None
+
+
+def _difference(seen, whole):
+    """Two ranks' gradients have one sum in either order, so there is no rounding to allow for."""
+    ours, theirs = seen.values, whole.values
+    if seen.dim is not None and seen.shape == whole.shape:
+        shards = (*theirs.chunk(dist.get_world_size(), seen.dim), theirs.narrow(seen.dim, 0, 0))
+        theirs = shards[dist.get_rank()]
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return f"is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
+    if torch.equal(ours, theirs):
         return None
-    return f"differs by {np.abs(ours - theirs).max():.1e} in {np.abs(theirs).max():.1e} {piece.local.dtype}"
+    distance = (ours.double() - theirs.double()).abs().max()
+    return f"differs by {distance:.1e}, in values up to {theirs.double().abs().max():.1e}"

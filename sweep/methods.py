@@ -160,9 +160,7 @@ _VARIANTS = {
         inputs={"input_ids": torch.arange(6, 22).view(ROWS, -1).remainder(5) + 6},
     ),
     "Arrow": _lora(adapt=_with_arrow),
-    "BD-LoRA": _lora(
-        use_bdlora=peft.BdLoraConfig(["down_proj"], ["q_proj", "v_proj"], nblocks=2)
-    ),
+    "BD-LoRA": _lora(use_bdlora=peft.BdLoraConfig(["down_proj"], ["q_proj", "v_proj"], nblocks=2)),
     "KaSA": _lora(kasa_config=peft.KasaConfig()),
     "MonteCLoRA": _lora(monteclora_config=peft.MontecloraConfig(buffer_size=3)),
     "QA-LoRA": _lora(use_qalora=True, qalora_group_size=8),

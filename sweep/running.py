@@ -8,14 +8,15 @@ import transformers as hf
 from fsdp_impl import auto_shard
 from fsdp_impl.harness.ranks import rank_outcomes, report
 from support import wires
-from support.huggingface_models import LARGE
 from sweep.judging import RAISES, RIGHT, Verdict, judge
 
 WORLD = 2
+# As in a large model: matrices travel alone, vectors are packed, and every unit is resharded.
+SIZES = (8192, 0, 0)
 
 
 def verdicts(cases, shard=auto_shard):
-    """By name. A model that kills or stalls its ranks costs one new launch, and no other verdict."""
+    """By name. A model that kills or stalls its ranks costs a new launch, and no other verdict."""
     by_rank = [{} for _ in range(WORLD)]
     while left := {n: case for n, case in cases.items() if not all(n in own for own in by_rank)}:
         outcomes = rank_outcomes(
@@ -42,6 +43,8 @@ def _judge_all(cases, shard):
     hf.logging.set_verbosity(hf.logging.CRITICAL)
     warnings.simplefilter("ignore")
     wires.use(wire=wires.HostileWire)
-    wires.use_sizes(LARGE)
+    wires.use_sizes(SIZES)
     for name, case in cases.items():
         report({name: judge(case, shard)})
+        gc.collect()
+        gc.freeze()  # or every collection would walk all the modules imported so far

@@ -20,11 +20,11 @@ _LIMITS = {
     r"(n_)?mamba_(n_|num_)?heads": 4,
     r".*heads|n_head|num_query_groups|.*_per_tok(en)?|moe_k|moe_topk|top_k_experts": 2,
     r".*num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
-    r"n(um)?_groups?|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers|o_groups": 1,
+    r"(n|num|o)_groups?|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers": 1,
     r"(n|num)_(.*_)?layers?|(en|de)coder_(num_hidden_)?layers|depth|num_blocks": 2,
     r"num_self_attends_per_block|num_layers_per_stack|num_codebooks": 2,
-    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dff|d_inner|dim_ff|mlp_dim": 48,
-    r"feed_forward_size|hidden_dim": 48,
+    r".*intermediate_size.*|.*ffn_(dim|hidden_size)|d_ff|dff|d_inner|dim_ff": 48,
+    r"feed_forward_size|hidden_dim|mlp_dim|.*_out_channel|nemo_conv_channels": 48,
     r"mamba_d_ssm": 2 * WIDTH,
     r".*hidden_size.*|d_model|n_embd|dim|.*emb(ed|edding)?_(dim|size)|d_latents|lru_width": WIDTH,
     r"word_embed_proj_dim|projection_(dim|size)|project.*put_dim|pooler_output_size": WIDTH,
@@ -40,7 +40,7 @@ _CHANCE = re.compile(r".*(drop(out)?(_.*)?|jitter.*)")
 
 
 def tiny(kind, given, usual=None):
-    """A configuration of the class `kind`, shrunk from `usual`, with the fields that are `given`."""
+    """A configuration of the class `kind`, shrunk from `usual`, with the fields in `given`."""
     return kind(**given | _fields(usual or kind(), given))
 
 
@@ -66,6 +66,8 @@ def _fields(config, given):
             fields[name] = 0.0
         elif name in ("hidden_sizes", "embed_dims") and value:
             fields[name] = [16 * (1 + stage // 2) for stage in range(len(value))]
+        elif name == "embed_dim" and "depths" in vars(config):  # each stage doubles it
+            fields[name] = 8
         elif name == "depths" and value:
             fields[name] = [1 + (stage == 1) for stage in range(len(value))]
         elif field.default is not None and (small := _limited(name, value)) != value:

@@ -1,14 +1,32 @@
 """The same short training, on this rank of a sharded model and in one plain process."""
 
+from typing import NamedTuple
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from fsdp_impl.harness.records import piece_of
 from fsdp_impl.nested import replace_tensors
 
 STEPS = 2  # the second follows the plan that the first made, on weights that have changed
 RATE = 0.01
+
+
+class Seen(NamedTuple):
+    """A copy of a tensor, or of this rank's shard of one that is cut along `dim`."""
+
+    values: Tensor
+    shape: tuple[int, ...]
+    dim: int | None
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, tensor):
+        if not isinstance(tensor, DTensor):
+            return cls(tensor.to_dense().clone(), tuple(tensor.shape), None)
+        dim = getattr(tensor.placements[0], "dim", None)
+        return cls(tensor.to_local().clone(), tuple(tensor.shape), dim)
 
 
 def fresh(case, dtype):
@@ -23,7 +41,7 @@ def fresh(case, dtype):
 
 
 def train_sharded(case, model, dtype):
-    """This rank's outputs and buffers, and its pieces of gradients and weights, by name."""
+    """This rank's outputs, gradients, weights and buffers, by name."""
     optim, rank, seen = _optimizer(model), dist.get_rank(), {}
     for step in range(STEPS):
         optim.zero_grad()
@@ -98,4 +116,4 @@ def _evaluated(case, model, dtype, rank):
 
 
 def _named(when, tensors):
-    return {f"{when}: {name}": piece_of(tensor) for name, tensor in tensors.items()}
+    return {f"{when}: {name}": Seen.of(tensor) for name, tensor in tensors.items()}

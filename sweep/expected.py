@@ -1,0 +1,62 @@
+"""Every model is expected to be right, except these."""
+
+from typing import NamedTuple
+
+from sweep.architectures import architectures
+from sweep.judging import RAISES, REFUSED, UNBUILT
+from sweep.methods import methods
+
+CASES = architectures() | methods()
+
+
+class Exceptional(NamedTuple):
+    names: tuple[str, ...]
+    kind: str
+    says: str  # a part of the verdict's detail
+    reason: str
+
+
+EXCEPTIONS = [
+    Exceptional(
+        (
+            "Gemma3nForConditionalGeneration",
+            "TimmBackbone",
+            "TimmWrapperForImageClassification",
+            "TimmWrapperModel",
+        ),
+        UNBUILT,
+        "requires the timm library",
+        "Needs timm, which the sweep does not install.",
+    ),
+    Exceptional(
+        ("DinatBackbone", "DinatForImageClassification", "DinatModel"),
+        UNBUILT,
+        "requires the natten library",
+        "Needs natten, which the sweep does not install.",
+    ),
+    Exceptional(
+        ("ADAMSS",),
+        UNBUILT,
+        "scikit-learn is required",
+        "Needs scikit-learn, which the sweep does not install.",
+    ),
+    Exceptional(
+        ("XLORA",),
+        REFUSED,
+        "changed requires_grad",
+        "Its forward freezes the adapters and thaws them again. FSDP2 trains it.",
+    ),
+    Exceptional(
+        ("LoRA on MultiheadAttention",),
+        REFUSED,
+        "added or replaced a parameter",
+        "Its forward replaces the base weight with a new parameter. FSDP2 trains it.",
+    ),
+    Exceptional(
+        ("CPT", "OSF"),
+        RAISES,
+        "mixed torch.Tensor and DTensor",
+        "A gradient hook from before sharding is given a DTensor. FSDP2 silently drops it.",
+    ),
+]
+BY_NAME = {name: exception for exception in EXCEPTIONS for name in exception.names}
