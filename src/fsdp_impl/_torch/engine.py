@@ -86,6 +86,10 @@ def storage_key(tensor: Tensor) -> int:
 has_storage = torch._C._has_storage
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_shared(tensor: Tensor) -> bool:
     """Whether anything but its Python object holds a tensor, as a view or a graph does."""
     return tensor._use_count() > 1
@@ -112,8 +116,11 @@ def as_bytes(contiguous: Tensor) -> Tensor:
     return contiguous.as_strided((contiguous.numel(),), (1,)).view(torch.uint8)
 
 
+IS_PARAMETER = "_is_param"  # makes a subclass pass for an nn.Parameter
+
+
 def user_attributes(param: Tensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(param).items() if name != "_is_param"}
+    return {name: value for name, value in vars(param).items() if name != IS_PARAMETER}
 
 
 # Autograd
