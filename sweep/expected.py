@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from sweep.architectures import architectures
-from sweep.judging import RAISES, REFUSED, UNBUILT
+from sweep.judging import RAISES, UNBUILT
 from sweep.methods import methods
 
 CASES = architectures() | methods()
@@ -41,16 +41,16 @@ EXCEPTIONS = [
         "Needs scikit-learn, which the sweep does not install.",
     ),
     Exceptional(
-        ("XLORA",),
-        REFUSED,
-        "changed requires_grad",
-        "Its forward freezes the adapters and thaws them again. FSDP2 trains it.",
+        ("LoftQ",),
+        UNBUILT,
+        "'scipy' is not installed",
+        "Needs scipy and bitsandbytes, which the sweep does not install.",
     ),
     Exceptional(
-        ("LoRA on MultiheadAttention",),
-        REFUSED,
-        "added or replaced a parameter",
-        "Its forward replaces the base weight with a new parameter. FSDP2 trains it.",
+        ("AdaLoRA with update_and_allocate",),
+        RAISES,
+        ".tolist() is not supported",
+        "It calls `tolist` on a score made of sharded weights. It raises under FSDP2 too.",
     ),
     Exceptional(
         ("CPT", "OSF"),

@@ -33,6 +33,7 @@ class Method:
     base: str = "LlamaForCausalLM"
     adapt: Callable = peft.get_peft_model
     inputs: dict = field(default_factory=dict)
+    allocates: bool = False  # whether the loop calls `update_and_allocate` after each step
     family = "peft"
 
     def build(self):
@@ -78,6 +79,15 @@ def _with_second_adapter(base, config):
     return model
 
 
+def _with_eva(base, config):
+    model = peft.get_peft_model(base, config)
+    batches = [text() for _ in range(8)]
+    peft.initialize_lora_eva_weights(
+        model, batches, gather_distributed_inputs=False, show_progress_bar=False
+    )
+    return model
+
+
 def _sample(model):
     """One row, which is all that CorDA takes. Only LoRA-GA asks for gradients."""
     loss = model(**{name: rows[1:] for name, rows in text().items()}).loss
@@ -98,9 +108,10 @@ def _lora(base="LlamaForCausalLM", adapt=peft.get_peft_model, **options):
     return Method("LORA", options, base, adapt)
 
 
+_BUDGET = {"r": 8, "init_r": 4, "target_r": 2, "total_step": 2}
 _TASKS = {"task_ids": torch.arange(ROWS)}
 _NEED_OPTIONS = [
-    Method("ADALORA", {"r": 8, "init_r": 4, "target_r": 2, "total_step": 10}),
+    Method("ADALORA", _BUDGET),
     Method("ADAMSS", {"num_subspaces": 2}),
     Method(
         "ADAPTION_PROMPT", {"target_modules": "self_attn", "adapter_len": 3, "adapter_layers": 2}
@@ -150,6 +161,7 @@ _VARIANTS = {
     "LoRA with tied trainable_token_indices": _lora(
         "OPTForCausalLM", trainable_token_indices=_TOKENS
     ),
+    "AdaLoRA with update_and_allocate": Method("ADALORA", _BUDGET, allocates=True),
     "DoRA": _lora(use_dora=True),
     "DoRA on an embedding": _lora(use_dora=True, target_modules=["embed_tokens"]),
     "DoRA on convolutions": _lora("ResNetForImageClassification", use_dora=True, **_CONVOLUTIONS),
@@ -170,6 +182,8 @@ _VARIANTS = {
     "OLoRA": _lora(init_lora_weights="olora"),
     "PiSSA": _lora(init_lora_weights="pissa"),
     "orthogonal LoRA": _lora(init_lora_weights="orthogonal"),
+    "LoftQ": _lora(init_lora_weights="loftq", loftq_config=peft.LoftQConfig()),
+    "EVA": _lora(adapt=_with_eva, init_lora_weights="eva", eva_config=peft.EvaConfig(tau=0.5)),
     "CorDA": _lora(
         adapt=_calibrated_by(preprocess_corda),
         init_lora_weights="corda",

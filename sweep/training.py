@@ -47,7 +47,7 @@ def train_sharded(case, model, dtype):
         optim.zero_grad()
         seen |= _microbatch(case, model, dtype, step, rank)
         seen |= _gradients(model, step)
-        optim.step()
+        _update(case, model, optim, step)
     return seen | _evaluated(case, model, dtype, rank)
 
 
@@ -68,13 +68,19 @@ def train_plain(case, replicas, dtype):
                 for param in copies:
                     param.grad = sum(gradients[1:], gradients[0]) / len(replicas)
         seen |= _gradients(replicas[ours], step)
-        for optim in optims:
-            optim.step()
+        for replica, optim in zip(replicas, optims, strict=True):
+            _update(case, replica, optim, step)
     return seen | _evaluated(case, replicas[ours], dtype, ours)
 
 
 def _optimizer(model):
     return torch.optim.SGD([p for p in model.parameters() if p.requires_grad], RATE)
+
+
+def _update(case, model, optim, step):
+    optim.step()
+    if getattr(case, "allocates", False):
+        model.update_and_allocate(step + 1)
 
 
 def _forward(case, model, dtype, step, rank):
