@@ -42,7 +42,7 @@ class Architecture:
         config = tiny(config_class, given) if isinstance(given, dict) else given
         if self.family == "causal" and hasattr(config, "is_decoder"):
             config.is_decoder = True
-        with torch.device("meta"):
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):  # some draw even there
             size = kind(copy.deepcopy(config)).num_parameters()
         if size > MOST_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
