@@ -507,9 +507,9 @@ def test_mistakes_between_steps_are_refused(ranks):
         data_parallel(model, make_mesh())(torch.ones(2)).sum().backward()
         with pytest.raises(FSDPError, match="as it was before sharding"):
             too_early.step()
+        halved = whole(model.weight.detach()) / 2
         model.weight.data = model.weight.data / 2
-        with pytest.raises(FSDPError, match="was assigned on weight"):
-            model(torch.ones(2))
+        assert_close(model(torch.eye(2)), halved.T + whole(model.bias.detach()))
         with pytest.raises(FSDPError, match="not both"):
             data_parallel(fsdp_impl.fully_shard(nn.Linear(2, 2)), make_mesh())
 
@@ -548,6 +548,23 @@ def test_what_a_read_gives_does_not_depend_on_the_names_of_functions(ranks):
         for step in (forward, Stepping()):
             step(model := data_parallel(Awkward(), make_mesh()))
             assert not whole(model.body[0].weight).any()
+
+    ranks(2, job)
+
+
+def test_a_module_around_the_model_reads_a_weight(ranks):
+    class Around(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Awkward()
+
+        def forward(self, tokens):
+            return F.linear(self.inner(tokens), self.inner.embed.weight.T)
+
+    def job():
+        plain, model = pair(Around)
+        data_parallel(model.inner, make_mesh())
+        assert_trains_alike(plain, model, tokens)
 
     ranks(2, job)
 

@@ -92,7 +92,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def is_shared(tensor: Tensor) -> bool:
     """Whether anything but its Python object holds a tensor, as a view or a graph does."""
-    return tensor._use_count() > 1
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
 def leaves(tensor: Any) -> list[Tensor]:
@@ -200,7 +200,8 @@ def run_when_ready(*outputs: Tensor) -> None:
 
 
 def gradient_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
-    return param._backward_hooks or {}
+    with without_subclass_functions():
+        return param._backward_hooks or {}
 
 
 def move_gradient_hooks(source: Tensor, target: Tensor) -> None:

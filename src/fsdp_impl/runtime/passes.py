@@ -38,6 +38,7 @@ from fsdp_impl.runtime.backward import (
     accumulate_through_autograd,
 )
 from fsdp_impl.runtime.graph import Graph
+from fsdp_impl.runtime.lending import Lender
 from fsdp_impl.runtime.residency import Residency
 from fsdp_impl.runtime.streams import HomeStream
 from fsdp_impl.runtime.views import UnshardedView, Views
@@ -96,6 +97,7 @@ class Passes:
         self.views, self.graph = Views(self.home), Graph(structure, self)
         self.audit = Audit(structure, self.home, self.views)
         self.residency = Residency(structure, self, self.graph, self.audit, self.home)
+        self.lender = Lender(self)
         history.has_unreduced = any(map(gradients.pending, structure.params))
         self.depth = 0  # of calls into units
 
@@ -124,9 +126,20 @@ class Passes:
         return self.depth > 0 or self.recomputing
 
     @property
+    def at_rest(self) -> bool:
+        """Whether no pass is running or opening, which a signal handler may have interrupted."""
+        opening = self.channel.talking and not process.wind_downs
+        return self.phase is Phase.IDLE and not (self.computing or opening)
+
+    @property
     def awaits_backward(self) -> bool:
         """Whether a forward's backward is still to come, or under way."""
         return self._forwards_pending[0] > 0 or self.phase is Phase.BACKWARD
+
+    @property
+    def backward_is_open(self) -> bool:
+        """Whether gradients that are received now will be reduced."""
+        return self.phase is Phase.BACKWARD
 
     def count_call(self, step: int) -> None:
         """Count a call into a unit, with 1, or its return, with -1."""
@@ -168,12 +181,14 @@ class Passes:
         plans = PlanBook() if solo else self.history.plans
         schedule = Schedule(info, self.channel, plans, trusting=trusting)
         self.phase, self._schedule, self._backward = phase, schedule, backward
+        structure.index.set_at_rest(False)
         return schedule
 
     def _leave(self) -> Schedule | None:
         """From any phase to IDLE. Returns the schedule, which the caller closes or winds down."""
         schedule = self._schedule
         self.phase, self._schedule, self._backward = Phase.IDLE, None, None
+        self.structure.index.set_at_rest(True)
         return schedule
 
     def _close(self, report: _Report | None = None) -> dict[int, Any]:
@@ -217,7 +232,9 @@ class Passes:
                 self.structure.even_out_replicas()
             self.graph.begin_forward(grad_enabled)
             schedule.prefetch()
-            self.residency.renew_held_weights(grad_enabled)
+            # What a rank still holds may depend on its garbage collector.
+            if not self.structure.options.static_graph():
+                self.residency.renew_held_weights(grad_enabled)
 
     def end_forward(self, output: Any, grad_enabled: bool) -> Any:
         """Close the forward. Returns `output`, whose backward will find its way here."""
@@ -246,6 +263,7 @@ class Passes:
         self.views.after_pass(backward=False)
         if all(each.last for each in reports) and any(each.audited for each in reports):
             self.audit.join_findings()
+        self.lender.open()
         return output
 
     def _open_forward(self, forward: _Forward) -> Schedule:
@@ -360,6 +378,7 @@ class Passes:
         self.graph.forget(but_root=internals.backward_retains_graph())
         self.residency.drop_near_copies()
         self.views.after_pass(backward=True)
+        self.lender.close()
         if resume_forward:
             self._resume_forward()
         return finished

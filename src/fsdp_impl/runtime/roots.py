@@ -63,13 +63,16 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
         if key in passes.structure.index.params:
             passes.structure.index.params[key].identity = param.identity
     for param in passes.structure.params:
-        param.identity.lender = borrowing.Lender(passes, param)
+        param.identity.source = borrowing.WeightSource(passes, param)
     for unit, holders in passes.structure.index.holders.items():
         vars(unit.modules[0]).pop(_PASSES, None)  # it may have been a root itself
         for holder in holders:
             holder.table.read = partial(borrowing.read, passes)
     vars(root.modules[0])[_PASSES] = passes
     process.running_models.add(passes)
+    process.running_models -= {
+        p for p in process.running_models if passes_of(p.structure.root) is not p
+    }
     recovery.watch_autograd()
     process.hook_saved_tensors(graph.as_weight)
     return passes

@@ -16,8 +16,10 @@ GROUPS = {
     "paths": "Ranks take different paths",
     "parameters": "Parameters that are not plain",
     "habits": "Layers with habits",
+    "resting": "Weights and gradients between passes",
     "mistakes": "Mistakes",
     "saved": "Saved state",
+    "interrupted": "Saving and loading gone wrong",
 }
 
 # Relative error allowed. Correct float64 gradients differ by about 1e-16, and a few steps of Adam

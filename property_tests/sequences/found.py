@@ -1,0 +1,21 @@
+"""Sequences that once showed a fault, by what they showed."""
+
+from property_tests.sequences.sequence import Sequence, Step
+
+FOUND = {
+    "another gradient in the same storage is written to": Sequence(
+        (Step("row", x=1), Step("zero_", x=4)), mesh=(3,)
+    ),
+    "a view of a minimum is written to": Sequence(
+        (Step("min"), Step("element"), Step("fill_", n=2)), mesh=(3,)
+    ),
+    "a diagonal is made contiguous, which copies it": Sequence(
+        (Step("diagonal"), Step("contiguous"), Step("zero_")), mesh=(3,)
+    ),
+    "argmax where a shard is empty": Sequence((Step("argmax"),), shape=(1, 3), mesh=(3,)),
+    "any() of several ranks becomes a number": Sequence((Step("any"),), mesh=(3,)),
+    "a row is deep-copied": Sequence((Step("row", n=1), Step("deepcopy")), mesh=(3,)),
+    "an unreduced gradient is filled": Sequence(
+        (Step("fill_", x=1, n=2),), mesh=(3,), synced=False
+    ),
+}

@@ -1,0 +1,55 @@
+"""What a running model does for a loss that reads one of its weights. See `runtime/lending.py`."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from torch import Tensor
+
+from fsdp_impl import process
+from fsdp_impl._torch import engine as internals
+
+Memory = tuple[int, int]
+
+
+class Owner(Protocol):
+    """A model's side of one parameter."""
+
+    @property
+    def parameter(self) -> Tensor:
+        """The parameter itself, of which a tensor on its memory may be only an alias."""
+
+    @property
+    def period(self) -> object | None:
+        """Stands for the time since the last forward, until a backward or a write ends that."""
+
+    def reduction(self) -> tuple[int, float]:
+        """How many leading mesh dimensions gradients are summed over, and their divisor."""
+
+    def keep_at_rest(self) -> None:
+        """Leave the parameter its class in passes too, as the loss's backward may read it."""
+
+    def lend(self) -> Tensor | None:
+        """The whole as the forward had it. Only the first call of a period may communicate."""
+
+    def take(self, gradient: Tensor, *, lent: bool) -> bool:
+        """Have this rank's whole gradient reduced with the model's own, if that can be done."""
+
+
+def memory_of(tensor: Tensor) -> Memory:
+    """Where a shard begins. Small gradients share a storage."""
+    local = internals.local_of(tensor)
+    return internals.storage_key(local), local.storage_offset()
+
+
+def owner_of(memory: Memory) -> Owner | None:
+    """That of the parameter whose shard lies in `memory`, once its model has run."""
+    lenders = [passes.lender for passes in process.running_models]
+    if len(lenders) > 1:  # two models may share it, and all ranks must choose the same
+        lenders.sort(key=lambda lender: (lender.period is None, lender.serial))
+    return next(filter(None, (lender.owner_of(memory) for lender in lenders)), None)
+
+
+def note_writes(memories: Collection[Memory]) -> None:
+    for lender in list(process.lenders):
+        if any(map(lender.owner_of, memories)):
+            lender.close()
