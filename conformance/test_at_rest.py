@@ -85,6 +85,15 @@ def born_on_meta(make, mesh, **options):
 
 
 @check
+def a_hook_projects_a_gradient(mesh):
+    model, plain = twins()
+    basis = batch(0).T
+    for each in (model, plain):
+        each.first.weight.register_hook(lambda gradient: basis @ (basis.T @ gradient))
+    train_both(shard_blocks(model, mesh), plain, mesh=mesh)
+
+
+@check
 def one_seed_gives_one_processs_weights_bit_for_bit(mesh):
     model, plain = born_on_meta(Zoo, mesh).to_empty(device=mesh.device_type), Zoo()
     next_draws = []
@@ -192,6 +201,7 @@ def offloaded_shards_take_the_same_writes(mesh):
             weight[1].zero_()
             weight[-2:] = batch(0, shape=(2, WIDTH))
             weight.mul_(batch(1, shape=(WIDTH, WIDTH)))
+        assert torch.equal(model.first.weight.full_tensor(), plain.first.weight.cpu())
     assert_same_weights(model, plain)
 
 

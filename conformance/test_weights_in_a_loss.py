@@ -201,7 +201,8 @@ def on_each_path_with_a_head_that_is_a_unit(mesh):
 
 @check
 def offloaded(mesh):
-    require_right(mesh, {"@": product, "+=": LENT["+="]}, offload_policy=CPUOffloadPolicy())
+    losses = {"@": product, "+=": LENT["+="], "full_tensor": OTHERS["full_tensor"]}
+    require_right(mesh, losses, offload_policy=CPUOffloadPolicy())
 
 
 @check
@@ -213,7 +214,8 @@ def it_costs_no_more_messages_than_a_head_inside_the_forward(mesh):
             on_head(loss)(model, dist.get_rank()).backward()
         assert not [e.name for e in profile.events() if "c10d_functional" in e.name]
         logs.append(log)
-    assert logs[2] == logs[1] != []
+    assert logs[2] == logs[1]
+    assert bool(logs[1]) == (mesh.size() > 1)
 
 
 @check
@@ -386,4 +388,4 @@ def adding_a_ranks_own_gradient_to_the_shards_is_refused(mesh):
     assert_same_gradients(model, plain)
 
 
-test_check = check.on((3,), slow=[(1,), (2,), (2, 2)])
+test_check = check.on((2,), slow=[(1,), (3,), (2, 2)])

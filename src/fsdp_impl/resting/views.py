@@ -20,7 +20,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import lacks_sharding_rule, set_local
 from fsdp_impl.resting import owners
 from fsdp_impl.resting.calls import Call, tensors_in
-from fsdp_impl.resting.wholes import blank_whole, own_part, run_on_replicas, whole_of
+from fsdp_impl.resting.wholes import blank_whole, is_offloaded, own_part, run_on_replicas, whole_of
 
 VIEW = "_fsdp_impl_view"
 
@@ -125,9 +125,12 @@ def make_view(call: Call, source: Any) -> Any:
     try:
         result = _squeeze(source, expected[0]) if call.name == "squeeze" else call.run()
     except RuntimeError as error:
-        if not lacks_sharding_rule(error) and call.name != "as_strided":
+        # The outline has shown that the call is sound. Gather, if every rank has failed alike.
+        is_cut = any(hasattr(place, "dim") for place in source.placements)
+        alike = not is_cut or call.name == "as_strided"
+        if not (alike or lacks_sharding_rule(error) or is_offloaded(source)):
             raise
-        result = run_on_replicas(call)
+        result = run_as_laid_out(call, source)
     for index, tensor in enumerate(tensors_in(result)):
         if tensor is not source:
             take = partial(_take, step, None if tensor is result else index)
@@ -139,6 +142,19 @@ def make_view(call: Call, source: Any) -> Any:
                 view.copied_at = view.now()
             vars(tensor)[VIEW] = view
     return result
+
+
+def run_as_laid_out(call: Call, source: DTensor) -> Any:
+    """`run_on_replicas` with one process's strides, on which views and random draws depend."""
+    outline = view_of(source).outline()
+
+    def run(*wholes: Tensor) -> Any:
+        by_id = dict(zip(map(id, call.tensors), wholes, strict=True))
+        if (whole := by_id[id(source)]).stride() != outline.stride() and 0 not in outline.stride():
+            by_id[id(source)] = whole.new_empty_strided(whole.shape, outline.stride()).copy_(whole)
+        return call.changing(lambda each: by_id[id(each)], lambda _: True).run()
+
+    return run_on_replicas(Call(run, call.tensors, {}))
 
 
 def reshape_in_place(call: Call, target: DTensor) -> Any:
