@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from sweep.architectures import architectures
-from sweep.judging import RAISES, REFUSED, UNBUILT
+from sweep.judging import REFUSED, UNBUILT
 from sweep.methods import methods
 
 CASES = architectures() | methods()
@@ -51,13 +51,6 @@ EXCEPTIONS = [
         REFUSED,
         "holds only a part of the tensor's values",
         "It calls `tolist` on a score made of sharded weights. It raises under FSDP2 too.",
-    ),
-    Exceptional(
-        ("OSF",),
-        RAISES,
-        "aten.add_.Tensor got mixed torch.Tensor and DTensor",
-        "Its gradient hook returns a whole tensor, on which the optimizer fails. "
-        "FSDP2 drops the hook, and trains to wrong weights.",
     ),
 ]
 BY_NAME = {name: exception for exception in EXCEPTIONS for name in exception.names}

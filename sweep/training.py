@@ -58,6 +58,7 @@ def train_plain(case, replicas, dtype):
     state. So each rank's microbatch has a replica of its own, and their gradients are averaged.
     """
     optims, ours, seen = list(map(_optimizer, replicas)), dist.get_rank(), {}
+    hooks = {param: _take_hooks(param) for replica in replicas for param in replica.parameters()}
     for step in range(STEPS):
         for rank, replica in enumerate(replicas):
             replica.zero_grad()
@@ -67,10 +68,18 @@ def train_plain(case, replicas, dtype):
             if gradients := [param.grad for param in copies if param.grad is not None]:
                 for param in copies:
                     param.grad = sum(gradients[1:], gradients[0]) / len(replicas)
+                    for hook in hooks[param]:
+                        param.grad = hook(param.grad)
         seen |= _gradients(replicas[ours], step)
         for replica, optim in zip(replicas, optims, strict=True):
             _update(case, replica, optim, step)
     return seen | _evaluated(case, replicas[ours], dtype, ours)
+
+
+def _take_hooks(param):
+    """In one process, a parameter's hooks see the gradient of the global batch."""
+    registered = param._backward_hooks or {}
+    return [registered.pop(key) for key in list(registered)]
 
 
 def _optimizer(model):
