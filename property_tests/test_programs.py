@@ -3,7 +3,6 @@
 import dataclasses
 
 import pytest
-from hypothesis import HealthCheck, given, settings
 
 from fsdp_impl import FSDPError
 from fsdp_impl.harness.adapters import Fsdp2Adapter, FsdpImplAdapter
@@ -12,55 +11,24 @@ from property_tests.programs.found import FOUND
 from property_tests.programs.generating import programs
 from property_tests.programs.judging import verdict
 from property_tests.programs.playing import play
-from property_tests.programs.running import Pools
+from property_tests.searching import outcome_fixture, require_right, search
 
 # Percent of the programs on each mesh. Left to itself, Hypothesis dwells on a few.
 SHARES = {"1": 5, "2": 25, "2x1": 5, "3": 20, "1x3": 5, "4": 15, "2x2": 25}
-ON_RANKS = settings(
-    deadline=None, suppress_health_check=list(HealthCheck), report_multiple_bugs=False
-)
 
-
-@pytest.fixture(scope="module")
-def outcome(ranks):
-    pools = Pools(ranks, play)
-
-    def outcome(program, engine=FsdpImplAdapter):
-        found = None
-        try:
-            found = verdict(program, *pools.run(program, engine))
-        finally:
-            if found is None or found.word != "right":
-                pools.discard()
-        return found
-
-    yield outcome
-    pools.discard()
-
-
-def require_right(found):
-    assert found.word == "right", str(found)
-
-
-def search(outcome, mesh, total, **options):
-    @settings(ON_RANKS, max_examples=total * SHARES[mesh] // 100, **options)
-    @given(programs(tuple(map(int, mesh.split("x")))))
-    def every_program_is_right(program):
-        require_right(outcome(program))
-
-    every_program_is_right()
+outcome = outcome_fixture(play, verdict)
 
 
 @pytest.mark.parametrize("mesh", SHARES)
 def test_seeded_programs(outcome, mesh):
-    search(outcome, mesh, 80, derandomize=True)
+    search(outcome, programs, mesh, 80 * SHARES[mesh] // 100, seeded=True)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("mesh", SHARES)
 def test_two_thousand_new_programs(outcome, mesh):
-    search(outcome, mesh, 2000, derandomize=False)
+    search(outcome, programs, mesh, 2000 * SHARES[mesh] // 100, seeded=False)
 
 
 @pytest.mark.parametrize("name", FOUND)
