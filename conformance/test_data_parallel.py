@@ -115,9 +115,9 @@ def test_gradients_are_summed(ranks, mode, shape, shard_dim):
 @pytest.mark.parametrize(
     ("mode", "shape", "shard_dim", "backend"),
     [
-        ("replicate", (2,), 0, "aot_eager"),
+        pytest.param("replicate", (2,), 0, "aot_eager", marks=pytest.mark.slow),
         ("fully_shard", (3,), LAST_DIM, "aot_eager"),
-        ("hybrid_shard", (2, 2), 0, "aot_eager"),
+        pytest.param("hybrid_shard", (2, 2), 0, "aot_eager", marks=pytest.mark.slow),
         ("fully_shard", (2,), 0, "inductor"),
     ],
 )

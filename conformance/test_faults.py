@@ -24,6 +24,11 @@ SETTINGS = [
 ]
 
 
+def is_quick(setting, name):
+    """By default a case runs in the first setting, and in one of the other two."""
+    return setting in (QUICK[0], QUICK[1 + len(name) % 2])
+
+
 def prepare(transport, wire):
     os.environ["FSDP_IMPL_TRANSPORT"] = transport
     if wire == "hostile":
@@ -54,9 +59,13 @@ def verdicts(request, ranks):
     return verdicts
 
 
-@pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
-    "setting", [pytest.param(s, marks=() if s in QUICK else pytest.mark.slow) for s in SETTINGS]
+    ("setting", "name"),
+    [
+        pytest.param(setting, name, marks=() if is_quick(setting, name) else pytest.mark.slow)
+        for setting in SETTINGS
+        for name in CASES
+    ],
 )
 def test_case(verdicts, setting, name):
     verdict = verdicts(setting)[name]

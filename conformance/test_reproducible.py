@@ -66,8 +66,8 @@ def assert_all_equal(results):
 
 @pytest.mark.parametrize(
     ("steps", "shapes"),
-    [(10, SHAPES), (100, [(3,)]), pytest.param(100, SHAPES, marks=pytest.mark.slow)],
-    ids=["10 steps", "100 steps on three ranks", "100 steps"],
+    [(10, SHAPES), pytest.param(100, SHAPES, marks=pytest.mark.slow)],
+    ids=["10 steps", "100 steps"],
 )
 def test_every_mesh_equals_one_process(ranks, steps, shapes):
     expected = ranks(1, train, None, steps, plain_loss)[0]

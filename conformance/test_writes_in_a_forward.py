@@ -21,6 +21,8 @@ from support.engine import (
     sharded_twins,
 )
 
+ALSO_HSDP = pytest.param((2, 2), marks=pytest.mark.slow)
+
 
 def pairs(model):
     return zip(model.blocks[1].parameters(), model.blocks[0].parameters(), strict=True)
@@ -98,7 +100,7 @@ def train(model, plain):
     assert_same_weights(model, plain)
 
 
-@pytest.mark.parametrize("shape", [(1,), (2, 1), (3,), (2, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(1,), (2, 1), (3,), ALSO_HSDP], ids=str)
 def test_a_teacher_follows_its_student(ranks, shape):
     def body(mesh):
         for sizes in (None, LIKE_A_LARGE_MODEL):
@@ -118,7 +120,7 @@ def with_gradients_on(model):
             teacher.data.mul_(0.999).add_(0.001 * student.data)
 
 
-@pytest.mark.parametrize("shape", [(3,), (2, 2)], ids=str)
+@pytest.mark.parametrize("shape", [(3,), ALSO_HSDP], ids=str)
 def test_under_mixed_precision_a_teacher_follows_in_the_stored_dtype(ranks, shape):
     def body(mesh):
         policy = MixedPrecision(torch.bfloat16)

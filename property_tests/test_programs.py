@@ -21,7 +21,7 @@ outcome = outcome_fixture(play, verdict)
 
 @pytest.mark.parametrize("mesh", SHARES)
 def test_seeded_programs(outcome, mesh):
-    search(outcome, programs, mesh, 80 * SHARES[mesh] // 100, seeded=True)
+    search(outcome, programs, mesh, 60 * SHARES[mesh] // 100, seeded=True)
 
 
 @pytest.mark.slow

@@ -219,6 +219,24 @@ def _run(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     reads_no_value, is_pointwise, writes = _facts(function)
     if reads_no_value:
         return call_directly(function, (), args, kwargs)
+    result = _compute(function, types, args, kwargs, is_pointwise, writes)
+    if torch.is_grad_enabled():
+        with internals.without_subclass_functions():
+            _lay_out_gradients(tensors_in((*args, *kwargs.values())), tensors_in(result))
+    return result
+
+
+def _lay_out_gradients(operands: list[Tensor], results: list[Tensor]) -> None:
+    if any(isinstance(each, DTensor) and each.grad_fn for each in results):
+        for each in operands:
+            is_parameter = type(each) is Resting and each.is_leaf and each.requires_grad
+            if is_parameter and 1 in each.shape and not tracing.is_stand_in(each):
+                gathering.keep_layout_of_gradient(each)  # type: ignore[arg-type]
+
+
+def _compute(
+    function: Any, types: Any, args: Any, kwargs: Any, is_pointwise: bool, writes: bool
+) -> Any:
     is_simple = is_pointwise and not any(lender.has_weights_at_hand for lender in process.lenders)
     result = _run_on_shards(function, args, kwargs, writes) if is_simple else NotImplemented
     if result is not NotImplemented:
@@ -249,9 +267,6 @@ def _run(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         for tensor in tensors_in(result):
             if not (foreign and (tensor.requires_grad or any(tensor is t for t in foreign))):
                 put_to_rest(tensor)
-        for each in resting if torch.is_grad_enabled() else ():
-            if each.is_leaf and each.requires_grad and 1 in each.shape:
-                gathering.keep_layout_of_gradient(each)
         return result
 
 
