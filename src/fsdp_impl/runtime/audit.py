@@ -53,12 +53,14 @@ class Audit:
         """Whether this forward compares a weight."""
         return self._looks_at_suspects if suspected else self._looks_at_all
 
-    def compare(self, param: ShardedParam, whole: Tensor, version: int) -> None:
-        """Note whether this rank's rows of `whole` differ from its shard, which they must not."""
+    def compare(
+        self, param: ShardedParam, whole: Tensor, rows: Tensor | None, version: int
+    ) -> None:
+        """Note whether this rank's rows of `whole` differ from its shard, or from `rows`."""
         updated = internals.version_of(param.dtensor) != version
         if not (updated or param.extended or param in self._views.shown or whole.is_meta):
             with internals.bookkeeping(), self._home.entered():
-                self._lost[param] = _differs(param, whole) | self._lost.get(param, False)
+                self._lost[param] = _differs(param, whole, rows) | self._lost.get(param, False)
 
     def compare_assigned(
         self, param: ShardedParam, new: Tensor, old: Tensor, roundings: int
@@ -137,9 +139,10 @@ class Audit:
                 raise error(self._params[found.tolist().index(True)].name)
 
 
-def _differs(param: ShardedParam, whole: Tensor) -> Tensor:
+def _differs(param: ShardedParam, whole: Tensor, rows: Tensor | None = None) -> Tensor:
     ours = param.layout.shard(whole, param.rank)
-    shard = param.local.to(whole.device, non_blocking=True).to(whole.dtype)
+    shard = param.local if rows is None else rows
+    shard = shard.to(whole.device, non_blocking=True).to(whole.dtype)
     return ours.ne(shard).logical_and_(shard.eq(shard)).any()  # NaN equals nothing
 
 

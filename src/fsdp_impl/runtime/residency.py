@@ -236,6 +236,7 @@ class Residency:
             with self._home.entered():
                 pairs = zip(bucket.params, gathered.wholes, strict=True)
                 gathered.wholes[:] = [param.move_under_held_weight(whole) for param, whole in pairs]
+            self._home.adopt(gathered.wholes)
         shared = self._home.share(gathered.wholes)
         copy = self._copies[bucket] = Copy(bucket, gathered, since, shared)
         if bucket.reshard is not False and not _is_retained(bucket):

@@ -36,6 +36,11 @@ class HomeStream:
         _protect(reading, self.stream)
         return _detour(caller, self.stream)
 
+    def adopt(self, tensors: list[Tensor]) -> None:
+        """Keep for the home stream the memory of tensors that an earlier one may have made."""
+        if self.stream is not None:
+            _protect(tensors, self.stream)
+
     def wait_for_host_copies(self) -> None:
         """Wait at the end of a pass, or the host could change shards that are still being read."""
         if self._reads_host and self.stream is not None:

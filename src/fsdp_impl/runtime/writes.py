@@ -24,6 +24,7 @@ class _Watched:
     version: int  # of the weight, when it was last looked at
     gathered: Gathered
     audited: bool  # a recomputation only repeats what its forward was audited for
+    rows: Tensor | None = None  # a copy to compare with, if the shard is far away
 
     def is_held(self) -> bool:
         """Whether the model has the weight still, or a view of it."""
@@ -46,10 +47,16 @@ class Writes:
         self, bucket: Bucket, gathered: Gathered, weights: dict[ShardedParam, Tensor], audited: bool
     ) -> None:
         """Watch `weights`, which are on the memory of `gathered`."""
-        self._watched.setdefault(bucket, []).extend(
+        new = [
             _Watched(param, weight, internals.version_of(weight), gathered, audited)
             for param, weight in weights.items()
-        )
+        ]
+        self._watched.setdefault(bucket, []).extend(new)
+        if bucket.kind.offload and audited and self._audit.looks_at(suspected=False):
+            with internals.bookkeeping(), self._home.entered():
+                for each in (each for each in new if type(each.weight) is Weight):
+                    whole = gathered.wholes[each.param.position]
+                    each.rows = each.param.layout.shard(whole, each.param.rank).clone()
 
     def release(self, bucket: Bucket) -> None:
         """Settle the weights of a bucket that the engine is through with."""
@@ -107,7 +114,7 @@ class Writes:
         elif written:
             raise written_in_forward(param.name)
         elif watched.audited and self._audit.looks_at(suspected=suspected):
-            self._audit.compare(param, whole, gathered.versions[param.position])
+            self._audit.compare(param, whole, watched.rows, gathered.versions[param.position])
 
     def _keep(self, bucket: Bucket, watched: _Watched, written: bool) -> None:
         param, weight = watched.param, watched.weight
@@ -120,6 +127,7 @@ class Writes:
             if whole is not param.local:
                 rows = param.layout.shard(whole, param.rank)
                 internals.data_of(param.local).copy_(rows, non_blocking=True)
+        watched.rows = None
         bucket.write_backs += 1
 
 
