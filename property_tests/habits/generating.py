@@ -10,11 +10,10 @@ wrappers = st.just("nothing") | st.sampled_from(list(WRAPPERS))
 
 
 def _runs_in_one_process(layer):
-    """`autograd.grad` cannot reenter, and parametrizing upsets a weight that it was given."""
-    by_hand = [each for each in (layer.around, layer.inside) if each.startswith("by_hand")]
-    upsets = "by_hand_saving" in by_hand or len(by_hand) == 2
-    reenters = layer.around in by_hand and layer.inside == "reentrant"
-    return not reenters and not (upsets and "parametrizes_for_one_call" in layer.habits)
+    """`autograd.grad` cannot reenter, and parametrizing hides a weight's earlier uses from it."""
+    reenters = "by_hand" in layer.around and layer.inside == "reentrant"
+    by_hand = "by_hand" in layer.around + layer.inside
+    return not reenters and not (by_hand and "parametrizes_for_one_call" in layer.habits)
 
 
 def _is_not_due_a_refusal(layer):
