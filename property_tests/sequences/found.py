@@ -22,6 +22,9 @@ FOUND = {
     ),
     "argmax where a shard is empty": Sequence((Step("argmax"),), shape=(1, 3), mesh=(3,)),
     "any() of several ranks becomes a number": Sequence((Step("any"),), mesh=(3,)),
+    "tensors of two shapes are compared": Sequence(
+        (Step("t"), Step("data", x=3), Step("equal", x=1)), mesh=(3,)
+    ),
     "a row is deep-copied": Sequence((Step("row", n=1), Step("deepcopy")), mesh=(3,)),
     "an unreduced gradient is filled": Sequence(
         (Step("fill_", x=1, n=2),), mesh=(3,), synced=False

@@ -90,6 +90,8 @@ def _compute(call: Call) -> Any:
             return mix(call)
     warn_if_stale(call.tensors)
     first = call.tensors[0]
+    if call.name == "equal" and first.shape != call.tensors[1].shape:
+        return False  # DTensor would try to shard them alike
     if call.name in ("argmax", "argmin"):
         is_number = first.ndim < 2 or (len(call.args) < 2 and call.kwargs.get("dim") is None)
         if is_number or has_empty_shard(first):  # torch 2.11 raises for one, and all for the other
