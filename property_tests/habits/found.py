@@ -19,6 +19,12 @@ FOUND = {
         (Layer(("keeps_a_neighbours_weight",), around="checkpoint"), Layer(("linear",))),
         sizes=SMALL,
     ),
+    "a recomputation finds a weight by its identity": Program(
+        (Layer(("finds_it_by_identity",), inside="checkpoint"),),
+        (Step(), Step(), Step(forwards=2)),
+        mesh=(3,),
+        sizes=(0, 0, 0),
+    ),
     "one gradient is copied and another is asked for": Program(
         (Layer(("linear", "function_fills_a_shared_buffer"), inside="by_hand_saving"),),
         (Step(microbatches=2), Step()),

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.bucket import Bucket, Part
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
+from fsdp_impl.model.weight import Weight
 from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.runtime.audit import Audit
 from fsdp_impl.runtime.graph import Graph
@@ -71,6 +73,7 @@ class Residency:
         self._activation_bytes = 0  # saved by this forward so far
         self._in_use: Counter[Bucket] = Counter()
         self._has_recomputed = False
+        self._recomputed: WeakValueDictionary[ShardedParam, Tensor] = WeakValueDictionary()
         self._copies: dict[Bucket, Copy] = {}
         self._evictable: dict[Bucket, None] = {}  # the least recently used first
 
@@ -106,6 +109,8 @@ class Residency:
         if weights is None:
             with torch.enable_grad():
                 weights = graph.weights(part, copy.gathered, recomputing)
+            if recomputing:
+                weights = {p: self._as_given_before(p, weight) for p, weight in weights.items()}
             copy.weights[part, recomputing] = weights
             self._writes.watch(bucket, copy.gathered, weights, audited=not recomputing)
         if recomputing and internals.in_custom_function():
@@ -119,6 +124,17 @@ class Residency:
         if copy.shared:
             copy.shared.use_on_current_stream()
         return weights
+
+    def _as_given_before(self, param: ShardedParam, weight: Tensor) -> Tensor:
+        """The weight that a recomputation still holds, though its bucket was let go meanwhile."""
+        if type(weight) is not Weight:
+            return weight
+        earlier = self._recomputed.get(param)
+        if earlier is None or _state_of(earlier) != _state_of(weight):
+            earlier = self._recomputed[param] = weight
+        else:
+            internals.set_data(earlier, weight)
+        return earlier
 
     def renew_held_weights(self, grad_enabled: bool) -> None:
         """Gather the weights that the model has kept from earlier, since it may read them now."""
@@ -172,6 +188,7 @@ class Residency:
     def end_pass(self, *, keep: bool) -> None:
         """Let copies go. With `keep`, a backward may follow, which starts with the last used."""
         self._writes.end_pass()
+        self._recomputed.clear()
         for bucket, copy in list(self._copies.items()):
             self._detach(copy)
             if not _is_retained(bucket) and (not keep or bucket.reshard):
@@ -180,6 +197,7 @@ class Residency:
     def begin_forward(self, grad_enabled: bool, *, graphs_alive: bool) -> None:
         """Let old copies go, but for those kept on request: not every write to a shard shows."""
         self._activation_bytes = 0
+        self._recomputed.clear()
         for bucket, copy in list(self._copies.items()):
             if not _is_retained(bucket) or copy.is_stale(bucket.params):
                 self.release(bucket)
@@ -264,6 +282,10 @@ class Residency:
             self.by_storage.pop(key, None)
         copy.keys, copy.weights = [], {}
         self._writes.release(copy.bucket)
+
+
+def _state_of(weight: Tensor) -> tuple[bool, int]:
+    return weight.requires_grad, internals.version_of(weight)
 
 
 def _is_retained(bucket: Bucket) -> bool:
