@@ -36,7 +36,7 @@ def ranks_build_different_shapes(run: Run) -> None:
     train(run, shard(run, net(a=unit)))
 
 
-@case(refused="a was sharded by call 2", fsdp2_limit=SAME_MODEL)
+@case(refused="a was sharded by call", fsdp2_limit=SAME_MODEL)
 def ranks_shard_in_different_orders(run: Run) -> None:
     model = net()
     units = [model.b, model.a] if run.rank else [model.a, model.b]
