@@ -1,10 +1,15 @@
 """Fully Sharded Data Parallel training for PyTorch."""
 
+from fsdp_impl.startup.hand_over import hand_over_early
+
+hand_over_early()  # only `python -m fsdp_impl run`, which would otherwise import torch twice
+
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 
 from fsdp_impl.api.auto import auto_shard
 from fsdp_impl.api.batchnorm import auto_wrap_bn
 from fsdp_impl.api.clip import clip_grad_norm_
+from fsdp_impl.api.install import install
 from fsdp_impl.api.module import FSDPModule, register_fsdp_forward_method
 from fsdp_impl.api.shard import fully_shard
 from fsdp_impl.api.whole import unsharded
@@ -35,6 +40,7 @@ __all__ = [
     "export_safetensors",
     "full_state_dict",
     "fully_shard",
+    "install",
     "load_checkpoint",
     "load_full_state_dict",
     "load_optim_state_dict",

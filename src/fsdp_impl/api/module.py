@@ -255,6 +255,12 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     setattr(module, method_name, MethodType(_entering_unit(function), module))
 
 
+def share_comm_ctx(modules: list[FSDPModule]) -> None:
+    """FSDP2's way to have several roots share streams. Here they always do."""
+    if strays := [module for module in modules if not isinstance(module, FSDPModule)]:
+        raise ValueError(f"share_comm_ctx takes sharded modules, not {type(strays[0]).__name__}.")
+
+
 def make_unit_module(module: nn.Module, unit: Unit) -> None:
     vars(module)[UNIT] = unit
     vars(module).pop(internals.CALL, None)

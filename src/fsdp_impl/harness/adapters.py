@@ -17,6 +17,7 @@ from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as helpers
 
 import fsdp_impl
+from fsdp_impl._torch import fsdp2
 from fsdp_impl.harness.tensors import whole
 
 
@@ -132,10 +133,10 @@ class Fsdp2Adapter(_Sharding):
 
     def fully_shard(self, module: Any, **options: Any) -> None:
         options.setdefault("reshard_after_forward", self.reshard_after_forward)
-        fsdp.fully_shard(module, **options)
+        fsdp2.fully_shard(module, **options)
 
     def register_method(self, model: Any, name: str) -> None:
-        fsdp.register_fsdp_forward_method(model, name)
+        fsdp2.register_fsdp_forward_method(model, name)
 
     def allow_unused(self, model: Any) -> None:
         if hasattr(model, "set_reduce_scatter_unused_params"):
@@ -183,7 +184,7 @@ class Fsdp2Adapter(_Sharding):
         from safetensors.torch import load_file
 
         for module in (*model.model.layers, model):
-            fsdp.fully_shard(module, mesh=mesh)
+            fsdp2.fully_shard(module, mesh=mesh)
         model.to_empty(device=torch.get_default_device())
         self.load_full_weights(model, load_file(folder / "model.safetensors"))
         return model

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed import fsdp as torch_fsdp
 
 import fsdp_impl
+from fsdp_impl._torch import fsdp2
 from fsdp_impl._torch.harness import BatchNorm, ddp_with_local_buffers, stand_in
 from fsdp_impl.api.auto import choose_units
 from fsdp_impl.harness.adapters import Adapter, Fsdp2Adapter, FsdpImplAdapter
@@ -194,12 +195,12 @@ class FSDP2(Engine):
             norms = [module for module in self.model.modules() if isinstance(module, BatchNorm)]
             units = [unit for unit in units if unit not in norms]
             for norm in norms:
-                torch_fsdp.fully_shard(norm, mesh=self.setup.mesh)
+                fsdp2.fully_shard(norm, mesh=self.setup.mesh)
         for unit in [*units, self.model]:
             policy = torch_fsdp.MixedPrecisionPolicy(
                 dtype, torch.float32 if dtype else None, cast_forward_inputs=unit is self.model
             )
-            torch_fsdp.fully_shard(unit, mesh=self.setup.mesh, mp_policy=policy)
+            fsdp2.fully_shard(unit, mesh=self.setup.mesh, mp_policy=policy)
         if self.setup.reduction == "sum":
             for module in self.model.modules():
                 if isinstance(module, torch_fsdp.FSDPModule):

@@ -1,0 +1,59 @@
+"""`install`: the switch for programs whose framework calls torch's `fully_shard`."""
+
+import logging
+import os
+import sys
+from functools import cache
+from typing import Any
+
+from torch import nn
+from torch.distributed import fsdp
+
+from fsdp_impl._torch import fsdp2
+from fsdp_impl.api.module import FSDPModule, register_fsdp_forward_method, share_comm_ctx
+from fsdp_impl.api.shard import fully_shard
+from fsdp_impl.process import log
+
+
+def install() -> None:
+    """Make torch's `fully_shard` and its helpers this package's, for the rest of the process.
+
+    It also holds for libraries that have imported them already. Call it on every rank, before the
+    model is sharded. It logs one line, and later calls do nothing. For a script that you cannot
+    change, use `torchrun ... -m fsdp_impl run train.py`.
+    """
+    _install_once()
+
+
+@cache
+def _install_once() -> None:
+    fsdp2.redirect("fully_shard", fully_shard)
+    fsdp2.redirect("register_fsdp_forward_method", _register_fsdp_forward_method)
+    fsdp2.redirect("share_comm_ctx", _share_comm_ctx)
+    level = logging.WARNING if _speaks_for_the_job() else logging.INFO
+    log.log(level, "torch's fully_shard is now fsdp_impl's.")
+
+
+def _speaks_for_the_job() -> bool:
+    """Only warnings show by default, and other ranks and data loaders' workers would repeat it."""
+    first = all(os.environ.get(name, "0") in ("0", "-1") for name in ("RANK", "LOCAL_RANK"))
+    return first and "--multiprocessing-fork" not in sys.orig_argv
+
+
+# What torch's runtime has taken, before `install` or through its `replicate`, needs its helpers.
+
+
+def _is_torchs(module: Any) -> bool:
+    return isinstance(module, fsdp.FSDPModule) and not isinstance(module, FSDPModule)
+
+
+def _register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
+    if _is_torchs(module):
+        fsdp2.register_fsdp_forward_method(module, method_name)
+    else:
+        register_fsdp_forward_method(module, method_name)
+
+
+def _share_comm_ctx(modules: list[Any]) -> None:
+    fsdp2.share_comm_ctx([module for module in modules if _is_torchs(module)])
+    share_comm_ctx([module for module in modules if not _is_torchs(module)])
