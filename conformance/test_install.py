@@ -89,7 +89,7 @@ def test_the_harness_keeps_torchs_own_fsdp2(ranks):
 
         model = nn.Sequential(Scaler(), nn.BatchNorm1d(4), Scaler())
         job = Job(model=lambda: model, batch=lambda *_: None, loss=lambda *_: None)
-        FSDP2(job, model, Setup(init_device_mesh("cpu", (2,)), torch.bfloat16)).shard()
+        FSDP2(job, model, Setup(init_device_mesh("cpu", (2,)), torch.bfloat16))
         assert [engine_of(model), engine_of(model[1])] == ["torch's"] * 2
 
     ranks(2, body)
