@@ -88,7 +88,7 @@ def test_a_step_reduces_what_is_pending(ranks):
 def test_sum_and_divide_factor_hold_for_the_whole_tree(ranks):
     def body():
         model, plain = sharded_twins()
-        model.blocks[1].set_gradient_divide_factor(dist.get_world_size() / 5)
+        model.set_gradient_divide_factor(dist.get_world_size() / 5)
         summed, _ = sharded_twins(grad_reduction="sum")
         backward_both(model, plain)
         backward_both(summed, sharded_twins()[1])

@@ -1,4 +1,4 @@
-"""Everything that the installed FSDP2 offers works, is a documented hint, or is refused."""
+"""Everything that the installed FSDP2 offers works, or is a documented hint."""
 
 import dataclasses
 import inspect
@@ -23,7 +23,7 @@ def documented(heading):
     return set(re.findall(r"`(\w+)`", " ".join(first_cells)))
 
 
-WORK, HINTS, REFUSED = map(documented, ("Works", "No effect", "Refused"))
+WORK, HINTS = map(documented, ("Works", "No effect"))
 METHODS = {name for name in vars(fsdp.FSDPModule) if not name.startswith("_")}
 
 
@@ -31,7 +31,7 @@ METHODS = {name for name in vars(fsdp.FSDPModule) if not name.startswith("_")}
 def test_nothing_is_unaccounted_for():
     arguments = set(inspect.signature(fsdp.fully_shard).parameters) - {"module"}
     fields = {field.name for field in dataclasses.fields(fsdp.MixedPrecisionPolicy)}
-    assert (METHODS | arguments | fields) - (WORK | HINTS | REFUSED) == set()
+    assert (METHODS | arguments | fields) - (WORK | HINTS) == set()
     assert arguments - set(inspect.signature(fsdp_impl.fully_shard).parameters) == set()
     assert METHODS - set(vars(FSDPModule)) == set()
     for name in METHODS & WORK:
@@ -39,7 +39,7 @@ def test_nothing_is_unaccounted_for():
         assert list(ours.parameters) == list(theirs.parameters), name
 
 
-def test_hints_change_nothing_and_refusals_name_another_way(ranks):
+def test_hints_change_nothing(ranks):
     def body():
         model, plain = sharded_twins()
         assert isinstance(model, fsdp.FSDPModule) and isinstance(model.blocks[0], FSDPModule)
@@ -47,11 +47,6 @@ def test_hints_change_nothing_and_refusals_name_another_way(ranks):
             getattr(model, name)(False)
         backward_both(model, plain)
         assert_same_gradients(model, plain)
-        for name in METHODS & REFUSED:
-            with pytest.raises(FSDPError, match=rf"{name} is not supported\. \w+"):
-                getattr(model, name)(None)
-        with pytest.raises(FSDPError, match="dp_mesh_dims is not supported"):
-            fsdp_impl.fully_shard(plain, dp_mesh_dims=object())
 
     ranks(2, body)
 

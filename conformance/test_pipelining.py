@@ -1,36 +1,134 @@
-"""Sharded stages in torch's pipeline schedules."""
+"""Sharded stages in every one of torch's pipeline schedules."""
+
+import itertools
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed import pipelining
+from torch.distributed.pipelining import schedules
+from torch.utils.checkpoint import checkpoint
 
-from fsdp_impl import auto_shard
-from support.engine import Block, assert_same_gradients, batch, make_mesh, twins
+from fsdp_impl import fully_shard
+from support import wires
+from support.engine import (
+    LIKE_A_LARGE_MODEL,
+    Block,
+    ShardwiseSGD,
+    assert_same_gradients,
+    batch,
+    make_mesh,
+    twins,
+)
 
 pytestmark = pytest.mark.cpu_only  # ranks that share a card cannot send activations over gloo
 
+SCHEDULES = [name for name in pipelining.__all__ if name.startswith("Schedule")]
+SPLITTING = "ScheduleInterleavedZeroBubble"  # computes the weights' gradients after the inputs'
+MICROBATCHES = 4
 
-@pytest.mark.parametrize("schedule", ["ScheduleGPipe", "Schedule1F1B"])
-def test_two_stages_on_two_replicas(ranks, schedule):
-    def body():
-        mesh = make_mesh((2, 2), ("pipeline", "data"))
-        place, replica = mesh.get_coordinate()
-        stages, plain = twins(
-            lambda: nn.Sequential(*(nn.Sequential(Block(), Block()) for _ in "ab"))
-        )
-        auto_shard(stages[place], mesh=mesh["data"])
-        group = mesh["pipeline"].get_group()
-        stage = pipelining.PipelineStage(stages[place], place, 2, torch.device("cpu"), group=group)
-        runner = getattr(pipelining, schedule)(stage, 2, loss_fn=nn.functional.mse_loss)
-        for step in range(2):
-            stages.zero_grad(), plain.zero_grad()
-            if place:
-                runner.step(target=batch(9))
-            else:
-                runner.step(batch(2 * step + replica))
-            for other in range(2):
-                (nn.functional.mse_loss(plain(batch(2 * step + other)), batch(9)) / 2).backward()
-            assert_same_gradients(stages[place], plain[place])
 
-    ranks(4, body)
+class Stage(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block(), Block()])
+        self.scale = nn.Parameter(torch.rand(7))
+
+    def forward(self, x):
+        return self.blocks[1](self.blocks[0](x)) * self.scale
+
+
+class Awkward(Stage):
+    """A unit that runs twice, a checkpoint, and frozen, unused and unsharded parameters."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[1].up.requires_grad_(False)
+        self.unused, self.ignored = nn.Linear(2, 2), nn.Parameter(torch.rand(7))
+
+    def forward(self, x):
+        x = checkpoint(self.blocks[0], x, use_reentrant=False) * self.scale + self.ignored
+        return self.blocks[1](self.blocks[1](x)) * self.scale
+
+
+def stages_of(name, place):
+    if issubclass(getattr(pipelining, name), schedules.PipelineScheduleSingle):
+        return [place]
+    return [place, 3 - place] if name.endswith(("ZBVZeroBubble", "PipeV")) else [place, place + 2]
+
+
+def run(mesh, name, reshard, make=Stage, loss=lambda model: nn.functional.mse_loss):
+    place, replica = mesh.get_coordinate()
+    own = stages_of(name, place)
+    count = 2 * len(own)
+    model, plain = twins(lambda: nn.Sequential(*(make() for _ in range(count))))
+    stages = []
+    for index in own:
+        ignored = {p for n, p in model[index].named_parameters() if n == "ignored"}
+        for module in (*model[index].blocks, model[index]):
+            fully_shard(
+                module, mesh=mesh["data"], reshard_after_forward=reshard, ignored_params=ignored
+            )
+        group, device = mesh["pipeline"].get_group(), torch.device("cpu")
+        stages.append(pipelining.PipelineStage(model[index], index, count, device, group=group))
+    given = stages if len(own) > 1 else stages[0]
+    runner = getattr(pipelining, name)(given, MICROBATCHES, loss_fn=loss(model))
+    optimizers = [ShardwiseSGD(each.parameters()) for each in (model, plain)]
+    for step in range(2):
+        model.zero_grad(), plain.zero_grad()
+        inputs = [batch(2 * step + replica)] * (0 in own)
+        runner.step(*inputs, target=batch(9) if count - 1 in own else None)
+        for other in range(2):
+            (loss(plain)(plain(batch(2 * step + other)), batch(9)) / 2).backward()
+        for index in range(count):
+            if hasattr(model[index], "ignored") and index in own:
+                grad = model[index].ignored.grad
+                torch.distributed.all_reduce(grad.div_(2), group=mesh["data"].get_group())
+            if index in own:
+                assert_same_gradients(model[index], plain[index])
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def on_two_replicas(ranks, body):
+    ranks(4, lambda: body(make_mesh((2, 2), ("pipeline", "data"))), timeout=240)
+
+
+def test_every_schedule_with_either_resharding(ranks):
+    def body(mesh):
+        for name, reshard in itertools.product(SCHEDULES, (True, False)):
+            try:
+                run(mesh, name, reshard)
+            except AssertionError as error:
+                raise AssertionError(f"{name}, reshard_after_forward={reshard}") from error
+
+    assert SPLITTING in SCHEDULES
+    on_two_replicas(ranks, body)
+
+
+def test_a_split_backward_of_awkward_stages(ranks):
+    def reading_a_weight(model):
+        return lambda output, target: (output * model[-1].scale - target).square().mean()
+
+    def body(mesh):
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
+        for reshard in (True, False, None):
+            run(mesh, SPLITTING, reshard, Awkward)
+            run(mesh, SPLITTING, reshard, loss=reading_a_weight)
+
+    on_two_replicas(ranks, body)
+
+
+def test_a_split_backward_computes_nothing_twice_and_reduces_once(ranks):
+    def body(mesh):
+        counts = {}
+        for name in (SPLITTING, "ScheduleInterleaved1F1B"):
+            run(mesh, name, False)  # or torch's first inference of shapes would be counted
+            with torch.profiler.profile() as profile:
+                run(mesh, name, False)
+            events = [event.name for event in profile.events()]
+            reductions = sum(each.startswith("fsdp_impl::reduce") for each in events)
+            counts[name] = events.count("aten::mm"), reductions
+        assert len(set(counts.values())) == 1 and all(counts[SPLITTING]), counts
+
+    on_two_replicas(ranks, body)

@@ -1,12 +1,12 @@
 """Mixed-precision policies, and casting the values that cross a unit's border."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from fsdp_impl._torch import fsdp2
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.nested import Copied, replace_tensors
 
@@ -43,6 +43,13 @@ class MixedPrecision:
                 )
 
 
+@dataclass(frozen=True)
+class TorchPrecision(MixedPrecision):
+    """One that was given as torch's policy, and means what that does in the installed torch."""
+
+    policy: MixedPrecisionPolicy = field(default_factory=MixedPrecisionPolicy, repr=False)
+
+
 def resolve(policy: MixedPrecision | MixedPrecisionPolicy | None) -> MixedPrecision:
     """Either kind of policy as a `MixedPrecision` with the same meaning."""
     if policy is None:
@@ -54,20 +61,47 @@ def resolve(policy: MixedPrecision | MixedPrecisionPolicy | None) -> MixedPrecis
             "mp_policy must be fsdp_impl.MixedPrecision or MixedPrecisionPolicy, not "
             f"{type(policy).__module__}.{type(policy).__name__}."
         )
-    known = {field.name for field in dataclasses.fields(MixedPrecision)}
-    for field in dataclasses.fields(policy):
-        if field.name not in known and getattr(policy, field.name) != field.default:
+    known = {"param_dtype_override_fn", *(each.name for each in fields(MixedPrecision))}
+    for each in fields(policy):
+        if each.name not in known and getattr(policy, each.name) != each.default:
             raise FSDPError(
-                f"MixedPrecisionPolicy.{field.name} is not supported. Make the modules that need "
+                f"MixedPrecisionPolicy.{each.name} is not supported. Make the modules that need "
                 "another precision units of their own, each with its mp_policy."
             )
-    return MixedPrecision(
+    return TorchPrecision(
         param_dtype=policy.param_dtype,
         reduce_dtype=policy.reduce_dtype,
         output_dtype=policy.output_dtype,
         cast_forward_inputs=policy.cast_forward_inputs,
         cast_root_forward_inputs=False,
+        policy=policy,
     )
+
+
+def torch_policy(precision: MixedPrecision) -> MixedPrecisionPolicy:
+    """The inverse of `resolve`, as far as torch's class can say it."""
+    if isinstance(precision, TorchPrecision):
+        return precision.policy
+    dtypes = precision.param_dtype, precision.reduce_dtype, precision.output_dtype
+    return MixedPrecisionPolicy(*dtypes, precision.cast_forward_inputs)
+
+
+def reduce_dtype(precision: MixedPrecision, stored: torch.dtype) -> torch.dtype | None:
+    """What gradients of a `stored` parameter are added in. None stands for their own dtype."""
+    as_stored = isinstance(precision, TorchPrecision) and fsdp2.REDUCES_IN_STORED_DTYPE
+    return precision.reduce_dtype or (stored if as_stored else None)
+
+
+def keeps_dtype(precision: MixedPrecision, name: str, param: torch.Tensor) -> bool:
+    """Whether the policy excepts `param` from its `param_dtype`."""
+    override = getattr(torch_policy(precision), "param_dtype_override_fn", None)
+    dtype = override(param) if override else None
+    if dtype not in (None, param.dtype, precision.param_dtype):
+        raise FSDPError(
+            f"param_dtype_override_fn returned {dtype!r} for {name}, but must return its own "
+            f"{param.dtype}, the policy's param_dtype or None."
+        )
+    return dtype == param.dtype
 
 
 def cast_floats(value: Any, dtype: torch.dtype, copied: list[Copied] | None = None) -> Any:

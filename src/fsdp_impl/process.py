@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
+import torch
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -26,7 +27,7 @@ log = logging.getLogger("fsdp_impl")
 
 # Registries. Their values' classes lie in higher layers.
 
-meshes: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()  # DataMesh, by ids
+meshes: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # DataMesh, by ids
 # By default group, then by ranks. One that outlived its group would keep the store alive.
 channels: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
 background_teams: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
@@ -67,6 +68,9 @@ hook_optimizer_loads = cache(resting.before_optimizer_loads)
 hook_custom_gradients = cache(resting.filter_custom_gradients)
 hook_failed_backwards = cache(internals.after_failed_backward)
 hook_saved_tensors = cache(internals.filter_saved_tensors)
+
+
+side_stream = cache(torch.Stream)  # by device, for the user's own collectives
 
 
 def fence_collectives(wait: Callable[[], None]) -> None:

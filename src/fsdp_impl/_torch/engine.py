@@ -1,20 +1,17 @@
 """What the engine needs of torch's internals."""
 
-import inspect
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from operator import attrgetter
-from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
-from torch.distributed import fsdp
-from torch.distributed._composable.contract import STATE_KEY
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -74,8 +71,13 @@ def local_or_plain(tensor: Tensor) -> Tensor:
     return local_of(tensor) if isinstance(tensor, DTensor) else tensor
 
 
-def concatenate_meshes(outer: DeviceMesh, inner: DeviceMesh) -> DeviceMesh:
-    return DeviceMesh._concatenate([outer, inner])
+def concatenate_meshes(*meshes: DeviceMesh) -> DeviceMesh:
+    return DeviceMesh._concatenate(list(meshes)) if meshes[1:] else meshes[0]
+
+
+def flattened(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
+    """The named dimensions as one. The first call for several of them makes a process group."""
+    return mesh[names]._flatten("_".join(names)) if names[1:] else mesh[names[0]]
 
 
 def storage_key(tensor: Tensor) -> int:
@@ -191,6 +193,14 @@ def wait_for_autograd_thread(device: torch.device) -> None:
         torch._C._ImperativeEngine().run_backward(
             (nothing,), (nothing.detach(),), False, False, (), True, True
         )
+
+
+def split_pipeline_backwards(to_inputs: Callable[..., Any], to_weights: Callable[..., Any]) -> None:
+    """Have pipeline stages call these for the halves of a backward, with torch's own to fall to."""
+    stages: Any = sys.modules.get("torch.distributed.pipelining.stage")
+    if stages and not isinstance(stages.stage_backward_input, partial):
+        stages.stage_backward_input = partial(to_inputs, stages.stage_backward_input)
+        stages.stage_backward_weight = partial(to_weights, stages.stage_backward_weight)
 
 
 def run_when_ready(*outputs: Tensor) -> None:
@@ -319,25 +329,6 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(module)._call_impl(module, *args, **kwargs)
-
-
-def stand_in_for_fsdp2_state(module: nn.Module) -> None:
-    """Before torch had `finalize_backward`, its pipeline stages reached into this state."""
-    if not hasattr(fsdp.FSDPModule, "finalize_backward"):
-        states = vars(module).setdefault(STATE_KEY, OrderedDict())
-        states[inspect.unwrap(fsdp.fully_shard)] = _FSDP2State(module)
-
-
-class _FSDP2State:
-    """As much of FSDP2's state object as pipeline stages use."""
-
-    _state_ctx = SimpleNamespace(all_states=())
-
-    def __init__(self, module: Any) -> None:
-        self._module = module
-
-    def _root_post_backward_final_callback(self) -> None:
-        self._module.finalize_backward()
 
 
 def refresh_rnn(module: nn.RNNBase) -> None:

@@ -2,10 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
+import torch
 from torch.distributed import fsdp
+
+REDUCES_IN_STORED_DTYPE = torch.__version__ >= (2, 15)  # where a policy has no reduce_dtype
 
 # A function can only be given code with as many free variables as it had. It also keeps its
 # globals, so the target comes as a default.
@@ -47,3 +50,9 @@ def _copy_of(name: str) -> Any:
 fully_shard = _copy_of("fully_shard")
 register_fsdp_forward_method = _copy_of("register_fsdp_forward_method")
 share_comm_ctx = _copy_of("share_comm_ctx")
+
+
+def is_registered_forward_method(value: Any) -> bool:
+    """Whether torch's `register_fsdp_forward_method` made it, to call FSDP2's runtime."""
+    made = register_fsdp_forward_method.__code__.co_consts
+    return type(value) is MethodType and getattr(value, "__code__", value) in made

@@ -6,15 +6,19 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from types import MethodType
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl._torch import composable, fsdp2
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.api.fsdp2_state import FSDP2State
+from fsdp_impl.comm.custom import Collectives
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import ParameterTable, stored_parameters
 from fsdp_impl.model.unit import UNIT, Unit, unit_of, units_in
@@ -27,14 +31,6 @@ from fsdp_impl.traceable.boundary import register_forward_method
 
 def _hint(self: Any, *args: Any, **kwargs: Any) -> None:
     """Tunes FSDP2's runtime and changes no result. It has no effect here."""
-
-
-def _refused(instead: str) -> Callable[..., NoReturn]:
-    def method(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
-        raise FSDPError(instead)
-
-    method.__doc__ = f"Raises FSDPError. {instead}"
-    return method
 
 
 class FSDPModule(fsdp.FSDPModule):
@@ -51,6 +47,11 @@ class FSDPModule(fsdp.FSDPModule):
         """Call the module, hooks included, with its weights gathered."""
         call = super().__call__  # type: ignore[misc]
         return run_unit(vars(self)[UNIT], cast(nn.Module, self), call, args, kwargs, True)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if fsdp2.is_registered_forward_method(value):
+            value = _as_forward_method(self, value.__wrapped__)
+        super().__setattr__(name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _blank, (self._unsharded_class,), cast(nn.Module, self).__getstate__()
@@ -96,7 +97,7 @@ class FSDPModule(fsdp.FSDPModule):
             unit.reshard_after_backward = bool(reshard_after_backward)
 
     def set_gradient_divide_factor(self, factor: float) -> None:
-        """Divide summed gradients by `factor`: those of the whole model, not of this unit alone."""
+        """Divide summed gradients by `factor`: this unit's, and those below it that have none."""
         if not math.isfinite(factor := float(factor)) or factor <= 0:
             raise FSDPError(f"The gradient divide factor must be a positive number, not {factor}.")
         _unit(self).divide_factor = factor
@@ -137,6 +138,7 @@ class FSDPModule(fsdp.FSDPModule):
             if passes.history.has_unreduced and not passes.views.solo_units:
                 passes.reduce_unsynced("finalize_backward", force_sync=False)
             passes.residency.end_pass(keep=False)
+            passes.views.after_pass(backward=True)
         return _Finished() if async_op else None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -154,7 +156,6 @@ class FSDPModule(fsdp.FSDPModule):
     set_modules_to_forward_prefetch = _hint
     set_modules_to_backward_prefetch = _hint
     set_unshard_in_backward = _hint
-    set_force_sum_reduction_for_comms = _hint
     set_reduce_scatter_unused_params = _hint
     set_reduce_scatter_max_input_buffers = _hint
     set_separate_reduce_scatter_group = _hint
@@ -165,34 +166,39 @@ class FSDPModule(fsdp.FSDPModule):
     set_keep_unsharded_storage = _hint
     _set_unshard_async_op = _hint
 
-    set_custom_all_gather = _refused(
-        "set_custom_all_gather is not supported. To change what is gathered, give the weight a "
-        "tensor subclass with fsdp_pre_all_gather and fsdp_post_all_gather."
-    )
-    set_custom_reduce_scatter = _refused(
-        "set_custom_reduce_scatter is not supported. Choose the precision with "
-        "mp_policy.reduce_dtype, and the algorithm with FSDP_IMPL_TRANSPORT."
-    )
-    set_custom_all_reduce = _refused(
-        "set_custom_all_reduce is not supported. Choose the precision with "
-        "mp_policy.reduce_dtype, and the algorithm with FSDP_IMPL_TRANSPORT."
-    )
-    set_reduce_scatter_input_fn = _refused(
-        "set_reduce_scatter_input_fn is not supported. Large gradients are sent with no copy; to "
-        "change a gradient, use param.register_hook."
-    )
-    get_all_gather_copy_in_stream = _refused(
-        "get_all_gather_copy_in_stream is not supported. Shards are copied on the stream of the "
-        "forward. Use torch.accelerator.current_stream()."
-    )
-    set_all_reduce_hook = _refused(
-        "set_all_reduce_hook is not supported. Use a 2-D mesh to reduce across replicas, or "
-        "param.register_hook, which is given each reduced gradient."
-    )
-    _get_fsdp_state = _refused(
-        "This call reaches into the runtime of torch's FSDP2, but the module was sharded by "
-        "fsdp_impl. Import the function from fsdp_impl, or see docs/migrating.md."
-    )
+    def set_custom_all_gather(self, comm: Any) -> None:
+        """Gather this unit's weights with `comm`, an `AllGather` as FSDP2 defines it."""
+        _customise(_unit(self), all_gather=comm)
+
+    def set_custom_reduce_scatter(self, comm: Any) -> None:
+        """Reduce this unit's gradients among its shards with `comm`, a `ReduceScatter`."""
+        _customise(_unit(self), reduce_scatter=comm)
+
+    def set_custom_all_reduce(self, comm: Any) -> None:
+        """Reduce this unit's gradients among its replicas with `comm`, an `AllReduce`."""
+        _customise(_unit(self), all_reduce=comm)
+
+    def set_all_reduce_hook(
+        self, hook: Callable[[torch.Tensor], None], *, stream: torch.Stream | None = None
+    ) -> None:
+        """Call `hook` on this unit's reduced shards, as one flat tensor that it may change."""
+        _customise(_unit(self), hook=hook, hook_stream=stream)
+
+    def set_reduce_scatter_input_fn(self, fn: Any, /, *, recurse: bool = True) -> None:
+        """Have `fn` lay out the whole gradients in the buffer that is reduced."""
+        for unit in _units(self, recurse):
+            _customise(unit, prepare_input=fn)
+
+    def set_force_sum_reduction_for_comms(self, enable: bool) -> None:
+        """Never ask a custom collective for a mean. The engine's own always sum."""
+        _unit(self).only_sums = bool(enable)
+
+    def get_all_gather_copy_in_stream(self) -> torch.Stream | None:
+        """The stream on which shards are read for a gather: the current one."""
+        return internals.current_stream(_unit(self).mesh.device)
+
+    def _get_fsdp_state(self) -> Any:
+        return composable.state_of(cast(nn.Module, self))
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
         """Buffers that no state dict holds, such as rotary tables, are rebuilt, not left empty."""
@@ -248,11 +254,23 @@ def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:
     method = getattr(module, method_name, None)
     if not callable(method):
         raise FSDPError(f"{type(module).__name__} has no method {method_name!r} to register.")
+    setattr(module, method_name, _as_forward_method(module, method))
+
+
+def _as_forward_method(module: FSDPModule, method: Callable[..., Any]) -> MethodType:
     if isinstance(method, MethodType) and method.__self__ is module:
         function = method.__func__  # so that a copy of the module runs its own
     else:
         function = functools.wraps(method)(lambda _, *args, **kwargs: method(*args, **kwargs))
-    setattr(module, method_name, MethodType(_entering_unit(function), module))
+    return MethodType(_entering_unit(function), module)
+
+
+def _customise(unit: Unit, **changes: Any) -> None:
+    before = unit.collectives or Collectives()
+    if any(getattr(before, name) is not value for name, value in changes.items()):
+        unit.collectives = replace(before, **changes)
+        if passes := passes_of(unit):
+            passes.structure.index.outdate()
 
 
 def share_comm_ctx(modules: list[FSDPModule]) -> None:
@@ -266,7 +284,7 @@ def make_unit_module(module: nn.Module, unit: Unit) -> None:
     vars(module).pop(internals.CALL, None)
     if isinstance(compiled := vars(module).get(internals.COMPILED_CALL), SubmoduleEntry):
         vars(module)[internals.COMPILED_CALL] = compiled.replaces
-    internals.stand_in_for_fsdp2_state(module)
+    composable.mark_as_sharded(module, FSDP2State(module))
     module.register_state_dict_pre_hook(_conclude_audit)
     module.__class__ = _sharded_class(cast(type, type(module)))
 

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.composable import is_replicated
 from fsdp_impl.api.module import make_unit_module
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
@@ -36,7 +37,7 @@ def fully_shard(
     mp_policy: MixedPrecision | MixedPrecisionPolicy | None = None,
     offload_policy: OffloadPolicy | None = None,
     ignored_params: Iterable[nn.Parameter] | None = None,
-    dp_mesh_dims: None = None,
+    dp_mesh_dims: Any = None,
     grad_reduction: Literal["mean", "sum"] | None = None,
     reproducible: bool | None = None,
 ) -> M:
@@ -51,15 +52,17 @@ def fully_shard(
         reshard_after_forward: True frees the gathered weights after the forward, False keeps them
             for the backward, and an integer keeps one copy in each group of so many ranks. None
             frees them, but for the root's and a few of the last used.
-        shard_placement_fn: Gives a parameter's `Shard(dim)`, or None for dimension 0.
+        shard_placement_fn: Gives a parameter's `Shard(dim)`, None for dimension 0, or torch's
+            `ShardPlacementResult` to put it on a mesh of its own.
         mp_policy: The precision to compute and reduce in.
         offload_policy: `CPUOffloadPolicy()` keeps shards and their gradients on the CPU.
         ignored_params: Parameters that are left as they are, and not reduced.
-        dp_mesh_dims: FSDP2's option for parameters on a full mesh. It is refused.
+        dp_mesh_dims: torch's `DataParallelMeshDims`, which names the data-parallel dimensions of
+            a `mesh` that has others too. Parameters must then be DTensors on all of it.
         grad_reduction: "mean" (the default) or "sum" over ranks, for the whole model.
         reproducible: Add gradients in an order that no mesh changes, for the whole model.
     """
-    data_mesh = DataMesh.of(mesh)
+    data_mesh = DataMesh.of(mesh, dp_mesh_dims)
     draft = partial(
         draft_unit,
         module,
@@ -69,7 +72,6 @@ def fully_shard(
         mp_policy=mp_policy,
         offload_policy=offload_policy,
         ignored_params=ignored_params,
-        dp_mesh_dims=dp_mesh_dims,
         grad_reduction=grad_reduction,
         reproducible=reproducible,
     )
@@ -86,16 +88,10 @@ def draft_unit(
     mp_policy: Any = None,
     offload_policy: Any = None,
     ignored_params: Any = None,
-    dp_mesh_dims: Any = None,
     grad_reduction: Any = None,
     reproducible: Any = None,
 ) -> Draft:
     """Check a call of `fully_shard` on this rank, and change nothing."""
-    if dp_mesh_dims is not None:
-        raise FSDPError(
-            "dp_mesh_dims is not supported. Pass the data-parallel slice of the mesh as mesh=, and "
-            "keep parameters plain, or DTensors on the tensor-parallel slice."
-        )
     if grad_reduction not in (None, "mean", "sum"):
         raise FSDPError(f'grad_reduction must be "mean" or "sum", not {grad_reduction!r}.')
     if not isinstance(reproducible, bool | None):
@@ -128,7 +124,8 @@ def _modules(target: Any) -> list[nn.Module]:
         if unit_of(module) is not None:
             raise FSDPError(f"This {type(module).__name__} is sharded already. Shard it only once.")
         for name, inner in module.named_modules():
-            if unit_of(inner) is None and isinstance(inner, fsdp.FSDPModule):
+            is_torchs = unit_of(inner) is None and isinstance(inner, fsdp.FSDPModule)
+            if is_torchs and (inner is module or not is_replicated(inner)):
                 raise FSDPError(
                     f"{name or 'This module'} was sharded by torch's fully_shard. Use fsdp_impl's "
                     "for every unit of a model."
@@ -181,8 +178,8 @@ class UnitDraft(Draft):
         if is_sharded(param, self.unit, origin):
             return False
         if SUCCESSOR in vars(param):
-            first, sharded, origin = vars(param)[SUCCESSOR]
-            if origin.tensor_parallel_mesh is None and not is_sharded(sharded, self.unit, None):
+            first, _, origin = vars(param)[SUCCESSOR]
+            if origin.data_mesh != self.unit.mesh and not (origin.model_parallel or choose):
                 raise FSDPError(
                     f"{path} is tied to {first}, which is sharded on another mesh. Give both "
                     "units the same mesh."

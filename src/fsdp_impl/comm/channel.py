@@ -71,10 +71,14 @@ class Channel(Peers):
 
     def count_unit(self, mesh: DataMesh) -> int:
         """A number for a new unit. Every rank calls it, and gets the same."""
-        if not self._units_made:  # a store may outlive a job that is restarted, with its keys
-            [self._nonce] = mesh.team.largest(secrets.randbits(62))
+        self.choose_keys(mesh)
         self._units_made += 1
         return self._units_made
+
+    def choose_keys(self, mesh: DataMesh) -> None:
+        """Once, on every rank: a store may outlive a job that is restarted, with its keys."""
+        if not self._nonce:
+            [self._nonce] = mesh.team.largest(1 + secrets.randbits(62))
 
     def exchange(self, note: T, doing: str = "agree") -> dict[int, T]:
         """As for all `Peers`. If a rank stays away, the error says what each was `doing`."""

@@ -48,8 +48,8 @@ def _agree(mesh: DataMesh, what: str, proposal: Proposal, problem: str | None) -
     proposal.on_meta |= any(on_meta for _, _, on_meta in notes.values())
 
 
-def copy_first_rank(tensor: Tensor, mesh: DataMesh, what: str, *, dims: int = 2) -> None:
-    """Overwrite `tensor` with the first rank's, along the first `dims` mesh dimensions."""
+def copy_first_rank(tensor: Tensor, mesh: DataMesh, what: str, *, dims: int | None = None) -> None:
+    """Overwrite `tensor` with the first rank's, along the first `dims` mesh dimensions or all."""
     if mesh.team.is_alone or tensor.is_meta:
         return
     team = replace(mesh.team, groups=tuple(g for g in mesh.groups[:dims] if g.size() > 1))

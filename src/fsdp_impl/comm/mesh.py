@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,17 +16,14 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
+from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
 
 
-def check_mesh(mesh: object) -> None:
+def check_mesh(mesh: Any) -> None:
     """Refuse anything but a 1-D mesh, or a named (replicate, shard) mesh, that holds this rank."""
-    if not isinstance(mesh, DeviceMesh):
-        raise FSDPError(
-            f"mesh must be a DeviceMesh, not {type(mesh).__name__}. Make one with "
-            "init_device_mesh, or from a process group with DeviceMesh.from_group."
-        )
+    _check_is_our_mesh(mesh)
     if mesh.ndim > 2:
         raise FSDPError(
             f"mesh has {mesh.ndim} dimensions, but only its data-parallel ones are sharded over. "
@@ -36,6 +34,14 @@ def check_mesh(mesh: object) -> None:
             "A 2-D mesh (HSDP) needs mesh_dim_names. Make it with "
             f'init_device_mesh("{mesh.device_type}", {tuple(mesh.shape)}, '
             'mesh_dim_names=("replicate", "shard")).'
+        )
+
+
+def _check_is_our_mesh(mesh: object) -> None:
+    if not isinstance(mesh, DeviceMesh):
+        raise FSDPError(
+            f"mesh must be a DeviceMesh, not {type(mesh).__name__}. Make one with "
+            "init_device_mesh, or from a process group with DeviceMesh.from_group."
         )
     if mesh.get_coordinate() is None:
         raise FSDPError(
@@ -77,6 +83,34 @@ def _leave_a_shared_card(cards: Any) -> None:
                 cards.set_device(local)
 
 
+class FullMesh(NamedTuple):
+    """A mesh of all kinds of parallelism, and the names of its data-parallel dimensions."""
+
+    mesh: DeviceMesh
+    replicate: tuple[str, ...]
+    shard: tuple[str, ...]
+
+    @classmethod
+    def of(cls, mesh: Any, dims: Any) -> FullMesh:
+        """From the arguments `mesh` and `dp_mesh_dims`."""
+        _check_is_our_mesh(mesh)
+        names = [getattr(dims, kind, ()) for kind in ("replicate_names", "shard_names")]
+        if not any(names):
+            raise FSDPError(f"dp_mesh_dims must be a DataParallelMeshDims, not {dims!r}.")
+        for name in chain(*names):
+            if name not in (mesh.mesh_dim_names or ()):
+                raise FSDPError(
+                    f"dp_mesh_dims names {name!r}, but the mesh has {mesh.mesh_dim_names}. Pass "
+                    "the full mesh, with its mesh_dim_names."
+                )
+        return cls(mesh, *map(tuple, names))
+
+    def data_parallel(self) -> DeviceMesh:
+        """Its data-parallel part, with one dimension of each kind."""
+        kinds = filter(None, (self.replicate, self.shard))
+        return internals.concatenate_meshes(*(internals.flattened(self.mesh, k) for k in kinds))
+
+
 @dataclass(frozen=True)
 class DataMesh:
     """A checked mesh. Its last dimension shards; the one before it, if any, replicates."""
@@ -84,19 +118,22 @@ class DataMesh:
     device_mesh: DeviceMesh
     device: torch.device = field(compare=False)
     world: Any = field(compare=False, repr=False)
+    full: FullMesh | None = field(default=None, compare=False)  # what it was picked from
 
     @classmethod
-    def of(cls, mesh: DeviceMesh | None) -> DataMesh:
+    def of(cls, mesh: DeviceMesh | None, dp_mesh_dims: Any = None) -> DataMesh:
         """The one for `mesh`. Units share it, so that set-up does not cost units times ranks."""
-        if (made := process.meshes.get((id(dist.group.WORLD), id(mesh)))) is not None:
+        full = None if dp_mesh_dims is None else FullMesh.of(mesh, dp_mesh_dims)
+        key = id(dist.group.WORLD), id(mesh), full and full[1:]
+        if (made := process.meshes.get(key)) is not None:
             return made
-        device_mesh = default_mesh() if mesh is None else mesh
+        device_mesh = full.data_parallel() if full else default_mesh() if mesh is None else mesh
         check_mesh(device_mesh)
         device = torch.device(device_mesh.device_type)
         if device.type != "cpu":
             device = torch.device(device.type, torch.get_device_module(device).current_device())
-        made = cls(device_mesh, device, dist.group.WORLD)
-        process.meshes[id(made.world), id(mesh)] = made  # it holds both, so the ids stay theirs
+        # It holds the world and the mesh, so the ids stay theirs.
+        made = process.meshes[key] = cls(device_mesh, device, dist.group.WORLD, full)
         return made
 
     @cached_property

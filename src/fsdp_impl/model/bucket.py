@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
+from fsdp_impl.comm.custom import Collectives
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.settings import Settings, Sizes
 from fsdp_impl.layout import Packing, merge_neighbours, tail_of
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit
+from fsdp_impl.precision import reduce_dtype
 
 
 class Kind(NamedTuple):
@@ -27,14 +30,16 @@ class Kind(NamedTuple):
     offload: bool
     pinned: bool  # offloaded, into memory that the device copies from and to by itself
     reshard: str
+    collectives: Collectives | None  # the user's own
+    in_lockstep: bool  # on other ranks than its root; see `runtime/lockstep.py`
 
     @classmethod
     def of(cls, param: ShardedParam) -> Kind:
         """The kind of `param`."""
         unit, stored, compute = param.unit, param.dtensor.dtype, param.compute_dtype
-        reduce = unit.precision.reduce_dtype if stored.is_floating_point else None
+        reduce = reduce_dtype(unit.precision, stored) if stored.is_floating_point else None
         return cls(
-            mesh=unit.mesh,
+            mesh=param.mesh,
             replicated=param.replicated,
             per_rank=unit.storage == "per_rank",
             stored=stored,
@@ -43,7 +48,14 @@ class Kind(NamedTuple):
             offload=unit.offload,
             pinned=unit.pins_shards,
             reshard=str(None if param.replicated else unit.reshard_after_forward),
+            collectives=unit.collectives,
+            in_lockstep=param.mesh != (root := unit.root.mesh) and param.mesh.ranks != root.ranks,
         )
+
+    @property
+    def goes_by_unit(self) -> bool:
+        """Whether each unit has one bucket of this kind, whatever its size."""
+        return self.in_lockstep or self.collectives is not None
 
 
 @dataclass(eq=False)
@@ -92,6 +104,8 @@ class Bucket:
         # Ranks that hold the same values, the innermost mesh dimension first.
         self.replica_wires = [wire for wire in reversed(wires) if wire.size > 1]
         self.alone_numel = settings.sizes.alone // kind.compute.itemsize
+        if kind.collectives:  # they expect one call for a unit
+            self.alone_numel = sys.maxsize
 
         self.plain = [param for param in self.params if not param.extended]
         self.extended = [param for param in self.params if param.extended]
@@ -132,7 +146,8 @@ def make_buckets(
             part for of_unit in by_unit.values() for part in _cut(of_unit, kind, settings.sizes)
         ]
         # A user who asks for resharding gets it unit by unit.
-        limit = settings.sizes.merge if kind.reshard in ("None", "False") else -1
+        merges = kind.reshard in ("None", "False") and not kind.goes_by_unit
+        limit = settings.sizes.merge if merges else -1
         for run in merge_neighbours([_nbytes(part.params, kind) for part in parts], limit):
             buckets.append(Bucket(len(buckets), kind, parts[run.start : run.stop], names, settings))
             if buckets[-1].is_tail:
@@ -143,7 +158,7 @@ def make_buckets(
 def _cut(params: list[ShardedParam], kind: Kind, limits: Sizes) -> list[Part]:
     """Matrices are mostly used in the order of their definition; norms may be defined last."""
     sizes = [_nbytes([param], kind) for param in params]
-    wanted = sum(sizes) > limits.split
+    wanted = sum(sizes) > limits.split and not kind.goes_by_unit
     tail = [params[index] for index in tail_of(sizes, limits.alone)] if wanted else []
     if not tail:
         return [Part(params)]

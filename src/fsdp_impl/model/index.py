@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.composable import is_replicated
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.table import Origin, ParameterTable, stored_parameters
@@ -41,12 +42,12 @@ def walk(
         if inner is None:
             children = [(f"{path}{n}.", c) for n, c in module.named_children() if c not in seen]
             seen.update(child for _, child in children)
-            stack += reversed(children)
+            stack += (each for each in reversed(children) if not is_replicated(each[1]))
 
 
 def is_sharded(param: Tensor, unit: Unit, origin: Origin | None) -> bool:
     return isinstance(param, DTensor) and (
-        param.device_mesh == unit.mesh.device_mesh
+        (unit.mesh.full is None and param.device_mesh == unit.mesh.device_mesh)
         or (origin is not None and param.device_mesh == origin.mesh)
     )
 

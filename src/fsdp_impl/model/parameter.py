@@ -28,21 +28,26 @@ class ShardedParam:
         self.name, self.dtensor, self.unit, self.module = name, param, unit, module
         self.identity = Identity(name, param)
         self.spec = internals.spec_of(param)
-        self._mesh_dims = unit.mesh.device_mesh.ndim
-        placement = self.spec.placements[self._mesh_dims - 1]
+        if origin is not None and origin.mesh != self.spec.mesh:
+            origin = None  # of another parameter, which had this one's name
+        self.mesh = mesh = origin.data_mesh if origin else unit.mesh
+        self.data_dims = origin.data_dims if origin else tuple(range(mesh.device_mesh.ndim))
+        placement = self.spec.placements[self.data_dims[-1]]
         self.replicated = placement.is_replicate()
-        self._tensor_parallel_mesh = origin.tensor_parallel_mesh if origin else None
-        shape = origin.shape if origin and self._tensor_parallel_mesh else tuple(param.shape)
+        self.model_parallel = split = origin.model_parallel if origin else None
+        self._is_dtensor_in_forward = split is not None and split.gives_dtensors
+        self._keeps_dtype = origin is not None and origin.keeps_dtype
+        shape = origin.shape if origin and split else tuple(param.shape)
         self.stride = origin.stride if origin and origin.shape == shape else None
-        if self.replicated or unit.mesh.shards == 1:
+        if self.replicated or mesh.shards == 1:
             self.layout, self.rank = ShardLayout(shape, 1), 0
         else:
-            self.layout = ShardLayout(shape, unit.mesh.shards, placement.dim)  # type: ignore[attr-defined]
-            self.rank = unit.mesh.shard_rank
+            self.layout = ShardLayout(shape, mesh.shards, placement.dim)  # type: ignore[attr-defined]
+            self.rank = mesh.shard_rank
         self.extended = hasattr(self.local, "fsdp_pre_all_gather")
-        self.device = torch.device("meta") if param.is_meta else unit.mesh.device  # of the whole
+        self.device = torch.device("meta") if param.is_meta else mesh.device  # of the whole
         # Whether an earlier rank holds the same values.
-        copies = unit.mesh.replica_rank or (self.replicated and unit.mesh.shard_rank)
+        copies = mesh.replica_rank or (self.replicated and mesh.shard_rank)
         self.is_copy = bool(copies) and unit.storage != "per_rank"
 
     @property
@@ -54,25 +59,26 @@ class ShardedParam:
     def compute_dtype(self) -> torch.dtype:
         """The dtype of the weight."""
         # Normalisation kernels want the weight in the dtype of the running statistics.
-        if not self.dtensor.is_floating_point() or internals.keeps_running_statistics(self.module):
+        kept = self._keeps_dtype or internals.keeps_running_statistics(self.module)
+        if kept or not self.dtensor.is_floating_point():
             return self.dtensor.dtype
         return self.unit.precision.param_dtype or self.dtensor.dtype
 
     @cached_property
     def specs(self) -> tuple[internals.Spec, ...]:
         """The specs of a gradient, by `Pending`: reduced, unsummed over replicas, unsummed."""
-        placements, dims = self.spec.placements, self._mesh_dims
-        partial = [(*[Partial("sum")] * count, *placements[count:]) for count in (dims - 1, dims)]
+        partial = [
+            [Partial() if dim in dims else each for dim, each in enumerate(self.spec.placements)]
+            for dims in (self.data_dims[:-1], self.data_dims)
+        ]
         mesh, shape, dtype = self.spec.mesh, self.dtensor.shape, self.dtensor.dtype
         return (self.spec, *(internals.make_spec(mesh, each, shape, dtype) for each in partial))
 
     def weight_from(self, whole: Tensor) -> Tensor:
         """A new tensor on the memory of `whole`, with the parameter's attributes."""
         weight = whole.detach()
-        if self._tensor_parallel_mesh is not None:
-            placements = self.spec.placements[self._mesh_dims :]
-            mesh, shape = self._tensor_parallel_mesh, self.dtensor.shape
-            weight = internals.as_dtensor(weight, mesh, placements, shape)
+        if self.model_parallel is not None:
+            weight = self.model_parallel.weight(weight)
         vars(weight).update(vars(self.dtensor))
         return weight
 
@@ -81,7 +87,7 @@ class ShardedParam:
 
         With `again` it is the last one, if the model still holds that: so it holds a live weight.
         """
-        if type(whole) is not Tensor or self._tensor_parallel_mesh is not None:
+        if type(whole) is not Tensor or self._is_dtensor_in_forward:
             return self.weight_from(whole)
         if again and (held := self.held_weight(whole)) is not None:
             return held
@@ -110,11 +116,16 @@ class ShardedParam:
         internals.set_versions((moved,), (internals.version_of(whole),))
         return moved
 
-    def whole_from(self, gradient: Tensor) -> Tensor:
-        """A weight or its gradient as a dense tensor that is no DTensor."""
-        if type(gradient) is Tensor:
-            return gradient if gradient.layout is torch.strided else gradient.to_dense()
-        if isinstance(gradient, DTensor):
-            placements = self.spec.placements[self._mesh_dims :]
-            gradient = gradient.redistribute(placements=placements).to_local()
-        return gradient.wait() if hasattr(gradient, "wait") else gradient
+    def whole_from(self, weight: Tensor) -> Tensor:
+        """A weight, or a tensor like it, as a dense tensor that is no DTensor."""
+        if type(weight) is Tensor:
+            return weight if weight.layout is torch.strided else weight.to_dense()
+        if isinstance(weight, DTensor):
+            split = self.model_parallel
+            weight = split.own_part(weight) if split else weight.full_tensor()
+        return weight.wait() if hasattr(weight, "wait") else weight
+
+    def term_from(self, gradient: Tensor) -> Tensor:
+        """What a weight's gradient adds to the sum over the data-parallel ranks."""
+        split = self.model_parallel
+        return self.whole_from(split.placed_gradient(gradient) if split else gradient)

@@ -9,16 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.handshake import copy_first_rank
+from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.model.loading import shard_loaded_tensors
+from fsdp_impl.model.placement import ModelParallel, Storage
 from fsdp_impl.model.table import Origin, ParameterTable, stored_parameters
 from fsdp_impl.model.unit import Unit
+from fsdp_impl.precision import keeps_dtype
 from fsdp_impl.resting.tensor import Resting, put_to_rest, set_class
 
 PlacementFn = Callable[[nn.Parameter], Any]
@@ -44,32 +47,22 @@ class Sharding:
             raise FSDPError(f"{name} has no shape yet. Run the lazy module once before sharding.")
         if param.layout is not torch.strided:
             raise FSDPError(f"{name} is sparse. Make it dense, or pass it in ignored_params.")
-        dim = _choose_dim(name, param, choose) if unit.storage == "sharded" else None
-        mesh, whole = unit.mesh.device_mesh, internals.local_or_plain(param).detach()
+        data, dim = _choose(name, param, unit, choose)
+        whole = internals.local_or_plain(param).detach()
         _check_gather_hooks(whole, name, dim or 0)
-        placements: list[Placement] = [Replicate()] * (mesh.ndim - 1)
-        placements.append(Replicate() if dim is None else Shard(dim))
-        inner_mesh = None
-        if isinstance(param, DTensor):
-            inner_mesh = param.device_mesh
-            try:
-                mesh = internals.concatenate_meshes(mesh, inner_mesh)
-            except (RuntimeError, ValueError, AssertionError) as error:
-                raise FSDPError(
-                    f"{name} is already a DTensor on {inner_mesh}, which does not combine with "
-                    f"{mesh}. Slice both from one named mesh, or pass it in ignored_params."
-                ) from error
-            if dim is not None and (splits := internals.spec_of(param).num_shards_map[dim]) > 1:
-                placements[-1] = internals.StridedShard(dim, split_factor=splits)
-            placements += param.placements
+        split = ModelParallel.of(name, param, data.full)
+        mesh, placements, data_dims = Storage.of(name, data, split, dim)
         stride = None if whole.is_contiguous() else torch.empty_like(whole, device="meta").stride()
-        origin = Origin(tuple(whole.shape), stride, mesh, inner_mesh, unit.offload)
-        spec = internals.make_spec(mesh, placements, param.shape, param.dtype)
+        keeps = keeps_dtype(unit.precision, name, param)
+        origin = Origin(
+            tuple(whole.shape), stride, mesh, data, data_dims, split, unit.offload, keeps
+        )
+        spec = internals.make_spec(mesh, placements, (split or param).shape, param.dtype)
         return cls(name, param, dim, spec, origin)
 
     def cut(self, unit: Unit, *, from_first_rank: bool) -> nn.Parameter:
         """A new parameter with this rank's shard, of the first rank's values or of its own."""
-        mesh, whole = unit.mesh, internals.local_or_plain(self.param).detach()
+        mesh, whole = self.origin.data_mesh, internals.local_or_plain(self.param).detach()
         if from_first_rank:
             whole = whole.to(mesh.device)
             copy_first_rank(whole, mesh, self.name)
@@ -112,10 +105,20 @@ def _leave_weights_in_place() -> None:
     """Moving gathered weights would look like a write. cuDNN copies them for each call instead."""
 
 
-def _choose_dim(name: str, param: Any, choose: PlacementFn | None) -> int | None:
-    if param.ndim == 0:
-        return None
-    placement = choose(param) if choose else None
+def _choose(
+    name: str, param: Any, unit: Unit, choose: PlacementFn | None
+) -> tuple[DataMesh, int | None]:
+    """The mesh that `param` is sharded over, and the dimension of it that is cut."""
+    mesh, sharded = unit.mesh, unit.storage == "sharded" and param.ndim > 0
+    placement: Any = choose(param) if choose and sharded else None
+    if info := getattr(placement, "mesh_info", None):  # torch's ShardPlacementResult
+        dims, placement = getattr(info, "dp_mesh_dims", None), placement.placement
+        mesh = DataMesh.of(info.mesh if dims is None else info.spmd_mesh, dims)
+    only_replicates = mesh.full is not None and not mesh.full.shard
+    return mesh, _dim_of(name, param, placement) if sharded and not only_replicates else None
+
+
+def _dim_of(name: str, param: Tensor, placement: Any) -> int | None:
     if placement is None:
         return 0
     if isinstance(placement, Replicate):
@@ -123,7 +126,7 @@ def _choose_dim(name: str, param: Any, choose: PlacementFn | None) -> int | None
     if type(placement) is not Shard:
         raise FSDPError(
             f"shard_placement_fn returned {placement!r} for {name}, but must return Shard(dim), "
-            "Replicate() or None. To put parameters on another mesh, make their module a unit."
+            "Replicate(), a ShardPlacementResult or None."
         )
     if not -param.ndim <= placement.dim < param.ndim:
         raise FSDPError(

@@ -1,11 +1,15 @@
 """All that follows from a model's units and options."""
 
+from dataclasses import replace
+
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import digest
+from fsdp_impl.comm.custom import Custom
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.comm.transport import Transport
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model.bucket import make_buckets
+from fsdp_impl.model.bucket import Bucket, make_buckets
 from fsdp_impl.model.index import ModelIndex
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit, model_wide
@@ -31,11 +35,19 @@ class Structure:
             unit: list(dict.fromkeys(self.part_of[p] for h in holders for p in h.params.values()))
             for unit, holders in index.holders.items()
         }
-        self.mesh = mesh = _widest_mesh(index.names)
+        self.mesh = mesh = _widest_mesh(index)
         self.device = self.buckets[0].device if self.buckets else mesh.device
         self.transport = self.settings.transport_on(mesh)
         self.signature = digest(repr(self.describe()).encode())
         self._trainable: list[bool] = []
+        if self.options.reproducible:
+            _refuse_custom_reductions(index.names)
+
+    def transport_of(self, bucket: Bucket) -> Transport:
+        """That of the model, but for what the user has replaced."""
+        if (collectives := bucket.kind.collectives) is None:
+            return self.transport
+        return Custom(self.transport, collectives, only_sums=bucket.units[0].only_sums)
 
     def describe(self) -> list[str]:
         """What all ranks must have in common, in words, so that a difference can be shown."""
@@ -43,12 +55,7 @@ class Structure:
         return [
             f"the transport is {self.transport.name}",
             *(f"{name} was sharded by call {unit.serial[0]}" for unit, name in names.items()),
-            *(
-                f"{param.name} is {param.dtensor.dtype}{list(param.dtensor.shape)}, computed in "
-                f"{bucket.kind.compute} and sent with {bucket.name}"
-                for bucket in self.buckets
-                for param in bucket.params
-            ),
+            *(line for bucket in self.buckets for line in _describe(bucket)),
         ]
 
     def refresh_trainable(self) -> bool:
@@ -71,8 +78,8 @@ class Structure:
         newborn = [unit for unit in self.index.names if unit.born_on_meta]
         for param in self.params if newborn else ():
             if param.unit.born_on_meta and param.unit.storage != "per_rank":
-                dims = param.unit.mesh.device_mesh.ndim - (not param.replicated)
-                copy_first_rank(param.dtensor, param.unit.mesh, param.name, dims=dims)
+                dims = param.mesh.device_mesh.ndim - (not param.replicated)
+                copy_first_rank(param.dtensor, param.mesh, param.name, dims=dims)
         for unit in newborn:
             unit.born_on_meta = False
 
@@ -93,26 +100,55 @@ class ModelOptions:
         """Whether to adapt to the size of batches, which takes talk and can reorder sums."""
         return not (self.reproducible or self.static_graph())
 
-    def divide_factor(self) -> float | None:
-        """What summed gradients are divided by. None stands for the size of each unit's mesh."""
-        factor = model_wide(self._units, "divide_factor")
-        if self.reduction != "sum":
-            return factor
-        if factor not in (None, 1):
-            raise FSDPError(
-                'grad_reduction="sum" divides by nothing, but '
-                f"set_gradient_divide_factor({factor}) was called too. Use one of the two."
-            )
-        return 1
+    def divide_factors(self) -> dict[Unit, float]:
+        """What summed gradients are divided by, where that is not the number of their ranks."""
+        factors: dict[Unit, float] = {}
+        for unit in self._units:  # parents come first
+            factor = unit.divide_factor or factors.get(unit.parent)  # type: ignore[arg-type]
+            if self.reduction == "sum" and factor not in (None, 1):
+                raise FSDPError(
+                    'grad_reduction="sum" divides by nothing, but '
+                    f"set_gradient_divide_factor({factor}) was called too. Use one of the two."
+                )
+            if factor or self.reduction == "sum":
+                factors[unit] = factor or 1
+        return factors
 
 
-def _widest_mesh(names: dict[Unit, str]) -> DataMesh:
-    widest = max(names, key=lambda unit: unit.mesh.size)
-    ranks = set(widest.mesh.ranks)
-    for mesh, unit in {unit.mesh: unit for unit in names}.items():
-        if not ranks.issuperset(mesh.ranks):
+def _describe(bucket: Bucket) -> list[str]:
+    if bucket.kind.in_lockstep:  # other ranks may hold other experts
+        count, ranks = len(bucket.params), bucket.kind.mesh.size
+        return [f"{bucket.name} has {count} parameters on a mesh of {ranks}"]
+    return [
+        f"{param.name} is {param.dtensor.dtype}{list(param.dtensor.shape)}, computed in "
+        f"{bucket.kind.compute} and sent with {bucket.name}"
+        for param in bucket.params
+    ]
+
+
+def _refuse_custom_reductions(names: dict[Unit, str]) -> None:
+    for unit, name in names.items():
+        if unit.collectives and unit.collectives.take_part_in_reductions:
             raise FSDPError(
-                f"{names[unit]} is sharded over ranks that {names[widest]} is not. "
-                "One unit's mesh must hold the ranks of all the others."
+                f"Reproducible mode adds gradients itself, so the reduction or hook that {name} "
+                "was given would never run. Use one of the two."
             )
-    return widest.mesh
+
+
+def _widest_mesh(index: ModelIndex) -> DataMesh:
+    """One that holds the ranks of all the others. They all exchange the control messages."""
+    names = {unit.mesh: name for unit, name in index.names.items()}
+    names = {param.mesh: param.name for param in index.params.values()} | names
+    ranks = {rank for mesh in names for rank in mesh.ranks}
+    widest = max(reversed(names), key=lambda mesh: mesh.size)
+    if len(ranks) == widest.size:
+        return widest
+    # Experts may be sharded over ranks that are tensor-parallel to the rest of the model.
+    for mesh in dict.fromkeys(param.spec.mesh for param in index.params.values()):
+        if ranks.issubset((joint := replace(widest, device_mesh=mesh)).ranks):
+            return joint
+    stray = next(mesh for mesh in names if not set(mesh.ranks).issubset(widest.ranks))
+    raise FSDPError(
+        f"{names[stray]} is sharded over ranks that {names[widest]} is not. "
+        "One unit's mesh must hold the ranks of all the others."
+    )

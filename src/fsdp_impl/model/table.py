@@ -13,7 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.placement import ModelParallel
 from fsdp_impl.model.weight import at_rest
 
 
@@ -24,8 +26,11 @@ class Origin:
     shape: tuple[int, ...]  # under tensor parallelism, of this rank's part
     stride: tuple[int, ...] | None  # None if contiguous
     mesh: DeviceMesh  # that the sharded parameter lives on
-    tensor_parallel_mesh: DeviceMesh | None
+    data_mesh: DataMesh  # that it is sharded over
+    data_dims: tuple[int, ...]  # of `mesh`: those that replicate it, then the one that shards it
+    model_parallel: ModelParallel | None
     offloaded: bool
+    keeps_dtype: bool  # whatever its unit computes in
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
         return self

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from fsdp_impl.comm.custom import Collectives
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.settings import Settings, settings_for
 from fsdp_impl.errors import FSDPError
@@ -32,12 +33,14 @@ class Unit:
     pin_memory: bool = False
     sync_gradients: bool = True
     sync_replicas: bool = True
+    divide_factor: float | None = None  # also for the units below that have none
+    collectives: Collectives | None = None
+    only_sums: bool = False  # whether `collectives` are never asked for a mean
     born_on_meta: bool = False
 
     # These hold for the whole model, whichever unit was given them.
     grad_reduction: str | None = None
     reproducible: bool | None = None
-    divide_factor: float | None = None
     static_graph: bool | None = None
 
     parent: Unit | None = None

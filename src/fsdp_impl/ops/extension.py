@@ -34,14 +34,15 @@ class Extension:
     def _arguments(self) -> tuple[Any, ...]:
         unit, shape = self.param.unit, self.param.layout.shape
         if _argument_count(self._local) == 1:
-            return (unit.mesh.shard_mesh,)
+            return (self.param.mesh.shard_mesh,)
         policy = MixedPrecisionPolicy(
             param_dtype=unit.precision.param_dtype,
             reduce_dtype=unit.precision.reduce_dtype,
             output_dtype=unit.precision.output_dtype,
             cast_forward_inputs=unit.precision.cast_forward_inputs,
         )
-        return unit.mesh.shard_mesh, torch.Size(shape), _strides(shape), self.param.module, policy
+        mesh, module = self.param.mesh.shard_mesh, self.param.module
+        return mesh, torch.Size(shape), _strides(shape), module, policy
 
     def _make_room(self, piece: Tensor) -> Tensor:
         piece = torch.atleast_1d(piece)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm import direct
+from fsdp_impl.comm.custom import Collectives
 from fsdp_impl.comm.transport import Transport
 from fsdp_impl.comm.wire import Stages
 from fsdp_impl.layout import Packing
@@ -20,7 +21,13 @@ class Reducer:
         self.bucket = bucket
         self.params = [param for param in bucket.params if mask >> param.position & 1]
         self._layouts = [param.layout for param in self.params]
-        self._packing = packing = Packing.of(self._layouts, bucket.alone_numel)
+        self._custom = bucket.kind.collectives or Collectives()
+        self._packed_by_user = self._custom.prepare_input is not None
+        packing = Packing.of(self._layouts, bucket.alone_numel)
+        if self._packed_by_user:
+            sizes = tuple(layout.piece_numel for layout in self._layouts)
+            packing = Packing(tuple(range(len(sizes))), (), sizes)
+        self._packing = packing
         self._sizes = [self._layouts[index].piece_numel for index in packing.alone]
         self._sizes += [packing.row_numel] * bool(packing.packed)
         self._shapes = [
@@ -59,6 +66,8 @@ class Reducer:
             pieces = yield from transport.all_reduce(wire, pieces)
         if divisor != 1:
             pieces = [piece.to(wide).div_(divisor) for piece in pieces]
+        if across_replicas:
+            yield from self._custom.call_hook(pieces)
         return self._unpack(pieces)
 
     def contributions(self, gradients: list[Tensor | None]) -> Stages[list[list[Tensor]]]:
@@ -82,6 +91,8 @@ class Reducer:
         """A large gradient is sent from where autograd left it. The packed message comes last."""
         packing, device = self._packing, self.bucket.device
         like = next((g.dtype for g in gradients if g is not None), dtype)
+        if self._packed_by_user:
+            return [self._have_packed(gradients, like, dtype)]
         wholes = [
             torch.zeros(layout.wire_shape, dtype=like, device=device)
             if gradient is None
@@ -97,6 +108,20 @@ class Reducer:
             messages.append(rows.view(-1))
         return messages
 
+    def _have_packed(
+        self, gradients: list[Tensor | None], like: torch.dtype, dtype: torch.dtype
+    ) -> Tensor:
+        layouts, device, world = self._layouts, self.bucket.device, self._layouts[0].world
+        wholes = [
+            torch.zeros(layout.shape, dtype=like, device=device) if gradient is None else gradient
+            for gradient, layout in zip(gradients, layouts, strict=True)
+        ]
+        gradients.clear()
+        dims = [layout.dim for layout in layouts]
+        fill = self._custom.prepare_input(wholes, shard_dims=dims, world_size=world)
+        fill(message := torch.empty(world * self._packing.row_numel, dtype=dtype, device=device))
+        return message
+
     def _unpack(self, pieces: list[Tensor]) -> list[Tensor]:
         """The shards, in the dtype of their parameters."""
         packing, shapes, kind = self._packing, self._shapes, self.bucket.kind
@@ -105,4 +130,6 @@ class Reducer:
         if packing.packed:
             cuts = pieces[-1].unsafe_split_with_sizes(self._cuts)
             flat.update(zip(packing.packed, cuts[::2], strict=True))
+        if self._packed_by_user:  # each shard as it lies in memory
+            return [flat[i].view(p.layout.shard_shape(p.rank)) for i, p in enumerate(self.params)]
         return [layout.from_wire(flat[i].view(shapes[i])) for i, layout in enumerate(self._layouts)]

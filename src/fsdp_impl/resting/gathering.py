@@ -185,12 +185,12 @@ class _Reduction:
         is_parameter = owner is not None and id(owner.parameter) == self.tensor_id
         if owner and is_parameter and not differentiable and owner.take(gradient, lent=self.lent):
             return None
-        axes, divisor = mesh.ndim, float(mesh.size())
+        axes, divisor = tuple(range(mesh.ndim)), float(mesh.size())
         if owner and not self.counts_once:
             axes, divisor = owner.reduction()
         elif self.summed_over and not self.counts_once:
-            axes, divisor = self.summed_over, 1
-        terms: list[Placement] = [*[Partial()] * axes, *[Replicate()] * (mesh.ndim - axes)]
+            axes, divisor = tuple(range(self.summed_over)), 1
+        terms: list[Placement] = [Partial() if d in axes else Replicate() for d in range(mesh.ndim)]
         term = (gradient.to_dense().to(self.spec.tensor_meta.dtype) / divisor).contiguous()  # type: ignore[union-attr]
         if differentiable:  # what comes back to a rank's graph is divided when it is reduced again
             term = term.detach() + (gradient - gradient.detach())

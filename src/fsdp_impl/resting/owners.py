@@ -52,8 +52,8 @@ class Owner(Protocol):
     def is_at_hand(self) -> bool:
         """Whether it is the root's own, and every rank still has the forward's whole of it."""
 
-    def reduction(self) -> tuple[int, float]:
-        """How many leading mesh dimensions gradients are summed over, and their divisor."""
+    def reduction(self) -> tuple[tuple[int, ...], float]:
+        """The mesh dimensions that gradients are summed over, and their divisor."""
 
     def keep_at_rest(self) -> None:
         """Leave the parameter its class in passes too, as the loss's backward may read it."""

@@ -79,7 +79,8 @@ class Audit:
 
         So must the `gathers` of it so far, or one of them has joined old shards and new ones.
         """
-        if not whole.is_meta and (self._may_talk if written else self._looks_at_suspects):
+        is_everywhere = not whole.is_meta and param.mesh.size == self._structure.mesh.size
+        if is_everywhere and (self._may_talk if written else self._looks_at_suspects):
             self._kept[param] = _differs(param, whole) | self._kept.get(param, False) | written
             checksum = _checksum(whole)
             self._checksums[param] = torch.stack([checksum, torch.full_like(checksum, gathers)])

@@ -51,7 +51,7 @@ class Backward:
         self._structure, self._home, self._reducer, self._solo = structure, home, reducer, solo
         # Under `autograd.grad`, gradients are handed back to autograd and `.grad` is left alone.
         self._returning = self.task is not None and not internals.backward_fills_every_grad()
-        self._divide_by = structure.options.divide_factor()
+        self._factors = structure.options.divide_factors()
         self._targets = [self._target(bucket, force_sync) for bucket in structure.buckets]
         self.leaves_unreduced = has_unreduced if self._returning else any(self._targets)
         self._fresh: dict[Bucket, dict[ShardedParam, Tensor]] = {}  # this rank's, not sent yet
@@ -67,11 +67,17 @@ class Backward:
                     self._mark_used(bucket, 1 << param.position)
                     if state > self._targets[bucket.index]:
                         self._leftovers.add(bucket)
+            if bucket.kind.in_lockstep and bucket.trainable and not self._targets[bucket.index]:
+                self._leftovers.add(bucket)  # ranks with other experts may have some
+        self.lockstep: list[Bucket] = []  # of the unit that it is in; see `lockstep.py`
+        _refuse_new_collectives(structure)
 
     @property
     def settings(self) -> tuple[object, ...]:
         """What must be the same on every rank."""
-        return self._returning, self._divide_by, tuple(map(int, self._targets))
+        numbers = self._structure.number_of
+        factors = tuple((numbers[unit], factor) for unit, factor in self._factors.items())
+        return self._returning, factors, tuple(map(int, self._targets))
 
     @property
     def hint(self) -> bool:
@@ -84,7 +90,10 @@ class Backward:
         pairs = zip(self._structure.buckets, self._targets, strict=True)
         return [
             f"gradients go to {'autograd.grad' if self._returning else '.grad'}",
-            f"the gradient divide factor is {self._divide_by}",
+            *(
+                f"the gradient divide factor of {name} is {self._factors.get(unit)}"
+                for unit, name in self._structure.index.names.items()
+            ),
             *(f"gradients of {bucket.name} are {syncs[target]}" for bucket, target in pairs),
         ]
 
@@ -101,22 +110,21 @@ class Backward:
         with self._home.entered(reading=of_weights):
             for param, gradient in zip(params, of_weights, strict=True):
                 if gradient is not None and param.dtensor.requires_grad:  # it may be frozen by now
-                    whole = param.whole_from(gradient)
+                    whole = param.term_from(gradient)
                     fresh[param] = fresh[param] + whole if param in fresh else whole
                     bits |= 1 << param.position
         self._mark_used(bucket, bits)
 
-    def flush(self, bucket: Bucket) -> None:
+    def flush(self, bucket: Bucket, *, even_if_empty: bool = False) -> None:
         """Start on what `bucket` has received. More may still come, at the cost of more traffic."""
         self.flushed.add(bucket)
         self._take_assigned(bucket)
-        if not self._fresh.get(bucket) and bucket not in self._leftovers:
-            return
+        forced = even_if_empty and bucket.trainable and not self._returning
         if self._targets[bucket.index] == Pending.ALL:
-            fresh = self._fresh.pop(bucket)
-            add = partial(self._add_unreduced, [*fresh], self._divisor(bucket))
-            self._offloaded.send(bucket, [*fresh.values()], add)
-        else:
+            if fresh := self._fresh.pop(bucket, None):
+                add = partial(self._add_unreduced, [*fresh])
+                self._offloaded.send(bucket, [*fresh.values()], add)
+        elif self._fresh.get(bucket) or bucket in self._leftovers or forced:
             self._request(bucket)
 
     def vote(self) -> list[Op]:
@@ -126,15 +134,17 @@ class Backward:
     def reduce(self, op: Op) -> Stages[None]:
         """Send what this rank has for the operation now, whichever rank asked for it."""
         bucket, reducer, wholes = self._take_fresh(op)
-        dtype, divisor = bucket.kind.compute, self._divisor(bucket)
+        dtype, divisor = bucket.kind.compute, self._divisor(reducer.params[0])
         if op.variant == _CARRY:
-            wholes = [
-                self._carry(*pair, divisor) for pair in zip(reducer.params, wholes, strict=True)
-            ]
+            wholes = list(map(self._carry, reducer.params, wholes))
             dtype, divisor = bucket.kind.stored, 1
             self._leftovers.discard(bucket)
-        across, transport = self._targets[op.bucket] == Pending.NONE, self._structure.transport
+        across = self._targets[op.bucket] == Pending.NONE
+        transport = self._structure.transport_of(bucket)
         shards = yield from reducer.sum(wholes, transport, dtype, divisor, across_replicas=across)
+        if op.variant != _CARRY and len({*map(self._factors.get, bucket.units)}) > 1:
+            ratios = [divisor / self._divisor(param) for param in reducer.params]
+            internals.scale_each(shards, ratios)
         self._deliver(reducer, shards)
 
     def finish(self) -> Finished:
@@ -193,8 +203,9 @@ class Backward:
             return Pending.NONE
         return Pending.NONE if any(map(internals.needs_autograd, bucket.dtensors)) else target
 
-    def _divisor(self, bucket: Bucket) -> float:
-        return 1 if bucket.kind.per_rank else self._divide_by or bucket.kind.mesh.size
+    def _divisor(self, param: ShardedParam) -> float:
+        unit = param.unit
+        return 1 if unit.storage == "per_rank" else self._factors.get(unit) or param.mesh.size
 
     def _request(self, bucket: Bucket) -> None:
         self.schedule.request(self._op(bucket))
@@ -218,8 +229,9 @@ class Backward:
     def _is_used(self, bucket: Bucket, param: ShardedParam) -> bool:
         return bool(self._used[bucket.index] >> param.position & 1)
 
-    def _carry(self, param: ShardedParam, fresh: Tensor | None, divisor: float) -> Tensor | None:
+    def _carry(self, param: ShardedParam, fresh: Tensor | None) -> Tensor | None:
         earlier = None if self._failed else gradients.take_unreduced(param)
+        divisor = self._divisor(param)
         if fresh is None:
             return earlier
         if earlier is None:
@@ -252,10 +264,9 @@ class Backward:
             for param, shard in pairs:
                 gradients.add(param, shard, Pending.REPLICAS)
 
-    @staticmethod
-    def _add_unreduced(params: list[ShardedParam], divisor: float, wholes: list[Tensor]) -> None:
+    def _add_unreduced(self, params: list[ShardedParam], wholes: list[Tensor]) -> None:
         for param, whole in zip(params, wholes, strict=True):
-            gradients.add(param, whole, Pending.ALL, 1 / divisor)
+            gradients.add(param, whole, Pending.ALL, 1 / self._divisor(param))
 
     def _match_other_ranks(self, bucket: Bucket) -> None:
         """A gradient has the same placements on every rank, also on one that added nothing."""
@@ -297,16 +308,16 @@ class ReproducibleBackward(Backward):
         self._ready.discard(self._structure.buckets[op.bucket])
         if op.variant == _CARRY:
             return (yield from super().reduce(op))
-        bucket, reducer, wholes = self._take_fresh(op)
+        _, reducer, wholes = self._take_fresh(op)
         first, *others = yield from reducer.contributions(wholes)
         totals = [shard.clone() for shard in first]  # it may be a view of autograd's tensor
-        if (divisor := self._divisor(bucket)) == 1:
+        if set(divisors := list(map(self._divisor, reducer.params))) == {1}:
             for shards in (totals, *others):
                 self._deliver(reducer, shards)
         else:
             for shards in others:
                 internals.add_each(totals, shards)
-            self._deliver(reducer, [total.div_(divisor) for total in totals])
+            self._deliver(reducer, list(map(Tensor.div_, totals, divisors)))
 
     def _request(self, bucket: Bucket) -> None:
         if bucket in self._leftovers:
@@ -314,6 +325,17 @@ class ReproducibleBackward(Backward):
         elif bucket not in self._recomputed and not self._done:
             self._ready.add(bucket)
             self.schedule.request(Op(VOTE))
+
+
+def _refuse_new_collectives(structure: Structure) -> None:
+    """Buckets follow from them, and the forward's graph is made of the old ones."""
+    for bucket in structure.buckets:
+        for unit in bucket.units:
+            if unit.collectives is not bucket.kind.collectives:
+                raise FSDPError(
+                    f"{structure.index.names[unit]} was given a collective or a hook between a "
+                    "forward and its backward. Set it before the forward."
+                )
 
 
 def accumulate_through_autograd(finished: Finished) -> None:

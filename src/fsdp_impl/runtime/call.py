@@ -6,12 +6,13 @@ import copy
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.composable import is_checkpointed
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.index import Holder
@@ -21,7 +22,7 @@ from fsdp_impl.model.unit import Unit, copied_along, unit_of
 from fsdp_impl.model.weight import Weight, at_rest
 from fsdp_impl.nested import Copied, replace_tensors, write_back
 from fsdp_impl.precision import cast_floats
-from fsdp_impl.runtime import roots
+from fsdp_impl.runtime import lockstep, roots
 from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.saved import SavedWeights
 
@@ -80,7 +81,7 @@ class UnitCall:
         self._entries: list[tuple[dict[str, Any], str, SubmoduleEntry]] = []
         self._buckets: list[Bucket] = []
         self._copied: list[Copied] = []  # containers among the arguments
-        self._was_active = unit.active
+        self._was_active, self._began = unit.active, passes.residency.clock + 1
         if self._opens_pass:
             with internals.bookkeeping():
                 passes.begin_forward(unit, self._grad_enabled)
@@ -122,14 +123,31 @@ class UnitCall:
                 for bucket in buckets:
                     if bucket.units[-1] is unit and bucket.reshard:
                         passes.residency.release(bucket)
+            if in_step := [bucket for bucket in buckets if bucket.kind.in_lockstep]:
+                lockstep.hook_output(passes, in_step, self._began, output)
         except BaseException:
             self.abandon()
             raise
         if self._opens_pass:
             with internals.bookkeeping():
                 output = passes.end_forward(output, self._grad_enabled)
-        dtype = unit.precision.output_dtype
-        return cast_floats(output, dtype) if dtype and is_last else output
+        return self._cast(output)
+
+    def _cast(self, output: Any) -> Any:
+        """A list's last module may never run. Then what leaves the model is cast instead."""
+        unit, passes, precision = self._unit, self._passes, self._unit.precision
+        if precision.output_dtype and self._module in unit.modules:
+            # Unless the next module casts it back, that one needs it as it is.
+            if self._module is unit.modules[-1] or precision.cast_forward_inputs:
+                passes.unfinished = None if passes.unfinished is unit else passes.unfinished
+                output = cast_floats(output, precision.output_dtype)
+            elif not passes.recomputing:
+                passes.unfinished = unit
+        if self._opens_pass and (unfinished := passes.unfinished):
+            passes.unfinished = None
+            if unfinished is unit or not precision.output_dtype:
+                output = cast_floats(output, cast(torch.dtype, unfinished.precision.output_dtype))
+        return output
 
     @internals.outside_compiler
     def abandon(self) -> None:
@@ -175,6 +193,8 @@ class UnitCall:
         """
         if not torch.is_grad_enabled() or not internals.saved_tensor_hooks_allowed():
             return
+        if self._called and is_checkpointed(self._module) and self._passes.recomputing:
+            return  # the first time, its checkpoint began inside this call
         enclosing = internals.current_saved_tensor_hooks()
         if enclosing is None:
             wanted = self._passes.residency.saving

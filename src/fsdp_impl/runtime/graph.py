@@ -53,6 +53,7 @@ class Graph:
     def __init__(self, structure: Structure, listener: Listener) -> None:
         self.listener, self._structure = listener, structure
         self.recomputed: set[Bucket] = set()  # used where a reentrant checkpoint may use them again
+        self.keeps_weights_apart = False  # so that autograd can find one's gradient by itself
         self._root: Tensor | None = None  # Collect's token, during a forward
         self._tokens: weakref.WeakValueDictionary[Bucket | None, Tensor]
         self._tokens = weakref.WeakValueDictionary()
@@ -123,8 +124,8 @@ class Graph:
         # A reentrant checkpoint runs a backward of its own, which must stop at Use.
         loose = recomputing or self._root is None
         token = self.new_token().requires_grad_() if loose else self._token_of(part.bucket)
-        together = [param for param in params if param.identity.owns_gradients]
-        apart = [param for param in params if not param.identity.owns_gradients]
+        apart = [p for p in params if self.keeps_weights_apart or not p.identity.owns_gradients]
+        together = [param for param in params if param not in apart] if apart else params
         tokens = [token]
 
         def use(some: list[ShardedParam], source: Tensor, copies: bool) -> Tensor:
@@ -137,7 +138,8 @@ class Graph:
             # One Use must be the last. It has no weight, or asking autograd for that weight's
             # gradient would run the others.
             tokens.append(use([], token, False))
-            internals.run_when_ready(*(use([param], tokens[-1], True) for param in apart))
+            onward = [use([p], tokens[-1], not p.identity.owns_gradients) for p in apart]
+            internals.run_when_ready(*onward)
         if together:
             tokens.append(use(together, tokens[-1], False))
         # A tail need not wait for the rest of its unit, unless that may need a frozen weight.
@@ -149,6 +151,8 @@ class Graph:
         if gradient.layout is torch.strided:
             storage = internals.leaves(gradient)[0].untyped_storage()
             self._copied.setdefault(param, []).append(weakref.ref(storage))
+        if isinstance(gradient, DTensor):  # whose own `clone` would add up a partial sum
+            return internals.wrap(internals.local_of(gradient).clone(), internals.spec_of(gradient))
         return gradient.clone()
 
     def end_backward(self) -> None:
@@ -182,6 +186,11 @@ def as_weight(saved: Tensor) -> Tensor:
     with torch.enable_grad():
         identity.remember(weight := identity.adopt(saved))
     return weight
+
+
+def graph_of(node: Any) -> Graph | None:
+    """The one that made `node`, if that is a Use."""
+    return node.state[1] if hasattr(node, "of_weights") else None
 
 
 def refuse_stale(param: ShardedParam, version: int) -> None:

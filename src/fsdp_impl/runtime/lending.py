@@ -33,7 +33,8 @@ class Lender:
         """A forward has ended."""
         structure = self._passes.structure
         self.close()
-        self.period = Period(structure.options.divide_factor() in (None, structure.mesh.size))
+        factor = structure.options.divide_factors().get(structure.root)
+        self.period = Period(factor in (None, structure.root.mesh.size))
         process.lenders.add(self)
 
     def close(self) -> None:
@@ -81,12 +82,12 @@ class _Loan:
         is_the_roots = self.period is not None and param.unit is structure.root and self._is_plain
         return is_the_roots and self.passes.residency.has(structure.part_of[param].bucket, param)
 
-    def reduction(self) -> tuple[int, float]:
-        unit = self.param.unit
-        if unit.storage == "per_rank":
-            return 0, 1
-        factor = self.passes.structure.options.divide_factor()
-        return unit.mesh.device_mesh.ndim, factor or unit.mesh.size
+    def reduction(self) -> tuple[tuple[int, ...], float]:
+        param = self.param
+        if param.unit.storage == "per_rank":
+            return (), 1
+        factor = self.passes.structure.options.divide_factors().get(param.unit)
+        return param.data_dims, factor or param.mesh.size
 
     def keep_at_rest(self) -> None:
         self.passes.structure.index.keep_at_rest(self.param.dtensor)
@@ -126,7 +127,7 @@ class _Loan:
     @property
     def _is_plain(self) -> bool:
         """Not tensor-parallel, so that the forward's whole is the whole parameter."""
-        return self.param.spec.mesh.ndim == self.param.unit.mesh.device_mesh.ndim
+        return self.param.model_parallel is None
 
     @property
     def _is_reproducible(self) -> bool:

@@ -91,6 +91,7 @@ class Passes:
     def __init__(self, structure: Structure, history: History) -> None:
         self.structure, self.history = structure, history
         self.channel = Channel.of(structure.mesh)
+        self.channel.choose_keys(structure.mesh)
         pinned = [each for b in structure.buckets if b.kind.pinned for each in b.dtensors]
         pin_shards(pinned)
         self.home = HomeStream(structure.device, reads_host=bool(pinned))
@@ -100,6 +101,7 @@ class Passes:
         self.lender = Lender(self)
         history.has_unreduced = any(map(gradients.pending, structure.params))
         self.depth = 0  # of calls into units
+        self.unfinished: Unit | None = None  # a list whose output is still to be cast
 
         self.phase = Phase.IDLE
         self._schedule: Schedule | None = None  # unless IDLE
@@ -308,13 +310,14 @@ class Passes:
             backward.schedule.prefetch()
         return backward
 
-    def finish_with(self, bucket: Bucket) -> None:
+    def finish_with(self, bucket: Bucket, *, even_if_empty: bool = False) -> None:
         """Free a bucket that autograd is through with, and start to reduce its gradients."""
         if self.phase is Phase.BACKWARD or not self._suspended:  # suspending has sent it already
-            backward = self.current_backward()
+            if bucket in (backward := self.current_backward()).lockstep:
+                return
             self.residency.release_after_backward(bucket)
             with self.home.entered():
-                backward.flush(bucket)
+                backward.flush(bucket, even_if_empty=even_if_empty)
 
     def outlast_backward(self, weights: Iterable[Tensor]) -> None:
         """Hold `weights` until autograd has joined its streams, if a backward is open."""
@@ -445,7 +448,7 @@ class Passes:
     def _launch(self, backward: Backward | None, op: Op) -> Stages[Any]:
         if backward is not None and op.action != GATHER:
             return backward.reduce(op)
-        bucket, transport = self.structure.buckets[op.bucket], self.structure.transport
+        transport = self.structure.transport_of(bucket := self.structure.buckets[op.bucket])
         return gather.gather(bucket, transport, op.variant, self.residency.near_pieces)
 
     def _subject(self, op: Op) -> str:
@@ -474,7 +477,7 @@ class Passes:
 
     def abandon(self) -> None:
         """Leave the pass that an exception has cut short."""
-        self._forward = None
+        self._forward = self.unfinished = None
         self.structure.index.put_weights_to_rest()
         self.graph.end_forward()
         self._abandon_backward()

@@ -15,6 +15,7 @@ from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
 from fsdp_impl.runtime import borrowing, graph
 from fsdp_impl.runtime.passes import History, Passes
+from fsdp_impl.runtime.split_backward import backward_to_inputs, backward_to_weights
 
 _PASSES = "_fsdp_impl_passes"  # on a root's first module, so that they live as long as the model
 
@@ -75,6 +76,7 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
     }
     recovery.watch_autograd()
     process.hook_saved_tensors(graph.as_weight)
+    internals.split_pipeline_backwards(backward_to_inputs, backward_to_weights)
     return passes
 
 

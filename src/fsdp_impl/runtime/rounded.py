@@ -101,6 +101,6 @@ def _on_like_shards(name: str, call: Any) -> bool:
     tensors: list[Any] = [each for each in internals.flatten(call) if isinstance(each, Tensor)]
     if not all(type(each) is Rounded and each._exact_rows() is not None for each in tensors):
         return False
-    forms = [(t._param.layout, t._param.unit.mesh, t._param.local.device) for t in tensors]
+    forms = [(t._param.layout, t._param.mesh, t._param.local.device) for t in tensors]
     width = len(call[0][0]) if name.startswith("_foreach_") else 1
     return "out" not in call[1] and forms == forms[:width] * (len(forms) // width)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,11 @@ def set_up(mesh: DataMesh, what: str, make_draft: Callable[[], Draft]) -> None:
     with agreeing(mesh, what) as proposal:
         draft = make_draft()
         proposal.facts, proposal.on_meta = draft.facts(), draft.has_meta_tensors()
+    for other in draft.other_meshes():
+        # The outer exchange tells the ranks of the other experts of a refusal.
+        with agreeing(mesh, what), agreeing(other, what) as among_them:
+            among_them.facts, among_them.on_meta = draft.facts_on(other), proposal.on_meta
+        proposal.on_meta = among_them.on_meta
     with internals.bookkeeping():
         draft.apply(on_meta=proposal.on_meta)
     watch_optimizers()
@@ -58,13 +63,32 @@ class Draft(ABC):
 
     def facts(self) -> list[str]:
         """What every rank's draft must have in common, in words."""
-        shardings = self.shardings.values()
+        others = [f"some parameters are on a mesh of {mesh.size}" for mesh in self.other_meshes()]
+        return [*self._options, *self.facts_on(self.unit.mesh), *others]
+
+    def facts_on(self, mesh: DataMesh) -> list[str]:
+        """What the ranks of one of its meshes must have in common."""
+        shardings = [s for s in self.shardings.values() if s.origin.data_mesh.ranks == mesh.ranks]
+        buffers = self.buffers if mesh is self._mesh_of_buffers else ()
         return [
-            *self._options,
             *describe({sharding.name: sharding.param for sharding in shardings}),
             *(f"{sharding.name} is sharded on dimension {sharding.dim}" for sharding in shardings),
-            *describe({site.name: site.tensor for site in self.buffers}),
+            *describe({site.name: site.tensor for site in buffers}),
         ]
+
+    def other_meshes(self) -> list[DataMesh]:
+        """Those of parameters that are sharded over other ranks than the unit."""
+        meshes = {s.origin.data_mesh.ranks: s.origin.data_mesh for s in self.shardings.values()}
+        meshes.pop(self.unit.mesh.ranks, None)
+        return list(meshes.values())
+
+    @cached_property
+    def _mesh_of_buffers(self) -> DataMesh | None:
+        """Experts may have buffers of their own, so only ranks that share every mesh are alike."""
+        meshes = [self.unit.mesh, *self.other_meshes()]
+        narrowest = min(meshes, key=lambda mesh: mesh.size)
+        nested = all(set(narrowest.ranks).issubset(mesh.ranks) for mesh in meshes)
+        return narrowest if nested else None
 
     def has_meta_tensors(self) -> bool:
         """Whether some values do not exist yet, so that there is no first rank's copy to take."""
@@ -95,8 +119,8 @@ class Draft(ABC):
         name, module, _, buffer = site
         if not buffer.is_meta:
             buffer = buffer.to(self.unit.mesh.device)
-        if not on_meta:
-            copy_first_rank(buffer, self.unit.mesh, name)
+        if not on_meta and self._mesh_of_buffers:
+            copy_first_rank(buffer, self._mesh_of_buffers, name)
         dtype = self.unit.precision.buffer_dtype
         if dtype and buffer.is_floating_point() and not internals.keeps_running_statistics(module):
             return buffer.to(dtype)

@@ -84,7 +84,7 @@ class Views:
             for param in view.params:
                 whole = param.whole_from(self.shown[param].detach())
                 if param.unit.storage != "per_rank":
-                    copy_first_rank(whole, param.unit.mesh, param.name)
+                    copy_first_rank(whole, param.mesh, param.name)
                 param.local.copy_(param.layout.shard(whole, param.rank))
 
     def after_pass(self, *, backward: bool) -> None:

@@ -16,7 +16,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.loading import shard_loaded_tensors
 from fsdp_impl.model.sharding import SUCCESSOR, Sharding, hand_out_dtensors
 from fsdp_impl.model.unit import Unit
-from fsdp_impl.precision import MixedPrecision, resolve
+from fsdp_impl.precision import MixedPrecision, reduce_dtype, resolve
 from fsdp_impl.resting.tensor import Resting, put_to_rest
 from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up
 from fsdp_impl.traceable.boundary import Boundary, boundary_of
@@ -162,8 +162,8 @@ def _route(index: int, site: Site, plan: Sharding, unit: Unit, guard: Guard) -> 
         index,
         cut,
         replica_groups=tuple(group.group_name for group in groups if group.size() > 1),
-        param_dtype=unit.precision.param_dtype if cast else None,
-        reduce_dtype=unit.precision.reduce_dtype if cast else None,
+        param_dtype=unit.precision.param_dtype if cast and not plan.origin.keeps_dtype else None,
+        reduce_dtype=reduce_dtype(unit.precision, param.dtype) if cast else None,
         tensor_parallel=split or None,
         guard=guard,
         # cuDNN repacks a recurrent layer's weights in place, which changes no value.
