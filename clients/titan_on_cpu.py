@@ -21,6 +21,8 @@ utils.device_module = SimpleNamespace(
     current_device=lambda: 0,
     **dict.fromkeys(_IDLE, lambda *_: None),
 )
+if not hasattr(torch.distributed, "set_timeout"):  # its name in later releases of torch
+    torch.distributed.set_timeout = torch.distributed.distributed_c10d._set_pg_timeout
 
 _llama3 = import_module("torchtitan.models.llama3.config_registry")
 _deepseek = import_module("torchtitan.models.deepseek_v3.config_registry")
