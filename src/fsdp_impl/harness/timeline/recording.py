@@ -1,0 +1,234 @@
+"""Records what an unchanged engine issues, as the first rank of a mesh that need not exist.
+
+The CPU stands in for a GPU: its tensors are hollow, and its streams, events and collectives only
+write to the trace. That changes the whole process, so a recording is made in one of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import count
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch.engine import storage_key
+from fsdp_impl._torch.hollow import hollow_tensors
+from fsdp_impl._torch.rehearsal import collectives_given_to, fused_as_on_a_gpu
+from fsdp_impl.comm.settings import using
+from fsdp_impl.comm.wire import Message, Wire, Work
+from fsdp_impl.harness.timeline import trace
+from fsdp_impl.harness.timeline.kernels import cost_of
+from fsdp_impl.harness.timeline.trace import Block, Cost, Entry, Group
+
+_COPIES = {"_to_copy", "clone", "constant_pad_nd", "cat", "div", "add"}
+_COPIES_INTO = {"_chunk_cat", "chunk_cat", "split_with_sizes_copy"}
+
+
+@contextmanager
+def recording() -> Iterator[Recorder]:
+    """Make the model inside, give it to `Recorder.hollow_out`, and then shard it."""
+    recorder = Recorder()
+    streams = {
+        "Stream": partial(_Stream, recorder),
+        "Event": partial(_Event, recorder),
+        "stream": recorder.on,
+        "current_stream": lambda device=None: recorder.stream,
+    }
+    with ExitStack() as stack:
+        stack.enter_context(patch.multiple(torch.cpu, **streams))  # type: ignore[call-overload]
+        stack.enter_context(collectives_given_to(recorder.launch))
+        stack.enter_context(fused_as_on_a_gpu())
+        stack.enter_context(using(wire=partial(_Wire, recorder), allocate=_allocate))
+        recorder.like = stack.enter_context(hollow_tensors(recorder))
+        yield recorder
+
+
+class Recorder:
+    """Writes the trace, and works out what each block of memory holds."""
+
+    like: Callable[[Tensor], Tensor]
+    price = staticmethod(cost_of)
+
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self.numbers = count(trace.COMPUTE)  # of streams and events
+        self.stream = _Stream(self)
+        self.making = trace.ACTIVATIONS  # the kind of new blocks, unless they prove to be another
+        self.vocabulary = 0  # tensors of this width are logits
+        self._blocks: dict[int, Block] = {}
+        self._groups: dict[str, tuple[Group, _Stream]] = {}
+
+    def hollow_out(self, model: nn.Module) -> None:
+        """Bring a model from the meta device, with hollow parameters and other tensors of zeros."""
+        for param in model.parameters():  # unlike `model.to`, swapping keeps ties
+            torch.utils.swap_tensors(param, nn.Parameter(self.like(param), param.requires_grad))
+        for module in model.modules():
+            for name, value in (*module.named_buffers(recurse=False), *vars(module).items()):
+                if isinstance(value, Tensor):
+                    made = torch.zeros(value.shape, dtype=value.dtype) if value.is_meta else value
+                    setattr(module, name, made.clone())
+
+    def start(self) -> list[Entry]:
+        """Begin a new trace, with the memory that is held now. It grows until the next begins."""
+        self.entries = [trace.Resize(block, block.nbytes) for block in self._blocks.values()]
+        return self.entries
+
+    def mark(self, name: str) -> None:
+        """Name the part of the step that begins now."""
+        self.entries.append(trace.Mark(name))
+
+    def label(self, values: Iterable[Any], kind: str) -> None:
+        """Say what the tensors among `values` hold."""
+        tensors = (each for each in values if isinstance(each, Tensor))
+        with torch.no_grad():
+            local = [each.to_local() if isinstance(each, DTensor) else each for each in tensors]
+        _relabel(self._blocks_of(local), kind)
+
+    @contextmanager
+    def on(self, stream: _Stream) -> Iterator[None]:
+        """Make `stream` the current one."""
+        before, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = before
+
+    def launch(
+        self, kind: str, group: Any, wholes: list[Tensor], held: list[Tensor], is_async: bool
+    ) -> Work | None:
+        """Note a collective, with the bytes that each rank of a ring sends."""
+        sent = sum(each.nbytes for each in wholes) * (group.size() - 1) // group.size()
+        holds = {"all-gather": trace.GATHERED, "reduce-scatter": trace.GRADIENTS}.get(kind)
+        if holds is not None:
+            _relabel(self._blocks_of(held), holds)
+        sent *= 2 if kind == "all-reduce" else 1
+        return self.send(kind, group, sent, len(wholes), held if is_async else None)
+
+    def send(
+        self, kind: str, group: Any, sent: int, tensors: int, held: Sequence[Any] | None
+    ) -> Work | None:
+        """As in NCCL, an asynchronous call runs on its group's stream and holds its tensors."""
+        if group.group_name not in self._groups:
+            first, second, *_ = (*dist.get_process_group_ranks(group), 1)
+            named = Group(group.group_name, group.size(), second - first)
+            self._groups[group.group_name] = named, _Stream(self)
+        named, stream = self._groups[group.group_name]
+        if held is None:
+            self.entries.append(trace.Collective(self.stream.number, kind, named, sent, tensors))
+            return None
+        stream.wait_stream(self.stream)
+        self.entries.append(trace.Collective(stream.number, kind, named, sent, tensors))
+        return _Work(stream.record_event(), held)
+
+    def ran(self, price: Cost | None, inputs: Sequence[Tensor], made: Sequence[Tensor]) -> None:
+        """Note a kernel, and what it shows of the tensors that it made."""
+        if price is None:
+            return
+        self.entries.append(trace.Kernel(self.stream.number, price))
+        if price.name in _COPIES_INTO:
+            self._follow_packing(price.name, self._blocks_of(inputs))
+        for tensor in made if self.making == trace.ACTIVATIONS else ():
+            block = self._blocks[storage_key(tensor)]
+            if tensor.ndim > 1 and tensor.size(-1) == self.vocabulary:
+                block.kind = trace.LOGITS
+            if price.name in _COPIES:
+                block.copy_of = tuple(self._blocks_of(inputs))
+
+    def resized(self, key: int, nbytes: int) -> None:
+        """Note that a storage has `nbytes` now."""
+        if (block := self._blocks.get(key)) is None:
+            block = self._blocks[key] = Block(self.making)
+        self.entries.append(trace.Resize(block, nbytes - block.nbytes))
+        block.nbytes = nbytes
+
+    def freed(self, key: int) -> None:
+        """Note that a storage is gone."""
+        self.resized(key, 0)
+        del self._blocks[key]
+
+    def _blocks_of(self, tensors: Iterable[Tensor]) -> list[Block]:
+        return [block for t in tensors if (block := self._blocks.get(storage_key(t))) is not None]
+
+    @staticmethod
+    def _follow_packing(name: str, blocks: list[Block]) -> None:
+        if name != "split_with_sizes_copy":
+            blocks[-1].copy_of = tuple(blocks[:-1])
+        elif blocks[0].kind == trace.GATHERED:
+            _relabel(blocks, trace.GATHERED)
+
+
+def _relabel(blocks: list[Block], kind: str) -> None:
+    """A gradient is known when it is sent, and so are those that it was copied or added from."""
+    while blocks:
+        block = blocks.pop()
+        if kind == trace.GRADIENTS:
+            blocks += block.copy_of
+        block.kind, block.copy_of = kind, ()
+
+
+def _allocate(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(numel, dtype=dtype, device=device)
+
+
+class _Stream:
+    def __init__(self, recorder: Recorder, priority: int = 0) -> None:
+        self._recorder, self.number = recorder, next(recorder.numbers)
+
+    def record_event(self) -> _Event:
+        event = _Event(self._recorder)
+        event.record(self)
+        return event
+
+    def wait_event(self, event: _Event) -> None:
+        event.wait(self)
+
+    def wait_stream(self, other: _Stream) -> None:
+        other.record_event().wait(self)
+
+
+class _Event:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._number: int | None = None
+
+    def record(self, stream: _Stream | None = None) -> None:
+        self._number = next(self._recorder.numbers)
+        self._note(trace.Record, stream)
+
+    def wait(self, stream: _Stream | None = None) -> None:
+        self._note(trace.Wait, stream)
+
+    def _note(self, entry: type[trace.Record | trace.Wait], stream: _Stream | None) -> None:
+        if self._number is not None:
+            recorder = self._recorder
+            recorder.entries.append(entry((stream or recorder.stream).number, self._number))
+
+
+class _Work:
+    def __init__(self, done: _Event, held: Sequence[Any]) -> None:
+        self._done, self._held = done, held
+
+    def wait(self) -> None:
+        self._done.wait()
+        self._held = ()
+
+
+class _Wire(Wire):
+    """Records the direct transport's messages too, as one operation for each exchange."""
+
+    def __init__(self, recorder: Recorder, *args: Any) -> None:
+        super().__init__(*args)
+        self._recorder = recorder
+
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
+        sent = sum(tensor.nbytes for _, tensor in sends)
+        work = self._recorder.send("exchange", self.group, sent, 1, [*sends, *receives])
+        assert work is not None
+        return [work]

@@ -1,0 +1,102 @@
+"""What one rank issues in a step, in the host's order. It holds no times: those are a cluster's."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+COMPUTE = 0  # the stream that the model is called on
+
+WEIGHTS = "weights"
+GATHERED = "gathered weights"
+GRADIENTS = "gradients"
+OPTIMIZER = "optimizer state"
+ACTIVATIONS = "activations"
+LOGITS = "logits"
+KINDS = (WEIGHTS, OPTIMIZER, GRADIENTS, GATHERED, ACTIVATIONS, LOGITS)
+
+
+class Cost(NamedTuple):
+    """The work of a kernel."""
+
+    name: str
+    nbytes: int  # read and written
+    flops: int = 0
+    half: bool = False  # whether it multiplies numbers of 16 bits
+    attention: bool = False
+
+
+class Kernel(NamedTuple):
+    """An operator that a stream runs."""
+
+    stream: int
+    cost: Cost
+
+
+class Group(NamedTuple):
+    """A communicator. It runs one operation at a time, in the order of issue."""
+
+    name: str
+    size: int
+    stride: int  # between the global ranks of neighbours
+
+
+class Collective(NamedTuple):
+    """One call of a group, on one or more tensors."""
+
+    stream: int
+    kind: str
+    group: Group
+    sent: int  # bytes, by each rank of a ring
+    tensors: int
+
+
+class Record(NamedTuple):
+    """An event, which happens when its stream gets here."""
+
+    stream: int
+    event: int
+
+
+class Wait(NamedTuple):
+    """A stream goes on only after an event."""
+
+    stream: int
+    event: int
+
+
+class Mark(NamedTuple):
+    """The beginning of a part of the step."""
+
+    name: str
+    stream: int = COMPUTE
+
+
+@dataclass(eq=False)
+class Block:
+    """The memory of one storage. What it holds may come out only later."""
+
+    kind: str
+    nbytes: int = 0
+    copy_of: tuple["Block", ...] = ()
+
+
+class Resize(NamedTuple):
+    """A block grows or shrinks. An allocator does that at once, whatever the streams are at."""
+
+    block: Block
+    change: int
+    stream: int = COMPUTE
+
+
+Entry = Kernel | Collective | Record | Wait | Mark | Resize
+
+
+def peak(trace: list[Entry]) -> dict[str, int]:
+    """The bytes of each kind at the moment when their sum is highest."""
+    held, total, highest = dict.fromkeys(KINDS, 0), 0, 0
+    at_peak = dict(held)
+    for entry in trace:
+        if isinstance(entry, Resize):
+            held[entry.block.kind] += entry.change
+            if (total := total + entry.change) > highest:
+                highest, at_peak = total, dict(held)
+    return at_peak
