@@ -54,6 +54,16 @@ def test_every_tensor_travels_once(tensors, limit):
 
 
 @seeded
+@given(st.lists(small), st.integers(0, 100), st.integers(1, 4))
+def test_the_largest_tensors_travel_alone_when_messages_are_few(tensors, limit, messages):
+    packing = Packing.of(tensors, limit, messages)
+    assert sorted(packing.packed + packing.alone) == list(range(len(tensors)))
+    alone = [tensors[index].numel for index in packing.alone if tensors[index].numel]
+    assert len(alone) + bool(packing.packed) <= messages
+    assert all(0 < tensors[index].numel <= size for index in packing.packed for size in alone)
+
+
+@seeded
 @given(st.lists(st.integers(0, 50)), st.integers(-1, 100))
 def test_merging_keeps_the_order_and_the_limit(sizes, limit):
     runs = merge_neighbours(sizes, limit)

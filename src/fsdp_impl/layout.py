@@ -92,9 +92,18 @@ class Packing:
     piece_sizes: tuple[int, ...]
 
     @classmethod
-    def of(cls, layouts: Sequence[ShardLayout], alone_from_numel: int) -> Packing:
-        """Pack the tensors that are smaller than `alone_from_numel`, if there are several."""
+    def of(
+        cls, layouts: Sequence[ShardLayout], alone_from_numel: int, messages: int | None = None
+    ) -> Packing:
+        """Pack the tensors that are smaller than `alone_from_numel`, if there are several.
+
+        So that no more than `messages` are sent, the next smallest are packed too.
+        """
         small = [0 < layout.numel < alone_from_numel for layout in layouts]
+        if messages is not None and len(layouts) > messages:
+            largest_first = sorted(range(len(layouts)), key=lambda index: -layouts[index].numel)
+            for index in largest_first[messages - 1 :]:
+                small[index] = layouts[index].numel > 0
         if sum(small) == 1:
             small = [False] * len(layouts)
         packed = tuple(index for index, is_small in enumerate(small) if is_small)

@@ -23,7 +23,7 @@ from fsdp_impl.errors import FSDPError
 
 
 class Sizes(NamedTuple):
-    """Bytes that trade memory against messages. They must be the same on every rank."""
+    """Limits that trade memory against messages, in bytes. They must be the same on every rank."""
 
     # A parameter this large is its own message, received in place; smaller ones are packed.
     alone: int = 1 << 20
@@ -32,10 +32,15 @@ class Sizes(NamedTuple):
     # With reshard_after_forward=None, this much of the last-used weights waits for the backward.
     # None does if the activations that a forward saves are over twice as large.
     keep: int = 32 << 20
-    # A larger unit is cut in two, so that half its gradients are sent while the rest are computed.
+    # A unit larger than this for each hop of its ring is cut in two, so that half its gradients
+    # are sent while the rest are computed.
     split: int = 16 << 20
     # Under CPU offload, this much of the gradients may be on its way before the host waits.
     staged: int = 1 << 30
+    # In ranks. On a longer ring each trip costs too much: no unit is cut, and a bucket has no more
+    # than `messages`, which is as many as NCCL sends round side by side.
+    short_ring: int = 8
+    messages: int = 16
 
 
 @dataclass(frozen=True)

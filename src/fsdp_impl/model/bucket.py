@@ -92,10 +92,13 @@ class Bucket:
         # Ranks that hold the same values, the innermost mesh dimension first.
         self.replica_wires = [wire for wire in reversed(wires) if wire.size > 1]
         self.alone_numel = settings.sizes.alone // kind.compute.itemsize
+        is_long = kind.mesh.shards > settings.sizes.short_ring
+        self.messages = settings.sizes.messages if is_long else None  # the most in one operation
 
         self.plain = [param for param in self.params if not param.extended]
         self.extended = [param for param in self.params if param.extended]
-        self.packing = Packing.of([param.layout for param in self.plain], self.alone_numel)
+        layouts = [param.layout for param in self.plain]
+        self.packing = Packing.of(layouts, self.alone_numel, self.messages)
 
     @property
     def reshard(self) -> bool | None:
@@ -143,7 +146,8 @@ def make_buckets(
 def _cut(params: list[ShardedParam], kind: Kind, limits: Sizes) -> list[Part]:
     """Matrices are mostly used in the order of their definition; norms may be defined last."""
     sizes = [_nbytes([param], kind) for param in params]
-    wanted = sum(sizes) > limits.split
+    shards = kind.mesh.shards
+    wanted = shards <= limits.short_ring and sum(sizes) > limits.split * max(1, shards - 1)
     tail = [params[index] for index in tail_of(sizes, limits.alone)] if wanted else []
     if not tail:
         return [Part(params)]

@@ -20,7 +20,7 @@ class Reducer:
         self.bucket = bucket
         self.params = [param for param in bucket.params if mask >> param.position & 1]
         self._layouts = [param.layout for param in self.params]
-        self._packing = packing = Packing.of(self._layouts, bucket.alone_numel)
+        self._packing = packing = Packing.of(self._layouts, bucket.alone_numel, bucket.messages)
         self._sizes = [self._layouts[index].piece_numel for index in packing.alone]
         self._sizes += [packing.row_numel] * bool(packing.packed)
         self._shapes = [
