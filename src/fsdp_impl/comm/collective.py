@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from fsdp_impl.comm.transport import Transport
 from fsdp_impl.comm.wire import Stages, Wire
@@ -26,11 +25,7 @@ class Collective(Transport):
         self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
     ) -> Stages[list[Tensor]]:
         pieces = [whole.new_empty(size) for whole, size in zip(wholes, sizes, strict=True)]
-        padded = [
-            pad(whole, (0, missing)) if (missing := size * wire.size - whole.numel()) else whole
-            for whole, size in zip(wholes, sizes, strict=True)
-        ]
-        yield wire.reduce_scatter(pieces, padded)
+        yield wire.reduce_scatter(pieces, wholes)
         return pieces
 
     def all_reduce(self, wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[Tensor]]:

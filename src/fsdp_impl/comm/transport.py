@@ -26,7 +26,8 @@ class Transport(Protocol):
     ) -> Stages[list[Tensor]]:
         """This rank's piece of each sum, added in `dtype` if the transport `adds_wide`.
 
-        Pieces are `sizes` long, so the last ones of a tensor may be short. `wholes` are only read.
+        Pieces are `sizes` long. The last ones of a tensor may be short if it `adds_wide`, and are
+        padded otherwise. `wholes` are only read.
         """
 
     def all_reduce(self, wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[Tensor]]:

@@ -43,7 +43,8 @@ class Reducer:
         """This rank's shards of the sum. It takes over `gradients`, where None means zeros."""
         bucket, kind = self.bucket, self.bucket.kind
         reduce = kind.reduce if kind.reduce != kind.compute else dtype
-        messages = self._pack(gradients, transport.wire_dtype(dtype, reduce))
+        padded = not transport.adds_wide  # a backend that adds takes only equal pieces
+        messages = self._pack(gradients, transport.wire_dtype(dtype, reduce), padded=padded)
         if messages[0].dtype == torch.float16 and not transport.adds_wide and divisor > 1:
             # A sum can overflow where its mean does not. A power of two changes no digit.
             early = 1 << math.ceil(math.log2(min(divisor, kind.mesh.size)))
@@ -78,7 +79,9 @@ class Reducer:
             ]
         return [self._unpack(list(pieces)) for pieces in zip(*by_message, strict=True)]
 
-    def _pack(self, gradients: list[Tensor | None], dtype: torch.dtype) -> list[Tensor]:
+    def _pack(
+        self, gradients: list[Tensor | None], dtype: torch.dtype, *, padded: bool = False
+    ) -> list[Tensor]:
         """A large gradient is sent from where autograd left it. The packed message comes last."""
         packing, device = self._packing, self.bucket.device
         like = next((g.dtype for g in gradients if g is not None), dtype)
@@ -89,7 +92,12 @@ class Reducer:
             for gradient, layout in zip(gradients, self._layouts, strict=True)
         ]
         gradients.clear()
-        messages = [wholes[index].view(-1).to(dtype).resolve_conj() for index in packing.alone]
+        messages = []
+        for index in packing.alone:  # one at a time, so that each copy frees its original
+            layout, whole = self._layouts[index], wholes[index].view(-1)
+            size = layout.piece_numel * layout.world if padded else layout.numel
+            messages.append(whole := _as_message(whole, size, dtype))
+            wholes[index] = whole
         if packing.packed:
             shape = (self._layouts[0].world, packing.row_numel)
             rows = torch.empty(shape, dtype=dtype, device=device)
@@ -106,3 +114,12 @@ class Reducer:
             cuts = pieces[-1].unsafe_split_with_sizes(self._cuts)
             flat.update(zip(packing.packed, cuts[::2], strict=True))
         return [layout.from_wire(flat[i].view(shapes[i])) for i, layout in enumerate(self._layouts)]
+
+
+def _as_message(flat: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    """Cast and padded in one copy, or none."""
+    if size == flat.numel():
+        return flat.to(dtype).resolve_conj()
+    message = flat.new_empty(size, dtype=dtype)
+    message[: flat.numel()], message[flat.numel() :] = flat, 0
+    return message
