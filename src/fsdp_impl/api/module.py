@@ -110,6 +110,23 @@ class FSDPModule(fsdp.FSDPModule):
         """
         _unit(self).static_graph = bool(static_graph)
 
+    def set_modules_to_forward_prefetch(self, modules: list[fsdp.FSDPModule]) -> None:
+        """Gather `len(modules)` units ahead of this one's forward, in the order of the last."""
+        _unit(self).forward_prefetch = _count_units(modules)
+
+    def set_modules_to_backward_prefetch(self, modules: list[fsdp.FSDPModule]) -> None:
+        """Gather `len(modules)` units ahead of this one's backward, in the order of the last."""
+        _unit(self).backward_prefetch = _count_units(modules)
+
+    def set_separate_reduce_scatter_group(
+        self, enable: bool = True, *, recurse: bool = True
+    ) -> None:
+        """Reduce on a second process group, beside the gathers. Every rank must call it."""
+        for unit in _units(self, recurse):
+            queues = unit.settings.transport_on(unit.mesh).name != "direct" and unit.mesh.shards > 1
+            # The group is made now, where the ranks are in step.
+            unit.separate_reductions = bool(enable and queues and unit.mesh.second_group)
+
     def set_post_optim_event(self, event: torch.Event) -> None:
         """Have the next gathers wait for `event`, recorded after an optimizer's step."""
         event.wait()  # gathers follow the current stream
@@ -151,13 +168,10 @@ class FSDPModule(fsdp.FSDPModule):
         """Never needed: a pass that raises is wound down by itself."""
 
     set_is_last_backward = _hint
-    set_modules_to_forward_prefetch = _hint
-    set_modules_to_backward_prefetch = _hint
     set_unshard_in_backward = _hint
     set_force_sum_reduction_for_comms = _hint
     set_reduce_scatter_unused_params = _hint
     set_reduce_scatter_max_input_buffers = _hint
-    set_separate_reduce_scatter_group = _hint
     set_allocate_memory_from_process_group_for_comm = _hint
     set_symm_mem_for_comm = _hint
     set_manual_backward_finalization = _hint
@@ -323,6 +337,16 @@ def _blank(cls: type) -> nn.Module:
 
 def _unit(module: FSDPModule) -> Unit:
     return cast(Unit, unit_of(cast(nn.Module, module)))
+
+
+def _count_units(modules: list[fsdp.FSDPModule]) -> int:
+    for module in (modules := list(modules)):
+        if not isinstance(module, FSDPModule):
+            raise FSDPError(
+                f"Only units can be prefetched, and a {type(module).__name__} was given. Shard it "
+                "first, or leave it out."
+            )
+    return len({_unit(module) for module in modules})
 
 
 def _units(module: FSDPModule, recurse: bool) -> list[Unit]:

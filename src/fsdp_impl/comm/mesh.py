@@ -105,6 +105,16 @@ class DataMesh:
         return tuple(self.device_mesh.get_all_groups())
 
     @cached_property
+    def second_group(self) -> dist.ProcessGroup:
+        """Another group of the shards' ranks. They must all ask for it at the same point."""
+        ranks = dist.get_process_group_ranks(group := self.groups[-1])
+        if ranks != sorted(ranks):  # a new group would number them otherwise
+            return group
+        return dist.new_group(
+            ranks, self.timeout, dist.get_backend(group), use_local_synchronization=True
+        )
+
+    @cached_property
     def team(self) -> Team:
         """The mesh's ranks, talking over its own groups on its own device."""
         return Team.over(self.groups, sorted(self.ranks), str(self.device))

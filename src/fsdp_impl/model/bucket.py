@@ -10,6 +10,7 @@ import torch
 
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.settings import Settings, Sizes
+from fsdp_impl.comm.wire import Wire
 from fsdp_impl.layout import Packing, merge_neighbours, tail_of
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit
@@ -109,6 +110,14 @@ class Bucket:
         if False in choices or (self.units[0].parent is None and len(self.units) == 1):
             return False
         return None
+
+    @property
+    def reduce_wire(self) -> Wire | None:
+        """The `shard_wire`, or on request one whose messages need not queue behind gathers."""
+        unit, wire = self.units[0], self.shard_wire
+        if wire is None or not unit.separate_reductions:
+            return wire
+        return unit.settings.wire(self.kind.mesh.second_group, wire.backend, wire.allocate)
 
     @property
     def near_group(self) -> int:

@@ -60,6 +60,11 @@ class Structure:
             bucket.refresh_trainable()
         return self._trainable != before
 
+    def prefetch_depths(self, *, backward: bool) -> tuple[tuple[int, int], ...]:
+        """The numbers of the units that are to gather more than one ahead, with how many."""
+        depths = (u.backward_prefetch if backward else u.forward_prefetch for u in self.number_of)
+        return tuple((number, depth) for number, depth in enumerate(depths) if depth > 1)
+
     def set_trainable(self, param: ShardedParam, mode: bool) -> None:
         """Change `requires_grad` in the middle of a pass. The next refresh reports a change."""
         param.dtensor.requires_grad_(mode)

@@ -30,6 +30,9 @@ class Unit:
     reshard_after_backward: bool = True
     offload: bool = False
     pin_memory: bool = False
+    forward_prefetch: int = 1  # how many units are gathered ahead while this one runs
+    backward_prefetch: int = 1
+    separate_reductions: bool = False  # whether they have a group of their own
     sync_gradients: bool = True
     sync_replicas: bool = True
     born_on_meta: bool = False

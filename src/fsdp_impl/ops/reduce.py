@@ -50,11 +50,11 @@ class Reducer:
             early = 1 << math.ceil(math.log2(min(divisor, kind.mesh.size)))
             messages, divisor = [message / early for message in messages], divisor / early
         wide = torch.promote_types(torch.promote_types(reduce, kind.stored), torch.float32)
-        if bucket.shard_wire is None:
+        if (wire := bucket.reduce_wire) is None:
             borrowed = len(self._packing.alone)  # those are still autograd's tensors
             pieces = [m.to(wide, copy=index < borrowed) for index, m in enumerate(messages)]
         else:
-            pieces = yield from transport.scatter(bucket.shard_wire, messages, self._sizes, wide)
+            pieces = yield from transport.scatter(wire, messages, self._sizes, wide)
         del messages
         for wire in bucket.replica_wires if across_replicas else ():
             pieces = yield from transport.all_reduce(wire, pieces)

@@ -1,11 +1,11 @@
 """The list of operations that ranks have agreed on for a pass. Pure: no tensors, no ranks."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 GATHER, REDUCE, VOTE = "gather", "reduce", "vote"
-_PREFETCH_STEPS = 1
+_NEGLIGIBLE = 256  # a unit this many times smaller than the next, such as a norm, hides no gather
 _PLANS_KEPT = 64
 
 
@@ -19,26 +19,34 @@ class Op(NamedTuple):
     mask: int = 0  # of a reduction: a bit for each parameter in it
 
 
+class Lookahead(NamedTuple):
+    """What makes a plan prefetch further than one step."""
+
+    depths: tuple[tuple[int, int], ...] = ()  # units, with the steps that the user asks for there
+    nbytes: Sequence[int] = ()  # of each bucket, if negligible ones are not to count as a step
+
+
 class Plan:
     """Operations in the order they were last wanted, and the order in which to launch them.
 
-    The two differ by prefetching: each gather is launched one step early.
+    The two differ by prefetching: each gather is launched one step early, or by `Lookahead`.
 
         wanted    G3 R3 G2 R2 G1 R1
         launched  G3 G2 R3 G1 R2 R1
     """
 
-    def __init__(self, ops: Iterable[Op] = ()) -> None:
+    def __init__(self, ops: Iterable[Op] = (), lookahead: Lookahead = Lookahead()) -> None:  # noqa: B008
         self.ops: list[Op] = []
         self.steps: list[int] = []
         self.order: list[int] = []
-        self._gather_steps = 0
-        self._step: list[Op] = []  # the gathers of the last step
+        self._gathers: list[list[Op]] = []  # of each step
+        self._depths, self._nbytes = dict(lookahead.depths), lookahead.nbytes
         self._append(ops)
         gathers = deque(index for index, op in enumerate(self.ops) if op.action == GATHER)
 
         def launch_through(step: int) -> None:
-            while gathers and self.steps[gathers[0]] <= step + _PREFETCH_STEPS:
+            horizon = self._horizon(step)
+            while gathers and self.steps[gathers[0]] <= horizon:
                 self.order.append(gathers.popleft())
 
         launch_through(-1)
@@ -64,16 +72,28 @@ class Plan:
         if place == len(self.order):
             return False
         index = self.order[place]
-        return self.ops[index].action == GATHER and self.steps[index] <= step + _PREFETCH_STEPS
+        return self.ops[index].action == GATHER and self.steps[index] <= self._horizon(step)
+
+    def _horizon(self, step: int) -> int:
+        """The last step whose gathers are due once `step` has begun."""
+        horizon = step + (self._depths.get(self._gathers[step][0].unit, 1) if step >= 0 else 1)
+        if self._nbytes and horizon + 1 < len(self._gathers):
+            near, far = (
+                sum(self._nbytes[op.bucket] for op in ops)
+                for ops in self._gathers[horizon : horizon + 2]
+            )
+            horizon += _NEGLIGIBLE * near < far
+        return horizon
 
     def _append(self, ops: Iterable[Op]) -> None:
         for op in ops:
             if op.action == GATHER:
-                if not self._step or self._step[0].unit != op.unit or op in self._step:
-                    self._gather_steps, self._step = self._gather_steps + 1, []
-                self._step.append(op)
+                last = self._gathers[-1] if self._gathers else []
+                if not last or last[0].unit != op.unit or op in last:
+                    self._gathers.append([])
+                self._gathers[-1].append(op)
             self.ops.append(op)
-            self.steps.append(self._gather_steps - 1)
+            self.steps.append(len(self._gathers) - 1)
 
 
 class PlanBook:
@@ -82,9 +102,9 @@ class PlanBook:
     def __init__(self) -> None:
         self._ops: dict[Hashable, list[Op]] = {}
 
-    def open(self, key: Hashable) -> Plan:
+    def open(self, key: Hashable, lookahead: Lookahead) -> Plan:
         """The plan for a pass of kind `key`; empty the first time."""
-        return Plan(self._ops.get(key, ()))
+        return Plan(self._ops.get(key, ()), lookahead)
 
     def remember(self, key: Hashable, plan: Plan, wanted: Iterable[int]) -> None:
         """Keep the `wanted` operations of `plan` for the next pass of its kind."""

@@ -15,7 +15,7 @@ from fsdp_impl.comm.agreement import first_difference
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.wire import Stages, sent_before
 from fsdp_impl.errors import FSDPError, by_rank, name_ranks
-from fsdp_impl.protocol.plan import GATHER, VOTE, Op, PlanBook
+from fsdp_impl.protocol.plan import GATHER, VOTE, Lookahead, Op, PlanBook
 
 REFUSE = "refuse"  # what a rank does that cannot start a pass; the body says why
 
@@ -41,6 +41,7 @@ class PassInfo:
     launch: Callable[[Op], Stages[Any]]
     subject: Callable[[Op], str]
     vote: Callable[[], list[Op]] = list
+    lookahead: Lookahead = Lookahead()  # noqa: RUF009 (a tuple)
 
 
 class Request(NamedTuple):
@@ -121,16 +122,18 @@ class Schedule:
         self._voted: list[Op] = []  # chosen by all ranks, and not launched yet
         self._over = False  # all ranks have said that they are done, and will not talk again
 
-        notes = self.share(f"start {info.title}", ((info.settings, info.steps), info.hint))
-        if any(settings != (info.settings, info.steps) for settings, _ in notes.values()):
+        ours = (info.settings, info.steps), info.hint, info.lookahead.depths
+        notes = self.share(f"start {info.title}", ours).values() or [ours]
+        if any(settings != ours[0] for settings, _, _ in notes):
             difference = first_difference(self.share("compare settings", info.explain()))
             raise FSDPError(
                 f"The ranks disagree at the start of {info.title}:{difference}\n"
                 "Every rank must make the same changes to the model, its options and its weights."
             )
-        hints = frozenset(hint for _, hint in notes.values()) or frozenset([info.hint])
-        self.key = (info.title, info.settings, hints)
-        self._plan = plans.open(self.key)
+        self.key = (info.title, info.settings, frozenset(hint for _, hint, _ in notes))
+        # All must launch in one order, so the deepest wish of any rank holds.
+        depths = tuple(sorted({pair for _, _, wishes in notes for pair in wishes}))
+        self._plan = plans.open(self.key, info.lookahead._replace(depths=depths))
 
     def share(self, doing: str, body: Any, waiting_to: str | None = None) -> dict[int, Any]:
         """Every rank's `body`; empty if all are the same."""

@@ -27,7 +27,7 @@ from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.ops.offload import pin_shards
 from fsdp_impl.ops.reduce import Reducer
 from fsdp_impl.protocol import recovery
-from fsdp_impl.protocol.plan import GATHER, Op, PlanBook
+from fsdp_impl.protocol.plan import GATHER, Lookahead, Op, PlanBook
 from fsdp_impl.protocol.schedule import PassInfo, Schedule
 from fsdp_impl.runtime import outputs
 from fsdp_impl.runtime.audit import Audit
@@ -176,6 +176,11 @@ class Passes:
             launch=partial(self._launch, backward),
             subject=self._subject,
             vote=backward.vote if backward else list,
+            lookahead=Lookahead(
+                structure.prefetch_depths(backward=backward is not None),
+                # A backward is nearer the peak, and has no room for one more unit.
+                () if backward else [bucket.nbytes for bucket in structure.buckets],
+            ),
         )
         trusting = solo or self.channel.is_alone or structure.options.static_graph()
         plans = PlanBook() if solo else self.history.plans
