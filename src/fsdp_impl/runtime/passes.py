@@ -80,6 +80,7 @@ class _Report(NamedTuple):
     differentiable: bool = False
     large_activations: bool = False
     audited: bool = False
+    large_output: bool = False
 
 
 class Passes:
@@ -252,12 +253,14 @@ class Passes:
         # A rank whose output owes nothing to any parameter must still serve the others' backward.
         nodes = outputs.nodes_of(output) if grad_enabled and self.structure.mesh.size > 1 else set()
         report = _Report(True, bool(nodes), self.residency.has_large_activations(), audited)
+        report = report._replace(large_output=self.residency.is_large_output(output))
         try:
             reports = self._close(report).values() or [report]
         finally:
             self.home.wait_for_host_copies()
         if not self.views.solo_units and self.structure.options.may_adapt():
-            self.residency.adapt(any(each.large_activations for each in reports))
+            large_output = any(each.large_output for each in reports)
+            self.residency.adapt(any(each.large_activations for each in reports), large_output)
         if root is not None and not nodes and any(each.differentiable for each in reports):
             output = outputs.depending_on(root, output)
             nodes = outputs.nodes_of(output)

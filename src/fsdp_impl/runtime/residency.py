@@ -218,12 +218,21 @@ class Residency:
         """Whether this rank's leave no memory to spare. Their backward can hide a gather, too."""
         return self._activation_bytes > 2 * self._keep_bytes
 
-    def adapt(self, large_activations: bool) -> None:
+    def is_large_output(self, output: object) -> bool:
+        """Whether it outweighs the last unit, as logits do. The loss then sets the peak."""
+        if not (self._evictable and self.has_large_activations()):
+            return False
+        units = next(reversed(self._evictable)).units
+        last = sum(each.nbytes for each in self._evictable if each.units == units)
+        tensors = (each for each in internals.flatten(output) if isinstance(each, Tensor))
+        return sum(t.numel() * t.element_size() for t in tensors) > max(last, self._keep_bytes)
+
+    def adapt(self, large_activations: bool, large_output: bool) -> None:
         """Keep less if any rank's activations are large: all must want the same gathers."""
         if self.saving:
             self.large_activations = large_activations
             if large_activations and self._evictable:
-                last = next(reversed(self._evictable)).units
+                last = None if large_output else next(reversed(self._evictable)).units
                 for bucket in [each for each in self._evictable if each.units != last]:
                     if bucket.units[0].parent is not None:  # a loss may read the root's
                         self.release(bucket)
