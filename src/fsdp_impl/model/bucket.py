@@ -83,6 +83,9 @@ class Bucket:
         self.tail: Bucket | None = None
         self.name = " to ".join(ends) + ", second half" * self.is_tail
         self.nbytes = _nbytes(self.params, kind)
+        # Whether it is reduced as soon as its gradients are in, though its unit may not be through.
+        large_root = self.units[0].parent is None and self.nbytes > settings.sizes.split
+        self.is_early = self.is_tail or large_root
         self.trainable = 0  # a bit for each position
         self.gathers = 0  # launched in this forward
         self.write_backs = 0  # how often a forward has changed shards, which moves no version
@@ -156,7 +159,9 @@ def _cut(params: list[ShardedParam], kind: Kind, limits: Sizes) -> list[Part]:
     """Matrices are mostly used in the order of their definition; norms may be defined last."""
     sizes = [_nbytes([param], kind) for param in params]
     shards = kind.mesh.shards
-    wanted = shards <= limits.short_ring and sum(sizes) > limits.split * max(1, shards - 1)
+    # A root is worth one more trip on any ring: its head's gradient would wait for the embedding's.
+    hops = 1 if params[0].unit.parent is None else max(1, shards - 1)
+    wanted = hops < limits.short_ring and sum(sizes) > limits.split * hops
     tail = [params[index] for index in tail_of(sizes, limits.alone)] if wanted else []
     if not tail:
         return [Part(params)]

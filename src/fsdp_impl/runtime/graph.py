@@ -141,7 +141,7 @@ class Graph:
         if together:
             tokens.append(use(together, tokens[-1], False))
         # A tail need not wait for the rest of its unit, unless that may need a frozen weight.
-        if part.is_tail and len(params) == len(part.params):
+        if part.bucket.is_early and len(params) == len(part.params):
             internals.run_when_ready(*tokens)
 
     def copy_gradient(self, param: ShardedParam, gradient: Tensor) -> Tensor:
