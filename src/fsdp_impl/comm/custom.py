@@ -85,7 +85,7 @@ class Custom(Transport):
                         _buffer(comm, whole, size * wire.size),
                         _buffer(comm, whole, size),
                     )
-                    given[: whole.numel()], given[whole.numel() :] = whole, 0
+                    given.copy_(whole)
                     _wait(comm(output_tensor=output, input_tensor=given, group=wire.group, op=op))
                     piece.copy_(output).mul_(scale)
 

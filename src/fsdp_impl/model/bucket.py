@@ -12,6 +12,7 @@ import torch
 from fsdp_impl.comm.custom import Collectives
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.settings import Settings, Sizes
+from fsdp_impl.comm.wire import Wire
 from fsdp_impl.layout import Packing, merge_neighbours, tail_of
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit
@@ -94,6 +95,9 @@ class Bucket:
         self.tail: Bucket | None = None
         self.name = " to ".join(ends) + ", second half" * self.is_tail
         self.nbytes = _nbytes(self.params, kind)
+        # Whether it is reduced as soon as its gradients are in, though its unit may not be through.
+        large_root = self.units[0].parent is None and self.nbytes > settings.sizes.split
+        self.is_early = self.is_tail or large_root
         self.trainable = 0  # a bit for each position
         self.gathers = 0  # launched in this forward
         self.write_backs = 0  # how often a forward has changed shards, which moves no version
@@ -106,10 +110,13 @@ class Bucket:
         self.alone_numel = settings.sizes.alone // kind.compute.itemsize
         if kind.collectives:  # they expect one call for a unit
             self.alone_numel = sys.maxsize
+        is_long = kind.mesh.shards > settings.sizes.short_ring
+        self.messages = settings.sizes.messages if is_long else None  # the most in one operation
 
         self.plain = [param for param in self.params if not param.extended]
         self.extended = [param for param in self.params if param.extended]
-        self.packing = Packing.of([param.layout for param in self.plain], self.alone_numel)
+        layouts = [param.layout for param in self.plain]
+        self.packing = Packing.of(layouts, self.alone_numel, self.messages)
 
     @property
     def reshard(self) -> bool | None:
@@ -120,6 +127,14 @@ class Bucket:
         if False in choices or (self.units[0].parent is None and len(self.units) == 1):
             return False
         return None
+
+    @property
+    def reduce_wire(self) -> Wire | None:
+        """The `shard_wire`, or on request one whose messages need not queue behind gathers."""
+        unit, wire = self.units[0], self.shard_wire
+        if wire is None or not unit.separate_reductions:
+            return wire
+        return unit.settings.wire(self.kind.mesh.second_group, wire.backend, wire.allocate)
 
     @property
     def near_group(self) -> int:
@@ -158,7 +173,10 @@ def make_buckets(
 def _cut(params: list[ShardedParam], kind: Kind, limits: Sizes) -> list[Part]:
     """Matrices are mostly used in the order of their definition; norms may be defined last."""
     sizes = [_nbytes([param], kind) for param in params]
-    wanted = sum(sizes) > limits.split and not kind.goes_by_unit
+    shards = kind.mesh.shards
+    # A root is worth one more trip on any ring: its head's gradient would wait for the embedding's.
+    hops = 1 if params[0].unit.parent is None else max(1, shards - 1)
+    wanted = hops < limits.short_ring and sum(sizes) > limits.split * hops and not kind.goes_by_unit
     tail = [params[index] for index in tail_of(sizes, limits.alone)] if wanted else []
     if not tail:
         return [Part(params)]

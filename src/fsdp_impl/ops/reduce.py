@@ -23,7 +23,7 @@ class Reducer:
         self._layouts = [param.layout for param in self.params]
         self._custom = bucket.kind.collectives or Collectives()
         self._packed_by_user = self._custom.prepare_input is not None
-        packing = Packing.of(self._layouts, bucket.alone_numel)
+        packing = Packing.of(self._layouts, bucket.alone_numel, bucket.messages)
         if self._packed_by_user:
             sizes = tuple(layout.piece_numel for layout in self._layouts)
             packing = Packing(tuple(range(len(sizes))), (), sizes)
@@ -50,17 +50,18 @@ class Reducer:
         """This rank's shards of the sum. It takes over `gradients`, where None means zeros."""
         bucket, kind = self.bucket, self.bucket.kind
         reduce = kind.reduce if kind.reduce != kind.compute else dtype
-        messages = self._pack(gradients, transport.wire_dtype(dtype, reduce))
+        padded = not transport.adds_wide  # a backend that adds takes only equal pieces
+        messages = self._pack(gradients, transport.wire_dtype(dtype, reduce), padded=padded)
         if messages[0].dtype == torch.float16 and not transport.adds_wide and divisor > 1:
             # A sum can overflow where its mean does not. A power of two changes no digit.
             early = 1 << math.ceil(math.log2(min(divisor, kind.mesh.size)))
             messages, divisor = [message / early for message in messages], divisor / early
         wide = torch.promote_types(torch.promote_types(reduce, kind.stored), torch.float32)
-        if bucket.shard_wire is None:
+        if (wire := bucket.reduce_wire) is None:
             borrowed = len(self._packing.alone)  # those are still autograd's tensors
             pieces = [m.to(wide, copy=index < borrowed) for index, m in enumerate(messages)]
         else:
-            pieces = yield from transport.scatter(bucket.shard_wire, messages, self._sizes, wide)
+            pieces = yield from transport.scatter(wire, messages, self._sizes, wide)
         del messages
         for wire in bucket.replica_wires if across_replicas else ():
             pieces = yield from transport.all_reduce(wire, pieces)
@@ -87,7 +88,9 @@ class Reducer:
             ]
         return [self._unpack(list(pieces)) for pieces in zip(*by_message, strict=True)]
 
-    def _pack(self, gradients: list[Tensor | None], dtype: torch.dtype) -> list[Tensor]:
+    def _pack(
+        self, gradients: list[Tensor | None], dtype: torch.dtype, *, padded: bool = False
+    ) -> list[Tensor]:
         """A large gradient is sent from where autograd left it. The packed message comes last."""
         packing, device = self._packing, self.bucket.device
         like = next((g.dtype for g in gradients if g is not None), dtype)
@@ -100,7 +103,12 @@ class Reducer:
             for gradient, layout in zip(gradients, self._layouts, strict=True)
         ]
         gradients.clear()
-        messages = [wholes[index].view(-1).to(dtype).resolve_conj() for index in packing.alone]
+        messages = []
+        for index in packing.alone:  # one at a time, so that each copy frees its original
+            layout, whole = self._layouts[index], wholes[index].view(-1)
+            size = layout.piece_numel * layout.world if padded else layout.numel
+            messages.append(whole := _as_message(whole, size, dtype))
+            wholes[index] = whole
         if packing.packed:
             shape = (self._layouts[0].world, packing.row_numel)
             rows = torch.empty(shape, dtype=dtype, device=device)
@@ -133,3 +141,12 @@ class Reducer:
         if self._packed_by_user:  # each shard as it lies in memory
             return [flat[i].view(p.layout.shard_shape(p.rank)) for i, p in enumerate(self.params)]
         return [layout.from_wire(flat[i].view(shapes[i])) for i, layout in enumerate(self._layouts)]
+
+
+def _as_message(flat: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+    """Cast and padded in one copy, or none."""
+    if size == flat.numel():
+        return flat.to(dtype).resolve_conj()
+    message = flat.new_empty(size, dtype=dtype)
+    message[: flat.numel()], message[flat.numel() :] = flat, 0
+    return message

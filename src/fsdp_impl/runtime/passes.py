@@ -27,7 +27,7 @@ from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.ops.offload import pin_shards
 from fsdp_impl.ops.reduce import Reducer
 from fsdp_impl.protocol import recovery
-from fsdp_impl.protocol.plan import GATHER, Op, PlanBook
+from fsdp_impl.protocol.plan import GATHER, Lookahead, Op, PlanBook
 from fsdp_impl.protocol.schedule import PassInfo, Schedule
 from fsdp_impl.runtime import outputs
 from fsdp_impl.runtime.audit import Audit
@@ -80,6 +80,7 @@ class _Report(NamedTuple):
     differentiable: bool = False
     large_activations: bool = False
     audited: bool = False
+    large_output: bool = False
 
 
 class Passes:
@@ -178,6 +179,11 @@ class Passes:
             launch=partial(self._launch, backward),
             subject=self._subject,
             vote=backward.vote if backward else list,
+            lookahead=Lookahead(
+                structure.prefetch_depths(backward=backward is not None),
+                # A backward is nearer the peak, and has no room for one more unit.
+                () if backward else [bucket.nbytes for bucket in structure.buckets],
+            ),
         )
         trusting = solo or self.channel.is_alone or structure.options.static_graph()
         plans = PlanBook() if solo else self.history.plans
@@ -249,12 +255,14 @@ class Passes:
         # A rank whose output owes nothing to any parameter must still serve the others' backward.
         nodes = outputs.nodes_of(output) if grad_enabled and self.structure.mesh.size > 1 else set()
         report = _Report(True, bool(nodes), self.residency.has_large_activations(), audited)
+        report = report._replace(large_output=self.residency.is_large_output(output))
         try:
             reports = self._close(report).values() or [report]
         finally:
             self.home.wait_for_host_copies()
         if not self.views.solo_units and self.structure.options.may_adapt():
-            self.residency.adapt(any(each.large_activations for each in reports))
+            large_output = any(each.large_output for each in reports)
+            self.residency.adapt(any(each.large_activations for each in reports), large_output)
         if root is not None and not nodes and any(each.differentiable for each in reports):
             output = outputs.depending_on(root, output)
             nodes = outputs.nodes_of(output)
