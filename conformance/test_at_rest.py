@@ -327,7 +327,7 @@ class Watch(TorchFunctionMode):
 
 
 @check
-def torchs_optimizers_step_on_plain_dtensors(mesh):
+def torchs_optimizers_step_on_the_shards(mesh):
     for options in ({"foreach": False}, {"foreach": True}, {"fused": True}):
         if mesh.device_type == "sim" and "fused" in options:
             continue
@@ -338,7 +338,7 @@ def torchs_optimizers_step_on_plain_dtensors(mesh):
         with Watch() as watch:
             ours.step()
         theirs.step()
-        assert watch.calls and all(types == {DTensor} for types in watch.calls)
+        assert watch.calls and not any(watch.calls)
         for grad in (kept, plain.first.weight.grad):
             grad[0].zero_()
         assert_same_gradients(model, plain)

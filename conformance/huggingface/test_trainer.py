@@ -44,6 +44,7 @@ JOBS = {
         {**ACCUMULATED, **EVALUATED, "gradient_checkpointing": True, "learning_rate": 1e-3},
     ),
     "adagrad": ("llama", {"optim": "adagrad", "debug": "underflow_overflow"}),
+    "adafactor": ("llama", {"optim": "adafactor", "warmup_steps": 1}),
     "rmsprop": ("llama", {"optim": "rmsprop", "learning_rate": 1e-4, "eval_on_start": True}),
     "bf16": ("llama", {**ACCUMULATED, **EVALUATED, "bf16": True, "optim": "sgd"}),
 }
@@ -118,7 +119,6 @@ REFUSALS = {
     "save_on_each_node": {"save_on_each_node": True},
     "use_liger_kernel": {"use_liger_kernel": True},
     "ddp_broadcast_buffers": {"ddp_broadcast_buffers": True},
-    "optim='adafactor'": {"optim": "adafactor"},
 }
 
 

@@ -9,6 +9,7 @@ from fsdp_impl.api.module import FSDPModule, register_fsdp_forward_method
 from fsdp_impl.api.shard import fully_shard
 from fsdp_impl.api.whole import unsharded
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.optim.sharding import shard_optimizer
 from fsdp_impl.precision import MixedPrecision
 from fsdp_impl.state import (
     export_safetensors,
@@ -41,5 +42,6 @@ __all__ = [
     "optim_state_dict",
     "register_fsdp_forward_method",
     "save_checkpoint",
+    "shard_optimizer",
     "unsharded",
 ]

@@ -40,8 +40,7 @@ abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still wri
 background_saves: list[Any] = []
 copied_shards: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # see `resting/views.py`
 lenders: WeakSet[Any] = WeakSet()  # those that are open; see `runtime/lending.py`
-stepping: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()  # see `runtime/optimizers.py`
-in_step: WeakSet[Any] = WeakSet()  # optimizers whose step has begun and has not returned
+in_step: dict[Any, list[Any]] = {}  # the parameters of each optimizer step that is updating now
 
 # Hooks in torch
 

@@ -21,7 +21,6 @@ call_directly: Callable[..., Any] = torch._C._disabled_torch_function_impl
 replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication
 will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
-OWN_HOOK = -1  # the id of a step hook of ours, which no handle has
 FOREACH = "_foreach_"
 BATCHED_PREFIXES = (FOREACH, "_fused_", "_amp_")
 
@@ -108,25 +107,6 @@ def allow_foreach(cls: type) -> None:
     """Optimizers and clipping choose their batched kernels by a tensor's exact type."""
     for module in (optimizer, _foreach_utils):
         module._foreach_supported_types.append(cls)
-
-
-def set_innermost_step_hooks(stepper: Any, before: Any, after: Any) -> None:
-    """Have these run next to the step itself, inside all other hooks. A global hook may call it."""
-    for hooks, hook, last in (
-        (stepper._optimizer_step_pre_hooks, before, True),
-        (stepper._optimizer_step_post_hooks, after, False),
-    ):
-        hooks[OWN_HOOK] = hook
-        hooks.move_to_end(OWN_HOOK, last)
-
-
-def is_updating(stepper: Any) -> bool:
-    """Whether a step that began with gradients on is in its body, which turns them off.
-
-    A hook of the user's may turn them off too, at a moment when the weights are whole.
-    """
-    hooks = {*stepper._optimizer_step_pre_hooks, *stepper._optimizer_step_post_hooks}
-    return not (hooks - {OWN_HOOK} or torch.is_grad_enabled())
 
 
 def before_optimizer_loads(hook: Callable[..., Any]) -> None:

@@ -7,9 +7,6 @@ import torch.distributed as dist
 
 from fsdp_impl.errors import FSDPError
 
-# These update each element from its own gradient and state, so a shard needs no other.
-ELEMENTWISE_OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
-
 _OTHER_ENGINE = "asks for another engine. Leave it out, and give auto_shard's options as sharding="
 REFUSED = {
     "fsdp": _OTHER_ENGINE,
@@ -43,16 +40,6 @@ def refuse_unsupported(args: Any) -> None:
         )
     if problems:
         raise FSDPError(" ".join(problems))
-
-
-def refuse_optimizer(args: Any) -> None:
-    name = getattr(args.optim, "value", args.optim)
-    if name not in ELEMENTWISE_OPTIMIZERS:
-        raise FSDPError(
-            f"optim={name!r} is not known to be right on shards. Choose one of "
-            f"{', '.join(ELEMENTWISE_OPTIMIZERS)}, or give the Trainer one that supports DTensor "
-            "as optimizer_cls_and_kwargs."
-        )
 
 
 def join_ranks(args: Any) -> None:

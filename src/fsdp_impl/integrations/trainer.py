@@ -15,9 +15,10 @@ from fsdp_impl.api.clip import clip_grad_norm_
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.integrations._arguments import join_ranks, refuse_optimizer, refuse_unsupported
+from fsdp_impl.integrations._arguments import join_ranks, refuse_unsupported
 from fsdp_impl.integrations._checkpoints import Checkpointing
 from fsdp_impl.model.unit import unit_of, units_in
+from fsdp_impl.optim.sharding import shard_if_suited
 from fsdp_impl.state.huggingface import architecture
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
@@ -40,8 +41,6 @@ class Trainer(Checkpointing):
             raise FSDPError(f"sharding must be a dict of auto_shard's options, not {sharding!r}.")
         self._sharding = dict(sharding or {})
         super().__init__(*args, **kwargs)
-        if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
-            refuse_optimizer(self.args)
         if self.optimizer is not None and unit_of(self.model) is None:
             raise FSDPError(
                 "The optimizer was built before the model was sharded, and would train nothing. "
@@ -131,6 +130,11 @@ class _Accelerator(accelerate.Accelerator):
         if not any(model is each for each in known):
             known[:] = model, super().prepare_model(model, False, evaluation_mode=True)
         return known[1]
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        """Every optimizer comes this way, whoever has built it."""
+        shard_if_suited(optimizer)
+        return super().prepare_optimizer(optimizer, device_placement)
 
     def clip_grad_norm_(
         self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2

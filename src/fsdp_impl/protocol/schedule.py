@@ -268,9 +268,12 @@ class Schedule:
 def out_of_step(notes: dict[int, ControlMessage]) -> FSDPError:
     if refusals := {rank: note.body for rank, note in notes.items() if note.doing == REFUSE}:
         return FSDPError(f"The model cannot run on every rank:{by_rank(refusals)}")
-    if not all(note.model for note in notes.values()):  # a message of no model is a save or a load
+    if not all(note.model for note in notes.values()):  # a message of no model is of no pass
         doing = by_rank({rank: f"waits to {note.doing}" for rank, note in notes.items()})
-        return FSDPError(f"The ranks are out of step:{doing}\nEvery rank must save and load alike.")
+        return FSDPError(
+            f"The ranks are out of step:{doing}\nEvery rank must save and load alike, and take the "
+            "same optimizer steps."
+        )
     several = len({note.model for note in notes.values()}) > 1
     where = {
         rank: f"waits to {note.doing}" + (f" (made by sharding call {note.model[0]})" * several)

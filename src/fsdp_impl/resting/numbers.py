@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.resting import is_updating
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.resting import scratch, shadows, tracing, views
 from fsdp_impl.resting.owners import shadow_of
@@ -55,7 +54,7 @@ def _whole_without_waiting(tensor: DTensor) -> Tensor | None:
         return None
     with torch.no_grad():
         whole = shadows.at_hand(tensor)
-    if whole is None and any(map(is_updating, process.in_step)):
+    if whole is None and process.in_step:
         return whole_of(tensor)
     return whole
 

@@ -1,7 +1,7 @@
 """`Resting`: the class of a sharded parameter, of its gradient and of what is computed from them.
 
-A `__torch_function__` is called for every attribute that is read. So for the length of a pass and
-of an optimizer's step, parameters are given DTensor's own class back, and cost what those cost.
+A `__torch_function__` is called for every attribute that is read. So for the length of a pass,
+parameters are given DTensor's own class back, and cost what those cost.
 """
 
 import copy

@@ -28,6 +28,7 @@ from fsdp_impl.state.model import (
 )
 from fsdp_impl.state.optimizer import Optimizers, as_list, collect, parameter_names
 from fsdp_impl.state.optimizer_load import OptimizerLoad
+from fsdp_impl.state.optimizer_owners import holder_of
 from fsdp_impl.state.shards import Box, own_box, sharded_dim
 from fsdp_impl.state.snapshot import MOST_OPEN, Snapshot, steadily
 from fsdp_impl.state.storage import METADATA, OURS, Item, Reader, unpickled
@@ -127,6 +128,8 @@ def _item(team: Team, path: tree.Path, value: Any) -> Item | None:
         except Exception as error:
             raise FSDPError(f"{tree.dotted(path)!r} cannot be stored: {error}") from error
     entry, box = Entry(path, tuple(value.shape), value.dtype), own_box(value)
+    if (holder := holder_of(value)) is not None:
+        return Item(entry, value, box) if holder == team.rank else None
     if not isinstance(value, DTensor) or not value.numel():
         local = (
             local_tensor(value) if value.numel() else torch.empty(value.shape, dtype=value.dtype)

@@ -13,7 +13,6 @@ from torch import nn
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.resting import is_updating
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.roll_call import absentees
 from fsdp_impl.comm.team import Team
@@ -70,7 +69,6 @@ def assemble(
         if any(not holders.isdisjoint(each.modules()) for each in models):
             raise _bad_moment(task, name)
     _put_to_rest(holders, task)
-    # A step that raised keeps its mark, and a load is the way to recover from one.
     if not loads and _is_being_stepped(holders):
         raise _bad_moment(task, "an optimizer's step")
     team = Team.of(model, otherwise=otherwise)
@@ -97,8 +95,7 @@ def _put_to_rest(holders: set[nn.Module], task: str) -> None:
 
 
 def _is_being_stepped(holders: set[nn.Module]) -> bool:
-    groups = [group for each in process.in_step if is_updating(each) for group in each.param_groups]
-    stepped = {id(param) for group in groups for param in group["params"]}
+    stepped = {id(param) for params in process.in_step.values() for param in params}
     return any(id(p) in stepped for each in holders for p in stored_parameters(each).values())
 
 

@@ -1,6 +1,7 @@
 """Optimizer state by parameter name: what its owners agree on, and how it is laid out again.
 
-A rank owns a parameter if its shard is not empty. What other ranks hold for it is ignored.
+A rank owns a parameter if its shard is not empty, or if `shard_optimizer` has it keep the whole
+state. What other ranks hold for it is ignored.
 """
 
 import copy
@@ -20,7 +21,9 @@ from fsdp_impl._torch.engine import as_bytes, as_dtensor
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, list_ranks
 from fsdp_impl.state.model import clean, unwrap
+from fsdp_impl.state.optimizer_owners import Held, keeps_whole, sharding_of, split_subclasses
 from fsdp_impl.state.shards import box_on, own_box, plain_copy, same_bits, sharded_dim
+from fsdp_impl.state.storage import flatten
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 Optimizers = Optimizer | Sequence[Optimizer]
@@ -77,7 +80,7 @@ class _Report:
 
     state: dict[Any, Any]
     forms: dict[Path, tuple[Any, ...]]
-    offsets: tuple[int, ...]
+    offsets: tuple[int, ...] | None  # of its shard; None if it has the whole state
 
 
 def collect(team: Team, task: str, model: nn.Module, optim: Optimizers) -> dict[str, Any]:
@@ -94,7 +97,7 @@ def collect(team: Team, task: str, model: nn.Module, optim: Optimizers) -> dict[
             for group in optimizer.param_groups
         ]
         held = {
-            names[p]: (p, optimizer.state.get(p) or {})
+            names[p]: (p, optimizer)
             for optimizer in optimizers
             for group in optimizer.param_groups
             for p in group["params"]
@@ -102,12 +105,12 @@ def collect(team: Team, task: str, model: nn.Module, optim: Optimizers) -> dict[
     membership = [f"{name} in group {i}" for i, g in enumerate(groups) for name in g["params"]]
     team.insist_alike(task, "the optimizer's parameters", membership)
 
-    parts: dict[Path, DTensor] = {}
+    parts: dict[Path, Any] = {}
     with team.together(task):
         reports = {
             name: report
-            for name, (parameter, state) in held.items()
-            if isinstance(parameter, DTensor) and (report := _report(name, parameter, state, parts))
+            for name, (parameter, optimizer) in held.items()
+            if (report := _report(team, name, parameter, optimizer, parts))
         }
         settings = map_leaves(_on_host, [{**group, "params": None} for group in groups])
         pickle.dumps((settings, reports))
@@ -119,11 +122,12 @@ def collect(team: Team, task: str, model: nn.Module, optim: Optimizers) -> dict[
     result: Any = OrderedDict(state={}, param_groups=groups)
     forms = {}
     with team.together(task):
-        for name, (parameter, state) in held.items():
+        for name, (parameter, optimizer) in held.items():
             if isinstance(parameter, DTensor):
-                state = _with_parts(name, parameter, agreed[name].state, parts)
+                state = _with_parts(team, name, parameter, agreed[name].state, parts)
                 forms.update(agreed[name].forms)
             else:
+                state = split_subclasses(optimizer.state.get(parameter) or {})
                 tensors = [(p, t) for p, t in leaves(state, (name,)) if isinstance(t, Tensor)]
                 forms.update({p: (None, (), t.dtype != parameter.dtype) for p, t in tensors})
             if state:
@@ -138,9 +142,42 @@ def _on_host(_: Path, leaf: Any) -> Any:
 
 
 def _report(
+    team: Team, name: str, parameter: Tensor, optimizer: Optimizer, parts: dict[Path, Any]
+) -> _Report | None:
+    """Describe this rank's state if it is an owner, and put the tensors that stay into `parts`."""
+    if not isinstance(parameter, DTensor):
+        return None
+    state, sharding = optimizer.state.get(parameter) or {}, sharding_of(optimizer)
+    if not (sharding and keeps_whole(optimizer)):
+        return _report_shards(name, parameter, state, parts)
+    if not sharding.owns(optimizer, parameter):
+        return None
+    return _report_whole(team.rank, name, parameter, split_subclasses(state), parts)
+
+
+def _report_whole(
+    rank: int, name: str, parameter: Tensor, state: dict[Any, Any], parts: dict[Path, Any]
+) -> _Report:
+    """A tensor that a checkpoint stores inside an object, such as a tuple, goes with the report."""
+    forms: dict[Path, tuple[Any, ...]] = {}
+    alone = {path for path, _ in flatten(state, (name,))}
+
+    def describe(path: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        form = LIKE_PARAMETER if leaf.ndim and leaf.shape == parameter.shape else None
+        forms[path] = (form, (), leaf.dtype != parameter.dtype)
+        if path not in alone or leaf.numel() <= 1 or leaf.layout != torch.strided:
+            return plain_copy(leaf)
+        parts[path] = leaf
+        return Held(rank, tuple(leaf.shape), leaf.dtype)
+
+    return _Report(map_leaves(describe, state, (name,)), forms, None)
+
+
+def _report_shards(
     name: str, parameter: DTensor, state: dict[Any, Any], parts: dict[Path, DTensor]
 ) -> _Report | None:
-    """Describe this rank's state if it is an owner, and put its sharded tensors into `parts`."""
     box, mesh = own_box(parameter), parameter.device_mesh
     forms: dict[Path, tuple[Any, ...]] = {}
 
@@ -190,8 +227,11 @@ def _agree(
         owners = {rank: each[name] for rank, (_, each) in gathered.items() if name in each}
         if not owners:
             continue
+        agreed[name] = next(iter(owners.values()))
+        if agreed[name].offsets is None:
+            continue
         _insist_equal(f"the state of {name!r}", {r: owner.state for r, owner in owners.items()})
-        replicas: dict[tuple[int, ...], dict[int, Any]] = {}
+        replicas: dict[Any, dict[int, Any]] = {}
         for rank, owner in owners.items():
             digests = {p: x.digest for p, x in leaves(owner.state) if isinstance(x, _Part)}
             replicas.setdefault(owner.offsets, {})[rank] = {
@@ -199,7 +239,6 @@ def _agree(
             }
         for replica in replicas.values():
             _insist_equal(f"the state of {name!r}", replica)
-        agreed[name] = next(iter(owners.values()))
     return agreed
 
 
@@ -238,10 +277,12 @@ def _show(value: Any) -> str:
     return "nothing" if value is ... else str(value)
 
 
-def _with_parts(name: str, parameter: DTensor, state: Any, parts: dict[Path, DTensor]) -> Any:
+def _with_parts(team: Team, name: str, parameter: Any, state: Any, parts: dict[Path, Any]) -> Any:
     """The agreed state with this rank's shards in it, or empty ones where it owns nothing."""
 
     def restore(path: Path, leaf: Any) -> Any:
+        if isinstance(leaf, Held):
+            return leaf.as_tensor(parts[path] if leaf.rank == team.rank else None)
         if not isinstance(leaf, _Part):
             return leaf
         box = box_on(parameter, leaf.shape, leaf.placements)

@@ -23,7 +23,13 @@ from fsdp_impl.state.optimizer import (
     as_list,
     parameter_names,
 )
-from fsdp_impl.state.shards import Stored, box_on, plain_copy, sharded_dim
+from fsdp_impl.state.optimizer_owners import (
+    join_subclasses,
+    keeps_whole,
+    sharding_of,
+    without_subclasses,
+)
+from fsdp_impl.state.shards import Box, Stored, box_on, plain_copy, sharded_dim
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 # What torch's optimizers keep as plain scalars even for a parameter that is itself a scalar.
@@ -33,6 +39,7 @@ _MOMENTS = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", 
 _SET_BY_SCHEDULERS = frozenset(
     {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr", "param_names"}
 )
+_ELSEWHERE = "elsewhere"  # the layout of whole state on a rank that does not own it
 
 
 class OptimizerLoad:
@@ -50,6 +57,7 @@ class OptimizerLoad:
         self._groups = self._match_groups(saved["param_groups"])
         self._before: list[tuple[Optimizer, Any, Any]] = []
         owner = {p: o for o in self._optimizers for g in o.param_groups for p in g["params"]}
+        self._optimizer_of = owner
         self._states: dict[Tensor, tuple[str, Any]] = {}
         self._layouts: dict[Path, tuple[str, tuple[Placement, ...]]] = {}
         for name, state in (saved.get("state") or {}).items():
@@ -59,6 +67,8 @@ class OptimizerLoad:
             if not isinstance(state, dict):
                 raise FSDPError(f"the state of {name!r} is a {type(state).__name__}, not a dict")
             state = map_leaves(_as_stored, state)
+            if isinstance(parameter, DTensor) and not keeps_whole(owner[parameter]):
+                state = without_subclasses(state)
             self._states[parameter] = name, state
             present = dict(leaves(owner[parameter].state.get(parameter, {}), (name,)))
             for path, leaf in leaves(state, (name,)):
@@ -110,19 +120,26 @@ class OptimizerLoad:
     ) -> tuple[str, tuple[Placement, ...]]:
         form, dims, _ = self._forms.get(path, (None, (), False))
         fits = saved.shape == tuple(parameter.shape)
-        if not fits and (form in (LIKE_PARAMETER, LOCAL) or (not form and path[-1] in _MOMENTS)):
+        whole = keeps_whole(self._optimizer_of[parameter])
+        # Where state is whole, a moment may have a shape of its own, such as one of low rank.
+        is_moment = not (form or (whole and path in self._forms)) and path[-1] in _MOMENTS
+        if not fits and (form in (LIKE_PARAMETER, LOCAL) or is_moment):
             raise FSDPError(
                 f"the optimizer's {dotted(path)!r} was saved with shape {saved.shape}, but the "
                 f"parameter has {tuple(parameter.shape)}"
             )
-        if not isinstance(parameter, DTensor):
-            return PLAIN, ()
+        if whole or not isinstance(parameter, DTensor):
+            return PLAIN if self._is_kept_here(parameter) else _ELSEWHERE, ()
         form = form or _likely_form(path, saved, parameter, present)
         if form != DISTRIBUTED:
             return form, parameter.placements
         return form, tuple(
             p if sharded_dim(p) in dims else Replicate() for p in parameter.placements
         )
+
+    def _is_kept_here(self, parameter: Tensor) -> bool:
+        optimizer = self._optimizer_of[parameter]
+        return not (sharding := sharding_of(optimizer)) or sharding.owns(optimizer, parameter)
 
     def read(self) -> None:
         """Bring this rank's parts into host memory. All ranks read in the same order."""
@@ -134,6 +151,8 @@ class OptimizerLoad:
                 form, placements = self._layouts[path]
                 if form == PLAIN:
                     return leaf.whole()
+                if form == _ELSEWHERE:
+                    return leaf.read(Box.whole([0] * len(leaf.shape)))
                 return _Shard(leaf.read(box_on(parameter, leaf.shape, placements)), leaf.shape)
 
             self._states[parameter] = name, map_leaves(part, state, (name,))
@@ -153,16 +172,23 @@ class OptimizerLoad:
                         settings[key] = settings[key].to(value.device)
                 settings["params"] = []
                 for parameter in group["params"]:
-                    if parameter in self._states:
+                    if parameter in self._states and self._is_kept_here(parameter):
                         states[len(parameters)] = self._placed(parameter, settings)
                     settings["params"].append(len(parameters))
                     parameters.append(parameter)
                 groups.append(settings)
-            optimizer.load_state_dict({"state": states, "param_groups": groups})
+            sharding = sharding_of(optimizer)
+            shown = {
+                index: _small_part(state) if self._is_offloaded(parameters[index]) else state
+                for index, state in states.items()
+            }
+            optimizer.load_state_dict({"state": shown, "param_groups": groups})
             # That cast every tensor to its parameter's dtype, and took strings for sequences.
             for index, state in states.items():
                 exact = {key: value for key, value in state.items() if key != "step"}
                 optimizer.state[parameters[index]].update(exact)
+            if sharding:
+                sharding.settle(optimizer)
             if number < len(self._unnamed):
                 optimizer.state.update(copy.deepcopy(self._unnamed[number]))
 
@@ -171,8 +197,13 @@ class OptimizerLoad:
         for optimizer, state, groups in self._before:
             optimizer.state, optimizer.param_groups = state, groups
 
+    def _is_offloaded(self, parameter: Tensor) -> bool:
+        sharding = sharding_of(self._optimizer_of[parameter])
+        return sharding is not None and sharding.offloads(parameter)
+
     def _placed(self, parameter: Any, settings: dict[str, Any]) -> dict[Any, Any]:
         device: Any = local_tensor(parameter).device
+        whole, offloaded = keeps_whole(self._optimizer_of[parameter]), self._is_offloaded(parameter)
         if device.type == "meta":  # loaded together with the model, which gets its memory last
             device = parameter.device_mesh.device_type if isinstance(parameter, DTensor) else "cpu"
 
@@ -180,26 +211,27 @@ class OptimizerLoad:
             if path not in self._layouts or (path == (name, "step") and isinstance(leaf, Tensor)):
                 return leaf  # torch knows where its optimizers want their step
             tensor: Tensor = leaf.values if isinstance(leaf, _Shard) else leaf
-            own_dtype = self._forms.get(path, (path[-1] in _COUNTERS,))[-1]
+            own_dtype = self._forms.get(path, (whole or path[-1] in _COUNTERS,))[-1]
             cast = tensor.is_floating_point() and parameter.is_floating_point() and not own_dtype
             on_host = path[-1] == "mu_product" and not settings.get("capturable")
+            to = "cpu" if on_host or (offloaded and tensor.ndim) else device
             dtype = parameter.dtype if cast else tensor.dtype
             like = local_tensor(parameter)
             if tensor.shape == like.shape and not like.is_contiguous():
                 # Fused optimizers need their state in the parameter's memory format.
-                tensor = torch.empty_like(like, dtype=dtype, device=device).copy_(tensor)
-            tensor = tensor.to("cpu" if on_host else device, dtype)
+                tensor = torch.empty_like(like, dtype=dtype, device=to).copy_(tensor)
+            tensor = tensor.to(to, dtype)
             form, placements = self._layouts[path]
             if form in (PLAIN, LOCAL):
                 return tensor
             if form == LIKE_PARAMETER and not parameter.is_contiguous():
-                laid_out = torch.empty_like(parameter, dtype=dtype, device=device)
+                laid_out = torch.empty_like(parameter, dtype=dtype, device=to)
                 local_tensor(laid_out).copy_(tensor)
                 return laid_out
             return as_dtensor(tensor, parameter.device_mesh, placements, leaf.shape)
 
         name, state = self._states.pop(parameter)
-        return map_leaves(place, state, (name,))
+        return join_subclasses(map_leaves(place, state, (name,)))
 
 
 @dataclass
@@ -208,6 +240,15 @@ class _Shard:
 
     values: Tensor
     shape: tuple[int, ...]  # of the whole
+
+
+def _small_part(state: dict[Any, Any]) -> dict[Any, Any]:
+    """What may be shown to `load_state_dict`, which moves all that it sees to the device."""
+    return {
+        key: value
+        for key, value in state.items()
+        if not any(isinstance(leaf, Tensor) and leaf.ndim for _, leaf in leaves(value))
+    }
 
 
 def _as_stored(_: Path, leaf: Any) -> Any:

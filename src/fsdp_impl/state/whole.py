@@ -17,6 +17,7 @@ from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.model import ModelLoad, agreed_state, clean, unwrap
 from fsdp_impl.state.optimizer import Optimizers, collect
 from fsdp_impl.state.optimizer_load import OptimizerLoad
+from fsdp_impl.state.optimizer_owners import fetch, holder_of, join_subclasses, split_subclasses
 from fsdp_impl.state.shards import Box, Stored, gather, plain_copy
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
@@ -46,7 +47,9 @@ def optim_state_dict(
     entry in "state". With `rank0_only` the other ranks get an empty dict.
     """
     team = assemble(model, task := "read the optimizer's state")
-    return _collect_whole(team, task, collect(team, task, model, optim), rank0_only)
+    return join_subclasses(
+        _collect_whole(team, task, collect(team, task, model, optim), rank0_only)
+    )
 
 
 @state_call
@@ -72,7 +75,7 @@ def load_optim_state_dict(
     The other ranks may pass None. Weights and pending gradients are not touched.
     """
     team = assemble(model, task := "load the optimizer's state", loads=True)
-    saved = _offer(team, task, state)
+    saved = _offer(team, task, split_subclasses(state))
     with team.together(task):
         load = OptimizerLoad(model, optim, saved, getattr(saved, "_metadata", None))
     carry_out(team, task, None, load)
@@ -145,6 +148,8 @@ def _collect_whole(team: Team, task: str, tree: Any, rank0_only: bool) -> Any:
         if leaf.path not in done:
             if leaf.sharded:
                 done[leaf.path] = gather(tensors[leaf.path], keep=keep)
+            elif holder_of(tensors.get(leaf.path)) is not None:
+                done[leaf.path] = fetch(team, tensors[leaf.path], keep=keep)
             elif rank0_only:
                 done[leaf.path] = plain_copy(tensors[leaf.path]) if keep else None
             else:

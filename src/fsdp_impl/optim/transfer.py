@@ -1,0 +1,214 @@
+"""Shards on their way to the owners, and back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.distributed import lost_contact
+from fsdp_impl.comm.agreement import first_difference
+from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.comm.settings import settings_for
+from fsdp_impl.comm.wire import Message
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.optim.calls import Update
+from fsdp_impl.protocol import recovery
+from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
+from fsdp_impl.state.shards import Box, box_at, own_box, plain_copy, sharded_dim
+
+Parcels = dict[int, list[Tensor]]  # by peer
+Owner = int | None  # a global rank. None: every rank is one
+
+
+def ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
+    return tuple(sorted(mesh.mesh.flatten().tolist()))
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """By global rank, which part of a parameter it holds, and of which replica."""
+
+    boxes: dict[int, Box]
+    replicas: dict[int, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, param: DTensor) -> _Layout:
+        own_box(param)  # which refuses a shard that is cut in another way
+        mesh, placements, shape = param.device_mesh, param.placements, tuple(param.shape)
+        ranks, sizes = mesh.mesh.flatten().tolist(), mesh.shape
+        places = dict(zip(ranks, product(*map(range, sizes)), strict=True))
+        copies = [axis for axis, each in enumerate(placements) if sharded_dim(each) is None]
+        return cls(
+            {rank: box_at(shape, placements, sizes, at) for rank, at in places.items()},
+            {rank: tuple(at[axis] for axis in copies) for rank, at in places.items()},
+        )
+
+    def feeds(self, rank: int, owner: int) -> bool:
+        """Whether `rank` sends its part to `owner`, which has the whole from its own replica."""
+        return self.boxes[rank].numel > 0 and self.replicas[rank] == self.replicas[owner]
+
+
+class Crew:
+    """The ranks of a mesh, which share out the parameters on every mesh of just those ranks."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = DataMesh.of(_flattened(mesh))
+        group, settings = self._mesh.groups[0], settings_for(self._mesh)
+        self._wire = settings.wire(group, self._mesh.backend, settings.allocate)
+        self._alone_from, self._device = settings.sizes.alone, self._mesh.device
+        self._peers = {rank: at for at, rank in enumerate(dist.get_process_group_ranks(group))}
+        self._me = dist.get_rank()
+        self._layouts: dict[Any, _Layout] = {}
+        self._channel = Channel.of(self._mesh)
+        self._channel.count_unit(self._mesh)
+        self._mesh.team.largest(0)  # NCCL wants all ranks in a group's first operation
+
+    def compare(self, doing: str, lines: list[str]) -> dict[int, list[str]]:
+        """Every rank's lines, or nothing if all have these. The device is not involved."""
+        recovery.wait_until_wound_down()
+        self._channel.follow(self._mesh)
+        notes = self._channel.exchange(ControlMessage((), doing, "\0".join(lines)), doing)
+        if any(note.doing != doing for note in notes.values()):
+            raise out_of_step(notes)
+        return {rank: note.body.split("\0") for rank, note in notes.items()}
+
+    def insist_alike(self, doing: str, facts: list[str]) -> None:
+        if notes := self.compare(doing, facts):
+            raise FSDPError(
+                f"The ranks cannot {doing} together:{first_difference(notes)}\nGive the optimizer "
+                "the same parameters and settings on every rank, and drop gradients alike."
+            )
+
+    def fetch(self, wave: Sequence[tuple[DTensor, Owner]]) -> tuple[Transfer, list[Update]]:
+        """Begin to bring weights and gradients to their owners. These are this rank's."""
+        sends: Parcels = defaultdict(list)
+        receives: Parcels = defaultdict(list)
+        updates = []
+        for param, owner in wave:
+            layout, shards = self._layout(param), shards_of(param)
+            for rank in layout.boxes if owner is None else [owner]:
+                if layout.feeds(self._me, rank):
+                    sends[rank] += shards
+            if owner in (None, self._me):
+                wholes = [self._allocate(param.shape, shard.dtype) for shard in shards]
+                for rank, box in layout.boxes.items():
+                    if layout.feeds(rank, self._me):
+                        receives[rank] += [whole[box.index] for whole in wholes]
+                updates.append(Update(param, wholes[0], wholes[1] if wholes[1:] else None, None))
+        return self._exchange(sends, receives), updates
+
+    def deliver(self, wave: Sequence[tuple[DTensor, Owner]], wholes: dict[int, Tensor]) -> Transfer:
+        """Begin to write the owners' `wholes`, by their parameters' ids, to all shards."""
+        sends: Parcels = defaultdict(list)
+        receives: Parcels = defaultdict(list)
+        for param, owner in wave:
+            boxes = self._layout(param).boxes
+            for rank in [self._me] if owner is None else boxes if owner == self._me else ():
+                if boxes[rank].numel:
+                    sends[rank].append(wholes[id(param)][boxes[rank].index])
+            if boxes[self._me].numel:
+                receives[self._me if owner is None else owner].append(
+                    internals.local_of(param).data
+                )
+        return self._exchange(sends, receives)
+
+    def _layout(self, param: DTensor) -> _Layout:
+        key = (param.device_mesh, param.placements, param.shape)
+        if key not in self._layouts:
+            self._layouts[key] = _Layout.of(param)
+        return self._layouts[key]
+
+    def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self._wire.allocate(torch.Size(shape).numel(), dtype, self._device).view(shape)
+
+    def _exchange(self, sends: Parcels, receives: Parcels) -> Transfer:
+        own = list(zip(receives.pop(self._me, ()), sends.pop(self._me, ()), strict=True))
+        outgoing = [
+            (self._peers[rank], self._joined(pack))
+            for rank, tensors in sends.items()
+            for pack in self._packs(tensors)
+        ]
+        incoming: list[Message] = []
+        copies: list[tuple[Tensor, Tensor]] = []
+        for rank, tensors in receives.items():
+            for pack in self._packs(tensors):
+                incoming.append((self._peers[rank], self._room_for(pack, copies)))
+        works = self._wire.exchange(outgoing, incoming) if outgoing or incoming else []
+        for target, source in own:
+            target.copy_(source)
+        return Transfer(self._channel, works, copies, (outgoing, incoming))
+
+    def _packs(self, tensors: list[Tensor]) -> list[list[Tensor]]:
+        """A large tensor is a message of its own, and small ones of a dtype share one."""
+        packs: defaultdict[Any, list[Tensor]] = defaultdict(list)
+        for index, tensor in enumerate(tensors):
+            is_large = tensor.numel() * tensor.dtype.itemsize >= self._alone_from
+            packs[index if is_large else tensor.dtype].append(tensor)
+        return list(packs.values())
+
+    def _travels_as_it_is(self, tensor: Tensor) -> bool:
+        return type(tensor) is Tensor and tensor.is_contiguous() and tensor.device == self._device
+
+    def _joined(self, pack: list[Tensor]) -> Tensor:
+        ready = [t if self._travels_as_it_is(t) else plain_copy(t, self._device) for t in pack]
+        return internals.concatenate_flat(ready)
+
+    def _room_for(self, pack: list[Tensor], copies: list[tuple[Tensor, Tensor]]) -> Tensor:
+        if len(pack) == 1 and self._travels_as_it_is(pack[0]):
+            return pack[0].view(-1)
+        sizes = [tensor.numel() for tensor in pack]
+        room = self._allocate([sum(sizes)], pack[0].dtype)
+        copies += [(t, part.view(t.shape)) for t, part in zip(pack, room.split(sizes), strict=True)]
+        return room
+
+
+@dataclass
+class Transfer:
+    """Messages in flight, with the memory that they need until they have been waited for."""
+
+    channel: Channel
+    works: Sequence[Any]
+    copies: list[tuple[Tensor, Tensor]]
+    buffers: Any
+
+    def finish(self) -> None:
+        try:
+            for work in self.works:
+                work.wait()
+        except RuntimeError as error:
+            if lost_contact(error):
+                raise self.channel.lost("exchange an optimizer's tensors", error) from error
+            raise
+        for target, source in self.copies:
+            target.copy_(source)
+        self.works, self.copies, self.buffers = (), [], None
+
+
+def shards_of(param: DTensor) -> list[Tensor]:
+    """This rank's part of the weight, and of the gradient if there is one."""
+    grad: Any = param.grad
+    if grad is not None and grad.placements != param.placements:
+        grad = grad.redistribute(placements=param.placements)
+    return [internals.local_of(each).data for each in (param, grad) if each is not None]
+
+
+def _flattened(mesh: DeviceMesh) -> DeviceMesh:
+    """The same ranks in one dimension, on a group that exists already if there is one."""
+    if mesh.ndim == 1:
+        return mesh
+    groups = (*mesh.get_all_groups(), dist.group.WORLD)
+    group = next((each for each in groups if each and each.size() == mesh.size()), None)
+    if group is None:
+        group = dist.new_group(list(ranks_of(mesh)), use_local_synchronization=True)
+    return DeviceMesh.from_group(group, mesh.device_type)
