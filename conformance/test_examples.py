@@ -12,7 +12,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("name", ["train.py", "int8_all_gather.py"])
+@pytest.mark.parametrize(
+    "name",
+    ["train.py", "int8_all_gather.py", pytest.param("pretrain_muon.py", marks=pytest.mark.slow)],
+)
 def test_under_torchrun(name):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command = [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2", EXAMPLES / name]

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 import warnings
 from functools import partial
 
@@ -332,7 +333,7 @@ def stock_optimizers_give_on_shards_what_they_give_on_dtensors(mesh):
         (name, {}) for name in ("ASGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "Rprop")
     ]
     kinds += [("RMSprop", {"centered": True, "momentum": 0.5}), ("Adam", {"amsgrad": True})]
-    kinds += [("SGD", {"momentum": 0.9, "nesterov": True}), ("SGD", {})]
+    kinds += [("SGD", {"momentum": 0.9, "nesterov": True}), ("SGD", {}), ("AdamW", {})]
     kinds = [(name, {**options, "foreach": each}) for name, options in kinds for each in (0, 1)]
     if mesh.device_type != "sim":
         kinds += [("AdamW", {"fused": True})]
@@ -342,7 +343,7 @@ def stock_optimizers_give_on_shards_what_they_give_on_dtensors(mesh):
     for name, options in kinds:
         shards = [nn.Parameter(param.to_local().detach().clone()) for param in params]
         ours, theirs = (getattr(torch.optim, name)(each, **options) for each in (params, shards))
-        for _ in range(2):
+        for _ in range(3):
             for param, shard in zip(params, shards, strict=True):
                 shard.grad = None if param.grad is None else param.grad.to_local().clone()
             ours.step()
@@ -357,6 +358,24 @@ def stock_optimizers_give_on_shards_what_they_give_on_dtensors(mesh):
                     assert value.shape == param.shape
                     value = value.to_local()
                 assert type(value) is torch.Tensor and torch.equal(value, expected), (name, key)
+
+
+@check
+def a_steady_step_of_adamw_runs_no_python_for_each_parameter(mesh):
+    def calls_in_a_step(depth):
+        model, plain = sharded_twins(mesh, lambda: Stack(depth))
+        optimizer, called = torch.optim.AdamW(model.parameters(), foreach=True), []
+        backward_both(model, plain, mesh=mesh)
+        optimizer.step()
+        load_optim_state_dict(model, optimizer, optim_state_dict(model, optimizer))
+        optimizer.step()
+        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_globals))
+        optimizer.step()
+        sys.setprofile(None)
+        ours = ("fsdp_impl", "torch.distributed", "torch._tensor")
+        return sum(each["__name__"].startswith(ours) for each in called)
+
+    assert 0 < calls_in_a_step(1) == calls_in_a_step(3)
 
 
 @check

@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch import resting
+from fsdp_impl._torch import optimizers, resting
 
 log = logging.getLogger("fsdp_impl")
 
@@ -63,6 +63,7 @@ def introduce_tensor_class(cls: type) -> None:
 
 
 hook_optimizer_loads = cache(resting.before_optimizer_loads)
+hook_zero_grad = cache(optimizers.around_zero_grad)
 hook_custom_gradients = cache(resting.filter_custom_gradients)
 hook_failed_backwards = cache(internals.after_failed_backward)
 hook_saved_tensors = cache(internals.filter_saved_tensors)

@@ -15,6 +15,9 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 _HOOKED = Optimizer.profile_hook_step(print).__code__
 _BODY = "_fsdp_impl_body"
+_ADAM_COLLECTS = torch.optim.Adam._init_group
+_ADAM_LISTS = "params_with_grad grads exp_avgs exp_avg_sqs max_exp_avg_sqs state_steps"
+_ADAM_IS_KNOWN = [*inspect.signature(_ADAM_COLLECTS).parameters][2:] == _ADAM_LISTS.split()
 
 
 def is_hook_table(attribute: str) -> bool:
@@ -49,6 +52,39 @@ def _runs_hooks(function: Any) -> bool:
 def step_methods(cls: type, body: Callable[..., Any]) -> tuple[Any, Any]:
     """All the code of a class that one of torch's steps runs."""
     return inspect.unwrap(body), getattr(cls, "_init_group", None)
+
+
+def adam_state_names(optimizer: Optimizer, group: dict[str, Any]) -> tuple[str, ...] | None:
+    """The moments that Adam's and AdamW's step collects for a group. None for any other step."""
+    if getattr(type(optimizer), "_init_group", None) is not _ADAM_COLLECTS or not _ADAM_IS_KNOWN:
+        return None
+    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+
+
+def give_adam_lists(adam: Any, lists: dict[int, Any]) -> None:
+    """Spare its step the loop that collects tensors.
+
+    By the id of a group, `lists` has its weights, gradients, moments and step counts.
+    """
+
+    def collect(group: dict[str, Any], *targets: list[Tensor]) -> bool:
+        *columns, steps = lists[id(group)]
+        for target, column in (*zip(targets, columns, strict=False), (targets[-1], steps)):
+            target += column
+        return any(map(Tensor.is_complex, columns[0]))
+
+    adam._init_group = collect
+
+
+def around_zero_grad(around: Callable[..., None]) -> None:
+    """From now on, an optimizer's `zero_grad` is `around(original, optimizer, set_to_none)`."""
+    original = Optimizer.zero_grad
+
+    @functools.wraps(original)
+    def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
+        around(original, self, set_to_none)
+
+    Optimizer.zero_grad = zero_grad  # type: ignore[method-assign]
 
 
 def take_apart(wrapper: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import attrgetter
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Placement
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import lost_contact
+from fsdp_impl._torch.optimizers import grad_of
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.team import LostContact
 from fsdp_impl.errors import FSDPError
@@ -42,7 +45,8 @@ def clip_grad_norm_(
     if math.isnan(order) or not float(max_norm) >= 0:
         raise FSDPError(f"Cannot clip to max_norm={max_norm} with norm_type={norm_type}.")
     roots = prepare_to_read_gradients(params, "clip_grad_norm_")
-    grads = [param.grad for param in params if param.grad is not None]
+    with internals.without_subclass_functions():
+        grads = [grad for grad in map(grad_of, params) if grad is not None]
     if not grads:
         return torch.tensor(0.0)
     groups = _by_mesh(grads)
@@ -56,16 +60,23 @@ def clip_grad_norm_(
     if roots and any(group.mesh is None for group in groups):
         # Or the shards of one parameter would get different factors.
         copy_first_rank(norm, roots[0].structure.mesh, "the norm")
-    shards = [internals.local_or_plain(grad) for grad in grads]
-    wide = any(shard.dtype in (torch.float64, torch.complex128) for shard in shards)
+    shards = _batches(map(internals.local_or_plain, grads))
+    wide = any(dtype in (torch.float64, torch.complex128) for _, dtype in shards)
     total = norm.to(torch.float64 if wide else torch.float32)
     if error_if_nonfinite and not total.isfinite():
         raise FSDPError(f"The norm of the gradients is {total.item()}, so they cannot be clipped.")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for device in {shard.device for shard in shards}:
-        internals.scale_each([s for s in shards if s.device == device], factor.to(device))
+    for (device, _), batch in shards.items():
+        internals.scale_each(batch, factor.to(device))
     note_writes(grads)
     return total
+
+
+def _batches(shards: Iterable[Tensor]) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
+    batches: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for kind, run in groupby(shards, attrgetter("device", "dtype")):
+        batches.setdefault(kind, []).extend(run)
+    return batches
 
 
 def _norm(groups: list[_Group], order: float, in_any_order: bool) -> Tensor:
@@ -99,11 +110,8 @@ class _Group:
 
     def norms(self, order: float) -> Tensor:
         """Of each shard that has elements."""
-        batches: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
-        for shard in filter(Tensor.numel, self.counted):
-            batches.setdefault((shard.device, shard.dtype), []).append(shard)
         norms = [torch.zeros(0, dtype=torch.float64, device=self.device)]
-        for (_, dtype), shards in batches.items():
+        for (_, dtype), shards in _batches(filter(Tensor.numel, self.counted)).items():
             # The CPU's float32 sums lose digits on large tensors, and half precision overflows.
             wide = torch.promote_types(dtype, torch.float64 if shards[0].is_cpu else torch.float32)
             norms.append(torch.stack(internals.norm_each(shards, order, wide)).to(norms[0]))
@@ -142,22 +150,26 @@ def _added(values: Iterable[Tensor]) -> Tensor:
 
 def _by_mesh(grads: list[Tensor]) -> list[_Group]:
     groups: dict[DeviceMesh | None, _Group] = {}
-    for grad in grads:
-        mesh, shard = None, internals.local_or_plain(grad)
-        if isinstance(grad, DTensor):
-            mesh = grad.device_mesh
-            if any(placement.is_partial() for placement in grad.placements):
-                raise FSDPError(
-                    "clip_grad_norm_ was given a Partial gradient of a parameter that fsdp_impl "
-                    "does not manage. Redistribute it to its parameter's placements first."
-                )
-            places = zip(grad.placements, mesh.get_coordinate() or (), strict=True)
-            if any(placement.is_replicate() and place for placement, place in places):
-                shard = shard.new_empty(0)
-        if mesh not in groups:
-            groups[mesh] = _Group(mesh, torch.device(mesh.device_type) if mesh else shard.device)
-        groups[mesh].counted.append(shard)
+    for (mesh, placements), run in groupby(grads, _placing):
+        shards = list(map(internals.local_or_plain, run))
+        if any(placement.is_partial() for placement in placements):
+            raise FSDPError(
+                "clip_grad_norm_ was given a Partial gradient of a parameter that fsdp_impl "
+                "does not manage. Redistribute it to its parameter's placements first."
+            )
+        places = zip(placements, (mesh and mesh.get_coordinate()) or (), strict=True)
+        if any(placement.is_replicate() and place for placement, place in places):
+            shards = [shard.new_empty(0) for shard in shards]
+        device = torch.device(mesh.device_type) if mesh else shards[0].device
+        groups.setdefault(mesh, _Group(mesh, device)).counted += shards
     return list(groups.values())
+
+
+def _placing(grad: Tensor) -> tuple[DeviceMesh | None, tuple[Placement, ...]]:
+    if not isinstance(grad, DTensor):
+        return None, ()
+    spec = internals.spec_of(grad)
+    return spec.mesh, spec.placements
 
 
 def _extreme(groups: list[_Group], order: float) -> Tensor:

@@ -6,6 +6,8 @@ The step's own code runs, on a twin of the optimizer. The optimizer keeps its DT
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
+from itertools import chain, compress, repeat
+from operator import is_, is_not, itemgetter
 from typing import Any
 
 import torch
@@ -15,7 +17,14 @@ from torch.optim import Optimizer
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.engine import local_of, spec_of
-from fsdp_impl._torch.optimizers import below_autograd, grad_of, step_methods
+from fsdp_impl._torch.optimizers import (
+    adam_state_names,
+    below_autograd,
+    give_adam_lists,
+    grad_of,
+    step_methods,
+)
+from fsdp_impl._torch.resting import set_local
 
 _NAMES = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 ELEMENTWISE = tuple(getattr(torch.optim, name) for name in _NAMES.split())
@@ -35,14 +44,20 @@ def is_elementwise(cls: type, body: Callable[..., Any]) -> bool:
 
 def step_on_shards(optimizer: Optimizer, body: Callable[..., Any]) -> bool:
     """Take the step, with no closure. False, with nothing changed, if it is one for DTensor."""
-    shards = _Shards(optimizer.state)
-    try:
-        with internals.without_subclass_functions():
-            groups = [shards.group_like(group) for group in optimizer.param_groups]
-    except _NeedsDTensor:
+    groups, twin = optimizer.param_groups, object.__new__(type(optimizer))
+    if any(map(_has_special_settings, groups)):
         return False
-    twin = object.__new__(type(optimizer))
-    vars(twin).update(vars(optimizer), param_groups=groups, state=shards.state)
+    vars(twin).update(vars(optimizer))
+    shards = _Shards(optimizer.state)
+    with internals.without_subclass_functions():
+        if lists := _adams_lists(optimizer):
+            give_adam_lists(twin, lists)
+        else:
+            try:
+                twin.param_groups, twin.state = list(map(shards.group_like, groups)), shards.state
+            except _NeedsDTensor:
+                return False
+    given = dict(vars(twin))
     try:
         for shard, grad in shards.gradients:
             shard.grad = grad
@@ -50,8 +65,38 @@ def step_on_shards(optimizer: Optimizer, body: Callable[..., Any]) -> bool:
             body(twin)
     finally:
         shards.hand_back()
-    vars(optimizer).update(vars(twin), param_groups=optimizer.param_groups, state=optimizer.state)
+    vars(optimizer).update({k: v for k, v in vars(twin).items() if v is not given.get(k, given)})
     return True
+
+
+def _has_special_settings(group: dict[str, Any]) -> bool:
+    return group.get("differentiable") or any(isinstance(v, DTensor) for v in group.values())
+
+
+def _adams_lists(optimizer: Optimizer) -> dict[int, Any] | None:
+    """For a step that makes no state. The loops are all in C, so a parameter costs no Python.
+
+    Nothing is kept for the next step, which would hold memory that the user may move or free.
+    """
+    states, lists = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True)), {}
+    for group in optimizer.param_groups:
+        if not (names := adam_state_names(optimizer, group)):
+            return None
+        grads = list(map(grad_of, group["params"]))
+        due = list(map(is_not, grads, repeat(None)))
+        params, grads = list(compress(group["params"], due)), list(compress(grads, due))
+        try:
+            entries = list(map(states.__getitem__, map(id, params)))
+            *moments, steps = (list(map(itemgetter(name), entries)) for name in (*names, "step"))
+            specs = list(map(spec_of, params))
+            alike = all(all(map(is_, map(spec_of, each), specs)) for each in (grads, *moments))
+        except (KeyError, AttributeError):  # no state yet, or a tensor that is no DTensor
+            return None
+        columns = [list(map(local_of, each)) for each in (params, grads, *moments)]
+        if not alike or set(map(type, chain(*columns))) - {Tensor}:
+            return None
+        lists[id(group)] = (*columns, steps)
+    return lists
 
 
 def as_stored(name: str, value: Any, param: Tensor) -> Any:
@@ -62,7 +107,7 @@ def as_stored(name: str, value: Any, param: Tensor) -> Any:
 
 
 class _Shards:
-    """Those of the parameters that have gradients. Every step makes this, so it is kept lean."""
+    """Those of the parameters that have gradients. They are given gradients and state."""
 
     def __init__(self, stored: dict[Tensor, Any]) -> None:
         self._stored = stored
@@ -72,8 +117,6 @@ class _Shards:
         self._plain: list[Tensor] = []
 
     def group_like(self, group: dict[str, Any]) -> dict[str, Any]:
-        if group.get("differentiable") or any(isinstance(v, DTensor) for v in group.values()):
-            raise _NeedsDTensor
         params = group["params"]
         pairs = zip(params, map(grad_of, params), strict=True)
         return {**group, "params": [self._add(p, grad) for p, grad in pairs if grad is not None]}
@@ -108,9 +151,12 @@ class _Shards:
 def _shard_of(tensor: Tensor, spec: internals.Spec) -> Tensor:
     if isinstance(tensor, DTensor) and type(shard := local_of(tensor)) is Tensor:
         own = spec_of(tensor)
-        if own is spec or (
-            (own.placements, own.mesh) == (spec.placements, spec.mesh)
-            and own.tensor_meta[::2] == spec.tensor_meta[::2]  # type: ignore[index]
-        ):
+        if own is not spec and own == spec:
+            set_local(tensor, shard, spec)  # so that the next step finds that out at a glance
+        if own is spec or (own.placements, own.mesh, own.shape, shard.dtype) == _outline(spec):
             return shard
     raise _NeedsDTensor
+
+
+def _outline(spec: Any) -> tuple[Any, ...]:
+    return spec.placements, spec.mesh, spec.shape, spec.tensor_meta.dtype

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from fsdp_impl._torch.optimizers import grad_of, wrap_step
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.loading import refuse_foreign_shard
 from fsdp_impl.model.sharding import SUCCESSOR
-from fsdp_impl.resting.tensor import Resting, set_class
+from fsdp_impl.resting.tensor import Resting, as_dtensors, set_class
 from fsdp_impl.resting.views import note_writes
 from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.runtime import roots
@@ -31,10 +32,13 @@ Body = Callable[..., Any]  # a class's `step`, without the hooks around it
 def watch_optimizers() -> None:
     process.hook_optimizer_steps(_before_step, _after_step)
     process.hook_optimizer_loads(_before_load)
+    process.hook_zero_grad(_around_zero_grad)
 
 
 def refuse_stale(params: list[Tensor], reader: str) -> None:
     """Raise for a tensor that only looks like a parameter of a sharded model."""
+    if {SUCCESSOR, STANDS_IN_FOR}.isdisjoint(chain.from_iterable(map(vars, params))):
+        return
     for param in params:
         if SUCCESSOR in vars(param) and param.requires_grad:
             raise FSDPError(
@@ -74,8 +78,13 @@ def take_over_step(optimizer: Optimizer) -> Body | None:
 @internals.outside_compiler
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     _prepare_to_step(optimizer)
-    if any(isinstance(param, DTensor) for param in parameters(optimizer)):
+    if _are_ours(parameters(optimizer)):
         take_over_step(optimizer)
+
+
+def _are_ours(params: list[Tensor]) -> bool:
+    """Those of another engine's model are left alone."""
+    return Resting in map(type, params) or bool(roots.holding(params))
 
 
 @internals.outside_compiler
@@ -109,7 +118,7 @@ def _around_step(body: Body, compiling: bool, optimizer: Any, *args: Any, **kwar
 @internals.outside_compiler
 def _begin(optimizer: Optimizer, body: Body) -> "_Step | None":
     params = parameters(optimizer)
-    concerns_us = SHARDING in vars(optimizer) or any(isinstance(param, DTensor) for param in params)
+    concerns_us = SHARDING in vars(optimizer) or _are_ours(params)
     return _Step(optimizer, body, params) if concerns_us else None
 
 
@@ -194,8 +203,19 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         sharded = passes.structure.index.params
         with internals.without_subclass_functions():
             stepped = [p for p in params if id(p) in sharded and grad_of(p) is not None]
-        torch.autograd.graph.increment_version(stepped)
+            torch.autograd.graph.increment_version(stepped)
     note_writes(params)
+
+
+@internals.outside_compiler
+def _around_zero_grad(zero_grad: Body, optimizer: Optimizer, set_to_none: bool) -> None:
+    """It reads `.grad` several times for each parameter, which costs more at rest."""
+    params = parameters(optimizer)
+    with internals.without_subclass_functions():
+        grads = [] if set_to_none else [g for g in map(grad_of, params) if g is not None]
+    with as_dtensors([*params, *(grad for grad in grads if not vars(grad))]):
+        zero_grad(optimizer, set_to_none)
+    note_writes(grads)
 
 
 def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
