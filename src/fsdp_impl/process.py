@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch import resting
+from fsdp_impl._torch import optimizers, resting
 
 log = logging.getLogger("fsdp_impl")
 
@@ -41,8 +41,7 @@ abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still wri
 background_saves: list[Any] = []
 copied_shards: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # see `resting/views.py`
 lenders: WeakSet[Any] = WeakSet()  # those that are open; see `runtime/lending.py`
-stepping: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()  # see `runtime/optimizers.py`
-in_step: WeakSet[Any] = WeakSet()  # optimizers whose step has begun and has not returned
+in_step: dict[Any, list[Any]] = {}  # the parameters of each optimizer step that is updating now
 
 # Hooks in torch
 
@@ -65,6 +64,7 @@ def introduce_tensor_class(cls: type) -> None:
 
 
 hook_optimizer_loads = cache(resting.before_optimizer_loads)
+hook_zero_grad = cache(optimizers.around_zero_grad)
 hook_custom_gradients = cache(resting.filter_custom_gradients)
 hook_failed_backwards = cache(internals.after_failed_backward)
 hook_saved_tensors = cache(internals.filter_saved_tensors)
