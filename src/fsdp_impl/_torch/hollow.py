@@ -127,7 +127,9 @@ class _Hollow(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(_FAKE) is not None:  # DTensor is working out a placement
             return func(*args, **kwargs)
-        if types and any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
+        if types and any(
+            each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types
+        ):
             return NotImplemented  # it comes back here with its local tensors
         if _moves_no_data(func):
             return func(*args, **kwargs)
@@ -165,7 +167,9 @@ class _Hollow(TorchDispatchMode):
         inputs = _tensors((args, kwargs))
         keys = list(map(storage_key, inputs))
         leaves, tree = _pytree.tree_flatten(result)
-        results = [_result(each, inputs, keys) if isinstance(each, Tensor) else each for each in leaves]
+        results = [
+            _result(each, inputs, keys) if isinstance(each, Tensor) else each for each in leaves
+        ]
         made = [each.like for each in results if isinstance(each, _Result) and each.source is None]
         given = {**{a.name: v for a, v in zip(schema.arguments, args, strict=False)}, **kwargs}
         changed = _tensors([given.get(a.name) for a in schema.arguments if a.is_write])
@@ -184,14 +188,18 @@ class _Hollow(TorchDispatchMode):
                     raise FSDPError(f"{func} needs values that a rehearsal does not compute.")
         return func(*args, **kwargs)
 
-    def _make(self, func: Any, args: Any, form: Any, inputs: list[Tensor], made: list[Tensor]) -> Any:
+    def _make(
+        self, func: Any, args: Any, form: Any, inputs: list[Tensor], made: list[Tensor]
+    ) -> Any:
         if not isinstance(form, _Result):
             return form
         like = form.like
         if form.source is not None:
             source = inputs[form.source]
             offset = source.storage_offset() + like.storage_offset()
-            return source if form.is_source else source.as_strided(like.shape, like.stride(), offset)
+            return (
+                source if form.is_source else source.as_strided(like.shape, like.stride(), offset)
+            )
         if like.dtype == torch.int64 and like.nbytes <= _MOST_MADE_UP:
             tensor = torch.zeros_like(like, device=_CPU)
             if func.overloadpacket.__name__ in _CHOICES and like.numel():

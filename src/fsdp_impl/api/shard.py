@@ -40,6 +40,7 @@ def fully_shard(
     dp_mesh_dims: Any = None,
     grad_reduction: Literal["mean", "sum"] | None = None,
     reproducible: bool | None = None,
+    keep_gathered: int | Literal["auto"] | None = None,
 ) -> M:
     """Shard the parameters of `module` that no inner unit holds, in place, and return it.
 
@@ -61,6 +62,8 @@ def fully_shard(
             a `mesh` that has others too. Parameters must then be DTensors on all of it.
         grad_reduction: "mean" (the default) or "sum" over ranks, for the whole model.
         reproducible: Add gradients in an order that no mesh changes, for the whole model.
+        keep_gathered: Bytes of gathered weights that stay until the optimizer steps, whatever
+            `reshard_after_forward` says, for the whole model. "auto" takes what is spare.
     """
     data_mesh = DataMesh.of(mesh, dp_mesh_dims)
     draft = partial(
@@ -74,6 +77,7 @@ def fully_shard(
         ignored_params=ignored_params,
         grad_reduction=grad_reduction,
         reproducible=reproducible,
+        keep_gathered=keep_gathered,
     )
     set_up(data_mesh, type(module).__name__, draft)
     return module
@@ -90,12 +94,18 @@ def draft_unit(
     ignored_params: Any = None,
     grad_reduction: Any = None,
     reproducible: Any = None,
+    keep_gathered: Any = None,
 ) -> Draft:
     """Check a call of `fully_shard` on this rank, and change nothing."""
     if grad_reduction not in (None, "mean", "sum"):
         raise FSDPError(f'grad_reduction must be "mean" or "sum", not {grad_reduction!r}.')
     if not isinstance(reproducible, bool | None):
         raise FSDPError(f"reproducible must be True or False, not {reproducible!r}.")
+    is_size = type(keep_gathered) in (int, float) and keep_gathered >= 0 == keep_gathered % 1
+    if not is_size and keep_gathered not in (None, "auto"):
+        raise FSDPError(
+            f'keep_gathered must be a number of bytes, "auto" or None, not {keep_gathered!r}.'
+        )
     if not isinstance(offload_policy, OffloadPolicy | None):
         raise FSDPError(f"offload_policy must be like CPUOffloadPolicy(), not {offload_policy!r}.")
     if not isinstance(reshard := reshard_after_forward, bool | None):
@@ -112,6 +122,7 @@ def draft_unit(
         "pin_memory": isinstance(offload_policy, CPUOffloadPolicy) and offload_policy.pin_memory,
         "grad_reduction": grad_reduction,
         "reproducible": reproducible,
+        "keep_gathered": int(keep_gathered) if is_size else keep_gathered,
     }
     return UnitDraft(module, mesh, fields, shard_placement_fn, ignored_params)
 
@@ -162,7 +173,7 @@ class UnitDraft(Draft):
         family = {unit: "this unit"}
         for module in unit.modules:
             family |= {u: name for name, m in module.named_modules() if (u := unit_of(m))}
-        for option in ("grad_reduction", "reproducible"):
+        for option in ("grad_reduction", "reproducible", "keep_gathered"):
             model_wide(family, option)
 
     def facts(self) -> list[str]:

@@ -1,7 +1,12 @@
-"""Memory to receive into. On the CPU, a page that is new costs more than filling it does."""
+"""Memory to receive into, and how much of it there is."""
 
 import mmap
+import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +20,7 @@ _MADV_HUGEPAGE = 14
 
 
 def empty(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On the CPU, a page that is new costs more than filling it does."""
     buffer = torch.empty(numel, dtype=dtype, device=device)
     if not buffer.is_cpu or type(buffer) is not Tensor:
         return buffer
@@ -24,3 +30,40 @@ def empty(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         skipped = -buffer.data_ptr() % mmap.PAGESIZE
         libc.madvise(buffer.data_ptr() + skipped, buffer.nbytes - skipped, _MADV_HUGEPAGE)
     return buffer
+
+
+class Memory(NamedTuple):
+    """A process's bytes on one device."""
+
+    capacity: int  # what it could hold
+    in_use: int
+    peak: int
+
+
+def memory_of(device: torch.device) -> Memory:
+    """It resets no statistic, since those are the user's too."""
+    if device.type == "cpu":
+        return _host_memory() if sys.platform == "linux" else Memory(0, 0, 0)
+    free, _ = torch.accelerator.get_memory_info(device)
+    stats = torch.accelerator.memory_stats(device)
+    names = (
+        "reserved_bytes.all.current",
+        "allocated_bytes.all.current",
+        "allocated_bytes.all.peak",
+    )
+    reserved, in_use, peak = (stats.get(name, 0) for name in names)
+    return Memory(free + reserved, in_use, peak)
+
+
+def _host_memory() -> Memory:
+    """What is free is shared among the host's ranks."""
+    text = Path("/proc/meminfo").read_text() + Path("/proc/self/status").read_text()
+    kib = dict(line.split()[:2] for line in text.splitlines() if line.endswith("kB"))
+    free, in_use, peak = (int(kib[name]) << 10 for name in ("MemAvailable:", "VmRSS:", "VmHWM:"))
+    with suppress(OSError, ValueError):  # in no container, or in one with no limit
+        limit, used = (
+            int(Path(f"/sys/fs/cgroup/memory.{n}").read_text()) for n in ("max", "current")
+        )
+        free = min(free, limit - used)
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.distributed.get_world_size()))
+    return Memory(in_use + free // ranks, in_use, peak)

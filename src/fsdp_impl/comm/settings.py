@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch.distributed import ProcessGroup
 
 from fsdp_impl._torch import distributed as c10d
@@ -50,6 +51,7 @@ class Settings:
     wire: Callable[[ProcessGroup, str, buffers.Allocator], Wire] = Wire
     transport: Transport | None = None  # None leaves it to `transport_on`
     allocate: buffers.Allocator = buffers.empty
+    memory: Callable[[torch.device], buffers.Memory] = buffers.memory_of
     sizes: Sizes = Sizes()  # noqa: RUF009 (a tuple)
     audit: str | None = None  # None leaves it to `audit_mode`
     allow_meta: bool = False  # whether a model may run with shards that have no memory

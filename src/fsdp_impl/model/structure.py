@@ -96,6 +96,7 @@ class ModelOptions:
         self._units = units
         self.reduction: str | None = model_wide(units, "grad_reduction")
         self.reproducible = bool(model_wide(units, "reproducible"))
+        self.keep_gathered: int | str = model_wide(units, "keep_gathered") or 0
 
     def static_graph(self) -> bool:
         """Whether the user has promised that all ranks always take the same path."""

@@ -45,6 +45,7 @@ class Unit:
     grad_reduction: str | None = None
     reproducible: bool | None = None
     static_graph: bool | None = None
+    keep_gathered: int | str | None = None
 
     parent: Unit | None = None
     active: bool = False  # while its modules hold gathered weights

@@ -130,7 +130,8 @@ class Schedule:
                 f"The ranks disagree at the start of {info.title}:{difference}\n"
                 "Every rank must make the same changes to the model, its options and its weights."
             )
-        self.key = (info.title, info.settings, frozenset(hint for _, hint, _ in notes))
+        self.hints: frozenset[Any] = frozenset(hint for _, hint, _ in notes)  # of all ranks
+        self.key = (info.title, info.settings, self.hints)
         # All must launch in one order, so the deepest wish of any rank holds.
         depths = tuple(sorted({pair for _, _, wishes in notes for pair in wishes}))
         self._plan = plans.open(self.key, info.lookahead._replace(depths=depths))

@@ -40,7 +40,7 @@ def run_unit(
     # Threads take turns with a root. A backward's thread is working for the one whose turn it is.
     takes_turn = called and unit.parent is None and internals.graph_task() is None
     with unit.turn if takes_turn else nullcontext():
-        call = UnitCall(unit, module, called)
+        call = UnitCall(unit, module, called, (args, kwargs))
         try:
             args, kwargs = call.enter(args, kwargs)
             output = function(*args, **kwargs)
@@ -65,7 +65,7 @@ class UnitCall:
     """One call into a unit. One from outside the model opens a forward, and closes it."""
 
     @internals.outside_compiler
-    def __init__(self, unit: Unit, module: nn.Module, called: bool) -> None:
+    def __init__(self, unit: Unit, module: nn.Module, called: bool, inputs: Any) -> None:
         self._unit, self._module, self._called = unit, module, called
         self._grad_enabled = torch.is_grad_enabled()
         if internals.under_function_transform():
@@ -84,7 +84,7 @@ class UnitCall:
         self._was_active, self._began = unit.active, passes.residency.clock + 1
         if self._opens_pass:
             with internals.bookkeeping():
-                passes.begin_forward(unit, self._grad_enabled)
+                passes.begin_forward(unit, self._grad_enabled, inputs)
         passes.count_call(1)
         self._counted = True
 
@@ -121,8 +121,8 @@ class UnitCall:
             buckets = self._undo()
             if is_last and not passes.recomputing:
                 for bucket in buckets:
-                    if bucket.units[-1] is unit and bucket.reshard:
-                        passes.residency.release(bucket)
+                    if bucket.units[-1] is unit:
+                        passes.residency.reshard_after_forward(bucket)
             if in_step := [bucket for bucket in buckets if bucket.kind.in_lockstep]:
                 lockstep.hook_output(passes, in_step, self._began, output)
         except BaseException:

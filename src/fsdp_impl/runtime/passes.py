@@ -38,6 +38,7 @@ from fsdp_impl.runtime.backward import (
     accumulate_through_autograd,
 )
 from fsdp_impl.runtime.graph import Graph
+from fsdp_impl.runtime.keeping import Headroom, Keeper, Offer
 from fsdp_impl.runtime.lending import Lender
 from fsdp_impl.runtime.residency import Residency
 from fsdp_impl.runtime.streams import HomeStream
@@ -60,6 +61,7 @@ class History:
     plans: PlanBook = field(default_factory=PlanBook)
     steps: int = 0  # of optimizers, since the last pass
     has_unreduced: bool = False  # whether a backward has left a gradient unreduced
+    headroom: Headroom = field(default_factory=Headroom)
 
 
 @dataclass
@@ -70,6 +72,7 @@ class _Forward:
     grad_enabled: bool
     solo: bool
     task: int | None  # the backward call that it runs in, if any
+    offer: Offer | None
     turns: int = 0  # how often it has opened a schedule
 
 
@@ -99,6 +102,7 @@ class Passes:
         self.views, self.graph = Views(self.home), Graph(structure, self)
         self.audit = Audit(structure, self.home, self.views)
         self.residency = Residency(structure, self, self.graph, self.audit, self.home)
+        self._keeper = Keeper(structure, self.residency, history.headroom)
         self.lender = Lender(self)
         history.has_unreduced = any(map(gradients.pending, structure.params))
         self.depth = 0  # of calls into units
@@ -223,15 +227,18 @@ class Passes:
 
     # Forward
 
-    def begin_forward(self, entry: Unit, grad_enabled: bool) -> None:
+    def begin_forward(self, entry: Unit, grad_enabled: bool, inputs: Any) -> None:
         """Open a forward, for a call of `entry` from outside the model."""
         self._start_afresh()
         self._suspended.clear()
-        solo = entry in self.views.solo_units
-        self.residency.begin_forward(grad_enabled, graphs_alive=self._forwards_pending[0] > 0)
+        solo, graphs_alive = entry in self.views.solo_units, self._forwards_pending[0] > 0
+        offer = None if solo else self._keeper.offer(inputs, grad_enabled, overlaps=graphs_alive)
         number = self.structure.number_of[entry]
-        forward = _Forward(number, grad_enabled, solo, internals.graph_task())
+        forward = _Forward(number, grad_enabled, solo, internals.graph_task(), offer)
         schedule, self._forward = self._open_forward(forward), forward
+        if offer:
+            self._keeper.settle([hint[-1] for hint in schedule.hints])
+        self.residency.begin_forward(grad_enabled, graphs_alive=graphs_alive)
         self.audit.begin_forward(solo)
         if grad_enabled and not solo:
             self._forwards_pending = (min(self._forwards_pending[0] + 1, 3), schedule.key)
@@ -278,7 +285,12 @@ class Passes:
 
     def _open_forward(self, forward: _Forward) -> Schedule:
         forward.turns += 1
-        hint = (forward.entry, forward.grad_enabled, forward.turns)
+        offer = forward.offer
+        if offer and forward.turns == 1 and self.structure.options.static_graph():
+            # A write may be on one rank alone, which no promise of equal paths rules out.
+            recovery.wait_until_wound_down()
+            offer = forward.offer = Offer.least([offer, *self.channel.exchange(offer).values()])
+        hint = (forward.entry, forward.grad_enabled, forward.turns, offer)
         return self._open(Phase.FORWARD, "a forward", hint, forward.solo)
 
     def _resume_forward(self) -> None:

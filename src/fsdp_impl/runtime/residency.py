@@ -75,6 +75,7 @@ class Residency:
         self._has_recomputed = False
         self._recomputed: WeakValueDictionary[ShardedParam, Tensor] = WeakValueDictionary()
         self._copies: dict[Bucket, Copy] = {}
+        self._kept: set[Bucket] = set()  # by `keep_gathered`
         self._evictable: dict[Bucket, None] = {}  # the least recently used first
 
     def enter(self, buckets: list[Bucket]) -> None:
@@ -180,9 +181,9 @@ class Residency:
     def release_after_backward(self, bucket: Bucket) -> None:
         """Let go of a bucket whose gradients are in, unless the user wants it kept."""
         # A recomputation in the first half of a unit would gather the second again.
-        if not _is_retained(bucket) and not (bucket.is_tail and self._has_recomputed):
+        if not self._is_retained(bucket) and not (bucket.is_tail and self._has_recomputed):
             self.release(bucket)
-            if bucket.tail is not None:
+            if bucket.tail is not None and bucket.tail not in self._kept:
                 self.release(bucket.tail)
 
     def end_pass(self, *, keep: bool) -> None:
@@ -191,15 +192,35 @@ class Residency:
         self._recomputed.clear()
         for bucket, copy in list(self._copies.items()):
             self._detach(copy)
-            if not _is_retained(bucket) and (not keep or bucket.reshard):
+            if not self._is_retained(bucket) and (not keep or bucket.reshard):
                 self.release(bucket)
+
+    def kept_copies(self) -> dict[Bucket, list[Tensor]]:
+        """The wholes that `keep_gathered` has left, where nothing is known to have changed them."""
+        return {
+            bucket: copy.gathered.wholes
+            for bucket, copy in self._copies.items()
+            if bucket in self._kept and not (copy.gathered.shown or copy.is_stale(bucket.params))
+        }
+
+    def keep(self, buckets: set[Bucket], intact: set[int]) -> None:
+        """Keep `buckets` from now on. Only `intact` copies of earlier passes are used again."""
+        for bucket in self._kept | buckets:
+            if bucket.index not in intact or bucket not in buckets:
+                self.release(bucket)
+        self._kept = buckets
+
+    def reshard_after_forward(self, bucket: Bucket) -> None:
+        """Let a bucket go if its units ask for that."""
+        if bucket.reshard and bucket not in self._kept:
+            self.release(bucket)
 
     def begin_forward(self, grad_enabled: bool, *, graphs_alive: bool) -> None:
         """Let old copies go, but for those kept on request: not every write to a shard shows."""
         self._activation_bytes = 0
         self._recomputed.clear()
         for bucket, copy in list(self._copies.items()):
-            if not _is_retained(bucket) or copy.is_stale(bucket.params):
+            if not self._is_retained(bucket) or copy.is_stale(bucket.params):
                 self.release(bucket)
         for bucket in self._buckets:
             bucket.gathers = 0
@@ -249,8 +270,13 @@ class Residency:
             self.release(copy.bucket)
         return copies
 
+    def _is_retained(self, bucket: Bucket) -> bool:
+        if bucket in self._kept:
+            return True
+        return not bucket.reshard and not all(u.reshard_after_backward for u in bucket.units)
+
     def _fits_whole(self) -> bool:
-        choices = [(bucket.reshard, bucket.nbytes) for bucket in self._buckets]
+        choices = [(each.reshard, each.nbytes) for each in self._buckets if each not in self._kept]
         free = sum(nbytes for reshard, nbytes in choices if reshard is None)
         return free <= self._keep_bytes and not any(reshard for reshard, _ in choices)
 
@@ -266,7 +292,7 @@ class Residency:
             self._home.adopt(gathered.wholes)
         shared = self._home.share(gathered.wholes)
         copy = self._copies[bucket] = Copy(bucket, gathered, since, shared)
-        if bucket.reshard is not False and not _is_retained(bucket):
+        if bucket.reshard is not False and not self._is_retained(bucket):
             self._evictable[bucket] = None
         return copy
 
@@ -295,7 +321,3 @@ class Residency:
 
 def _state_of(weight: Tensor) -> tuple[bool, int]:
     return weight.requires_grad, internals.version_of(weight)
-
-
-def _is_retained(bucket: Bucket) -> bool:
-    return not bucket.reshard and not all(unit.reshard_after_backward for unit in bucket.units)
