@@ -11,6 +11,7 @@ import tokenizers
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.fsdp import FSDPModule
 
 import fsdp_impl
 
@@ -79,6 +80,9 @@ def train(arguments, install):
 
     trainer, curves = ConfigManager().parse_args(arguments).build(), {}
     assert all(isinstance(part, fsdp_impl.FSDPModule) == install for part in trainer.model_parts)
+    for module in (module for part in trainer.model_parts for module in part.modules()):
+        if isinstance(module, FSDPModule) and not install:
+            module.set_force_sum_reduction_for_comms(True)  # gloo has no scaled sum
 
     def log(step, loss, largest_loss, norm, **_):
         curves[step] = (float(loss), float(norm))

@@ -1,12 +1,15 @@
-"""What torchtitan lacks on a CPU: a device module, and an attention that has a backward.
+"""What torchtitan lacks on CPU ranks of torch 2.13, with either engine.
 
 `--module clients.titan_on_cpu` finds the two configurations. Parallelism is all torchtitan's own.
 """
 
+import inspect
 from importlib import import_module
 from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
+from torch.distributed.pipelining import schedules
 from torchtitan.tools import utils
 
 _IDLE = ("set_device", "synchronize", "empty_cache", "reset_peak_memory_stats")
@@ -21,8 +24,33 @@ utils.device_module = SimpleNamespace(
     current_device=lambda: 0,
     **dict.fromkeys(_IDLE, lambda *_: None),
 )
-if not hasattr(torch.distributed, "set_timeout"):  # its name in later releases of torch
-    torch.distributed.set_timeout = torch.distributed.distributed_c10d._set_pg_timeout
+
+
+def _all_to_all(outputs, inputs, group=None):
+    """gloo's takes only equal sizes as lists."""
+    received, sizes = torch.cat(outputs), [[*map(len, each)] for each in (outputs, inputs)]
+    dist.all_to_all_single(received, torch.cat(inputs), *sizes, group=group)
+    for output, part in zip(outputs, received.split(sizes[0]), strict=True):
+        output.copy_(part)
+
+
+def _taking_microbatches(step):
+    """Later releases of torch take a batch that is cut already."""
+
+    def joined(self, *, arg_mbs, kwarg_mbs, target_mbs, **options):
+        args = map(torch.cat, zip(*arg_mbs or (), strict=True))
+        kwargs = {name: torch.cat([each[name] for each in kwarg_mbs]) for name in kwarg_mbs[0]}
+        return step(self, *args, target=target_mbs and torch.cat(target_mbs), **kwargs, **options)
+
+    return joined
+
+
+dist.all_to_all = _all_to_all
+if not hasattr(dist, "set_timeout"):
+    dist.set_timeout = dist.distributed_c10d._set_pg_timeout
+for _kind in (schedules.PipelineScheduleSingle, schedules.PipelineScheduleMulti):
+    if "arg_mbs" not in inspect.signature(_kind.step).parameters:
+        _kind.step = _taking_microbatches(_kind.step)
 
 _llama3 = import_module("torchtitan.models.llama3.config_registry")
 _deepseek = import_module("torchtitan.models.deepseek_v3.config_registry")

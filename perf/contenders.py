@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
+from fsdp_impl import fully_shard
 from fsdp_impl.harness.engines import FSDP2, Compiled, Engine, FsdpImpl, Setup
 from perf import malloc
 
@@ -41,8 +42,23 @@ class DDP(Engine):
             return super().loss(batch)
 
 
+class KeepingGathered(FsdpImpl):
+    def shard(self):
+        options = {"mesh": self.setup.mesh, "mp_policy": self._precision()}
+        for unit in [*self.units(), self.model]:
+            fully_shard(unit, keep_gathered="auto", **options)
+
+
 class Inductor(Compiled):
     backend = "inductor"
+
+
+class BucketingInductor(Inductor):
+    def shard(self):
+        from torch._inductor import config
+
+        config.bucket_all_gathers_fx = config.bucket_reduce_scatters_fx = "all"
+        super().shard()
 
 
 @dataclass(frozen=True)
@@ -81,9 +97,15 @@ class Training:
         self.engine.zero_grad()
 
 
-OURS, RIVAL = "fsdp_impl", "FSDP2"
+OURS, RIVAL, KEEPING = "fsdp_impl", "FSDP2", "keep_gathered"
 
 
-def line_up(compute_dtype=None, **options):
+def line_up(compute_dtype=None, *, same_malloc=True):
     engines = {OURS: FsdpImpl, RIVAL: FSDP2, "FSDP1": FSDP1, "DDP": DDP}
-    return {name: Contender(engine, compute_dtype, **options) for name, engine in engines.items()}
+    return {name: Contender(e, compute_dtype, same_malloc=same_malloc) for name, e in engines.items()}
+
+
+def line_up_with_keeping():
+    """The pair that is compared most closely comes first."""
+    others = line_up()
+    return {KEEPING: Contender(KeepingGathered, same_malloc=True)} | {n: others[n] for n in ("DDP", OURS, RIVAL)}

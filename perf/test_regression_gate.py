@@ -54,4 +54,5 @@ def test_gate_on_time(judge, rig, shape):
 
 
 def test_gate_on_memory(judge, rig):
-    judge("memory", gate.memory_ratio(rig, MLPS_OF_32_MIB, line_up()[OURS], line_up()[RIVAL]))
+    contenders = line_up(same_malloc=False)
+    judge("memory", gate.memory_ratio(rig, MLPS_OF_32_MIB, contenders[OURS], contenders[RIVAL]))

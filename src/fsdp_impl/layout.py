@@ -6,8 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
 
 from torch import Tensor
+from torch.nn.functional import pad
+
+_TINY = 1 << 16  # elements, up to which a call costs the host more than a copy does
 
 
 @dataclass(frozen=True)
@@ -80,6 +85,44 @@ class ShardLayout:
         return tensor if self.shape else tensor.reshape(())
 
 
+class Run(NamedTuple):
+    """Packed tensors of one layout, which lie side by side and so can be copied as one."""
+
+    layout: ShardLayout
+    members: tuple[int, ...]
+    start: int  # in a rank's row of the message
+
+    def pieces(self, rows: Tensor) -> Tensor:
+        """The view of one rank's row, or of all, that is indexed by [rank,] member, wire order."""
+        layout, count = self.layout, len(self.members)
+        flat = rows.narrow(-1, self.start, count * layout.piece_numel)
+        return flat.unflatten(-1, (count, layout.piece_rows, *layout.wire_shape[1:]))
+
+    def shards(self, row: Tensor, rank: int) -> Tensor:
+        """The view of `rank`'s row that is a stack of its shards."""
+        layout = self.layout
+        return self.pieces(row)[:, : len(layout.rows(rank))].movedim(1, layout.dim + 1)
+
+    def write_wholes(self, stack: Tensor, rows: Tensor) -> None:
+        """Cut a stack of whole tensors into every rank's row, with zeros for padding."""
+        layout, stack = self.layout, stack.movedim(self.layout.dim + 1, 1)
+        if missing := layout.world * layout.piece_rows - stack.size(1):
+            stack = pad(stack, (0, 0) * (stack.ndim - 2) + (0, missing))
+        self.pieces(rows).copy_(stack.unflatten(1, (layout.world, -1)).transpose(0, 1))
+
+
+def _runs(layouts: Sequence[ShardLayout], packed: Sequence[int]) -> tuple[Run, ...]:
+    """They cost one more copy and save a call for each tensor, so they are for tiny ones."""
+    members: dict[ShardLayout, list[int]] = {}
+    for index in packed:
+        members.setdefault(layouts[index], []).append(index)
+    tiny = all(layout.shape and layout.numel <= _TINY for layout in members)
+    if not tiny or 2 * len(members) > len(packed):
+        return ()
+    starts = accumulate((each.piece_numel * len(members[each]) for each in members), initial=0)
+    return tuple(map(Run, members, map(tuple, members.values()), starts))
+
+
 @dataclass(frozen=True)
 class Packing:
     """Which of several tensors share one message, and which travel alone with no copy.
@@ -90,6 +133,7 @@ class Packing:
     packed: tuple[int, ...]
     alone: tuple[int, ...]
     piece_sizes: tuple[int, ...]
+    runs: tuple[Run, ...] = ()  # all of `packed`, if it is many tiny tensors of a few shapes
 
     @classmethod
     def of(
@@ -108,7 +152,9 @@ class Packing:
             small = [False] * len(layouts)
         packed = tuple(index for index, is_small in enumerate(small) if is_small)
         alone = tuple(index for index, is_small in enumerate(small) if not is_small)
-        return cls(packed, alone, tuple(layouts[index].piece_numel for index in packed))
+        if runs := _runs(layouts, packed):
+            packed = tuple(index for run in runs for index in run.members)
+        return cls(packed, alone, tuple(layouts[index].piece_numel for index in packed), runs)
 
     @cached_property
     def row_numel(self) -> int:

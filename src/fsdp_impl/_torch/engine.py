@@ -60,6 +60,10 @@ def wrap(local: Tensor, spec: Spec, cls: type[DTensor] = DTensor) -> DTensor:
     return DTensor.__new__(cls, local, spec, requires_grad=False)
 
 
+def wrap_each(shards: Sequence[Tensor], specs: Sequence[Spec]) -> Iterator[DTensor]:
+    return map(partial(DTensor.__new__, DTensor, requires_grad=False), shards, specs)
+
+
 def as_dtensor(
     local: Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
 ) -> DTensor:
@@ -92,9 +96,7 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def is_shared(tensor: Tensor) -> bool:
-    """Whether anything but its Python object holds a tensor, as a view or a graph does."""
-    return tensor._use_count() > 1  # type: ignore[attr-defined]
+holders_of = torch._C.TensorBase._use_count  # type: ignore[attr-defined]  # its Python object, views, graphs
 
 
 def leaves(tensor: Any) -> list[Tensor]:
@@ -209,9 +211,10 @@ def run_when_ready(*outputs: Tensor) -> None:
         node._set_sequence_nr(2**64 - 2)
 
 
-def gradient_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
+def gradient_hooks(params: Sequence[Tensor]) -> list[dict[int, Callable[..., Any]]]:
+    """Of those that have any."""
     with without_subclass_functions():
-        return param._backward_hooks or {}
+        return list(filter(None, map(attrgetter("_backward_hooks"), params)))
 
 
 def move_gradient_hooks(source: Tensor, target: Tensor) -> None:
@@ -226,6 +229,12 @@ def needs_autograd(param: Tensor) -> bool:
     """Whether writing `.grad` directly would skip something."""
     hooked = param._backward_hooks or param._post_accumulate_grad_hooks
     return param.requires_grad if hooked else not param.is_leaf
+
+
+def any_needs_autograd(params: Sequence[Tensor]) -> bool:
+    """As `needs_autograd`, but a hook on a frozen parameter counts too."""
+    hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
+    return any(any(map(of, params)) for of in hooks) or not all(map(attrgetter("is_leaf"), params))
 
 
 def under_function_transform() -> bool:
@@ -267,13 +276,19 @@ def frame_outside_compiler(function: F) -> F:
     return cast(F, torch._disable_dynamo(function, recursive=False))
 
 
-@contextmanager
-def bookkeeping(*, grad: bool = False) -> Iterator[None]:
+def bookkeeping(*, grad: bool = False) -> AbstractContextManager[Any]:
     """Hide the engine's own operations from the modes that the user's model runs under.
 
     Inference tensors have no version counter, and selective checkpointing expects a
     recomputation to repeat the forward's operations, which gathers do not.
     """
+    if torch._C._len_torch_dispatch_stack() or torch.is_inference_mode_enabled():
+        return _outside_modes(grad)
+    return torch.set_grad_enabled(grad)
+
+
+@contextmanager
+def _outside_modes(grad: bool) -> Iterator[None]:
     mode = _python_dispatch._get_current_dispatch_mode()
     selective = isinstance(mode, (_CachingTorchDispatchMode, _CachedTorchDispatchMode))
     with (

@@ -5,10 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
+from operator import methodcaller
 from typing import NamedTuple
 
 import torch
 
+from fsdp_impl import each
 from fsdp_impl.comm.custom import Collectives
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.settings import Settings, Sizes
@@ -61,7 +64,7 @@ class Kind(NamedTuple):
 
 @dataclass(eq=False)
 class Part:
-    """The parameters of one unit that lie in one bucket. They share an autograd node."""
+    """The parameters of one unit that lie in one bucket, or all of a bucket's."""
 
     params: list[ShardedParam]
     is_tail: bool = False  # of a large unit: the half whose gradients come first
@@ -70,7 +73,17 @@ class Part:
 
     def is_held(self) -> bool:
         """Whether the model still holds a weight that an earlier forward gave it."""
-        return any(param.identity.held() is not None for param in self.params)
+        return each.any_given(map(methodcaller("last"), each.read(self.params, "identity")))
+
+    @cached_property
+    def span(self) -> slice:
+        """The positions of its parameters in the bucket."""
+        return slice(self.params[0].position, self.params[-1].position + 1)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether no other parallelism has split any of them."""
+        return not each.any_given(each.read(self.params, "model_parallel"))
 
 
 class Bucket:
@@ -87,8 +100,10 @@ class Bucket:
         self.dtensors = [param.dtensor for param in self.params]
         self.units = [part.params[0].unit for part in parts]
         for position, param in enumerate(self.params):
-            param.position = position
-        for part in parts:
+            param.position, param.bit = position, 1 << position
+        # A forward makes the weights of small neighbours at once, with one autograd node.
+        self.entire = Part(self.params) if parts[1:] else parts[0]
+        for part in (*parts, self.entire):
             part.bucket = self
         ends = dict.fromkeys([names[self.units[0]], names[self.units[-1]]])
         self.is_tail = parts[0].is_tail
@@ -114,6 +129,7 @@ class Bucket:
         self.messages = settings.sizes.messages if is_long else None  # the most in one operation
 
         self.plain = [param for param in self.params if not param.extended]
+        self.has_memory_formats = any(param.stride is not None for param in self.plain)
         self.extended = [param for param in self.params if param.extended]
         layouts = [param.layout for param in self.plain]
         self.packing = Packing.of(layouts, self.alone_numel, self.messages)
@@ -145,7 +161,7 @@ class Bucket:
     def refresh_trainable(self) -> None:
         """Read `requires_grad` again."""
         self.trainable = sum(1 << p.position for p in self.params if p.dtensor.requires_grad)
-        for part in self.parts:
+        for part in {*self.parts, self.entire}:
             part.trainable = [param for param in part.params if param.dtensor.requires_grad]
 
 

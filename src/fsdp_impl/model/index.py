@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class Holder:
     module: nn.Module
     prefix: str
     table: ParameterTable
+    is_recurrent: bool
     params: dict[str, ShardedParam] = field(default_factory=dict)
 
 
@@ -126,7 +128,7 @@ class ModelIndex:
             return list(map(Tensor.untyped_storage, self._dtensors))
 
     def _list_contents(self) -> list[Any]:
-        return [value for container in self._containers for value in dict.values(container)]
+        return list(chain.from_iterable(map(dict.values, self._containers)))
 
     def _add(self, unit: Unit, prefix: str, name: str) -> None:
         self.names[unit], self.modules[unit], self.holders[unit] = name, [], []
@@ -149,7 +151,7 @@ class ModelIndex:
                 self._add_modules(inner, [module], path)
 
     def _add_holder(self, unit: Unit, module: nn.Module, prefix: str) -> None:
-        holder = Holder(module, prefix, ParameterTable.of(module))
+        holder = Holder(module, prefix, ParameterTable.of(module), isinstance(module, nn.RNNBase))
         holder.table.refuse_lost_writes(prefix)
         for name, param in stored_parameters(module).items():
             origin = holder.table.origins.get(name)

@@ -21,6 +21,7 @@ class ShardedParam:
     """
 
     position: int  # in its bucket
+    bit: int  # for that position
 
     def __init__(
         self, name: str, param: Tensor, unit: Unit, origin: Origin | None, module: torch.nn.Module
@@ -35,7 +36,7 @@ class ShardedParam:
         placement = self.spec.placements[self.data_dims[-1]]
         self.replicated = placement.is_replicate()
         self.model_parallel = split = origin.model_parallel if origin else None
-        self._is_dtensor_in_forward = split is not None and split.gives_dtensors
+        self.is_dtensor_in_forward = split is not None and split.gives_dtensors
         self._keeps_dtype = origin is not None and origin.keeps_dtype
         shape = origin.shape if origin and split else tuple(param.shape)
         self.stride = origin.stride if origin and origin.shape == shape else None
@@ -87,7 +88,7 @@ class ShardedParam:
 
         With `again` it is the last one, if the model still holds that: so it holds a live weight.
         """
-        if type(whole) is not Tensor or self._is_dtensor_in_forward:
+        if type(whole) is not Tensor or self.is_dtensor_in_forward:
             return self.weight_from(whole)
         if again and (held := self.held_weight(whole)) is not None:
             return held

@@ -5,13 +5,14 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import repeat
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fsdp_impl import process
+from fsdp_impl import each, process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 
@@ -38,15 +39,15 @@ class Identity:
         self.owns_gradients = False  # known not to be handed buffers that are used again
         self.replaced = False  # by a new frozen parameter, in this forward
         self.source: WeightSource
-        self._last: Callable[[], Weight | None] = lambda: None
+        self.last: Callable[[], Weight | None] = type(None)  # a weak reference, or like a dead one
 
     def held(self) -> Weight | None:
         """The last weight of a forward, if anything still holds it."""
-        return self._last()
+        return self.last()
 
     def remember(self, weight: Weight) -> None:
         """Have later forwards and recomputations use `weight` again, while it lives."""
-        self._last = weakref.ref(weight)
+        self.last = weakref.ref(weight)
 
     def adopt(self, tensor: Tensor) -> Weight:
         """A new weight on the memory of `tensor`, and in its place in a graph if it has one."""
@@ -151,6 +152,16 @@ class Weight(nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return nn.Parameter(Tensor.detach(self), self.requires_grad).__reduce_ex__(protocol)
+
+
+def adopt_each(identities: list[Identity], tensors: list[Tensor], *, remember: bool) -> list[Any]:
+    """`Identity.adopt` for tensors in no graph, and perhaps `Identity.remember`."""
+    weights = list(map(internals.alias, repeat(Weight), tensors))
+    each.assign(weights, "identity", identities)
+    each.assign(weights, "__dict__", each.read(identities, "dtensor.__dict__"))
+    if remember:
+        each.assign(identities, "last", map(weakref.ref, weights))
+    return weights
 
 
 def is_weight(tensor: Tensor) -> bool:

@@ -1,14 +1,18 @@
 """Turning a bucket's shards into whole tensors."""
 
+from itertools import repeat
+from operator import add
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.direct import gather_among
 from fsdp_impl.comm.transport import Transport
 from fsdp_impl.comm.wire import Stages, Wire
+from fsdp_impl.layout import ShardLayout
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops.extension import Extension
@@ -41,7 +45,7 @@ def gather(
     versions = list(map(internals.version_of, bucket.dtensors))
     wire, write_backs = bucket.shard_wire, bucket.write_backs
     # Layers cache what they derive from a weight until its version moves.
-    with_writes = [v + p.identity.writes for v, p in zip(versions, bucket.params, strict=True)]
+    with_writes = list(map(add, versions, each.read(bucket.params, "identity.writes")))
     bucket.gathers += 1
     extensions = [Extension(param, dtype) for param in bucket.extended]
     if wire is None:
@@ -56,7 +60,8 @@ def gather(
             rows = (message.view(near, message.numel() // near) for message in messages)
             near_pieces[bucket] = [row[wire.rank % near].clone() for row in rows]
         wholes = _unpack(bucket, messages)
-    wholes = list(map(_in_memory_format, bucket.plain, wholes))
+    if bucket.has_memory_formats:
+        wholes = list(map(_in_memory_format, bucket.plain, wholes))
     for extension in extensions:
         wholes.insert(extension.param.position, extension.whole())
     internals.set_versions(tuple(wholes), tuple(with_writes))
@@ -74,44 +79,51 @@ def from_shown(bucket: Bucket, shown: dict[ShardedParam, Tensor]) -> Gathered:
 def _pack(bucket: Bucket, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
     """Room for everyone's pieces, with this rank's in place. The packed message comes last."""
     params, packing = bucket.plain, bucket.packing
-    shards = [param.local for param in params]
+    shards = list(map(internals.local_of, each.read(params, "dtensor")))
     if bucket.kind.pinned:  # joined or turned on the host, they would leave pinned memory
         for index in {*packing.packed, *(i for i in packing.alone if params[i].layout.dim)}:
             shards[index] = shards[index].to(bucket.device, non_blocking=True)
-    shards = [
-        p.layout.to_wire(t) if p.layout.dim else t for p, t in zip(params, shards, strict=True)
-    ]
-    outgoing = [(shards[i].reshape(-1), params[i].layout.piece_numel) for i in packing.alone]
+    messages = []
+    for index in packing.alone:
+        layout, size = params[index].layout, params[index].layout.piece_numel
+        piece = (layout.to_wire(shards[index]) if layout.dim else shards[index]).reshape(-1)
+        messages.append(message := wire.allocate(size * wire.size, dtype, bucket.device))
+        message.narrow(0, wire.rank * size, piece.numel()).copy_(piece, non_blocking=True)
     if packing.packed:
+        messages.append(wire.allocate(packing.row_numel * wire.size, dtype, bucket.device))
+        _fill_row(bucket, shards, wire.piece(messages[-1]), wire.rank)
+    return messages
+
+
+def _fill_row(bucket: Bucket, shards: list[Tensor], row: Tensor, rank: int) -> None:
+    packing = bucket.packing
+    for run in packing.runs:
+        stack = torch.stack(each.pick(shards, run.members))
+        run.shards(row, rank).copy_(stack, non_blocking=True)
+    if not packing.runs:
         pieces = []
         for index, size in zip(packing.packed, packing.piece_sizes, strict=True):
-            pieces.append(shard := shards[index])
+            layout, shard = bucket.plain[index].layout, shards[index]
+            pieces.append(layout.to_wire(shard) if layout.dim else shard)
             if padding := size - shard.numel():
                 pieces.append(shard.new_zeros(padding))
-        outgoing.append((internals.concatenate_flat(pieces), packing.row_numel))
-    messages = []
-    for piece, size in outgoing:
-        message = wire.allocate(size * wire.size, dtype, bucket.device)
-        message.narrow(0, wire.rank * size, piece.numel()).copy_(piece, non_blocking=True)
-        messages.append(message)
-    return messages
+        row.copy_(internals.concatenate_flat(pieces), non_blocking=True)
 
 
 def _unpack(bucket: Bucket, messages: list[Tensor]) -> list[Tensor]:
     """Each whole gets a storage of its own: that is how a saved view of it is recognised."""
-    params, packing = bucket.plain, bucket.packing
+    packing, layouts = bucket.packing, each.read(bucket.plain, "layout")
     padded = dict(zip(packing.alone, messages, strict=False))
     if packing.packed:
         rows = messages[-1].view(-1, packing.row_numel)
-        world = rows.size(0)
-        columns = [rows.new_empty((world, size)) for size in packing.piece_sizes]
+        columns = list(map(rows.new_empty, zip(repeat(len(rows)), packing.piece_sizes)))
         torch.split_with_sizes_copy(rows, packing.piece_sizes, dim=1, out=columns)
         padded.update(zip(packing.packed, columns, strict=True))
     # Shrinking drops the padding, and moves nothing.
-    return [
-        param.layout.from_wire(padded[index].resize_(param.layout.wire_shape))
-        for index, param in enumerate(params)
-    ]
+    in_order = each.pick(padded, range(len(layouts)))
+    wholes = list(map(Tensor.resize_, in_order, each.read(layouts, "wire_shape")))
+    turned = any(each.read(layouts, "dim")) or not all(each.read(layouts, "shape"))
+    return list(map(ShardLayout.from_wire, layouts, wholes)) if turned else wholes
 
 
 def _gather_near(bucket: Bucket, wire: Wire, pieces: list[Tensor]) -> Stages[list[Tensor]]:

@@ -4,14 +4,13 @@ A gradient that is not reduced yet is a `Partial("sum")` DTensor, already divide
 it has its true value at all times, and `zero_grad` discards it like any other.
 """
 
-from collections.abc import Iterable
 from enum import IntEnum
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl import process
+from fsdp_impl import each, process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
@@ -44,10 +43,14 @@ def pending(param: ShardedParam) -> Pending:
     )
 
 
-def add_reduced(pairs: Iterable[tuple[ShardedParam, Tensor]]) -> None:
+def add_reduced(params: list[ShardedParam], shards: list[Tensor]) -> None:
     """The common case of `add`, batched. It takes over the shards."""
+    dtensors = each.read(params, "dtensor")
+    if not each.any_given(each.read(dtensors, "grad")):
+        each.assign(dtensors, "grad", internals.wrap_each(shards, each.read(params, "spec")))
+        return
     totals, addends = [], []
-    for param, shard in pairs:
+    for param, shard in zip(params, shards, strict=True):
         grad = param.dtensor.grad
         if grad is None:
             param.dtensor.grad = internals.wrap(shard, param.spec)

@@ -1,10 +1,14 @@
 """Turning every rank's whole gradients into each owner's shard of their sum."""
 
 import math
+from itertools import compress, repeat
+from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm import direct
 from fsdp_impl.comm.custom import Collectives
@@ -18,8 +22,9 @@ class Reducer:
     """Reduces the parameters of a bucket that `mask` picks. Its layout is worked out once."""
 
     def __init__(self, bucket: Bucket, mask: int) -> None:
-        self.bucket = bucket
+        self.bucket, self.mask = bucket, mask
         self.params = [param for param in bucket.params if mask >> param.position & 1]
+        self.dtensors = each.read(self.params, "dtensor")
         self._layouts = [param.layout for param in self.params]
         self._custom = bucket.kind.collectives or Collectives()
         self._packed_by_user = self._custom.prepare_input is not None
@@ -83,8 +88,8 @@ class Reducer:
             stacks = [torch.stack(pieces) for pieces in by_message]
             copies = yield from direct.swap(wire, [stack.view(-1) for stack in stacks])
             by_message = [
-                [piece for copy in each for piece in copy.view(stack.shape)]
-                for stack, each in zip(stacks, copies, strict=True)
+                [piece for copy in ranks for piece in copy.view(stack.shape)]
+                for stack, ranks in zip(stacks, copies, strict=True)
             ]
         return [self._unpack(list(pieces)) for pieces in zip(*by_message, strict=True)]
 
@@ -94,37 +99,31 @@ class Reducer:
         """A large gradient is sent from where autograd left it. The packed message comes last."""
         packing, device = self._packing, self.bucket.device
         like = next((g.dtype for g in gradients if g is not None), dtype)
-        if self._packed_by_user:
-            return [self._have_packed(gradients, like, dtype)]
-        wholes = [
-            torch.zeros(layout.wire_shape, dtype=like, device=device)
-            if gradient is None
-            else layout.to_wire(gradient)
-            for gradient, layout in zip(gradients, self._layouts, strict=True)
-        ]
+        wholes: list[Any] = [*gradients]
         gradients.clear()
+        for index in compress(range(len(wholes)), map(is_, wholes, repeat(None))):
+            wholes[index] = torch.zeros(self._layouts[index].shape, dtype=like, device=device)
+        if self._packed_by_user:
+            return [self._have_packed(wholes, dtype)]
         messages = []
         for index in packing.alone:  # one at a time, so that each copy frees its original
-            layout, whole = self._layouts[index], wholes[index].view(-1)
+            layout = self._layouts[index]
             size = layout.piece_numel * layout.world if padded else layout.numel
-            messages.append(whole := _as_message(whole, size, dtype))
-            wholes[index] = whole
+            wholes[index] = _as_message(layout.to_wire(wholes[index]).view(-1), size, dtype)
+            messages.append(wholes[index])
         if packing.packed:
             shape = (self._layouts[0].world, packing.row_numel)
             rows = torch.empty(shape, dtype=dtype, device=device)
-            internals.interleave([wholes[index] for index in packing.packed], rows)
+            for run in packing.runs:
+                run.write_wholes(torch.stack(each.pick(wholes, run.members)), rows)
+            if not packing.runs:
+                turned = [self._layouts[index].to_wire(wholes[index]) for index in packing.packed]
+                internals.interleave(turned, rows)
             messages.append(rows.view(-1))
         return messages
 
-    def _have_packed(
-        self, gradients: list[Tensor | None], like: torch.dtype, dtype: torch.dtype
-    ) -> Tensor:
+    def _have_packed(self, wholes: list[Tensor], dtype: torch.dtype) -> Tensor:
         layouts, device, world = self._layouts, self.bucket.device, self._layouts[0].world
-        wholes = [
-            torch.zeros(layout.shape, dtype=like, device=device) if gradient is None else gradient
-            for gradient, layout in zip(gradients, layouts, strict=True)
-        ]
-        gradients.clear()
         dims = [layout.dim for layout in layouts]
         fill = self._custom.prepare_input(wholes, shard_dims=dims, world_size=world)
         fill(message := torch.empty(world * self._packing.row_numel, dtype=dtype, device=device))
@@ -135,12 +134,17 @@ class Reducer:
         packing, shapes, kind = self._packing, self._shapes, self.bucket.kind
         pieces = [piece.to(kind.stored) for piece in pieces]
         flat = {i: p[: math.prod(shapes[i])] for i, p in zip(packing.alone, pieces, strict=False)}
-        if packing.packed:
+        if packing.packed and not packing.runs:
             cuts = pieces[-1].unsafe_split_with_sizes(self._cuts)
             flat.update(zip(packing.packed, cuts[::2], strict=True))
         if self._packed_by_user:  # each shard as it lies in memory
             return [flat[i].view(p.layout.shard_shape(p.rank)) for i, p in enumerate(self.params)]
-        return [layout.from_wire(flat[i].view(shapes[i])) for i, layout in enumerate(self._layouts)]
+        shards = {i: self._layouts[i].from_wire(piece.view(shapes[i])) for i, piece in flat.items()}
+        for run in packing.runs:
+            stack = run.shards(pieces[-1], self.params[0].rank).contiguous()
+            cuts = stack.flatten(0, 1).unsafe_split_with_sizes([stack.size(1)] * len(stack))
+            shards.update(zip(run.members, cuts, strict=True))
+        return each.pick(shards, range(len(shapes)))
 
 
 def _as_message(flat: Tensor, size: int, dtype: torch.dtype) -> Tensor:

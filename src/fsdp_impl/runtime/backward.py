@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
-from operator import or_
+from itertools import compress, repeat
+from operator import is_not, or_
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.wire import Stages
 from fsdp_impl.errors import FSDPError
@@ -107,12 +109,16 @@ class Backward:
                 "backward(inputs=...) cannot give them inside unsharded(). Leave it first."
             )
         fresh, bits = self._fresh.setdefault(bucket, {}), 0
+        if not fresh and bucket.entire.is_plain and _are_all_taken(params, of_weights):
+            with self._home.entered(reading=of_weights):
+                fresh.update(zip(params, of_weights, strict=True))  # type: ignore[arg-type]
+            return self._mark_used(bucket, sum(each.read(params, "bit")))
         with self._home.entered(reading=of_weights):
             for param, gradient in zip(params, of_weights, strict=True):
                 if gradient is not None and param.dtensor.requires_grad:  # it may be frozen by now
                     whole = param.term_from(gradient)
                     fresh[param] = fresh[param] + whole if param in fresh else whole
-                    bits |= 1 << param.position
+                    bits |= param.bit
         self._mark_used(bucket, bits)
 
     def flush(self, bucket: Bucket, *, even_if_empty: bool = False) -> None:
@@ -152,7 +158,7 @@ class Backward:
         self._done = True
         for bucket in self._structure.buckets:
             self._take_assigned(bucket)
-        for bucket in sorted({*self._fresh, *self._leftovers}, key=lambda each: -each.index):
+        for bucket in sorted({*self._fresh, *self._leftovers}, key=lambda one: -one.index):
             self.flush(bucket)
         reports = self.schedule.close(tuple(self._used))
         del self.schedule  # it refers back to this, and may hold weights that nobody claimed
@@ -169,7 +175,7 @@ class Backward:
                 if self._returning or internals.needs_autograd(param.dtensor):
                     finished[param] = internals.wrap(shard, param.spec)
                 else:
-                    self._add(bucket, [(param, shard)])
+                    self._add(bucket, [param], [shard])
         self._held = {}
         return finished
 
@@ -182,7 +188,8 @@ class Backward:
 
     def _take_assigned(self, bucket: Bucket) -> None:
         """Receive what the model's own backward code has put in the `.grad` of weights."""
-        for param in [each for each in bucket.params if each.identity.grad is not None]:
+        assigned = map(is_not, each.read(bucket.params, "identity.grad"), repeat(None))
+        for param in list(compress(bucket.params, assigned)):
             gradient, param.identity.grad = param.identity.grad, None
             self.receive(bucket, [param], [gradient])
 
@@ -220,7 +227,7 @@ class Backward:
     def _take_fresh(self, op: Op) -> tuple[Bucket, Reducer, list[Tensor | None]]:
         bucket = self._structure.buckets[op.bucket]
         reducer, fresh = self._reducer(bucket, op.mask), self._fresh.get(bucket, {})
-        return bucket, reducer, [fresh.pop(param, None) for param in reducer.params]
+        return bucket, reducer, list(map(fresh.pop, reducer.params, repeat(None)))
 
     def _mark_used(self, bucket: Bucket, bits: int) -> None:
         self._used[bucket.index] |= bits
@@ -249,19 +256,22 @@ class Backward:
             self._offloaded.send(reducer.bucket, shards, partial(self._take, reducer))
 
     def _take(self, reducer: Reducer, shards: list[Tensor]) -> None:
-        now = []
+        bucket, all_used = reducer.bucket, not reducer.mask & ~self._used[reducer.bucket.index]
+        if all_used and not (self._returning or internals.any_needs_autograd(reducer.dtensors)):
+            return self._add(bucket, reducer.params, shards)
+        now = {}
         for param, shard in zip(reducer.params, shards, strict=True):
-            if self._goes_to_grad(reducer.bucket, param):
-                now.append((param, shard))
+            if self._goes_to_grad(bucket, param):
+                now[param] = shard
             else:
                 self._held[param] = self._held[param].add_(shard) if param in self._held else shard
-        self._add(reducer.bucket, now)
+        self._add(bucket, [*now], [*now.values()])
 
-    def _add(self, bucket: Bucket, pairs: list[tuple[ShardedParam, Tensor]]) -> None:
+    def _add(self, bucket: Bucket, params: list[ShardedParam], shards: list[Tensor]) -> None:
         if self._targets[bucket.index] == Pending.NONE:
-            gradients.add_reduced(pairs)
+            gradients.add_reduced(params, shards)
         else:
-            for param, shard in pairs:
+            for param, shard in zip(params, shards, strict=True):
                 gradients.add(param, shard, Pending.REPLICAS)
 
     def _add_unreduced(self, params: list[ShardedParam], wholes: list[Tensor]) -> None:
@@ -288,7 +298,7 @@ class ReproducibleBackward(Backward):
     ) -> None:
         """`recomputed` buckets may get more gradients at any time, so they wait for the end."""
         super().__init__(*args, **{**options, "force_sync": True})
-        if any(any(each._used) for each in suspended):
+        if any(any(earlier._used) for earlier in suspended):
             raise FSDPError(
                 f"The backward returns to {self._structure.name} after another sharded model, so "
                 "its bits would depend on the mesh. Put both in one parent module, shard that, "
@@ -325,6 +335,15 @@ class ReproducibleBackward(Backward):
         elif bucket not in self._recomputed and not self._done:
             self._ready.add(bucket)
             self.schedule.request(Op(VOTE))
+
+
+def _are_all_taken(params: list[ShardedParam], of_weights: Sequence[Any]) -> bool:
+    """Whether each has a dense gradient, and none has been frozen since the forward."""
+    return (
+        set(map(type, of_weights)) == {Tensor}
+        and set(each.read(of_weights, "layout")) == {torch.strided}
+        and all(each.read(params, "dtensor.requires_grad"))
+    )
 
 
 def _refuse_new_collectives(structure: Structure) -> None:

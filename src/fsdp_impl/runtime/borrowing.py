@@ -79,4 +79,4 @@ class WeightSource:
         part, grad_enabled = passes.structure.part_of[param], torch.is_grad_enabled()
         with internals.bookkeeping():
             passes.join_backward()
-            return passes.residency.weights(part, grad_enabled, [param])[param]
+            return passes.residency.weights(part, grad_enabled, param)[param]

@@ -6,11 +6,14 @@ import copy
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
+from itertools import chain, compress
+from operator import itemgetter
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_checkpointed
 from fsdp_impl.errors import FSDPError
@@ -53,8 +56,8 @@ def run_unit(
 def current_passes(unit: Unit) -> Passes:
     """The passes for the model as it stands now, with an entry on each of its submodules."""
     before, passes = roots.passes_of(unit), roots.up_to_date(unit)
-    for each, modules in passes.structure.index.modules.items() if passes is not before else ():
-        add_submodule_entries(each, modules)
+    for inner, modules in passes.structure.index.modules.items() if passes is not before else ():
+        add_submodule_entries(inner, modules)
     if unit not in passes.structure.number_of:  # it has been taken out of its model
         unit.parent = None
         return current_passes(unit)
@@ -77,7 +80,10 @@ class UnitCall:
         self._opens_pass = passes is None or not passes.computing
         self._passes = passes = passes if passes and not self._opens_pass else current_passes(unit)
         self._hooks: SavedWeights | None = None
-        self._shown: list[tuple[Holder, Any, dict[str, Any], dict[str, Any]]] = []
+        # For each holder: its attributes, and its parameters at rest, now, and as they were shown.
+        self._holders: list[Holder] = []
+        self._states: list[dict[str, Any]] = []
+        self._resting = self._shown = self._as_shown = self._states
         self._entries: list[tuple[dict[str, Any], str, SubmoduleEntry]] = []
         self._buckets: list[Bucket] = []
         self._copied: list[Copied] = []  # containers among the arguments
@@ -157,33 +163,35 @@ class UnitCall:
             self._passes.abandon()
 
     def _gather(self) -> dict[ShardedParam, Tensor]:
-        residency = self._passes.residency
-        weights: dict[ShardedParam, Tensor] = {}
-        parts = self._passes.structure.parts_of[self._unit]
+        residency, parts = self._passes.residency, self._passes.structure.parts_of[self._unit]
         self._buckets = [part.bucket for part in parts]
         residency.enter(self._buckets)  # first, or fetching one would evict another
-        for part in parts:
-            weights.update(residency.weights(part, self._grad_enabled))
-        return weights
+        found = [residency.weights(part, self._grad_enabled) for part in parts]
+        return found[0] if len(found) == 1 else dict(chain(*map(dict.items, found)))
 
     def _show(self, weights: dict[ShardedParam, Tensor]) -> None:
         index = self._passes.structure.index
-        for holder in index.holders[self._unit]:
-            state, shown = vars(holder.module), {**holder.table}
+        self._holders = holders = index.holders[self._unit]
+        self._states = states = list(map(vars, each.read(holders, "module")))
+        self._resting = list(map(itemgetter(internals.PARAMETERS), states))
+        self._shown = list(map(dict.copy, each.read(holders, "table")))
+        for holder, state, shown in zip(holders, states, self._shown, strict=True):
             for name, param in holder.params.items():
                 if shown.get(name) is param.dtensor:  # or a caller has swapped it for this call
                     shown[name] = weights[param]
-            previous = state[internals.PARAMETERS]
-            self._shown.append((holder, previous, shown, {**shown}))
             state[internals.PARAMETERS] = shown
-            if isinstance(holder.module, nn.RNNBase):
-                internals.refresh_rnn(holder.module)
+        self._as_shown = list(map(dict.copy, self._shown))
+        self._refresh_recurrent_layers()
         for state in map(vars, index.modules[self._unit]):
             if type(state.get(internals.CALL)) is SubmoduleEntry:
                 self._entries.append((state, internals.CALL, state.pop(internals.CALL)))
                 if type(entry := state.get(internals.COMPILED_CALL)) is SubmoduleEntry:
                     self._entries.append((state, internals.COMPILED_CALL, entry))
                     state[internals.COMPILED_CALL] = entry.replaces
+
+    def _refresh_recurrent_layers(self) -> None:
+        for holder in compress(self._holders, each.read(self._holders, "is_recurrent")):
+            internals.refresh_rnn(holder.module)  # type: ignore[arg-type]
 
     def _push_hooks(self) -> None:
         """A checkpoint counts what is saved, so a recomputation must get the same hooks.
@@ -210,13 +218,15 @@ class UnitCall:
 
     def _keep_assignments(self) -> None:
         """A forward may give its weights other names, and frozen ones new values, but no more."""
-        for holder, _, shown, before in self._shown:
-            if list(map(id, shown.values())) == list(map(id, before.values())):
+        if _ids(self._shown) == _ids(self._as_shown):
+            return
+        for holder, shown, before in zip(self._holders, self._shown, self._as_shown, strict=True):
+            if _ids([shown]) == _ids([before]):
                 continue
             for name, old in before.items():
                 if _renews(shown.get(name), old):
                     old.data, old.identity.replaced, shown[name] = shown[name], True, old
-            stored = {name: at_rest(each) for name, each in shown.items()}
+            stored = {name: at_rest(value) for name, value in shown.items()}
             known = {*map(id, before.values()), *self._passes.structure.index.params, id(None)}
             if not known.issuperset(map(id, stored.values())) or holder.table.keys() - stored:
                 name = holder.prefix.removesuffix(".") or self._passes.structure.name
@@ -231,19 +241,23 @@ class UnitCall:
         """Put the modules back at rest, once. Returns the buckets that they were using."""
         if self._hooks is not None:
             self._hooks.__exit__()
-        for holder, previous, _, _ in self._shown:
-            vars(holder.module)[internals.PARAMETERS] = previous
-            if isinstance(holder.module, nn.RNNBase):
-                internals.refresh_rnn(holder.module)
+        for state, parameters in zip(self._states, self._resting, strict=False):
+            state[internals.PARAMETERS] = parameters
+        self._refresh_recurrent_layers()
         for state, name, entry in self._entries:
             state[name] = entry
         buckets = self._buckets
         self._passes.residency.leave(buckets)
         self._unit.active = self._was_active
         self._passes.count_call(-self._counted)
-        self._hooks, self._shown, self._entries, self._buckets = None, [], [], []
+        self._hooks, self._holders, self._entries, self._buckets = None, [], [], []
+        self._states = self._resting = self._shown = self._as_shown = []
         self._counted = False
         return buckets
+
+
+def _ids(tables: list[dict[str, Any]]) -> list[int]:
+    return list(map(id, chain.from_iterable(map(dict.values, tables))))
 
 
 def _renews(new: Any, old: Any) -> bool:

@@ -1,20 +1,23 @@
 """The three autograd nodes between sharded parameters and the weights that a forward uses.
 
-    parameters -> Collect -> Reduce (one a bucket) -> Use (one a unit) -> weights
+    parameters -> Collect -> Reduce (one a bucket) -> Use (one a bucket) -> weights
 
 Only empty tokens flow between them: the edges are there so that autograd does the counting.
-Going backward, Use takes a unit's gradients. Reduce runs after the last Use of its bucket and
+Going backward, Use takes a bucket's gradients. Reduce runs after the last Use of its bucket and
 launches the reduction. Collect runs last of all, ends the pass with the other ranks and hands
 gradients to the parameters, also to those of units that only other ranks ran.
 
 A custom Function may return a gradient in a buffer that it fills again for the next layer. So until
 a backward has shown that a weight's gradient is not one, it has a Use of its own, which copies it.
+A recomputation makes a Use for each unit.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from itertools import chain, compress, repeat
+from operator import not_
 from typing import Any, Protocol, cast
 
 import torch
@@ -22,12 +25,14 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import will_run
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket, Part
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
+from fsdp_impl.model.weight import adopt_each
 from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.resting.tensor import put_to_rest
 from fsdp_impl.resting.wholes import shard_like
@@ -67,10 +72,10 @@ class Graph:
         root = self._tokens.get(None)
         if not self._structure.options.reproducible:
             self._tokens.clear()
-        params = [param for part in self._structure.parts for param in part.trainable]
+        params = list(chain(*each.read(self._structure.buckets, "entire.trainable")))
         if root is None and params:
             with torch.enable_grad():
-                root = _Collect.apply(self, params, *(param.dtensor for param in params))
+                root = _Collect.apply(self, params, *each.read(params, "dtensor"))
         if root is not None:
             self._tokens[None] = root
         self._root, self._grad_enabled = root, grad_enabled
@@ -106,8 +111,16 @@ class Graph:
         self, part: Part, gathered: Gathered, recomputing: bool
     ) -> dict[ShardedParam, Tensor]:
         """The weights of `part`. The trainable ones come out of a new Use."""
-        wholes, versions, again = gathered.wholes, gathered.versions, not recomputing
-        weights = {p: p.weight_for_forward(wholes[p.position], again=again) for p in part.params}
+        wholes, versions, again = gathered.wholes[part.span], gathered.versions, not recomputing
+        plain = part.is_plain and set(map(type, wholes)) == {Tensor}
+        if plain and not (
+            any(map(internals.requires_grad_of, wholes)) or (again and part.is_held())
+        ):
+            made = adopt_each(each.read(part.params, "identity"), wholes, remember=again)
+        else:
+            pairs = zip(part.params, wholes, strict=True)
+            made = [param.weight_for_forward(whole, again=again) for param, whole in pairs]
+        weights = dict(zip(part.params, made, strict=True))
         if part.trainable:
             self.attach(part, part.trainable, weights, versions, recomputing)
         return weights
@@ -124,12 +137,13 @@ class Graph:
         # A reentrant checkpoint runs a backward of its own, which must stop at Use.
         loose = recomputing or self._root is None
         token = self.new_token().requires_grad_() if loose else self._token_of(part.bucket)
-        apart = [p for p in params if self.keeps_weights_apart or not p.identity.owns_gradients]
-        together = [param for param in params if param not in apart] if apart else params
+        joins = each.read(params, "identity.owns_gradients")
+        joins = [False] * len(params) if self.keeps_weights_apart else joins
+        together, apart = list(compress(params, joins)), list(compress(params, map(not_, joins)))
         tokens = [token]
 
         def use(some: list[ShardedParam], source: Tensor, copies: bool) -> Tensor:
-            given = [weights[param] for param in some]
+            given = each.pick(weights, some)
             *attached, onward = _Use.apply(source, self, part, some, given, versions, copies)
             weights.update(zip(some, attached, strict=True))
             return onward
@@ -233,7 +247,12 @@ class _Use(Function):
         bucket, gradients = part.bucket, list(given[:-1])
         with internals.bookkeeping():
             backward = graph.listener.current_backward()
-            for index, (param, gradient) in enumerate(zip(params, gradients, strict=True)):
+            unchanged = each.pick(versions, each.read(params, "position")) == list(
+                map(internals.version_of, each.read(params, "dtensor"))
+            )
+            as_they_are = unchanged and not (copies or any(each.read(params, "identity.hooks")))
+            for index, param in enumerate(() if as_they_are else params):
+                gradient = gradients[index]
                 if gradient is not None:
                     refuse_stale(param, versions[param.position])
                     if param.identity.hooks:
@@ -242,7 +261,7 @@ class _Use(Function):
                         gradients[index] = graph.copy_gradient(param, gradient)
             backward.receive(bucket, params, gradients)
             reduce_follows = graph.awaits(bucket) and bucket not in backward.flushed
-            first = next((each for each in bucket.parts if each.trainable), None)
+            first = next((some for some in bucket.parts if some.trainable), None)
             if token.is_leaf and not reduce_follows and part is first:
                 graph.listener.finish_with(bucket)
         return graph.new_token(), *[None] * 6
@@ -279,10 +298,9 @@ class _Collect(Function):
         graph, params = ctx.state
         with internals.bookkeeping():
             finished = graph.listener.collect()
-        for param in params:
-            if hooks := internals.gradient_hooks(param.dtensor):
-                hooks.update({key: _ParameterHook.around(hook) for key, hook in hooks.items()})
-        gradients = [finished.pop(param, None) for param in params]
+        for hooks in internals.gradient_hooks(each.read(params, "dtensor")):
+            hooks.update({key: _ParameterHook.around(hook) for key, hook in hooks.items()})
+        gradients = list(map(finished.pop, params, repeat(None)))
         accumulate_through_autograd(finished)
         return None, None, *gradients
 

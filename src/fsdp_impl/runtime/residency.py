@@ -50,10 +50,10 @@ class Copy:
     weights: dict[tuple[Part, bool], dict[ShardedParam, Tensor]] = field(default_factory=dict)
     keys: list[int] = field(default_factory=list)
 
-    def is_stale(self, params: list[ShardedParam]) -> bool:
-        """Whether the shard of one of `params` has been written to since."""
-        versions = self.gathered.versions
-        return any(internals.version_of(p.dtensor) != versions[p.position] for p in params)
+    def is_stale(self, span: slice = slice(None)) -> bool:
+        """Whether a shard at these positions has been written to since."""
+        now = list(map(internals.version_of, self.bucket.dtensors[span]))
+        return now != self.gathered.versions[span]
 
 
 class Residency:
@@ -63,7 +63,7 @@ class Residency:
         self, structure: Structure, source: Source, graph: Graph, audit: Audit, home: HomeStream
     ) -> None:
         self._source, self._graph, self._home = source, graph, home
-        self._parts, self._writes = structure.parts, Writes(audit, home)
+        self._writes = Writes(audit, home)
         self._buckets, self._keep_bytes = structure.buckets, structure.settings.sizes.keep
         self.clock = 0  # counts entries into units; a backward runs it down again
         self.saving = False  # whether autograd is given handles to save, in place of weights
@@ -88,15 +88,16 @@ class Residency:
         self._in_use.subtract(buckets)
 
     def weights(
-        self, part: Part, grad_enabled: bool, needed: list[ShardedParam] | None = None
+        self, part: Part, grad_enabled: bool, needed: ShardedParam | None = None
     ) -> dict[ShardedParam, Tensor]:
         """The weights of `part` for a forward, or a recomputation of one. It gathers if need be.
 
-        Those that are `needed`, by default all, are as their shards are now.
+        The one that is `needed`, by default each, is as its shard is now. Those of the bucket's
+        other parts may be among them.
         """
         bucket, graph, recomputing = part.bucket, self._graph, self._source.recomputing
         copy = self._copies.get(bucket)
-        if copy is None or copy.is_stale(needed or part.params):
+        if copy is None or copy.is_stale(_span_of(needed) if needed else part.span):
             self._drop(bucket)
             self._make_room()
             copy = self._fetch(bucket, self.clock)
@@ -106,6 +107,7 @@ class Residency:
             self._has_recomputed = True
         else:
             graph.note_use(bucket, grad_enabled)
+            part = bucket.entire
         weights = copy.weights.get((part, recomputing))
         if weights is None:
             with torch.enable_grad():
@@ -139,7 +141,7 @@ class Residency:
 
     def renew_held_weights(self, grad_enabled: bool) -> None:
         """Gather the weights that the model has kept from earlier, since it may read them now."""
-        for part in [part for part in self._parts if part.is_held()]:
+        for part in [bucket.entire for bucket in self._buckets if bucket.entire.is_held()]:
             self.weights(part, grad_enabled)
 
     def index_all(self) -> None:
@@ -162,7 +164,7 @@ class Residency:
 
     def has(self, bucket: Bucket, param: ShardedParam) -> bool:
         """Whether `param` is gathered, and its shard has not changed since."""
-        return bucket in self._copies and not self._copies[bucket].is_stale([param])
+        return bucket in self._copies and not self._copies[bucket].is_stale(_span_of(param))
 
     def release(self, bucket: Bucket) -> None:
         """Let a bucket go, unless a running unit uses it."""
@@ -200,7 +202,7 @@ class Residency:
         return {
             bucket: copy.gathered.wholes
             for bucket, copy in self._copies.items()
-            if bucket in self._kept and not (copy.gathered.shown or copy.is_stale(bucket.params))
+            if bucket in self._kept and not (copy.gathered.shown or copy.is_stale())
         }
 
     def keep(self, buckets: set[Bucket], intact: set[int]) -> None:
@@ -220,7 +222,7 @@ class Residency:
         self._activation_bytes = 0
         self._recomputed.clear()
         for bucket, copy in list(self._copies.items()):
-            if not self._is_retained(bucket) or copy.is_stale(bucket.params):
+            if not self._is_retained(bucket) or copy.is_stale():
                 self.release(bucket)
         for bucket in self._buckets:
             bucket.gathers = 0
@@ -285,7 +287,7 @@ class Residency:
         gathered = self._source.gather(bucket)
         if not gathered.is_current(bucket):  # written to since it was prefetched
             gathered = self._source.gather(bucket)
-        if not gathered.shown and any(part.is_held() for part in bucket.parts):
+        if not gathered.shown and bucket.entire.is_held():
             with self._home.entered():
                 pairs = zip(bucket.params, gathered.wholes, strict=True)
                 gathered.wholes[:] = [param.move_under_held_weight(whole) for param, whole in pairs]
@@ -317,6 +319,10 @@ class Residency:
             self.by_storage.pop(key, None)
         copy.keys, copy.weights = [], {}
         self._writes.release(copy.bucket)
+
+
+def _span_of(param: ShardedParam) -> slice:
+    return slice(param.position, param.position + 1)
 
 
 def _state_of(weight: Tensor) -> tuple[bool, int]:

@@ -2,9 +2,12 @@
 
 import sys
 from dataclasses import dataclass
+from itertools import compress, repeat
+from operator import gt, or_
 
 from torch import Tensor
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
@@ -17,19 +20,35 @@ from fsdp_impl.runtime.streams import HomeStream
 
 @dataclass(slots=True)
 class _Watched:
-    """A weight that the model has been given."""
+    """Weights that the model has been given."""
 
-    param: ShardedParam
-    weight: Tensor
-    version: int  # of the weight, when it was last looked at
+    params: list[ShardedParam]
+    weights: list[Tensor]
+    versions: list[int]  # of the weights, when they were last looked at
     gathered: Gathered
     audited: bool  # a recomputation only repeats what its forward was audited for
-    rows: Tensor | None = None  # a copy to compare with, if the shard is far away
+    rows: dict[ShardedParam, Tensor]  # copies to compare with, if the shards are far away
 
-    def is_held(self) -> bool:
-        """Whether the model has the weight still, or a view of it."""
+    def is_untouched(self) -> bool:
+        """Whether nothing suggests a write to any of them."""
+        weights, params, address = self.weights, self.params, Tensor.data_ptr
+        wholes = each.pick(self.gathered.wholes, each.read(params, "position"))
+        return (
+            set(map(type, weights)) == {Weight}
+            and list(map(internals.version_of, weights)) == self.versions
+            and list(map(address, weights)) == list(map(address, wholes))
+            and not any(each.read(params, "identity.gave_data"))
+        )
+
+    def still_held(self) -> "_Watched | None":
+        """Those that the model has still, or has a view of."""
         references_here = 2
-        return sys.getrefcount(self.weight) > references_here or internals.is_shared(self.weight)
+        referred = map(gt, map(sys.getrefcount, self.weights), repeat(references_here))
+        shared = map(gt, map(internals.holders_of, self.weights), repeat(1))
+        if not any(held := list(map(or_, referred, shared))):
+            return None
+        lists = (list(compress(all_, held)) for all_ in (self.params, self.weights, self.versions))
+        return _Watched(*lists, self.gathered, self.audited, self.rows)  # type: ignore[call-arg,arg-type]
 
 
 class Writes:
@@ -47,16 +66,15 @@ class Writes:
         self, bucket: Bucket, gathered: Gathered, weights: dict[ShardedParam, Tensor], audited: bool
     ) -> None:
         """Watch `weights`, which are on the memory of `gathered`."""
-        new = [
-            _Watched(param, weight, internals.version_of(weight), gathered, audited)
-            for param, weight in weights.items()
-        ]
-        self._watched.setdefault(bucket, []).extend(new)
+        given, rows = list(weights.values()), {}
         if bucket.kind.offload and audited and self._audit.looks_at(suspected=False):
             with internals.bookkeeping(), self._home.entered():
-                for each in (each for each in new if type(each.weight) is Weight):
-                    whole = gathered.wholes[each.param.position]
-                    each.rows = each.param.layout.shard(whole, each.param.rank).clone()
+                for param in (param for param in weights if type(weights[param]) is Weight):
+                    whole = gathered.wholes[param.position]
+                    rows[param] = param.layout.shard(whole, param.rank).clone()
+        versions = list(map(internals.version_of, given))
+        new = _Watched(list(weights), given, versions, gathered, audited, rows)
+        self._watched.setdefault(bucket, []).append(new)
 
     def release(self, bucket: Bucket) -> None:
         """Settle the weights of a bucket that the engine is through with."""
@@ -64,17 +82,16 @@ class Writes:
 
     def before_gather(self, bucket: Bucket) -> None:
         """Settle the weights that the model has kept, and those of `bucket` for the last time."""
-        for each in list(self._outliving):
-            self._settle(each, self._outliving.pop(each))
+        for other in list(self._outliving):
+            self._settle(other, self._outliving.pop(other))
         self._outliving.pop(bucket, None)
 
     def end_pass(self) -> None:
         """Settle all weights for the last time."""
         try:
-            for watched in (self._watched, self._outliving):
-                for bucket, weights in watched.items():
-                    for each in weights:
-                        self._look_at(bucket, each)
+            for bucket, batches in (*self._watched.items(), *self._outliving.items()):
+                for watched in batches:
+                    self._look_at_all(bucket, watched)
         finally:
             self.forget()
 
@@ -82,16 +99,22 @@ class Writes:
         """Stop watching."""
         self._watched, self._outliving = {}, {}
 
-    def _settle(self, bucket: Bucket, weights: list[_Watched]) -> None:
-        for each in weights:
-            self._look_at(bucket, each)
-            if each.is_held():
-                self._outliving.setdefault(bucket, []).append(each)
+    def _settle(self, bucket: Bucket, batches: list[_Watched]) -> None:
+        for watched in batches:
+            self._look_at_all(bucket, watched)
+            if held := watched.still_held():
+                self._outliving.setdefault(bucket, []).append(held)
 
-    def _look_at(self, bucket: Bucket, watched: _Watched) -> None:
-        param, weight, gathered = watched.param, watched.weight, watched.gathered
-        whole, writes = gathered.wholes[param.position], internals.version_of(weight)
-        writes, watched.version = writes - watched.version, writes
+    def _look_at_all(self, bucket: Bucket, watched: _Watched) -> None:
+        due = watched.audited and self._audit.looks_at(suspected=False)
+        if due or not watched.is_untouched():
+            for index in range(len(watched.params)):
+                self._look_at(bucket, watched, index)
+
+    def _look_at(self, bucket: Bucket, watched: _Watched, index: int) -> None:
+        param, weight, gathered = watched.params[index], watched.weights[index], watched.gathered
+        whole, version = gathered.wholes[param.position], internals.version_of(weight)
+        writes, watched.versions[index] = version - watched.versions[index], version
         if type(weight) is not Weight:
             if weight.requires_grad and weight.grad_fn is None:
                 raise FSDPError(
@@ -104,8 +127,8 @@ class Writes:
         written = bool(writes) or weight.data_ptr() != whole.data_ptr()
         suspected = written or param.identity.gave_data
         replaced, param.identity.replaced = param.identity.replaced, False
-        if suspected and _can_keep(bucket, watched):
-            self._keep(bucket, watched, written)
+        if suspected and _can_keep(bucket, param, weight, gathered):
+            self._keep(bucket, watched, index, written)
             param.identity.writes += writes
         elif written and not writes and weight.shape == whole.shape:
             # New `.data` may hold the old values. Unmerging an adapter leaves them rounded.
@@ -114,10 +137,11 @@ class Writes:
         elif written:
             raise written_in_forward(param.name)
         elif watched.audited and self._audit.looks_at(suspected=suspected):
-            self._audit.compare(param, whole, watched.rows, gathered.versions[param.position])
+            rows = watched.rows.get(param)
+            self._audit.compare(param, whole, rows, gathered.versions[param.position])
 
-    def _keep(self, bucket: Bucket, watched: _Watched, written: bool) -> None:
-        param, weight = watched.param, watched.weight
+    def _keep(self, bucket: Bucket, watched: _Watched, index: int, written: bool) -> None:
+        param, weight = watched.params[index], watched.weights[index]
         whole = watched.gathered.wholes[param.position]
         with internals.bookkeeping(), self._home.entered():
             if weight.data_ptr() != whole.data_ptr():
@@ -127,13 +151,12 @@ class Writes:
             if whole is not param.local:
                 rows = param.layout.shard(whole, param.rank)
                 internals.data_of(param.local).copy_(rows, non_blocking=True)
-        watched.rows = None
+        watched.rows.pop(param, None)
         bucket.write_backs += 1
 
 
-def _can_keep(bucket: Bucket, watched: _Watched) -> bool:
+def _can_keep(bucket: Bucket, param: ShardedParam, weight: Tensor, gathered: Gathered) -> bool:
     """Whether the weight has the shard's precision, and is the only other copy of its values."""
-    param, weight, gathered = watched.param, watched.weight, watched.gathered
     stored = param.dtensor
     return (
         (weight.dtype, weight.shape) == (stored.dtype, stored.shape)
