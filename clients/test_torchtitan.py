@@ -36,7 +36,12 @@ RUNS = {
     "llama, tensor": ("llama", 4, DEFAULT, {"tensor_parallel_degree": 2}),
     "llama, tensor, full DTensors": ("llama", 4, FULL, {"tensor_parallel_degree": 2}),
     "llama, pipeline": ("llama", 4, DEFAULT, {"pipeline_parallel_degree": 2}),
-    "llama, zero bubble": ("llama", 4, PARTIAL, {"pipeline_parallel_degree": 2, **ZERO_BUBBLE}),
+    "llama, zero bubble": (
+        "llama_recomputing_all",
+        4,
+        PARTIAL,
+        {"pipeline_parallel_degree": 2, **ZERO_BUBBLE},
+    ),
     "experts": ("experts", 4, DEFAULT, {"expert_parallel_degree": 2}),
     "experts, tensor": (
         "experts",
@@ -119,6 +124,8 @@ def test_it_trains_as_on_fsdp2(ranks, tmp_path, name):
     ours = run("ours", backend, True)
     theirs = run("theirs", PARTIAL if backend == DEFAULT else backend, False, resume="ours")
     assert len(ours[1]) > 20
+    if name == "experts, pipeline":  # a run's trial forward counts towards the experts' load
+        ours = run("again", backend, True, resume="ours")
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=2e-5)
     if name == "experts":
         torch.testing.assert_close(run("again", backend, True, resume="ours"), ours, rtol=0, atol=0)

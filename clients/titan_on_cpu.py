@@ -1,6 +1,6 @@
 """What torchtitan lacks on CPU ranks of torch 2.13, with either engine.
 
-`--module clients.titan_on_cpu` finds the two configurations. Parallelism is all torchtitan's own.
+`--module clients.titan_on_cpu` finds the configurations. Parallelism is all torchtitan's own.
 """
 
 import inspect
@@ -54,6 +54,7 @@ for _kind in (schedules.PipelineScheduleSingle, schedules.PipelineScheduleMulti)
 
 _llama3 = import_module("torchtitan.models.llama3.config_registry")
 _deepseek = import_module("torchtitan.models.deepseek_v3.config_registry")
+_checkpointing = import_module("torchtitan.distributed.activation_checkpoint")
 _attention = import_module("torchtitan.models.common.attention")
 
 
@@ -67,6 +68,13 @@ def _shortened(config):
 
 def llama():
     return _shortened(_llama3.llama3_debugmodel())
+
+
+def llama_recomputing_all():
+    """A selective checkpoint allows one backward, and zero-bubble schedules make two."""
+    config = llama()
+    config.activation_checkpoint = _checkpointing.FullAC.Config()
+    return config
 
 
 def experts():

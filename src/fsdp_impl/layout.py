@@ -103,6 +103,11 @@ class Run(NamedTuple):
         layout = self.layout
         return self.pieces(row)[:, : len(layout.rows(rank))].movedim(1, layout.dim + 1)
 
+    def wholes(self, rows: Tensor) -> Tensor:
+        """A stack of the whole tensors in every rank's row."""
+        layout, padded = self.layout, self.pieces(rows).transpose(0, 1).flatten(1, 2)
+        return padded[:, : layout.wire_shape[0]].movedim(1, layout.dim + 1)
+
     def write_wholes(self, stack: Tensor, rows: Tensor) -> None:
         """Cut a stack of whole tensors into every rank's row, with zeros for padding."""
         layout, stack = self.layout, stack.movedim(self.layout.dim + 1, 1)

@@ -114,6 +114,14 @@ def _unpack(bucket: Bucket, messages: list[Tensor]) -> list[Tensor]:
     """Each whole gets a storage of its own: that is how a saved view of it is recognised."""
     packing, layouts = bucket.packing, each.read(bucket.plain, "layout")
     padded = dict(zip(packing.alone, messages, strict=False))
+    if packing.runs and messages[-1].is_cpu:  # a GPU has one kernel for all the copies below
+        rows = messages[-1].view(-1, packing.row_numel)
+        wholes = {
+            i: layouts[i].from_wire(t.resize_(layouts[i].wire_shape)) for i, t in padded.items()
+        }
+        for run in packing.runs:
+            wholes.update(zip(run.members, torch.unbind_copy(run.wholes(rows)), strict=True))
+        return each.pick(wholes, range(len(layouts)))
     if packing.packed:
         rows = messages[-1].view(-1, packing.row_numel)
         columns = list(map(rows.new_empty, zip(repeat(len(rows)), packing.piece_sizes)))
@@ -121,9 +129,9 @@ def _unpack(bucket: Bucket, messages: list[Tensor]) -> list[Tensor]:
         padded.update(zip(packing.packed, columns, strict=True))
     # Shrinking drops the padding, and moves nothing.
     in_order = each.pick(padded, range(len(layouts)))
-    wholes = list(map(Tensor.resize_, in_order, each.read(layouts, "wire_shape")))
+    shrunk = list(map(Tensor.resize_, in_order, each.read(layouts, "wire_shape")))
     turned = any(each.read(layouts, "dim")) or not all(each.read(layouts, "shape"))
-    return list(map(ShardLayout.from_wire, layouts, wholes)) if turned else wholes
+    return list(map(ShardLayout.from_wire, layouts, shrunk)) if turned else shrunk
 
 
 def _gather_near(bucket: Bucket, wire: Wire, pieces: list[Tensor]) -> Stages[list[Tensor]]:
