@@ -122,6 +122,8 @@ def test_it_trains_as_on_fsdp2(ranks, tmp_path, name):
         return [curves[3], curves[4]], weights_in(tmp_path / folder)
 
     ours = run("ours", backend, True)
+    if name == "llama, zero bubble":  # where FSDP2 differs from its own other schedules
+        arguments = [each for each in arguments if "ZeroBubble" not in each]
     theirs = run("theirs", PARTIAL if backend == DEFAULT else backend, False, resume="ours")
     assert len(ours[1]) > 20
     if name == "experts, pipeline":  # a run's trial forward counts towards the experts' load
