@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -306,8 +307,8 @@ def _needing_whole_weights(save: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(save)
     def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        state = kwargs.get("state_dict") or self.state_dict()
-        if any(isinstance(value, DTensor) for value in state.values()):
+        given = inspect.signature(save).bind(self, *args, **kwargs).arguments
+        if _would_write_shards(self, given | kwargs):
             raise FSDPError(
                 "save_pretrained needs whole weights. Call fsdp_impl.export_safetensors(model, "
                 "path) on every rank, or save inside fsdp_impl.unsharded(model)."
@@ -315,6 +316,17 @@ def _needing_whole_weights(save: Callable[..., Any]) -> Callable[..., Any]:
         return save(self, *args, **kwargs)
 
     return method
+
+
+def _would_write_shards(model: Any, arguments: dict[str, Any]) -> bool:
+    if getattr(getattr(model.config, "distributed_config", None), "dp_size", 1) > 1:
+        return False  # transformers sharded it, and gathers it too
+    if (state := arguments.get("state_dict")) is None:
+        writes = arguments.get("is_main_process", True) and torch.distributed.get_rank() == 0
+        if "state_dict" in arguments and not writes:  # the first rank may have been given one
+            return False
+        state = model.state_dict()
+    return any(isinstance(value, DTensor) for value in state.values())
 
 
 def _blank(cls: type) -> nn.Module:
