@@ -24,6 +24,8 @@ REFUSED = {
     "all ranks share",
     "use_liger_kernel": "patches the model after it is sharded. Apply the kernels to the model "
     "before giving it to the Trainer",
+    "use_vllm": "would send vLLM each rank's shards. Give TRL's own trainer fsdp=True, and start "
+    "the script with `-m fsdp_impl run`",
     "ddp_broadcast_buffers": "is DDP's. Here each rank trains with its own buffers, and the first "
     "rank's are evaluated and saved. Leave it out",
 }

@@ -1,13 +1,14 @@
 """`transformers.Trainer`, on a sharded model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
 import accelerate
 import transformers
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from fsdp_impl.api.auto import auto_shard
@@ -59,6 +60,7 @@ class Trainer(Checkpointing):
         join_ranks(self.args)
         super().create_accelerator_and_postprocess()
         self.accelerator.__class__ = _Accelerator
+        self.accelerator.before_preparing = self._shard_if_reference
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         return self._shard(super().call_model_init(trial))
@@ -94,9 +96,7 @@ class Trainer(Checkpointing):
             )
         meshes = [unit.mesh for unit in units if unit.storage != "per_rank"]
         if unit_of(model) is None:
-            if options.get("mesh") is None:  # `auto_shard` would take a GPU despite use_cpu
-                options["mesh"] = init_device_mesh(self.args.device.type, (self.args.world_size,))
-            meshes.append(DataMesh.of(options["mesh"]))
+            meshes.append(DataMesh.of(self._mesh()))
         for mesh in meshes:
             if (mesh.size, mesh.device.type) != (self.args.world_size, self.args.device.type):
                 raise FSDPError(
@@ -106,8 +106,33 @@ class Trainer(Checkpointing):
                 )
         return model if unit_of(model) is not None else auto_shard(model, **options)
 
+    def _mesh(self) -> DeviceMesh:
+        options = self._sharding
+        if options.get("mesh") is None:  # `auto_shard` would take a GPU despite use_cpu
+            options["mesh"] = init_device_mesh(self.args.device.type, (self.args.world_size,))
+        return options["mesh"]
+
+    def _shard_if_reference(self, model: nn.Module) -> None:
+        """TRL's `ref_model` is sharded like the model, so that `sync_ref_model` can mix the two."""
+        if model is not getattr(self, "ref_model", None) or units_in(model):
+            return
+        options = dict(self._sharding)
+        if root := unit_of(self.model):
+            options["mesh"] = root.mesh.device_mesh
+            options.setdefault("mp_policy", root.precision)
+            if root.offload:
+                options["offload_policy"] = CPUOffloadPolicy(root.pin_memory)
+        else:
+            options["mesh"] = self._mesh()
+        options.pop("ignored_params", None)
+        if not any(param.is_meta for param in model.parameters()):  # it has weights of its own
+            options.update(weights=None, revision=None)
+        auto_shard(model, **options)
+
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
         """Sharding moves each rank's part; the whole model might not fit."""
+        if getattr(self.args, "precompute_ref_log_probs", False) and not units_in(model):
+            super()._move_model_to_device(model, device)  # TRL runs it before it is sharded
 
     def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
         """The stock Trainer has a clipping of its own for that case. Ours serves all."""
@@ -121,10 +146,13 @@ class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):
 class _Accelerator(accelerate.Accelerator):
     """An accelerator that leaves a sharded model as it is."""
 
+    before_preparing: Callable[[nn.Module], None]
+
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
         """A sharded model gets autocast and compilation, once, and no DDP around it."""
+        self.before_preparing(model)
         if not units_in(model):
             return super().prepare_model(model, device_placement, evaluation_mode)
         known = self.__dict__.setdefault("_prepared", [])
