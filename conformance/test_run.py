@@ -28,6 +28,8 @@ import multiprocessing, subprocess, sys
 def train(rank):
     if rank == 1:
         import fsdp_impl
+    if rank == 2:
+        import safetensors.torch  # half imported when it imports torch
     import torch
     from torch.distributed.fsdp import fully_shard
 
