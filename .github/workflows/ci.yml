@@ -42,6 +42,20 @@ jobs:
       - run: pip install tox
       - run: tox -e sim
 
+  clients:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+          cache: pip
+      - run: pip install tox
+      - run: tox -e clients
+
   gpu:
     # Without a runner the job would wait for a day, so it is opt-in. Pull requests never reach it:
     # their code would run on the runner's own machine.
