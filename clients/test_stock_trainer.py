@@ -37,7 +37,7 @@ CASES = {
     "lora, the model's checkpointing": {"lora": True, "activation_checkpointing": True},
     "experts, evaluation first, best model last": {
         "model": {"name": "mixtral"},
-        "do_eval": True,
+        "evaluate_first": True,
         "load_best_model_at_end": True,
     },
 }

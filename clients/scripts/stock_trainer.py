@@ -11,6 +11,7 @@ from transformers.distributed import DistributedConfig
 parser = transformers.HfArgumentParser(transformers.TrainingArguments)
 parser.add_argument("--model", required=True)
 parser.add_argument("--lora", action="store_true")
+parser.add_argument("--evaluate_first", action="store_true")
 parser.add_argument("--fsdp_size", type=int, help="shard while loading, not through accelerate")
 args, own = parser.parse_args_into_dataclasses()
 
@@ -28,7 +29,7 @@ trainer = transformers.Trainer(
     train_dataset=[tokenizer(text) for text in sentences(40)],
     eval_dataset=[tokenizer(text) for text in sentences(7, start=40)],
 )
-if args.do_eval:
+if own.evaluate_first:
     trainer.evaluate()
 trainer.train(args.resume_from_checkpoint)
 trainer.save_model(f"{args.output_dir}/model")
