@@ -31,6 +31,7 @@ def _pass_the_cpu_for_a_gpu():
         return "gloo", accelerate.DistributedType.MULTI_GPU
 
     accelerate.PartialState._prepare_backend = on_the_cpu
+    torch.Tensor.pin_memory = lambda tensor: tensor  # FSDP2 pins what it offloads
 
 
 def _record_engines(output):

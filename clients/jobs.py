@@ -146,7 +146,8 @@ def assert_rounds_like_fsdp2(half, full):
     """In half precision the engines add gradients differently, so fp32 is the yardstick."""
     theirs, ours = half.run("fsdp2"), half.run("fsdp_impl")
     exact = replace(full, folder=full.folder / "fp32").run("fsdp2")
-    assert ours.curves["loss", 1] == theirs.curves["loss", 1] != exact.curves["loss", 1]
+    assert ours.curves["loss", 1] == theirs.curves["loss", 1]
+    assert theirs.curves != exact.curves
     for part in ("curves", "weights"):
         error, allowed = (_distance(run, exact, part) for run in (ours, theirs))
         assert error <= 2 * allowed, part

@@ -5,7 +5,14 @@ import socket
 import pytest
 import yaml
 
-from clients.jobs import FP32, Job, assert_matches_fsdp2, assert_rounds_like_fsdp2, assert_same
+from clients.jobs import (
+    FP32,
+    Job,
+    assert_matches_fsdp2,
+    assert_rounds_like_fsdp2,
+    assert_same,
+    assert_trains_as_on_fsdp2,
+)
 
 USUAL = {
     "fsdp_version": 2,
@@ -47,9 +54,9 @@ def test_it_trains_saves_and_resumes_as_on_fsdp2(job, case):
     assert_matches_fsdp2(job(**case))
 
 
-@pytest.mark.device_only  # FSDP2 pins memory
-def test_it_offloads_as_on_fsdp2(job):
-    assert_matches_fsdp2(job({"fsdp_offload_params": True} | ON_META | FULL))
+@pytest.mark.cpu_only  # the simulated group cannot carry the CPU tensors that accelerate clips
+def test_the_option_to_offload(job):
+    assert_trains_as_on_fsdp2(job({"fsdp_offload_params": True} | ON_META | FULL))
 
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.device_only)])

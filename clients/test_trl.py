@@ -87,7 +87,7 @@ def test_it_trains_saves_and_resumes_as_on_fsdp2(job, method, lora):
     "method, options", [("sft", {"lora": True}), ("dpo", SYNCED)], ids=["sft", "dpo"]
 )
 def test_bf16_which_is_its_default(job, method, options):
-    half, full = (job(method, fsdp=True, bf16=bf16, **options) for bf16 in (True, False))
+    half, full = (job(method, fsdp=True, bf16=bf16, **options) for bf16 in ("True", "False"))
     assert_rounds_like_fsdp2(half, full)
 
 
