@@ -1,7 +1,5 @@
 """Optimizers as users write them, and training that must give one process's bits."""
 
-import copy
-
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -103,7 +101,7 @@ class Training:
             "state": {names[p]: state for p, state in states if p in names and len(state)},
             "param_groups": [{**g, "params": [names[p] for p in g["params"]]} for g in groups],
         }
-        return copy.deepcopy((self.model.state_dict(), by_name))
+        return self.model.state_dict(), by_name
 
 
 def assert_one_process(mesh, make, steps=3, **options):
