@@ -47,6 +47,20 @@ def lacks_sharding_rule(error: Exception) -> bool:
     return isinstance(error, NotImplementedError) or error.__cause__ is not None
 
 
+def declared_as_written(function: Any, args: Sequence[Any], kwargs: Any) -> list[Any]:
+    """The arguments that an operator of `torch.ops` writes to, by any of its schemas."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        schemas = list(function._schemas.values())
+    else:
+        schemas = [function._schema] if isinstance(function, torch._ops.OpOverload) else []
+    return [
+        kwargs.get(each.name) if each.kwarg_only or at >= len(args) else args[at]
+        for schema in schemas
+        for at, each in enumerate(schema.arguments)
+        if each.alias_info and each.alias_info.is_write
+    ]
+
+
 def graph_break(operation: str) -> Exception:
     """Raised from an operation on the compiler's stand-ins, it has that run eagerly instead."""
     return UnsupportedOperatorException(operation)  # type: ignore[arg-type]

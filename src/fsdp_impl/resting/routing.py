@@ -99,6 +99,9 @@ def _compute(call: Call) -> Any:
     try:
         return call.run()
     except (RuntimeError, IndexError) as error:
+        written = internals.declared_as_written(call.function, call.args, call.kwargs)
+        if any(map(is_distributed, tensors_in(written))):
+            raise  # a library's kernel would write to a gathered copy
         if call.plain or call.name == "__getitem__":  # an index may be a list
             return mix(call)
         lacks_rule = internals.lacks_sharding_rule(error)
