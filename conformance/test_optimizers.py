@@ -296,15 +296,20 @@ def ranks_that_differ_or_fail_all_raise(mesh):
 
 @check
 def an_optimizer_that_fails_on_shards_names_the_fix(mesh):
+    @torch.library.custom_op("tests::decay", mutates_args=["weight"])
+    def decay(table: torch.Tensor, weight: torch.Tensor) -> None:
+        weight.mul_(table[0])
+
     def needs_wholes(self, params):
         for param in params:
-            param.copy_(torch.from_numpy(param.new_zeros(2).to_local().cpu().numpy()).view(3))
+            torch.ops.tests.decay(torch.full([2], 0.5), param)
 
     def own_error(self, params):
         raise ValueError("its own")
 
     model, _ = sharded_twins(mesh)
     assert "fsdp_impl.shard_optimizer" in refusal(plainly(needs_wholes)(model)[0].step)
+    assert_by_owners(mesh, plainly(needs_wholes), steps=1)
     with pytest.raises(ValueError, match="its own"):
         plainly(own_error)(model)[0].step()
     with pytest.raises(RuntimeError, match="negative") as caught:
