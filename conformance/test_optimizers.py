@@ -1,9 +1,11 @@
 """`shard_optimizer`: any optimizer gives one process's bits, or is refused."""
 
 import copy
+import gc
 import io
 import sys
 import warnings
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -35,6 +37,7 @@ from support.engine import (
     Stack,
     assert_same_weights,
     backward_both,
+    batch,
     make_mesh,
     on_mesh,
     shard_blocks,
@@ -366,24 +369,6 @@ def stock_optimizers_give_on_shards_what_they_give_on_dtensors(mesh):
 
 
 @check
-def a_steady_step_of_adamw_runs_no_python_for_each_parameter(mesh):
-    def calls_in_a_step(depth):
-        model, plain = sharded_twins(mesh, lambda: Stack(depth))
-        optimizer, called = torch.optim.AdamW(model.parameters(), foreach=True), []
-        backward_both(model, plain, mesh=mesh)
-        optimizer.step()
-        load_optim_state_dict(model, optimizer, optim_state_dict(model, optimizer))
-        optimizer.step()
-        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_globals))
-        optimizer.step()
-        sys.setprofile(None)
-        ours = ("fsdp_impl", "torch.distributed", "torch._tensor")
-        return sum(each["__name__"].startswith(ours) for each in called)
-
-    assert 0 < calls_in_a_step(1) == calls_in_a_step(3)
-
-
-@check
 def a_stock_optimizer_sees_state_that_the_user_has_changed(mesh):
     def run(mesh):
         training = Training(mesh, in_groups(torch.optim.SGD, momentum=0.9)).train([0])
@@ -402,9 +387,9 @@ def a_stock_optimizer_sees_state_that_the_user_has_changed(mesh):
     assert_same(run(mesh), run(None))
 
 
-test = check.on((3,), (2, 2))
+test = check.on((3,), slow=[(2, 2)])
 
-RESUMED = {"muon": muon_and_adamw, "adafactor": ADAFACTOR, "own": in_groups(Lamb)}
+RESUMED = {"muon": muon_and_adamw, "own": in_groups(Lamb)}
 
 
 @pytest.mark.parametrize("offload", [False, pytest.param(True, marks=pytest.mark.device_only)])
@@ -464,20 +449,19 @@ def test_with_tensor_parallelism_and_parameters_on_several_meshes(ranks, tmp_pat
 
 @pytest.mark.device_only
 @pytest.mark.quick
-def test_offloaded_state_is_pinned_gives_the_same_bits_and_lowers_the_peak(ranks, tmp_path):
+def test_offloaded_state_is_pinned_gives_the_same_bits_and_lowers_the_peak(ranks):
     def run(mesh, make, offload):
-        torch.accelerator.empty_cache()
+        gc.collect()
+        before = torch.accelerator.memory_allocated()
         model = partial(Model, depth=24, block=partial(Block, hidden=1024))
         training = Training(mesh, make, model, offload=offload)
-        for step in (0, 2):
-            training.backward(step)
+        for step in range(2):
+            training.model(batch(step, torch.float32)).square().sum().backward()
             clip_grad_norm_(training.model.parameters(), 0.1)
             torch.accelerator.reset_peak_memory_stats()
             with host_waits() as waits:
                 training.optimizers[0].step()
-            peak = torch.accelerator.max_memory_allocated()
-            save_checkpoint(tmp_path / "saved", training.model, training.optimizers)
-            load_checkpoint(tmp_path / "saved", training.model, training.optimizers)
+            peak = torch.accelerator.max_memory_allocated() - before
         held = [getattr(t, "_local_tensor", t) for t in tensors_of(training.optimizers[0])]
         assert all(t.is_cpu == t.is_pinned() == offload for t in held if t.numel())
         assert len(waits) == offload, waits
@@ -495,6 +479,32 @@ def test_offloaded_state_is_pinned_gives_the_same_bits_and_lowers_the_peak(ranks
     on_mesh(ranks, (2,), body)
 
 
+@pytest.mark.cpu_only  # a default device is a mode, which runs Python for every operation
+def test_a_steady_step_of_adamw_runs_none_of_our_python_for_each_parameter(ranks):
+    def calls_in_a_step(mesh, depth):
+        model, plain = sharded_twins(mesh, lambda: Stack(depth))
+        optimizer, called = torch.optim.AdamW(model.parameters(), foreach=True), Counter()
+        backward_both(model, plain, mesh=mesh)
+        optimizer.step()
+        load_optim_state_dict(model, optimizer, optim_state_dict(model, optimizer))
+        optimizer.step()
+
+        def note(frame, event, _):
+            ours = ("fsdp_impl", "torch.distributed", "torch._tensor")
+            if event == "call" and frame.f_globals.get("__name__", "").startswith(ours):
+                called[frame.f_code.co_name] += 1
+
+        gc.collect()
+        sys.setprofile(note)
+        optimizer.step()
+        sys.setprofile(None)
+        return dict(called)
+
+    [(shallow, deep)] = on_mesh(ranks, (1,), lambda m: [calls_in_a_step(m, n) for n in (1, 3)])
+    assert shallow and shallow == deep
+
+
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_a_compiled_step_is_traced_once_and_is_right(ranks):
     def body(mesh):

@@ -41,7 +41,8 @@ for module in model.modules():
 
 # Muon is for the hidden matrices. Embeddings, the head, norms and biases get AdamW.
 hidden = [param for param in blocks.parameters() if param.ndim == 2]
-rest = [param for param in model.parameters() if id(param) not in set(map(id, hidden))]
+taken = set(hidden)
+rest = [param for param in model.parameters() if param not in taken]
 optimizers = [
     shard_optimizer(torch.optim.Muon(hidden, lr=0.02)),
     shard_optimizer(torch.optim.AdamW(rest, lr=3e-3)),

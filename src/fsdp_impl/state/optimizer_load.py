@@ -185,8 +185,9 @@ class OptimizerLoad:
             optimizer.load_state_dict({"state": shown, "param_groups": groups})
             # That cast every tensor to its parameter's dtype, and took strings for sequences.
             for index, state in states.items():
-                exact = {key: value for key, value in state.items() if key != "step"}
-                optimizer.state[parameters[index]].update(exact)
+                loaded = optimizer.state[parameters[index]]
+                unwanted = (shown[index].keys() - loaded.keys()) | {"step"}
+                loaded.update({key: value for key, value in state.items() if key not in unwanted})
             if sharding:
                 sharding.settle(optimizer)
             if number < len(self._unnamed):
