@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import repeat
 from types import MethodType
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import each
 from fsdp_impl._torch import composable, fsdp2
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.api.fsdp2_state import FSDP2State
@@ -161,9 +163,12 @@ class FSDPModule(fsdp.FSDPModule):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Gradients stay with the shards, also while whole parameters are shown."""
-        holder = nn.Module()
         modules = cast(nn.Module, self).modules()
-        params = (param for module in modules for param in stored_parameters(module).values())
+        params = [param for module in modules for param in stored_parameters(module).values()]
+        if set_to_none:
+            with internals.without_subclass_functions():
+                return each.assign(params, "grad", repeat(None))
+        holder = nn.Module()
         internals.own_parameters(holder).update((str(id(param)), param) for param in params)
         holder.zero_grad(set_to_none)
 
