@@ -57,6 +57,17 @@ class StaysWrapped(Int8Gathered):
         return StaysWrapped(gathered[0]), gathered
 
 
+class SendsItself(Int8Gathered):
+    """What travels is a wrapper's values, which the second hook gets as a plain tensor."""
+
+    def fsdp_pre_all_gather(self, mesh):
+        return (self,), None
+
+    def fsdp_post_all_gather(self, gathered, metadata, param_dtype, *, out=None):
+        assert type(gathered[0]) is torch.Tensor
+        return gathered[0], gathered
+
+
 def extended_twins(subclass):
     model, plain = twins()
     for layer in model.modules():
@@ -84,7 +95,7 @@ def test_hooks_of_both_signatures_get_the_shard_mesh(ranks, shape):
         full = make_mesh(shape, names)
         mesh = full["replicate", "shard"] if len(shape) == 3 else full
         for _ in each_path():
-            for subclass in (Halves, StaysWrapped):
+            for subclass in (Halves, StaysWrapped, SendsItself):
                 model, plain = extended_twins(subclass)
                 train_both(shard_blocks(model, mesh), plain, steps=2, mesh=mesh)
         return {(m.mesh_dim_names, m == full["shard"]) for m in take_meshes_seen()}

@@ -16,8 +16,9 @@ name, text, out, steps = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3]), int(
 tokenizer = AutoTokenizer.from_pretrained(name)
 rows = torch.tensor(tokenizer.encode(text.read_text("utf-8-sig"), verbose=False)).unfold(0, 32, 32)
 with torch.device("meta"):  # each rank reads only its own slice of the weights
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name), dtype=torch.float32)
-auto_shard(model, weights=name, grad_reduction="sum")
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
+dtype = model.dtype  # of the files: the forward computes in it, and the export has it
+auto_shard(model, weights=name, master_dtype=torch.float32, grad_reduction="sum")
 optim = torch.optim.AdamW(model.parameters(), lr=5e-5)
 done = load_checkpoint(out / "checkpoint", model, optim) if (out / "checkpoint").exists() else 0
 
@@ -33,7 +34,7 @@ for step in range(done + 1, steps + 1):
         print(f"step {step}: loss {loss.item():.4f}", flush=True)
     if step % 100 == 0 or step == steps:
         save_checkpoint(out / "checkpoint", model, optim, extra=step)
-export_safetensors(model, out / "model")
+export_safetensors(model, out / "model", dtype=dtype)
 if dist.get_rank() == 0:
     tokenizer.save_pretrained(out / "model")
 dist.destroy_process_group()

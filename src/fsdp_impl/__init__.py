@@ -18,6 +18,7 @@ from fsdp_impl.state import (
     load_optim_state_dict,
     optim_state_dict,
     save_checkpoint,
+    stream_weights,
 )
 from fsdp_impl.traceable.front import data_parallel
 
@@ -41,5 +42,6 @@ __all__ = [
     "optim_state_dict",
     "register_fsdp_forward_method",
     "save_checkpoint",
+    "stream_weights",
     "unsharded",
 ]

@@ -41,6 +41,7 @@ background_saves: list[Any] = []
 copied_shards: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # see `resting/views.py`
 lenders: WeakSet[Any] = WeakSet()  # those that are open; see `runtime/lending.py`
 stepping: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()  # see `runtime/optimizers.py`
+stepped_roots: WeakSet[Any] = WeakSet()  # see `model/masters.py`
 in_step: WeakSet[Any] = WeakSet()  # optimizers whose step has begun and has not returned
 
 # Hooks in torch

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -17,9 +18,11 @@ from fsdp_impl.comm.agreement import describe
 from fsdp_impl.comm.handshake import agreeing
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import masters
 from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.model.unit import unit_of
 from fsdp_impl.precision import MixedPrecision
+from fsdp_impl.state.casting import DTYPES
 
 M = TypeVar("M", bound=nn.Module)
 Policy = type[nn.Module] | Collection[type[nn.Module]] | int | Callable[[nn.Module], bool] | None
@@ -34,6 +37,7 @@ def auto_shard(
     policy: Policy = None,
     weights: str | os.PathLike[str] | None = None,
     revision: str | None = None,
+    master_dtype: torch.dtype | None = None,
     **fully_shard_options: Any,
 ) -> M:
     """Shard a whole model in place, and return it. BatchNorm layers go through `auto_wrap_bn`.
@@ -47,6 +51,8 @@ def auto_shard(
         weights: A folder or Hugging Face Hub name with safetensors files, of which each rank
             reads its own part. The model may be on the meta device.
         revision: The branch, tag or commit of a name on the Hub.
+        master_dtype: What trainable shards, and so their gradients and the optimizer's state, are
+            stored in. The forward still computes in the model's dtype, or in the policy's.
         **fully_shard_options: Given to `fully_shard` for every unit.
     """
     data_mesh = DataMesh.of(mesh)
@@ -56,11 +62,14 @@ def auto_shard(
         _check_names(model, fully_shard_options)
         if revision is not None and weights is None:
             raise FSDPError("revision= is for a name on the Hub, which weights= gives.")
+        if master_dtype not in (None, *DTYPES.values()):
+            raise FSDPError(f"master_dtype must be like torch.float32, not {master_dtype!r}.")
         units = choose_units(model, policy)
         draft_unit(model, data_mesh, **fully_shard_options)
         names = {module: name for name, module in model.named_modules()}
         tensors = dict((*model.named_parameters(), *model.named_buffers()))
         proposal.facts = [*describe(tensors), *(f"{names[unit]} is a unit" for unit in units)]
+        proposal.facts.append(f"master_dtype is {master_dtype}")
     source = None
     if weights is not None:
         from fsdp_impl.state.pretrained import open_weights
@@ -76,6 +85,8 @@ def auto_shard(
         fully_shard(unit, mesh=mesh, **inner_options)
     if unit_of(model) is None:  # a model that is one BatchNorm is a unit by now
         fully_shard(model, mesh=mesh, **fully_shard_options)
+    if master_dtype is not None:  # before the load, which may bring more digits than the model has
+        masters.convert(model, master_dtype)
     if source is not None:
         source.load_into(model, data_mesh.device)
     return model

@@ -14,6 +14,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.api.module import make_unit_module
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import bnb
 from fsdp_impl.model.index import is_sharded, walk
 from fsdp_impl.model.sharding import SUCCESSOR, PlacementFn, Sharding, install
 from fsdp_impl.model.table import ParameterTable, stored_parameters
@@ -160,6 +161,7 @@ class UnitDraft(Draft):
         found = list(walk(unit.modules))
         self._own = {module: prefix for prefix, module, inner in found if inner is None}
         self._inner = {inner: prefix.removesuffix(".") for prefix, _, inner in found if inner}
+        bnb.settle(self._own, mesh.device)
         super().__init__(unit, self._own, [f"{name} is {value}" for name, value in fields.items()])
         self.params = [site for site in self.params if self._takes(site, choose)]
         family = {unit: "this unit"}
@@ -201,6 +203,7 @@ class UnitDraft(Draft):
                 ParameterTable.of(module).ignored.add(name)
             else:
                 install(module, name, *vars(param)[SUCCESSOR][1:])
+        bnb.adopt(self._own, unit)
         for inner in self._inner:
             inner.parent = inner.parent or unit
         for module in unit.modules:

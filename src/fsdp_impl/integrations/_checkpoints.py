@@ -22,7 +22,6 @@ from fsdp_impl.state import (
 )
 from fsdp_impl.state.adapters import is_adapted
 from fsdp_impl.state.entry import assemble, state_call
-from fsdp_impl.state.model import named_state
 from fsdp_impl.state.pretrained import open_weights
 
 SHARDS = "sharded_state"  # in a Trainer's checkpoint, the folder that `save_checkpoint` writes
@@ -71,8 +70,8 @@ class Checkpointing(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         extra = {"scheduler": self.lr_scheduler.state_dict(), "batch_size": self._step_size()}
-        path = Path(output_dir, SHARDS)
-        save_checkpoint(path, _changing_part(self.model), self._plain_optimizer(), extra=extra)
+        state = Path(output_dir, SHARDS), self.model, self._plain_optimizer()
+        save_checkpoint(*state, extra=extra, ignore_frozen_params=is_adapted(self.model))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         # The shards of a whole model are loaded together with the optimizer's.
@@ -93,8 +92,8 @@ class Checkpointing(transformers.Trainer):
         if checkpoint is None:
             return
         if Path(checkpoint, SHARDS).exists():
-            part = _changing_part(self.model)
-            extra = load_checkpoint(Path(checkpoint, SHARDS), part, self._plain_optimizer())
+            state = Path(checkpoint, SHARDS), self.model, self._plain_optimizer()
+            extra = load_checkpoint(*state, ignore_frozen_params=is_adapted(self.model))
             self.lr_scheduler.load_state_dict(extra["scheduler"])
             if extra["batch_size"] != self._step_size() and not self.args.ignore_data_skip:
                 warnings.warn(
@@ -169,26 +168,6 @@ def _is_whole(checkpoint: Path) -> bool:
     except (OSError, ValueError):
         return False
     return True
-
-
-def _changing_part(model: nn.Module) -> nn.Module:
-    """The model; or for one with adapters, a module of its trained weights and its buffers."""
-    if not is_adapted(model):
-        return model
-    part = nn.Module()
-    for name, tensor in named_state(model).items():
-        if not isinstance(tensor, nn.Parameter) or tensor.requires_grad:
-            *path, leaf = name.split(".")
-            owner = part
-            for step in path:
-                if not hasattr(owner, step):
-                    owner.add_module(step, nn.Module())
-                owner = getattr(owner, step)
-            if isinstance(tensor, nn.Parameter):
-                owner.register_parameter(leaf, tensor)
-            elif isinstance(tensor, torch.Tensor):
-                owner.register_buffer(leaf, tensor)
-    return part
 
 
 def _by_name(saved: Any, model: nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:

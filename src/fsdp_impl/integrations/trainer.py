@@ -17,6 +17,7 @@ from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.integrations._arguments import join_ranks, refuse_optimizer, refuse_unsupported
 from fsdp_impl.integrations._checkpoints import Checkpointing
+from fsdp_impl.model.masters import warn_of_half_precision
 from fsdp_impl.model.unit import unit_of, units_in
 from fsdp_impl.state.huggingface import architecture
 
@@ -62,6 +63,13 @@ class Trainer(Checkpointing):
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         return self._shard(super().call_model_init(trial))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        has_policy = any(unit.precision.param_dtype for unit in units_in(self.model))  # it warns
+        if (self.args.bf16 or self.args.fp16) and not has_policy:
+            under = "bf16=True" if self.args.bf16 else "fp16=True"
+            warn_of_half_precision(self.model.named_parameters(), under)
+        return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """All ranks evaluate the model that would be saved: the one with the first's buffers."""

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import reconnect_hooks
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import nf4
 from fsdp_impl.model.table import is_offloaded, stored_parameters
 from fsdp_impl.resting.tensor import can_rest
 from fsdp_impl.resting.wholes import shard_like
@@ -27,6 +28,9 @@ def shard_loaded_tensors(
         if value.shape != param.shape:
             continue  # torch reports it
         refuse_foreign_shard(key, value, param)
+        if nf4.holds(param):
+            state[key] = nf4.shard_like(value, param)
+            continue
         if not isinstance(value, DTensor):
             device = None
             if param.is_meta and not value.is_meta:

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.layout import ShardLayout
+from fsdp_impl.model import bnb, masters, nf4
 from fsdp_impl.model.table import Origin
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.model.weight import Identity
@@ -40,6 +41,7 @@ class ShardedParam:
             self.layout = ShardLayout(shape, unit.mesh.shards, placement.dim)  # type: ignore[attr-defined]
             self.rank = unit.mesh.shard_rank
         self.extended = hasattr(self.local, "fsdp_pre_all_gather")
+        self.packed = bnb.is_packed(name, param)
         self.device = torch.device("meta") if param.is_meta else unit.mesh.device  # of the whole
         # Whether an earlier rank holds the same values.
         copies = unit.mesh.replica_rank or (self.replicated and unit.mesh.shard_rank)
@@ -53,10 +55,13 @@ class ShardedParam:
     @property
     def compute_dtype(self) -> torch.dtype:
         """The dtype of the weight."""
+        own = masters.model_dtype(self.dtensor)
+        if not own.is_floating_point or self.packed or nf4.holds(self.dtensor):
+            return own
         # Normalisation kernels want the weight in the dtype of the running statistics.
-        if not self.dtensor.is_floating_point() or internals.keeps_running_statistics(self.module):
-            return self.dtensor.dtype
-        return self.unit.precision.param_dtype or self.dtensor.dtype
+        if internals.keeps_running_statistics(self.module):
+            return own
+        return self.unit.precision.param_dtype or own
 
     @cached_property
     def specs(self) -> tuple[internals.Spec, ...]:
@@ -81,6 +86,8 @@ class ShardedParam:
 
         With `again` it is the last one, if the model still holds that: so it holds a live weight.
         """
+        if self.packed:
+            return bnb.as_params4bit(self.weight_from(whole))
         if type(whole) is not Tensor or self._tensor_parallel_mesh is not None:
             return self.weight_from(whole)
         if again and (held := self.held_weight(whole)) is not None:

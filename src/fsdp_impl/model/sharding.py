@@ -16,6 +16,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.layout import ShardLayout
+from fsdp_impl.model import bnb, nf4
 from fsdp_impl.model.loading import shard_loaded_tensors
 from fsdp_impl.model.table import Origin, ParameterTable, stored_parameters
 from fsdp_impl.model.unit import Unit
@@ -73,10 +74,15 @@ class Sharding:
         if from_first_rank:
             whole = whole.to(mesh.device)
             copy_first_rank(whole, mesh, self.name)
+        layout = ShardLayout(self.origin.shape, 1)
         if self.dim is not None:
             layout = ShardLayout(self.origin.shape, mesh.shards, self.dim)
-            whole = layout.shard(whole, mesh.shard_rank)
-        local = whole.clone(memory_format=torch.contiguous_format)
+        if nf4.holds(whole):
+            local = nf4.shard(whole, layout, mesh.shard_rank)
+        else:
+            local = layout.shard(whole, mesh.shard_rank).clone(
+                memory_format=torch.contiguous_format
+            )
         if not local.is_meta:
             local = local.to("cpu" if unit.offload else mesh.device)
             if unit.pins_shards:
@@ -88,6 +94,7 @@ class Sharding:
         of_subclass = vars(self.param.detach())  # its inner tensors are attributes too
         attributes = internals.user_attributes(self.param).items()
         vars(sharded).update({name: value for name, value in attributes if name not in of_subclass})
+        vars(sharded).update(bnb.marks(self.param), **nf4.marks(self.param))
         internals.move_gradient_hooks(self.param, sharded)
         vars(self.param)[SUCCESSOR] = (self.name, sharded, self.origin)
 
@@ -113,7 +120,7 @@ def _leave_weights_in_place() -> None:
 
 
 def _choose_dim(name: str, param: Any, choose: PlacementFn | None) -> int | None:
-    if param.ndim == 0:
+    if param.ndim == 0 or (nf4.holds(param) and not nf4.has_rows(param.shape)):
         return None
     placement = choose(param) if choose else None
     if placement is None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from fsdp_impl.model import nf4
 from fsdp_impl.model.parameter import ShardedParam
 
 
@@ -18,7 +19,9 @@ class Extension:
         self._local: Any = param.local
         if param.unit.offload:
             self._local = self._local.to(param.device, non_blocking=True)
-        if _argument_count(self._local) == 1:  # not told the whole size, it cannot pad
+        if nf4.holds(self._local):
+            self._local = nf4.Hooks(self._local, param.layout, nf4.Spans.of_whole(param.dtensor))
+        elif _argument_count(self._local) == 1:  # not told the whole size, it cannot pad
             self._local = _padded(self._local, param.layout.piece_rows)
         pieces, self._metadata = self._local.fsdp_pre_all_gather(*self._arguments())
         self._joined = [self._make_room(piece) for piece in pieces]
@@ -49,7 +52,8 @@ class Extension:
         if piece.shape == self._local.shape and piece.shape != (1,):  # that may be a scale
             rows = self.param.layout.piece_rows  # the hook has left the padding to us
         shape = (self.param.layout.world * rows, *piece.shape[1:])
-        joined = piece.new_zeros(shape, device=self.param.device)
+        # A piece may be a wrapper subclass, which has no memory to receive into.
+        joined = torch.zeros(shape, dtype=piece.dtype, device=self.param.device)
         joined.narrow(0, self.param.rank * rows, piece.size(0)).copy_(piece)
         return joined
 

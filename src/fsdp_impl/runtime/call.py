@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import bnb
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.index import Holder
 from fsdp_impl.model.parameter import ShardedParam
@@ -196,6 +197,8 @@ class UnitCall:
             for name, old in before.items():
                 if _renews(shown.get(name), old):
                     old.data, old.identity.replaced, shown[name] = shown[name], True, old
+                elif bnb.is_rewrapped(shown.get(name), old):
+                    shown[name] = old
             stored = {name: at_rest(each) for name, each in shown.items()}
             known = {*map(id, before.values()), *self._passes.structure.index.params, id(None)}
             if not known.issuperset(map(id, stored.values())) or holder.table.keys() - stored:

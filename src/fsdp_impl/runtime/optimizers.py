@@ -12,6 +12,7 @@ from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import set_innermost_step_hooks
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import masters
 from fsdp_impl.model.loading import refuse_foreign_shard
 from fsdp_impl.model.sharding import SUCCESSOR
 from fsdp_impl.resting.tensor import Resting, set_class
@@ -130,6 +131,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         with internals.without_subclass_functions():
             stepped = [p for p in params if id(p) in sharded and _grad_of(p) is not None]
         torch.autograd.graph.increment_version(stepped)
+        masters.note_step(passes.structure.root, sharded.values())
     note_writes(params)
 
 

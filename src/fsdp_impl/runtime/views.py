@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import bnb
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
@@ -126,7 +127,7 @@ def _as_parameter(param: ShardedParam, whole: Tensor, take: GradientTaker) -> Te
     vars(shown).update(internals.user_attributes(param.dtensor), **{STANDS_IN_FOR: param.name})
     if shown.requires_grad:
         shown.register_post_accumulate_grad_hook(partial(_pass_gradient_on, take, param))
-    return shown
+    return bnb.as_params4bit(shown) if param.packed else shown
 
 
 def _pass_gradient_on(take: GradientTaker, param: ShardedParam, shown: Tensor) -> None:

@@ -5,6 +5,7 @@ Everything here works from DTensor metadata alone, so it serves any engine's mod
 
 from fsdp_impl.state.checkpoint import load_checkpoint, save_checkpoint
 from fsdp_impl.state.export import export_safetensors
+from fsdp_impl.state.stream import stream_weights
 from fsdp_impl.state.whole import (
     full_state_dict,
     load_full_state_dict,
@@ -20,4 +21,5 @@ __all__ = [
     "load_optim_state_dict",
     "optim_state_dict",
     "save_checkpoint",
+    "stream_weights",
 ]

@@ -18,6 +18,11 @@ def is_adapted(module: nn.Module) -> bool:
     return library is not None and isinstance(module, library.PeftModel)
 
 
+def body(model: Any) -> Any:
+    """The model inside a `PeftModel`, or any other itself."""
+    return model.get_base_model() if is_adapted(model) else model
+
+
 def refuse_adapters(model: nn.Module | None, names: Iterable[str]) -> None:
     if (model is not None and is_adapted(model)) or any(map(_LORA.search, names)):
         raise FSDPError("the model has peft adapters; merge them first, or save them alone")
@@ -25,8 +30,7 @@ def refuse_adapters(model: nn.Module | None, names: Iterable[str]) -> None:
 
 def original_names(model: Any, names: Iterable[str]) -> dict[str, str]:
     """For each tensor that comes from the pretrained model, the name it had there."""
-    body = model.get_base_model()
-    prefix = next(f"{name}." for name, module in model.named_modules() if module is body)
+    prefix = next(f"{name}." for name, module in model.named_modules() if module is body(model))
     found = {}
     for name in names:
         original = re.sub(r"\.(base_layer|original_module)(?=\.)", "", _COPY.sub(".", name))

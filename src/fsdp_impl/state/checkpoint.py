@@ -16,12 +16,13 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch.checkpoint import Entry, local_tensor
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, list_ranks
-from fsdp_impl.state import background, branches, huggingface, randomness, storage, tree
+from fsdp_impl.state import background, branches, huggingface, nf4, randomness, storage, tree
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.model import (
     ModelLoad,
     agreed_state,
+    frozen_names,
     read_whole,
     tie_groups,
     unwrap,
@@ -42,6 +43,7 @@ def save_checkpoint(
     *,
     extra: Any = None,
     asynchronous: bool = False,
+    ignore_frozen_params: bool = False,
 ) -> Future[None] | None:
     """Save to the folder `path`, which all ranks share. Every rank calls this.
 
@@ -52,15 +54,21 @@ def save_checkpoint(
         extra: anything picklable, such as the step and a scheduler's state dict.
         asynchronous: return a future as soon as this rank's shards are copied to host memory,
             and write them while training goes on.
+        ignore_frozen_params: leave out the parameters that need no gradient, such as the base
+            under LoRA. A load then leaves those as the model has them.
     """
     team = assemble(model, task := f"save the checkpoint {path}", otherwise=Team.world)
     with team.together(task):
         background.finish()
         folder = as_folder(path)
     arguments = [f"path={folder}", f"optim={optim is not None}", f"asynchronous={asynchronous}"]
-    team.insist_alike(task, "their arguments", arguments)
-
     state = agreed_state(team, task, model, filled=True)
+    left_out = frozen_names(state) if ignore_frozen_params else []
+    team.insist_alike(task, "their arguments", [*arguments, *(f"without {n}" for n in left_out)])
+
+    for name in left_out:
+        del state[name]
+    state = nf4.taken_apart(state)
     aliases = {("model", n): ("model", names[0]) for names in tie_groups(state) for n in names[1:]}
     saved = {"model": {name: v for name, v in state.items() if ("model", name) not in aliases}}
     optimizer_notes = None
@@ -81,6 +89,7 @@ def save_checkpoint(
             draft = _begin(team, folder, cleanup) if team.leads else None
             notes = _notes(team, model) if team.leads else {}
         stem = team.broadcast(draft and draft.path / draft.token)
+        notes["left_out"] = left_out
         notes["extra_differs"] = bool(team.largest(bool(own_extra))[0])
         writers = team.in_background() if asynchronous else team
         close = cleanup.pop_all()
@@ -173,18 +182,27 @@ def _begin(team: Team, folder: Path, cleanup: ExitStack) -> Draft:
 
 @state_call
 def load_checkpoint(
-    path: str | os.PathLike[str], model: nn.Module, optim: Optimizers | None = None
+    path: str | os.PathLike[str],
+    model: nn.Module,
+    optim: Optimizers | None = None,
+    *,
+    ignore_frozen_params: bool = False,
 ) -> Any:
     """Load what `save_checkpoint`, or torch's own helpers, wrote on any mesh; return its extra.
 
     Every rank calls this. If the checkpoint is missing, damaged or of another model, every rank
     raises FSDPError and nothing is changed. Checkpoints hold pickles: load only those you trust.
+
+    Args:
+        ignore_frozen_params: neither load nor miss the parameters that need no gradient. What
+            `save_checkpoint` was told to leave out is not missed in any case.
     """
     team = assemble(model, task := f"load the checkpoint {path}", loads=True)
     state = agreed_state(team, task, model, filled=False)
     with team.together(task):
         background.finish()
         folder = as_folder(path)
+    frozen = frozen_names(state) if ignore_frozen_params else []
 
     def attempt() -> Any:
         with closing(Snapshot()) as files:
@@ -194,7 +212,7 @@ def load_checkpoint(
                 if team.leads or len(reader.file_sizes) < MOST_OPEN:
                     reader.check_files()
             team.insist_alike(task, "the checkpoint they see", [f"checksum {reader.fingerprint}"])
-            return _load(team, task, reader, state, model, optim)
+            return _load(team, task, reader, state, model, optim, frozen)
 
     return steadily(team, task, folder, METADATA, attempt)
 
@@ -206,11 +224,13 @@ def _load(
     state: dict[str, Any],
     model: nn.Module,
     optim: Optimizers | None,
+    frozen: list[str],
 ) -> Any:
     with team.together(task):
         find = _our_parts if reader.manifest else _foreign_parts
         saved_model, saved_optim, notes = find(reader.tree, state, model, optim)
-        model_load = ModelLoad(model, unpickled(saved_model))
+        left_out = [*frozen, *(reader.manifest or {}).get("left_out", ())]
+        model_load = ModelLoad(model, unpickled(saved_model), left_out)
         optim_load = None if optim is None else OptimizerLoad(model, optim, saved_optim, notes)
         if reader.manifest:
             extra, random_state = _own_state(team, reader.tree, reader.manifest)

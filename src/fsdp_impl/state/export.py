@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import operator
 import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import wait
@@ -11,32 +12,41 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl import process
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.state import adapters, branches, huggingface, tensor_files
+from fsdp_impl.model import bnb
+from fsdp_impl.state import adapters, branches, casting, huggingface, nf4, tensor_files
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
 from fsdp_impl.state.model import agreed_state, clean, unwrap
 from fsdp_impl.state.shards import Box, Stored, gather, misfit, plain_copy, same_values
 from fsdp_impl.state.snapshot import Snapshot, steadily
-from fsdp_impl.state.storage import METADATA, Reader
+from fsdp_impl.state.storage import METADATA, Reader, unpickled
 
 FILE_SIZE = 5 * 10**9
 
 
 @state_call
 def export_safetensors(
-    model: nn.Module, path: str | os.PathLike[str], *, max_file_size: int = FILE_SIZE
+    model: nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    max_file_size: int = FILE_SIZE,
+    dtype: torch.dtype | None = None,
 ) -> None:
     """Write the weights, and a transformers model's config, into the folder `path`.
 
     Every rank calls this. The first one writes, one tensor at a time; a tied weight is stored once.
     Weights that the folder held are replaced at one instant, and its other files are left alone.
+
+    Args:
+        dtype: What floating-point tensors are cast to, and the config then names.
     """
     team = assemble(model, task := f"export to {path}", otherwise=Team.world)
     wait(process.background_saves)  # one may hold this folder
@@ -46,7 +56,7 @@ def export_safetensors(
             adapters.refuse_adapters(unwrap(model), ())
             if team.leads:
                 texts = huggingface.config_files(unwrap(model))
-                plan = _Plan.make(_as_stored(state), texts, max_file_size, lambda a, b: a is b)
+                plan = _Plan.make(_as_stored(state), texts, max_file_size, dtype, operator.is_)
                 draft = Draft(as_folder(path))
                 cleanup.callback(draft.close)
         # The others serve every sharded tensor in the leader's order, even if it fails to write.
@@ -74,6 +84,7 @@ def export_checkpoint(
     path: str | os.PathLike[str],
     config: str | os.PathLike[str] | None = None,
     max_file_size: int = FILE_SIZE,
+    dtype: torch.dtype | None = None,
 ) -> dict[str, Tensor]:
     """As `export_safetensors`, from a checkpoint and in one process. Returns the shapes written.
 
@@ -83,7 +94,8 @@ def export_checkpoint(
 
     def attempt() -> dict[str, Tensor]:
         with team.together(task), closing(Snapshot()) as files:
-            return _export_stored(Reader(folder, files), as_folder(path), config, max_file_size)
+            reader = Reader(folder, files)
+            return _export_stored(reader, as_folder(path), config, max_file_size, dtype)
 
     with team.together(task):
         folder = as_folder(checkpoint)
@@ -91,15 +103,27 @@ def export_checkpoint(
 
 
 def _export_stored(
-    reader: Reader, target: Path, config: str | os.PathLike[str] | None, max_file_size: int
+    reader: Reader,
+    target: Path,
+    config: str | os.PathLike[str] | None,
+    max_file_size: int,
+    dtype: torch.dtype | None,
 ) -> dict[str, Tensor]:
     reader.check_files()
+    if left_out := (reader.manifest or {}).get("left_out"):
+        raise FSDPError(
+            f"it was saved without the frozen weights, such as {some(left_out, 3)}. Load it into "
+            "the model, and call export_safetensors"
+        )
     saved = reader.tree["model"] if reader.manifest else branches.take_model(reader.tree, None)
     texts = (reader.manifest or {}).get("config_files", {})
     if config is not None:
         texts = _read_config(as_folder(config))
     stored = {clean(name): saved[name] for name in saved} if isinstance(saved, dict) else {}
-    plan = _Plan.make(stored, texts, max_file_size, same_values)
+    stored = nf4.as_stored(
+        {n: unpickled(v) if isinstance(v, dict) else v for n, v in stored.items()}
+    )
+    plan = _Plan.make(stored, texts, max_file_size, dtype, same_values)
     with closing(Draft(target)) as draft:
         plan.write(draft, lambda name: stored[name].whole())
     return plan.outline
@@ -135,12 +159,14 @@ class _Plan:
     files: dict[str, list[str]]
     texts: dict[str, str]
     aliases: dict[str, str]
+    dtypes: dict[str, torch.dtype]  # by the names in the model
 
     @staticmethod
     def make(
         stored: dict[str, Any],
         texts: dict[str, str],
         limit: int,
+        dtype: torch.dtype | None,
         equal: Callable[[Stored, Stored], bool],
     ) -> _Plan:
         if objects := [name for name, value in stored.items() if not isinstance(value, Stored)]:
@@ -148,7 +174,11 @@ class _Plan:
         if not isinstance(limit, int) or limit <= 0:
             raise FSDPError(f"the size of a file must be a positive number of bytes, not {limit!r}")
         adapters.refuse_adapters(None, stored)
+        casting.check_dtype(dtype)
         fresh = huggingface.build_on_meta(texts[CONFIG]) if CONFIG in texts else None
+        dtypes = casting.dtypes_for({n: each.dtype for n, each in stored.items()}, dtype, fresh)
+        if dtype is not None and CONFIG in texts:
+            texts = {**texts, CONFIG: huggingface.with_dtype(texts[CONFIG], dtype)}
         if fresh is None:
             first = {value: name for name, value in reversed(stored.items())}
             aliases = {name: first[value] for name, value in stored.items() if first[value] != name}
@@ -163,11 +193,11 @@ class _Plan:
             conversions = huggingface.conversions_to_disk(fresh, stored.keys() - aliases.keys())
         outline: dict[str, Tensor] = {}
         for conversion in conversions:
-            outline.update(conversion.run(lambda name: stored[name].on_meta()))
+            outline.update(conversion.run(lambda name: stored[name].on_meta().to(dtypes[name])))
         if fresh is not None:
             _check_loadable(fresh, outline)
         files = tensor_files.split_into_files(outline, limit)
-        return _Plan(conversions, outline, files, texts, aliases)
+        return _Plan(conversions, outline, files, texts, aliases, dtypes)
 
     @property
     def order(self) -> list[str]:
@@ -177,7 +207,7 @@ class _Plan:
     def write(self, draft: Draft, fetch: Callable[[str], Tensor]) -> None:
         def values() -> Iterator[Tensor]:
             for conversion in self.conversions:
-                made = conversion.run(fetch)
+                made = conversion.run(lambda name: _cast(name, fetch(name), self.dtypes[name]))
                 for name in list(made):
                     yield made.pop(name)
 
@@ -189,13 +219,21 @@ class _Plan:
         tensor_files.publish(draft, self.files, size, self.texts)
 
 
+def _cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    cast = tensor.to(dtype)
+    if cast is not tensor and cast.isinf().count_nonzero() > tensor.isinf().count_nonzero():
+        raise FSDPError(f"{name!r} has values that are too large for {dtype}")
+    return cast
+
+
 def _check_loadable(fresh: nn.Module, outline: dict[str, Tensor]) -> None:
     """`from_pretrained` initialises at random what it does not find, so that must be nothing."""
     state = fresh.state_dict()
     found = huggingface.as_in_model(fresh, state, _as_stored(outline))
     ties = huggingface.tie_sources(fresh)
+    unpacked = found.keys() - map(bnb.weight_of_scale, found)
     problems = [
-        p for name in state if name in found and (p := misfit(name, found[name], state[name]))
+        p for name in state if name in unpacked and (p := misfit(name, found[name], state[name]))
     ]
     absent = [
         n for n in state if n not in found and n not in ties and not huggingface.may_lack(fresh, n)

@@ -57,6 +57,20 @@ def config_files(model: Any) -> dict[str, str]:
     return files
 
 
+def with_dtype(config_text: str, dtype: torch.dtype) -> str:
+    """A config that names `dtype`, also for the parts of the model that name one of their own."""
+    name = str(dtype).removeprefix("torch.")
+
+    def change(config: dict[str, Any]) -> dict[str, Any]:
+        named = [
+            key for key in ("dtype", "torch_dtype") if "model_type" in config and config.get(key)
+        ]
+        return config | dict.fromkeys(named, name)
+
+    config = json.loads(config_text, object_hook=change)
+    return json.dumps(config | {"dtype": name}, indent=2) + "\n"
+
+
 def generation_config(model: Any, saved: dict[str, Any] | None) -> Any:
     """The saved settings for `generate`, if there are any and the model's are still the default."""
     if saved is None or not model.can_generate():
@@ -91,6 +105,14 @@ def may_ignore(model: Any, name: str) -> bool:
 
 def _matches(patterns: Iterable[str] | None, name: str) -> bool:
     return any(re.search(pattern, name) for pattern in patterns or ())
+
+
+def kept_in_float32(model: Any, names: Iterable[str], dtype: torch.dtype) -> set[str]:
+    """The tensors that `from_pretrained` does not cast to `dtype`, such as a router's bias."""
+    patterns = list(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    if dtype == torch.float16:
+        patterns += getattr(model, "_keep_in_fp32_modules", None) or ()
+    return {name for name in names if dtype.itemsize < 4 and _matches(patterns, name)}
 
 
 def is_head(model: Any, name: str) -> bool:

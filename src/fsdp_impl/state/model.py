@@ -1,7 +1,7 @@
 """A model's state under the names it has without wrappers, and the loading of such state."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +10,9 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch.checkpoint import EXTRA_STATE, WRAPPER_NAMES, compiled_original
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.state import unfilled
+from fsdp_impl.model import bnb
+from fsdp_impl.model.table import stored_parameters
+from fsdp_impl.state import nf4, unfilled
 from fsdp_impl.state.shards import Stored, fill, misfit, own_box, same_bits
 from fsdp_impl.state.tree import leaves, map_leaves
 
@@ -34,7 +36,14 @@ def named_state(model: nn.Module) -> dict[str, Any]:
 
 def is_weight(name: str, value: Any) -> bool:
     """Parameters and buffers are filled in place; all else is handed to the module whole."""
-    return isinstance(value, Tensor) and name.rpartition(".")[2] != EXTRA_STATE
+    derived = name.rpartition(".")[2] == EXTRA_STATE or bnb.weight_of_scale(name)
+    return isinstance(value, Tensor) and not derived
+
+
+def frozen_names(state: Mapping[str, Any]) -> list[str]:
+    """Those of the parameters that are not trained, and of their scales."""
+    frozen = {n for n, v in state.items() if isinstance(v, nn.Parameter) and not v.requires_grad}
+    return [name for name in state if name in frozen or bnb.weight_of_scale(name) in frozen]
 
 
 def tie_groups(state: Mapping[str, Any]) -> list[list[str]]:
@@ -66,11 +75,22 @@ def agreed_state(team: Team, task: str, model: nn.Module, *, filled: bool) -> di
 class ModelLoad:
     """Loading in steps, so that everything that can fail comes before the first change."""
 
-    def __init__(self, model: nn.Module, saved: Mapping[str, Any]) -> None:
-        """Check `saved`, whose tensors are `Stored`, against the model."""
-        self._model = unwrap(model)
-        self._state = named_state(model)
-        self._saved = {clean(str(name)): value for name, value in saved.items()}
+    def __init__(
+        self, model: nn.Module, saved: Mapping[str, Any], left_out: Collection[str] = ()
+    ) -> None:
+        """Check `saved`, whose tensors are `Stored`, against the model less what is `left_out`."""
+        self._model, state = unwrap(model), named_state(model)
+        saved = nf4.as_stored({clean(str(name)): value for name, value in saved.items()})
+        left_out = {*left_out, *_unsaved_scales(state, saved)}
+        self._state = {name: value for name, value in state.items() if name not in left_out}
+        self._saved = {name: value for name, value in saved.items() if name not in left_out}
+        loaded = set(map(id, self._state.values()))
+        unloaded = {n: t for n, t in state.items() if is_weight(n, t) and id(t) not in loaded}
+        if empty := [name for name, tensor in unloaded.items() if tensor.is_meta]:
+            raise FSDPError(
+                f"the frozen weights are left out, and {some(empty, 3)} have no values yet. Load "
+                "the pretrained weights first"
+            )
         self._groups = tie_groups(self._state)
         self._parts: dict[str, Tensor] = {}
         self._objects: dict[str, Any] = {}
@@ -97,9 +117,9 @@ class ModelLoad:
         """Bring this rank's parts into host memory. All ranks read in the same order."""
         untied = []
         for names in sorted(self._groups):
-            box = own_box(self._state[names[0]])
+            target = self._state[names[0]]
             sources = dict.fromkeys(self._saved[name] for name in names if name in self._saved)
-            first, *others = [source.read(box) for source in sources]
+            first, *others = [nf4.read_own_part(names[0], source, target) for source in sources]
             self._parts[names[0]] = first
             if not all(same_bits(first, other) for other in others):
                 untied.append(names)
@@ -134,7 +154,18 @@ class ModelLoad:
     def _hand_over(self, objects: dict[str, Any], state: Any = None) -> None:
         state = self._model.state_dict() if state is None else state
         state.update({name: objects[clean(name)] for name in state if clean(name) in objects})
+        for prefix, layer in self._model.named_modules(remove_duplicate=False):
+            weight = stored_parameters(layer).get("weight")
+            if weight is not None and bnb.holds(weight) and not isinstance(weight, DTensor):
+                bnb.load_scales(layer, state, f"{prefix}.".lstrip("."))  # a sharded one has a hook
         self._model.load_state_dict(state)
+
+
+def _unsaved_scales(state: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
+    """FSDP2 saves 4-bit weights without their scales, and relies on those that the model has."""
+    if any(map(bnb.weight_of_scale, saved)):
+        return []
+    return list(filter(bnb.weight_of_scale, state))
 
 
 def read_whole(tree: Any) -> Any:

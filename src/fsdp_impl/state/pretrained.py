@@ -19,7 +19,8 @@ from fsdp_impl.state import adapters, hub, huggingface, quantised, unfilled
 from fsdp_impl.state.folder import as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG
 from fsdp_impl.state.model import clean, named_state, tie_groups, unwrap
-from fsdp_impl.state.shards import Stored, fill, misfit, own_box, same_values
+from fsdp_impl.state.nf4 import read_own_part
+from fsdp_impl.state.shards import Stored, fill, misfit, same_values
 from fsdp_impl.state.snapshot import Snapshot, steadily
 from fsdp_impl.state.tensor_files import open_tensors, read_json
 
@@ -43,9 +44,9 @@ class Weights:
             unfilled.materialise(model, self.rebuilt, device)
             state = named_state(model)
             for name, stored in self.stored.items():
-                fill(state[name], stored.read(own_box(state[name])))
+                fill(state[name], read_own_part(name, stored, state[name]))
             if self.generation_config is not None:
-                _body(model).generation_config = self.generation_config
+                adapters.body(model).generation_config = self.generation_config
 
 
 def open_weights(
@@ -61,7 +62,7 @@ def open_weights(
     team, task = Team.world() if mesh is None else Team.on([mesh]), f"load the weights {weights}"
     seed = team.broadcast(torch.initial_seed())
     model, path = unwrap(model), _locate(team, task, weights, revision)
-    body = _body(model)
+    body = adapters.body(model)
     files, tensors, configs = _open(team, task, path, with_configs=huggingface.is_model(body))
     config = configs.get(CONFIG, {})
     with team.together(task):
@@ -130,10 +131,6 @@ def _open(
     return steadily(team, task, folder, "*.safetensors*", attempt)
 
 
-def _body(model: Any) -> Any:
-    return model.get_base_model() if adapters.is_adapted(model) else model
-
-
 def _by_model_names(
     model: nn.Module, state: Mapping[str, Any], stored: dict[str, Stored]
 ) -> dict[str, Stored]:
@@ -184,7 +181,7 @@ def _to_rebuild(
     model: nn.Module, missing: dict[str, str | None], config: dict[str, Any], unused: list[str]
 ) -> tuple[dict[str, unfilled.Slot], list[str]]:
     """Which of the `missing` tensors to initialise, and which start untrained; others raise."""
-    body = _body(model)
+    body = adapters.body(model)
     slots = {clean(name): slot for name, slot in unfilled.slots(model).items()}
     partly_meta = any(parameter.is_meta for parameter in model.parameters())
     saved_as = config.get("architectures") or []

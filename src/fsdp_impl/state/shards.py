@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement
 
 from fsdp_impl._torch.checkpoint import local_tensor, split_factor
-from fsdp_impl._torch.engine import as_bytes
+from fsdp_impl._torch.engine import as_bytes, leaves
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import nf4
 
 _COMPARED_AT_A_TIME = 1 << 20  # elements
 
@@ -127,7 +128,7 @@ def own_box(tensor: Tensor) -> Box:
 
 def plain_copy(tensor: Tensor, device: Any = "cpu") -> Tensor:
     """A contiguous copy of this rank's part, without any tensor subclass around it."""
-    local = local_tensor(tensor)
+    local = nf4.dequantised(local_tensor(tensor))
     if local.layout != torch.strided or local.is_quantized:
         return local.to(device, copy=True)
     copy = torch.empty(local.shape, dtype=local.dtype, device=device)
@@ -137,7 +138,7 @@ def plain_copy(tensor: Tensor, device: Any = "cpu") -> Tensor:
 
 def fill(tensor: Tensor, part: Tensor) -> None:
     """Write this rank's part of `tensor`."""
-    if part.numel():
+    if part.numel() or nf4.holds(part):  # an empty NF4 shard still has the scalers' mean
         local_tensor(tensor).copy_(part)
 
 
@@ -148,7 +149,7 @@ def gather(tensor: DTensor, *, keep: bool = True) -> Tensor | None:
     if not axes or not tensor.numel():
         return plain_copy(tensor).reshape(tensor.shape) if keep else None
     largest = box_at(tensor.shape, placements, mesh.shape, [0] * mesh.ndim).numel
-    local = local_tensor(tensor)
+    local = nf4.dequantised(local_tensor(tensor))
     parts = torch.zeros(largest, dtype=tensor.dtype, device=mesh.device_type)
     parts[: local.numel()].view(local.shape).copy_(local)
     here = list(mesh.get_coordinate() or ())
@@ -174,7 +175,8 @@ def gather(tensor: DTensor, *, keep: bool = True) -> Tensor | None:
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
     alike = a.shape == b.shape and a.dtype == b.dtype
-    return alike and torch.equal(as_bytes(a.contiguous()), as_bytes(b.contiguous()))
+    bits = ([as_bytes(leaf.contiguous()) for leaf in leaves(each)] for each in (a, b))
+    return alike and all(map(torch.equal, *bits))
 
 
 def same_values(a: Stored, b: Stored) -> bool:

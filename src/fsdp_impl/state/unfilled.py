@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch.checkpoint import detach_tables, unsaved_buffer_names
 from fsdp_impl._torch.engine import as_bytes, own_buffers, own_parameters
 from fsdp_impl.errors import FSDPError, some
+from fsdp_impl.model import nf4
 from fsdp_impl.model.table import is_offloaded
 from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.shards import fill, own_box, same_bits
@@ -101,16 +102,22 @@ def _try_rebuild(
     }, failure
 
 
-def _initialise_copy(
-    model: nn.Module, targets: set[Slot], seed: int, before: int
-) -> tuple[dict[Slot, Tensor], Exception | None]:
-    """Run the initialisers on a copy of the model in which only `targets` have memory."""
+def shallow_copies(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """For each module a twin with the same tensors, which can be given others."""
     copies = {module: object.__new__(type(module)) for module in model.modules()}
     for module, twin in copies.items():
         for name, value in vars(module).items():
             shallow = copy.copy(value) if type(value) in (dict, list, set) else value
             vars(twin)[name] = copies.get(value, value) if isinstance(value, nn.Module) else shallow
         detach_tables(twin, copies)
+    return copies
+
+
+def _initialise_copy(
+    model: nn.Module, targets: set[Slot], seed: int, before: int
+) -> tuple[dict[Slot, Tensor], Exception | None]:
+    """Run the initialisers on a copy of the model in which only `targets` have memory."""
+    copies = shallow_copies(model)
     real = {id(tensor_in(slot)) for slot in targets}
     for module, name in slots(model).values():
         tensor = tensor_in((module, name))
@@ -168,6 +175,8 @@ def materialise(
             if id(tensor) not in replaced:
                 replaced[id(tensor)] = tensor, torch.empty_like(tensor, device=device)
             _table(slot)[slot[1]] = replaced[id(tensor)][1]
+    for slot in places:
+        nf4.give_memory(tensor_in(slot))
     for slot, value in rebuilt.items():
         fill(tensor_in(slot), value[own_box(tensor_in(slot)).index])
         vars(tensor_in(slot)).pop(_POISONED, None)

@@ -6,9 +6,11 @@ Checkpoints hold pickles: export only those you trust.
 
 import argparse
 import math
+import sys
 
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.state.casting import DTYPES
 from fsdp_impl.state.export import FILE_SIZE, export_checkpoint
 
 
@@ -17,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("checkpoint", metavar="CHECKPOINT", help="saved here or by torch's helpers")
     add("folder", metavar="DIR", help="weights in it are replaced, the rest is kept")
     add("--config", metavar="PATH", help="config.json or its folder, if the checkpoint has none")
+    add("--dtype", choices=list(DTYPES), help="cast floating-point weights to this")
     add(
         "--max-file-size",
         metavar="GB",
@@ -29,9 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not 0 < args.max_file_size < math.inf:
         raise UsageError("--max-file-size must be a positive number of gigabytes")
-    limit = math.ceil(args.max_file_size * 1e9)
+    limit = math.ceil(min(args.max_file_size * 1e9, sys.maxsize))
     try:
-        written = export_checkpoint(args.checkpoint, args.folder, args.config, limit)
+        dtype = DTYPES.get(args.dtype)
+        written = export_checkpoint(args.checkpoint, args.folder, args.config, limit, dtype)
     except FSDPError as error:
         raise UsageError(str(error)) from error
     size = sum(tensor.nbytes for tensor in written.values())

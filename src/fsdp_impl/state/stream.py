@@ -1,0 +1,232 @@
+"""`stream_weights`: whole weights for an inference engine, a batch at a time."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.team import Team
+from fsdp_impl.comm.wire import Stages, Work
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import bnb
+from fsdp_impl.state import adapters, casting, huggingface, merging
+from fsdp_impl.state.batches import Cargo, gather_all
+from fsdp_impl.state.entry import assemble, state_call
+from fsdp_impl.state.huggingface import CONFIG, Conversion
+from fsdp_impl.state.merging import Recipe
+from fsdp_impl.state.model import agreed_state, is_weight, unwrap
+from fsdp_impl.state.shards import plain_copy
+
+
+@state_call
+def stream_weights(
+    model: nn.Module,
+    *,
+    dtype: torch.dtype | None = None,
+    max_bytes: int = 1 << 30,
+    merge_adapters: bool = False,
+) -> Generator[tuple[str, Tensor], None, None]:
+    """Yield `(name, whole tensor)` on the model's device, named as in Hugging Face's files.
+
+    Every rank calls this, and gets copies of the same tensors. The next batch is gathered while
+    this one is used. A rank may leave the loop early: it then serves those that go on. If it keeps
+    the generator in a variable, it must call its `close()`.
+
+    Args:
+        dtype: What floating-point tensors are cast to.
+        max_bytes: The memory for this batch and the next. A larger tensor comes by itself.
+        merge_adapters: Add peft's active adapters to the weights that are yielded. Otherwise they
+            come last, named as in peft's files.
+    """
+    team = assemble(model, task := "stream the weights")
+    state = agreed_state(team, task, model, filled=True)
+    with team.together(task):
+        casting.check_dtype(dtype)
+        if type(max_bytes) is not int or max_bytes <= 0:
+            raise FSDPError(f"max_bytes must be a positive whole number, not {max_bytes!r}")
+        state = {name: value for name, value in state.items() if is_weight(name, value)}
+        plan = _Plan(unwrap(model), state, dtype, merge_adapters)
+        batches = plan.batches(max_bytes // 2)
+    arguments = [f"dtype={dtype}", f"max_bytes={max_bytes}", f"merge_adapters={merge_adapters}"]
+    team.insist_alike(task, "their arguments", [*arguments, f"{len(batches)} batches"])
+    stream: Any = _stream(_Gathers(team, batches, state), plan, max_bytes)
+    next(stream)  # from now on, closing it serves the other ranks
+    return stream
+
+
+@dataclass
+class _Batch:
+    """What is gathered at once, and what can be yielded then."""
+
+    inputs: dict[str, Cargo | Tensor] = field(default_factory=dict)
+    steps: list[tuple[list[Recipe], Conversion]] = field(default_factory=list)
+    room: int = 0
+
+
+class _Plan:
+    """Recipes make the plain model's tensors from the live ones. Conversions give them to files."""
+
+    def __init__(
+        self, model: nn.Module, state: Mapping[str, Any], dtype: torch.dtype | None, merge: bool
+    ) -> None:
+        recipes, added = merging.recipes(model, state, merge=merge)
+        self._state, body = state, adapters.body(model)
+        self._recipe_of = {name: recipe for recipe in recipes for name in recipe.outputs}
+        self._conversions = list(self._to_files(body))
+        for name, key in added.items():
+            self._recipe_of[name] = Recipe([key], {name: key})
+            self._conversions.append(Conversion(name, [(name, None)]))
+        like = {name: state[recipe.outputs[name]] for name, recipe in self._recipe_of.items()}
+        stored = {n: t.quant_state.dtype if bnb.holds(t) else t.dtype for n, t in like.items()}
+        self._dtypes = casting.dtypes_for(stored, dtype, body)
+        self._made: dict[str, Tensor] = {}
+
+    def _to_files(self, body: nn.Module) -> Sequence[Conversion]:
+        """A tied weight comes once, unless an adapter or the config has it otherwise."""
+        live = {
+            name: id(recipe if recipe.make else self._state[recipe.inputs[0]])
+            for name, recipe in self._recipe_of.items()
+        }
+        if huggingface.is_model(body):
+            ties = huggingface.tie_sources(body)
+            names = tuple(n for n in live if n not in ties or live.get(ties[n]) != live[n])
+            return _conversions(huggingface.config_files(body)[CONFIG], names)
+        first = {each: name for name, each in reversed(live.items())}
+        names = tuple(n for n in live if self._recipe_of[n].make or first[live[n]] == n)
+        return [Conversion(name, [(name, None)]) for name in names]
+
+    def batches(self, limit: int) -> list[_Batch]:
+        """Each takes no more than `limit` bytes, or has one step."""
+        batches, seen = [_Batch()], set()
+        for conversion in self._conversions:
+            needed = dict.fromkeys(self._recipe_of[name] for name in conversion.order)
+            recipes = [recipe for recipe in needed if recipe not in seen]
+            seen.update(recipes)
+            inputs = {key: self._input(key, each) for each in recipes for key in each.inputs}
+            room = sum(t.room if isinstance(t, Cargo) else t.nbytes for t in inputs.values())
+            if batches[-1].steps and batches[-1].room + room > limit:
+                batches.append(_Batch())
+            batches[-1].inputs.update(inputs)
+            batches[-1].steps.append((recipes, conversion))
+            batches[-1].room += room
+        return batches
+
+    def _input(self, key: str, recipe: Recipe) -> Cargo | Tensor:
+        """It is cast before it travels, unless something is computed from it first."""
+        tensor = self._state[key]
+        dtype = tensor.dtype if recipe.make else self._dtypes[next(iter(recipe.outputs))]
+        return Cargo.of(tensor, dtype) if isinstance(tensor, DTensor) else tensor
+
+    def run(self, batch: _Batch, wholes: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors of a batch, each of which is let go once it has been yielded."""
+        for recipes, conversion in batch.steps:
+            for recipe in recipes:
+                given = {key: wholes.pop(key) for key in recipe.inputs}
+                renamed = {name: given[key] for name, key in recipe.outputs.items()}
+                self._made.update(recipe.make(given) if recipe.make else renamed)
+            given = renamed = {}
+            ready = conversion.run(lambda name: self._made.pop(name).to(self._dtypes[name]))
+            for name in list(ready):
+                yield name, ready.pop(name).contiguous()
+
+
+@functools.lru_cache(maxsize=4)
+def _conversions(config: str, names: tuple[str, ...]) -> Sequence[Conversion]:
+    """Working them out can take longer than the gathers, and a job streams after every step."""
+    if (fresh := huggingface.build_on_meta(config)) is None:
+        return [Conversion(name, [(name, None)]) for name in names]
+    return huggingface.conversions_to_disk(fresh, names)
+
+
+class _Gathers:
+    """This rank's way through the batches. All ranks launch one if any of them wants it."""
+
+    def __init__(self, team: Team, batches: list[_Batch], state: Mapping[str, Any]) -> None:
+        self._team, self.queue = team, deque(batches)
+        self._flight: tuple[Stages[dict[str, Tensor]], Sequence[Work]] | None = None
+        self._sharded = [tensor for tensor in state.values() if isinstance(tensor, DTensor)]
+        self._versions = self._read_versions()
+
+    def launch(self, *, wanted: bool = True) -> None:
+        """Start on the first batch of the queue, unless that has been done."""
+        if self.queue and self._flight is None:
+            queue, self.queue = self.queue, deque()  # after a failure, nothing more is sent
+            if self._team.largest(wanted)[0]:
+                stages = self._gather(queue[0].inputs)
+                with internals.bookkeeping():
+                    self._flight, self.queue = (stages, next(stages)), queue
+
+    def land(self) -> dict[str, Tensor]:
+        """The wholes of the batch that was launched, which leaves the queue."""
+        assert self._flight is not None
+        (stages, works), queue, self._flight, self.queue = self._flight, self.queue, None, deque()
+        try:
+            with internals.bookkeeping():
+                while True:
+                    for work in works:
+                        work.wait()
+                    works = next(stages)
+        except StopIteration as stop:
+            queue.popleft()
+            self.queue = queue
+            return stop.value
+
+    def is_stale(self) -> bool:
+        """Whether the ranks have gone on to change the weights."""
+        return self._read_versions() != self._versions
+
+    def close(self) -> None:
+        """Serve the other ranks, for as long as any wants more."""
+        if sys.is_finalizing() or not dist.is_initialized():
+            return
+        if self.is_stale():  # so nobody is waiting, and this may be any moment
+            for work in self._flight[1] if self._flight else ():
+                work.wait()
+            return
+        while self.queue:
+            self.launch(wanted=False)
+            if self._flight:
+                self.land()
+
+    def _gather(self, inputs: dict[str, Cargo | Tensor]) -> Stages[dict[str, Tensor]]:
+        cargoes = {key: each for key, each in inputs.items() if isinstance(each, Cargo)}
+        plain = {key: self._first_ranks(t) for key, t in inputs.items() if isinstance(t, Tensor)}
+        wholes = yield from gather_all(list(cargoes.values()))
+        yield ()
+        return plain | dict(zip(cargoes, wholes, strict=True))
+
+    def _first_ranks(self, tensor: Tensor) -> Tensor:
+        return self._team.broadcast_tensor(plain_copy(tensor, tensor.device)).to(tensor.device)
+
+    def _read_versions(self) -> list[int]:
+        with internals.without_subclass_functions():
+            return [0 if t.is_inference() else internals.version_of(t) for t in self._sharded]
+
+
+def _stream(gathers: _Gathers, plan: _Plan, max_bytes: int) -> Iterator[Any]:
+    try:
+        yield None
+        while gathers.queue:
+            if gathers.is_stale():
+                raise FSDPError(
+                    "The weights were changed while they were being streamed, so the rest would "
+                    "not fit those that came before. Finish the stream before the next step."
+                )
+            batch = gathers.queue[0]
+            gathers.launch()
+            wholes = gathers.land()
+            if gathers.queue and batch.room + gathers.queue[0].room <= max_bytes:
+                gathers.launch()
+            yield from plan.run(batch, wholes)
+    finally:
+        gathers.close()
