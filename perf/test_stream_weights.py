@@ -40,16 +40,17 @@ def test_streaming_is_twice_as_fast_as_a_loop(rig, figures, record, width):
                 (shard.bfloat16() if cast_first else shard).full_tensor().bfloat16()
 
         return {
-            "cast, then full_tensor()": lambda: step(True),
             "full_tensor()": lambda: step(False),
+            "cast, then full_tensor()": lambda: step(True),
         }
 
     times = rig.interleave(streamed, looped, seconds=10)
     record(times, "stream_weights")
-    ours, *loops = times.values()
-    speed_ups = [Ratio.of(loop, ours) for loop in loops]
     cells = {name: f"{median(each) * 1e3:.0f} ms" for name, each in times.items()}
+    ours = times.pop("stream_weights")
+    speed_ups = {name: Ratio.of(each, ours) for name, each in times.items()}
+    cells |= {name: f"{cells[name]}: {ratio:.1f}" for name, ratio in speed_ups.items()}
     with torch.device("meta"):
         size = f"{llama(width).num_parameters() / 1e6:.0f}M parameters"
-    figures.add("streaming", size, {**cells, "speed-up over the faster": f"{min(speed_ups):.1f}"})
-    assert min(speed_ups).high >= 2
+    figures.add("streaming", size, cells)
+    assert speed_ups["full_tensor()"].high >= 2

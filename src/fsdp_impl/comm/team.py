@@ -58,7 +58,8 @@ class Team(Peers):
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # or what `unshard` gathered would pass for the parameters
-        meshes = {t.device_mesh for t in model.state_dict().values() if isinstance(t, DTensor)}
+        state = model.state_dict(keep_vars=True)  # detaching a DTensor is slow
+        meshes = {t.device_mesh for t in state.values() if isinstance(t, DTensor)}
         if not meshes:
             for module in model.modules():
                 if isinstance(module, nn.parallel.DistributedDataParallel):

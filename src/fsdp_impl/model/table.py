@@ -78,7 +78,8 @@ class ParameterTable(dict[str, Any]):
         lost = []
         for name, param in super().items():
             if isinstance(param, DTensor) and name not in self.ignored:
-                local, storage = internals.local_of(param), param.untyped_storage()
+                with internals.without_subclass_functions():
+                    local, storage = internals.local_of(param), param.untyped_storage()
                 seen_local, seen_storage = self._seen.get(name, (None, None))
                 if seen_local and seen_local() is local and seen_storage is not storage:
                     lost.append(prefix + name)

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import backend_name
+from fsdp_impl.comm import buffers
 from fsdp_impl.comm.collective import Collective
 from fsdp_impl.comm.direct import Direct
 from fsdp_impl.comm.settings import Sizes
@@ -20,6 +21,7 @@ from fsdp_impl.model.nf4 import dequantised
 from fsdp_impl.state.shards import box_at, sharded_dim
 
 _ALIGNMENT = 16  # bytes; every dtype can be viewed from a multiple of it
+_ALONE = Sizes().alone
 
 
 class Cargo(NamedTuple):
@@ -30,6 +32,8 @@ class Cargo(NamedTuple):
     dtype: torch.dtype
     axes: tuple[int, ...]  # of the mesh, along which it is cut
     piece_bytes: int  # of the largest shard
+    pieces: int
+    nbytes: int  # of the whole
 
     @classmethod
     def of(cls, tensor: Tensor, dtype: torch.dtype) -> "Cargo":
@@ -38,12 +42,9 @@ class Cargo(NamedTuple):
         sizes, cuts = spec.mesh.shape, map(sharded_dim, spec.placements)
         axes = tuple(a for a, dim in enumerate(cuts) if dim is not None and sizes[a] > 1)
         piece = box_at(spec.shape, spec.placements, sizes, [0] * len(sizes)).numel
-        return cls(internals.local_of(tensor).detach(), spec, dtype, axes, piece * dtype.itemsize)
-
-    @property
-    def nbytes(self) -> int:
-        """Of the whole."""
-        return math.prod(self.spec.shape) * self.dtype.itemsize
+        pieces, nbytes = math.prod(sizes[a] for a in axes), spec.shape.numel() * dtype.itemsize
+        local = internals.local_of(tensor)
+        return cls(local, spec, dtype, axes, piece * dtype.itemsize, pieces, nbytes)
 
     @property
     def is_in_order(self) -> bool:
@@ -53,12 +54,12 @@ class Cargo(NamedTuple):
     @property
     def is_packed(self) -> bool:
         """Whether it shares its message."""
-        return self.nbytes < Sizes().alone
+        return self.nbytes < _ALONE
 
     @property
     def room(self) -> int:
         """The bytes that gathering it takes: its message, and the whole unless that is the same."""
-        message = _aligned(self.piece_bytes) * math.prod(self.spec.mesh.shape[a] for a in self.axes)
+        message = _aligned(self.piece_bytes) * self.pieces
         return message + self.nbytes * (self.is_packed or not self.is_in_order)
 
 
@@ -87,13 +88,14 @@ def gather_all(cargoes: Sequence[Cargo]) -> Stages[list[Tensor]]:
 def _gather_on(
     mesh: DeviceMesh, axes: tuple[int, ...], cargoes: list[Cargo]
 ) -> Stages[list[Tensor]]:
-    device = mesh.device_type
+    device = torch.device(mesh.device_type)
     if not axes:
         wholes = [torch.empty(c.spec.shape, dtype=c.dtype, device=device) for c in cargoes]
         return [t.copy_(dequantised(c.local)) for t, c in zip(wholes, cargoes, strict=True)]
     places, widths = _lay_out(cargoes)
     sizes, here = [mesh.size(axis) for axis in axes], mesh.get_coordinate() or []
-    messages = [torch.empty((*sizes, w), dtype=torch.uint8, device=device) for w in widths]
+    count = math.prod(sizes)
+    messages = [buffers.empty(count * w, torch.uint8, device).view(*sizes, w) for w in widths]
     # A message has a slot for each place in the groups. That is the mesh's order, unless permuted.
     slots = tuple(mesh.get_group(axis).rank() for axis in axes)
     own = [message[slots] for message in messages]
@@ -103,8 +105,8 @@ def _gather_on(
         room.view(cargo.dtype).view(local.shape).copy_(local, non_blocking=True)
     for depth in reversed(range(len(axes))):
         group, lines = mesh.get_group(axes[depth]), [each[slots[:depth]] for each in messages]
-        backend = backend_name(group, torch.device(device))
-        transport = Direct() if (backend, device) == ("gloo", "cpu") else Collective()
+        backend = backend_name(group, device)
+        transport = Direct() if (backend, device.type) == ("gloo", "cpu") else Collective()
         yield from transport.gather(Wire(group, backend), [line.view(-1) for line in lines])
         along = (*here[: axes[depth]], slice(None), *here[axes[depth] + 1 :])
         ranks = dist.get_process_group_ranks(group)
@@ -135,8 +137,9 @@ def _join(cargo: Cargo, pieces: Tensor) -> Tensor:
     if not cargo.nbytes:
         return pieces.new_empty(spec.shape, dtype=cargo.dtype)
     if cargo.is_in_order:
-        flat = pieces.clone(memory_format=torch.contiguous_format) if cargo.is_packed else pieces
-        return flat.view(-1)[: cargo.nbytes].view(cargo.dtype).view(spec.shape)
+        typed = pieces.view(cargo.dtype)
+        own = typed.clone(memory_format=torch.contiguous_format) if cargo.is_packed else typed
+        return own.resize_(spec.shape)  # shrinking drops the padding, and moves nothing
     whole = pieces.new_empty(spec.shape, dtype=cargo.dtype)
     cut = [range(size if axis in cargo.axes else 1) for axis, size in enumerate(mesh.shape)]
     for piece, coordinate in zip(pieces, itertools.product(*cut), strict=True):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement
 
 from fsdp_impl._torch.checkpoint import local_tensor, split_factor
-from fsdp_impl._torch.engine import as_bytes, leaves
+from fsdp_impl._torch.engine import as_bytes, leaves, local_of, spec_of
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import nf4
 
@@ -85,6 +86,16 @@ def box_at(
     coordinate: Sequence[int],
 ) -> Box:
     """The part held at one coordinate of a mesh, in `torch.chunk` layout."""
+    return _box_at(tuple(shape), tuple(placements), tuple(mesh_shape), tuple(coordinate))
+
+
+@functools.lru_cache(maxsize=1024)  # a model has many tensors, but few shapes
+def _box_at(
+    shape: Sequence[int],
+    placements: Sequence[Placement],
+    mesh_shape: Sequence[int],
+    coordinate: Sequence[int],
+) -> Box:
     if any(placement.is_partial() for placement in placements):
         raise FSDPError(f"a tensor placed as {tuple(placements)} has no value until it is reduced")
     offsets, sizes = [0] * len(shape), list(shape)
@@ -117,7 +128,7 @@ def box_on(like: DTensor, shape: Sequence[int], placements: Sequence[Placement])
 def own_box(tensor: Tensor) -> Box:
     if not isinstance(tensor, DTensor):
         return Box.whole(tensor.shape)
-    box, held = box_on(tensor, tensor.shape, tensor.placements), local_tensor(tensor)
+    box, held = box_on(tensor, spec_of(tensor).shape, tensor.placements), local_of(tensor)
     if box.sizes != tuple(held.shape) and (box.numel or held.numel()):
         raise FSDPError(
             f"a tensor of shape {tuple(tensor.shape)} placed as {tensor.placements} should have a "

@@ -55,8 +55,9 @@ def stream_weights(
         if type(max_bytes) is not int or max_bytes <= 0:
             raise FSDPError(f"max_bytes must be a positive whole number, not {max_bytes!r}")
         state = {name: value for name, value in state.items() if is_weight(name, value)}
-        plan = _Plan(unwrap(model), state, dtype, merge_adapters)
-        batches = plan.batches(max_bytes // 2)
+        with internals.without_subclass_functions():  # only metadata is read
+            plan = _Plan(unwrap(model), state, dtype, merge_adapters)
+            batches = plan.batches(max_bytes // 2)
     arguments = [f"dtype={dtype}", f"max_bytes={max_bytes}", f"merge_adapters={merge_adapters}"]
     team.insist_alike(task, "their arguments", [*arguments, f"{len(batches)} batches"])
     stream: Any = _stream(_Gathers(team, batches, state), plan, max_bytes)
