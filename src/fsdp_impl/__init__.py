@@ -24,6 +24,7 @@ from fsdp_impl.state import (
     load_optim_state_dict,
     optim_state_dict,
     save_checkpoint,
+    stream_weights,
 )
 from fsdp_impl.traceable.front import data_parallel
 
@@ -49,5 +50,6 @@ __all__ = [
     "register_fsdp_forward_method",
     "save_checkpoint",
     "shard_optimizer",
+    "stream_weights",
     "unsharded",
 ]

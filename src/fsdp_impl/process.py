@@ -41,6 +41,7 @@ abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still wri
 background_saves: list[Any] = []
 copied_shards: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # see `resting/views.py`
 lenders: WeakSet[Any] = WeakSet()  # those that are open; see `runtime/lending.py`
+stepped_roots: WeakSet[Any] = WeakSet()  # see `model/masters.py`
 in_step: dict[Any, list[Any]] = {}  # the parameters of each optimizer step that is updating now
 
 # Hooks in torch

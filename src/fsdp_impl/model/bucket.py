@@ -82,8 +82,8 @@ class Part:
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether no other parallelism has split any of them."""
-        return not each.any_given(each.read(self.params, "model_parallel"))
+        """Whether none is split by another parallelism, or holds packed 4-bit values."""
+        return not any(param.model_parallel or param.packed for param in self.params)
 
 
 class Bucket:

@@ -17,6 +17,7 @@ from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.layout import ShardLayout
+from fsdp_impl.model import bnb, nf4
 from fsdp_impl.model.loading import shard_loaded_tensors
 from fsdp_impl.model.placement import ModelParallel, Storage
 from fsdp_impl.model.table import Origin, ParameterTable, stored_parameters
@@ -66,10 +67,15 @@ class Sharding:
         if from_first_rank:
             whole = whole.to(mesh.device)
             copy_first_rank(whole, mesh, self.name)
+        layout = ShardLayout(self.origin.shape, 1)
         if self.dim is not None:
             layout = ShardLayout(self.origin.shape, mesh.shards, self.dim)
-            whole = layout.shard(whole, mesh.shard_rank)
-        local = whole.clone(memory_format=torch.contiguous_format)
+        if nf4.holds(whole):
+            local = nf4.shard(whole, layout, mesh.shard_rank)
+        else:
+            local = layout.shard(whole, mesh.shard_rank).clone(
+                memory_format=torch.contiguous_format
+            )
         if not local.is_meta:
             local = local.to("cpu" if unit.offload else mesh.device)
             if unit.pins_shards:
@@ -81,6 +87,7 @@ class Sharding:
         of_subclass = vars(self.param.detach())  # its inner tensors are attributes too
         attributes = internals.user_attributes(self.param).items()
         vars(sharded).update({name: value for name, value in attributes if name not in of_subclass})
+        vars(sharded).update(bnb.marks(self.param), **nf4.marks(self.param))
         internals.move_gradient_hooks(self.param, sharded)
         vars(self.param)[SUCCESSOR] = (self.name, sharded, self.origin)
 
@@ -109,7 +116,8 @@ def _choose(
     name: str, param: Any, unit: Unit, choose: PlacementFn | None
 ) -> tuple[DataMesh, int | None]:
     """The mesh that `param` is sharded over, and the dimension of it that is cut."""
-    mesh, sharded = unit.mesh, unit.storage == "sharded" and param.ndim > 0
+    has_rows = param.ndim > 0 and (not nf4.holds(param) or nf4.has_rows(param.shape))
+    mesh, sharded = unit.mesh, unit.storage == "sharded" and has_rows
     placement: Any = choose(param) if choose and sharded else None
     if info := getattr(placement, "mesh_info", None):  # torch's ShardPlacementResult
         dims, placement = getattr(info, "dp_mesh_dims", None), placement.placement

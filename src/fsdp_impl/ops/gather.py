@@ -72,7 +72,8 @@ def from_shown(bucket: Bucket, shown: dict[ShardedParam, Tensor]) -> Gathered:
     """The weights that the user is being shown serve a forward too, with no communication."""
     wholes = [param.whole_from(shown[param].detach()) for param in bucket.params]
     versions = list(map(internals.version_of, bucket.dtensors))
-    wholes = [whole.to(bucket.kind.compute) for whole in wholes]
+    dtype = bucket.kind.compute  # `to` would dequantise an NF4 weight, even to its own dtype
+    wholes = [whole if whole.dtype == dtype else whole.to(dtype) for whole in wholes]
     return Gathered(wholes, versions, bucket.write_backs, shown=True)
 
 
@@ -120,7 +121,8 @@ def _unpack(bucket: Bucket, messages: list[Tensor]) -> list[Tensor]:
             i: layouts[i].from_wire(t.resize_(layouts[i].wire_shape)) for i, t in padded.items()
         }
         for run in packing.runs:
-            wholes.update(zip(run.members, torch.unbind_copy(run.wholes(rows)), strict=True))
+            copies: Any = torch.unbind_copy(run.wholes(rows))  # type: ignore[func-returns-value]
+            wholes.update(zip(run.members, copies, strict=True))
         return each.pick(wholes, range(len(layouts)))
     if packing.packed:
         rows = messages[-1].view(-1, packing.row_numel)

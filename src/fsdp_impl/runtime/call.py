@@ -17,6 +17,7 @@ from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_checkpointed
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import bnb
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.index import Holder
 from fsdp_impl.model.parameter import ShardedParam
@@ -172,7 +173,7 @@ class UnitCall:
     def _show(self, weights: dict[ShardedParam, Tensor]) -> None:
         index = self._passes.structure.index
         self._holders = holders = index.holders[self._unit]
-        self._states = states = list(map(vars, each.read(holders, "module")))
+        self._states = states = each.read(holders, "module.__dict__")
         self._resting = list(map(itemgetter(internals.PARAMETERS), states))
         self._shown = list(map(dict.copy, each.read(holders, "table")))
         for holder, state, shown in zip(holders, states, self._shown, strict=True):
@@ -182,7 +183,7 @@ class UnitCall:
             state[internals.PARAMETERS] = shown
         self._as_shown = list(map(dict.copy, self._shown))
         self._refresh_recurrent_layers()
-        for state in map(vars, index.modules[self._unit]):
+        for state in each.read(index.modules[self._unit], "__dict__"):
             if type(state.get(internals.CALL)) is SubmoduleEntry:
                 self._entries.append((state, internals.CALL, state.pop(internals.CALL)))
                 if type(entry := state.get(internals.COMPILED_CALL)) is SubmoduleEntry:
@@ -226,6 +227,8 @@ class UnitCall:
             for name, old in before.items():
                 if _renews(shown.get(name), old):
                     old.data, old.identity.replaced, shown[name] = shown[name], True, old
+                elif bnb.is_rewrapped(shown.get(name), old):
+                    shown[name] = old
             stored = {name: at_rest(value) for name, value in shown.items()}
             known = {*map(id, before.values()), *self._passes.structure.index.params, id(None)}
             if not known.issuperset(map(id, stored.values())) or holder.table.keys() - stored:

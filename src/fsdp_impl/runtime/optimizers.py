@@ -15,6 +15,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import lost_contact
 from fsdp_impl._torch.optimizers import grad_of, wrap_step
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import masters
 from fsdp_impl.model.loading import refuse_foreign_shard
 from fsdp_impl.model.sharding import SUCCESSOR
 from fsdp_impl.resting.tensor import Resting, as_dtensors, set_class
@@ -204,6 +205,7 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         with internals.without_subclass_functions():
             stepped = [p for p in params if id(p) in sharded and grad_of(p) is not None]
             torch.autograd.graph.increment_version(stepped)
+        masters.note_step(passes.structure.root, sharded.values())
     note_writes(params)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -14,8 +15,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement
 
 from fsdp_impl._torch.checkpoint import local_tensor, split_factor
-from fsdp_impl._torch.engine import as_bytes
+from fsdp_impl._torch.engine import as_bytes, leaves, local_of, spec_of
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import nf4
 
 _COMPARED_AT_A_TIME = 1 << 20  # elements
 
@@ -84,6 +86,16 @@ def box_at(
     coordinate: Sequence[int],
 ) -> Box:
     """The part held at one coordinate of a mesh, in `torch.chunk` layout."""
+    return _box_at(tuple(shape), tuple(placements), tuple(mesh_shape), tuple(coordinate))
+
+
+@functools.lru_cache(maxsize=1024)  # a model has many tensors, but few shapes
+def _box_at(
+    shape: Sequence[int],
+    placements: Sequence[Placement],
+    mesh_shape: Sequence[int],
+    coordinate: Sequence[int],
+) -> Box:
     if any(placement.is_partial() for placement in placements):
         raise FSDPError(f"a tensor placed as {tuple(placements)} has no value until it is reduced")
     offsets, sizes = [0] * len(shape), list(shape)
@@ -116,7 +128,7 @@ def box_on(like: DTensor, shape: Sequence[int], placements: Sequence[Placement])
 def own_box(tensor: Tensor) -> Box:
     if not isinstance(tensor, DTensor):
         return Box.whole(tensor.shape)
-    box, held = box_on(tensor, tensor.shape, tensor.placements), local_tensor(tensor)
+    box, held = box_on(tensor, spec_of(tensor).shape, tensor.placements), local_of(tensor)
     if box.sizes != tuple(held.shape) and (box.numel or held.numel()):
         raise FSDPError(
             f"a tensor of shape {tuple(tensor.shape)} placed as {tensor.placements} should have a "
@@ -127,7 +139,7 @@ def own_box(tensor: Tensor) -> Box:
 
 def plain_copy(tensor: Tensor, device: Any = "cpu") -> Tensor:
     """A contiguous copy of this rank's part, without any tensor subclass around it."""
-    local = local_tensor(tensor)
+    local = nf4.dequantised(local_tensor(tensor))
     if local.layout != torch.strided or local.is_quantized:
         return local.to(device, copy=True)
     copy = torch.empty(local.shape, dtype=local.dtype, device=device)
@@ -137,7 +149,7 @@ def plain_copy(tensor: Tensor, device: Any = "cpu") -> Tensor:
 
 def fill(tensor: Tensor, part: Tensor) -> None:
     """Write this rank's part of `tensor`."""
-    if part.numel():
+    if part.numel() or nf4.holds(part):  # an empty NF4 shard still has the scalers' mean
         local_tensor(tensor).copy_(part)
 
 
@@ -148,7 +160,7 @@ def gather(tensor: DTensor, *, keep: bool = True) -> Tensor | None:
     if not axes or not tensor.numel():
         return plain_copy(tensor).reshape(tensor.shape) if keep else None
     largest = box_at(tensor.shape, placements, mesh.shape, [0] * mesh.ndim).numel
-    local = local_tensor(tensor)
+    local = nf4.dequantised(local_tensor(tensor))
     parts = torch.zeros(largest, dtype=tensor.dtype, device=mesh.device_type)
     parts[: local.numel()].view(local.shape).copy_(local)
     here = list(mesh.get_coordinate() or ())
@@ -174,7 +186,8 @@ def gather(tensor: DTensor, *, keep: bool = True) -> Tensor | None:
 
 def same_bits(a: Tensor, b: Tensor) -> bool:
     alike = a.shape == b.shape and a.dtype == b.dtype
-    return alike and torch.equal(as_bytes(a.contiguous()), as_bytes(b.contiguous()))
+    bits = ([as_bytes(leaf.contiguous()) for leaf in leaves(each)] for each in (a, b))
+    return alike and all(map(torch.equal, *bits))
 
 
 def same_values(a: Stored, b: Stored) -> bool:
