@@ -21,7 +21,6 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_impl._torch.engine import storage_key
-from fsdp_impl.errors import FSDPError
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
@@ -127,7 +126,9 @@ class _Hollow(TorchDispatchMode):
         kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(_FAKE) is not None:  # DTensor is working out a placement
             return func(*args, **kwargs)
-        if types and any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
+        if types and any(
+            each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types
+        ):
             return NotImplemented  # it comes back here with its local tensors
         if _moves_no_data(func):
             return func(*args, **kwargs)
@@ -165,7 +166,9 @@ class _Hollow(TorchDispatchMode):
         inputs = _tensors((args, kwargs))
         keys = list(map(storage_key, inputs))
         leaves, tree = _pytree.tree_flatten(result)
-        results = [_result(each, inputs, keys) if isinstance(each, Tensor) else each for each in leaves]
+        results = [
+            _result(each, inputs, keys) if isinstance(each, Tensor) else each for each in leaves
+        ]
         made = [each.like for each in results if isinstance(each, _Result) and each.source is None]
         given = {**{a.name: v for a, v in zip(schema.arguments, args, strict=False)}, **kwargs}
         changed = _tensors([given.get(a.name) for a in schema.arguments if a.is_write])
@@ -177,21 +180,24 @@ class _Hollow(TorchDispatchMode):
         return _Known(results, None if tree.is_leaf() else tree, price, small)
 
     def _compute(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        for tensor in inputs:
-            if storage_key(tensor) in self.hollow:
-                if func._schema.is_mutable or tensor.untyped_storage().nbytes() > _ZEROS:
-                    _on_meta(func, *_pytree.tree_map_only(Tensor, _as_meta, (args, kwargs)))
-                    raise FSDPError(f"{func} needs values that a rehearsal does not compute.")
+        sizes = [t.untyped_storage().nbytes() for t in inputs if storage_key(t) in self.hollow]
+        if sizes and (func._schema.is_mutable or max(sizes) > _ZEROS):
+            _on_meta(func, *_pytree.tree_map_only(Tensor, _as_meta, (args, kwargs)))  # says why
+            raise NotImplementedError(f"{func} needs values that are not computed here")
         return func(*args, **kwargs)
 
-    def _make(self, func: Any, args: Any, form: Any, inputs: list[Tensor], made: list[Tensor]) -> Any:
+    def _make(
+        self, func: Any, args: Any, form: Any, inputs: list[Tensor], made: list[Tensor]
+    ) -> Any:
         if not isinstance(form, _Result):
             return form
         like = form.like
         if form.source is not None:
             source = inputs[form.source]
             offset = source.storage_offset() + like.storage_offset()
-            return source if form.is_source else source.as_strided(like.shape, like.stride(), offset)
+            return (
+                source if form.is_source else source.as_strided(like.shape, like.stride(), offset)
+            )
         if like.dtype == torch.int64 and like.nbytes <= _MOST_MADE_UP:
             tensor = torch.zeros_like(like, device=_CPU)
             if func.overloadpacket.__name__ in _CHOICES and like.numel():

@@ -54,7 +54,9 @@ def collectives_given_to(launch: Launch) -> Iterator[None]:
     with ExitStack() as stack:
         for name, how in _COLLECTIVES.items():
             if hasattr(dist.ProcessGroup, name):
-                stack.enter_context(patch.object(dist.ProcessGroup, name, partialmethod(method, *how)))
+                stack.enter_context(
+                    patch.object(dist.ProcessGroup, name, partialmethod(method, *how))
+                )
         yield
 
 

@@ -1,1 +1,1 @@
-"""A model of a step on GPUs: record what an engine issues, and replay it under a cluster's costs."""
+"""A model of a step on GPUs: what an engine issues, replayed under a cluster's costs."""

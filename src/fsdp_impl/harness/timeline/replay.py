@@ -94,7 +94,9 @@ class _Replay:
         flights, now = self._flights.values(), self._now
         sharing = Counter(each.medium for each in flights if each.flows_from <= now)
         changes = {
-            stream: now + each.left * sharing[each.medium] if each.flows_from <= now else each.flows_from
+            stream: now + each.left * sharing[each.medium]
+            if each.flows_from <= now
+            else each.flows_from
             for stream, each in self._flights.items()
         }
         self._now = min(changes.values())

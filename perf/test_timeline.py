@@ -1,0 +1,78 @@
+"""Modelled steps on H100s, against FSDP2. `--update-docs` writes the table of docs/timeline.md."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from pathlib import Path
+
+from fsdp_impl.harness.ranks import run_ranks
+from fsdp_impl.harness.timeline.hardware import NETWORKS
+from perf import timeline
+from perf.figures import markdown
+from perf.timeline import FSDP2, OURS, TUNED_FSDP2, Engine, Row
+
+PAGE = Path(__file__).parents[1] / "docs" / "timeline.md"
+MESHES = (8,), (64,), (512,), (8, 8)
+ROWS = [
+    Row(mesh, experts, checkpointing, blocks=16 if experts else 32)
+    for mesh, experts, checkpointing in product(MESHES, (False, True), (False, True))
+]
+
+
+def test_no_row_is_behind_fsdp2(pytestconfig):
+    table, behind = {}, []
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(model, ROWS, map(engines_for, ROWS)))
+    for row, of in zip(ROWS, results, strict=True):
+        for network in NETWORKS if row.mesh != (8,) else ["fast"]:
+            seconds = {engine: each.seconds[network] for engine, each in of.items()}
+            tuned = min(seconds[engine] for engine in (FSDP2, *TUNED_FSDP2))
+            best = min(each for engine, each in seconds.items() if engine.ours)
+            speed = f"{tuned / seconds[OURS]:.3f}"
+            if needs_a_second_group(row) and network == "slow":
+                speed += f"; with the setter {tuned / best:.3f}"
+            else:
+                best = seconds[OURS]
+            memory = of[OURS].memory / min(of[e].memory for e in (FSDP2, *TUNED_FSDP2))
+            table[name := name_of(row, network)] = {
+                "step, ms": f"{seconds[OURS] * 1e3:.0f}",
+                "speed / FSDP2's": f"{seconds[FSDP2] / seconds[OURS]:.3f}",
+                "speed / tuned FSDP2's": speed,
+                "peak, GiB": f"{of[OURS].memory / 2**30:.1f}",
+                "peak / FSDP2's": f"{memory:.3f}",
+            }
+            behind += [name] * (seconds[OURS] > seconds[FSDP2] or best > tuned or memory > 1)
+    publish(pytestconfig, "rows", table)
+    assert behind == []
+
+
+def needs_a_second_group(row):
+    """Our one group is busy all the time there. Only a second can overlap its latencies."""
+    return row.mesh == (512,) and not row.experts
+
+
+def engines_for(row):
+    separate = [Engine(ours=True, separate_group=True)] * needs_a_second_group(row)
+    return [OURS, FSDP2, *TUNED_FSDP2, *separate]
+
+
+def model(row, engines):
+    return run_ranks(lambda: {each: timeline.model(row, each) for each in engines}, 1, timeout=900)[
+        0
+    ]
+
+
+def name_of(row, network):
+    parts = ["x".join(map(str, row.mesh)), *[network] * (row.mesh != (8,))]
+    parts += ["experts" if row.experts else "dense", *["checkpointed"] * row.checkpointing]
+    return ", ".join(parts + [f"{row.microbatches} microbatches"] * (row.microbatches > 1))
+
+
+def publish(config, name, table):
+    text = markdown({"rows": {row: {"cells": cells} for row, cells in table.items()}})
+    print(text)
+    if config.getoption("--update-docs"):
+        place = rf"(?<=<!-- figures: {name} -->\n).*?(?=<!-- end -->)"
+        page, found = re.subn(place, f"\n{text}\n\n", PAGE.read_text(encoding="utf-8"), flags=re.S)
+        assert found == 1
+        PAGE.write_text(page, encoding="utf-8")
