@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
+import torch
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
@@ -20,13 +21,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch import resting
+from fsdp_impl._torch import optimizers, resting
 
 log = logging.getLogger("fsdp_impl")
 
 # Registries. Their values' classes lie in higher layers.
 
-meshes: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()  # DataMesh, by ids
+meshes: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # DataMesh, by ids
 # By default group, then by ranks. One that outlived its group would keep the store alive.
 channels: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
 background_teams: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
@@ -40,8 +41,7 @@ abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still wri
 background_saves: list[Any] = []
 copied_shards: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # see `resting/views.py`
 lenders: WeakSet[Any] = WeakSet()  # those that are open; see `runtime/lending.py`
-stepping: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()  # see `runtime/optimizers.py`
-in_step: WeakSet[Any] = WeakSet()  # optimizers whose step has begun and has not returned
+in_step: dict[Any, list[Any]] = {}  # the parameters of each optimizer step that is updating now
 
 # Hooks in torch
 
@@ -64,9 +64,13 @@ def introduce_tensor_class(cls: type) -> None:
 
 
 hook_optimizer_loads = cache(resting.before_optimizer_loads)
+hook_zero_grad = cache(optimizers.around_zero_grad)
 hook_custom_gradients = cache(resting.filter_custom_gradients)
 hook_failed_backwards = cache(internals.after_failed_backward)
 hook_saved_tensors = cache(internals.filter_saved_tensors)
+
+
+side_stream = cache(torch.Stream)  # by device, for the user's own collectives
 
 
 def fence_collectives(wait: Callable[[], None]) -> None:

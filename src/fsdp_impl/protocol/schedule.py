@@ -130,7 +130,8 @@ class Schedule:
                 f"The ranks disagree at the start of {info.title}:{difference}\n"
                 "Every rank must make the same changes to the model, its options and its weights."
             )
-        self.key = (info.title, info.settings, frozenset(hint for _, hint, _ in notes))
+        self.hints: frozenset[Any] = frozenset(hint for _, hint, _ in notes)  # of all ranks
+        self.key = (info.title, info.settings, self.hints)
         # All must launch in one order, so the deepest wish of any rank holds.
         depths = tuple(sorted({pair for _, _, wishes in notes for pair in wishes}))
         self._plan = plans.open(self.key, info.lookahead._replace(depths=depths))
@@ -271,9 +272,12 @@ class Schedule:
 def out_of_step(notes: dict[int, ControlMessage]) -> FSDPError:
     if refusals := {rank: note.body for rank, note in notes.items() if note.doing == REFUSE}:
         return FSDPError(f"The model cannot run on every rank:{by_rank(refusals)}")
-    if not all(note.model for note in notes.values()):  # a message of no model is a save or a load
+    if not all(note.model for note in notes.values()):  # a message of no model is of no pass
         doing = by_rank({rank: f"waits to {note.doing}" for rank, note in notes.items()})
-        return FSDPError(f"The ranks are out of step:{doing}\nEvery rank must save and load alike.")
+        return FSDPError(
+            f"The ranks are out of step:{doing}\nEvery rank must save and load alike, and take the "
+            "same optimizer steps."
+        )
     several = len({note.model for note in notes.values()}) > 1
     where = {
         rank: f"waits to {note.doing}" + (f" (made by sharding call {note.model[0]})" * several)

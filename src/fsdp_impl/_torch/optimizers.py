@@ -1,0 +1,99 @@
+"""What optimizers on sharded parameters need of torch's internals."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+grad_of: Callable[[Tensor], Any] = Tensor.grad.__get__  # type: ignore[union-attr]
+# Where DTensor runs an operation on a shard: it is not recorded, and changes no version.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+
+_HOOKED = Optimizer.profile_hook_step(print).__code__
+_BODY = "_fsdp_impl_body"
+_ADAM_COLLECTS = torch.optim.Adam._init_group
+_ADAM_LISTS = "params_with_grad grads exp_avgs exp_avg_sqs max_exp_avg_sqs state_steps"
+_ADAM_IS_KNOWN = [*inspect.signature(_ADAM_COLLECTS).parameters][2:] == _ADAM_LISTS.split()
+
+
+def is_hook_table(attribute: str) -> bool:
+    return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
+
+
+def wrap_step(cls: type, around: Callable[..., Any]) -> Callable[..., Any] | None:
+    """From now on, `around(body, compiling, optimizer, ...)` runs between the step hooks of `cls`.
+
+    It is put inside torch's wrapper, of which schedulers and accelerate keep copies. So a pre-hook
+    may do this for the step that it precedes. Returns the body, or None if `cls` has no hooks.
+    """
+    hooked = inspect.unwrap(cls.step, stop=_runs_hooks)  # type: ignore[attr-defined]
+    if not _runs_hooks(hooked):
+        return None
+    cell = hooked.__closure__[_HOOKED.co_freevars.index("func")]
+    if _BODY not in vars(hooked) or vars(hooked)[_BODY][0] is not cell:
+        body = cell.cell_contents
+
+        @functools.wraps(body)
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return around(body, torch.compiler.is_compiling(), *args, **kwargs)
+
+        cell.cell_contents, vars(hooked)[_BODY] = step, (cell, body)
+    return vars(hooked)[_BODY][1]
+
+
+def _runs_hooks(function: Any) -> bool:
+    return getattr(function, "__code__", None) is _HOOKED
+
+
+def step_methods(cls: type, body: Callable[..., Any]) -> tuple[Any, Any]:
+    """All the code of a class that one of torch's steps runs."""
+    return inspect.unwrap(body), getattr(cls, "_init_group", None)
+
+
+def adam_state_names(optimizer: Optimizer, group: dict[str, Any]) -> tuple[str, ...] | None:
+    """The moments that Adam's and AdamW's step collects for a group. None for any other step."""
+    if getattr(type(optimizer), "_init_group", None) is not _ADAM_COLLECTS or not _ADAM_IS_KNOWN:
+        return None
+    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
+
+
+def give_adam_lists(adam: Any, lists: dict[int, Any]) -> None:
+    """Spare its step the loop that collects tensors.
+
+    By the id of a group, `lists` has its weights, gradients, moments and step counts.
+    """
+
+    def collect(group: dict[str, Any], *targets: list[Tensor]) -> bool:
+        *columns, steps = lists[id(group)]
+        for target, column in (*zip(targets, columns, strict=False), (targets[-1], steps)):
+            target += column
+        return any(map(Tensor.is_complex, columns[0]))
+
+    adam._init_group = collect
+
+
+def around_zero_grad(around: Callable[..., None]) -> None:
+    """From now on, an optimizer's `zero_grad` is `around(original, optimizer, set_to_none)`."""
+    original = Optimizer.zero_grad
+
+    @functools.wraps(original)
+    def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
+        around(original, self, set_to_none)
+
+    Optimizer.zero_grad = zero_grad  # type: ignore[method-assign]
+
+
+def take_apart(wrapper: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:
+    """The inner tensors of a wrapper subclass, and what `put_together` needs besides."""
+    names, context = wrapper.__tensor_flatten__()
+    outline = (type(wrapper), context, wrapper.shape, wrapper.stride(), wrapper.dtype)
+    return {name: getattr(wrapper, name) for name in names}, outline
+
+
+def put_together(inner: dict[str, Any], outline: tuple[Any, ...]) -> Tensor:
+    cls, context, shape, stride, _ = outline
+    return cls.__tensor_unflatten__(inner, context, shape, stride)
