@@ -2,6 +2,7 @@
 
 import cProfile
 import time
+from collections import Counter
 from functools import partial
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from fsdp_impl import MixedPrecision, auto_shard
 from fsdp_impl.comm.settings import using
-from fsdp_impl.harness.plan.rehearsal import CountingWire, Traffic, fake_mesh
+from fsdp_impl.comm.wire import Wire
+from fsdp_impl.harness.plan.rehearsal import fake_mesh
 from fsdp_impl.harness.ranks import run_ranks
 
 WORLDS = (8, 512, 4096)
@@ -27,6 +29,45 @@ def llama_70b(layers=80):
         use_cache=False,
         architectures=["LlamaForCausalLM"],
     )
+
+
+class Traffic:
+    """Operations and bytes by kind. A collective counts as what a rank sends in a ring."""
+
+    def __init__(self):
+        self.calls, self.sent = Counter(), Counter()
+
+    def clear(self):
+        self.calls.clear()
+        self.sent.clear()
+
+
+class CountingWire(Wire):
+    """A wire that adds to `traffic` what it is handed, and sends nothing."""
+
+    def __init__(self, traffic, *args):
+        super().__init__(*args)
+        self._traffic = traffic
+
+    def exchange(self, sends, receives):
+        return self._count("exchange", sum(tensor.nbytes for _, tensor in sends))
+
+    def all_gather(self, wholes):
+        return self._count("all-gather", self._in_ring(wholes))
+
+    def reduce_scatter(self, pieces, wholes):
+        return self._count("reduce-scatter", self._in_ring(wholes))
+
+    def all_reduce(self, tensors):
+        return self._count("all-reduce", 2 * self._in_ring(tensors))
+
+    def _in_ring(self, wholes):
+        return sum(whole.nbytes for whole in wholes) * (self.size - 1) // self.size
+
+    def _count(self, kind, nbytes):
+        self._traffic.calls[kind] += 1
+        self._traffic.sent[kind] += nbytes
+        return []
 
 
 class Scale(NamedTuple):

@@ -14,7 +14,7 @@ from fsdp_impl.harness.plan.rehearsal import fake_mesh
 from fsdp_impl.harness.timeline.hardware import GPUS, NETWORKS, Cluster
 from fsdp_impl.harness.timeline.recording import recording
 from fsdp_impl.harness.timeline.replay import replay
-from fsdp_impl.harness.timeline.trace import peak
+from fsdp_impl.harness.timeline.trace import memory
 
 WIDTH, HIDDEN, HEAD, KEY_HEADS, EXPERTS, CHOSEN = 4096, 14336, 128, 8, 8, 2
 
@@ -111,7 +111,7 @@ def model(row, engine):
     trace = record(row, engine)
     clusters = {name: Cluster(GPUS["H100"], rate) for name, rate in NETWORKS.items()}
     seconds = {name: replay(trace, cluster).seconds for name, cluster in clusters.items()}
-    return Modelled(seconds, sum(peak(trace).values()))
+    return Modelled(seconds, memory(trace).peak)
 
 
 def record(row, engine):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import count
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 from unittest.mock import patch
 
 import torch
@@ -107,12 +107,15 @@ def _zeros() -> Tensor:
 
 
 class _Hollow(TorchDispatchMode):
+    # These outlast a recording, as its tensors may.
+    hollow: ClassVar[dict[int, int]] = {}  # the size that each hollow storage is said to have
+    _watched: ClassVar[dict[int, Any]] = {}
+    _known_by_price: ClassVar[dict[Any, dict[Any, _Known | None]]] = {}
+
     def __init__(self, observer: Observer) -> None:
         super().__init__()
-        self.hollow: dict[int, int] = {}  # the size that each hollow storage is said to have
         self._observer, self._serial, self._address = observer, count(), _zeros().data_ptr()
-        self._known: dict[Any, _Known | None] = {}
-        self._watched: dict[int, Any] = {}
+        self._known = self._known_by_price.setdefault(observer.price, {})
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -1,32 +1,34 @@
-"""Show a model's units, memory per rank and traffic, without allocating it.
+"""Show what a model needs on a mesh, and whether it fits a GPU, without allocating it.
 
-Run the engine on the meta device as one rank of a mesh that need not exist, and report what a
-training step holds and sends. Activations are not counted.
+Run the engine on tensors without memory, as one rank of a mesh that need not exist, and report what
+a training step holds and sends. With --seq-len or --batch, the model's own forward and backward run.
+With --gpu, the exit status is 1 if the run does not fit.
 """
 
 import argparse
-import dataclasses
 import json
 import math
+import re
 import sys
-from collections.abc import Sequence
 from contextlib import redirect_stdout
-from functools import partial
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 import torch
 
 from fsdp_impl.harness.commands._options import JOB_HELP, PRECISION_HELP
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.loading import load_job
-from fsdp_impl.harness.jobs.pretrained import empty_model
-from fsdp_impl.harness.plan.rehearsal import Costs, UnitCost, rehearse
-from fsdp_impl.harness.reports.wording import printable
+from fsdp_impl.harness.plan import report
+from fsdp_impl.harness.plan.advice import MOST_ROWS
+from fsdp_impl.harness.plan.planning import make_plan
+from fsdp_impl.harness.plan.workload import OPTIMIZERS, Run, job_by_name, takes_tokens
+from fsdp_impl.harness.timeline.hardware import GPU, GPUS, NETWORKS, Cluster
 from fsdp_impl.harness.training.planning import parse_meshes
 
 _MOST_RANKS = 1 << 18
-_FORMAT = 1
+_USUAL_GPU = GPUS["H100"]
+_NEED_A_BATCH = ("microbatches", "checkpointing", "gpu", "network", "plot")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,80 +36,100 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help=JOB_HELP)
     add("--world", metavar="N", required=True, help="the number of ranks, or REPLICASxSHARDS")
     add("--precision", choices=("fp32", "bf16"), default="fp32", help=PRECISION_HELP)
+    add("--seq-len", type=_count, metavar="L", help="tokens in a row, for a Hugging Face model")
+    add("--batch", type=_count, metavar="B", help="rows in a rank's microbatch (default: 1)")
+    add("--microbatches", type=_count, metavar="M", help="accumulated in a step (default: 1)")
+    add("--checkpointing", action="store_true", help="recompute each block in the backward")
+    add("--lora", type=_count, metavar="R", help="train only adapters of this rank")
+    add("--optimizer", choices=OPTIMIZERS, help="(default: adamw, or the job's own)")
+    add("--keep-gathered", type=_bytes, metavar="SIZE", help="as in fully_shard, such as 8GiB")
+    add("--gpu", type=_gpu, metavar="NAME", help=f"{', '.join(GPUS)}, or a size such as 48GB")
+    add("--network", choices=NETWORKS, help="400 Gbit/s for each GPU (default), or for each host")
+    add("--plot", type=Path, metavar="FILE.png", help="draw memory over the step")
     add("--json", action="store_true", help="print the figures as JSON, in bytes")
 
 
 def run(args: argparse.Namespace) -> int:
+    asked = _asked(args)
+    with redirect_stdout(sys.stderr):  # a job's file may print
+        if args.model.endswith(".py") or ":" in args.model:
+            _check_length(args, has_tokens=False)
+            job = load_job(args.model)
+        else:
+            _check_length(args, has_tokens=takes_tokens(args.model))
+            job = job_by_name(args.model)
+            asked = replace(asked, optimizer=asked.optimizer or "adamw")
+    gpu, network = args.gpu or _USUAL_GPU, args.network or "fast"
+    plan = make_plan(job, asked, Cluster(gpu, NETWORKS[network]), judge_fit=args.gpu is not None)
+    title = report.title_of(args.model, asked)
+    if args.json:
+        print(json.dumps(report.as_json(plan, asked), indent=1))
+    else:
+        memory = f"the {gpu.name}'s memory" if gpu in GPUS.values() else report.size(gpu.memory)
+        hosts = f" with a {network} network" * (math.prod(asked.mesh) > Cluster(gpu).host)
+        print(report.as_text(plan, title, memory, f"{gpu.name}s{hosts}"))
+    if args.plot is not None:
+        try:
+            report.plot(args.plot, plan, title)
+        except OSError as error:
+            raise UsageError(f"cannot write {args.plot}: {error.strerror}") from error
+    return int(plan.fit is not None and not plan.fit.fits)
+
+
+def _asked(args: argparse.Namespace) -> Run:
     mesh, *more = parse_meshes(args.world)
     if more:
         raise UsageError(f"--world takes one mesh, not {args.world!r}")
     if math.prod(mesh) > _MOST_RANKS:
         raise UsageError(f"{math.prod(mesh):,} ranks are too many: the most is {_MOST_RANKS:,}")
-    with redirect_stdout(sys.stderr):  # a job's file may print
-        job = _job(args.model)
-    costs = rehearse(job, mesh, torch.bfloat16 if args.precision == "bf16" else None)
-    if args.json:
-        asked = {"format": _FORMAT, "mesh": mesh, "precision": args.precision}
-        print(json.dumps({**asked, **dataclasses.asdict(costs), "memory": costs.memory}, indent=1))
-    else:
-        ranks = f"{'x'.join(map(str, mesh))} rank{'s' * (math.prod(mesh) > 1)}"
-        print(_describe(f"{args.model} on {ranks}, {args.precision}", costs))
-    return 0
-
-
-def _job(source: str) -> Job:
-    if source.endswith(".py") or ":" in source:
-        return load_job(source)
-    return Job(model=partial(empty_model, source), batch=_unused, loss=_unused)
-
-
-def _unused(*args: Any) -> Any:
-    raise AssertionError("a rehearsal makes its own batch and loss")
-
-
-def _describe(title: str, costs: Costs) -> str:
-    alike: dict[tuple[str, int, int], list[UnitCost]] = {}
-    for unit in costs.units:
-        alike.setdefault((unit.kind, unit.parameters, unit.gathered_bytes), []).append(unit)
-    units = [
-        (_span(group), str(len(group)), f"{parameters:,}", _size(gathered))
-        for (_, parameters, gathered), group in alike.items()
-    ]
-    memory = {
-        "weights": costs.weights,
-        "buffers": costs.buffers,
-        "gradients": costs.gradients,
-        "optimizer state": costs.optimizer_state,
-        "gathered or in flight, at the peak": costs.in_flight,
-        "total, without activations": costs.memory,
-    }
-    traffic = [(kind, str(costs.calls[kind]), _size(sent)) for kind, sent in costs.sent.items()]
-    traffic.append(("total", str(sum(costs.calls.values())), _size(sum(costs.sent.values()))))
-    sections = [
-        f"{title}: {sum(unit.parameters for unit in costs.units):,} parameters",
-        _table(("Units", "count", "parameters each", "gathered"), units),
-        _table(("Memory of a rank", ""), [(name, _size(size)) for name, size in memory.items()]),
-        _table((f"Traffic of a rank in a step ({costs.transport})", "calls", "sent"), traffic),
-    ]
-    return printable("\n\n".join(sections))
-
-
-def _span(units: list[UnitCost]) -> str:
-    first, last = units[0], units[-1]
-    if first.name == first.kind:
-        return f"{first.kind} (the root)"
-    return f"{first.kind} ({first.name}{f' to {last.name}' * (last is not first)})"
-
-
-def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [heading, *((f"  {name}", *values) for name, *values in rows)]
-    left, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return "\n".join(
-        "   ".join([name.ljust(left), *map(str.rjust, values, widths)]).rstrip()
-        for name, *values in lines
+    batch = args.batch or (args.seq_len and 1)
+    for name in _NEED_A_BATCH if batch is None else ():
+        if getattr(args, name):
+            raise UsageError(f"--{name} needs activations: give --seq-len, or for a job --batch")
+    if batch and batch > MOST_ROWS:
+        raise UsageError(f"a batch of {batch:,} is too large: the most is {MOST_ROWS:,}")
+    if args.plot is not None and (args.plot.suffix != ".png" or not args.plot.parent.is_dir()):
+        raise UsageError(f"--plot takes a .png file in a folder that exists, not {args.plot}")
+    return Run(
+        mesh=mesh,
+        compute_dtype=torch.bfloat16 if args.precision == "bf16" else None,
+        batch=batch,
+        seq_len=args.seq_len,
+        microbatches=args.microbatches or 1,
+        checkpointing=args.checkpointing,
+        lora=args.lora,
+        optimizer=args.optimizer,
+        keep_gathered=args.keep_gathered,
     )
 
 
-def _size(nbytes: int) -> str:
-    power = min(4, max(0, nbytes.bit_length() - 1) // 10)
-    return f"{nbytes / 1024**power:.2f} {' KMGT'[power]}iB" if power else f"{nbytes} B"
+def _check_length(args: argparse.Namespace, *, has_tokens: bool) -> None:
+    if args.seq_len and not has_tokens:
+        raise UsageError("--seq-len is for a Hugging Face model of text: give only --batch")
+    if args.batch and has_tokens and not args.seq_len:
+        raise UsageError("--batch needs --seq-len for a model of text")
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[1-9]\d{0,7}", digits := re.sub(r"(?<=\d)[,_](?=\d{3})", "", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is no whole number from 1 to 99,999,999")
+    return int(digits)
+
+
+def _bytes(text: str) -> int:
+    """GB is read as GiB, as the makers of GPUs mean it."""
+    found = re.fullmatch(r"(\d[\d_]{0,19}(?:\.\d+)?) ?(?:([KMGT])(?:I?B)?|B)?", text.upper())
+    if found is None:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 24GiB")
+    return int(float(found[1].replace("_", "")) * 1024 ** " KMGT".index(found[2] or " "))
+
+
+def _gpu(text: str) -> GPU:
+    """A size gets the speed of the usual GPU."""
+    by_name = {re.sub(r"\W", "", name): gpu for name, gpu in GPUS.items()}
+    if (name := re.sub(r"\W", "", text.upper())) in by_name:
+        return by_name[name]
+    if not re.fullmatch(r"[\d.]+ ?[KMGT]I?B?", text.upper()):
+        known = ", ".join(GPUS)
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {known}, nor a size such as 48GB")
+    return _USUAL_GPU._replace(memory=_bytes(text))

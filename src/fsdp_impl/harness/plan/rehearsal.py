@@ -1,33 +1,37 @@
 """What a model would cost on a mesh, found by training it with no memory and no other ranks.
 
-The engine itself runs, on the meta device, as the first rank of a fake process group. So the
-figures follow from its own units, buckets and schedule.
+The engine itself runs, on hollow tensors, as the first rank of a fake process group. So the figures
+follow from its own units, buckets and schedule.
 """
 
-import gc
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl._torch.rehearsal import Allocations, join_fake_group
-from fsdp_impl.comm.settings import using
-from fsdp_impl.comm.wire import Message, Wire, Work
+from fsdp_impl._torch.rehearsal import join_fake_group
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.launch.ranks import RankError, run_ranks
+from fsdp_impl.harness.plan.workload import OPTIMIZERS, Run, batch_of, build
+from fsdp_impl.harness.timeline import trace
+from fsdp_impl.harness.timeline.recording import Recorder, recording
 from fsdp_impl.harness.training.trainer import make_mesh
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import units_in
+
+T = TypeVar("T")
+FORWARD, BACKWARD, STEP = "forward", "backward", "optimizer"
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Costs:
 
     Attributes:
         in_flight: What the passes need at their peak, beyond shards and finished gradients.
-        sent: In a step of one forward and one backward, by kind of operation.
+        sent: In a step, by kind of operation.
         calls: How many operations carry them.
     """
 
@@ -66,10 +70,34 @@ class Costs:
         return self.weights + self.buffers + self.gradients + self.optimizer_state + self.in_flight
 
 
+class Rehearsal(NamedTuple):
+    """A run's second step, which is like all later ones. It has at most two microbatches."""
+
+    run: Run
+    costs: Costs
+    entries: list[trace.Entry]
+    memory: trace.Memory
+
+    def with_microbatches(self, count: int) -> "Rehearsal":
+        """Of one with two: those after the second are like it."""
+        costs = replace(self.costs, **_traffic(self.entries, count))
+        return self._replace(run=replace(self.run, microbatches=count), costs=costs)
+
+
 def rehearse(job: Job, mesh: tuple[int, ...], compute_dtype: torch.dtype | None = None) -> Costs:
     """`mesh` is (shards,) or (replicas, shards). The job's `batch` and `loss` are not used."""
+    return apart(lambda: rehearse_here(job, Run(mesh, compute_dtype)).costs)
+
+
+def apart(function: Callable[[], T]) -> T:
+    """Call a `function` that rehearses, in a process of its own."""
+
+    def quietly() -> T:
+        os.dup2(2, 1)  # what the job prints must not end up in the plan
+        return function()
+
     try:
-        return run_ranks(_rehearse, 1, job, mesh, compute_dtype, timeout=3600)[0]
+        return run_ranks(quietly, 1, timeout=3600)[0]
     except RankError as failure:
         if isinstance(failure.first.error, UsageError | FSDPError):
             raise UsageError(str(failure.first.error)) from None
@@ -81,146 +109,112 @@ def fake_mesh(shape: tuple[int, ...]) -> Any:
     return make_mesh(shape, "cpu")
 
 
-class Traffic:
-    """Operations and bytes by kind. A collective counts as what a rank sends in a ring."""
-
-    def __init__(self) -> None:
-        self.calls: Counter[str] = Counter()
-        self.sent: Counter[str] = Counter()
-
-    def clear(self) -> None:
-        """Count from zero again."""
-        self.calls.clear()
-        self.sent.clear()
-
-
-class CountingWire(Wire):
-    """A wire that adds to `traffic` what it is handed, and sends nothing."""
-
-    def __init__(self, traffic: Traffic, *args: Any) -> None:
-        super().__init__(*args)
-        self._traffic = traffic
-
-    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
-        return self._count("exchange", _bytes(tensor for _, tensor in sends))
-
-    def all_gather(self, wholes: Sequence[Tensor]) -> list[Work]:
-        return self._count("all-gather", self._in_ring(wholes))
-
-    def reduce_scatter(self, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> list[Work]:
-        return self._count("reduce-scatter", self._in_ring(wholes))
-
-    def all_reduce(self, tensors: Sequence[Tensor]) -> list[Work]:
-        return self._count("all-reduce", 2 * self._in_ring(tensors))
-
-    def _in_ring(self, wholes: Sequence[Tensor]) -> int:
-        return _bytes(wholes) * (self.size - 1) // self.size
-
-    def _count(self, kind: str, nbytes: int) -> list[Work]:
-        self._traffic.calls[kind] += 1
-        self._traffic.sent[kind] += nbytes
-        return []
-
-
-def _rehearse(job: Job, shape: tuple[int, ...], compute_dtype: torch.dtype | None) -> Costs:
-    os.dup2(2, 1)  # what the job prints must not end up in the plan
-    model = _build_on_meta(job)
-    for module in model.modules():
-        names = [name for name, _ in module.named_parameters("", False, False)]
-        module.forward = partial(_use_every_weight, module, names)
-    setup, traffic = Setup(fake_mesh(shape), compute_dtype), Traffic()
-    try:
-        with using(wire=partial(CountingWire, traffic)):
+def rehearse_here(job: Job, run: Run) -> Rehearsal:
+    """It replaces this process's group, so call it under `apart`."""
+    model, setup = build(job, run), Setup(fake_mesh(run.mesh), run.compute_dtype)
+    if run.optimizer is not None:
+        job = replace(job, optimizer=OPTIMIZERS[run.optimizer])
+    with recording() as recorder:
+        recorder.hollow_out(model)
+        with _blaming("the job's units() or optimizer() failed"):
             engine = FsdpImpl(job, model, setup)
+        _step_as_on_a_gpu(engine.optimizer)
+        recorder.label([*model.parameters(), *model.buffers()], trace.WEIGHTS)
+        recorder.vocabulary = _vocabulary(model)
+        _step(engine, recorder, replace(run, microbatches=1))  # teaches the order, makes the state
+        engine.zero_grad()
+        entries = recorder.start()
+        _step(engine, recorder, run)
+        recorder.start()
+        return Rehearsal(run, _costs(engine, run, entries), entries, trace.memory(entries))
+
+
+def last_microbatch(entries: list[trace.Entry]) -> slice:
+    """The entries that each further microbatch would repeat."""
+    marks = {each.name: at for at, each in enumerate(entries) if isinstance(each, trace.Mark)}
+    return slice(marks[FORWARD], marks[STEP])
+
+
+def _step(engine: FsdpImpl, recorder: Recorder, run: Run) -> None:
+    for _ in range(min(2, run.microbatches)):
+        with _blaming("the model cannot be rehearsed"):
+            recorder.mark(FORWARD)
+            if run.batch is None:
+                loss = engine.model(torch.empty(0)).sum()
+            else:
+                loss = engine.loss(batch_of(engine.job, run))
+            recorder.mark(BACKWARD)
+            if loss.requires_grad:
+                engine.backward(loss)
+        recorder.label((param.grad for param in engine.model.parameters()), trace.GRADIENTS)
+    recorder.mark(STEP)
+    recorder.making = trace.OPTIMIZER
+    with _blaming(f"{type(engine.optimizer).__name__} cannot be rehearsed"):
+        engine.step()
+    recorder.making = trace.ACTIVATIONS
+    recorder.label(_state(engine.optimizer), trace.OPTIMIZER)
+
+
+@contextmanager
+def _blaming(problem: str) -> Iterator[None]:
+    try:
+        yield
     except (UsageError, FSDPError):
         raise
     except Exception as error:
-        raise UsageError(
-            f"the job's units() or optimizer() failed: {brief(error)}{users_line(error)}"
-        ) from error
+        raise UsageError(f"{problem}: {brief(error)}{users_line(error)}") from error
 
-    def passes() -> None:
-        if (output := model(torch.empty(0, device="meta"))).requires_grad:
-            output.sum().backward()
 
-    passes()  # the first teaches the engine the order, and has no prefetching
-    model.zero_grad()
-    gc.collect()
-    traffic.clear()
-    with Allocations() as allocations:
-        passes()
-    gradients = _bytes(param.grad for param in model.parameters())
+def _step_as_on_a_gpu(optimizer: Any) -> None:
+    """There torch's optimizers take all tensors at once, and so need room for temporaries."""
+    for group in optimizer.param_groups:
+        if group.get("foreach", False) is None and not group.get("fused"):
+            group["foreach"] = True
+        if group.get("capturable"):  # it needs a device, and holds the same
+            group["capturable"] = False
+
+
+def _vocabulary(model: Any) -> int:
+    """The width of the logits: a Hugging Face model's own word, or the largest embedding's rows."""
+    if hasattr(config := getattr(model, "config", None), "get_text_config"):
+        return getattr(config.get_text_config(), "vocab_size", 0)  # type: ignore[union-attr]
+    tables = (each for each in model.modules() if isinstance(each, torch.nn.Embedding))
+    return max((table.num_embeddings for table in tables), default=0)
+
+
+def _costs(engine: FsdpImpl, run: Run, entries: list[trace.Entry]) -> Costs:
+    model, last = engine.model, last_microbatch(entries)
     structure = Structure(units_in(model)[0])
+    gradients = _bytes(param.grad for param in model.parameters())
+    # A stand-in has no activations, so all that it makes is the engine's.
+    kinds = {trace.GATHERED, trace.GRADIENTS, *[trace.ACTIVATIONS] * (run.batch is None)}
+    resizes = (each for each in entries[: last.stop] if isinstance(each, trace.Resize))
+    moving = max(accumulate((e.change for e in resizes if e.block.kind in kinds), initial=0))
     return Costs(
         transport=structure.transport.name,
         units=_units(structure),
         weights=_bytes(model.parameters()),
         buffers=_bytes(model.buffers()),
         gradients=gradients,
-        optimizer_state=_state_after_a_step(engine.optimizer),
-        in_flight=allocations.peak - gradients,
-        sent=dict(traffic.sent),
-        calls=dict(traffic.calls),
+        optimizer_state=_bytes(_state(engine.optimizer)),
+        in_flight=moving - gradients,
+        **_traffic(entries, run.microbatches),
     )
 
 
-def _build_on_meta(job: Job) -> nn.Module:
-    try:
-        with torch.device("meta"):
-            model = job.model()
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"cannot build the model on the meta device: {brief(error)}{users_line(error)}. "
-            "If it loads a Hugging Face model, give that model's name or folder instead"
-        ) from error
-    if not isinstance(model, nn.Module):
-        raise UsageError(f"the job's model() must return a Module, not {type(model).__name__}")
-    if next(model.parameters(), None) is None:
-        raise UsageError(f"{type(model).__name__} has no parameters to shard")
-    for name, param in model.named_parameters():
-        if nn.parameter.is_lazy(param):
-            raise UsageError(f"{name} has no shape until the first forward: use no lazy module")
-        if not param.is_meta:  # unlike `model.to`, swapping keeps ties
-            torch.utils.swap_tensors(param, nn.Parameter(param.to("meta"), param.requires_grad))
-    return model
+def _traffic(entries: list[trace.Entry], microbatches: int) -> dict[str, Any]:
+    calls: Counter[str] = Counter()
+    sent: Counter[str] = Counter()
+    for part, times in (entries, 1), (entries[last_microbatch(entries)], microbatches - 2):
+        for entry in part if times > 0 else ():
+            if isinstance(entry, trace.Collective):
+                calls[entry.kind] += times
+                sent[entry.kind] += times * entry.sent
+    return {"sent": dict(sent), "calls": dict(calls)}
 
 
-def _use_every_weight(module: nn.Module, names: list[str], x: Tensor) -> Tensor:
-    """Stands in for a forward, which may need values that the meta device does not have."""
-    if names:
-        x = _Use.apply(x, *(getattr(module, name) for name in names))
-    for child in module.children():
-        refuses_calls = isinstance(child, nn.ParameterList | nn.ParameterDict)
-        x = child.forward(x) if refuses_calls else child(x)
-    return x
-
-
-class _Use(torch.autograd.Function):
-    """Like a layer, it saves its weights for the backward and gives each a whole gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(*weights)
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = zip(ctx.saved_tensors, ctx.needs_input_grad[1:], strict=True)
-        return gradient, *(w.new_empty(w.shape) if needed else None for w, needed in wanted)
-
-
-def _state_after_a_step(optimizer: torch.optim.Optimizer) -> int:
-    for group in optimizer.param_groups:
-        # These need a real device, and do not change what the state holds.
-        group.update(dict.fromkeys(group.keys() & {"fused", "capturable"}, False))
-    try:
-        optimizer.step()
-    except Exception as error:
-        name = type(optimizer).__name__
-        raise UsageError(f"{name} cannot step on the meta device: {brief(error)}") from error
-    return _bytes(value for state in optimizer.state.values() for value in state.values())
+def _state(optimizer: Any) -> list[Any]:
+    return [value for state in optimizer.state.values() for value in state.values()]
 
 
 def _units(structure: Structure) -> list[UnitCost]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from typing import Any
 from unittest.mock import patch
 
@@ -229,6 +229,9 @@ class _Wire(Wire):
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
         sent = sum(tensor.nbytes for _, tensor in sends)
+        tensors = [[tensor for _, tensor in each] for each in (sends, receives)]
+        in_place = not {*map(storage_key, tensors[0])}.isdisjoint(map(storage_key, tensors[1]))
+        self._recorder.label(chain(*tensors), trace.GATHERED if in_place else trace.GRADIENTS)
         work = self._recorder.send("exchange", self.group, sent, 1, [*sends, *receives])
         assert work is not None
         return [work]

@@ -1,5 +1,6 @@
 """What one rank issues in a step, in the host's order. It holds no times: those are a cluster's."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -90,13 +91,35 @@ class Resize(NamedTuple):
 Entry = Kernel | Collective | Record | Wait | Mark | Resize
 
 
-def peak(trace: list[Entry]) -> dict[str, int]:
-    """The bytes of each kind at the moment when their sum is highest."""
-    held, total, highest = dict.fromkeys(KINDS, 0), 0, 0
-    at_peak = dict(held)
-    for entry in trace:
+def holdings(trace: list[Entry]) -> Iterator[tuple[int, dict[str, int]]]:
+    """The place of each change of memory, and the bytes of each kind after it, in one dict."""
+    held = dict.fromkeys(KINDS, 0)
+    for index, entry in enumerate(trace):
         if isinstance(entry, Resize):
             held[entry.block.kind] += entry.change
-            if (total := total + entry.change) > highest:
-                highest, at_peak = total, dict(held)
-    return at_peak
+            yield index, held
+
+
+class Memory(NamedTuple):
+    """What a trace holds, by kind."""
+
+    at_peak: dict[str, int]  # when the sum is highest
+    at_most: dict[str, int]  # each at its own time
+    phase: str  # the last mark before the peak
+
+    @property
+    def peak(self) -> int:
+        """All bytes at the peak."""
+        return sum(self.at_peak.values())
+
+
+def memory(trace: list[Entry]) -> Memory:
+    """As an allocator counts it."""
+    at_peak, at_most, highest, place = dict.fromkeys(KINDS, 0), dict.fromkeys(KINDS, 0), 0, 0
+    for index, held in holdings(trace):
+        kind = trace[index].block.kind  # type: ignore[union-attr]
+        at_most[kind] = max(at_most[kind], held[kind])
+        if (total := sum(held.values())) > highest:
+            at_peak, highest, place = dict(held), total, index
+    marks = [entry.name for entry in trace[:place] if isinstance(entry, Mark)]
+    return Memory(at_peak, at_most, marks[-1] if marks else "")

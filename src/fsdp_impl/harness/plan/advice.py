@@ -1,0 +1,135 @@
+"""Whether a run fits, and what to change. Every answer has been rehearsed, not just estimated."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from fsdp_impl.harness.plan.rehearsal import Rehearsal
+from fsdp_impl.harness.plan.workload import Run
+from fsdp_impl.harness.timeline import trace
+
+USABLE = 0.9  # of a GPU's memory; CUDA, NCCL and the allocator's waste take the rest
+MOST_ROWS = 1 << 16
+_MOST_SHARDS = 1024
+_SHORTEST = 128  # tokens
+
+
+class Advisor:
+    """Searches among runs for those whose peak is within `room` bytes."""
+
+    def __init__(self, rehearse: Callable[[Run], Rehearsal], room: int) -> None:
+        """`rehearse` should remember its answers."""
+        self._rehearse, self._room = rehearse, room
+
+    def fits(self, run: Run) -> bool:
+        """Whether the peak of `run` is within the room."""
+        return self._rehearse(run).memory.peak <= self._room
+
+    def largest_batch(self, run: Run, most: int = MOST_ROWS) -> int:
+        """The most rows that fit, all else being equal; 0 if none does."""
+        fitting, failing, tried = 0, most + 1, self._rehearse(run)
+        while True:
+            assert tried.run.batch is not None
+            if tried.memory.peak <= self._room:
+                fitting = max(fitting, tried.run.batch)
+            else:
+                failing = min(failing, tried.run.batch)
+            if fitting + 1 >= failing or self._state_alone_is_too_large(tried):
+                return min(fitting, most)
+            guess = math.floor(tried.run.batch * self._growth(tried))
+            # Each try at least takes an eighth off what is left, however poor the guesses are.
+            stride = 1 if failing > most else max(1, (failing - fitting) // 8)
+            rows = min(max(guess, fitting + stride), failing - stride)
+            tried = self._rehearse(replace(run, batch=rows))
+
+    def smallest_change(self, run: Run) -> Run | None:
+        """A run that fits, for one that does not. It has as many rows in a step, or a few more.
+
+        It makes every saving, adds ranks or shortens sequences only if that is not enough, and then
+        takes back each saving that is not needed.
+        """
+        savings = _savings(run)
+        frugal: Run | None = replace(run, **{k: v for each in savings for k, v in each.items()})
+        while frugal is not None and not self.fits(frugal):
+            frugal = self._with_more_room(frugal)
+        if frugal is None:
+            return None
+        for saving in savings:
+            if "mesh" not in saving or frugal.mesh == saving["mesh"]:
+                without = replace(frugal, **{name: getattr(run, name) for name in saving})
+                frugal = without if self.fits(without) else frugal
+        if frugal.batch == run.batch:
+            return frugal
+        assert run.batch is not None
+        rows = run.batch * run.microbatches
+        microbatches = math.ceil(rows / self.largest_batch(frugal, most=run.batch - 1))
+        return replace(frugal, batch=math.ceil(rows / microbatches), microbatches=microbatches)
+
+    def keeping_gathered(self, run: Run) -> Run | None:
+        """A run that fits, with its spare memory spent on fewer gathers. None if it has none."""
+        plain = self._rehearse(run)
+        sizes = [unit.gathered_bytes for unit in plain.costs.units]
+        spare = min(self._room - plain.memory.peak, sum(sizes))
+        if run.mesh[-1] == 1 or spare < min(sizes[1:], default=math.inf):
+            return None
+        keeping = replace(run, keep_gathered=spare)
+        return keeping if self.fits(keeping) else None
+
+    def _state_alone_is_too_large(self, rehearsal: Rehearsal) -> bool:
+        costs = rehearsal.costs
+        return costs.weights + costs.gradients + costs.optimizer_state > self._room
+
+    def _growth(self, rehearsal: Rehearsal) -> float:
+        """By what factor activations and logits could grow, if nothing else did."""
+        factor = float(MOST_ROWS)
+        for _, held in trace.holdings(rehearsal.entries):
+            growing = max(1, held[trace.ACTIVATIONS] + held[trace.LOGITS])
+            factor = min(factor, 1 + (self._room - sum(held.values())) / growing)
+        return factor
+
+    def _with_more_room(self, run: Run) -> Run | None:
+        """More ranks, by the least power of two that may do. Failing that, half the tokens."""
+        tried = self._rehearse(run)
+        moments = _sharded_and_rest(tried)
+        for factor in (2**power for power in range(1, _MOST_SHARDS.bit_length())):
+            peak = max(each.sharded / factor + each.rest for each in moments)
+            if peak <= self._room and run.mesh[-1] * factor <= _MOST_SHARDS:
+                return replace(run, mesh=(run.mesh[-1] * factor,))
+        # Whole units that do not fit by themselves are not helped by shorter sequences either.
+        if run.seq_len and run.seq_len >= 2 * _SHORTEST and tried.costs.in_flight < self._room:
+            return replace(run, seq_len=run.seq_len // 2)
+        return None
+
+
+def _savings(run: Run) -> list[dict[str, object]]:
+    """The fields to change for less memory, what costs the most first."""
+    assert run.batch is not None
+    rows = run.batch * run.microbatches
+    savings: list[dict[str, object]] = [
+        {"compute_dtype": torch.bfloat16},
+        {"mesh": (math.prod(run.mesh),)},
+        {"checkpointing": True},
+        {"batch": 1, "microbatches": rows},
+        {"optimizer": "fused-adamw" if run.optimizer == "adamw" else run.optimizer},
+        {"keep_gathered": None},
+    ]
+    return [each for each in savings if replace(run, **each) != run]  # type: ignore[arg-type]
+
+
+class _Moment(NamedTuple):
+    """The bytes that more ranks would share out, and the others."""
+
+    sharded: int
+    rest: int
+
+
+def _sharded_and_rest(rehearsal: Rehearsal) -> list[_Moment]:
+    moments = []
+    for _, held in trace.holdings(rehearsal.entries):
+        gradients = min(held[trace.GRADIENTS], rehearsal.costs.gradients)
+        sharded = held[trace.WEIGHTS] + held[trace.OPTIMIZER] + gradients
+        moments.append(_Moment(sharded, sum(held.values()) - sharded))
+    return moments

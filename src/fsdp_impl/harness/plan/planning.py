@@ -1,0 +1,120 @@
+"""All that `plan` says about a run."""
+
+import gc
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.plan.advice import USABLE, Advisor
+from fsdp_impl.harness.plan.rehearsal import Costs, Rehearsal, apart, last_microbatch, rehearse_here
+from fsdp_impl.harness.plan.workload import Run
+from fsdp_impl.harness.timeline import trace
+from fsdp_impl.harness.timeline.hardware import Cluster
+from fsdp_impl.harness.timeline.replay import replay
+
+_POINTS = 600  # of the curve
+
+
+class Curve(NamedTuple):
+    """Memory over a step of at most two microbatches: the fullest moment of each short span."""
+
+    seconds: list[float]
+    held: dict[str, list[int]]  # by kind
+    phases: list[tuple[str, float]]  # with their beginnings
+
+
+@dataclass(frozen=True)
+class Step:
+    """A rank's memory in a step of `run`, and its modelled time."""
+
+    run: Run
+    memory: trace.Memory
+    seconds: float
+    waiting: float  # the part of it that communication does not hide
+
+
+@dataclass(frozen=True)
+class Fit:
+    """How a run suits a GPU.
+
+    Attributes:
+        room: The bytes that tensors may take.
+        change: The nearest run that fits, if this one does not and one was found.
+        keeping: The run with `keep_gathered`, if it fits with memory to spare.
+    """
+
+    room: int
+    fits: bool
+    largest_batch: int
+    change: Step | None
+    keeping: Step | None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`step` and `curve` need a batch, and `fit` a GPU as well."""
+
+    costs: Costs
+    step: Step | None = None
+    curve: Curve | None = None
+    fit: Fit | None = None
+
+
+def make_plan(job: Job, run: Run, cluster: Cluster, *, judge_fit: bool) -> Plan:
+    """Rehearse `run`, and if it is to be judged against the cluster's GPU, others near it."""
+    return apart(lambda: _plan(job, run, cluster, judge_fit))
+
+
+def _plan(job: Job, run: Run, cluster: Cluster, judge_fit: bool) -> Plan:
+    @cache
+    def recorded(run: Run) -> Rehearsal:
+        gc.collect()
+        gc.freeze()  # or every collection would go through the earlier traces
+        return rehearse_here(job, run)
+
+    def rehearse(run: Run) -> Rehearsal:
+        if run.microbatches <= 2:
+            return recorded(run)
+        return recorded(replace(run, microbatches=2)).with_microbatches(run.microbatches)
+
+    def step_of(run: Run | None) -> Step | None:
+        return None if run is None else _step(rehearse(run), cluster)
+
+    asked = rehearse(run)
+    if run.batch is None:
+        return Plan(asked.costs)
+    fit = None
+    if judge_fit:
+        advisor = Advisor(rehearse, room := int(USABLE * cluster.gpu.memory))
+        fits = advisor.fits(run)
+        change = None if fits else advisor.smallest_change(run)
+        keeping = advisor.keeping_gathered(run) if fits and run.keep_gathered is None else None
+        fit = Fit(room, fits, advisor.largest_batch(run), step_of(change), step_of(keeping))
+    return Plan(asked.costs, step_of(run), _curve(asked, cluster), fit)
+
+
+def _step(rehearsal: Rehearsal, cluster: Cluster) -> Step:
+    entries, last = rehearsal.entries, last_microbatch(rehearsal.entries)
+    timeline, further = replay(entries, cluster), max(0, rehearsal.run.microbatches - 2)
+    seconds, computing = timeline.seconds, timeline.computing
+    if further:
+        seconds += further * (timeline.ends[last.stop] - timeline.ends[last.start])
+        computing += further * replay(entries[last], cluster).computing
+    return Step(rehearsal.run, rehearsal.memory, seconds, seconds - computing)
+
+
+def _curve(rehearsal: Rehearsal, cluster: Cluster) -> Curve:
+    entries = rehearsal.entries
+    timeline = replay(entries, cluster)
+    fullest: dict[int, dict[str, int]] = {}
+    for index, held in trace.holdings(entries):
+        span = int(timeline.ends[index] / timeline.seconds * _POINTS)
+        if span not in fullest or sum(held.values()) > sum(fullest[span].values()):
+            fullest[span] = dict(held)
+    marks = zip(entries, timeline.ends, strict=True)
+    return Curve(
+        [span * timeline.seconds / _POINTS for span in fullest],
+        {kind: [held[kind] for held in fullest.values()] for kind in trace.KINDS},
+        [(entry.name, time) for entry, time in marks if isinstance(entry, trace.Mark)],
+    )

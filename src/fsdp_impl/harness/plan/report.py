@@ -1,0 +1,211 @@
+"""A `Plan` as text, as JSON and as a picture."""
+
+import dataclasses
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from fsdp_impl.harness.plan.advice import MOST_ROWS, USABLE
+from fsdp_impl.harness.plan.planning import Curve, Fit, Plan, Step
+from fsdp_impl.harness.plan.rehearsal import Costs, UnitCost
+from fsdp_impl.harness.plan.workload import Run
+from fsdp_impl.harness.reports.plots import ALARM, COLOURS, picture
+from fsdp_impl.harness.reports.wording import printable
+from fsdp_impl.harness.timeline import trace
+
+_FORMAT = 1
+_COLUMNS, _LINES = 64, 6
+
+
+def as_json(plan: Plan, run: Run) -> dict[str, Any]:
+    found = {"format": _FORMAT, "mesh": run.mesh, "precision": _options(run)["precision"]}
+    found |= {**dataclasses.asdict(plan.costs), "memory": plan.costs.memory}
+    if plan.step is not None:
+        found["step"] = _step_as_json(plan.step)
+    if (fit := plan.fit) is not None:
+        steps = {"change": fit.change, "keeping": fit.keeping}
+        found["fit"] = vars(fit) | {name: s and _step_as_json(s) for name, s in steps.items()}
+    return found
+
+
+def _step_as_json(step: Step) -> dict[str, Any]:
+    return {
+        "options": _options(step.run),
+        "peak": step.memory.peak,
+        "at_peak": {kind.replace(" ", "_"): size for kind, size in step.memory.at_peak.items()},
+        "modelled_seconds": step.seconds,
+        "modelled_waiting_seconds": step.waiting,
+    }
+
+
+def _options(run: Run) -> dict[str, Any]:
+    """By the names of the command's flags."""
+    fields = dict(vars(run))
+    world, dtype = "x".join(map(str, fields.pop("mesh"))), fields.pop("compute_dtype")
+    return {"world": world, "precision": "bf16" if dtype else "fp32", **fields}
+
+
+def title_of(model: str, run: Run) -> str:
+    options = _options(run)
+    parts = [
+        f"{model} on {options['world']} rank{'s' * (math.prod(run.mesh) > 1)}",
+        options["precision"],
+        run.batch
+        and f"batch {run.batch:,}" + (f" x {run.seq_len:,} tokens" if run.seq_len else ""),
+        run.microbatches > 1 and f"{run.microbatches:,} microbatches",
+        run.checkpointing and "checkpointing",
+        run.lora and f"LoRA rank {run.lora}",
+    ]
+    return ", ".join(map(str, filter(None, parts)))
+
+
+def as_text(plan: Plan, title: str, gpu: str, speed_of: str) -> str:
+    """`gpu` is what the run should fit, and `speed_of` what its time is modelled on."""
+    costs = plan.costs
+    traffic = [(kind, str(costs.calls[kind]), size(sent)) for kind, sent in costs.sent.items()]
+    traffic.append(("total", str(sum(costs.calls.values())), size(sum(costs.sent.values()))))
+    sections = [
+        f"{title}: {sum(unit.parameters for unit in costs.units):,} parameters",
+        _units(costs),
+        _table((f"Traffic of a rank in a step ({costs.transport})", "calls", "sent"), traffic),
+    ]
+    if plan.step is None or plan.curve is None:
+        sections.insert(2, _without_activations(costs))
+        sections.append("For activations, give --seq-len or --batch. For a verdict, add --gpu.")
+        return printable("\n\n".join(sections))
+    sections += [_memory(plan.step), _chart(plan.curve), _time(plan.step, speed_of)]
+    if plan.fit is not None:
+        sections.append(_verdict(plan.step, plan.fit, gpu))
+    return printable("\n\n".join(sections))
+
+
+def _units(costs: Costs) -> str:
+    alike: dict[tuple[str, int, int], list[UnitCost]] = {}
+    for unit in costs.units:
+        alike.setdefault((unit.kind, unit.parameters, unit.gathered_bytes), []).append(unit)
+    rows = [
+        (_span(group), str(len(group)), f"{parameters:,}", size(gathered))
+        for (_, parameters, gathered), group in alike.items()
+    ]
+    return _table(("Units", "count", "parameters each", "gathered"), rows)
+
+
+def _without_activations(costs: Costs) -> str:
+    memory = {
+        "weights": costs.weights,
+        "buffers": costs.buffers,
+        "gradients": costs.gradients,
+        "optimizer state": costs.optimizer_state,
+        "gathered or in flight, at the peak": costs.in_flight,
+        "total, without activations": costs.memory,
+    }
+    return _table(("Memory of a rank", ""), [(name, size(each)) for name, each in memory.items()])
+
+
+def _memory(step: Step) -> str:
+    rows = [
+        (kind, size(step.memory.at_peak[kind]), size(step.memory.at_most[kind]))
+        for kind in trace.KINDS
+    ]
+    return _table(
+        ("Memory of a rank", "at the peak", "at most"),
+        [*rows, (f"peak, in the {step.memory.phase}", size(step.memory.peak), "")],
+    )
+
+
+def _chart(curve: Curve) -> str:
+    """Plain characters, which every terminal and log can hold."""
+    totals = list(map(sum, zip(*curve.held.values(), strict=True)))
+    width = curve.seconds[-1] / _COLUMNS or 1
+    edges = [bisect_right(curve.seconds, column * width) for column in range(_COLUMNS + 1)]
+    columns = [max(totals[start - 1 : stop]) for start, stop in zip(edges, edges[1:], strict=False)]
+    lines = ["Memory over the step"]
+    for line in range(_LINES, 0, -1):
+        fill = (each / max(totals) * _LINES - (line - 1) for each in columns)
+        bars = "".join("#" if each > 0.75 else "." if each > 0.25 else " " for each in fill)
+        lines.append(f"{size(max(totals)) if line == _LINES else '':>12} |{bars}".rstrip())
+    axis = ""
+    for name, begins in curve.phases:
+        axis = axis.ljust(column := int(begins / width))[:column] + f"^{name}"
+    return "\n".join([*lines, f"{'':14}{axis}"])
+
+
+def _time(step: Step, speed_of: str) -> str:
+    run = step.run
+    text = f"Modelled step on {speed_of}: {step.seconds:.3g} s"
+    text += f", {step.waiting / step.seconds:.0%} of it waiting for communication"
+    if run.seq_len and run.batch:
+        tokens = run.batch * run.seq_len * run.microbatches
+        text += f"; {tokens / step.seconds:,.0f} tokens/s for each GPU"
+    return f"{text}."
+
+
+def _verdict(step: Step, fit: Fit, gpu: str) -> str:
+    room = f"{size(fit.room)}, which is {USABLE:.0%} of {gpu}"
+    largest = f"{'at least ' * (fit.largest_batch == MOST_ROWS)}{fit.largest_batch:,}"
+    lines = [
+        f"It {'fits' if fit.fits else 'does not fit'}: it needs {size(step.memory.peak)} of {room}.",
+        f"The largest batch that fits is {largest}." if fit.largest_batch else "No batch fits.",
+    ]
+    if fit.change is not None:
+        before, after = _options(step.run), _options(fit.change.run)
+        flags = [_flag(name, value) for name, value in after.items() if value != before[name]]
+        lines.append(f"The smallest change that fits: {' '.join(flags)} ({_outcome(fit.change)}).")
+    elif not fit.fits:
+        lines.append("Nor does any change that was tried. Try --lora, or smaller units.")
+    if fit.keeping is not None:
+        option = f"keep_gathered={fit.keeping.run.keep_gathered:_}"
+        lines.append(f"Spare memory can save gathers: {option} ({_outcome(fit.keeping)}).")
+    return "\n".join(lines)
+
+
+def _flag(name: str, value: Any) -> str:
+    flag = f"--{name.replace('_', '-')}"
+    return flag if value is True else f"no {flag}" if value is None else f"{flag} {value}"
+
+
+def _outcome(step: Step) -> str:
+    return f"{size(step.memory.peak)}, a modelled {step.seconds:.3g} s"
+
+
+def plot(target: Path, plan: Plan, title: str) -> None:
+    """Write a PNG of memory over the step, stacked by kind."""
+    assert plan.curve is not None
+    curve = plan.curve
+    with picture(target, 4.5) as figure:
+        axes = figure.subplots()
+        layers = [[each / 2**30 for each in held] for held in curve.held.values()]
+        colours = [*COLOURS[:-1], "#777777"]
+        axes.stackplot(curve.seconds, layers, labels=list(curve.held), colors=colours, step="post")
+        if plan.fit is not None:
+            axes.axhline(plan.fit.room / 2**30, color=ALARM, linestyle="--", label="room")
+        for _, begins in curve.phases[1:]:
+            axes.axvline(begins, color="black", linewidth=0.6)
+        names, beginnings = zip(*curve.phases, strict=True)
+        axes.secondary_xaxis("top").set_xticks(beginnings, names, ha="left")
+        axes.set(xlabel="modelled seconds", ylabel="GiB of a rank", xlim=(0, curve.seconds[-1]))
+        axes.set_title(printable(title), loc="left", fontsize=11)
+        figure.legend(loc="outside right center", reverse=True)
+
+
+def _span(units: list[UnitCost]) -> str:
+    first, last = units[0], units[-1]
+    if first.name == first.kind:
+        return f"{first.kind} (the root)"
+    return f"{first.kind} ({first.name}{f' to {last.name}' * (last is not first)})"
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [heading, *((f"  {name}", *values) for name, *values in rows)]
+    left, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    return "\n".join(
+        "   ".join([name.ljust(left), *map(str.rjust, values, widths)]).rstrip()
+        for name, *values in lines
+    )
+
+
+def size(nbytes: int) -> str:
+    power = min(4, max(0, nbytes.bit_length() - 1) // 10)
+    return f"{nbytes / 1024**power:.2f} {' KMGT'[power]}iB" if power else f"{nbytes} B"
