@@ -18,7 +18,7 @@ from torch.nn.utils import prune
 from torch.overrides import TorchFunctionMode
 
 from fsdp_impl import FSDPError, fully_shard
-from fsdp_impl._torch.rehearsal import Allocations
+from support.allocations import Allocations
 from support.checks import Checks
 from support.engine import (
     WIDTH,

@@ -72,3 +72,9 @@ def test_a_second_group_hides_the_latency_of_a_long_ring():
     row = Row((512,), blocks=4)
     default, separate = model((row, OURS), (row, Engine(ours=True, separate_group=True)))
     assert separate.seconds["slow"] < 0.99 * default.seconds["slow"]
+
+
+def test_kept_weights_are_a_quarter_faster_where_the_network_is_the_limit():
+    row = Row((64,), blocks=4, microbatches=2)
+    ours, theirs = model((row, Engine(ours=True, keep_gathered=4 << 30)), (row, FSDP2))
+    assert theirs.seconds["slow"] >= 1.25 * ours.seconds["slow"]

@@ -46,6 +46,23 @@ def test_no_row_is_behind_fsdp2(pytestconfig):
     assert behind == []
 
 
+def test_keep_gathered_is_a_quarter_faster_where_the_network_is_the_limit(pytestconfig):
+    rows = [Row((64,), checkpointing=True, microbatches=count) for count in (1, 4)]
+    half, whole = (Engine(ours=True, keep_gathered=gib << 30) for gib in (8, 16))
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(model, rows, [[FSDP2, OURS, half, whole]] * 2))
+    table = {}
+    for row, of in zip(rows, results, strict=True):
+        table[name_of(row, "slow")] = {
+            name: f"{of[FSDP2].seconds['slow'] / of[engine].seconds['slow']:.2f}, "
+            f"peak {of[engine].memory / 2**30:.1f} GiB"
+            for name, engine in {"default": OURS, "8 GiB kept": half, "16 GiB kept": whole}.items()
+        }
+    publish(pytestconfig, "keep_gathered", table)
+    for of in results:
+        assert of[FSDP2].seconds["slow"] >= 1.25 * of[whole].seconds["slow"]
+
+
 def needs_a_second_group(row):
     """Our one group is busy all the time there. Only a second can overlap its latencies."""
     return row.mesh == (512,) and not row.experts
@@ -68,11 +85,11 @@ def name_of(row, network):
     return ", ".join(parts + [f"{row.microbatches} microbatches"] * (row.microbatches > 1))
 
 
-def publish(config, name, table):
+def publish(config, name, table, path=PAGE):
     text = markdown({"rows": {row: {"cells": cells} for row, cells in table.items()}})
     print(text)
     if config.getoption("--update-docs"):
         place = rf"(?<=<!-- figures: {name} -->\n).*?(?=<!-- end -->)"
-        page, found = re.subn(place, f"\n{text}\n\n", PAGE.read_text(encoding="utf-8"), flags=re.S)
+        page, found = re.subn(place, f"\n{text}\n\n", path.read_text(encoding="utf-8"), flags=re.S)
         assert found == 1
-        PAGE.write_text(page, encoding="utf-8")
+        path.write_text(page, encoding="utf-8")

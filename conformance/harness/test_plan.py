@@ -5,13 +5,17 @@ import sys
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
+from fsdp_impl import MixedPrecision, auto_shard
 from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.plan.rehearsal import rehearse
+from fsdp_impl.harness.jobs.loading import load_job
+from fsdp_impl.harness.plan.rehearsal import apart, rehearse, rehearse_here
+from fsdp_impl.harness.plan.workload import Run, job_by_name
 from perf.instruments import bytes_written_by
 from perf.scale import llama_70b
 from perf.workloads import Block
@@ -34,6 +38,12 @@ def language_model():
 JOB = Job(language_model, lambda _: torch.randint(1000, (1, 2)), lambda m, x: m(x).float().sum())
 
 
+def peak_in(profile):
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
+    return changes.cumsum(0).max().item()
+
+
 def really_train(shape, dtype):
     """Counted by the kernel and by torch's allocator, neither of which `plan` consults."""
     names = ("replicate", "shard")[-len(shape) :]
@@ -50,13 +60,11 @@ def really_train(shape, dtype):
     engine.zero_grad()
     with torch.profiler.profile(profile_memory=True) as profile:
         passes()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
     params = list(engine.model.parameters())
     states = [value for state in engine.optimizer.state.values() for value in state.values()]
     return {
         "sent": sent,
-        "peak": changes.cumsum(0).max().item(),
+        "peak": peak_in(profile),
         "weights": sum(p.to_local().nbytes for p in params),
         "gradients": sum(p.grad.to_local().nbytes for p in params if p.grad is not None),
         "state": sum((s.to_local() if s.ndim else s).nbytes for s in states),
@@ -73,6 +81,59 @@ def test_the_figures_are_those_of_real_ranks(ranks, monkeypatch, shape, dtype):
     assert (costs.optimizer_state, costs.buffers) == (real["state"], 400)
     assert sum(costs.sent.values()) == pytest.approx(real["sent"], rel=0.002)
     assert costs.gradients + costs.in_flight == pytest.approx(real["peak"], rel=0.05)
+
+
+SMALL = {"vocab_size": 2000, "hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 4}
+LLAMA = {**SMALL, "intermediate_size": 384, "num_key_value_heads": 2}
+# A GPU stores less for dropout than the CPU does, and `plan` follows the GPU.
+ARCHITECTURES = {
+    "llama": (LLAMA, {"compute_dtype": torch.bfloat16}),
+    "gpt2": ({**SMALL, "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}, {"microbatches": 2}),
+    "mixtral": ({**LLAMA, "num_local_experts": 4}, {"checkpointing": True}),
+    "qwen3": ({**LLAMA, "head_dim": 32}, {"lora": 8}),
+}
+
+
+def saved(folder, kind, options):
+    transformers.AutoConfig.for_model(kind, **options).save_pretrained(folder)
+    return str(folder)
+
+
+def real_peak(folder, run):
+    """Two steps of an ordinary script, with torch's allocator watched from the start."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        config = transformers.AutoConfig.from_pretrained(folder, use_cache=False)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        if run.checkpointing:
+            model.activation_checkpointing_enable({"use_reentrant": False})
+        if run.lora:
+            import peft
+
+            model = peft.get_peft_model(
+                model, peft.LoraConfig(r=run.lora, target_modules="all-linear")
+            )
+        auto_shard(model, mp_policy=MixedPrecision(run.compute_dtype, torch.float32))
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+        for _ in range(2):
+            for tokens in torch.randint(2000, (run.microbatches, run.batch, run.seq_len)):
+                model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return peak_in(profile)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_the_peak_is_that_of_real_ranks(ranks, monkeypatch, tmp_path, kind):
+    monkeypatch.setenv("FSDP_IMPL_TRANSPORT", "direct")
+    config, options = ARCHITECTURES[kind]
+    folder, run = saved(tmp_path, kind, config), Run((2,), batch=4, seq_len=128, **options)
+    job = job_by_name(folder)
+    memory = apart(lambda: rehearse_here(job, run).memory)
+    real = ranks(2, real_peak, folder, run)[0]
+    print(f"{kind}: planned {memory.peak}, real {real}, {memory.peak / real - 1:+.2%}")
+    assert memory.peak == pytest.approx(real, rel=0.05)
+    # The log-probabilities and two gradients are in float32.
+    assert memory.at_most["logits"] == pytest.approx(3 * 4 * 4 * 128 * 2000, rel=0.01)
 
 
 def test_the_collectives_are_those_of_real_ranks(ranks, monkeypatch):
@@ -139,6 +200,12 @@ def chatty_adapters():
     return model
 
 adapters = job(chatty_adapters, units=list)
+
+def blocks():
+    block = lambda: nn.Sequential(nn.Linear(1024, 4096), nn.GELU(), nn.Linear(4096, 1024))
+    return nn.Sequential(*(block() for _ in range(4)))
+
+deep = Job(blocks, lambda index: torch.randn(2, 64, 1024), lambda model, x: model(x).sum())
 """
     )
     return str(tmp_path / "jobs.py")
@@ -174,3 +241,98 @@ def test_what_cannot_be_planned_gets_one_line(jobs, capsys, name, world, message
     assert main(["plan", f"{jobs}:{name}", "--world", world]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def planned(capsys, model, options):
+    status = main(["plan", model, "--json", *options.split()])
+    plan = json.loads(capsys.readouterr().out)
+    assert status == (not plan["fit"]["fits"])
+    return plan
+
+
+def flags(options):
+    given = {name.replace("_", "-"): value for name, value in options.items() if value}
+    return " ".join(f"--{name} {'' if value is True else value}" for name, value in given.items())
+
+
+def test_the_largest_batch_fits_and_the_next_does_not(jobs, capsys):
+    def peak(rows):
+        return rehearse_here(load_job(f"{jobs}:deep"), Run((4,), batch=rows)).memory.peak
+
+    fit = planned(capsys, f"{jobs}:deep", "--world 4 --batch 3 --gpu 1GiB")["fit"]
+    rows = fit["largest_batch"]
+    within, beyond = apart(lambda: [peak(rows), peak(rows + 1)])
+    assert within <= fit["room"] == int(0.9 * 2**30) < beyond
+
+
+@pytest.mark.parametrize(
+    ("asked", "changes"),
+    [
+        ("--world 4 --batch 128 --gpu 1GiB", {"batch": 64, "microbatches": 2}),
+        ("--world 4x2 --batch 1 --gpu 340MiB", {"world": "8"}),
+        ("--world 1 --batch 1 --gpu 200MiB --precision bf16", {"world": "8"}),
+    ],
+)
+def test_the_smallest_change_changes_only_what_it_must(jobs, capsys, asked, changes):
+    plan = planned(capsys, f"{jobs}:deep", asked)
+    change = plan["fit"]["change"]
+    assert change["options"] == plan["step"]["options"] | changes
+    assert change["peak"] <= plan["fit"]["room"] < plan["step"]["peak"]
+
+
+def test_a_long_sequence_needs_checkpointing_and_the_advice_can_be_typed(tmp_path, capsys):
+    folder = saved(tmp_path, "llama", {**LLAMA, "vocab_size": 200, "num_hidden_layers": 6})
+    plan = planned(capsys, folder, "--world 2 --seq-len 65536 --gpu 2GiB")
+    options = plan["fit"]["change"]["options"]
+    assert options == plan["step"]["options"] | {"checkpointing": True}
+    picture = tmp_path / "memory.png"
+    assert (
+        main(["plan", folder, *flags(options).split(), "--gpu", "2GB", "--plot", str(picture)]) == 0
+    )
+    text = capsys.readouterr().out
+    assert "It fits" in text and "Modelled step" in text and "^backward" in text
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_spare_memory_is_offered_to_keep_gathered(jobs, capsys):
+    plan = planned(capsys, f"{jobs}:deep", "--world 16 --batch 8 --microbatches 5 --gpu 300MiB")
+    keeping = plan["fit"]["keeping"]
+    assert plan["step"]["peak"] < keeping["peak"] <= plan["fit"]["room"]
+    assert keeping["modelled_seconds"] < plan["step"]["modelled_seconds"]
+    assert plan["sent"]["reduce-scatter"] == 5 * 15 * plan["gradients"]
+
+
+@pytest.mark.slow
+def test_llama_70b_takes_under_2_gib(tmp_path):
+    llama_70b().save_pretrained(tmp_path)
+    job, run = job_by_name(str(tmp_path)), Run((64,), torch.bfloat16, batch=8, seq_len=8192)
+
+    def body():
+        import resource
+
+        peak = rehearse_here(job, run).memory.peak
+        return peak, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    planned, resident = apart(body)
+    assert resident < 2 << 30 and planned > 1 << 40
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("gpt2", "--gpu H100", "--gpu needs activations"),
+        ("gpt2", "--batch 2", "--batch needs --seq-len"),
+        ("gpt2", "--seq-len 0", "no whole number"),
+        ("gpt2", "--seq-len 2,048", "learnt 1,024 positions"),
+        ("gpt2", "--seq-len 8 --gpu 80", "nor a size such as 48GB"),
+        ("gpt2", "--seq-len 8 --plot nowhere/memory.png", "a folder that exists"),
+        ("deep", "--seq-len 8", "give only --batch"),
+        ("fused", "--batch 1", "the model cannot be rehearsed"),
+    ],
+)
+def test_a_step_that_cannot_be_planned_gets_one_line(
+    jobs, tmp_path, capsys, model, options, message
+):
+    source = saved(tmp_path / "model", model, SMALL) if model == "gpt2" else f"{jobs}:{model}"
+    assert main(["plan", source, "--world", "2", *options.split()]) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]

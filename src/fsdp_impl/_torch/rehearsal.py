@@ -1,6 +1,5 @@
 """What a run with no peers and no memory needs of torch's internals."""
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partialmethod
@@ -11,11 +10,9 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsdp_impl._torch.engine import has_storage, storage_key
+from fsdp_impl._torch.engine import has_storage
 
 # A group's methods, under the names of every torch: the operation, and which argument is whole.
 _COLLECTIVES = {
@@ -102,31 +99,6 @@ def _dropout(tensor: Tensor, p: float, train: bool) -> Tensor:
 
 def _rms_norm(tensor: Tensor, shape: Any, weight: Tensor | None = None, eps: Any = None) -> Tensor:
     return F.layer_norm(tensor, shape, weight)  # which reads, writes and saves as much
-
-
-class Allocations(TorchDispatchMode):
-    """Counts the bytes of the tensors that are made under it, on the meta device too."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.live = self.peak = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(issubclass(each, DTensor) for each in types):
-            return NotImplemented  # it comes back here with its local tensors
-        known = set(map(storage_key, _stored((args, kwargs))))
-        result = func(*args, **(kwargs or {}))
-        for tensor in _stored(result):
-            if (key := storage_key(tensor)) not in known:
-                known.add(key)
-                storage = tensor.untyped_storage()
-                self._add(storage.nbytes())
-                weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
-
-    def _add(self, nbytes: int) -> None:
-        self.live += nbytes
-        self.peak = max(self.peak, self.live)
 
 
 def _stored(values: Any) -> list[Tensor]:

@@ -1,8 +1,8 @@
 """Show what a model needs on a mesh, and whether it fits a GPU, without allocating it.
 
 Run the engine on tensors without memory, as one rank of a mesh that need not exist, and report what
-a training step holds and sends. With --seq-len or --batch, the model's own forward and backward run.
-With --gpu, the exit status is 1 if the run does not fit.
+a training step holds and sends. With --seq-len or --batch, that is the model's own step,
+activations included. With --gpu, the exit status is 1 if the run does not fit.
 """
 
 import argparse

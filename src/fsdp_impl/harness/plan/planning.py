@@ -63,10 +63,12 @@ class Plan:
 
 def make_plan(job: Job, run: Run, cluster: Cluster, *, judge_fit: bool) -> Plan:
     """Rehearse `run`, and if it is to be judged against the cluster's GPU, others near it."""
-    return apart(lambda: _plan(job, run, cluster, judge_fit))
+    return apart(lambda: plan_here(job, run, cluster, judge_fit=judge_fit))
 
 
-def _plan(job: Job, run: Run, cluster: Cluster, judge_fit: bool) -> Plan:
+def plan_here(job: Job, run: Run, cluster: Cluster, *, judge_fit: bool) -> Plan:
+    """`make_plan`, in a process that is there for it."""
+
     @cache
     def recorded(run: Run) -> Rehearsal:
         gc.collect()

@@ -118,10 +118,12 @@ def rehearse_here(job: Job, run: Run) -> Rehearsal:
         recorder.hollow_out(model)
         with _blaming("the job's units() or optimizer() failed"):
             engine = FsdpImpl(job, model, setup)
+        units_in(model)[0].keep_gathered = run.keep_gathered
         _step_as_on_a_gpu(engine.optimizer)
         recorder.label([*model.parameters(), *model.buffers()], trace.WEIGHTS)
         recorder.vocabulary = _vocabulary(model)
-        _step(engine, recorder, replace(run, microbatches=1))  # teaches the order, makes the state
+        # The first step teaches the order. A second microbatch has its own if weights are kept.
+        _step(engine, recorder, run if run.keep_gathered else replace(run, microbatches=1))
         engine.zero_grad()
         entries = recorder.start()
         _step(engine, recorder, run)

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -120,7 +121,7 @@ def _chart(curve: Curve) -> str:
     totals = list(map(sum, zip(*curve.held.values(), strict=True)))
     width = curve.seconds[-1] / _COLUMNS or 1
     edges = [bisect_right(curve.seconds, column * width) for column in range(_COLUMNS + 1)]
-    columns = [max(totals[start - 1 : stop]) for start, stop in zip(edges, edges[1:], strict=False)]
+    columns = [max(totals[start - 1 : stop]) for start, stop in pairwise(edges)]
     lines = ["Memory over the step"]
     for line in range(_LINES, 0, -1):
         fill = (each / max(totals) * _LINES - (line - 1) for each in columns)
@@ -145,8 +146,9 @@ def _time(step: Step, speed_of: str) -> str:
 def _verdict(step: Step, fit: Fit, gpu: str) -> str:
     room = f"{size(fit.room)}, which is {USABLE:.0%} of {gpu}"
     largest = f"{'at least ' * (fit.largest_batch == MOST_ROWS)}{fit.largest_batch:,}"
+    verdict = "It fits" if fit.fits else "It does not fit"
     lines = [
-        f"It {'fits' if fit.fits else 'does not fit'}: it needs {size(step.memory.peak)} of {room}.",
+        f"{verdict}: it needs {size(step.memory.peak)} of {room}.",
         f"The largest batch that fits is {largest}." if fit.largest_batch else "No batch fits.",
     ]
     if fit.change is not None:

@@ -135,7 +135,7 @@ def _add_adapters(model: nn.Module, rank: int, compute_dtype: torch.dtype | None
 
 def _checkpoint_blocks(job: Job, model: Any) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
         return
     units = choose_units(model) if job.units is None else job.units(model)
     blocks = [m for unit in units for m in (unit if isinstance(unit, list) else [unit])]
