@@ -14,6 +14,7 @@ from support.engine import (
     LIKE_A_LARGE_MODEL,
     assert_same_gradients,
     backward_both,
+    batch,
     meshes,
     on_mesh,
     sharded_twins,
@@ -74,3 +75,20 @@ def test_reductions_move_to_a_second_group_and_back(ranks, shape):
         assert_same_gradients(model, plain)
 
     on_mesh(ranks, shape, body)
+
+
+def test_outputs_of_two_sizes_each_keep_their_plan(ranks):
+    """The last block waits for the backward only beside the small one."""
+
+    def body():
+        wires.use_sizes(LIKE_A_LARGE_MODEL, split=1 << 20)
+        model, _ = sharded_twins()
+        seen = []
+        for rows in (1, 1000) * 2:
+            loss = model(batch(0, shape=(rows if dist.get_rank() else 1, 7))).sum()
+            with wires.recording() as log:
+                loss.backward()
+            seen.append(len(log))
+        return seen
+
+    assert ranks(2, body) == [[6, 7, 6, 7]] * 2

@@ -377,7 +377,7 @@ class Passes:
         }
         backward = make(self.structure, self.home, self._reducer, **options)
         self._close(_Report())  # suspends the forward that this backward was called in
-        large = self.residency.large_activations
+        large = self.residency.large_activations, self.residency.large_output
         hint = (self._forwards_pending, backward.hint, len(self._suspended), large)
         backward.schedule = self._open(Phase.BACKWARD, title, hint, solo, backward)
         self.residency.begin_backward()

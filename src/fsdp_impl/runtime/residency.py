@@ -67,7 +67,7 @@ class Residency:
         self._buckets, self._keep_bytes = structure.buckets, structure.settings.sizes.keep
         self.clock = 0  # counts entries into units; a backward runs it down again
         self.saving = False  # whether autograd is given handles to save, in place of weights
-        self.large_activations = False  # on any rank, in the last forward
+        self.large_activations = self.large_output = False  # on any rank, in the last forward
         self.by_storage: dict[int, tuple[ShardedParam, int, Copy]] = {}
         self.near_pieces: dict[Bucket, list[Tensor]] = {}  # see `Bucket.near_group`
         self._activation_bytes = 0  # saved by this forward so far
@@ -253,7 +253,7 @@ class Residency:
     def adapt(self, large_activations: bool, large_output: bool) -> None:
         """Keep less if any rank's activations are large: all must want the same gathers."""
         if self.saving:
-            self.large_activations = large_activations
+            self.large_activations, self.large_output = large_activations, large_output
             if large_activations and self._evictable:
                 last = None if large_output else next(reversed(self._evictable)).units
                 for bucket in [each for each in self._evictable if each.units != last]:
