@@ -102,10 +102,14 @@ OURS, RIVAL, KEEPING = "fsdp_impl", "FSDP2", "keep_gathered"
 
 def line_up(compute_dtype=None, *, same_malloc=True):
     engines = {OURS: FsdpImpl, RIVAL: FSDP2, "FSDP1": FSDP1, "DDP": DDP}
-    return {name: Contender(e, compute_dtype, same_malloc=same_malloc) for name, e in engines.items()}
+    return {
+        name: Contender(e, compute_dtype, same_malloc=same_malloc) for name, e in engines.items()
+    }
 
 
 def line_up_with_keeping():
     """The pair that is compared most closely comes first."""
     others = line_up()
-    return {KEEPING: Contender(KeepingGathered, same_malloc=True)} | {n: others[n] for n in ("DDP", OURS, RIVAL)}
+    return {KEEPING: Contender(KeepingGathered, same_malloc=True)} | {
+        n: others[n] for n in ("DDP", OURS, RIVAL)
+    }

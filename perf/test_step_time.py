@@ -40,7 +40,9 @@ def tabulate(figures, record):
         record(times, ours)
         speed_ups = {name: Ratio.of(times[RIVAL], times[name]) for name in times}
         cells = {ours: f"{speed_ups[ours]}"}
-        cells |= {n: f"{each.median:.2f}" for n, each in speed_ups.items() if n not in (ours, RIVAL)}
+        cells |= {
+            n: f"{each.median:.2f}" for n, each in speed_ups.items() if n not in (ours, RIVAL)
+        }
         cells["FSDP2's step"] = f"{median(times[RIVAL]) * 1e3:.0f} ms"
         figures.add(table, row, cells, {name: each.median for name, each in speed_ups.items()})
         return speed_ups[ours]
@@ -88,7 +90,11 @@ def test_distilgpt2(rig, tabulate):
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_mode(rig, figures, record, mode):
-    contenders = {mode: replace(MODES[mode], same_malloc=True), OURS: line_up()[OURS], RIVAL: line_up()[RIVAL]}
+    contenders = {
+        mode: replace(MODES[mode], same_malloc=True),
+        OURS: line_up()[OURS],
+        RIVAL: line_up()[RIVAL],
+    }
     times = rig.step_times(SHAPES["wide"], contenders, seconds=15)
     record(times, mode)
     speed_up = Ratio.of(times[RIVAL], times[mode])

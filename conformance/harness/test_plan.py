@@ -14,8 +14,10 @@ from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.loading import load_job
-from fsdp_impl.harness.plan.rehearsal import apart, rehearse, rehearse_here
+from fsdp_impl.harness.plan.advice import Advisor
+from fsdp_impl.harness.plan.rehearsal import Costs, Rehearsal, apart, rehearse, rehearse_here
 from fsdp_impl.harness.plan.workload import Run, job_by_name
+from fsdp_impl.harness.timeline import trace
 from perf.instruments import bytes_written_by
 from perf.scale import llama_70b
 from perf.workloads import Block
@@ -278,6 +280,18 @@ def test_the_smallest_change_changes_only_what_it_must(jobs, capsys, asked, chan
     change = plan["fit"]["change"]
     assert change["options"] == plan["step"]["options"] | changes
     assert change["peak"] <= plan["fit"]["room"] < plan["step"]["peak"]
+
+
+def test_the_search_ends_where_memory_does_not_follow_the_batch():
+    block, tried = trace.Block(trace.ACTIVATIONS), []
+
+    def rehearse(run):
+        tried.append(run.batch)
+        entries = [trace.Resize(block, 100 if run.batch <= 5000 else 200)]
+        return Rehearsal(run, Costs("", [], 0, 0, 0, 0, 0, {}, {}), entries, trace.memory(entries))
+
+    assert Advisor(rehearse, 100).largest_batch(Run((2,), batch=1)) == 5000
+    assert len(tried) < 32
 
 
 def test_a_long_sequence_needs_checkpointing_and_the_advice_can_be_typed(tmp_path, capsys):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from fsdp_impl.harness.timeline import trace
 USABLE = 0.9  # of a GPU's memory; CUDA, NCCL and the allocator's waste take the rest
 MOST_ROWS = 1 << 16
 _MOST_SHARDS = 1024
+_GUESSES = 4  # of a batch that fits, before the search gives up on memory growing in proportion
 _SHORTEST = 128  # tokens
 
 
@@ -31,19 +33,19 @@ class Advisor:
     def largest_batch(self, run: Run, most: int = MOST_ROWS) -> int:
         """The most rows that fit, all else being equal; 0 if none does."""
         fitting, failing, tried = 0, most + 1, self._rehearse(run)
-        while True:
+        for tries in count():
             assert tried.run.batch is not None
             if tried.memory.peak <= self._room:
                 fitting = max(fitting, tried.run.batch)
             else:
                 failing = min(failing, tried.run.batch)
             if fitting + 1 >= failing or self._state_alone_is_too_large(tried):
-                return min(fitting, most)
+                break
             guess = math.floor(tried.run.batch * self._growth(tried))
-            # Each try at least takes an eighth off what is left, however poor the guesses are.
-            stride = 1 if failing > most else max(1, (failing - fitting) // 8)
-            rows = min(max(guess, fitting + stride), failing - stride)
-            tried = self._rehearse(replace(run, batch=rows))
+            if tries >= _GUESSES:
+                guess = (fitting + failing) // 2 if failing <= most else 2 * fitting
+            tried = self._rehearse(replace(run, batch=min(max(guess, fitting + 1), failing - 1)))
+        return min(fitting, most)
 
     def smallest_change(self, run: Run) -> Run | None:
         """A run that fits, for one that does not. It has as many rows in a step, or a few more.
