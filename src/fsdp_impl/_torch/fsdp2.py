@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.distributed import fsdp
 
-REDUCES_IN_STORED_DTYPE = torch.__version__ >= (2, 15)  # where a policy has no reduce_dtype
+REDUCES_IN_STORED_DTYPE = torch.__version__ >= "2.15"  # where a policy has no reduce_dtype
 
 # A function can only be given code with as many free variables as it had. It also keeps its
 # globals, so the target comes as a default.

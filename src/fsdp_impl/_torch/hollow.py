@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from itertools import count
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 from unittest.mock import patch
 
 import torch
@@ -21,7 +21,6 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fsdp_impl._torch.engine import storage_key
-from fsdp_impl.errors import FSDPError
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
@@ -108,12 +107,15 @@ def _zeros() -> Tensor:
 
 
 class _Hollow(TorchDispatchMode):
+    # These outlast a recording, as its tensors may.
+    hollow: ClassVar[dict[int, int]] = {}  # the size that each hollow storage is said to have
+    _watched: ClassVar[dict[int, Any]] = {}
+    _known_by_price: ClassVar[dict[Any, dict[Any, _Known | None]]] = {}
+
     def __init__(self, observer: Observer) -> None:
         super().__init__()
-        self.hollow: dict[int, int] = {}  # the size that each hollow storage is said to have
         self._observer, self._serial, self._address = observer, count(), _zeros().data_ptr()
-        self._known: dict[Any, _Known | None] = {}
-        self._watched: dict[int, Any] = {}
+        self._known = self._known_by_price.setdefault(observer.price, {})
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -181,11 +183,10 @@ class _Hollow(TorchDispatchMode):
         return _Known(results, None if tree.is_leaf() else tree, price, small)
 
     def _compute(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        for tensor in inputs:
-            if storage_key(tensor) in self.hollow:
-                if func._schema.is_mutable or tensor.untyped_storage().nbytes() > _ZEROS:
-                    _on_meta(func, *_pytree.tree_map_only(Tensor, _as_meta, (args, kwargs)))
-                    raise FSDPError(f"{func} needs values that a rehearsal does not compute.")
+        sizes = [t.untyped_storage().nbytes() for t in inputs if storage_key(t) in self.hollow]
+        if sizes and (func._schema.is_mutable or max(sizes) > _ZEROS):
+            _on_meta(func, *_pytree.tree_map_only(Tensor, _as_meta, (args, kwargs)))  # says why
+            raise NotImplementedError(f"{func} needs values that are not computed here")
         return func(*args, **kwargs)
 
     def _make(

@@ -374,7 +374,7 @@ def _unit(module: FSDPModule) -> Unit:
     return cast(Unit, unit_of(cast(nn.Module, module)))
 
 
-def _count_units(modules: list[fsdp.FSDPModule]) -> int:
+def _count_units(modules: list[Any]) -> int:
     for module in (modules := list(modules)):
         if not isinstance(module, FSDPModule):
             raise FSDPError(

@@ -25,7 +25,7 @@ class Collectives:
     reduce_scatter: Any = None
     all_reduce: Any = None
     prepare_input: Any = None  # of the reduce-scatter
-    hook: Callable[[Tensor], None] | None = None  # on the reduced shards, end to end
+    hook: Any = None  # on the reduced shards, end to end
     hook_stream: torch.Stream | None = None
 
     @property
@@ -37,7 +37,7 @@ class Collectives:
     def call_hook(self, shards: Sequence[Tensor]) -> Stages[None]:
         """Let the hook change `shards` in place."""
         for each in shards if self.hook else ():
-            yield _beside(partial(self.hook, each), each.device, self.hook_stream)  # type: ignore[arg-type]
+            yield _beside(partial(self.hook, each), each.device, self.hook_stream)
 
 
 class Custom(Transport):

@@ -37,7 +37,7 @@ def _convert(param: Tensor, dtype: torch.dtype) -> None:
         if type(old) is Tensor and old.is_cpu and old.is_pinned():
             local = local.pin_memory()
         new = internals.as_dtensor(local, spec.mesh, spec.placements, spec.shape).requires_grad_()
-        new.__class__, new.__dict__ = type(param), vars(param)  # type: ignore[assignment]
+        new.__class__, new.__dict__ = type(param), vars(param)
         torch.utils.swap_tensors(param, new)
         reconnect_hooks(param)
 

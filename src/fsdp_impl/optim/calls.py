@@ -84,7 +84,7 @@ class Calls:
         if self._left is None:
             return
         optimizer, (attributes, shared) = self._optimizer, self._left
-        pairs = [(vars(optimizer), attributes), (optimizer.state, shared)]
+        pairs: list[Any] = [(vars(optimizer), attributes), (optimizer.state, shared)]
         pairs += [(optimizer.param_groups[n], settings) for n, settings in self._settings.items()]
         for target, values in pairs:
             target.update({key: _merged(target.get(key), value) for key, value in values.items()})
@@ -135,7 +135,7 @@ def _stand_in_for(update: Update) -> Tensor:
         return update.param
     new = stand_in(update.param, update.weight)
     if update.grad is not None and update.grad.dtype != new.dtype:
-        new.grad_dtype = None  # type: ignore[attr-defined]
+        new.grad_dtype = None
     new.grad = update.grad
     return new
 

@@ -31,7 +31,7 @@ def to_host(state: Any, earlier: Any = None) -> Any:
             return internals.wrap(move(path, internals.local_of(leaf)), internals.spec_of(leaf))
         if not _moves(leaf) or (leaf.is_cpu and leaf.is_pinned()):
             return leaf
-        room = rooms.get(path)
+        room: Any = rooms.get(path)
         if not (_moves(room) and room.is_cpu and _outline(room) == _outline(leaf)):
             room = torch.empty_like(leaf, device="cpu", pin_memory=True)
         return room.copy_(leaf.detach(), non_blocking=True)

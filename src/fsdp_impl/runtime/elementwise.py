@@ -29,6 +29,7 @@ from fsdp_impl._torch.resting import set_local
 _NAMES = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 ELEMENTWISE = tuple(getattr(torch.optim, name) for name in _NAMES.split())
 SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
+_step_methods: Callable[..., Any] = cache(step_methods)
 _METHODS = {step_methods(cls, cls.step) for cls in ELEMENTWISE}
 
 
@@ -36,10 +37,9 @@ class _NeedsDTensor(Exception):
     """Something is not laid out as its parameter is, or has ways of its own."""
 
 
-@cache
 def is_elementwise(cls: type, body: Callable[..., Any]) -> bool:
     """Whether `body`, as the step of `cls`, runs only the code of one of `ELEMENTWISE`."""
-    return step_methods(cls, body) in _METHODS
+    return _step_methods(cls, body) in _METHODS
 
 
 def step_on_shards(optimizer: Optimizer, body: Callable[..., Any]) -> bool:

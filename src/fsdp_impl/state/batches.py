@@ -74,7 +74,7 @@ def gather_all(cargoes: Sequence[Cargo]) -> Stages[list[Tensor]]:
     }
     wholes: dict[int, Tensor] = {}
     while running:
-        works = []
+        works: list[Any] = []
         for indices, stages in list(running.items()):
             try:
                 works += next(stages)
@@ -93,7 +93,7 @@ def _gather_on(
         wholes = [torch.empty(c.spec.shape, dtype=c.dtype, device=device) for c in cargoes]
         return [t.copy_(dequantised(c.local)) for t, c in zip(wholes, cargoes, strict=True)]
     places, widths = _lay_out(cargoes)
-    sizes, here = [mesh.size(axis) for axis in axes], mesh.get_coordinate() or []
+    sizes, here = [mesh.size(axis) for axis in axes], [*(mesh.get_coordinate() or ())]
     count = math.prod(sizes)
     messages = [buffers.empty(count * w, torch.uint8, device).view(*sizes, w) for w in widths]
     # A message has a slot for each place in the groups. That is the mesh's order, unless permuted.
