@@ -74,7 +74,7 @@ def gather_all(cargoes: Sequence[Cargo]) -> Stages[list[Tensor]]:
     }
     wholes: dict[int, Tensor] = {}
     while running:
-        works: list[Any] = []
+        works: list[dist.Work | None] = []
         for indices, stages in list(running.items()):
             try:
                 works += next(stages)
