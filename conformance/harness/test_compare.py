@@ -32,6 +32,9 @@ def compare(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def write(name, run):
+        if isinstance(run, str):
+            (tmp_path / name).write_text(run)
+            return name
         steps, losses = run if isinstance(run, tuple) else (STEPS, run)
         rows = map("{},{!r}\n".format, steps.tolist(), losses.tolist())
         (tmp_path / name).write_text("step,loss\n" + "".join(rows))
@@ -95,6 +98,63 @@ def test_steps_where_both_runs_are_nan_are_not_compared(compare):
     assert "neither run is finite at steps 198, 199, 200" in result.text
 
 
+def text(line, steps=STEPS, header="", blank_from=None, blank=""):
+    losses = {n: blank if blank_from and n >= blank_from else LOSS[n - 1] for n in steps}
+    return header + "".join(line % pair + "\n" for pair in losses.items())
+
+
+def table(steps=STEPS, step="step", **options):
+    return text("%s,%s", steps, f"{step},loss\n", **options)
+
+
+HALF_KNOWN = {
+    "blank": (table(blank_from=60), "no loss at steps 60, 61, 62 and 138 more"),
+    "blank near the end": (table(blank_from=199), "no loss at steps 199, 200"),
+    "blank, every fifth": (table(STEPS[4::5], blank_from=200), "no loss at step 200"),
+    "null": (text('{"step": %s, "loss": %s}', blank_from=60, blank="null"), "no loss at steps 60"),
+    "stopped": (table(STEPS[:99]), "101 of its 200 steps"),
+    "resumed": (table(STEPS[150:]), "150 of its 200 steps"),
+    "a hole": (table([*STEPS[:20], *STEPS[180:]]), "160 of its 200 steps"),
+    "the two ends": (table([1, 200]), "198 of its 200 steps"),
+}
+
+
+@pytest.mark.parametrize("name", HALF_KNOWN)
+def test_runs_do_not_agree_where_a_loss_is_missing(compare, name):
+    log, message = HALF_KNOWN[name]
+    for result in compare(LOSS, log), compare(log, LOSS):
+        assert result.status == 2
+        assert message in result.text and "--partial" in result.text
+
+
+def test_runs_that_are_both_mostly_nan_do_not_agree(compare):
+    assert compare(from_step(60, np.nan), from_step(60, np.nan)).status == 2
+    assert compare(table(blank_from=60), table(blank_from=60)).status == 2
+
+
+def test_a_part_can_differ_or_be_asked_for(compare):
+    assert compare(from_step(30, 0.1), table(blank_from=60)).parted_at == 30
+    assert "agree at all 59 compared" in compare(LOSS, table(blank_from=60), "--partial").text
+
+
+def test_runs_that_log_at_other_intervals_agree(compare):
+    last_evaluation = "198,\n"
+    b = table(STEPS[4:195:5], step="current_steps") + last_evaluation
+    assert compare(table(STEPS[2::3]), b).shared_steps == 13
+
+
+def test_an_unknown_step_column_is_asked_for_and_not_taken_for_a_difference(compare):
+    b = table(STEPS[4::5], step="tick")
+    result = compare(LOSS, b)
+    assert result.status == 2 and "--step-column" in result.text
+    assert compare(LOSS, b, "--step-column", "tick").shared_steps == 40
+
+
+def test_a_text_log_against_a_table(compare):
+    log = text("iter %s: loss %.4f, time 3ms")
+    assert compare(from_step(120, 0.1), log, "--pattern", "nanogpt").parted_at == 120
+
+
 def test_names_a_likely_cause(compare):
     assert "B is 4 times A" in compare(LOSS, 4 * LOSS).text
     assert "try --shift 1" in compare(LOSS, (STEPS - 1, LOSS)).text
@@ -107,6 +167,8 @@ def test_names_a_likely_cause(compare):
     [
         ((STEPS + 500, LOSS), (), "no step in common"),
         (LOSS, ("--tolerance", "nan"), "--tolerance must be"),
+        (LOSS, ("--pattern", "nanogpt"), "no line of any log matches --pattern 'nanogpt'"),
+        (LOSS, ("--step-column", "tick"), "no log has a step column 'tick'"),
         (LOSS, ("--control", "missing.csv"), "missing.csv: No such file"),
         (LOSS, ("--out", "a.csv"), "cannot write to a.csv"),
     ],

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import tracemalloc
 
 import pytest
 from torch.utils.tensorboard import SummaryWriter
@@ -57,6 +58,13 @@ SAME = {
     "TensorBoard export": "Wall time,Step,Value\n1.5,10,2.5\n2.5,999,1.75\n3.5,2000,0.125\n",
     "sparse columns": "step,val_loss,train_loss\n10,,2.5\n10,3,\n999,,1.75\n2000,,0.125\n",
     "W&B export": "Step,a - loss,a - loss__MIN\n10,2.5,0\n999,1.75,0\n2000,0.125,0\n",
+    **{
+        f"W&B run {run}": f"Step,{run} - lr,{run} - lr__MIN,{run} - train/loss,{run} - eval/loss\n"
+        "10,1,1,2.5,9\n999,1,1,1.75,9\n2000,1,1,0.125,9\n"
+        for run in ("test-run", "max-loss-7", "dev - 2")
+    },
+    "splits before a dash": "step,val - loss,train - loss\n10,9,2.5\n999,9,1.75\n2000,9,.125\n",
+    "steps so far and in all": JSONL.replace('"step"', '"total_steps": 2000, "current_steps"'),
     "printed tensors": CSV.replace("2.5", '"tensor(2.5, grad_fn=<Mean>)"'),
     "JSON Lines": '{"lr": 0.1}\n\n' + JSONL + '{"step": 2001, "lo',
     "nested": "\n".join(json.dumps({"Iter": s, "train": {"Loss": v}}) for s, v in CURVE.items()),
@@ -66,6 +74,7 @@ SAME = {
     "validation records": JSONL + '{"step": 999, "loss": 9, "mode": "eval"}\n',
     "one rank, restarted": "rank,step,loss\n0,10,2.5\n0,999,7\n0,999,1.75\n0,2000,.125\n",
     **{name: CSV.replace("step", name) for name in ("GLOBALSTEP", "iter_num", "num_updates")},
+    **{name: CSV.replace("step", name) for name in ("steps_done", "cur_iter", "optimizerSteps")},
     "JSON list": json.dumps(RECORDS),
     "JSON columns": json.dumps({"steps": list(CURVE), "loss": list(CURVE.values())}),
     "Trainer": TRAINER,
@@ -135,6 +144,11 @@ REFUSED = [
     (JSONL.replace("1.75", "true"), "line 2: the loss 'True' is not a number"),
     (JSONL.replace('"step": 999, ', ""), "line 2: the step .* is not a number"),
     (JSONL.replace("0.125}", "0.125,}"), "line 3 is not valid JSON"),
+    (CSV.replace("999", "9" * 5000), "line 3: the step '9+' is too large"),
+    (JSONL.replace("999", "9" * 5000), "line 2 has a number of 5,000 digits"),
+    (TRAINER.replace("999", "9" * 5000), "line 9 has a number of 5,000 digits"),
+    ("Step,test-run - loss,b - loss\n1,2,3\n", "any of 'test-run - loss', 'b - loss'"),
+    ("gen_steps,disc_steps,loss\n1,2,3\n", "the step may be any of 'gen_steps', 'disc_steps'"),
     (TRAINER[:-3], "cut short"),
     ("[" * 100_000, "nested too deeply"),
     (b"PK\x03\x04", "save the sheet as CSV"),
@@ -180,6 +194,22 @@ def test_too_large_a_file_is_refused_unread(tmp_path):
     os.truncate(path, MOST_BYTES + 1)
     with pytest.raises(UsageError, match="over 512 MiB"):
         read_curve(str(path), Choices())
+
+
+def test_running_out_of_memory_is_said(read, monkeypatch):
+    monkeypatch.setattr(json, "loads", lambda text: bytearray(2**62))
+    with pytest.raises(UsageError, match=r"log: .*not enough memory"):
+        read(JSONL)
+
+
+def test_json_lines_take_a_few_times_their_size(read):
+    text = "".join(f'{{"step": {step}, "loss": 2.5}}\n' for step in range(40_000))
+    tracemalloc.start()
+    try:
+        assert len(read(text).steps) == 40_000
+        assert tracemalloc.get_traced_memory()[1] < 10 * len(text)
+    finally:
+        tracemalloc.stop()
 
 
 def write_events(folder, curve, **options):

@@ -1,7 +1,7 @@
 """From a text log's columns to its curve, whichever format they came from."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ class Choices:
     metric: str | None = None
     step: str | None = None
     decimal: str | None = None
+    patterns: tuple[str, ...] = ()
 
 
 @dataclass
@@ -55,7 +56,17 @@ def curve_of(columns: Columns, choices: Choices) -> Curve:
     else:
         steps = np.arange(1, len(losses) + 1)
         columns.notes.append("no step column, so the values are numbered from 1")
-    return Curve.from_log(metric[0].strip(), steps, losses, columns.notes)
+    curve = Curve.from_log(metric[0].strip(), steps, losses, columns.notes)
+    if step and len(rows) < len(cells):
+        blanks = _steps_without_loss(columns.cells(step), cells, mark)
+        curve = replace(curve, blanks=np.setdiff1d(blanks, curve.steps))
+    return replace(curve, step_column=step[0] if step else None)
+
+
+def _steps_without_loss(steps: Sequence[Any], losses: Sequence[Any], mark: str) -> Steps:
+    pairs = zip(steps, losses, strict=True)
+    blank = [step for step, loss in pairs if step is not None and not numbers.is_logged(loss)]
+    return numbers.steps_among(blank, mark)
 
 
 def _without_held_out(columns: Columns, rows: Sequence[int]) -> Sequence[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,14 @@ class Curve:
     losses: Losses
     notes: tuple[str, ...] = ()
     source: str = ""  # as the user named it
+    # The steps that have a record but no loss.
+    blanks: Steps = field(default_factory=lambda: np.empty(0, np.int64))
+    step_column: str | None = "step"  # None if the values were numbered
+    pattern: str | None = None  # that read it
+
+    def shifted(self, steps: int) -> Curve:
+        """The same, with `steps` added to each step."""
+        return replace(self, steps=self.steps + steps, blanks=self.blanks + steps)
 
     @classmethod
     def from_log(cls, metric: str, steps: Steps, losses: Losses, notes: list[str]) -> Curve:

@@ -1,14 +1,18 @@
 """JSON logs: JSON Lines, a list of records, Trainer's state, or an object of columns."""
 
+import itertools
 import json
 import re
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fsdp_impl.harness.compare.columns import Columns
 from fsdp_impl.harness.compare.curve import check_record_count
 from fsdp_impl.harness.compare.names import listed
 from fsdp_impl.harness.errors import UsageError
+
+_BATCH = 1024  # lines
 
 
 def is_json(text: str) -> bool:
@@ -29,15 +33,25 @@ def read_json(text: str) -> Columns:
     if "\n#" in text or "\n//" in text or text.startswith(("#", "//")):
         text = re.sub(r"(?m)^(#|//).*", "", text)
     try:
-        document = json.loads(text)
+        document = _parse(text)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data" or _starts_with_a_record(text):
             return _read_lines(text)
         cut = "; the file seems cut short" * (error.pos >= len(text.rstrip()))
         raise UsageError(_invalid(error, error.lineno) + cut) from None
-    records = _records_in(document)
-    check_record_count(len(records))
-    return _columns(records, "record", range(1, len(records) + 1), [])
+    return _columns(enumerate(_records_in(document), 1), "record", [])
+
+
+def _parse(text: str, first_line: int = 1) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        if isinstance(error, json.JSONDecodeError):
+            raise
+    # Python converts no integer of thousands of digits.
+    longest = max(re.finditer(r"\d+", text), key=lambda match: len(match[0]))
+    line = first_line + text.count("\n", 0, longest.start())
+    raise UsageError(f"line {line} has a number of {len(longest[0]):,} digits")
 
 
 def _starts_with_a_record(text: str) -> bool:
@@ -52,45 +66,58 @@ def _invalid(error: json.JSONDecodeError, line: int) -> str:
 
 def _read_lines(text: str) -> Columns:
     check_record_count(text.count("\n"))
-    lines = text.split("\n")
-    numbers = [number for number, line in enumerate(lines, 1) if line.strip()]
     notes = []
-    last = lines[numbers[-1] - 1].strip()
-    if len(numbers) > 1 and last.startswith("{") and last.count("{") > last.count("}"):
-        notes.append(f"line {numbers.pop()} is cut short and left out")
-    try:  # one call for all lines is three times as fast
-        records = json.loads(f"[{','.join(lines[number - 1] for number in numbers)}]")
-    except json.JSONDecodeError:
-        records = []
-    if len(records) != len(numbers):
-        records = [_line(lines[number - 1], number) for number in numbers]
-    return _columns(records, "line", numbers, notes)
+    before, _, last = text.rstrip().rpartition("\n")
+    if before.strip() and last.lstrip().startswith("{") and last.count("{") > last.count("}"):
+        text, number = before, before.count("\n") + 2
+        notes.append(f"line {number} is cut short and left out")
+    del before
+    return _columns(_numbered_records(text), "line", notes)
+
+
+def _numbered_records(text: str) -> Iterator[tuple[int, Any]]:
+    numbered = enumerate((match[0] for match in re.finditer(r"(?m)^.*", text)), 1)
+    filled = ((number, line) for number, line in numbered if line.strip())
+    while batch := dict(itertools.islice(filled, _BATCH)):
+        try:  # one call for many lines is three times as fast
+            records = json.loads(f"[{','.join(batch.values())}]")
+        except ValueError:
+            records = []
+        if len(records) != len(batch):
+            records = [_line(line, number) for number, line in batch.items()]
+        yield from zip(batch, records, strict=True)
 
 
 def _line(line: str, number: int) -> Any:
     try:
-        return json.loads(line)
+        return _parse(line, number)
     except json.JSONDecodeError as error:
         raise UsageError(_invalid(error, number)) from None
 
 
-def _records_in(document: Any) -> list[Any]:
+def _records_in(document: Any) -> Iterable[Any]:
     if isinstance(document, list):
-        return document
+        return _emptying(document)
     history = [value for key, value in document.items() if key.casefold() == "log_history"]
     lists = {key: value for key, value in _flat(document).items() if isinstance(value, list)}
     tables = [value for value in lists.values() if value and isinstance(value[0], dict)]
     if isinstance(curves := document.get("curves"), dict) and "engine" in document:
         raise UsageError(f"it is the report of a parity run on {listed(curves)}; name curves.csv")
     if history and isinstance(history[0], list):
-        return history[0]
+        return _emptying(history[0])
     if len(tables) == 1:
-        return tables[0]
+        return _emptying(tables[0])
     if not lists:
         return [document]
     if tables or len(set(map(len, lists.values()))) > 1:
         raise UsageError("it holds neither one list of records nor columns of one length")
-    return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    return (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
+
+
+def _emptying(records: list[Any]) -> Iterator[Any]:
+    records.reverse()
+    while records:
+        yield records.pop()
 
 
 def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -102,20 +129,31 @@ def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _columns(records: list[Any], unit: str, numbers: Sequence[int], notes: list[str]) -> Columns:
-    if not records:
+def _columns(records: Iterable[tuple[int, Any]], unit: str, notes: list[str]) -> Columns:
+    """Keeps a row of values for each record, which takes a third of the memory of a dict."""
+    layouts: dict[tuple[str, ...], dict[str, int]] = {}
+    numbers, rows = array("q"), []
+    for number, record in records:
+        if type(record) is not dict:
+            raise UsageError(f'{unit} {number} is not an object like {{"step": 1, "loss": 2.5}}')
+        if dict in map(type, record.values()):
+            record = _flat(record)
+        if (keys := tuple(record)) not in layouts:
+            layouts[keys] = {key: place for place, key in enumerate(keys, 1)}
+        numbers.append(number)
+        rows.append((layouts[keys], *record.values()))
+        check_record_count(len(rows))
+    if not rows:
         raise UsageError("it holds no records")
-    if set(map(type, records)) != {dict}:
-        odd = next(index for index, record in enumerate(records) if type(record) is not dict)
-        raise UsageError(f'{unit} {numbers[odd]} is not an object like {{"step": 1, "loss": 2.5}}')
-    if any(isinstance(value, dict) for record in records[:100] for value in record.values()):
-        records = list(map(_flat, records))
+
+    def column(name: str) -> list[Any]:
+        return [row[row[0][name]] if name in row[0] else None for row in rows]
 
     def cells(spellings: list[str]) -> list[Any]:
-        found = [record.get(spellings[0]) for record in records]
+        found = column(spellings[0])
         for name in spellings[1:]:
-            found = [r.get(name) if c is None else c for c, r in zip(found, records, strict=True)]
+            found = [b if a is None else a for a, b in zip(found, column(name), strict=True)]
         return found
 
-    keys = sorted(set().union(*records))
-    return Columns(keys, cells, lambda index: f"{unit} {numbers[index]}", notes=notes)
+    names = sorted(set().union(*layouts))
+    return Columns(names, cells, lambda index: f"{unit} {numbers[index]}", notes=notes)

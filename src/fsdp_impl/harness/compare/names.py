@@ -11,7 +11,11 @@ _STEPS = (
     *("global step", "train global step", "trainer global step", "step", "steps", "train step"),
     *("training step", "iteration", "iterations", "iter", "it", "update", "batch"),
 )
-_COUNTING = {"num", "number", "no", "nr", "n", "idx", "index", "count"}
+_COUNTING = {"num", "number", "no", "nr", "n", "idx", "index", "count", "id", "done", "completed"}
+_NO_COUNTER = {
+    *("loss", "per", "total", "max", "remaining", "warmup", "accum", "accumulation", "skipped"),
+    *("nan", "logging", "save", "eval", "ms", "s", "sec", "seconds", "tokens", "samples"),
+}
 _HELD_OUT = {"val", "valid", "validation", "eval", "evaluation", "test", "dev"}
 _NOT_TRAINING = {*_HELD_OUT, "min", "max", "scale"}
 # Columns that say what a row is about, in a log that several series share.
@@ -27,17 +31,25 @@ def plain(name: str) -> str:
 
 
 def loss_candidates(names: Collection[str], wanted: str | None) -> list[str]:
+    metrics = {name: plain(_without_run(name, names)) for name in names}
     if wanted is not None:
-        return _matching(names, wanted)
+        return _matching(names, wanted) or [n for n in names if metrics[n] == plain(wanted) != ""]
     for known in _LOSSES:
         if found := [name for name in names if plain(name) == known]:
             return found
     likely = [
         name
-        for name in names
-        if "loss" in plain(name) and _NOT_TRAINING.isdisjoint(plain(name).split())
+        for name, metric in metrics.items()
+        if "loss" in metric and _NOT_TRAINING.isdisjoint(metric.split())
     ]
     return likely or _matching(names, "value")  # what TensorBoard and MLflow export
+
+
+def _without_run(name: str, names: Collection[str]) -> str:
+    """W&B exports "RUN - METRIC", often beside "RUN - METRIC__MIN". A run may have any name."""
+    run, _, metric = name.rpartition(" - ")
+    exported = f"{name}__MIN" in names or metric.endswith(("__MIN", "__MAX"))
+    return metric if exported or ("loss" in plain(metric) and plain(run) not in _HELD_OUT) else name
 
 
 def step_candidates(names: Collection[str], wanted: str | None) -> list[str]:
@@ -80,13 +92,26 @@ def choose_loss(names: Collection[str], wanted: str | None) -> list[str]:
 
 
 def choose_step(names: Collection[str], wanted: str | None) -> list[str]:
-    """The spellings of the step's name: none, if the log has no steps."""
-    found = step_candidates(names, wanted)
+    """The spellings of the step's name: none, if the log has no steps.
+
+    `wanted` may be meant for the other run, so a log without it may still have a usual name.
+    """
+    if found := step_candidates(names, wanted) or step_candidates(names, None):
+        return found
+    found = [name for name in names if _counts_steps(name)]
     if not found and wanted is not None:
         raise UsageError(f"no step column {wanted!r} among {listed(names)}")
-    if not found and (unclear := [name for name in names if "step" in plain(name).split()[-1:]]):
-        return [name for name in unclear if {"loss", "per"}.isdisjoint(plain(name).split())][:1]
+    if len({name.strip().casefold() for name in found}) > 1:
+        raise UsageError(f"the step may be any of {listed(found)}; name one with --step-column")
     return found
+
+
+def _counts_steps(name: str) -> bool:
+    """Such as current_steps, cur_iter and steps_done, but not total_steps or step_time."""
+    *before, last = ["", *(word for word in plain(name).split() if word not in _COUNTING)]
+    return last.removesuffix("s") in ("step", "iter", "iteration") and _NO_COUNTER.isdisjoint(
+        before
+    )
 
 
 def listed(names: Iterable[str]) -> str:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fsdp_impl.harness.compare.curve import Losses, Steps
 from fsdp_impl.harness.errors import UsageError
 
 Where = Callable[[int], str]
 
+_LAST_STEP = 2**53
 _NOT_LOGGED = {"", "-", "\N{EN DASH}", "\N{EM DASH}", "na", "n/a", "#n/a", "none", "null", "no log"}
 _TENSOR = re.compile(r"(?:tensor|np\.float\d+)\(([^,()]+)(?:,.*)?\)")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
@@ -55,12 +57,22 @@ def read_steps(cells: Sequence[Any], where: Where, decimal: str) -> Steps:
         texts = list(map(_clean, cells))
         mark = decimal if all("," in text or "." in text for text in texts) else None
         values = _convert(cells, [_step(text, mark) for text in texts], where, "step")
-    with np.errstate(invalid="ignore"):
-        whole = (np.abs(values) <= 2**53) & (values == np.rint(values))
-    if not whole.all():
+    if not (whole := _is_step(values)).all():
         row = int(np.argmin(whole))
-        raise UsageError(f"{where(row)}: the step {_quote(cells[row])} is not a whole number")
+        what = "too large" if abs(values[row]) > _LAST_STEP else "not a whole number"
+        raise UsageError(f"{where(row)}: the step {_quote(cells[row])} is {what}")
     return values.astype(np.int64)
+
+
+def steps_among(cells: Sequence[Any], decimal: str) -> Steps:
+    """The steps of rows that need not have one."""
+    values = np.array([_step(_clean(cell), decimal) for cell in cells], np.float64)
+    return values[_is_step(values)].astype(np.int64)
+
+
+def _is_step(values: Losses) -> NDArray[np.bool_]:
+    with np.errstate(invalid="ignore"):
+        return (np.abs(values) <= _LAST_STEP) & (values == np.rint(values))
 
 
 def _ordinary(cells: Sequence[Any]) -> Losses | None:

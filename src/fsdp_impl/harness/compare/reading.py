@@ -2,9 +2,12 @@
 
 import dataclasses
 import gc
+import itertools
 import logging
 import os
 import re
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 from bs4 import UnicodeDammit
@@ -13,11 +16,13 @@ from fsdp_impl.harness.compare.columns import Choices, curve_of
 from fsdp_impl.harness.compare.curve import MOST_BYTES, Curve
 from fsdp_impl.harness.compare.events import is_event_file, read_events
 from fsdp_impl.harness.compare.json_logs import is_json, read_json, without_title
-from fsdp_impl.harness.compare.names import listed
+from fsdp_impl.harness.compare.names import listed, step_candidates
 from fsdp_impl.harness.compare.tables import read_table
+from fsdp_impl.harness.compare.text_logs import compile_pattern, read_text, refuse_free_text
 from fsdp_impl.harness.errors import UsageError
 
 _EVENTS = "*tfevents*"
+_BLOCK = 1 << 20
 # Tried in order, after a byte-order mark. Detectors that guess from letter frequencies misread
 # short logs. Latin-1 takes any byte, so a title in yet another encoding does no harm.
 _ENCODINGS = ["utf-8", "windows-1252", "latin-1"]
@@ -30,6 +35,19 @@ _OTHER_FORMATS = {
 }
 
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # it calls an empty file undecodable
+
+
+def read_curves(sources: Mapping[str, str], choices: Choices) -> dict[str, Curve]:
+    """Read each run. The patterns and the step column must each suit one of them at least."""
+    for pattern in choices.patterns:
+        compile_pattern(pattern)
+    curves = {name: read_curve(source, choices) for name, source in sources.items()}
+    if choices.patterns and not any(curve.pattern for curve in curves.values()):
+        raise UsageError(f"no line of any log matches --pattern {listed(choices.patterns)}")
+    used = [curve.step_column for curve in curves.values() if curve.step_column]
+    if choices.step is not None and not step_candidates(used, choices.step):
+        raise UsageError(f"no log has a step column {choices.step!r}")
+    return curves
 
 
 def read_curve(source: str, choices: Choices) -> Curve:
@@ -47,6 +65,10 @@ def read_curve(source: str, choices: Choices) -> Curve:
         raise UsageError(f"{path}: {error}") from None
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror or error}") from None
+    except MemoryError:
+        raise UsageError(
+            f"{path}: there is not enough memory to read it; export the step and the loss as CSV"
+        ) from None
     except RecursionError:
         raise UsageError(f"{path}: its JSON is nested too deeply") from None
     finally:
@@ -64,15 +86,34 @@ def _read(path: Path, choices: Choices) -> Curve:
         raise too_large
     if any(map(is_event_file, files.values())):
         return read_events(files, choices.metric)
-    text = without_title(_decode(files.popitem()[1]))
+    return _curve_in(_decode(files.popitem()[1]), choices)
+
+
+def _curve_in(text: str, choices: Choices) -> Curve:
     if not text.strip():
         raise UsageError("it is empty")
-    return curve_of(read_json(text) if is_json(text) else read_table(text, choices), choices)
+    for pattern in choices.patterns:
+        if columns := read_text(text, pattern):
+            return dataclasses.replace(curve_of(columns, choices), pattern=pattern)
+    data = without_title(text)
+    try:
+        curve = curve_of(read_json(data) if is_json(data) else read_table(data, choices), choices)
+    except UsageError as error:
+        refuse_free_text(text)
+        if choices.patterns:
+            raise UsageError(
+                f"no line matches --pattern, and as a table or JSON, {error}"
+            ) from None
+        raise
+    refuse_free_text(text, len(curve.steps))
+    return curve
 
 
 def _bytes_of(path: Path) -> bytes:
     with path.open("rb") as stream:
-        return stream.read(MOST_BYTES + 1)
+        # Reading up to the limit at once would reserve that much memory.
+        blocks = iter(partial(stream.read, _BLOCK), b"")
+        return b"".join(itertools.islice(blocks, MOST_BYTES // _BLOCK + 1))
 
 
 def _files_of_run(folder: Path) -> list[Path]:

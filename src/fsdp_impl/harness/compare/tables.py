@@ -54,8 +54,7 @@ def read_table(text: str, choices: Choices) -> Columns:
         ]
         if not rows and re.search(r"\d\.\d", loss[0]):
             raise UsageError(
-                f"line {header.line} is free text, not a header; write the log as a table with "
-                "the columns step,loss, or as JSON Lines"
+                f"line {header.line} is free text, not a header; say how to read it with --pattern"
             )
         line_numbers, *columns = (list(map(itemgetter(i), rows)) for i in range(len(places) + 1))
 
