@@ -133,6 +133,7 @@ def test_the_command_exports_torchs_checkpoints_and_explains_bad_input(tmp_path,
     assert main(["export", saved, str(out), "--config", str(tmp_path / "original")]) == 0
     assert_same(tensors_in(out), tensors_in(tmp_path / "original"))
     assert_loads_as(out, "tied")
+    assert main(["export", saved, str(out), "--max-file-size", "1e308"]) == 0
     for expected, arguments in [
         ("does not exist", [saved + "x", str(out)]),
         ("not a folder", [saved, str(out / "config.json")]),

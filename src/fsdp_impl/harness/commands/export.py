@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not 0 < args.max_file_size < math.inf:
         raise UsageError("--max-file-size must be a positive number of gigabytes")
-    limit = math.ceil(args.max_file_size * 1e9)
+    limit = math.ceil(min(args.max_file_size * 1e9, 2**63))
     try:
         written = export_checkpoint(args.checkpoint, args.folder, args.config, limit)
     except FSDPError as error:
