@@ -1,6 +1,7 @@
 """`check` raises no false alarm, and says why when it cannot judge a job."""
 
 import itertools
+import re
 import threading
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from fsdp_impl.harness import CheckFailed, Job, UsageError, check
+from fsdp_impl.harness.engines import DDP
 from fsdp_impl.harness.reports.results import Measure, Result
 from fsdp_impl.harness.tensors import distance, size_of
 from support import sample_jobs
@@ -53,10 +55,63 @@ def test_the_compiled_engine(ranks):
 
 @pytest.mark.cpu_only
 def test_other_random_numbers_in_float64_do_not_loosen_the_bounds():
+    class SlightlyOff(DDP):
+        def backward(self, loss):
+            super().backward(loss * 1.0001)
+
     report = check(sample_jobs.noisy, world=2, steps=1, engine="fsdp2")
     assert verdicts(report) == ALL_HOLD
-    assert "In float64 the job's outputs change" in report.notes[0]
-    assert max(measure.bound for measure in report.results[0].measures) < 1e-4
+    with pytest.raises(CheckFailed, match=r"differs by 1\.0e-04") as caught:
+        check(sample_jobs.noisy, world=2, steps=1, engine=SlightlyOff)
+    assert "In float64 the job's outputs change" in caught.value.report.notes[0]
+
+
+def two_optimizers(parameters):
+    matrices = [weight for weight in parameters if weight.ndim == 2]
+    others = [weight for weight in parameters if weight.ndim != 2]
+    return [torch.optim.Muon(matrices), torch.optim.AdamW(others)]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("engine", ["fsdp_impl", "fsdp2", "ddp"])
+def test_a_job_may_have_several_optimizers(engine):
+    job = replace(tied, optimizer=two_optimizers)
+    report = check(job, world=2, steps=1, engine=engine, timeout=1e308)
+    assert verdicts(report)["save and resume"] == "holds"
+
+
+@pytest.mark.cpu_only
+def test_each_of_several_optimizers_is_judged():
+    class Forgetful(DDP):
+        def step(self):
+            self.optimizer[1].state.clear()
+            super().step()
+
+    with pytest.raises(CheckFailed, match=r"(?s)step 2: optimizer state .*\.bias.*started afresh"):
+        check(replace(tied, optimizer=two_optimizers), world=2, steps=2, engine=Forgetful)
+
+
+@pytest.mark.cpu_only
+def test_a_right_run_needs_no_control_and_one_replay_of_each_step(tmp_path):
+    def loss(model, batch):
+        if dist.get_world_size() == 1:
+            with open(tmp_path / "forwards", "a") as file:
+                file.write(".")
+        return tied.loss(model, batch)
+
+    check(replace(tied, loss=loss), world=2, steps=1)
+    trial, two_steps, with_sum = 2, 2 + 4, 2
+    assert len((tmp_path / "forwards").read_text()) == trial + two_steps + with_sum
+
+
+@pytest.mark.cpu_only
+def test_each_verdict_is_told_when_it_is_known_and_the_time_that_is_left():
+    told = []
+    report = check(tied, world=2, steps=1, on_progress=told.append, on_result=told.append)
+    results = [each for each in told if isinstance(each, Result)]
+    assert sorted(map(id, results)) == sorted(map(id, report.results))
+    later = [each for each in told[told.index(results[2]) :] if isinstance(each, str)]
+    assert re.fullmatch(r"mesh 2, sum: .* \(about \d+ (s|min) left\)", later[0])
 
 
 @pytest.mark.cpu_only
@@ -106,6 +161,8 @@ UNFIT = {
     r"scalar tensor, not shape \(2, 8, 13\)": {"loss": lambda model, batch: model(batch)},
     "NaN or infinite": {"loss": lambda model, batch: F.relu(model(batch)).log().sum()},
     "must return a Module": {"model": dict},
+    "optimizers, not a NoneType": {"optimizer": lambda parameters: None},
+    "share a parameter": {"optimizer": lambda weights: [torch.optim.SGD(weights) for _ in "ab"]},
     "not in the model": {"units": lambda model: [torch.nn.Linear(1, 1)]},
     r"batch\(5\), the last": {"batch": lambda index: [tied.batch(0), tied.batch(1)][index]},
     "cannot be sent": {"batch": lambda index, lock=threading.Lock(): tied.batch(index)},  # noqa: B008

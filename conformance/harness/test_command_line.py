@@ -111,7 +111,9 @@ def test_check_takes_a_hugging_face_folder(folder, capsys):
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=11)
     config.save_pretrained(folder / "gpt")
     assert fsdp_impl("check gpt --world 2 --steps 1") == 0
-    assert "fsdp_impl holds" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "fsdp_impl holds" in printed.out
+    assert printed.err.index("Mesh 2, against DDP: holds") < printed.err.index("mesh 2, sum")
 
 
 def test_classifiers_get_the_tokens_that_they_look_for(folder):

@@ -6,8 +6,9 @@ collective that a broken engine could leave hanging, and replicas that disagree 
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -95,21 +96,31 @@ class Slice:
     length: int
 
 
-def snapshot(value: Any) -> Any:
-    """A copy on the CPU, in which DTensors are pieces."""
-    return map_tensors(_snapshot_tensor, value)
+def snapshot(value: Any, copy: bool = True) -> Any:
+    """A copy on the CPU, in which DTensors are pieces. A tied tensor is copied once.
+
+    Without `copy` it may share memory with `value`, and must be used before that changes.
+    """
+    return map_tensors(cache(partial(_snapshot_tensor, copy=copy)), value)
 
 
-def _snapshot_tensor(tensor: Tensor) -> Any:
+def _snapshot_tensor(tensor: Tensor, copy: bool) -> Any:
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):
         if all(type(placement) in (Shard, Replicate) for placement in tensor.placements):
-            return piece_of(tensor)
+            return piece_of(tensor, copy)
         tensor = tensor.full_tensor()
-    return tensor.to("cpu", copy=True)
+    return _on_cpu(tensor, copy)
 
 
-def piece_of(tensor: Tensor) -> Piece | str:
+def _on_cpu(tensor: Tensor, copy: bool) -> Tensor:
+    # A view is saved with all of its storage.
+    shareable = type(tensor) is Tensor and tensor.layout == torch.strided
+    copy = copy or not shareable or tensor.untyped_storage().nbytes() > 1.1 * tensor.nbytes
+    return tensor.to("cpu", copy=copy)
+
+
+def piece_of(tensor: Tensor, copy: bool = True) -> Piece | str:
     """A copy of what this rank holds, or what the tensor is instead. It never communicates."""
     local, ranks, dims = tensor.detach(), None, []
     if isinstance(local, DTensor):
@@ -119,24 +130,51 @@ def piece_of(tensor: Tensor) -> Piece | str:
         ranks, local = local.device_mesh.mesh.tolist(), local.to_local()
     if local.layout == torch.strided and local.numel() and not local.untyped_storage().nbytes():
         return "a tensor whose memory was freed"
-    return Piece(local.to("cpu", copy=True), tuple(tensor.shape), ranks, tuple(dims))
+    return Piece(_on_cpu(local, copy), tuple(tensor.shape), ranks, tuple(dims))
+
+
+class _OnDemand(Mapping[str, Any]):
+    """Computes a name's value each time that it is read, and keeps none."""
+
+    def __init__(self, names: Iterable[str], compute: Callable[[str], Any]) -> None:
+        self._names, self._compute = dict.fromkeys(names), compute
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._compute(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 def join(records: Sequence[Record]) -> Record:
     """One record of whole tensors, from each rank's."""
-    whole: Record = {}
+    return {kind: dict(values) for kind, values in join_on_demand(records).items()}
+
+
+def join_on_demand(records: Sequence[Record]) -> Record:
+    """As `join`, but a tensor takes memory only while its reader holds it."""
+
+    def parts(kind: str, name: str) -> list[Any]:
+        return [record[kind].get(name) for record in records]
+
+    def joined(kind: str, name: str) -> Any:
+        return _join(parts(kind, name))
+
+    whole: dict[str, Any] = {}
     for kind in records[0]:
-        names = dict.fromkeys(name for record in records for name in record[kind])
         if kind in _PER_RANK:
             held = {name: value for record in records for name, value in record[kind].items()}
             whole[kind] = {k: v.local if isinstance(v, Piece) else v for k, v in held.items()}
         else:
-            whole[kind] = {name: _join([r[kind].get(name) for r in records]) for name in names}
-    whole[SLICES] = {
-        name: _slices([record[WEIGHT][name] for record in records])
-        for name, value in whole.get(WEIGHT, {}).items()
-        if isinstance(value, Tensor)
-    }
+            names = (name for record in records for name in record[kind])
+            whole[kind] = _OnDemand(names, partial(joined, kind))
+    cut = WEIGHT if WEIGHT in whole else GRADIENT
+    whole[SLICES] = {name: _slices(parts(cut, name)) for name in whole.get(cut, ())}
     return whole
 
 
@@ -191,7 +229,7 @@ def _agreed(replicas: list[tuple[Any, Any]]) -> Any:
 
 def _slices(pieces: list[Any]) -> list[Slice]:
     first = pieces[0]
-    if not isinstance(first, Piece):
+    if not all(isinstance(p, Piece) and p.local.ndim == first.local.ndim for p in pieces):
         return []
     cuts = [(axis, dim) for axis, dim in enumerate(first.dims) if dim is not None]
     if len(cuts) != 1:

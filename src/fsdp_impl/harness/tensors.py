@@ -71,14 +71,28 @@ def widen(tensor: Tensor) -> Tensor:
 
 def _in_pieces(tensor: Tensor) -> Iterator[Tensor]:
     """Widened a little at a time: a whole float64 copy costs more than the arithmetic on it."""
-    return map(widen, tensor.to_dense().flatten().split(_PIECE))
+    return (widen(piece).flatten() for piece in tensor.to_dense().flatten().split(_PIECE))
+
+
+def _norm(piece: Tensor) -> float:
+    return math.sqrt(piece.dot(piece))  # several times as fast as `norm`
 
 
 def size_of(value: Any) -> float:
     """The L2 norm of a tensor's finite elements. Anything else has none."""
     if not isinstance(value, Tensor):
         return 0.0
-    return math.hypot(*(p.nan_to_num(0.0, 0.0, 0.0).norm().item() for p in _in_pieces(value)))
+    return math.hypot(*map(_size, _in_pieces(value)))
+
+
+def _size(piece: Tensor) -> float:
+    norm = _norm(piece)
+    return norm if math.isfinite(norm) else _norm(piece.nan_to_num(0.0, 0.0, 0.0))
+
+
+def is_finite(tensor: Tensor) -> bool:
+    tensor = tensor.to_dense()
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())  # a sum can overflow
 
 
 def distance(actual: Any, expected: Any) -> float:
@@ -91,13 +105,15 @@ def distance(actual: Any, expected: Any) -> float:
         return 0.0 if actual is None and expected is None else math.inf
     if actual.shape != expected.shape or actual.is_complex() != expected.is_complex():
         return math.inf
+    if actual.dtype == expected.dtype and torch.equal(actual.to_dense(), expected.to_dense()):
+        return 0.0
     return math.hypot(*map(_distance, _in_pieces(actual), _in_pieces(expected)))
 
 
 def _distance(a: Tensor, b: Tensor) -> float:
-    norm = (a - b).norm().item()
+    norm = _norm(a - b)
     if not math.isfinite(norm):
-        norm = (a - b).masked_fill((a == b) | (a.isnan() & b.isnan()), 0.0).norm().item()
+        norm = _norm((a - b).masked_fill((a == b) | (a.isnan() & b.isnan()), 0.0))
     return norm if math.isfinite(norm) else math.inf
 
 

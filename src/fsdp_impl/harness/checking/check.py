@@ -1,8 +1,7 @@
 """`check`: record an engine on each mesh, and have the records judged in another process."""
 
-import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from fsdp_impl.harness.checking.blame import failure_of, try_out
+from fsdp_impl.harness.checking.progress import Progress, work_of
 from fsdp_impl.harness.checking.recording import (
     Judgement,
     Recording,
@@ -26,11 +26,13 @@ from fsdp_impl.harness.launch.spawners import Spawner
 from fsdp_impl.harness.reports import files
 from fsdp_impl.harness.reports.results import CheckFailed, Report, Result
 from fsdp_impl.harness.training import planning
+from fsdp_impl.harness.training.trainer import Step
 
 TRAINING = "against one process"
 AGAINST_DDP = "against DDP"
 REDUCTIONS = "sum against mean"
 RESUMING = "save and resume"
+_IN_REPORTS = (TRAINING, AGAINST_DDP, REDUCTIONS, RESUMING)
 
 
 def check(
@@ -46,6 +48,7 @@ def check(
     timeout: float | None = None,
     out: str | Path | None = None,
     on_progress: Callable[[str], None] | None = None,
+    on_result: Callable[[Result], None] | None = None,
 ) -> Report:
     """Assert that `engine` trains `job` as one plain process does, and return the report.
 
@@ -58,7 +61,8 @@ def check(
         timeout: Seconds without progress after which the engine counts as hung. By default it
             is scaled from the time that one process takes.
         out: A folder for the JSON, JUnit and HTML reports.
-        on_progress: Is told what is being done.
+        on_progress: Is told what is being done, and how much time is left.
+        on_result: Is given each comparison's result as soon as it is known.
 
     Raises:
         CheckFailed: An `AssertionError`: the engine differs, hung or crashed.
@@ -91,12 +95,23 @@ def check(
     tell("trying the job in one process")
     largest = max(recipes, key=lambda recipe: recipe.world)
     last_index = schedule(largest.world, steps + 1)[-1].indices(largest.world)[-1]
-    timeout = try_out(Spawner(device, timeout), job, largest, last_index, engine)
+    spawner = Spawner(device, timeout, reuses_memory=True)
+    spawner.timeout = try_out(spawner, job, largest, last_index, engine)
     found = Report(job_name, name, precision, device, seed, str(torch.__version__))
-    for recipe in recipes:
+    runs = [
+        Recording(engine, recipe, schedule(recipe.world, steps), Path("engine"))
+        for recipe in recipes
+    ]
+    bench = _Bench(job, spawner, Progress(tell), found.notes)
+    for number, run in enumerate(runs):
+        bench.progress.expect(sum(_Runs.around(later).work for later in runs[number:]))
+        results = []
         with tempfile.TemporaryDirectory(prefix="fsdp-impl-check-") as scratch:
-            run = Recording(engine, recipe, schedule(recipe.world, steps), Path(scratch, "engine"))
-            found.results += _Bench(job, Spawner(device, timeout), tell, found.notes).check(run)
+            for result in bench.check(replace(run, folder=scratch / run.folder)):
+                results.append(result)
+                if on_result is not None:
+                    on_result(result)
+        found.results += sorted(results, key=lambda result: _IN_REPORTS.index(result.comparison))
     if folder is not None:
         files.write_check(found, folder)
     if found.failures:
@@ -105,50 +120,69 @@ def check(
 
 
 @dataclass(frozen=True)
+class _Runs:
+    """The runs of one mesh: the engine's, DDP's first step, and the engine's other reduction."""
+
+    own: Recording
+    baseline: Recording | None
+    other: Recording | None
+
+    @classmethod
+    def around(cls, run: Recording) -> "_Runs":
+        ddp = replace(run.variant("ddp", DDP, "mean"), steps=run.steps[:1], gradients_only=True)
+        other = run.variant("other", run.engine, run.engine.reductions[-1])
+        return cls(
+            run.resuming() if run.engine.checkpoints else run,
+            None if run.engine is DDP else ddp,
+            replace(other, gradients_only=True) if len(run.engine.reductions) > 1 else None,
+        )
+
+    @property
+    def work(self) -> int:
+        runs = (self.baseline, self.own, self.other)
+        return sum(work_of(run.steps, run.recipe.world) for run in runs if run)
+
+
+@dataclass(frozen=True)
 class _Bench:
     """Runs the comparisons of one mesh."""
 
     job: Job
     spawner: Spawner
-    tell: Callable[[str], None]
+    progress: Progress
     notes: list[str]
 
-    def check(self, run: Recording) -> list[Result]:
-        mesh = run.recipe.mesh_name
+    def check(self, run: Recording) -> Iterator[Result]:
+        """Each comparison's result, as soon as it is known."""
+        runs = _Runs.around(run)
 
         def skipped(comparison: str, why: str) -> Result:
-            return Result(mesh, comparison, "skipped", remark=why)
+            return Result(run.recipe.mesh_name, comparison, "skipped", remark=why)
 
-        ddp = run.variant("ddp", DDP, "mean")
-        baseline = replace(ddp, steps=run.steps[:1], gradients_only=True)
-        ddp_failure = None if run.engine is DDP else self._record(baseline, "DDP")
-        judged = self._examine(
-            run.resuming() if run.engine.checkpoints else run, "training", baseline
-        )
+        ddp_failure = runs.baseline and self._record(runs.baseline, "DDP")
+        judged = self._examine(runs.own, "training", runs.baseline)
         training = replace(judged.training, comparison=TRAINING)
+        if training.failed and run.engine is not DDP:
+            self._ask_ddp(run.variant("opinion", DDP, "mean"), training)
+        yield training
         if training.failed:
-            if run.engine is not DDP:
-                self._ask_ddp(ddp, training)
-            return [training]
+            return
 
-        results = [training]
         if ddp_failure is not None:
-            results.append(skipped(AGAINST_DDP, f"DDP cannot run this job. {ddp_failure.remark}"))
+            yield skipped(AGAINST_DDP, f"DDP cannot run this job. {ddp_failure.remark}")
         elif judged.against_baseline is not None:
-            results.append(replace(judged.against_baseline, comparison=AGAINST_DDP))
-        if len(run.engine.reductions) < 2:
-            results.append(skipped(REDUCTIONS, f"The engine has only {run.recipe.reduction}."))
+            yield replace(judged.against_baseline, comparison=AGAINST_DDP)
+        if judged.resuming is None:
+            yield skipped(RESUMING, "The engine has no checkpoints.")
         else:
-            other = run.variant("other", run.engine, run.engine.reductions[1])
-            again = self._examine(other, other.recipe.reduction, run)
+            yield replace(judged.resuming, comparison=RESUMING)
+        if runs.other is None:
+            yield skipped(REDUCTIONS, f"The engine has only {run.recipe.reduction}.")
+        else:
+            again = self._examine(runs.other, runs.other.recipe.reduction, run)
             direct = again.against_baseline
             worse = direct if direct is not None and direct.failed else again.training
-            results.append(replace(worse, comparison=REDUCTIONS))
-        if judged.resuming is None:
-            results.append(skipped(RESUMING, "The engine has no checkpoints."))
-        else:
-            results.append(replace(judged.resuming, comparison=RESUMING))
-        return results
+            yield replace(worse, comparison=REDUCTIONS)
 
     def _ask_ddp(self, ddp: Recording, result: Result) -> None:
         """Some jobs change when their batch is split, whatever the engine."""
@@ -167,26 +201,38 @@ class _Bench:
             opinion = f"DDP {own.verdict} too, so the job itself may be at fault."
         result.remark = f"{result.remark} {opinion}".strip()
 
+    def _tell(self, run: Recording, label: str, doing: str) -> None:
+        self.progress.tell(f"mesh {run.recipe.mesh_name}, {label}", doing)
+
     def _record(self, run: Recording, label: str) -> Result | None:
         """Returns the verdict if the run hung or crashed."""
         doing: dict[int, str] = {}
 
-        def on_report(rank: int, phase: str) -> None:
-            doing[rank] = phase
-            self.tell(f"mesh {run.recipe.mesh_name}, {label}: {phase}")
+        def on_report(rank: int, value: Step | str) -> None:
+            if isinstance(value, str):
+                doing[rank] = value
+                self._tell(run, label, value)
+            elif rank == 0:
+                self.progress.advance(work_of([value], run.recipe.world))
 
-        shutil.rmtree(run.folder, ignore_errors=True)
         run.folder.mkdir()
         try:
             self.spawner.on_ranks(run.recipe.world, record_run, self.job, run, on_report=on_report)
         except RankError as error:
             return failure_of(error, run.recipe.mesh_name, doing)
+        finally:
+            run.end()
         return None
 
     def _examine(self, run: Recording, label: str, baseline: Recording | None = None) -> Judgement:
-        failure = self._record(run, label)
-        self.tell(f"mesh {run.recipe.mesh_name}, {label}: comparing with one process")
-        judged: Judgement = self.spawner.alone(judge_run, self.job, run, baseline)
+        failure = None
+
+        def record() -> None:
+            nonlocal failure
+            failure = self._record(run, label)
+            self._tell(run, label, "comparing with one process")
+
+        judged: Judgement = self.spawner.alongside(record, judge_run, self.job, run, baseline)
         run.keep_first_step()
         self.notes.extend(note for note in judged.notes if note not in self.notes)
         # A difference comes before the hang or crash that it may have led to.

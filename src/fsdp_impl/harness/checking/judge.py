@@ -7,7 +7,8 @@ last bit however long the run is, and a difference points at the operation that 
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,13 @@ from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.launch.server import report
 from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, NORM, OUTPUT, STATE, WEIGHT, Record
 from fsdp_impl.harness.reports.results import Finding, Measure, Result, nearest_to_bound
-from fsdp_impl.harness.tensors import distance, named_tensors, rounding_of, size_of
+from fsdp_impl.harness.tensors import (
+    distance,
+    is_finite,
+    named_tensors,
+    rounding_of,
+    size_of,
+)
 from fsdp_impl.harness.training.reference import EXACT, REORDERED, Control, Replayer, controls_for
 from fsdp_impl.harness.training.trainer import Recipe, Step
 
@@ -30,19 +37,27 @@ Tensors = dict[tuple[str, str], Any]
 Distances = dict[tuple[str, str], float]
 
 
-def _flatten(record: Record, kinds: Sequence[str]) -> Tensors:
+def _tensors(record: Record, kinds: Sequence[str]) -> Iterator[tuple[tuple[str, str], Any]]:
     """The record's tensors, in the order in which a step computes them."""
-    flat: Tensors = {}
     for kind in kinds:
-        items = list(record.get(kind, {}).items())
-        for name, value in reversed(items) if kind == GRADIENT else items:
+        names = list(record.get(kind, {}))
+        for name in reversed(names) if kind == GRADIENT else names:
+            value = record[kind][name]
             if isinstance(value, int | float):
-                flat[kind, name] = torch.tensor(float(value))
+                yield (kind, name), torch.tensor(float(value))
             elif isinstance(value, list | tuple | dict):
-                flat.update({(kind, name + path): v for path, v in named_tensors(value)})
+                yield from (((kind, name + path), v) for path, v in named_tensors(value))
             elif not isinstance(value, str):
-                flat[kind, name] = value
-    return flat
+                yield (kind, name), value
+
+
+def _flatten(record: Record, kinds: Sequence[str]) -> Tensors:
+    return dict(_tensors(record, kinds))
+
+
+def _distances(record: Record, kinds: Sequence[str], expected: Tensors) -> Distances:
+    missing = {key: distance(None, value) for key, value in expected.items()}
+    return missing | {key: distance(v, expected.get(key)) for key, v in _tensors(record, kinds)}
 
 
 class _Noise:
@@ -54,9 +69,7 @@ class _Noise:
         self.largest = dict.fromkeys(self.expected, 0.0)
 
     def apart(self, record: Record) -> Distances:
-        other = _flatten(record, self.kinds)
-        keys = {**self.expected, **other}
-        return {key: distance(other.get(key), self.expected.get(key)) for key in keys}
+        return _distances(record, self.kinds, self.expected)
 
     def add(self, apart: Distances) -> None:
         for key, largest in self.largest.items():
@@ -86,6 +99,18 @@ class _Noise:
         ]
 
 
+class _HalfStep(_Noise):
+    """What one process gives for a part of a step, and the controls that have been run on it."""
+
+    def __init__(
+        self, step: Step, kinds: Sequence[str], replay: Callable[[Control], Record]
+    ) -> None:
+        self.step, self.replay, self.record = step, replay, replay(EXACT)
+        self.controls: list[Control] = []
+        super().__init__(self.record, kinds)
+        _refuse_non_finite(step, self.expected)
+
+
 class Judge(Replayer):
     """Compares records with one process. A comparison adds to a `Result`, and says if it holds."""
 
@@ -93,6 +118,7 @@ class Judge(Replayer):
         super().__init__(job, recipe)
         self.notes: dict[str, None] = {}
         self._controls = controls_for(recipe, nudges=8)
+        self._first_passes: _HalfStep | None = None
 
     def exactly(
         self, result: Result, step: int, seen: Record, expected: Record, kinds: Sequence[str]
@@ -113,23 +139,25 @@ class Judge(Replayer):
         baseline: Record | None = None,
     ) -> bool:
         """Outputs, buffers and gradients; against `baseline`, if given, at the same bounds."""
-        low_precision = self.process.rounding > torch.finfo(torch.float32).eps
-        expected, measures = self._measure(
-            step,
-            seen,
-            (OUTPUT, BUFFER, GRADIENT),
-            lambda control: self.replay_passes(step, before, control),
-            # In low precision float64 is far away, and an engine that needs less is held to less.
-            least_controls=1 if low_precision else 2,
-            baseline=baseline,
-        )
-        scene = causes.Scene(self, seen, baseline or expected, step, before, earlier)
+        half = self._passes_from(step, before)
+        measures = self._measure(half, seen, baseline)
+        scene = causes.Scene(self, seen, baseline or half.record, step, before, earlier)
         if not self._conclude(result, measures, scene):
             return False
-        self._refuse_loose_bounds(seen, expected)
+        self._refuse_loose_bounds(half, measures)
         if self.recipe.precision == "bf16" and baseline is None:
             return self._added_in_float32(result, step, measures, scene)
         return True
+
+    def _passes_from(self, step: Step, before: Record) -> _HalfStep:
+        """The first step's are kept until another's are asked for: each baseline needs them."""
+        half, self._first_passes = self._first_passes, None
+        if half is None or half.step != step or before is not self.initial:
+            kinds = (OUTPUT, BUFFER, GRADIENT)
+            half = _HalfStep(step, kinds, partial(self.replay_passes, step, before))
+        if before is self.initial:
+            self._first_passes = half
+        return half
 
     def first_step(self, step: Step, seen: Record, baseline: Record | None) -> Result:
         """The first forward and backward, against another engine's or else one process's."""
@@ -142,42 +170,37 @@ class Judge(Replayer):
 
     def update(self, result: Result, step: Step, before: Record, seen: Record) -> bool:
         """Clipping and the optimizer. Follows `passes` of the same step."""
-        expected, measures = self._measure(
-            step,
-            seen,
-            (NORM, CLIPPED, STATE, WEIGHT),
-            lambda control: self.replay_update(step, before, seen, control),
-            least_controls=2,
-        )
-        return self._conclude(result, measures, causes.Scene(self, seen, expected, step, before))
+
+        def holds(kinds: Sequence[str], replay: Callable[[Control], Record]) -> bool:
+            half = _HalfStep(step, kinds, replay)
+            scene = causes.Scene(self, seen, half.record, step, before)
+            return self._conclude(result, self._measure(half, seen), scene)
+
+        clipping = partial(self.replay_clipping, step, seen)
+        if step.max_norm is not None and not holds((NORM, CLIPPED), clipping):
+            return False
+        return holds((STATE, WEIGHT), partial(self.replay_update, step, before, seen))
 
     def _measure(
-        self,
-        step: Step,
-        seen: Record,
-        kinds: Sequence[str],
-        replay: Callable[[Control], Record],
-        least_controls: int,
-        baseline: Record | None = None,
-    ) -> tuple[Record, list[Measure]]:
-        """Add controls until all is within bounds: more of them could only widen those."""
-        expected = replay(EXACT)
-        noise = _Noise(expected, kinds)
-        _refuse_non_finite(step, noise.expected)
-        apart = (noise if baseline is None else _Noise(baseline, kinds)).apart(seen)
-        controls = 0
-        for control in self._controls:
+        self, half: _HalfStep, seen: Record, baseline: Record | None = None
+    ) -> list[Measure]:
+        """Add controls while a tensor is outside its bound: they can only widen bounds."""
+        expected = half.expected if baseline is None else _flatten(baseline, half.kinds)
+        apart = _distances(seen, half.kinds, expected)
+        while True:
             report(None)
-            controls += self._add_control(noise, control, replay)
-            measures = noise.measures(step.number, apart, noise.bounds())
+            measures = half.measures(half.step.number, apart, half.bounds())
             first = next((measure for measure in measures if not measure.holds), None)
-            if controls >= least_controls and (first is None or math.isinf(first.difference)):
-                break
-        return expected, measures
+            control = next((each for each in self._controls if each not in half.controls), None)
+            # No bound allows a mismatch, but the first control shows if the job is to blame.
+            if first is None or control is None or (half.controls and math.isinf(first.difference)):
+                return measures
+            half.controls.append(control)
+            self._add_control(half, control, half.replay)
 
     def _add_control(
         self, noise: _Noise, control: Control, replay: Callable[[Control], Record]
-    ) -> bool:
+    ) -> None:
         try:
             apart = noise.apart(replay(control))
         except Exception as error:
@@ -201,18 +224,18 @@ class Judge(Replayer):
                 "In float64 the job's outputs change by more than rounding, as when it calls randn"
             )
         noise.add(apart)
-        return True
 
-    def _give_up_float64(self, why: str) -> bool:
+    def _give_up_float64(self, why: str) -> None:
         self._controls = [control for control in self._controls if not control.float64]
         self._float64 = None
         self.notes[f"{why}, so the bounds come from the other controls."] = None
-        return False
 
-    def _refuse_loose_bounds(self, seen: Record, expected: Record) -> None:
-        gradients = expected[GRADIENT]
-        apart = math.hypot(*(distance(seen[GRADIENT][k], v) for k, v in gradients.items()))
-        size = math.hypot(*map(size_of, gradients.values()))
+    def _refuse_loose_bounds(self, noise: _Noise, measures: list[Measure]) -> None:
+        gradients = [
+            (m, noise.sizes.get((m.kind, m.name), 0.0)) for m in measures if m.kind == GRADIENT
+        ]
+        apart = math.hypot(*(measure.difference * (size or 1.0) for measure, size in gradients))
+        size = math.hypot(*(size for _, size in gradients))
         if apart > _MOST_NOISE * size:
             raise UsageError(
                 f"the job cannot be judged in {self.recipe.precision}: its gradients move by "
@@ -251,7 +274,7 @@ class Judge(Replayer):
 def _refuse_non_finite(step: Step, expected: Tensors) -> None:
     for (kind, name), value in expected.items():
         matters = kind == GRADIENT or (kind == OUTPUT and name.startswith("loss"))
-        if matters and value is not None and not value.to_dense().isfinite().all():
+        if matters and value is not None and not is_finite(value):
             raise UsageError(
                 f"in one plain process the job's {kind} {name} is NaN or infinite at step "
                 f"{step.number}, so there is nothing to compare with"

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import gc
 import shutil
+import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.utils.serialization import config as serialization
 
 from fsdp_impl.comm.settings import using
 from fsdp_impl.harness import records
 from fsdp_impl.harness.checking.judge import Judge
 from fsdp_impl.harness.engines import Engine
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.launch.server import report
+from fsdp_impl.harness.launch.server import POLL_SECONDS, report
 from fsdp_impl.harness.records import BUFFER, GRADIENT, STATE, WEIGHT, Record
 from fsdp_impl.harness.reports.results import Result
 from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
 
 _RESUMED = "resumed"
+_ENDED = "ended"
 
 
 def schedule(world: int, count: int) -> list[Step]:
@@ -34,7 +38,10 @@ def schedule(world: int, count: int) -> list[Step]:
 
 @dataclass(frozen=True)
 class Recording:
-    """A run to check, and its record of each moment: 0 is after sharding, `n` after step `n`."""
+    """A run to check, and its record of each moment: 0 is after sharding, `n` after step `n`.
+
+    A run for `gradients_only` records its passes, and the weights that the next ones start from.
+    """
 
     engine: type[Engine]
     recipe: Recipe
@@ -69,26 +76,38 @@ class Recording:
     def write(self, moment: int | str, record: Record) -> None:
         """Write this rank's record, whole or not at all."""
         unfinished = self._files("unfinished")[dist.get_rank()]
-        torch.save(record, unfinished)
+        with serialization.patch({"save.compute_crc32": False}):  # no load looks at it
+            torch.save(record, unfinished)
         unfinished.rename(self._files(moment)[dist.get_rank()])
 
+    def end(self) -> None:
+        """Say that no more records will come."""
+        (self.folder / _ENDED).touch()
+
     def reached(self, moment: int | str) -> bool:
-        """Whether every rank wrote its record."""
-        return all(file.exists() for file in self._files(moment))
+        """Whether every rank writes its record. It waits until they have, or the run has ended."""
+        while True:
+            ended = (self.folder / _ENDED).exists()
+            if (written := all(file.exists() for file in self._files(moment))) or ended:
+                return written
+            time.sleep(2 * POLL_SECONDS)
 
     def read(self, moment: int | str) -> Record:
-        """The ranks' records, joined."""
+        """The ranks' records, joined. Only those of step 1 can be read again."""
         files = self._files(moment)
-        return records.join([torch.load(file, weights_only=False, mmap=True) for file in files])
+        parts = [torch.load(file, weights_only=False, mmap=True) for file in files]
+        for file in files if moment != 1 else ():
+            file.unlink()
+        return records.join_on_demand(parts)
 
 
 @using(audit="always")
 def record_run(job: Job, run: Recording) -> None:
-    """On each of the engine's ranks."""
+    """On each of the engine's ranks. It reports each phase as it begins, and each `Step` done."""
     report("sharding")
     trainer = Trainer(job, run.engine, run.recipe)
     if not run.gradients_only:
-        run.write(0, trainer.state())
+        run.write(0, trainer.state(copy=False))
     for step in run.steps:
         if run.resumes_before(step):
             report("saving")
@@ -96,17 +115,25 @@ def record_run(job: Job, run: Recording) -> None:
             dist.barrier()
             report("loading")
             del trainer
+            gc.collect()  # a sharded model has cycles
             trainer = Trainer(job, run.engine, run.recipe)
             trainer.engine.load(run.folder / "checkpoint")
-            run.write(_RESUMED, trainer.state())
-        report(f"step {step.number}, forward and backward")
-        record = trainer.passes(step)
-        if not run.gradients_only:
-            report(f"step {step.number}, clipping and the optimizer")
-            record |= trainer.clip(step)
-            trainer.step()
-            record |= trainer.state()
-        run.write(step.number, record)
+            run.write(_RESUMED, trainer.state(copy=False))
+        run.write(step.number, _take_step(trainer, run, step))
+        report(step)
+
+
+def _take_step(trainer: Trainer, run: Recording, step: Step) -> Record:
+    report(f"step {step.number}, forward and backward")
+    record = trainer.passes(step)
+    if run.gradients_only and step == run.steps[-1]:
+        return record
+    report(f"step {step.number}, clipping and the optimizer")
+    clipped = trainer.clip(step)
+    trainer.step()
+    if run.gradients_only:
+        return record | clipped | {WEIGHT: trainer.weights(copy=False), BUFFER: trainer.buffers()}
+    return record | clipped | trainer.state(copy=False)
 
 
 @dataclass
@@ -120,15 +147,15 @@ class Judgement:
 
 
 def judge_run(job: Job, run: Recording, baseline: Recording | None) -> Judgement:
-    """In one process: judge the run as far as it got, or up to its first difference."""
+    """In one process, while the run goes on: judge it up to its end or its first difference."""
     mesh = run.recipe.mesh_name
     judged = Judgement(Result(mesh))
-    if not run.reached(0):
-        return judged
     judge, result = Judge(job, run.recipe), judged.training
-    earlier, before = None, run.read(0)
+    earlier, before, last = None, judge.initial, None
     unused = [name for name, weight in judge.process.parameters().items() if weight.requires_grad]
-    judge.exactly(result, 0, before, judge.initial, (WEIGHT, BUFFER))
+    if not run.gradients_only and run.reached(0):
+        before = run.read(0)
+        judge.exactly(result, 0, before, judge.initial, (WEIGHT, BUFFER))
     for step in run.steps:
         if run.resumes_before(step) and not result.failed:
             result = judged.resuming = Result(mesh)
@@ -138,15 +165,18 @@ def judge_run(job: Job, run: Recording, baseline: Recording | None) -> Judgement
             _judge_resuming(judge, result, step.number - 1, saved, before)
         if result.failed or not run.reached(step.number):
             break
-        seen = run.read(step.number)
-        if judge.passes(result, step, before, seen, earlier=earlier):
+        seen, first = run.read(step.number), step.number == 1
+        holds = judge.passes(
+            result, step, judge.initial if first else before, seen, earlier=earlier
+        )
+        if holds and not run.gradients_only:
             judge.update(result, step, before, seen)
+        if first and not result.failed and baseline and baseline.reached(1):
+            # The first step only: after it, two runs have rounded their weights differently.
+            judged.against_baseline = judge.first_step(step, seen, baseline.read(1))
         unused = [name for name in unused if seen[GRADIENT].get(name) is None]
-        earlier, before = before, seen
-    if not judged.training.failed and run.reached(1) and baseline and baseline.reached(1):
-        # The first step only: after it, two runs have rounded their weights differently.
-        judged.against_baseline = judge.first_step(run.steps[0], run.read(1), baseline.read(1))
-    if unused and not result.failed and run.reached(len(run.steps)):
+        earlier, before, last = before, seen, step
+    if unused and not result.failed and last == run.steps[-1]:
         names = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
         judged.notes.append(f"No batch gave a gradient to {names}.")
     judged.notes += judge.notes

@@ -11,8 +11,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -31,6 +31,7 @@ _ALWAYS_PRELOADED = (
 _MIRRORED = ("torch", "fsdp_impl", "transformers", "peft", "accelerate", "pytest", "hypothesis")
 # How long the other ranks get to fail too, once one has.
 _GRACE_SECONDS = 1.0
+_LONGEST_WAIT = 1e8  # seconds; a process group's clock overflows in a few centuries
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ def rank_outcomes(
     preload: Sequence[str] = (),
     on_report: Callable[[int, Any], None] | None = None,
     stop_on_failure: bool = False,
+    meanwhile: Callable[[], None] = lambda: None,
     **kwargs: Any,
 ) -> list[Outcome]:
     """Run `fn(*args, **kwargs)` on `world` processes, and say how each ended.
@@ -121,6 +123,7 @@ def rank_outcomes(
         preload: Modules to import once, rather than in every rank of every launch.
         on_report: Called in the caller with the rank and the value of each `report(value)`.
         stop_on_failure: End the other ranks when one fails, rather than see what they do.
+        meanwhile: Called once the ranks have started. Reports and the timeout wait for its return.
     """
     if world < 1:
         raise ValueError(f"world must be at least 1, not {world}")
@@ -129,7 +132,9 @@ def rank_outcomes(
         call=Pickler.dumps((fn, args, kwargs)),
         world=world,
         device=device,
-        group_timeout=timeout + 1800 if group_timeout is None else group_timeout,
+        group_timeout=min(timeout + 1800, _LONGEST_WAIT)
+        if group_timeout is None
+        else group_timeout,
         preload=_modules_to_preload(preload, device),
         cwd=os.getcwd(),
         path=[os.path.abspath(entry) for entry in sys.path],
@@ -138,7 +143,11 @@ def rank_outcomes(
     )
     ranks = _Ranks(launch, on_report)
     try:
+        ranks.start()
+        meanwhile()
         return ranks.outcomes(ranks.wait(timeout, stop_on_failure))
+    except RanksInterrupted:
+        raise  # those that `meanwhile` started
     except KeyboardInterrupt:
         raise RanksInterrupted(ranks.outcomes("stopped")) from None
     finally:
@@ -205,13 +214,16 @@ class _Ranks:
         self.exit_codes: dict[int, int] = {}
         self.reports_read = [0] * launch.world
 
-    def wait(self, timeout: float, stop_on_failure: bool) -> Literal["stalled", "stopped"]:
-        """Start the ranks and wait for their end. Returns the status of any that still run."""
-        try:
+    def start(self) -> None:
+        with self._supervised():
             with self.far_end:
                 _submit(self.launch, self.far_end)
             self.channel.send(self.launch)
             self.pids = self.channel.recv()
+
+    def wait(self, timeout: float, stop_on_failure: bool) -> Literal["stalled", "stopped"]:
+        """Wait for the ranks' end. Returns the status of any that still run."""
+        with self._supervised():
             start = time.monotonic()
             deadline, failed = start + timeout, False
             while True:
@@ -227,6 +239,11 @@ class _Ranks:
                     return "stopped" if failed else "stalled"
                 # In a long run, looking often would only take a core from the ranks.
                 time.sleep(min(POLL_SECONDS + (time.monotonic() - start) / 100, 0.25))
+
+    @contextmanager
+    def _supervised(self) -> Iterator[None]:
+        try:
+            yield
         except (EOFError, ConnectionError) as error:
             for rank, pid in enumerate(self.pids):
                 if rank not in self.exit_codes:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
+from fsdp_impl.harness.launch.heap import reuse_freed_memory
 from fsdp_impl.harness.launch.ranks import RankError, run_ranks
 from fsdp_impl.harness.launch.server import set_listener
 
@@ -30,30 +31,52 @@ def _prepared(device: str, function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
+def _reusing_memory(function: Callable[..., Any], *args: Any) -> Any:
+    reuse_freed_memory()
+    return function(*args)
+
+
 @dataclass
 class Spawner:
-    """Starts fresh ranks for each piece of work. `timeout` is in seconds without progress."""
+    """Starts fresh ranks for each piece of work. `timeout` is in seconds without progress.
+
+    `reuses_memory` makes work on large tensors much quicker, and its timings unlike a user's.
+    """
 
     device: str
     timeout: float | None = None
+    reuses_memory: bool = False
 
     def on_ranks(
         self, world: int, function: Callable[..., Any], *args: Any, on_report: OnReport | None
     ) -> list[Any]:
         """What `function(*args)` returns on each of `world` ranks."""
-        options = {"timeout": self.timeout or _FIRST_TIMEOUT, "device": self.device}
-        return run_ranks(
-            _prepared, world, self.device, function, *args, on_report=on_report, **options
-        )
+        timeout = self.timeout or _FIRST_TIMEOUT
+        return self._run(world, function, args, timeout=timeout, on_report=on_report)
+
+    def _run(
+        self, world: int, function: Callable[..., Any], args: Any, **options: Any
+    ) -> list[Any]:
+        call = (_reusing_memory, function) if self.reuses_memory else (function,)
+        return run_ranks(_prepared, world, self.device, *call, *args, device=self.device, **options)
 
     def alone(
         self, function: Callable[..., Any], *args: Any, on_report: OnReport | None = None
     ) -> Any:
         """Run on one process, where what goes wrong is the job's fault and no engine's."""
+        return self._alone(function, args, on_report=on_report)
+
+    def alongside(
+        self, meanwhile: Callable[[], None], function: Callable[..., Any], *args: Any
+    ) -> Any:
+        """As `alone`, while this process calls `meanwhile`."""
+        return self._alone(function, args, meanwhile=meanwhile)
+
+    def _alone(self, function: Callable[..., Any], args: Any, **options: Any) -> Any:
         # It does the work of every rank, and in float64.
-        patient = Spawner(self.device, self.timeout and 10 * self.timeout)
+        timeout = 10 * self.timeout if self.timeout else _FIRST_TIMEOUT
         try:
-            return patient.on_ranks(1, function, *args, on_report=on_report)[0]
+            return self._run(1, function, args, timeout=timeout, **options)[0]
         except RankError as error:
             if isinstance(error.first.error, UsageError):
                 raise error.first.error from None

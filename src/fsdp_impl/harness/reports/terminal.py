@@ -25,21 +25,34 @@ def _console(stderr: bool = False) -> Console:
     return console
 
 
-@contextmanager
-def status() -> Iterator[Callable[[str], None]]:
-    """A spinner with what is being done. In a log, a line for each new topic."""
-    console = _console(stderr=True)
-    topics: list[str] = []
+class _Status:
+    """Call it with what is being done, as "topic: detail"."""
 
-    def tell(doing: str) -> None:
-        spinner.update(Text(doing))
+    def __init__(self) -> None:
+        self._console = _console(stderr=True)
+        self._topic = ""
+        self.spinner = self._console.status("starting")
+
+    def __call__(self, doing: str) -> None:
+        self.spinner.update(Text(doing))
         topic = doing.partition(":")[0]
-        if not console.is_terminal and topic not in topics[-1:]:
-            topics.append(topic)
-            console.print(topic)
+        if not self._console.is_terminal and topic != self._topic:
+            self._topic = topic
+            _say(self._console, doing)
 
-    with console.status("starting") as spinner:
-        yield tell
+    def verdict(self, result: Result) -> None:
+        """Show a result above the spinner."""
+        line = f"Mesh {result.mesh}, {result.comparison}: {result.verdict}"
+        finding = f" ({result.finding})" if result.finding else ""
+        _say(self._console, line + finding, _STYLES.get(result.verdict, "bold red"))
+
+
+@contextmanager
+def status() -> Iterator[_Status]:
+    """A spinner with what is being done. In a log, a line for each new topic."""
+    shown = _Status()
+    with shown.spinner:
+        yield shown
 
 
 @contextmanager

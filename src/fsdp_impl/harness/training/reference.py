@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from fsdp_impl.harness import records
 from fsdp_impl.harness.engines import Unsharded
-from fsdp_impl.harness.jobs.job import Job, Parameters
+from fsdp_impl.harness.jobs.job import Job, Optimizers, build_optimizer
 from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, WEIGHT, Record, snapshot
 from fsdp_impl.harness.tensors import map_tensors, rounding_of
 from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
@@ -132,11 +132,18 @@ class OneProcess(Trainer):
 
     def load_optimizer(self, record: Record) -> None:
         """Build a new optimizer with the recorded state and groups."""
-        optimizer = self.engine.optimizer = self.job.optimizer(Parameters(self.engine.model))
+        optimizer = self.engine.optimizer = build_optimizer(self.job, self.engine.model)
         weights = self.parameters()
+        owners = {
+            weight: each
+            for each in (optimizer if isinstance(optimizer, Optimizers) else [optimizer])
+            for group in each.param_groups
+            for weight in group["params"]
+        }
         for name, value in record[records.STATE].items():
             key, parameter = name.split(" of ", 1)
-            optimizer.state[weights[parameter]][key] = self._adopt(value)
+            weight = weights[parameter]
+            owners[weight].state[weight][key] = self._adopt(value)
         for name, value in record[records.GROUPS].items():
             key, number = name.split(" of ", 1)
             optimizer.param_groups[int(number)][key] = self._adopt(value)
@@ -194,18 +201,23 @@ class Replayer:
             self._weights_after_passes = process.weights()
         return record
 
+    def replay_clipping(self, step: Step, seen: Record, control: Control = EXACT) -> Record:
+        """What one process's clipping gives from the gradients in `seen`."""
+        process = self._process_for(control)
+        process.load_gradients(seen[GRADIENT])
+        process.nudge(gradients=True)
+        return process.clip(step)
+
     def replay_update(
         self, step: Step, before: Record, seen: Record, control: Control = EXACT
     ) -> Record:
-        """What one process's clipping and optimizer give from the gradients in `seen`."""
+        """What one process's optimizer gives from the gradients in `seen`, as they were clipped."""
         process = self._process_for(control)
         process.load_weights(self._weights_after_passes)
         process.load_optimizer(before)
-        process.load_gradients(seen[GRADIENT])
+        process.load_gradients(seen[GRADIENT if step.max_norm is None else CLIPPED])
         process.nudge(gradients=True)
-        record = process.clip(step)
-        if record:
-            process.load_gradients(seen[CLIPPED])
-            process.nudge(gradients=True)
         process.step()
-        return {**record, **process.optimizer_record(), WEIGHT: process.weights()}
+        process.engine.zero_grad()
+        # The next replay has a new optimizer, so this one's state need not be copied.
+        return {**process.optimizer_record(copy=False), WEIGHT: process.weights()}

@@ -153,11 +153,11 @@ class Trainer:
 
     def gradients(self) -> dict[str, Any]:
         """A snapshot of each parameter's gradient."""
-        return {name: snapshot(weight.grad) for name, weight in self.parameters().items()}
+        return snapshot({name: weight.grad for name, weight in self.parameters().items()})
 
-    def weights(self) -> dict[str, Any]:
+    def weights(self, copy: bool = True) -> dict[str, Any]:
         """A snapshot of each parameter."""
-        return snapshot(self.parameters())
+        return snapshot(self.parameters(), copy)
 
     def _buffers(self) -> dict[str, Any]:
         return dict(self.engine.model.named_buffers(remove_duplicate=False))
@@ -167,14 +167,15 @@ class Trainer:
         rank = dist.get_rank()
         return {records.buffer_key(k, rank): snapshot(v) for k, v in self._buffers().items()}
 
-    def optimizer_record(self) -> Record:
+    def optimizer_record(self, copy: bool = True) -> Record:
         """The optimizer's state and parameter groups."""
         optimizer = self.engine.optimizer
+        state = optimizer.state
         return {
             records.STATE: {
-                records.state_key(name, key): snapshot(value)
+                records.state_key(name, key): snapshot(value, copy)
                 for name, weight in self.engine.model.named_parameters()
-                for key, value in optimizer.state.get(weight, {}).items()
+                for key, value in state.get(weight, {}).items()
             },
             records.GROUPS: {
                 records.state_key(str(number), key): snapshot(value)
@@ -184,12 +185,12 @@ class Trainer:
             },
         }
 
-    def state(self) -> Record:
-        """All that the next step starts from."""
+    def state(self, copy: bool = True) -> Record:
+        """All that the next step starts from. `copy` is as for `snapshot`."""
         return {
-            records.WEIGHT: self.weights(),
+            records.WEIGHT: self.weights(copy),
             records.BUFFER: self.buffers(),
-            **self.optimizer_record(),
+            **self.optimizer_record(copy),
         }
 
     def passes(self, step: Step) -> Record:

@@ -1,0 +1,44 @@
+"""How far a check has got, and how long the rest will take."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from fsdp_impl.harness.training.trainer import Step
+
+# Work is counted in microbatches. This is about what the rest of a step is worth.
+_UPDATE = 4
+
+
+def work_of(steps: Iterable[Step], world: int) -> int:
+    """What it takes to record and judge these steps."""
+    return sum(_UPDATE + len(step.indices(world)) for step in steps)
+
+
+class Progress:
+    """Tells what is being done, with the time that is left at the pace so far."""
+
+    def __init__(self, tell: Callable[[str], None]) -> None:
+        self._tell, self._left, self._done = tell, 0, 0
+        self._started = self._advanced = time.monotonic()
+
+    def advance(self, work: int) -> None:
+        """Count work as done."""
+        self._left, self._done = self._left - work, self._done + work
+        self._advanced = time.monotonic()
+
+    def expect(self, work: int) -> None:
+        """Say how much work is left."""
+        self._left = work
+
+    def tell(self, topic: str, doing: str) -> None:
+        """Say what is being done."""
+        if self._done and self._left > 0:
+            seconds = (self._advanced - self._started) * self._left / self._done
+            doing = f"{doing} (about {_duration(seconds)} left)"
+        self._tell(f"{topic}: {doing}")
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(5, 5 * round(seconds / 5))} s"
+    return f"{seconds / 60:.0f} min"
