@@ -15,7 +15,7 @@ from fsdp_impl._torch.harness import BatchNorm, ddp_with_local_buffers, stand_in
 from fsdp_impl.api.auto import choose_units
 from fsdp_impl.harness.adapters import Adapter, Fsdp2Adapter, FsdpImplAdapter
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.jobs.job import Job, Parameters
+from fsdp_impl.harness.jobs.job import Job, build_optimizer
 from fsdp_impl.harness.tensors import cast_floats
 
 
@@ -60,7 +60,7 @@ class Engine:
         self.model: Any = model
         self.setup = setup
         self.shard()
-        self.optimizer = job.optimizer(Parameters(self.model))
+        self.optimizer = build_optimizer(job, self.model)
 
     def shard(self) -> None:
         """Spread `self.model` over `self.setup.mesh`."""

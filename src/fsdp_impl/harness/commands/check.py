@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in names}
     try:
         with _terminating_as_on_ctrl_c(), terminal.status() as tell:
-            report = check(args.job, on_progress=tell, **options)
+            report = check(args.job, on_progress=tell, on_result=tell.verdict, **options)
     except CheckFailed as failure:
         report = failure.report
     terminal.print_check(report, args.out)
