@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from fsdp_impl.harness.cli import main
+from fsdp_impl.harness.compare import report
 from fsdp_impl.harness.engines import find_engine
 from fsdp_impl.harness.parity.running import ONE_PROCESS
 from fsdp_impl.harness.reports.files import write_parity
+from fsdp_impl.harness.reports.plots import plot_curves
 from fsdp_impl.harness.reports.results import Parity
 from fsdp_impl.harness.training.planning import make_recipe
 
@@ -40,7 +42,9 @@ def compare(tmp_path, capsys, monkeypatch):
         (tmp_path / name).write_text("step,loss\n" + "".join(rows))
         return name
 
-    def compare(a, b, *options, control=None, name="b.csv"):
+    def compare(a, b, *options, control=None, name="b.csv", draw=False):
+        # Drawing takes far longer than the rest.
+        monkeypatch.setattr(report, "plot_curves", plot_curves if draw else lambda *_, **__: None)
         if control is not None:
             options += ("--control", write("c.csv", control))
         status = main(["compare", write("a.csv", a), write(name, b), "--out", "out", *options])
@@ -52,7 +56,7 @@ def compare(tmp_path, capsys, monkeypatch):
 
 
 def test_rounding_noise_holds(compare, tmp_path):
-    result = compare(LOSS, noisy(1e-5))
+    result = compare(LOSS, noisy(1e-5), draw=True)
     assert (result.status, result.holds, result.parted_at) == (0, True, None)
     assert "agree at all 200 compared steps" in result.text
     assert (tmp_path / "out/compare.png").read_bytes().startswith(b"\x89PNG")
@@ -60,7 +64,7 @@ def test_rounding_noise_holds(compare, tmp_path):
 
 @pytest.mark.parametrize("change", [0.01, np.nan, np.inf])
 def test_says_where_the_curves_part(compare, change):
-    result = compare(LOSS, from_step(120, change))
+    result = compare(LOSS, from_step(120, change), draw=True)
     assert (result.status, result.parted_at) == (1, 120)
     assert "part at step 120" in result.text
 
@@ -72,7 +76,7 @@ def test_a_control_tightens_and_widens_the_bound(compare):
 
 
 def test_a_useless_control_is_pointed_out(compare):
-    assert "shows no noise" in compare(LOSS, LOSS, control=LOSS).text
+    assert "shows no noise" in compare(LOSS, LOSS, control=LOSS, draw=True).text
     assert "over a tenth of the loss" in compare(LOSS, LOSS, control=2 * LOSS).text
     assert compare(LOSS, LOSS, control=LOSS * np.nan).status == 2
 
@@ -80,7 +84,7 @@ def test_a_useless_control_is_pointed_out(compare):
 def test_tolerance_and_rounded_logs(compare):
     assert compare(LOSS, LOSS.round(4), "--tolerance", "1e-9").status == 0
     assert compare(LOSS, (LOSS + 3e-4).round(4), "--tolerance", "1e-9").status == 1
-    assert compare(LOSS, np.nextafter(LOSS, 9), "--tolerance", "0").status == 1
+    assert compare(LOSS, np.nextafter(LOSS, 9), "--tolerance", "0", draw=True).status == 1
 
 
 def test_aligns_by_step_across_gaps_and_a_restart(compare):
@@ -93,7 +97,7 @@ def test_aligns_by_step_across_gaps_and_a_restart(compare):
 
 
 def test_steps_where_both_runs_are_nan_are_not_compared(compare):
-    result = compare(from_step(198, np.nan), from_step(198, np.nan))
+    result = compare(from_step(198, np.nan), from_step(198, np.nan), draw=True)
     assert "agree at all 197 compared steps" in result.text
     assert "neither run is finite at steps 198, 199, 200" in result.text
 
@@ -181,7 +185,7 @@ def test_bad_usage_gets_one_line(compare, b, options, message):
 
 
 def test_file_names_stay_text(compare):
-    assert "[red]$^$\\x1b.csv" in compare(LOSS, LOSS, name="[red]$^$\x1b.csv").text
+    assert "[red]$^$\\x1b.csv" in compare(LOSS, LOSS, name="[red]$^$\x1b.csv", draw=True).text
 
 
 def test_reads_the_curves_that_parity_writes(tmp_path, capsys):
@@ -199,4 +203,6 @@ def test_reads_the_curves_that_parity_writes(tmp_path, capsys):
 def test_a_million_steps(compare):
     steps = np.arange(1_000_000)
     loss = 1 + 1 / (1 + steps)
-    assert compare((steps, loss), (steps, loss + (steps == 765_432))).parted_at == 765_432
+    assert (
+        compare((steps, loss), (steps, loss + (steps == 765_432)), draw=True).parted_at == 765_432
+    )

@@ -149,6 +149,8 @@ REFUSED = [
     (TRAINER.replace("999", "9" * 5000), "line 9 has a number of 5,000 digits"),
     ("Step,test-run - loss,b - loss\n1,2,3\n", "any of 'test-run - loss', 'b - loss'"),
     ("gen_steps,disc_steps,loss\n1,2,3\n", "the step may be any of 'gen_steps', 'disc_steps'"),
+    (JSONL + "\n" * 600 + "[]", "line 604 is not an object"),
+    (json.dumps([{}] * 600 + [3]), "record 601 is not an object"),
     (TRAINER[:-3], "cut short"),
     ("[" * 100_000, "nested too deeply"),
     (b"PK\x03\x04", "save the sheet as CSV"),
@@ -203,10 +205,10 @@ def test_running_out_of_memory_is_said(read, monkeypatch):
 
 
 def test_json_lines_take_a_few_times_their_size(read):
-    text = "".join(f'{{"step": {step}, "loss": 2.5}}\n' for step in range(40_000))
+    text = "".join(f'{{"step": {step}, "loss": 2.5}}\n' for step in range(20_000))
     tracemalloc.start()
     try:
-        assert len(read(text).steps) == 40_000
+        assert len(read(text).steps) == 20_000
         assert tracemalloc.get_traced_memory()[1] < 10 * len(text)
     finally:
         tracemalloc.stop()

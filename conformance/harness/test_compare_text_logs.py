@@ -50,7 +50,7 @@ LOGS = {
 @pytest.fixture
 def read(tmp_path):
     def read(text, *patterns, **choices):
-        (tmp_path / "log").write_text(text)
+        (tmp_path / "log").write_text(text, encoding="utf-8")
         return read_curve(str(tmp_path / "log"), Choices(patterns=patterns, **choices))
 
     return read
@@ -64,6 +64,7 @@ def points(curve):
 def test_a_ready_pattern_reads_the_training_loss_alone(read, name):
     assert points(read(LOGS[name], name)) == CURVE
     assert points(read(LOGS[name], *map(str.upper, LOGS))) == CURVE
+    assert points(read(LOGS[name].replace(" ", "\N{NO-BREAK SPACE}"), name)) == CURVE
 
 
 @pytest.mark.parametrize("name", LOGS)

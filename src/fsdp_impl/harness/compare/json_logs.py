@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fsdp_impl.harness.compare.columns import Columns
@@ -12,7 +12,10 @@ from fsdp_impl.harness.compare.curve import check_record_count
 from fsdp_impl.harness.compare.names import listed
 from fsdp_impl.harness.errors import UsageError
 
-_BATCH = 1024  # lines
+# Records are turned into columns a few at a time: as dicts they take ten times their text.
+_BATCH = 256
+
+Batch = tuple[Sequence[int], list[Any]]  # the records' numbers, and the records
 
 
 def is_json(text: str) -> bool:
@@ -39,7 +42,7 @@ def read_json(text: str) -> Columns:
             return _read_lines(text)
         cut = "; the file seems cut short" * (error.pos >= len(text.rstrip()))
         raise UsageError(_invalid(error, error.lineno) + cut) from None
-    return _columns(enumerate(_records_in(document), 1), "record", [])
+    return _columns(_in_batches(_records_in(document)), "record", [])
 
 
 def _parse(text: str, first_line: int = 1) -> Any:
@@ -72,20 +75,20 @@ def _read_lines(text: str) -> Columns:
         text, number = before, before.count("\n") + 2
         notes.append(f"line {number} is cut short and left out")
     del before
-    return _columns(_numbered_records(text), "line", notes)
+    return _columns(_lines_in_batches(text), "line", notes)
 
 
-def _numbered_records(text: str) -> Iterator[tuple[int, Any]]:
-    numbered = enumerate((match[0] for match in re.finditer(r"(?m)^.*", text)), 1)
-    filled = ((number, line) for number, line in numbered if line.strip())
-    while batch := dict(itertools.islice(filled, _BATCH)):
+def _lines_in_batches(text: str) -> Iterator[Batch]:
+    for count, match in enumerate(re.finditer(rf"(?:.*\n?){{{_BATCH}}}", text)):
+        numbered = enumerate(match[0].split("\n"), 1 + count * _BATCH)
+        lines = {number: line for number, line in numbered if line.strip()}
         try:  # one call for many lines is three times as fast
-            records = json.loads(f"[{','.join(batch.values())}]")
+            records = json.loads(f"[{','.join(lines.values())}]")
         except ValueError:
             records = []
-        if len(records) != len(batch):
-            records = [_line(line, number) for number, line in batch.items()]
-        yield from zip(batch, records, strict=True)
+        if len(records) != len(lines):
+            records = [_line(line, number) for number, line in lines.items()]
+        yield list(lines), records
 
 
 def _line(line: str, number: int) -> Any:
@@ -114,6 +117,13 @@ def _records_in(document: Any) -> Iterable[Any]:
     return (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
 
 
+def _in_batches(records: Iterable[Any]) -> Iterator[Batch]:
+    rest, first = iter(records), 1
+    while batch := list(itertools.islice(rest, _BATCH)):
+        yield range(first, first + len(batch)), batch
+        first += len(batch)
+
+
 def _emptying(records: list[Any]) -> Iterator[Any]:
     records.reverse()
     while records:
@@ -129,25 +139,24 @@ def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _columns(records: Iterable[tuple[int, Any]], unit: str, notes: list[str]) -> Columns:
-    """Keeps a row of values for each record, which takes a third of the memory of a dict."""
-    layouts: dict[tuple[str, ...], dict[str, int]] = {}
-    numbers, rows = array("q"), []
-    for number, record in records:
-        if type(record) is not dict:
-            raise UsageError(f'{unit} {number} is not an object like {{"step": 1, "loss": 2.5}}')
-        if dict in map(type, record.values()):
-            record = _flat(record)
-        if (keys := tuple(record)) not in layouts:
-            layouts[keys] = {key: place for place, key in enumerate(keys, 1)}
-        numbers.append(number)
-        rows.append((layouts[keys], *record.values()))
-        check_record_count(len(rows))
-    if not rows:
+def _columns(batches: Iterable[Batch], unit: str, notes: list[str]) -> Columns:
+    numbers = array("q")
+    parts: list[tuple[int, dict[str, list[Any]]]] = []
+    for places, records in batches:
+        if set(map(type, records)) - {dict}:
+            odd = next(n for n, each in zip(places, records, strict=True) if type(each) is not dict)
+            raise UsageError(f'{unit} {odd} is not an object like {{"step": 1, "loss": 2.5}}')
+        if dict in map(type, itertools.chain.from_iterable(map(dict.values, records))):
+            records = list(map(_flat, records))
+        keys = set().union(*records)
+        parts.append((len(records), {key: [each.get(key) for each in records] for key in keys}))
+        numbers.extend(places)
+        check_record_count(len(numbers))
+    if not numbers:
         raise UsageError("it holds no records")
 
     def column(name: str) -> list[Any]:
-        return [row[row[0][name]] if name in row[0] else None for row in rows]
+        return [cell for count, part in parts for cell in part.get(name) or [None] * count]
 
     def cells(spellings: list[str]) -> list[Any]:
         found = column(spellings[0])
@@ -155,5 +164,5 @@ def _columns(records: Iterable[tuple[int, Any]], unit: str, notes: list[str]) ->
             found = [b if a is None else a for a, b in zip(found, column(name), strict=True)]
         return found
 
-    names = sorted(set().union(*layouts))
+    names = sorted({key for _, part in parts for key in part})
     return Columns(names, cells, lambda index: f"{unit} {numbers[index]}", notes=notes)

@@ -41,9 +41,13 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
     return compiled
 
 
+def _as_shown(text: str) -> str:
+    return _COLOUR.sub("", text).replace("\N{NO-BREAK SPACE}", " ")
+
+
 def read_text(text: str, pattern: str) -> Columns | None:
     """The log's records, unless the pattern finds none."""
-    text, compiled = _COLOUR.sub("", text), compile_pattern(pattern)
+    text, compiled = _as_shown(text), compile_pattern(pattern)
     names = sorted(compiled.groupindex, key=compiled.groupindex.__getitem__)
     starts, rows = [], []
     for match in _without_echoes(compiled.finditer(text)):
@@ -95,7 +99,7 @@ def _is_cut_short(rest: str, losses: Sequence[str | None]) -> bool:
 
 def refuse_free_text(text: str, values: int = 0) -> None:
     """Raise if the text prints far more losses than the `values` that it has as a table."""
-    text = _COLOUR.sub("", text[:_SAMPLE])
+    text = _as_shown(text[:_SAMPLE])
     ready = {name: (compile_pattern(name), 1) for name in READY}
     for name, (pattern, least) in {**ready, "": (_LOSS_IN_PROSE, 2)}.items():
         matches = itertools.islice(pattern.finditer(text), max(least - 1, 2 * values), None)
