@@ -13,6 +13,10 @@ from fsdp_impl.harness.engines import DDP, FSDP2
 from support import sample_jobs
 
 WEIGHT = "block.0.weight"
+# Adam's first step on DTensors costs more than the rest of a check, so only faults that involve it
+# have it.
+WITH_ADAM = sample_jobs.tied
+WITH_SGD = replace(WITH_ADAM, optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1))
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ FAULTS = {}
 
 def planted(*says, **options):
     def register(engine):
-        defaults = {"job": sample_jobs.tied, "world": 2, "steps": 1}
+        defaults = {"job": WITH_SGD, "world": 2, "steps": 1}
         FAULTS[engine.__name__] = Fault(engine, says, defaults | options)
         return engine
 
@@ -56,7 +60,9 @@ class Planted(FSDP2):
         self.steps_taken += 1
 
 
-@planted(f"step 1: gradient {WEIGHT}", "a constant factor of 2", "a sum where a mean")
+@planted(
+    f"step 1: gradient {WEIGHT}", "a constant factor of 2", "a sum where a mean", job=WITH_ADAM
+)
 class Doubled(Planted):
     def spoil_gradient(self, shard):
         shard.mul_(2)
@@ -100,6 +106,15 @@ class MeanForSum(Planted):
     def shard(self):
         self.setup = replace(self.setup, reduction="mean")
         super().shard()
+
+
+@planted("sum against mean", "step 2: gradient", "only the shard of rank 1", steps=2)
+class LaterSumsSpoiled(Planted):
+    reductions = ("mean", "sum")
+
+    def spoil_gradient(self, shard):
+        if self.setup.reduction == "sum" and self.steps_taken and dist.get_rank() == 1:
+            shard.mul_(0.5)
 
 
 @planted("step 1: gradient", "rank", "were not reduced", world=None, mesh="2x2")
@@ -184,7 +199,7 @@ class Untied(Planted):
         super().shard()
 
 
-@planted("step 2: optimizer state", "started afresh", steps=2)
+@planted("step 2: optimizer state", "started afresh", steps=2, job=WITH_ADAM)
 class OptimizerStateLost(Planted):
     def step(self):
         self.optimizer.state.clear()
@@ -199,14 +214,14 @@ class UpdateLost(Planted):
         self.weight.detach().copy_(before)
 
 
-@planted("step 1: weight embed.weight differs by 1.0e-05")
+@planted("step 1: weight embed.weight differs by 1.0e-05", job=WITH_ADAM)
 class WeightDecayForgotten(Planted):
     def step(self):
         self.optimizer.param_groups[0]["weight_decay"] = 0.0
         super().step()
 
 
-@planted("save and resume", "optimizer state", "is missing")
+@planted("save and resume", "optimizer state", "is missing", job=WITH_ADAM)
 class ResumesWithoutOptimizer(Planted):
     checkpoints = True
 

@@ -92,22 +92,18 @@ def test_each_of_several_optimizers_is_judged():
 
 
 @pytest.mark.cpu_only
-def test_a_right_run_needs_no_control_and_one_replay_of_each_step(tmp_path):
+def test_a_right_run_is_replayed_once_and_each_verdict_told_when_it_is_known(tmp_path):
     def loss(model, batch):
         if dist.get_world_size() == 1:
             with open(tmp_path / "forwards", "a") as file:
                 file.write(".")
         return tied.loss(model, batch)
 
-    check(replace(tied, loss=loss), world=2, steps=1)
+    told, job = [], replace(tied, loss=loss, optimizer=torch.optim.SGD)
+    report = check(job, world=2, steps=1, on_progress=told.append, on_result=told.append)
     trial, two_steps, with_sum = 2, 2 + 4, 2
     assert len((tmp_path / "forwards").read_text()) == trial + two_steps + with_sum
 
-
-@pytest.mark.cpu_only
-def test_each_verdict_is_told_when_it_is_known_and_the_time_that_is_left():
-    told = []
-    report = check(tied, world=2, steps=1, on_progress=told.append, on_result=told.append)
     results = [each for each in told if isinstance(each, Result)]
     assert sorted(map(id, results)) == sorted(map(id, report.results))
     later = [each for each in told[told.index(results[2]) :] if isinstance(each, str)]

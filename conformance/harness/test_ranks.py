@@ -1,6 +1,8 @@
 """The rank runner answers however its ranks end, and leaves no process behind."""
 
 import os
+import platform
+import resource
 import signal
 import subprocess
 import sys
@@ -15,6 +17,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from fsdp_impl._torch.distributed import group_timeout
 from fsdp_impl._torch.harness import adapt_to_shared_card
+from fsdp_impl.comm import buffers
+from fsdp_impl.harness.launch.heap import reuse_freed_memory
 from fsdp_impl.harness.ranks import RankError, rank_outcomes, report, run_ranks
 
 pytestmark = pytest.mark.cpu_only
@@ -110,6 +114,45 @@ def test_the_group_can_time_out_first():
 
 def test_what_a_rank_started_ends_with_it():
     assert_all_end(run_ranks(lambda: subprocess.Popen(["sleep", "600"]).pid, 1))
+
+
+def test_ranks_end_with_what_the_caller_does_meanwhile(tmp_path):
+    def wait_for_ever():
+        (tmp_path / f"{os.getpid()}").touch()
+        time.sleep(1e6)
+
+    def interrupt(rank, value):
+        raise KeyboardInterrupt
+
+    def interrupt_other_ranks():
+        while not any(tmp_path.iterdir()):
+            time.sleep(0.01)
+        run_ranks(fail_on_rank_one, 2, int, on_report=interrupt)
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        run_ranks(wait_for_ever, 1, meanwhile=interrupt_other_ranks)
+    assert len(caught.value.outcomes) == 2
+    assert not is_running(next(tmp_path.iterdir()).name)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it is about glibc's heap")
+def test_a_rank_that_reuses_memory_keeps_it_and_spares_a_limited_address_space():
+    def pages():
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[0])
+
+    def grow():
+        if resource.getrlimit(resource.RLIMIT_AS)[0] == resource.RLIM_INFINITY:
+            resource.setrlimit(resource.RLIMIT_AS, (2**46, 2**46))
+        before = pages()
+        reuse_freed_memory()
+        reserved = pages() - before
+        buffers.empty(1, torch.float32, torch.device("cpu"))  # which tunes malloc, if no one has
+        torch.empty(2**29, dtype=torch.uint8)
+        return reserved, pages() - before
+
+    [(reserved, kept)] = run_ranks(grow, 1)
+    assert reserved < 400e6 / resource.getpagesize() < kept
 
 
 def test_a_result_that_cannot_be_pickled_is_an_error():

@@ -2,6 +2,8 @@
 
 import mmap
 import os
+import resource
+from pathlib import Path
 
 from fsdp_impl.process import glibc
 
@@ -22,7 +24,14 @@ def reuse_freed_memory() -> None:
     libc.mallopt(_M_MMAP_MAX, 0)
     # Advice holds only for addresses that the heap has already. Untouched, they cost nothing.
     size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 2
-    if block := libc.malloc(size):
+    if _addresses_are_free() and (block := libc.malloc(size)):
         skipped = -block % mmap.PAGESIZE
         libc.madvise(block + skipped, size - skipped, _MADV_HUGEPAGE)
         libc.free(block)
+
+
+def _addresses_are_free() -> bool:
+    """Whether memory counts against a limit only once it is used."""
+    limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    mode = Path("/proc/sys/vm/overcommit_memory")
+    return limits == {resource.RLIM_INFINITY} and mode.exists() and mode.read_text().strip() != "2"
