@@ -66,6 +66,17 @@ def test_other_random_numbers_in_float64_do_not_loosen_the_bounds():
     assert "In float64 the job's outputs change" in caught.value.report.notes[0]
 
 
+@pytest.mark.cpu_only
+def test_a_job_that_ddp_cannot_run_is_still_judged():
+    def loss(model, batch):
+        assert dist.get_world_size() == 1 or hasattr(model, "unshard"), "not sharded"
+        return tied.loss(model, batch)
+
+    report = check(replace(tied, loss=loss, optimizer=torch.optim.SGD), world=2, steps=1)
+    assert verdicts(report) == ALL_HOLD | {"against DDP": "skipped"}
+    assert "DDP cannot run this job" in report.results[1].remark
+
+
 def two_optimizers(parameters):
     matrices = [weight for weight in parameters if weight.ndim == 2]
     others = [weight for weight in parameters if weight.ndim != 2]

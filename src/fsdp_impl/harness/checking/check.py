@@ -20,8 +20,8 @@ from fsdp_impl.harness.checking.recording import (
 from fsdp_impl.harness.engines import DDP, Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.jobs.loading import load_job
-from fsdp_impl.harness.launch.ranks import RankError
+from fsdp_impl.harness.jobs.loading import load_job, names_a_file
+from fsdp_impl.harness.launch.ranks import RankError, start_server
 from fsdp_impl.harness.launch.spawners import Spawner
 from fsdp_impl.harness.reports import files
 from fsdp_impl.harness.reports.results import CheckFailed, Report, Result
@@ -79,6 +79,8 @@ def check(
     planning.require_positive(steps=steps, timeout=timeout)
     job_name = job if isinstance(job, str) else "the job"
     if isinstance(job, str):
+        if not names_a_file(job):  # a file may set variables that the server must start with
+            start_server(device)  # it imports torch while this process imports transformers
         job = load_job(job)
     if not isinstance(job, Job):
         raise UsageError(f"check needs a fsdp_impl.harness.Job, not a {type(job).__name__}")
@@ -139,8 +141,8 @@ class _Runs:
 
     @property
     def work(self) -> int:
-        runs = (self.baseline, self.own, self.other)
-        return sum(work_of(run.steps, run.recipe.world) for run in runs if run)
+        runs = filter(None, (self.own, self.baseline, self.other))
+        return sum(work_of(run, step) for run in runs for step in run.steps)
 
 
 @dataclass(frozen=True)
@@ -159,8 +161,7 @@ class _Bench:
         def skipped(comparison: str, why: str) -> Result:
             return Result(run.recipe.mesh_name, comparison, "skipped", remark=why)
 
-        ddp_failure = runs.baseline and self._record(runs.baseline, "DDP")
-        judged = self._examine(runs.own, "training", runs.baseline)
+        judged = self._examine(runs.own, "training", runs.baseline, record_baseline=True)
         training = replace(judged.training, comparison=TRAINING)
         if training.failed and run.engine is not DDP:
             self._ask_ddp(run.variant("opinion", DDP, "mean"), training)
@@ -168,9 +169,7 @@ class _Bench:
         if training.failed:
             return
 
-        if ddp_failure is not None:
-            yield skipped(AGAINST_DDP, f"DDP cannot run this job. {ddp_failure.remark}")
-        elif judged.against_baseline is not None:
+        if judged.against_baseline is not None:
             yield replace(judged.against_baseline, comparison=AGAINST_DDP)
         if judged.resuming is None:
             yield skipped(RESUMING, "The engine has no checkpoints.")
@@ -213,7 +212,7 @@ class _Bench:
                 doing[rank] = value
                 self._tell(run, label, value)
             elif rank == 0:
-                self.progress.advance(work_of([value], run.recipe.world))
+                self.progress.advance(work_of(run, value))
 
         run.folder.mkdir()
         try:
@@ -224,17 +223,29 @@ class _Bench:
             run.end()
         return None
 
-    def _examine(self, run: Recording, label: str, baseline: Recording | None = None) -> Judgement:
-        failure = None
+    def _examine(
+        self,
+        run: Recording,
+        label: str,
+        baseline: Recording | None = None,
+        record_baseline: bool = False,
+    ) -> Judgement:
+        """Record a run, and then DDP's if asked, while another process judges them."""
+        failure = ddp_failure = None
 
         def record() -> None:
-            nonlocal failure
+            nonlocal failure, ddp_failure
             failure = self._record(run, label)
+            if baseline is not None and record_baseline:
+                ddp_failure = self._record(baseline, "DDP")
             self._tell(run, label, "comparing with one process")
 
         judged: Judgement = self.spawner.alongside(record, judge_run, self.job, run, baseline)
         run.keep_first_step()
         self.notes.extend(note for note in judged.notes if note not in self.notes)
+        if ddp_failure is not None:
+            remark = f"DDP cannot run this job. {ddp_failure.remark}"
+            judged.against_baseline = Result(ddp_failure.mesh, verdict="skipped", remark=remark)
         # A difference comes before the hang or crash that it may have led to.
         last = judged.resuming or judged.training
         if failure is not None and not last.failed:

@@ -150,12 +150,13 @@ class Judge(Replayer):
         return True
 
     def _passes_from(self, step: Step, before: Record) -> _HalfStep:
-        """The first step's are kept until another's are asked for: each baseline needs them."""
-        half, self._first_passes = self._first_passes, None
-        if half is None or half.step != step or before is not self.initial:
-            kinds = (OUTPUT, BUFFER, GRADIENT)
-            half = _HalfStep(step, kinds, partial(self.replay_passes, step, before))
-        if before is self.initial:
+        """Those from the initial state are kept, since each baseline needs them again."""
+        first = before is self.initial
+        if first and self._first_passes is not None and self._first_passes.step == step:
+            return self._first_passes
+        kinds = (OUTPUT, BUFFER, GRADIENT)
+        half = _HalfStep(step, kinds, partial(self.replay_passes, step, before))
+        if first:
             self._first_passes = half
         return half
 

@@ -1,17 +1,21 @@
 """How far a check has got, and how long the rest will take."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
+from fsdp_impl.harness.checking.recording import Recording
 from fsdp_impl.harness.training.trainer import Step
 
-# Work is counted in microbatches. This is about what the rest of a step is worth.
-_UPDATE = 4
+# Work is counted in microbatches. These are about what the rest is worth.
+_BUILDING, _UPDATE, _GRADIENTS_ALONE, _RESUMING = 4, 4, 2, 10
 
 
-def work_of(steps: Iterable[Step], world: int) -> int:
-    """What it takes to record and judge these steps."""
-    return sum(_UPDATE + len(step.indices(world)) for step in steps)
+def work_of(run: Recording, step: Step) -> int:
+    """What it takes to record and judge a step, with all that comes before it."""
+    work = len(step.indices(run.recipe.world)) + (
+        _GRADIENTS_ALONE if run.gradients_only else _UPDATE
+    )
+    return work + _BUILDING * (step.number == 1) + _RESUMING * run.resumes_before(step)
 
 
 class Progress:
@@ -34,6 +38,7 @@ class Progress:
         """Say what is being done."""
         if self._done and self._left > 0:
             seconds = (self._advanced - self._started) * self._left / self._done
+            seconds -= time.monotonic() - self._advanced
             doing = f"{doing} (about {_duration(seconds)} left)"
         self._tell(f"{topic}: {doing}")
 

@@ -171,11 +171,11 @@ def judge_run(job: Job, run: Recording, baseline: Recording | None) -> Judgement
         )
         if holds and not run.gradients_only:
             judge.update(result, step, before, seen)
-        if first and not result.failed and baseline and baseline.reached(1):
-            # The first step only: after it, two runs have rounded their weights differently.
-            judged.against_baseline = judge.first_step(step, seen, baseline.read(1))
         unused = [name for name in unused if seen[GRADIENT].get(name) is None]
         earlier, before, last = before, seen, step
+    if last and not judged.training.failed and baseline and baseline.reached(1):
+        # The first step only: after it, two runs have rounded their weights differently.
+        judged.against_baseline = judge.first_step(run.steps[0], run.read(1), baseline.read(1))
     if unused and not result.failed and last == run.steps[-1]:
         names = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
         judged.notes.append(f"No batch gave a gradient to {names}.")

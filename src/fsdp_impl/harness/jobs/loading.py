@@ -30,13 +30,17 @@ def _load_quietly(source: str) -> Job:
         return load_job(source)
 
 
+def names_a_file(source: str) -> bool:
+    return source.endswith(".py") or ":" in source
+
+
 def load_job(source: str) -> Job:
     """`source` is FILE.py:JOB, FILE.py if that has one job, or a model's hub name or folder."""
-    file, colon, name = source.rpartition(":")
+    if not names_a_file(source):
+        return pretrained_job(source)
+    file, _, name = source.rpartition(":")
     if source.endswith(".py"):
         file, name = source, ""
-    elif not colon:
-        return pretrained_job(source)
     path = Path(file).expanduser().resolve()
     namespace = _run_file(path, file)
     jobs = [key for key, value in namespace.items() if isinstance(value, Job)]

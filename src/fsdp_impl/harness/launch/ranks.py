@@ -137,8 +137,8 @@ def rank_outcomes(
         else group_timeout,
         preload=_modules_to_preload(preload, device),
         cwd=os.getcwd(),
-        path=[os.path.abspath(entry) for entry in sys.path],
-        environ={**os.environ, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})},
+        path=_import_path(),
+        environ=_environ_for(device),
         folder=Path(tempfile.mkdtemp(prefix="fsdp-impl-ranks-")),
     )
     ranks = _Ranks(launch, on_report)
@@ -156,9 +156,9 @@ def rank_outcomes(
 
 def _modules_to_preload(asked: Sequence[str], device: str) -> list[str]:
     if device == "cuda":  # another library's import may initialise CUDA, which no fork survives
-        return list(_ALWAYS_PRELOADED)
+        return []
     mirrored = [name for name in list(sys.modules) if name.partition(".")[0] in _MIRRORED]
-    return [*_ALWAYS_PRELOADED, *asked, *mirrored]
+    return [*asked, *mirrored]
 
 
 class _Server:
@@ -168,7 +168,8 @@ class _Server:
         self.control, theirs = socket.socketpair()
         program = (
             f"import sys; sys.path[:] = {path!r}; "
-            f"from fsdp_impl.harness.launch.server import serve; serve({theirs.fileno()})"
+            f"from fsdp_impl.harness.launch.server import serve; "
+            f"serve({theirs.fileno()}, {_ALWAYS_PRELOADED!r})"
         )
         threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         with theirs:
@@ -193,12 +194,26 @@ _servers: dict[tuple[int, str, str | None], _Server] = {}
 _servers_lock = threading.Lock()
 
 
-def _submit(launch: Launch, channel: socket.socket) -> None:
-    key = (os.getpid(), launch.device, launch.environ.get("CUDA_VISIBLE_DEVICES"))
+def _environ_for(device: str) -> dict[str, str]:
+    return {**os.environ, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})}
+
+
+def _import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
+def start_server(device: str) -> _Server:
+    """The server for this device. One that is new does its imports while the caller goes on."""
+    environ = _environ_for(device)
+    key = (os.getpid(), device, environ.get("CUDA_VISIBLE_DEVICES"))
     with _servers_lock:
         if key not in _servers or _servers[key].process.poll() is not None:
-            _servers[key] = _Server(launch.path, launch.environ)
-        socket.send_fds(_servers[key].control, [b"L"], [channel.fileno(), 1, 2])
+            _servers[key] = _Server(_import_path(), environ)
+        return _servers[key]
+
+
+def _submit(launch: Launch, channel: socket.socket) -> None:
+    socket.send_fds(start_server(launch.device).control, [b"L"], [channel.fileno(), 1, 2])
 
 
 class _Ranks:

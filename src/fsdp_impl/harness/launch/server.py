@@ -85,7 +85,8 @@ def _append_report(path: Path, value: Any) -> None:
         file.write(len(data).to_bytes(8, "little") + data)
 
 
-def serve(control_fd: int) -> NoReturn:
+def serve(control_fd: int, preload: Iterable[str]) -> NoReturn:
+    _preload(preload)
     control = socket.socket(fileno=control_fd)
     while True:
         _, fds, _, _ = socket.recv_fds(control, 1, 3)
