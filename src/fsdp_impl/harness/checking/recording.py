@@ -76,7 +76,8 @@ class Recording:
     def write(self, moment: int | str, record: Record) -> None:
         """Write this rank's record, whole or not at all."""
         unfinished = self._files("unfinished")[dist.get_rank()]
-        with serialization.patch({"save.compute_crc32": False}):  # no load looks at it
+        # No load looks at the checksums.
+        with serialization.patch({"save.compute_crc32": False}):  # type: ignore[attr-defined]
             torch.save(record, unfinished)
         unfinished.rename(self._files(moment)[dist.get_rank()])
 
