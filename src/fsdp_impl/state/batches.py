@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -74,7 +74,7 @@ def gather_all(cargoes: Sequence[Cargo]) -> Stages[list[Tensor]]:
     }
     wholes: dict[int, Tensor] = {}
     while running:
-        works: list[dist.Work | None] = []
+        works: list[Any] = []
         for indices, stages in list(running.items()):
             try:
                 works += next(stages)

@@ -11,8 +11,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -31,6 +31,7 @@ _ALWAYS_PRELOADED = (
 _MIRRORED = ("torch", "fsdp_impl", "transformers", "peft", "accelerate", "pytest", "hypothesis")
 # How long the other ranks get to fail too, once one has.
 _GRACE_SECONDS = 1.0
+_LONGEST_WAIT = 1e8  # seconds; a process group's clock overflows in a few centuries
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ def rank_outcomes(
     preload: Sequence[str] = (),
     on_report: Callable[[int, Any], None] | None = None,
     stop_on_failure: bool = False,
+    meanwhile: Callable[[], None] = lambda: None,
     **kwargs: Any,
 ) -> list[Outcome]:
     """Run `fn(*args, **kwargs)` on `world` processes, and say how each ended.
@@ -121,6 +123,7 @@ def rank_outcomes(
         preload: Modules to import once, rather than in every rank of every launch.
         on_report: Called in the caller with the rank and the value of each `report(value)`.
         stop_on_failure: End the other ranks when one fails, rather than see what they do.
+        meanwhile: Called once the ranks have started. Reports and the timeout wait for its return.
     """
     if world < 1:
         raise ValueError(f"world must be at least 1, not {world}")
@@ -129,16 +132,22 @@ def rank_outcomes(
         call=Pickler.dumps((fn, args, kwargs)),
         world=world,
         device=device,
-        group_timeout=timeout + 1800 if group_timeout is None else group_timeout,
+        group_timeout=min(timeout + 1800, _LONGEST_WAIT)
+        if group_timeout is None
+        else group_timeout,
         preload=_modules_to_preload(preload, device),
         cwd=os.getcwd(),
-        path=[os.path.abspath(entry) for entry in sys.path],
-        environ={**os.environ, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})},
+        path=_import_path(),
+        environ=_environ_for(device),
         folder=Path(tempfile.mkdtemp(prefix="fsdp-impl-ranks-")),
     )
     ranks = _Ranks(launch, on_report)
     try:
+        ranks.start()
+        meanwhile()
         return ranks.outcomes(ranks.wait(timeout, stop_on_failure))
+    except RanksInterrupted:
+        raise  # those that `meanwhile` started
     except KeyboardInterrupt:
         raise RanksInterrupted(ranks.outcomes("stopped")) from None
     finally:
@@ -147,9 +156,9 @@ def rank_outcomes(
 
 def _modules_to_preload(asked: Sequence[str], device: str) -> list[str]:
     if device == "cuda":  # another library's import may initialise CUDA, which no fork survives
-        return list(_ALWAYS_PRELOADED)
+        return []
     mirrored = [name for name in list(sys.modules) if name.partition(".")[0] in _MIRRORED]
-    return [*_ALWAYS_PRELOADED, *asked, *mirrored]
+    return [*asked, *mirrored]
 
 
 class _Server:
@@ -159,7 +168,8 @@ class _Server:
         self.control, theirs = socket.socketpair()
         program = (
             f"import sys; sys.path[:] = {path!r}; "
-            f"from fsdp_impl.harness.launch.server import serve; serve({theirs.fileno()})"
+            f"from fsdp_impl.harness.launch.server import serve; "
+            f"serve({theirs.fileno()}, {_ALWAYS_PRELOADED!r})"
         )
         threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         with theirs:
@@ -184,12 +194,26 @@ _servers: dict[tuple[int, str, str | None], _Server] = {}
 _servers_lock = threading.Lock()
 
 
-def _submit(launch: Launch, channel: socket.socket) -> None:
-    key = (os.getpid(), launch.device, launch.environ.get("CUDA_VISIBLE_DEVICES"))
+def _environ_for(device: str) -> dict[str, str]:
+    return {**os.environ, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})}
+
+
+def _import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path]
+
+
+def start_server(device: str) -> _Server:
+    """The server for this device. One that is new does its imports while the caller goes on."""
+    environ = _environ_for(device)
+    key = (os.getpid(), device, environ.get("CUDA_VISIBLE_DEVICES"))
     with _servers_lock:
         if key not in _servers or _servers[key].process.poll() is not None:
-            _servers[key] = _Server(launch.path, launch.environ)
-        socket.send_fds(_servers[key].control, [b"L"], [channel.fileno(), 1, 2])
+            _servers[key] = _Server(_import_path(), environ)
+        return _servers[key]
+
+
+def _submit(launch: Launch, channel: socket.socket) -> None:
+    socket.send_fds(start_server(launch.device).control, [b"L"], [channel.fileno(), 1, 2])
 
 
 class _Ranks:
@@ -205,13 +229,16 @@ class _Ranks:
         self.exit_codes: dict[int, int] = {}
         self.reports_read = [0] * launch.world
 
-    def wait(self, timeout: float, stop_on_failure: bool) -> Literal["stalled", "stopped"]:
-        """Start the ranks and wait for their end. Returns the status of any that still run."""
-        try:
+    def start(self) -> None:
+        with self._supervised():
             with self.far_end:
                 _submit(self.launch, self.far_end)
             self.channel.send(self.launch)
             self.pids = self.channel.recv()
+
+    def wait(self, timeout: float, stop_on_failure: bool) -> Literal["stalled", "stopped"]:
+        """Wait for the ranks' end. Returns the status of any that still run."""
+        with self._supervised():
             start = time.monotonic()
             deadline, failed = start + timeout, False
             while True:
@@ -227,6 +254,11 @@ class _Ranks:
                     return "stopped" if failed else "stalled"
                 # In a long run, looking often would only take a core from the ranks.
                 time.sleep(min(POLL_SECONDS + (time.monotonic() - start) / 100, 0.25))
+
+    @contextmanager
+    def _supervised(self) -> Iterator[None]:
+        try:
+            yield
         except (EOFError, ConnectionError) as error:
             for rank, pid in enumerate(self.pids):
                 if rank not in self.exit_codes:
