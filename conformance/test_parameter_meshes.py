@@ -185,6 +185,10 @@ def test_plain_experts_with_other_names_on_each_rank(ranks):
             param.grad *= 2  # the mean is over the two ranks that hold it
         plain.add_module(f"expert{own}", plain_experts[own])
         assert_same_gradients(model, plain)
+        with pytest.raises(FSDPError, match="lies on only some of its unit's ranks"):
+            clip_grad_norm_(model.parameters(), 1)
+        with pytest.raises(FSDPError, match="lies on only some of its unit's ranks"):
+            fsdp_impl.full_state_dict(model)
 
         model, experts = make((3, 6 if dist.get_rank() == 3 else 5))
         with pytest.raises(FSDPError, match=r"(?s)the ranks disagree.*expert1\.weight"):

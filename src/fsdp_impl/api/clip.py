@@ -20,6 +20,7 @@ from fsdp_impl._torch.optimizers import grad_of
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.team import LostContact
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.sharding import refuse_unplaced_experts
 from fsdp_impl.resting.views import note_writes
 from fsdp_impl.runtime.optimizers import prepare_to_read_gradients
 
@@ -44,6 +45,7 @@ def clip_grad_norm_(
     order = float(norm_type)
     if math.isnan(order) or not float(max_norm) >= 0:
         raise FSDPError(f"Cannot clip to max_norm={max_norm} with norm_type={norm_type}.")
+    refuse_unplaced_experts(params, "clip gradients")
     roots = prepare_to_read_gradients(params, "clip_grad_norm_")
     with internals.without_subclass_functions():
         grads = [grad for grad in map(grad_of, params) if grad is not None]

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ PlacementFn = Callable[[nn.Parameter], Any]
 
 # On a parameter that sharding has replaced: its name, the DTensor in its place, and its `Origin`.
 SUCCESSOR = "_fsdp_impl_successor"
+_OF_SOME_RANKS = "_fsdp_impl_of_some_ranks"  # on a sharded parameter: its name
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +82,10 @@ class Sharding:
             local = local.to("cpu" if unit.offload else mesh.device)
             if unit.pins_shards:
                 local = local.pin_memory()
-        return nn.Parameter(internals.wrap(local, self.spec), self.param.requires_grad)
+        sharded = nn.Parameter(internals.wrap(local, self.spec), self.param.requires_grad)
+        if mesh != unit.mesh and self.origin.mesh.size() < unit.mesh.size:
+            vars(sharded)[_OF_SOME_RANKS] = self.name
+        return sharded
 
     def succeed(self, sharded: nn.Parameter) -> None:
         """Hand attributes and hooks to `sharded`, and leave a pointer for ties in later units."""
@@ -90,6 +95,18 @@ class Sharding:
         vars(sharded).update(bnb.marks(self.param), **nf4.marks(self.param))
         internals.move_gradient_hooks(self.param, sharded)
         vars(self.param)[SUCCESSOR] = (self.name, sharded, self.origin)
+
+
+def refuse_unplaced_experts(params: Iterable[Tensor], task: str) -> None:
+    """Nothing says how such a parameter relates to the one that other ranks hold in its place."""
+    if name := next(
+        filter(None, map(methodcaller("get", _OF_SOME_RANKS), map(vars, params))), None
+    ):
+        raise FSDPError(
+            f"Cannot {task}: {name} lies on only some of its unit's ranks, and the others may hold "
+            "other experts in its place. Make the experts one DTensor on the expert-parallel mesh "
+            "before sharding."
+        )
 
 
 def install(module: nn.Module, name: str, sharded: Tensor, origin: Origin) -> None:

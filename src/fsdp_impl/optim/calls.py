@@ -9,8 +9,11 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from random import Random
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,6 +24,7 @@ from fsdp_impl.optim import libraries
 from fsdp_impl.state.optimizer_owners import SHARDING
 
 _APART = ("state", "param_groups", "step", "load_state_dict", SHARDING)
+_HELPERS_DEEP = 2
 _PER_PARAMETER = ("params", "param_names")
 
 
@@ -181,6 +185,7 @@ class Translation:
         other_tensor: Callable[[Tensor], Tensor] = _copy_counter,
     ) -> None:
         self._swap, self._other_tensor = swap, other_tensor
+        self._depth = 0  # in helper objects, which may lead to the whole program
 
     def __call__(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -197,7 +202,26 @@ class Translation:
             return deque(map(self, value), value.maxlen)
         if type(value) in (list, tuple, set, frozenset):
             return type(value)(map(self, value))
+        if isinstance(value, np.ndarray | np.random.Generator | np.random.RandomState | Random):
+            return copy.deepcopy(value)
+        if _is_helper(value) and self._depth < _HELPERS_DEEP:
+            self._depth += 1
+            twin = type(value).__new__(type(value))
+            vars(twin).update(self(vars(value)))
+            self._depth -= 1
+            return twin
         return value.clone_state() if isinstance(value, torch.Generator) else value
+
+
+def _is_helper(value: Any) -> bool:
+    """Whether it is nothing but its attributes, as a warm-up schedule or a counter is."""
+    cls = type(value)
+    if cls is SimpleNamespace:
+        return True
+    is_plain = cls.__new__ is object.__new__ and cls.__reduce__ is object.__reduce__
+    is_torchs = any(base.__module__.startswith("torch.") for base in cls.__mro__)
+    has_more = hasattr(cls, "__del__") or hasattr(cls, "__slots__")
+    return is_plain and hasattr(value, "__dict__") and not (is_torchs or has_more)
 
 
 def _merged(old: Any, new: Any) -> Any:
@@ -209,6 +233,9 @@ def _merged(old: Any, new: Any) -> Any:
         if alike and old.numel() == 1:
             old.data.copy_(new.data)
             return old
+    elif _is_helper(old):
+        _merged(vars(old), vars(new))
+        return old
     elif isinstance(old, dict):
         items = [(key, _merged(old.get(key), value)) for key, value in new.items()]
         old.clear()

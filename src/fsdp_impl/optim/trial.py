@@ -49,6 +49,7 @@ class Recipe:
     failure: str | None = None  # why nothing is known of it
 
 
+_STEPS_UNTIL_AN_UPDATE = 64  # of one that accumulates, or warms up from zero
 _COUPLED = Recipe(separable=False, visits_idle=True)
 _CANDIDATES = [Recipe(True, idle, drops) for drops in (False, True) for idle in (False, True)]
 
@@ -68,7 +69,10 @@ def find_recipe(optimizer: Optimizer, body: Callable[..., Any]) -> Recipe:
         _refuse_by_closure(trial, whole)
         if isinstance(whole, Exception):
             return replace(_COUPLED, failure=f"{type(whole).__name__}: {whole}")
-        if _same(whole.tensors, trial.run(steps=0).tensors):
+        if _same(whole.tensors, (start := trial.run(steps=0)).tensors):
+            later = trial.run(steps=_STEPS_UNTIL_AN_UPDATE)
+            if isinstance(later, Exception) or not _same(later.tensors, start.tensors):
+                return replace(_COUPLED, clears=whole.clears)  # the trial has shown nothing
             raise _unsuited(optimizer, "does not update the parameters in its param_groups")
         for recipe in _CANDIDATES:
             if all(_agree(trial.run(recipe, half), whole, half) for half in (0, 1)):
@@ -215,7 +219,7 @@ class _Trial:
         for index, (param, values) in enumerate(zip(tiny, self._values, strict=True)):
             skips = self.has_gaps and step == _STEP_WITH_GAPS and index % 2 == 0
             learns = param.is_floating_point() or param.is_complex()
-            param.grad = values[1 + step].clone() if learns and not skips else None
+            param.grad = values[1 + step % _STEPS].clone() if learns and not skips else None
 
     def _step_as_owner(self, owned: list[Tensor], recipe: Recipe) -> None:
         state = self.optimizer.state

@@ -133,6 +133,8 @@ class Resting(DTensor):
             return memo.setdefault(
                 id(self), self.detach().clone().requires_grad_(self.requires_grad)
             )
+        if self.is_leaf:
+            put_to_rest(self.grad)  # which may have one too
         with _as_stored(self):
             return put_to_rest(copy.deepcopy(self, memo))
 

@@ -203,7 +203,7 @@ class Backward:
             return Pending.NONE
         if not any(unit.sync_gradients for unit in bucket.units):
             target = Pending.ALL
-        elif bucket.shard_wire and bucket.replica_wires:
+        elif bucket.shard_wire and (bucket.replica_wires or _has_own_all_reduce(bucket)):
             synced = any(unit.sync_replicas for unit in bucket.units)
             target = Pending.NONE if synced else Pending.REPLICAS
         else:
@@ -335,6 +335,11 @@ class ReproducibleBackward(Backward):
         elif bucket not in self._recomputed and not self._done:
             self._ready.add(bucket)
             self.schedule.request(Op(VOTE))
+
+
+def _has_own_all_reduce(bucket: Bucket) -> bool:
+    """A hook may reach other replicas, even if the mesh has only one."""
+    return bucket.kind.collectives is not None and len(bucket.kind.mesh.groups) == 2
 
 
 def _are_all_taken(params: list[ShardedParam], of_weights: Sequence[Any]) -> bool:

@@ -17,6 +17,7 @@ from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.roll_call import absentees
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, name_ranks
+from fsdp_impl.model.sharding import refuse_unplaced_experts
 from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
@@ -68,6 +69,7 @@ def assemble(
     for name, models in outer:
         if any(not holders.isdisjoint(each.modules()) for each in models):
             raise _bad_moment(task, name)
+    refuse_unplaced_experts((p for m in holders for p in stored_parameters(m).values()), task)
     _put_to_rest(holders, task)
     if not loads and _is_being_stepped(holders):
         raise _bad_moment(task, "an optimizer's step")

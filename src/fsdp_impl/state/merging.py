@@ -40,7 +40,7 @@ def recipes(
     body = adapters.body(model)
     prefix = next(f"{clean(n)}." for n, each in model.named_modules() if each is body).lstrip(".")
     active = _active_adapters(model)
-    known = active.union(getattr(model, "peft_config", ()))
+    known = _adapter_paths(model, active.union(getattr(model, "peft_config", ())))
     plain = {
         key: _WRAPPERS.sub("", key.removeprefix(prefix))
         for key in state
@@ -80,13 +80,31 @@ def _active_adapters(model: Any) -> set[str]:
     return {name for each in layers if not each.disable_adapters for name in each.active_adapters}
 
 
+def _adapter_paths(model: nn.Module, names: set[str]) -> set[str]:
+    """Where peft keeps things by adapter. A layer of the model may have an adapter's name too."""
+    return {
+        clean(f"{path}.{child}.{name}".lstrip("."))
+        for path, module in model.named_modules(remove_duplicate=False)
+        if any(cls.__module__.startswith("peft.") for cls in type(module).__mro__)
+        for child, by_adapter in internals.own_children(module).items()
+        if hasattr(by_adapter, "keys")
+        for name in names
+    }
+
+
+def _parts(key: str, known: set[str]) -> list[tuple[str, bool]]:
+    """Each part of a key, and whether it names an adapter."""
+    parts = key.split(".")
+    return [(part, ".".join(parts[: at + 1]) in known) for at, part in enumerate(parts)]
+
+
 def _adapters_in(key: str, known: set[str]) -> set[str]:
-    return known.intersection(key.split("."))
+    return {part for part, is_adapter in _parts(key, known) if is_adapter}
 
 
 def _name_in_file(key: str, known: set[str]) -> str:
-    parts = _COPY.sub("", key).split(".")
-    return ".".join(part for part in parts if part not in known)
+    kept = (part for part, is_adapter in _parts(key, known) if not is_adapter)
+    return ".".join(part for part in kept if part != "modules_to_save")
 
 
 def _unmerged(key: str, name: str, state: Mapping[str, Any]) -> Recipe:
