@@ -106,6 +106,7 @@ def rank_outcomes(
     preload: Sequence[str] = (),
     on_report: Callable[[int, Any], None] | None = None,
     stop_on_failure: bool = False,
+    join_group: bool = True,
     **kwargs: Any,
 ) -> list[Outcome]:
     """Run `fn(*args, **kwargs)` on `world` processes, and say how each ended.
@@ -121,6 +122,7 @@ def rank_outcomes(
         preload: Modules to import once, rather than in every rank of every launch.
         on_report: Called in the caller with the rank and the value of each `report(value)`.
         stop_on_failure: End the other ranks when one fails, rather than see what they do.
+        join_group: With False, `fn` must make the process group and choose its card.
     """
     if world < 1:
         raise ValueError(f"world must be at least 1, not {world}")
@@ -135,6 +137,7 @@ def rank_outcomes(
         path=[os.path.abspath(entry) for entry in sys.path],
         environ={**os.environ, **({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})},
         folder=Path(tempfile.mkdtemp(prefix="fsdp-impl-ranks-")),
+        join_group=join_group,
     )
     ranks = _Ranks(launch, on_report)
     try:

@@ -59,6 +59,7 @@ class Launch:
     cwd: str
     path: list[str]
     environ: dict[str, str]
+    join_group: bool = True
 
     def file(self, kind: str, rank: int) -> Path:
         """Where `rank` leaves something of that kind, such as its stack."""
@@ -171,7 +172,8 @@ def _be_rank(launch: Launch, rank: int) -> None:
     try:
         _inherit(launch, rank)
         function, args, kwargs = pickle.loads(launch.call)
-        _join_group(launch, rank)
+        if launch.join_group:
+            _join_group(launch, rank)
         answer, failed = _HostPickler.dumps(function(*args, **kwargs)), False
     except BaseException as error:
         answer, failed = _describe(error), True
