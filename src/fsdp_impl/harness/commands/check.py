@@ -1,7 +1,8 @@
 """Find the first tensor that sharding changes in your model.
 
 Compare outputs, gradients, weights, buffers and optimizer state with one plain process and with
-DDP; then sum with mean; then a save and resume.
+DDP; then sum with mean; then a save and resume. With --script, judge a training script as it
+is: its first steps really run, several times.
 """
 
 import argparse
@@ -11,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fsdp_impl.harness.checking.check import check
+from fsdp_impl.harness.commands import _script
 from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch.spawners import Torchrun
@@ -19,11 +21,15 @@ from fsdp_impl.harness.reports.results import CheckFailed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("job", metavar="JOB", help=JOB_HELP)
+    parser.usage = "%(prog)s JOB [options]\n       %(prog)s --script SCRIPT [options] [-- ARGS]"
+    parser.add_argument("words", metavar="JOB", nargs="*", help=JOB_HELP)
+    parser.add_argument("--script", help="a training script, whose own arguments follow --")
     parser.add_argument("--world", metavar="N,N", help="numbers of ranks (default: 2,3)")
     parser.add_argument("--mesh", metavar="RxS,RxS", help="2-D meshes: replicas x shards")
     add_run_options(parser, steps=3, out="fsdp-impl-check")
-    parser.add_argument("--device", metavar="D", default="cpu", help="cpu (default) or cuda")
+    parser.add_argument(
+        "--device", metavar="D", help="cpu or cuda (default: cpu, but under torchrun any GPU)"
+    )
 
 
 @contextmanager
@@ -40,6 +46,10 @@ def _terminating_as_on_ctrl_c() -> Iterator[None]:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.script is not None:
+        with _terminating_as_on_ctrl_c():
+            return _script.run(args)
+    args.job, args.device = _script.job_among(args.words), args.device or "cpu"
     if Torchrun.world() is not None:
         raise UsageError("check starts its own ranks: run it without torchrun")
     names = ("world", "mesh", "engine", "steps", "precision", "seed", "device", "timeout", "out")

@@ -1,0 +1,87 @@
+"""The `--script` form of `check`."""
+
+import argparse
+import ast
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.launch import devices
+from fsdp_impl.harness.launch.spawners import Torchrun
+from fsdp_impl.harness.reports import terminal
+from fsdp_impl.harness.scripts.check import check_script
+from fsdp_impl.harness.scripts.launching import Here, UnderTorchrun
+from fsdp_impl.harness.training import planning
+
+# Names that a file which trains by itself is likely to have.
+_OF_SCRIPTS = {"fully_shard", "auto_shard", "backward", "train", "fit", "__name__", "parse_args"}
+
+
+def job_among(words: list[str]) -> str:
+    """The one JOB. Loading a job runs its file, so a training script is turned away unread."""
+    if not words:
+        raise UsageError("check needs a JOB, or --script SCRIPT (see `fsdp-impl check --help`)")
+    job, *others = words
+    if job.endswith(".py") and _is_a_script(Path(job).expanduser()):
+        typed = shlex.join(["fsdp-impl", "check", "--script", job, *["--"] * bool(others), *others])
+        raise UsageError(f"{job} is a training script, not a Job. Type: {typed}")
+    if others:
+        raise UsageError(f"check takes one JOB, not also {others[0]}; a script needs --script")
+    return job
+
+
+def _is_a_script(path: Path) -> bool:
+    try:
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+    except (OSError, SyntaxError, ValueError):
+        return False  # loading it says what is wrong
+    names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    imported = {node.name for node in nodes if isinstance(node, ast.alias)}
+    return bool(names & _OF_SCRIPTS) and "Job" not in names | imported and "job" not in imported
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.mesh is not None or args.precision != "fp32":
+        option = "precision" if args.mesh is None else "mesh"
+        raise UsageError(f"--{option} is for a JOB: a script chooses its own {option}")
+    if Torchrun.world() is not None:
+        return _under_torchrun(args)
+    meshes = planning.parse_meshes(args.world or "2,3")
+    for mesh in meshes:
+        if len(mesh) > 1:
+            raise UsageError("--world takes numbers of ranks: a script chooses its own mesh")
+        planning.require_startable(mesh)
+    return _check(args, [Here(world) for (world,) in meshes], args.device or "cpu")
+
+
+def _under_torchrun(args: argparse.Namespace) -> int:
+    if args.world not in (None, str(Torchrun.world())):
+        raise UsageError(f"torchrun has started {Torchrun.world()} ranks: leave out --world")
+    ranks = UnderTorchrun()
+    if ranks.rank:
+        return ranks.serve()
+    try:
+        status = _check(args, [ranks], args.device or devices.accelerator() or "cpu")
+    except UsageError:
+        ranks.dismiss(0)  # or torchrun might end this process before it has said why
+        raise
+    ranks.dismiss(status)
+    return status
+
+
+def _check(args: argparse.Namespace, launchers: Sequence[Here | UnderTorchrun], device: str) -> int:
+    options = {name: getattr(args, name) for name in ("engine", "steps", "seed", "timeout", "out")}
+    with terminal.status() as tell:
+        report = check_script(
+            [args.script, *args.words],
+            launchers,
+            device=device,
+            any_world=args.world is None,
+            tell=tell,
+            **options,
+        )
+    terminal.print_check(report, args.out)
+    if report.switch:
+        print(report.switch, flush=True)
+    return 1 if report.failures else 0

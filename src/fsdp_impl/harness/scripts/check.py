@@ -1,0 +1,244 @@
+"""`check --script`: which runs are made, and what is concluded from them."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.records import OUTPUT
+from fsdp_impl.harness.reports import files
+from fsdp_impl.harness.reports.results import Report, Result
+from fsdp_impl.harness.scripts.hidden import Inspection
+from fsdp_impl.harness.scripts.judging import Judge
+from fsdp_impl.harness.scripts.launching import Here, Run, UnderTorchrun
+from fsdp_impl.harness.scripts.messages import FSDP2, FSDP_IMPL, NAMES, REFERENCE, Order
+from fsdp_impl.harness.training import planning
+
+HIDDEN = "what equal numbers hide"
+# Before a script has been timed, it may be downloading its weights or preparing its data.
+_FIRST_TIMEOUT = 1800.0
+_LIBRARY = re.compile(r"/(site-packages|dist-packages|fsdp_impl|lib/python3[\d.]*)/|^<")
+_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
+_METHOD = (
+    "The script ran several times, and in each run its optimizers got the first run's gradients. "
+    "A difference is the L2 norm of the error, relative to the tensor's, or for a large tensor "
+    "of its sketch. Its bound is measured, from how far that tensor moves when the first run is "
+    "repeated with sums in another precision, or with other last bits."
+)
+
+
+class CannotRun(UsageError):
+    """The script fails on this number of ranks, whatever the engine."""
+
+
+@dataclass
+class ScriptReport(Report):
+    """`switch` says in one line whether a user of FSDP2 can switch. It is empty for FSDP2."""
+
+    switch: str = ""
+    method: str = _METHOD
+
+
+def check_script(
+    argv: Sequence[str],
+    launchers: Sequence[Here | UnderTorchrun],
+    *,
+    engine: str = FSDP_IMPL,
+    steps: int = 3,
+    seed: int = 0,
+    device: str = "cpu",
+    timeout: float | None = None,
+    out: str | Path | None = None,
+    any_world: bool = False,
+    tell: Callable[[str], None] = lambda doing: None,
+) -> ScriptReport:
+    """Judge the script `argv[0]`, with its arguments, on each launcher's ranks.
+
+    With `any_world`, a number of ranks that the script cannot run on is skipped, if one is left.
+    """
+    if engine not in (FSDP_IMPL, FSDP2):
+        raise UsageError(f"a script runs on the engine {FSDP_IMPL} or {FSDP2}, not {engine!r}")
+    if not Path(argv[0]).is_file():
+        raise UsageError(f"there is no file {argv[0]}")
+    planning.require_positive(steps=steps, timeout=timeout)
+    planning.require_device(device)
+    folder = None if out is None else files.make_folder(out)
+    report = ScriptReport(" ".join(argv), engine, "fp32", device, seed, str(torch.__version__))
+    order, switches = Order(list(argv), engine, seed, device, steps), []
+    for launcher in launchers:
+        try:
+            switches.append(_Bench(order, launcher, timeout, report, tell).check())
+        except CannotRun as error:
+            if not (any_world and report.results):
+                raise
+            remark = f"On {launcher.world} ranks {error}."
+            report.results.append(Result(str(launcher.world), "all", "skipped", remark=remark))
+    report.switch = max(switches)[1] if engine == FSDP_IMPL else ""
+    report.notes = list(dict.fromkeys(report.notes))
+    if folder is not None:
+        files.write_check(report, folder)
+    return report
+
+
+@dataclass
+class _Bench:
+    """The runs on one number of ranks."""
+
+    order: Order
+    launcher: Here | UnderTorchrun
+    timeout: float | None
+    report: ScriptReport
+    tell: Callable[[str], None]
+
+    def check(self) -> tuple[int, str]:
+        """Add to the report. Returns the line on switching, with how grave it is."""
+        engine, results = self.order.engine, self.report.results
+        baseline, why_not = self._first_run()
+        if why_not:
+            other = NAMES[baseline.engine]
+            remark = (
+                f"The script cannot run on the reference, so {other} is the baseline: {why_not}"
+            )
+            results.append(Result(self._mesh, "against the reference", "skipped", remark=remark))
+        judge = Judge(baseline, lambda n: self._follow(baseline, baseline.engine, control=n))
+        run = self._follow(baseline, engine)
+        result = replace(judge.compare(run), comparison=f"against {NAMES[baseline.engine]}")
+        results.append(result)
+        if why_not:
+            switch = _switch_between_engines(result)
+        elif engine == FSDP_IMPL:
+            switch = self._ask_fsdp2(judge, run, result)
+        else:
+            switch = 0, ""
+        if run.updates and not run.error:
+            found = Inspection(run, baseline)
+            remark = "\n".join(found.faults)
+            results.append(
+                Result(self._mesh, HIDDEN, "differs" if remark else "holds", remark=remark)
+            )
+            self.report.notes += found.notes
+        return switch
+
+    @property
+    def _mesh(self) -> str:
+        return str(self.launcher.world)
+
+    def _run(self, order: Order, timeout: float) -> Run:
+        label = NAMES[order.engine] if order.control is None else f"control {order.control + 1}"
+        topic = f"mesh {self._mesh}, {label}"
+        self.tell(f"{topic}: starting")
+        return self.launcher.run(
+            order, self.timeout or timeout, lambda s: self.tell(f"{topic}: {s}")
+        )
+
+    def _follow(self, baseline: Run, engine: str, control: int | None = None) -> Run:
+        guides = {
+            rank: {key: value for update in trace.updates for key, value in update.guide.items()}
+            for rank, trace in enumerate(baseline.traces)
+        }
+        order = replace(self.order, engine=engine, updates=baseline.updates, guides=guides)
+        order = replace(order, control=control, spacing=baseline.facts.spacing)
+        return self._run(order, 60 + 3 * baseline.seconds)
+
+    def _first_run(self) -> tuple[Run, str]:
+        """The baseline, and if that is the other engine, what kept it from being the reference."""
+        first = self._run(replace(self.order, engine=REFERENCE), _FIRST_TIMEOUT)
+        if why_not := _trouble(first):
+            if not any(trace.facts.sharded for trace in first.traces):
+                raise CannotRun(f"the script fails before it shards a model: {why_not}")
+            other = FSDP2 if self.order.engine == FSDP_IMPL else FSDP_IMPL
+            first = self._run(replace(self.order, engine=other), _FIRST_TIMEOUT)
+            if (trouble := _trouble(first)) == why_not:
+                raise CannotRun(f"the script fails on the reference and {NAMES[other]}: {trouble}")
+            if trouble:
+                raise CannotRun(
+                    f"the script fails on the reference ({why_not}) and on {NAMES[other]} "
+                    f"({trouble}), so there is nothing to compare with"
+                )
+        _require_training(first)
+        self._note(first)
+        return first, why_not
+
+    def _note(self, first: Run) -> None:
+        self.report.notes += [note for trace in first.traces for note in trace.facts.notes]
+        if why := first.why_it_ended:
+            steps = first.traces[0].updates[first.updates - 1].step
+            self.report.notes.append(f"The script was judged up to step {steps}: then {why}.")
+        for dtype, name in _PRECISIONS.items():
+            if first.facts.spacing == torch.finfo(dtype).eps:
+                self.report.precision = name
+
+    def _ask_fsdp2(self, judge: Judge, run: Run, result: Result) -> tuple[int, str]:
+        theirs = self._follow(judge.baseline, FSDP2)
+        own = judge.compare(theirs)
+        direct = None if theirs.error or run.error else judge.compare(run, theirs)
+        alike = direct is not None and not direct.failed
+        if direct is None or (own.failed and not alike):
+            remark = f"FSDP2 {own.verdict} against the reference. {own.account(stacks=False)}"
+            direct = Result(self._mesh, verdict="skipped", remark=" ".join(remark.split()))
+        self.report.results.append(replace(direct, comparison="against FSDP2"))
+        if result.failed and alike:
+            result.remark = (
+                "FSDP2 gives the same, so the script itself treats a shard otherwise than a whole "
+                "tensor: look for to_local(), item() and collectives of its own."
+            )
+            return 2, "Safe to switch: FSDP2 gives the same numbers, but neither the reference's."
+        if result.failed or (direct.failed and not own.failed):
+            also = f" FSDP2 {own.verdict} too." if own.failed else " FSDP2 holds."
+            return 3, f"Not safe to switch: fsdp_impl {_verdict(result, direct)}.{also}"
+        if own.failed:
+            change = "and FSDP2 differs, so results will change"
+            change = change if own.verdict == "differs" else f"where FSDP2 {own.verdict}"
+            return 1, f"Safe to switch: fsdp_impl matches the reference, {change}."
+        return 0, "Safe to switch: fsdp_impl and FSDP2 both match the reference."
+
+
+def _verdict(*results: Result) -> str:
+    return next(f"{each.verdict} on mesh {each.mesh}" for each in results if each.failed)
+
+
+def _switch_between_engines(result: Result) -> tuple[int, str]:
+    if result.failed:
+        return 3, f"Not safe to switch: against FSDP2, fsdp_impl {_verdict(result)}."
+    return 1, "Safe to switch: fsdp_impl matches FSDP2. The reference could not run this script."
+
+
+def _trouble(run: Run) -> str:
+    """Why a run cannot be the baseline, if it crashed, hung or has no finite loss."""
+    if error := run.error:
+        first = error.first
+        if isinstance(first.error, UsageError):
+            raise first.error
+        doing = run.traces[first.rank].doing
+        what = f"{first.status} {first.summary}".strip().splitlines()[0]
+        return f"in {doing}, rank {first.rank} {what}{_scripts_line(first.stack)}"
+    for trace in run.traces:
+        outputs = trace.updates[0].parts.get(OUTPUT, {}) if run.updates else {}
+        losses = [part.values for name, part in outputs.items() if part and name.startswith("loss")]
+        if losses and not torch.as_tensor(losses[-1]).isfinite().all():
+            return "its first loss is NaN or infinite, as when a tensor is never filled"
+    return ""
+
+
+def _scripts_line(stack: str) -> str:
+    """Where the user's own code was in a traceback, to append to a message."""
+    frames = re.findall(r'^  File "(.+)", line (\d+), in ', stack, re.MULTILINE)
+    own = [f" ({file}, line {line})" for file, line in frames if not _LIBRARY.search(file)]
+    return own[-1] if own else ""
+
+
+def _require_training(run: Run) -> None:
+    if not run.updates:
+        why = run.why_it_ended
+        advice = "only steps of a torch.optim.Optimizer can be judged"
+        if why.startswith("it was about to"):
+            advice = "give it a new folder for its output"
+        raise UsageError(f"the script never takes an optimizer step: {why} first; {advice}")
+    if not any(trace.facts.sharded for trace in run.traces):
+        raise UsageError(
+            "the script steps without having called fully_shard or auto_shard; accelerate and "
+            "the Trainer shard only when FSDP2 is configured, and only on an accelerator"
+        )

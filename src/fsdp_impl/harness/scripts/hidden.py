@@ -1,0 +1,149 @@
+"""What a comparison cannot show, because every run of the script may have it alike."""
+
+import numpy as np
+
+from fsdp_impl.harness.records import GRADIENT, WEIGHT, name_ranks
+from fsdp_impl.harness.scripts.joining import parts_by_rank
+from fsdp_impl.harness.scripts.launching import Run
+from fsdp_impl.harness.scripts.messages import REFERENCE, START, STRAY
+from fsdp_impl.harness.scripts.sketches import Part
+
+_Parts = list[Part | None]  # by rank
+
+
+class Inspection:
+    """Of one run. `faults` fail the check; `notes` are for what a script may well intend."""
+
+    def __init__(self, run: Run, baseline: Run) -> None:
+        self.faults: list[str] = []
+        self.notes: list[str] = []
+        self._run, self._baseline = run, baseline
+        self._weights, self._gradients = _by_name(run, START, WEIGHT), _by_name(run, GRADIENT)
+        self._equal_shards()
+        self._ties()
+        self._never_moved()
+        self._never_reduced()
+        self._shard_statistics()
+
+    def _equal_shards(self) -> None:
+        """Unless the script builds the whole tensor that way."""
+        whole = (
+            _by_name(self._baseline, START, WEIGHT) if self._baseline.engine == REFERENCE else {}
+        )
+        found = {}
+        for name, (parts, *_) in self._weights.items():
+            ranks = _ranks_with_equal_shards(parts)
+            if ranks and not (name in whole and _is_same_whole(parts, whole[name][0])):
+                found[name] = ranks
+        if found:
+            self.faults.append(
+                f"Equal shards after initialisation: {name_ranks(next(iter(found.values())))} hold "
+                f"the same values of {_listed(list(found))}. Each rank drew its own shard from the "
+                "same seed. Initialise before sharding, or load the weights."
+            )
+
+    def _ties(self) -> None:
+        facts = self._run.facts
+        before = {tuple(tied): None for tied in (*facts.earlier_ties, *self._baseline.facts.ties)}
+        for tied in before:
+            if len(tied) > 1 and not any(set(tied) <= set(now) for now in facts.ties):
+                self.faults.append(
+                    f"A tie came apart: {' and '.join(tied)} were one weight, and now train apart. "
+                    "Tie them before sharding, keep them in one unit, and replace neither."
+                )
+
+    def _never_moved(self) -> None:
+        still = {name for name, moments in self._weights.items() if not _ever_changes(moments)}
+        pushed = [
+            name
+            for name, moments in self._gradients.items()
+            if any(part and part.values.any() for parts in moments for part in parts)
+        ]
+        untrained = [name for name in self._run.facts.untrained if name in still]
+        if untrained:
+            # A whole model that only passes gradients on, as a critic does, is usual.
+            trained = {_model_of(name) for name in pushed}
+            suspect = not trained or trained.intersection(map(_model_of, untrained))
+            (self.faults if suspect else self.notes).append(
+                f"Weights that never move: no optimizer holds {_listed(untrained)}, in spite of "
+                "a gradient. Build the optimizer from the finished, sharded model, or freeze them."
+            )
+        if not self._run.facts.learning:
+            self.notes.append("The learning rate was zero in every step. Ask for more --steps.")
+        elif still.issuperset(self._gradients):
+            self.faults.append("Weights that never move: no optimizer step changed any weight.")
+        elif stuck := [name for name in pushed if name in still]:
+            self.notes.append(
+                f"Weights that never move: {_listed(stuck)}, in spite of a gradient. An update "
+                "that is less than half of a weight's last bit is lost, as is usual in bfloat16."
+            )
+        if unused := [name for name in self._gradients if name not in pushed]:
+            self.notes.append(f"No batch gave a gradient to {_listed(unused)}.")
+
+    def _never_reduced(self) -> None:
+        def is_copied(parts: _Parts) -> bool:
+            return all(part and not part.sharded and _is_same(part, parts[0]) for part in parts)
+
+        drifting = [
+            name
+            for name, moments in self._gradients.items()
+            if name not in self._run.facts.left_alone
+            and is_copied(self._weights[name][0])
+            and any(any(parts) and not is_copied(parts) for parts in moments)
+        ]
+        if drifting:
+            self.faults.append(
+                f"Gradients that are never reduced: each rank trains a copy of its own of "
+                f"{_listed(drifting)}. Shard the root too, once all its parameters are there."
+            )
+
+    def _shard_statistics(self) -> None:
+        lines = {line: None for trace in self._run.traces for line in trace.facts.shard_statistics}
+        for line in lines:
+            self.faults.append(
+                f"A statistic of one shard: {line} reads a number that comes from that rank's "
+                "shard alone. Call full_tensor() first, on every rank."
+            )
+
+
+def _by_name(run: Run, *kinds: str) -> dict[str, list[_Parts]]:
+    """Each tensor's records of these kinds, from the earliest."""
+    found: dict[str, list[_Parts]] = {}
+    for (_, kind, name), parts in parts_by_rank(run).items():
+        if kind in kinds:
+            found.setdefault(name, []).append(parts)
+    return found
+
+
+def _is_same(a: Part | None, b: Part | None) -> bool:
+    return a is b if a is None or b is None else np.array_equal(a.values, b.values, equal_nan=True)
+
+
+def _ever_changes(moments: list[_Parts]) -> bool:
+    return not all(all(map(_is_same, parts, moments[0])) for parts in moments[1:])
+
+
+def _ranks_with_equal_shards(parts: _Parts) -> list[int]:
+    first = parts[0]
+    if first is None or not first.head:
+        return []
+    ranks = [rank for rank in first.peers if (part := parts[rank]) and part.head == first.head]
+    return ranks if len(ranks) > 1 else []
+
+
+def _is_same_whole(sharded: _Parts, plain: _Parts) -> bool:
+    def whole(parts: _Parts) -> np.ndarray:
+        peers = parts[0].peers if parts[0] else ()
+        return np.sum([part.values for rank in peers if (part := parts[rank])], axis=0)
+
+    ours, theirs = whole(sharded), whole(plain)
+    return ours.shape == theirs.shape and np.allclose(ours, theirs)
+
+
+def _model_of(name: str) -> str:
+    label = name.partition(".")[0]
+    return label if "#" in label or name.startswith(STRAY) else ""
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,133 @@
+"""One rank of one run: the script, as torchrun would start it, until it has taken its steps."""
+
+import functools
+import json
+import os
+import runpy
+import sys
+import tempfile
+import threading
+import time
+from typing import IO, Any, NoReturn
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.launch import devices
+from fsdp_impl.harness.launch.server import report
+from fsdp_impl.harness.scripts.guard import Guard
+from fsdp_impl.harness.scripts.messages import Done, Order
+from fsdp_impl.harness.scripts.probe import Probe
+from fsdp_impl.harness.scripts.switching import switch
+from fsdp_impl.harness.training.trainer import seed_all
+
+_OVER = "fsdp-impl check/over"
+_POLL_SECONDS = 0.2
+_FIRST_SEED = 0x5EED_0000  # unlike any that a script would choose
+
+
+def call_off(store: dist.Store, updates: int, why: str) -> None:
+    """Have every rank of a run end, once it has recorded so many updates."""
+    store.compare_set(_OVER, "", json.dumps([updates, why]))
+
+
+def play(order: Order, environ: dict[str, str], local: bool) -> NoReturn:
+    """Never returns, so that none of the script's own cleanup runs: the caller ends the rank."""
+    if local:
+        environ = {**os.environ, **environ, "ROLE_RANK": os.environ["RANK"]}
+    os.environ.clear()
+    os.environ.update(environ, WANDB_MODE="disabled")
+    with tempfile.TemporaryFile() as output:
+        os.dup2(output.fileno(), 1)  # every run would repeat it
+        os.dup2(output.fileno(), 2)
+        _Rank(order).play(output)
+
+
+class _Rank:
+    def __init__(self, order: Order) -> None:
+        self.order, self.rank = order, int(os.environ["RANK"])
+        self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        self._stores: dict[int, dist.Store] = {}
+        self._sending, self._pid = threading.Lock(), os.getpid()
+        self.probe = Probe(order, self.rank, self._send, self._stop)
+        self.guard = Guard(self._store, self.rank, self._stop)
+
+    def play(self, output: IO[bytes]) -> NoReturn:
+        self._send("the script's start")
+        self._prepare()
+        script = self.order.argv[0]
+        sys.argv = list(self.order.argv)
+        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
+        try:
+            runpy.run_path(script, run_name="__main__")
+        except BaseException as error:
+            if not isinstance(error, SystemExit):
+                self.guard.active = False
+                raise
+            if error.code:
+                self.guard.active = False
+                output.seek(max(0, output.seek(0, os.SEEK_END) - 2000))
+                last = output.read().decode(errors="replace").strip().splitlines()[-1:]
+                said = error.code if isinstance(error.code, str) else "".join(last)
+                raise RuntimeError(f"it exited with an error: {said or error.code}") from error
+        self._end("it ended")
+
+    def _prepare(self) -> None:
+        seed_all(_FIRST_SEED + 100_003 * self.order.seed + self.rank)  # unlike, as under torchrun
+        devices.make_deterministic(self.order.device)
+        # Graphs break in other places on each engine, and a graph draws other dropout masks.
+        torch.compiler.set_stance("force_eager")
+        torch.compile = self._noting_compile(torch.compile)
+        vars(torch.multiprocessing).update(spawn=_refuse_spawn, start_processes=_refuse_spawn)
+        switch(self.order, self.probe)
+        self.probe.install()
+        threading.Thread(target=self._watch, args=[self._store()], daemon=True).start()
+        self.guard.install()
+
+    def _noting_compile(self, compile_: Any) -> Any:
+        @functools.wraps(compile_)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            note = "The script calls torch.compile, which had no effect: all runs were eager."
+            self.probe.facts.notes[note] = None
+            return compile_(*args, **kwargs)
+
+        return noted
+
+    def _store(self) -> dist.Store:
+        """A fork, such as a data loader's worker, needs a connection of its own."""
+        if os.getpid() not in self._stores:
+            self._stores[os.getpid()] = dist.TCPStore(*self._address)
+        return self._stores[os.getpid()]
+
+    def _send(self, message: Any) -> None:
+        if os.getpid() == self._pid:
+            with self._sending:
+                report(message)
+
+    def _stop(self, why: str) -> NoReturn:
+        """With a reason, other ranks may be waiting for this one, and must end too."""
+        if why:
+            call_off(self._store(), self.probe.updates, why)
+        self._end(why)
+
+    def _end(self, why: str) -> NoReturn:
+        self._send(self.probe.facts)
+        self._send(Done(why))
+        while True:
+            time.sleep(3600)
+
+    def _watch(self, store: dist.Store) -> None:
+        while not store.check([_OVER]):
+            time.sleep(_POLL_SECONDS)
+        updates, why = json.loads(store.get(_OVER))
+        while self.probe.updates < updates:
+            time.sleep(_POLL_SECONDS)
+        self._send(Done(why))
+
+
+def _refuse_spawn(*args: Any, **kwargs: Any) -> NoReturn:
+    raise UsageError(
+        "the script starts its own ranks: it must be one that torchrun can start on each rank"
+    )

@@ -1,0 +1,341 @@
+"""Records a script from the side: at its forwards, backwards, clips and optimizer steps."""
+
+import functools
+import gc
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import fsdp
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from fsdp_impl._torch.scripts import plain_local, wrap_clipping
+from fsdp_impl.api.module import FSDPModule
+from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, OUTPUT, STATE, WEIGHT, state_key
+from fsdp_impl.harness.scripts.messages import START, START_BUFFER, STRAY, Facts, Order, Update
+from fsdp_impl.harness.scripts.models import Models
+from fsdp_impl.harness.scripts.sketches import Part, part_of
+from fsdp_impl.harness.scripts.steering import Steering
+from fsdp_impl.harness.tensors import named_tensors, rounding_of
+from fsdp_impl.resting.tensor import Resting
+
+_MOST_CALLS = 8  # whose outputs are recorded in a step, with gradients and without
+_MOST_BACKWARDS = 1024  # in one step
+# An optimizer that steps less often than another is waited for up to so many times the steps.
+_PATIENCE = 4
+
+
+class Probe:
+    """Sends `Facts`, an `Update` for each optimizer step, and a phrase for what is being done."""
+
+    def __init__(
+        self, order: Order, rank: int, send: Callable[[Any], None], stop: Callable[[str], NoReturn]
+    ) -> None:
+        self.models, self.facts, self.updates = Models(), Facts(), 0
+        self.before_first_use: Callable[[nn.Module], None] = lambda model: None
+        self._order, self._send, self._stop = order, send, stop
+        self._steering = Steering(order, rank)
+        self._update = Update(1)
+        self._in_step: dict[Any, None] = {}  # models that have run, and names that are recorded
+        self._stepped: list[Optimizer] = []  # in this step
+        self._calls: Counter[str] = Counter()  # in this step
+        self._used: set[nn.Module] = set()
+        self._unclipped: dict[int, Part | None] = {}
+        self._steps_of: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._numbers: dict[Optimizer, int] = {}
+        self._computing = False
+        self._open_steps: list[ExitStack] = []  # an optimizer may call another
+        self._hooks: list[Any] = []
+
+    def install(self) -> None:
+        """For the rest of the process."""
+        for cls in nn.Module, FSDPModule:
+            cls.__call__ = self._watching_calls(cls.__call__)  # type: ignore[method-assign]
+        torch.autograd.backward = self._watching_backwards(torch.autograd.backward)
+        torch.autograd.grad = self._unwatched(torch.autograd.grad)
+        wrap_clipping(self.watching_clips)
+        for kind in DTensor, Resting:
+            for name in ("item", "__float__"):
+                setattr(kind, name, self._watching_numbers(getattr(kind, name)))
+        add_group = Optimizer.add_param_group
+
+        def add_param_group(optimizer: Optimizer, param_group: Any) -> None:
+            self._steps_of.setdefault(optimizer, 0)
+            add_group(optimizer, param_group)
+
+        Optimizer.add_param_group = add_param_group  # type: ignore[method-assign,assignment]
+        self._hook_steps()
+
+    @contextmanager
+    def sharding(
+        self, modules: list[nn.Module], policy: Any, left_alone: Iterable[Tensor]
+    ) -> Iterator[None]:
+        """Around each call that shards `modules`."""
+        self.models.before_sharding(modules, left_alone)
+        if dtype := getattr(policy, "param_dtype", None):
+            self._computes_in(dtype)
+        if dtype := getattr(policy, "reduce_dtype", None) or dtype:
+            self.facts.sums_in_half |= dtype.itemsize == 2
+        if not self.facts.sharded:
+            self.facts.sharded = True
+            self._send(self.facts)
+        self._send("sharding")
+        yield
+        for module in modules:
+            self.models.add(module)
+        self._hook_steps()
+
+    def _hook_steps(self) -> None:
+        """After the engine's hooks, which finish the gradients."""
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = [
+            register_optimizer_step_pre_hook(self._before_step),
+            register_optimizer_step_post_hook(self._after_step),
+        ]
+
+    def _computes_in(self, dtype: torch.dtype) -> None:
+        self.facts.spacing = max(self.facts.spacing, torch.finfo(dtype).eps)
+
+    # Forwards and backwards
+
+    def _unwatched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What `function` calls is a part of it, as inner modules and recomputations are."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            before, self._computing = self._computing, True
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._computing = before
+
+        return call
+
+    def _watching_calls(self, call: Callable[..., Any]) -> Callable[..., Any]:
+        unwatched, device = self._unwatched(call), self._order.device
+
+        def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if self._computing:
+                if torch.is_autocast_enabled(device):
+                    self._computes_in(torch.get_autocast_dtype(device))
+                return call(module, *args, **kwargs)
+            if isinstance(module, fsdp.FSDPModule) and self.models.root_of(module) is None:
+                self.models.add(module)  # a deep copy
+            if (root := self.models.root_of(module)) is None:
+                return call(module, *args, **kwargs)
+            self._go_on("forward")
+            self._note_start(root)
+            output = unwatched(module, *args, **kwargs)
+            label = "call" if torch.is_grad_enabled() else "no-grad call"
+            self._note_output(f"{self.models.name_of(module)}(...)", label, output)
+            return output
+
+        return __call__
+
+    def _watching_backwards(self, backward: Callable[..., Any]) -> Callable[..., Any]:
+        unwatched = self._unwatched(backward)
+
+        def watched(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            if not self._computing:
+                self._go_on("backward")
+                self._note_output("loss", "backward", tensors)
+                self._unclipped.clear()
+                if self._calls["backward"] > _MOST_BACKWARDS:
+                    self._stop(f"it ran {_MOST_BACKWARDS} backwards with no optimizer step")
+            unwatched(tensors, *args, **kwargs)
+
+        return watched
+
+    def _go_on(self, doing: str, next_step: bool | None = None) -> None:
+        if self._stepped if next_step is None else next_step:
+            self._update = Update(self._update.step + 1)
+            self._in_step, self._stepped, self._calls = {}, [], Counter()
+        self._send(f"step {self._update.step}, {doing}")
+
+    def _note_start(self, root: nn.Module) -> None:
+        if root in self._in_step:
+            return
+        if root not in self._used:
+            self._used.add(root)
+            self.before_first_use(root)
+        parameters = self.models.parameters(root)
+        self._note(START, parameters)
+        if self._update.step == 1:
+            self._note(START_BUFFER, self.models.buffers(root))
+        self._in_step |= dict.fromkeys([root, *parameters])
+        for parameter in parameters.values():
+            if parameter.requires_grad and parameter.is_floating_point():
+                self._computes_in(parameter.dtype)
+                self.facts.sums_in_half |= parameter.element_size() == 2
+        self._steering.nudge(self._update.step, parameters, self._order.spacing)
+
+    def _note_output(self, name: str, label: str, value: Any) -> None:
+        self._calls[label] += 1
+        if (number := self._calls[label]) <= _MOST_CALLS:
+            tensors = named_tensors(value)
+            self._note(OUTPUT, {f"{name}{path} in {label} {number}": t for path, t in tensors})
+
+    def _note(self, kind: str, tensors: dict[str, Any]) -> None:
+        parts = {key: part_of(t) for key, t in {id(t): t for t in tensors.values()}.items()}
+        self._update.of(kind).update({name: parts[id(t)] for name, t in tensors.items()})
+
+    def watching_clips(self, clip: Callable[..., Any]) -> Callable[..., Any]:
+        """Clipping hides a gradient's scale, so gradients are recorded before it too."""
+
+        @functools.wraps(clip)
+        def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            for parameter in parameters:
+                if id(parameter) not in self._unclipped:
+                    self._unclipped[id(parameter)] = part_of(parameter.grad)
+            return clip(parameters, *args, **kwargs)
+
+        return watched
+
+    def _watching_numbers(self, read: Callable[..., Any]) -> Callable[..., Any]:
+        def watched(tensor: DTensor) -> Any:
+            number, local = read(tensor), plain_local(tensor)
+            sizes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+            unreduced = any(placement.is_partial() and size > 1 for placement, size in sizes)
+            knows_better = isinstance(tensor, Resting) and self._open_steps
+            if unreduced and not knows_better and rounding_of(local) and number == local:
+                caller = sys._getframe(1)
+                line = f"{caller.f_code.co_filename}, line {caller.f_lineno}"
+                self.facts.shard_statistics[line] = None
+            return number
+
+        return watched
+
+    # Optimizer steps
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        """`args` begin with the optimizer."""
+        self._open_steps.append(undo := ExitStack())
+        if len(self._open_steps) > 1:
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._take_gradients(optimizer, undo)
+            return None
+        calls = 0
+
+        def closure_then_record() -> Any:
+            nonlocal calls
+            undo.close()
+            self._open_steps.clear()  # the closure is the script's, and may raise
+            loss = closure()
+            self._open_steps.append(undo)
+            if (calls := calls + 1) == 1:
+                self._take_gradients(optimizer, undo)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], closure_then_record, *args[2:]), kwargs
+        return args, {**kwargs, "closure": closure_then_record}
+
+    def _parameters(self, optimizer: Optimizer) -> dict[str, Tensor]:
+        """By name, in the order of the models."""
+        number = self._numbers.setdefault(optimizer, len(self._numbers) + 1)
+        held = {id(parameter): parameter for parameter in _held_by(optimizer)}
+        named = {name: p for name, p in self.models.parameters().items() if id(p) in held}
+        known = set(map(id, named.values()))
+        others = [(place, p) for place, p in enumerate(held.values()) if id(p) not in known]
+        return named | {f"{STRAY} {number}.{place}": p for place, p in others}
+
+    def _take_gradients(self, optimizer: Optimizer, undo: ExitStack) -> None:
+        self._go_on("the optimizer", next_step=optimizer in self._stepped)
+        self._steering.restore()
+        update, parameters = self._update, self._parameters(optimizer)
+        self._note(START, {k: p for k, p in parameters.items() if k not in self._in_step})
+        self._in_step |= dict.fromkeys(parameters)
+        if not self._stepped:
+            self._note(BUFFER, self.models.buffers())
+            self._note_untrained()
+        parameters = {k: p for k, p in parameters.items() if p.requires_grad or p.grad is not None}
+        self._note(GRADIENT, {name: parameter.grad for name, parameter in parameters.items()})
+        gradients = update.of(GRADIENT)
+        for name, parameter in parameters.items():
+            if id(parameter) in self._unclipped:
+                update.of(CLIPPED)[name] = gradients[name]
+                gradients[name] = self._unclipped[id(parameter)]
+        for name, parameter in {id(p): (name, p) for name, p in parameters.items()}.values():
+            if parameter.grad is not None:
+                update.guide |= self._steering.steer(update.step, name, parameter.grad)
+        self.facts.learning |= any(group.get("lr") != 0 for group in optimizer.param_groups)
+        undo.enter_context(self._steering.updating())
+
+    def _note_untrained(self) -> None:
+        held = {id(parameter) for each in list(self._steps_of) for parameter in _held_by(each)}
+        self.facts.untrained = [
+            name
+            for name, parameter in self.models.parameters().items()
+            if id(parameter) not in held and parameter.grad is not None
+        ]
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._open_steps.pop().close()
+        if optimizer not in self._numbers and self._open_steps:
+            self._steps_of.pop(optimizer, None)  # another optimizer's tool
+        if self._open_steps:
+            return
+        parameters = self._parameters(optimizer)
+        for name, parameter in parameters.items():
+            self._update.of(STATE).update(_state_parts(name, parameter, optimizer))
+        self._note(WEIGHT, parameters)
+        self.facts.ties = [names for names in self.models.names().values() if len(names) > 1]
+        self.facts.earlier_ties = self.models.earlier_ties()
+        self.facts.left_alone = self.models.left_alone()
+        self._send(self.facts)
+        self._send(self._update)
+        self._update = Update(self._update.step)
+        self._stepped.append(optimizer)
+        self._steps_of[optimizer] = self._steps_of.get(optimizer, 0) + 1
+        self.updates += 1
+        if self._has_enough():
+            self._stop("")
+
+    def _has_enough(self) -> bool:
+        if self._order.updates is not None:
+            return self.updates >= self._order.updates
+        wanted = self._order.steps
+        if max(self._steps_of.values()) < wanted:
+            return False
+        if min(self._steps_of.values()) == 0:
+            gc.collect()  # an optimizer that the script has dropped will not step
+        known = self.models.names()
+        counts = [
+            count
+            for optimizer, count in list(self._steps_of.items())
+            if count or any(id(parameter) in known for parameter in _held_by(optimizer))
+        ]
+        return min(counts) >= wanted or max(counts) >= _PATIENCE * wanted
+
+
+def _held_by(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _state_parts(name: str, parameter: Tensor, optimizer: Optimizer) -> dict[str, Part | None]:
+    """State may be a DTensor, a plain shard, or whole."""
+    local = plain_local(parameter)
+    parts = {}
+    for key, value in optimizer.state.get(parameter, {}).items():
+        if isinstance(value, int | float):
+            value = torch.tensor(float(value), device="cpu")
+        for path, tensor in named_tensors(value):
+            plain = not isinstance(tensor, DTensor) and isinstance(parameter, DTensor)
+            is_shard = plain and local is not None and tensor.ndim and tensor.shape == local.shape
+            parts[state_key(name, f"{key}{path}")] = part_of(
+                tensor, parameter if is_shard else None
+            )
+    return parts

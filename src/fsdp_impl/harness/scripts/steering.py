@@ -1,0 +1,86 @@
+"""Keeps all runs on the first one's path, so that rounding never builds up.
+
+Once a run's gradients are recorded, its optimizer gets the first run's instead. A large gradient
+is not kept, so in every run, the first too, it gives way to the same noise of about its size.
+"""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fsdp_impl.harness.scripts.messages import Guide, Order
+from fsdp_impl.harness.scripts.sketches import Shard
+from fsdp_impl.harness.tensors import rounding_of, whole
+
+
+class Steering:
+    """Also makes a control's changes to last bits, which draw all rounding errors anew."""
+
+    def __init__(self, order: Order, rank: int) -> None:
+        self._guide = order.guides.get(rank)
+        self._nudges = order.control or 0
+        self._flipped: dict[int, tuple[Tensor, float, str]] = {}
+
+    def steer(self, step: int, name: str, gradient: Tensor) -> Guide:
+        """Overwrite a gradient. The first run returns what the others need to do the same."""
+        shard = None if gradient.is_sparse or gradient.is_complex() else Shard.of(gradient)
+        if shard is None:
+            return {}
+        if self._guide is None:
+            given = whole(gradient).detach().cpu().clone() if shard.is_small else _norm(gradient)
+        else:
+            given = self._guide.get((step, name), 0.0)
+        if isinstance(given, Tensor) and given.shape == shard.shape:
+            shard.fill_from(given)
+        elif isinstance(given, float) and 0 < given < math.inf:
+            shard.fill_with_noise(given, f"{step} {name}")
+        if self._nudges:
+            shard.flip_last_bits(0.0, f"{self._nudges} {step} gradient {name}")
+        return {(step, name): given} if self._guide is None else {}
+
+    def nudge(self, step: int, parameters: dict[str, Tensor], spacing: float) -> None:
+        """In a control, move weights by the last bit that a forward sees, until `restore`."""
+        for name, parameter in parameters.items() if self._nudges else ():
+            if id(parameter) not in self._flipped:
+                self._flipped[id(parameter)] = parameter, spacing, f"{self._nudges} {step} {name}"
+                _flip(*self._flipped[id(parameter)])
+
+    def restore(self) -> None:
+        """Undo `nudge`."""
+        while self._flipped:
+            _flip(*self._flipped.popitem()[1])
+
+    def updating(self) -> AbstractContextManager[Any]:
+        """For an optimizer's own arithmetic."""
+        return _NudgedProducts(str(self._nudges)) if self._nudges else nullcontext()
+
+
+def _flip(tensor: Tensor, spacing: float, label: str) -> None:
+    if shard := Shard.of(tensor):
+        shard.flip_last_bits(spacing, label)
+
+
+def _norm(gradient: Tensor) -> float:
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    return float(whole(torch.linalg.vector_norm(gradient.detach(), dtype=wide)))
+
+
+class _NudgedProducts(TorchFunctionMode):
+    """Moves the last bit of 16-bit products, such as Muon's, whose sums sharding reorders."""
+
+    _PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"})
+
+    def __init__(self, label: str) -> None:
+        super().__init__()
+        self._label = label
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_product = getattr(func, "__name__", "") in self._PRODUCTS
+        if is_product and rounding_of(result) and result.element_size() == 2:
+            _flip(result, 0.0, self._label)
+        return result
