@@ -1,6 +1,5 @@
 """Compares runs with the first one, by the bounds and causes of `check`."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -50,8 +49,6 @@ class Judge:
         seen, expected = self.join(run), self.join(other) if other else self.expected
         if run.updates < self.baseline.updates:  # it may have ended between two optimizers
             seen = seen[: self.baseline.traces[0].updates[run.updates].step]
-        if run.facts.shards_optimizer:
-            seen, expected = _with_common_state(seen, expected), _with_common_state(expected, seen)
         steps = list(zip(seen, expected, strict=False))
         apart = [_Noise(theirs, _kinds(n)).apart(ours) for n, (ours, theirs) in enumerate(steps)]
         while True:
@@ -179,17 +176,6 @@ class _ByIdentity(dict[str, object]):
 
 def _kinds(step: int) -> tuple[str, ...]:
     return _KINDS if step else (WEIGHT, BUFFER)
-
-
-def _with_common_state(steps: list[Record], others: list[Record]) -> list[Record]:
-    """`shard_optimizer` may keep its state where it cannot be seen. The weights show it."""
-    return [
-        {
-            **ours,
-            STATE: {k: v for k, v in ours.get(STATE, {}).items() if k in theirs.get(STATE, {})},
-        }
-        for ours, theirs in zip(steps, itertools.chain(others, itertools.repeat({})), strict=False)
-    ]
 
 
 def _strays(steps: list[Record]) -> Iterator[str]:

@@ -53,7 +53,6 @@ class Facts:
         left_alone: Parameters that the script keeps out of its units.
         untrained: Parameters that have a gradient, and that no optimizer holds.
         learning: Whether any step had a learning rate above zero.
-        shards_optimizer: Whether state may be anywhere, as `shard_optimizer` has it.
         shard_statistics: The lines that read a number of one shard.
     """
 
@@ -65,7 +64,6 @@ class Facts:
     left_alone: set[str] = field(default_factory=set)
     untrained: list[str] = field(default_factory=list)
     learning: bool = False
-    shards_optimizer: bool = False
     shard_statistics: dict[str, None] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)
 

@@ -43,6 +43,7 @@ class Probe:
     ) -> None:
         self.models, self.facts, self.updates = Models(), Facts(), 0
         self.before_first_use: Callable[[nn.Module], None] = lambda model: None
+        self.owners_keep_state = False  # whole, as under `shard_optimizer`
         self._order, self._send, self._stop = order, send, stop
         self._steering = Steering(order, rank)
         self._update = Update(1)
@@ -290,7 +291,9 @@ class Probe:
             return
         parameters = self._parameters(optimizer)
         for name, parameter in parameters.items():
-            self._update.of(STATE).update(_state_parts(name, parameter, optimizer))
+            cut_like = None if self.owners_keep_state else parameter
+            state = optimizer.state.get(parameter, {})
+            self._update.of(STATE).update(_state_parts(name, state, cut_like))
         self._note(WEIGHT, parameters)
         self.facts.ties = [names for names in self.models.names().values() if len(names) > 1]
         self.facts.earlier_ties = self.models.earlier_ties()
@@ -325,17 +328,15 @@ def _held_by(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _state_parts(name: str, parameter: Tensor, optimizer: Optimizer) -> dict[str, Part | None]:
-    """State may be a DTensor, a plain shard, or whole."""
-    local = plain_local(parameter)
+def _state_parts(name: str, state: dict[Any, Any], cut_like: Any) -> dict[str, Part | None]:
+    """Plain state with the shape of the shard of `cut_like` is taken for a shard."""
+    local = plain_local(cut_like) if isinstance(cut_like, DTensor) else None
     parts = {}
-    for key, value in optimizer.state.get(parameter, {}).items():
+    for key, value in state.items():
         if isinstance(value, int | float):
             value = torch.tensor(float(value), device="cpu")
         for path, tensor in named_tensors(value):
-            plain = not isinstance(tensor, DTensor) and isinstance(parameter, DTensor)
-            is_shard = plain and local is not None and tensor.ndim and tensor.shape == local.shape
-            parts[state_key(name, f"{key}{path}")] = part_of(
-                tensor, parameter if is_shard else None
-            )
+            fits = local is not None and tensor.ndim and tensor.shape == local.shape
+            like = cut_like if fits and not isinstance(tensor, DTensor) else None
+            parts[state_key(name, f"{key}{path}")] = part_of(tensor, like)
     return parts

@@ -42,7 +42,7 @@ def switch(order: Order, probe: Probe) -> None:
         return functions.get(name) or getattr(fsdp_impl, name, _unchanged)
 
     def shard_optimizer(optimizer: Any, **options: Any) -> Any:
-        probe.facts.shards_optimizer = True
+        probe.owners_keep_state = True
         return of_the_engine(optimizer, **options)
 
     of_the_engine = chosen("shard_optimizer")

@@ -1,0 +1,417 @@
+"""`fsdp-impl check --script` as a user meets it. test_check_script_proof.py has the long proof."""
+
+import json
+import re
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from fsdp_impl.harness import UsageError
+from fsdp_impl.harness.cli import main
+from fsdp_impl.harness.scripts import sketches
+from fsdp_impl.harness.scripts.check import HIDDEN
+from support.scripts import assert_all_hold, judge, told, verdicts, write
+
+pytestmark = pytest.mark.cpu_only
+
+TWO_MODELS = """
+    from torch.utils.data import DataLoader, TensorDataset
+
+    assert sys.argv[1:] == ["--steps", "many"] and __name__ == "__main__"
+    maker, critic = Net(4001), Net()  # the first has tensors that are sketched
+    maker.a.append(nn.Dropout(0.2))
+    shard(maker), shard(critic)
+    optimizers = [torch.optim.AdamW(maker.parameters()), sgd(critic)]
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.5)
+    torch.manual_seed(1 + rank)
+    for number, [x] in enumerate(DataLoader(TensorDataset(torch.randn(400, 5)), 4, shuffle=True)):
+        maker.set_requires_gradient_sync(number % 2 == 1)
+        critic(maker(x)).square().mean().backward()
+        if number % 2:
+            nn.utils.clip_grad_norm_(maker.parameters(), 0.01)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            schedule.step()
+    raise AssertionError("it was not stopped")
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_script_with_two_models_accumulation_dropout_and_shuffling_holds(folder, capsys):
+    write(folder, TWO_MODELS)
+    assert main(["check", "--script", "train.py", "--world", "3", "--", "--steps", "many"]) == 0
+    switch = "Safe to switch: fsdp_impl and FSDP2 both match the reference."
+    assert capsys.readouterr().out.splitlines()[-1] == switch
+    report = json.loads((folder / "fsdp-impl-check/report.json").read_text())
+    assert (report["format_version"], report["verdict"], report["switch"]) == (1, "holds", switch)
+    measures = report["results"][0]["measures"]
+    assert {measure["step"] for measure in measures} == {0, 1, 2, 3}
+    assert {"output", "clipped gradient", "optimizer state"} < {m["kind"] for m in measures}
+    assert switch in (folder / "fsdp-impl-check/report.html").read_text()
+
+
+def test_a_fault_of_fsdp2_is_placed_and_what_numbers_hide_is_flagged(folder, capsys):
+    body = """
+        with torch.device("meta"):
+            model = Net(8)
+        shard(model).to_empty(device="cpu")
+        for layer in model.modules():
+            if isinstance(layer, nn.Linear):
+                layer.reset_parameters()
+        optimizer = torch.optim.SGD([*model.a.parameters(), *model.b.parameters()], lr=0.1)
+        train(model, optimizer, lambda _: print(model.a[0].weight.grad.norm().item()))
+    """
+    line = len(write(folder, body).read_text().splitlines())
+    assert (
+        main(
+            [
+                "check",
+                "--script",
+                "train.py",
+                "--world",
+                "2",
+                "--steps",
+                "1",
+                "--engine",
+                "fsdp2",
+                "--out",
+                "o",
+            ]
+        )
+        == 1
+    )
+    printed = capsys.readouterr().out
+    assert "after sharding: weight a.0.weight differs by" in printed
+    assert "Equal shards after initialisation: ranks 0, 1 hold the same values of a.0" in printed
+    assert "Weights that never move: no optimizer holds head.weight, head.bias" in printed
+    assert f"A statistic of one shard: train.py, line {line} reads" in printed
+    assert ElementTree.parse(folder / "o/junit.xml").find("testsuite").get("failures") == "2"
+
+
+def test_the_users_files_are_kept_and_the_scripts_own_are_removed(folder):
+    (folder / "best.pt").write_text("a week of training")
+    body = """
+        def save(step):
+            os.makedirs("run/logs", exist_ok=True)
+            torch.save(step, f"run/{rank}.tmp")
+            os.replace(f"run/{rank}.tmp", "run/latest.pt")
+            if step == 1 and rank == 0:
+                torch.save(step, "best.pt")
+
+        assert not os.path.exists("run")
+        try:
+            train(shard(Net()), after_step=save)
+        finally:
+            os.system("rm best.pt")
+    """
+    report = judge(write(folder, body), engine="fsdp2")
+    assert not report.failures, told(report)
+    assert f"up to step 2: then it was about to write over {folder / 'best.pt'}" in told(report)
+    assert (folder / "best.pt").read_text() == "a week of training"
+    assert sorted(path.name for path in folder.iterdir()) == ["best.pt", "train.py"]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+UNUSABLE = [
+    ("loss_of(shard(Net()), 0).backward()", "never takes an optimizer step: it ended first"),
+    (
+        "torch.manual_seed(time.time_ns()); train(shard(Net()))",
+        "not repeatable: when it ran again on the reference, weight a.0.weight changed",
+    ),
+    slow(
+        "model = shard(Net()); model.b.append(nn.Dropout()); torch.seed(); train(model)",
+        r"not repeatable: .* output model\(...\) in call 1 on rank \d changed at step 1",
+    ),
+    slow("train(Net())", "without having called fully_shard"),
+    slow(
+        "import argparse; argparse.ArgumentParser().error('no data')", "shards a model: .*no data"
+    ),
+    slow("shard(Net()).c", r"fails on the reference and FSDP2: .*'c' \(.*train.py, line \d+\)"),
+    slow("torch.multiprocessing.spawn(print)", "starts its own ranks"),
+    slow("model = shard(Net())\nwhile True: loss_of(model, 0).backward()", "1024 backwards"),
+]
+
+
+@pytest.mark.parametrize(("body", "words"), UNUSABLE)
+def test_a_script_that_cannot_be_judged_is_told_why(folder, body, words):
+    with pytest.raises(UsageError, match=words):
+        judge(write(folder, body), steps=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "act",
+    [
+        "open('kept/model.bin', 'w')",
+        "open('link', 'r+b')",
+        "shutil.rmtree('kept')",
+        "os.rename('kept', 'old')",
+        "os.remove('kept/model.bin')",
+        "shutil.copy('train.py', 'kept/model.bin')",
+        "safetensors.torch.save_file({}, 'kept/model.bin')",
+    ],
+)
+def test_no_usual_way_to_lose_a_file_gets_through(folder, act):
+    (folder / "kept").mkdir()
+    (folder / "kept/model.bin").write_text("mine")
+    (folder / "link").symlink_to("kept/model.bin")
+    with pytest.raises(UsageError, match=r"about to .*kept/model\.bin first; give it a new folder"):
+        judge(
+            write(folder, f"import shutil, safetensors.torch\nif rank == 1: {act}\ntime.sleep(99)")
+        )
+    assert (folder / "kept/model.bin").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("train.py", "Type: fsdp-impl check --script train.py"),
+        ("train.py -- --lr 1", "Type: fsdp-impl check --script train.py -- --lr 1"),
+        ("", "needs a JOB, or --script"),
+        ("--script nowhere.py", "there is no file nowhere.py"),
+        ("--script train.py --engine ddp", "fsdp_impl or fsdp2, not 'ddp'"),
+        ("--script train.py --mesh 2x2", "a script chooses its own mesh"),
+        ("--script train.py --world 2x2", "a script chooses its own mesh"),
+        ("--script train.py --precision bf16", "a script chooses its own precision"),
+        ("--script train.py --steps 0", "steps must be a positive number"),
+    ],
+)
+def test_bad_usage_runs_nothing(folder, arguments, words, capsys):
+    (folder / "train.py").write_text("open('ran', 'w')\nloss.backward()")
+    assert main(["check", *arguments.split()]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert words in line and not (folder / "ran").exists()
+
+
+LAYOUTS = [(Shard(0), Shard(0)), (Shard(0), Shard(1)), (Replicate(), Shard(1))]
+
+
+def tensors():
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator) for shape in [(1, 5), (3, 7, 2), (131, 3, 67)]]
+
+
+def parts_and_noise():
+    mesh, found = init_device_mesh("cpu", (2, 2)), []
+    for tensor in tensors():
+        for layout in LAYOUTS:
+            sharded = distribute_tensor(tensor.clone(), mesh, layout, src_data_rank=None)
+            part = sketches.part_of(sharded)
+            sketches.Shard.of(sharded).fill_with_noise(3.0, "a label")
+            found.append((part, sharded.full_tensor()))
+    return found
+
+
+def test_records_and_noise_do_not_depend_on_the_layout(ranks, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    by_rank = ranks(4, parts_and_noise)
+    wholes = [tensor for tensor in tensors() for _ in LAYOUTS]
+    for whole, found in zip(wholes, zip(*by_rank, strict=True), strict=True):
+        added = sum(found[rank][0].values for rank in found[3][0].peers)
+        np.testing.assert_allclose(added, sketches.part_of(whole).values, rtol=0, atol=1e-11)
+        sketches.Shard.of(noise := torch.empty_like(whole)).fill_with_noise(3.0, "a label")
+        assert torch.equal(found[3][1], noise) and 1 < noise.norm() < 6
+
+
+@pytest.mark.parametrize("shape", [(70_000,), (1, 1, 70_000), (300, 301), (9000, 3, 3)])
+def test_a_sketch_has_a_fixed_size_and_keeps_distances(shape, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    one_element = torch.zeros(shape)
+    one_element.view(-1)[12_345] = 1
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    for error in one_element, torch.ones(shape), noise:
+        values = sketches.part_of(error).values
+        assert values.shape == (257,)
+        assert 0.4 < np.linalg.norm(values) / error.norm().item() < 2.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_last_bits_are_flipped_and_come_back(dtype, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    before = torch.tensor([[0.0, torch.inf, *range(1, 99)]] * 2, dtype=dtype).T
+    shard = sketches.Shard.of(flipped := before.clone())
+    shard.flip_last_bits(2**-7, "a label")
+    moved = (flipped / before - 1)[2:].abs()
+    assert torch.equal(flipped[:2], before[:2])
+    assert 0.3 < (moved > 0).float().mean() < 0.7 and 2**-9 < moved.max() <= 2**-7
+    shard.flip_last_bits(2**-7, "a label")
+    assert torch.equal(flipped, before)
+
+
+RIGHT = {
+    "bf16, checkpointed, with a sum in bf16": """
+        from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+        model = Net(4001)
+        model.a[2] = checkpoint_wrapper(model.a[2])
+        shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        clip = lambda _: nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        train(model, torch.optim.AdamW(model.parameters()), clip)
+    """,
+    "no seed at all": "torch.manual_seed(0x5EED_0000 + rank); train(shard(Net()))",
+    "hsdp": """
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+        train(shard(Net(4001), mesh=mesh))
+    """,
+    "tensor parallel": """
+        from torch.distributed.tensor import parallel
+
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        rank, model = mesh["dp"].get_local_rank(), Net(4004)
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        parallel.parallelize_module(model.a, mesh["tp"], plan)
+        train(shard(model, mesh=mesh["dp"]))
+    """,
+    "this package's own functions": """
+        import fsdp_impl
+
+        model = Net()
+        model.a.insert(1, nn.BatchNorm1d(7))
+        policy = fsdp_impl.MixedPrecision(torch.bfloat16, torch.float32)
+        fsdp_impl.auto_shard(model, mp_policy=policy, grad_reduction="sum")
+        assert isinstance(model, fsdp_impl.FSDPModule)
+
+        def more(step):
+            with model.no_sync():
+                loss_of(model, 50 + step).backward()
+            loss_of(model, 70 + step).backward()
+            fsdp_impl.clip_grad_norm_(model.parameters(), 0.1)
+
+        def save(step):
+            fsdp_impl.save_checkpoint("saved", model, optimizer)
+
+        train(model, optimizer := sgd(model), more, save)
+    """,
+    "a closure, a frozen unit and torch.compile": """
+        model = Net()
+        model.a.requires_grad_(False)
+        compiled, optimizer = torch.compile(shard(model)), torch.optim.Adam(model.parameters())
+        for step in range(9):
+            optimizer.zero_grad()
+            optimizer.step(lambda: loss_of(compiled, step).backward())
+    """,
+    "muon": """
+        model = shard(Net(4002))
+        matrices, rest = ([p for p in model.parameters() if p.ndim == n] for n in (2, 1))
+        adam = torch.optim.Adam(rest)
+        train(model, torch.optim.Muon(matrices), lambda _: (adam.step(), adam.zero_grad()))
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RIGHT)
+def test_a_right_script_raises_no_alarm(folder, name):
+    assert_all_hold(judge(write(folder, RIGHT[name]), world=4 if "(2, 2)" in RIGHT[name] else 3))
+    assert [path.name for path in folder.iterdir()] == ["train.py"]
+
+
+@pytest.mark.slow
+def test_with_dtensor_code_of_its_own_the_two_engines_are_compared(folder):
+    body = """
+        model = shard(Net(8))
+        for weight in model.parameters():
+            weight.detach().to_local().normal_()
+        train(model)
+    """
+    report = judge(write(folder, body))
+    assert verdicts(report) == {
+        "against the reference": "skipped",
+        "against FSDP2": "holds",
+        HIDDEN: "differs",
+    }
+    assert re.search("cannot run on the reference, so FSDP2 is the .*'to_local'", told(report))
+    assert "Equal shards after initialisation" in told(report)
+    assert report.switch.startswith("Safe to switch: fsdp_impl matches FSDP2.")
+
+
+ALIKE_IN_EVERY_RUN = {
+    "A tie came apart: a.0.bias and b.0.bias": """
+        model = Net()
+        model.b[0].bias = model.a[0].bias
+        fully_shard(model)
+        model.b[0].bias = copy.deepcopy(model.b[0].bias)
+        train(model)
+    """,
+    "Gradients that are never reduced": """
+        model = Net()
+        fully_shard(model.a), fully_shard(model.b)
+        train(model)
+    """,
+    "no optimizer step changed any weight": """
+        model = shard(Net())
+        train(model, torch.optim.SGD(model.parameters(), lr=1e-20))
+    """,
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("words", ALIKE_IN_EVERY_RUN)
+def test_a_mistake_that_every_run_makes_is_flagged(folder, words):
+    report = judge(write(folder, ALIKE_IN_EVERY_RUN[words]), engine="fsdp2")
+    assert verdicts(report)[HIDDEN] == "differs" and words in told(report), told(report)
+
+
+@pytest.mark.slow
+def test_the_line_on_switching_tells_which_engine_is_wrong(folder):
+    clamped = "for p in model.parameters(): p.register_hook(lambda g: g.clamp(-0.01, 0.01))"
+    report = judge(write(folder, f"model = shard(Net())\n{clamped}\ntrain(model)"), steps=1)
+    assert not report.failures and "FSDP2 differs, so results will change" in report.switch
+
+    stale = "model = Net(); optimizer = sgd(model); train(shard(model), optimizer)"
+    report = judge(write(folder, stale), steps=1)
+    assert report.switch == "Not safe to switch: fsdp_impl crashed on mesh 2. FSDP2 differs too."
+    assert "as it was before sharding" in told(report)
+
+    local = """
+        def normalise(step):
+            gradient = model.a[0].weight.grad
+            gradient = gradient.to_local() if hasattr(gradient, "to_local") else gradient
+            gradient /= gradient.norm()
+
+        train(model := shard(Net()), before_step=normalise)
+    """
+    report = judge(write(folder, local), steps=1)
+    assert report.failures and "FSDP2 gives the same, so the script itself" in told(report)
+
+
+def under_torchrun(*arguments):
+    torchrun = "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2"
+    command = [sys.executable, "-m", *f"{torchrun} -m fsdp_impl check --script".split()]
+    return subprocess.run([*command, *arguments], capture_output=True, text=True, timeout=500)
+
+
+@pytest.mark.slow
+def test_under_torchrun(folder, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    write(folder, TWO_MODELS)
+    run = under_torchrun("train.py", "--", "--steps", "many")
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.count("Safe to switch: fsdp_impl and FSDP2 both match") == 1
+
+    body = """
+        model = shard(Net())
+        if rank == 1 and hasattr(model.head.weight, "to_local"):
+            raise KeyError("on this rank alone")
+        if hasattr(model.head.weight, "to_local"):
+            time.sleep(400)
+        train(model)
+    """
+    run = under_torchrun(write(folder, body), "--engine", "fsdp2")
+    assert run.returncode == 1 and "rank 1 raised KeyError: 'on this rank alone'" in run.stdout
