@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from fsdp_impl.harness.scripts.messages import Guide, Order
@@ -34,10 +35,13 @@ class Steering:
             given = whole(gradient).detach().cpu().clone() if shard.is_small else _norm(gradient)
         else:
             given = self._guide.get((step, name), 0.0)
-        if isinstance(given, Tensor) and given.shape == shard.shape:
+        fits = given.shape == shard.shape if isinstance(given, Tensor) else 0 < given < math.inf
+        if fits and _adds_to_another_ranks(gradient):
+            shard.local.zero_()
+        elif fits and isinstance(given, Tensor):
             shard.fill_from(given)
-        elif isinstance(given, float) and 0 < given < math.inf:
-            shard.fill_with_noise(given, f"{step} {name}")
+        elif fits:
+            shard.fill_with_noise(float(given), f"{step} {name}")
         if self._nudges:
             shard.flip_last_bits(0.0, f"{self._nudges} {step} gradient {name}")
         return {(step, name): given} if self._guide is None else {}
@@ -62,6 +66,14 @@ class Steering:
 def _flip(tensor: Tensor, spacing: float, label: str) -> None:
     if shard := Shard.of(tensor):
         shard.flip_last_bits(spacing, label)
+
+
+def _adds_to_another_ranks(gradient: Tensor) -> bool:
+    """Of an unreduced gradient, which a closure may leave, one rank holds all the new values."""
+    if not isinstance(gradient, DTensor):
+        return False
+    places = zip(gradient.placements, gradient.device_mesh.get_coordinate() or (), strict=True)
+    return any(placement.is_partial() and place for placement, place in places)
 
 
 def _norm(gradient: Tensor) -> float:
