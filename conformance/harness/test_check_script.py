@@ -143,7 +143,7 @@ UNUSABLE = [
     ),
     slow("shard(Net()).c", r"fails on the reference and FSDP2: .*'c' \(.*train.py, line \d+\)"),
     slow("torch.multiprocessing.spawn(print)", "starts its own ranks"),
-    slow("model = shard(Net())\nwhile True: loss_of(model, 0).backward()", "1024 backwards"),
+    slow("while True: torch.ones(1, requires_grad=True).backward()", "1024 backwards"),
 ]
 
 
@@ -263,7 +263,6 @@ RIGHT = {
         clip = lambda _: nn.utils.clip_grad_norm_(model.parameters(), 0.01)
         train(model, torch.optim.AdamW(model.parameters()), clip)
     """,
-    "no seed at all": "torch.manual_seed(0x5EED_0000 + rank); train(shard(Net()))",
     "hsdp": """
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
         train(shard(Net(4001), mesh=mesh))
@@ -322,6 +321,13 @@ def test_a_right_script_raises_no_alarm(folder, name):
 
 
 @pytest.mark.slow
+def test_a_script_with_no_seed_raises_no_alarm(folder):
+    script = write(folder, "train(shard(Net()))")
+    script.write_text(script.read_text().replace("torch.manual_seed(0)", ""))
+    assert_all_hold(judge(script))
+
+
+@pytest.mark.slow
 def test_with_dtensor_code_of_its_own_the_two_engines_are_compared(folder):
     body = """
         model = shard(Net(8))
@@ -342,11 +348,11 @@ def test_with_dtensor_code_of_its_own_the_two_engines_are_compared(folder):
 
 ALIKE_IN_EVERY_RUN = {
     "A tie came apart: a.0.bias and b.0.bias": """
-        model = Net()
+        with torch.device("meta"):
+            model = Net()
         model.b[0].bias = model.a[0].bias
-        fully_shard(model)
-        model.b[0].bias = copy.deepcopy(model.b[0].bias)
-        train(model)
+        model.to_empty(device="cpu").load_state_dict(Net().state_dict())
+        train(shard(model))
     """,
     "Gradients that are never reduced": """
         model = Net()

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.launch.ranks import Outcome
 from fsdp_impl.harness.records import OUTPUT
 from fsdp_impl.harness.reports import files
 from fsdp_impl.harness.reports.results import Report, Result
@@ -209,18 +210,21 @@ def _switch_between_engines(result: Result) -> tuple[int, str]:
 def _trouble(run: Run) -> str:
     """Why a run cannot be the baseline, if it crashed, hung or has no finite loss."""
     if error := run.error:
-        first = error.first
+        first = next(each for each in error.outcomes if _how(each) == _how(error.first))
         if isinstance(first.error, UsageError):
             raise first.error
         doing = run.traces[first.rank].doing
-        what = f"{first.status} {first.summary}".strip().splitlines()[0]
-        return f"in {doing}, rank {first.rank} {what}{_scripts_line(first.stack)}"
+        return f"in {doing}, rank {first.rank} {_how(first)}{_scripts_line(first.stack)}"
     for trace in run.traces:
         outputs = trace.updates[0].parts.get(OUTPUT, {}) if run.updates else {}
         losses = [part.values for name, part in outputs.items() if part and name.startswith("loss")]
         if losses and not torch.as_tensor(losses[-1]).isfinite().all():
             return "its first loss is NaN or infinite, as when a tensor is never filled"
     return ""
+
+
+def _how(outcome: Outcome) -> str:
+    return f"{outcome.status} {outcome.summary}".strip().splitlines()[0]
 
 
 def _scripts_line(stack: str) -> str:

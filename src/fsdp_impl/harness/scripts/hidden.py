@@ -49,7 +49,7 @@ class Inspection:
             if len(tied) > 1 and not any(set(tied) <= set(now) for now in facts.ties):
                 self.faults.append(
                     f"A tie came apart: {' and '.join(tied)} were one weight, and now train apart. "
-                    "Tie them before sharding, keep them in one unit, and replace neither."
+                    "Tie them after to_empty() and loading, before sharding, and in one unit."
                 )
 
     def _never_moved(self) -> None:

@@ -49,7 +49,7 @@ class Facts:
         spacing: Of the coarsest dtype that a forward computes in.
         sums_in_half: Whether the script asks for any gradient to be reduced in 16 bits.
         ties: The groups of names that are one parameter now.
-        earlier_ties: Those that were when a module was sharded.
+        earlier_ties: Those that were before a module was sharded, moved or loaded.
         left_alone: Parameters that the script keeps out of its units.
         untrained: Parameters that have a gradient, and that no optimizer holds.
         learning: Whether any step had a learning rate above zero.

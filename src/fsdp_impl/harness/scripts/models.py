@@ -19,8 +19,8 @@ class Models:
         self._ties: list[list[_Site]] = []
         self._left_alone: list[_Site] = []
 
-    def before_sharding(self, modules: list[nn.Module], left_alone: Iterable[Tensor]) -> None:
-        """Note the ties, and the parameters that are to stay out of the unit."""
+    def note(self, modules: list[nn.Module], left_alone: Iterable[Tensor] = ()) -> None:
+        """Before `modules` change: note their ties, and parameters that stay out of a unit."""
         sites: dict[int, list[_Site]] = {}
         for holder in dict.fromkeys(inner for module in modules for inner in module.modules()):
             for name, parameter in own_parameters(holder).items():
@@ -69,7 +69,7 @@ class Models:
         }
 
     def earlier_ties(self) -> list[list[str]]:
-        """The names that were one parameter when their module was sharded."""
+        """The names that were one parameter at some time."""
         return list(map(self._named, self._ties))
 
     def left_alone(self) -> set[str]:

@@ -65,6 +65,8 @@ class Probe:
         torch.autograd.backward = self._watching_backwards(torch.autograd.backward)
         torch.autograd.grad = self._unwatched(torch.autograd.grad)
         wrap_clipping(self.watching_clips)
+        for name in ("to", "to_empty", "load_state_dict"):  # each can undo a tie
+            setattr(nn.Module, name, self._noting_ties(getattr(nn.Module, name)))
         for kind in DTensor, Resting:
             for name in ("item", "__float__"):
                 setattr(kind, name, self._watching_numbers(getattr(kind, name)))
@@ -82,7 +84,7 @@ class Probe:
         self, modules: list[nn.Module], policy: Any, left_alone: Iterable[Tensor]
     ) -> Iterator[None]:
         """Around each call that shards `modules`."""
-        self.models.before_sharding(modules, left_alone)
+        self.models.note(modules, left_alone)
         if dtype := getattr(policy, "param_dtype", None):
             self._computes_in(dtype)
         if dtype := getattr(policy, "reduce_dtype", None) or dtype:
@@ -95,6 +97,14 @@ class Probe:
         for module in modules:
             self.models.add(module)
         self._hook_steps()
+
+    def _noting_ties(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def noted(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            self.models.note([module])
+            return method(module, *args, **kwargs)
+
+        return noted
 
     def _hook_steps(self) -> None:
         """After the engine's hooks, which finish the gradients."""
