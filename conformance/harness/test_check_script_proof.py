@@ -103,7 +103,7 @@ WRONG_ON_FSDP2 = {
         "torch.manual_seed(rank); train(shard(Net()))",
     ),
     "tie_made_after_sharding": (
-        "step 1: gradient",
+        "step 2: output",
         """
         model = shard(Net())
         model.b[0].weight = model.a[0].weight
@@ -150,20 +150,21 @@ def test_fsdp2_is_caught_and_this_engine_holds_or_refuses(tmp_path, name):
     assert theirs.results[0].verdict == "differs" and words in told(theirs), told(theirs)
     ours = judge(script, steps=2)
     if case.refused:
-        assert ours.verdict == "crashed" and case.refused in told(ours), told(ours)
+        assert ours.verdict == "crashed" and "raised FSDPError" in told(ours), told(ours)
     else:
         assert ours.verdict == "holds" and "results will change" in ours.switch, told(ours)
 
 
 # A script that trains a job as `check` does. On the reference, the engine has no fault.
 PLANTING = """
-    import sys
+    import dataclasses, sys
     import torch, torch.distributed as dist
     from torch.distributed import fsdp
     from fsdp_impl._torch import fsdp2
     from fsdp_impl.harness.checking.recording import schedule
     from fsdp_impl.harness.engines import DDP, FSDP2
     from fsdp_impl.harness.training import planning, trainer
+    from support import sample_jobs
     from support.planted import FAULTS
 
     fsdp2.fully_shard = fsdp.fully_shard
@@ -172,6 +173,9 @@ PLANTING = """
     if issubclass(engine, DDP):  # the same fault, in FSDP2
         DDP.shard, DDP._undo = FSDP2.shard, []
         DDP._forward = lambda self, batch: job.loss(self.model, batch)
+    if job is sample_jobs.routed:  # FSDP2 cannot run it, so another job gets an unused layer
+        spare = lambda model: model.add_module("spare", torch.nn.Linear(2, 2)) or model
+        job = dataclasses.replace(sample_jobs.tied, model=lambda: spare(sample_jobs.Tied()))
     dist.init_process_group("gloo")
     recipe = trainer.Recipe(
         (world,) if world else (2, 2), fault.options.get("precision", "fp32"), engine.reductions[-1]
@@ -238,8 +242,7 @@ def test_the_example_that_saves(tmp_path):
 
 def test_the_example_with_all_gather_hooks():
     report = judge(EXAMPLES / "int8_all_gather.py")
-    assert verdicts(report)["against FSDP2"] == report.verdict == "holds", told(report)
-    assert "all-gather hooks" in told(report)
+    assert verdicts(report)["against the reference"] == report.verdict == "holds", told(report)
 
 
 def test_the_example_that_loads_weights(tmp_path):

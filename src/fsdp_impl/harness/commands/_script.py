@@ -33,12 +33,15 @@ def job_among(words: list[str]) -> str:
 
 def _is_a_script(path: Path) -> bool:
     try:
-        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        tree = ast.parse(path.read_bytes())
     except (OSError, SyntaxError, ValueError):
         return False  # loading it says what is wrong
+    nodes = list(ast.walk(tree))
     names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
     imported = {node.name for node in nodes if isinstance(node, ast.alias)}
-    return bool(names & _OF_SCRIPTS) and "Job" not in names | imported and "job" not in imported
+    calls = any(isinstance(n, ast.Expr) and isinstance(n.value, ast.Call) for n in tree.body)
+    acts = calls or bool(names & _OF_SCRIPTS)
+    return acts and not any("job" in name.lower() for name in imported) and "Job" not in names
 
 
 def run(args: argparse.Namespace) -> int:

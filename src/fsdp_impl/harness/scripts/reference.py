@@ -7,6 +7,7 @@ may use different parameters, and whether gradient sync is on makes no differenc
 
 import copy
 import functools
+import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -20,7 +21,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed import fsdp
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import scripts as internals
@@ -180,7 +181,8 @@ def fully_shard(
             _take_parameters(holder, mesh, device, ignored, shard_placement_fn)
             _take_buffers(holder, mesh, device, getattr(mp_policy, "buffer_dtype", None))
             internals.mark_as_sharded(holder, True)
-            if getattr(mp_policy, "param_dtype", None):
+            own = internals.own_parameters(holder).values()
+            if getattr(mp_policy, "param_dtype", None) or any(map(_has_hooks, own)):
                 holder.register_forward_pre_hook(_begin_casting, prepend=True)
                 holder.register_forward_hook(_end_casting, always_call=True)
         for inner in module.modules():
@@ -209,14 +211,25 @@ def _take_parameters(
         if id(parameter) in ignored:
             meshes[name] = None
             continue
-        if hasattr(_local(parameter), "fsdp_pre_all_gather"):
-            raise Unsupported("a weight has all-gather hooks, which need shards")
+        if isinstance(parameter, DTensor) and _has_hooks(parameter.to_local()):
+            raise Unsupported("a weight has both all-gather hooks and tensor parallelism")
+        if _has_hooks(parameter):
+            _mesh_of_one(device.type)  # now, while all ranks are here to make it
         if place and (info := getattr(place(parameter), "mesh_info", None)):
             meshes[name] = info.mesh
         if not parameter.is_meta:
-            if not isinstance(parameter, DTensor):
-                parameter.data = parameter.to(device)
+            if not isinstance(parameter, DTensor) and parameter.device != device:
+                _move(parameter, device)
             _copy_first_rank(parameter, meshes.get(name, mesh).get_all_groups())
+
+
+def _move(parameter: Tensor, device: torch.device) -> None:
+    """In place, so that ties last."""
+    if _has_hooks(parameter):
+        moved = nn.Parameter(parameter.to(device), parameter.requires_grad)
+        torch.utils.swap_tensors(parameter, moved)
+    else:
+        parameter.data = parameter.to(device)
 
 
 def _take_buffers(
@@ -231,7 +244,9 @@ def _take_buffers(
 
 
 def _local(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    if (local := internals.plain_local(tensor)) is None:
+        raise Unsupported(f"a weight is a {type(tensor).__name__}, whose values cannot be read")
+    return local
 
 
 def _copy_first_rank(tensor: Tensor, groups: list[Any]) -> None:
@@ -241,7 +256,7 @@ def _copy_first_rank(tensor: Tensor, groups: list[Any]) -> None:
         for group in groups:
             dist.broadcast(sent.view(-1).view(torch.uint8), group=group, group_src=0)
         if not torch.equal(sent, local):  # an expanded buffer cannot be written to
-            local.data.copy_(sent)
+            local.copy_(sent)
 
 
 def _sites() -> list[_Site]:
@@ -289,7 +304,7 @@ def join_draws(model: nn.Module) -> bool:
                 dist.all_reduce(joined, group=shards)
                 _copy_first_rank(joined, replicas)
                 changed |= not torch.equal(joined, rows)
-                rows.data.copy_(joined)
+                rows.copy_(joined)
     return changed
 
 
@@ -334,26 +349,61 @@ def unsharded(model: nn.Module, *, writeback: bool = False) -> Iterator[None]:
         _copy_first_rank(site.parameter, site.unit.mesh.get_all_groups())
 
 
-# Mixed precision
+# Mixed precision, and all-gather hooks
+
+
+def _has_hooks(parameter: Tensor) -> bool:
+    return hasattr(parameter, "fsdp_pre_all_gather")
+
+
+@functools.cache
+def _mesh_of_one(device_type: str) -> DeviceMesh:
+    shape = (dist.get_world_size(), 1)
+    return init_device_mesh(device_type, shape, mesh_dim_names=("all", "one"))["one"]
+
+
+class _ThroughHooks(torch.autograd.Function):
+    """What a weight's all-gather hooks make of it as one shard. Its gradient passes as it is."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Any, holder: nn.Module, policy: Any) -> Tensor:
+        ctx.dtype, before = weight.dtype, weight.fsdp_pre_all_gather
+        given = _mesh_of_one(weight.device.type), weight.shape, weight.stride(), holder, policy
+        sent, metadata = before(*given[: len(inspect.signature(before).parameters)])
+        dtype = policy.param_dtype or weight.dtype
+        return weight.fsdp_post_all_gather(tuple(sent), metadata, dtype)[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return gradient.to(ctx.dtype), None, None
+
+
+@torch.enable_grad()
+def _as_computed_with(site: _Site) -> Tensor:
+    """BatchNorm's weights are never cast."""
+    holder, _, parameter, unit = site
+    policy = unit.policy or fsdp.MixedPrecisionPolicy()
+    if _has_hooks(parameter):
+        return _ThroughHooks.apply(parameter, holder, policy)
+    is_cast = parameter.is_floating_point() and not isinstance(holder, BatchNorm)
+    return parameter.to(policy.param_dtype) if is_cast and policy.param_dtype else parameter
 
 
 @contextmanager
 def _computing(within: nn.Module | None, sites: list[_Site]) -> Iterator[None]:
-    """Modules hold copies of their weights in the compute dtype, but for BatchNorm's."""
+    """Modules hold their weights in the form that a forward computes with."""
     modules = {site.holder for site in sites} if within is None else set(within.modules())
     modules -= _cast
-    copies: dict[tuple[int, torch.dtype], Tensor] = {}
+    copies: dict[tuple[int, Any], Tensor] = {}
     with ExitStack() as undo:
         _cast.update(modules)
         undo.callback(_cast.difference_update, modules)
-        for holder, name, parameter, unit in sites:
-            dtype = getattr(unit.policy, "param_dtype", None)
-            is_cast = holder in modules and not isinstance(holder, BatchNorm)
-            if dtype and is_cast and parameter.is_floating_point():
-                if (key := (id(parameter), dtype)) not in copies:
-                    with torch.enable_grad():
-                        copies[key] = parameter.to(dtype)
-                undo.callback(stand_in(holder, name, copies[key]))
+        for site in (site for site in sites if site.holder in modules):
+            key = id(site.parameter), getattr(site.unit.policy, "param_dtype", None)
+            if key not in copies:
+                copies[key] = _as_computed_with(site)
+            if copies[key] is not site.parameter:
+                undo.callback(stand_in(site.holder, site.name, copies[key]))
         yield
 
 
