@@ -105,6 +105,7 @@ def test_the_users_files_are_kept_and_the_scripts_own_are_removed(folder):
     body = """
         def save(step):
             os.makedirs("run/logs", exist_ok=True)
+            os.system("echo unseen > run/logs/native")
             torch.save(step, f"run/{rank}.tmp")
             os.replace(f"run/{rank}.tmp", "run/latest.pt")
             if step == 1 and rank == 0:

@@ -7,6 +7,7 @@ native code, other programs, or anything remote. Caches are left to the script, 
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -28,7 +29,7 @@ class Guard:
     def __init__(self, store: Callable[[], Store], rank: int, stop: Callable[[str], NoReturn]):
         self._store, self._rank, self._stop = store, rank, stop
         self._thread = threading.local()
-        self.active = True
+        self.active, self._started = True, time.time()
         caches = ["~/.cache", "~/.triton", "/proc", *filter(None, map(os.environ.get, _CACHES))]
         self._free = tuple(os.path.realpath(os.path.expanduser(path)) + os.sep for path in caches)
 
@@ -87,10 +88,16 @@ class Guard:
         folders = path.split(os.sep)
         return path.startswith(self._free) or "__pycache__" in folders or path.endswith(".lock")
 
+    def _is_made(self, path: str) -> bool:
+        """Native code, such as a tokenizer's, writes unseen into folders that the script made."""
+        if self._store().check([_key(path)]):
+            return True
+        return _is_new(path, self._started) and self._store().check([_key(os.path.dirname(path))])
+
     def _protect(self, paths: list[str], verb: str) -> None:
         for path in paths:
             is_file = os.path.isfile(path) or os.path.islink(path)
-            if is_file and not self._is_free(path) and not self._store().check([_key(path)]):
+            if is_file and not self._is_free(path) and not self._is_made(path):
                 self._stop(f"it was about to {verb} {path}")
 
     def _making(self, path: str) -> None:
@@ -111,6 +118,13 @@ def _tree(path: str) -> list[str]:
     return [path, *inside]
 
 
+def _is_new(path: str | bytes, started: float) -> bool:
+    """A file that another program moved there has kept its old time."""
+    with suppress(OSError):
+        return os.lstat(path).st_mtime >= started
+    return True  # it is gone
+
+
 def _key(path: str) -> str:
     return f"fsdp-impl check/made/{os.fsencode(path).hex()}"
 
@@ -119,10 +133,16 @@ def _list_key(rank: int) -> str:
     return f"fsdp-impl check/made by rank {rank}"
 
 
-def remove_made(store: Store, ranks: Iterable[int]) -> None:
+def remove_made(store: Store, ranks: Iterable[int], started: float) -> None:
     """Or the next run, or the user's own, would resume from this one's checkpoint."""
     keys = [key for key in map(_list_key, ranks) if store.check([key])]
     made = {bytes.fromhex(word) for key in keys for word in store.get(key).decode().split()}
     for path in sorted(made, reverse=True):  # a folder after its files
         with suppress(OSError):  # gone already, or a folder that holds someone else's file
-            os.rmdir(path) if os.path.isdir(path) and not os.path.islink(path) else os.remove(path)
+            if os.path.islink(path) or not os.path.isdir(path):
+                os.remove(path)
+                continue
+            for entry in list(os.scandir(path)):
+                if entry.is_file() and _is_new(entry.path, started):
+                    os.remove(entry.path)
+            os.rmdir(path)

@@ -129,7 +129,7 @@ class Here:
 
     def run(self, order: Order, timeout: float, tell: Tell) -> Run:
         """`timeout` is in seconds without progress."""
-        store, started = _host_store("127.0.0.1"), time.monotonic()
+        store, started = _host_store("127.0.0.1"), time.time()
         environ = {
             "MASTER_PORT": str(store.port),
             "GROUP_RANK": "0",
@@ -144,8 +144,8 @@ class Here:
         try:
             _launch(order, environ, traces, timeout, tell)
         finally:
-            remove_made(store, range(self.world))
-        return Run(order.engine, traces, time.monotonic() - started)
+            remove_made(store, range(self.world), started)
+        return Run(order.engine, traces, time.time() - started)
 
 
 class UnderTorchrun:
@@ -161,11 +161,11 @@ class UnderTorchrun:
 
     def run(self, order: Order, timeout: float, tell: Tell) -> Run:
         """On the first rank."""
-        store, started = _host_store(os.environ["MASTER_ADDR"]), time.monotonic()
+        store, started = _host_store(os.environ["MASTER_ADDR"]), time.time()
         guides = [{r: order.guides[r]} if order.guides else {} for r in range(self.world)]
         orders = [(replace(order, guides=own), store.host, store.port, timeout) for own in guides]
         traces = self._take_part(*self._scatter(orders), tell)
-        return Run(order.engine, traces, time.monotonic() - started)
+        return Run(order.engine, traces, time.time() - started)
 
     def dismiss(self, status: int) -> None:
         """On the first rank: have `serve` return `status`."""
@@ -191,7 +191,7 @@ class UnderTorchrun:
         environ = {**os.environ, **environ, "TORCHELASTIC_USE_AGENT_STORE": "True"}
         if order.device == "cpu":
             environ["CUDA_VISIBLE_DEVICES"] = ""
-        store, trace = dist.TCPStore(host, port), Trace()
+        store, trace, started = dist.TCPStore(host, port), Trace(), time.time()
         try:
             # A rank that is done must stay while the others may still need it.
             _launch(order, environ, [trace], timeout, tell, when_done=dist.barrier)
@@ -201,9 +201,9 @@ class UnderTorchrun:
                     call_off(store, 0, "")
                 dist.barrier()
         finally:
-            remove_made(store, [self.rank])
+            remove_made(store, [self.rank], started)
         dist.barrier()
-        remove_made(store, [self.rank])  # folders that held other ranks' files
+        remove_made(store, [self.rank], started)  # folders that held other ranks' files
         traces: Any = [None] * self.world if self.rank == 0 else None
         dist.gather_object(trace, traces, dst=0)
         return traces
