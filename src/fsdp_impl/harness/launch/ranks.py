@@ -102,11 +102,11 @@ def rank_outcomes(
     *args: Any,
     timeout: float = 300.0,
     group_timeout: float | None = None,
+    join_group: bool = True,
     device: str = "cpu",
     preload: Sequence[str] = (),
     on_report: Callable[[int, Any], None] | None = None,
     stop_on_failure: bool = False,
-    join_group: bool = True,
     **kwargs: Any,
 ) -> list[Outcome]:
     """Run `fn(*args, **kwargs)` on `world` processes, and say how each ended.
@@ -117,12 +117,12 @@ def rank_outcomes(
     Args:
         timeout: Seconds after the start, or the latest `report`, at which ranks count as stalled.
         group_timeout: The default process group's timeout. By default it never comes first.
+        join_group: With False, `fn` must make the process group and choose its card.
         device: "cpu" uses gloo. "cuda" uses NCCL with a card per rank, and gloo with fewer.
             Another accelerator uses its own backend.
         preload: Modules to import once, rather than in every rank of every launch.
         on_report: Called in the caller with the rank and the value of each `report(value)`.
         stop_on_failure: End the other ranks when one fails, rather than see what they do.
-        join_group: With False, `fn` must make the process group and choose its card.
     """
     if world < 1:
         raise ValueError(f"world must be at least 1, not {world}")
