@@ -26,7 +26,7 @@ _DIR_FD = {"os.remove": 1, "os.rmdir": 1, "os.mkdir": 2, "os.rename": 2, "os.sym
 class Guard:
     """`store()` is the run's, through which a rank knows what the others have made."""
 
-    def __init__(self, store: Callable[[], Store], rank: int, stop: Callable[[str], NoReturn]):
+    def __init__(self, store: Callable[[], Any], rank: int, stop: Callable[[str], NoReturn]):
         self._store, self._rank, self._stop = store, rank, stop
         self._thread = threading.local()
         self.active, self._started = True, time.time()
@@ -43,7 +43,7 @@ class Guard:
             self._saving(filename)
             return serialize(tensors, filename, *args, **kwargs)
 
-        safetensors.torch.serialize_file = serialize_file
+        vars(safetensors.torch)["serialize_file"] = serialize_file
 
     def _saving(self, path: Any) -> None:
         self._audit("open", (path, "w", os.O_WRONLY | os.O_CREAT))

@@ -164,7 +164,7 @@ class UnderTorchrun:
         store, started = _host_store(os.environ["MASTER_ADDR"]), time.time()
         guides = [{r: order.guides[r]} if order.guides else {} for r in range(self.world)]
         orders = [(replace(order, guides=own), store.host, store.port, timeout) for own in guides]
-        traces = self._take_part(*self._scatter(orders), tell)
+        traces = self._take_part(self._scatter(orders), tell)
         return Run(order.engine, traces, time.time() - started)
 
     def dismiss(self, status: int) -> None:
@@ -175,7 +175,7 @@ class UnderTorchrun:
     def serve(self) -> int:
         """On the other ranks."""
         while not isinstance(message := self._scatter(None), int):
-            self._take_part(*message, lambda doing: None)
+            self._take_part(message, lambda doing: None)
         dist.destroy_process_group()
         return message
 
@@ -184,9 +184,8 @@ class UnderTorchrun:
         dist.scatter_object_list(mine, messages, src=0)
         return mine[0]
 
-    def _take_part(
-        self, order: Order, host: str, port: int, timeout: float, tell: Tell
-    ) -> list[Trace]:
+    def _take_part(self, message: tuple[Order, str, int, float], tell: Tell) -> list[Trace]:
+        order, host, port, timeout = message
         environ = {"MASTER_ADDR": host, "MASTER_PORT": str(port)}
         environ = {**os.environ, **environ, "TORCHELASTIC_USE_AGENT_STORE": "True"}
         if order.device == "cpu":

@@ -374,7 +374,7 @@ class _ThroughHooks(torch.autograd.Function):
         return weight.fsdp_post_all_gather(tuple(sent), metadata, dtype)[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient.to(ctx.dtype), None, None
 
 

@@ -179,7 +179,7 @@ class Shard:
 
 def part_of(tensor: Tensor | None, cut_like: Tensor | None = None) -> Part | None:
     shard = None if tensor is None else Shard.of(tensor, cut_like)
-    return shard and shard.part()
+    return None if shard is None else shard.part()
 
 
 def _cut(index: list[Tensor], placements: Any, place: Any, sizes: Any) -> None:

@@ -31,6 +31,7 @@ _torchs_fully_shard = fsdp2.fully_shard
 
 def switch(order: Order, probe: Probe) -> None:
     """For the rest of the process. Comes before the probe is installed, which wraps it."""
+    torchs: Callable[..., Any]
     if order.engine in (REFERENCE, FSDP2):
         stand_ins = (_OnTheReference if order.engine == REFERENCE else _OnFsdp2)(order, probe)
         functions, torchs = stand_ins.install(), stand_ins.torchs_fully_shard
@@ -72,7 +73,7 @@ def _rebind(name: str, function: Any) -> None:
 def _watched(shard: Callable[..., Any], probe: Probe) -> Callable[..., Any]:
     @functools.wraps(shard)
     def watched(*args: Any, **options: Any) -> Any:
-        target = args[0] if args else options.get("module", options.get("model"))
+        target: Any = args[0] if args else options.get("module", options.get("model"))
         modules = [module for module in _listed(target) if isinstance(module, nn.Module)]
         if options.get("ignored_params") is not None:  # it may be a generator
             options["ignored_params"] = set(options["ignored_params"])
@@ -191,6 +192,14 @@ class _OnTheReference(_StandIns):
 
     torchs_fully_shard = fully_shard
 
+    def auto_shard(self, model: Any, **options: Any) -> Any:
+        """It chooses the mesh, so a script may ask a parameter which that is."""
+        super().auto_shard(model, **options)
+        for parameter in model.parameters():
+            if not isinstance(parameter, DTensor):
+                parameter.device_mesh = options.get("mesh") or self.default_mesh
+        return model
+
     def load_weights(self, model: Any, source: Any, revision: str | None, mesh: DeviceMesh) -> None:
         reference.load_weights(model, source, revision, _device(mesh))
 
@@ -264,8 +273,9 @@ class _OnFsdp2(_StandIns):
 
         for module in modules:
             module.register_forward_pre_hook(cast_at_the_root, prepend=True, with_kwargs=True)
-            for buffer in _own_buffers(module) if ours.buffer_dtype else ():
-                buffer.data = cast_floats(buffer, ours.buffer_dtype)
+            if ours.buffer_dtype:
+                for buffer in _own_buffers(module):
+                    buffer.data = cast_floats(buffer, ours.buffer_dtype)
         return fsdp.MixedPrecisionPolicy(
             ours.param_dtype, ours.reduce_dtype, ours.output_dtype, ours.cast_forward_inputs
         )
