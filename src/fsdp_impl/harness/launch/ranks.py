@@ -103,6 +103,7 @@ def rank_outcomes(
     *args: Any,
     timeout: float = 300.0,
     group_timeout: float | None = None,
+    join_group: bool = True,
     device: str = "cpu",
     preload: Sequence[str] = (),
     on_report: Callable[[int, Any], None] | None = None,
@@ -118,6 +119,7 @@ def rank_outcomes(
     Args:
         timeout: Seconds after the start, or the latest `report`, at which ranks count as stalled.
         group_timeout: The default process group's timeout. By default it never comes first.
+        join_group: With False, `fn` must make the process group and choose its card.
         device: "cpu" uses gloo. "cuda" uses NCCL with a card per rank, and gloo with fewer.
             Another accelerator uses its own backend.
         preload: Modules to import once, rather than in every rank of every launch.
@@ -140,6 +142,7 @@ def rank_outcomes(
         path=_import_path(),
         environ=_environ_for(device),
         folder=Path(tempfile.mkdtemp(prefix="fsdp-impl-ranks-")),
+        join_group=join_group,
     )
     ranks = _Ranks(launch, on_report)
     try:
