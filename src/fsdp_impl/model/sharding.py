@@ -98,10 +98,9 @@ class Sharding:
 
 
 def refuse_unplaced_experts(params: Iterable[Tensor], task: str) -> None:
-    """Nothing says how such a parameter relates to the one that other ranks hold in its place."""
-    if name := next(
-        filter(None, map(methodcaller("get", _OF_SOME_RANKS), map(vars, params))), None
-    ):
+    """Nothing says how such a parameter relates to the one that other ranks hold instead."""
+    marks = map(methodcaller("get", _OF_SOME_RANKS), map(vars, params))
+    if name := next(filter(None, marks), None):
         raise FSDPError(
             f"Cannot {task}: {name} lies on only some of its unit's ranks, and the others may hold "
             "other experts in its place. Make the experts one DTensor on the expert-parallel mesh "
