@@ -192,7 +192,9 @@ def _cut(params: list[ShardedParam], kind: Kind, limits: Sizes) -> list[Part]:
     shards = kind.mesh.shards
     # A root is worth one more trip on any ring: its head's gradient would wait for the embedding's.
     hops = 1 if params[0].unit.parent is None else max(1, shards - 1)
-    wanted = hops < limits.short_ring and sum(sizes) > limits.split * hops and not kind.goes_by_unit
+    # Halves leave the link idle while each is cast. Between replicas, they keep the network busy.
+    longest = limits.short_ring // (2 if kind.mesh.size == shards else 1)
+    wanted = hops < longest and sum(sizes) > limits.split * hops and not kind.goes_by_unit
     tail = [params[index] for index in tail_of(sizes, limits.alone)] if wanted else []
     if not tail:
         return [Part(params)]
