@@ -1,6 +1,5 @@
 """Modelled steps on H100s, against FSDP2. `--update-docs` writes the table of docs/timeline.md."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -89,7 +88,6 @@ def publish(config, name, table, path=PAGE):
     text = markdown({"rows": {row: {"cells": cells} for row, cells in table.items()}})
     print(text)
     if config.getoption("--update-docs"):
-        place = rf"(?<=<!-- figures: {name} -->\n).*?(?=<!-- end -->)"
-        page, found = re.subn(place, f"\n{text}\n\n", path.read_text(encoding="utf-8"), flags=re.S)
-        assert found == 1
-        path.write_text(page, encoding="utf-8")
+        before, start, rest = path.read_text("utf-8").partition(f"<!-- figures: {name} -->\n")
+        after = rest[rest.index("<!-- end -->") :]
+        path.write_text(f"{before}{start}\n{text}\n\n{after}", "utf-8")

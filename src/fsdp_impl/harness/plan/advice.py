@@ -1,4 +1,4 @@
-"""Whether a run fits, and what to change. Every answer has been rehearsed, not just estimated."""
+"""Whether a run fits, and what to change. Every run that is offered has been rehearsed."""
 
 import math
 from collections.abc import Callable
@@ -41,7 +41,9 @@ class Advisor:
                 failing = min(failing, tried.run.batch)
             if fitting + 1 >= failing or self._state_alone_is_too_large(tried):
                 break
-            guess = math.floor(tried.run.batch * self._growth(tried))
+            if (rows := tried.run.batch * self._growth(tried)) < 0.5 and not fitting:
+                break  # not even half a row would fit
+            guess = math.floor(rows)
             if tries >= _GUESSES:
                 guess = (fitting + failing) // 2 if failing <= most else 2 * fitting
             tried = self._rehearse(replace(run, batch=min(max(guess, fitting + 1), failing - 1)))
@@ -53,7 +55,10 @@ class Advisor:
         It makes every saving, adds ranks or shortens sequences only if that is not enough, and then
         takes back each saving that is not needed.
         """
-        savings = _savings(run)
+        costs = self._rehearse(run).costs
+        # AdamW's temporaries are as large as the gradients.
+        in_step = costs.weights + costs.buffers + costs.optimizer_state + 2 * costs.gradients
+        savings = _savings(run, fuse=run.optimizer == "adamw" and in_step > 0.9 * self._room)
         frugal: Run | None = replace(run, **{k: v for each in savings for k, v in each.items()})
         while frugal is not None and not self.fits(frugal):
             frugal = self._with_more_room(frugal)
@@ -106,7 +111,7 @@ class Advisor:
         return None
 
 
-def _savings(run: Run) -> list[dict[str, object]]:
+def _savings(run: Run, *, fuse: bool) -> list[dict[str, object]]:
     """The fields to change for less memory, what costs the most first."""
     assert run.batch is not None
     rows = run.batch * run.microbatches
@@ -115,7 +120,7 @@ def _savings(run: Run) -> list[dict[str, object]]:
         {"mesh": (math.prod(run.mesh),)},
         {"checkpointing": True},
         {"batch": 1, "microbatches": rows},
-        {"optimizer": "fused-adamw" if run.optimizer == "adamw" else run.optimizer},
+        {"optimizer": "fused-adamw" if fuse else run.optimizer},
         {"keep_gathered": None},
     ]
     return [each for each in savings if replace(run, **each) != run]  # type: ignore[arg-type]
