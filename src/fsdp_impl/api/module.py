@@ -364,7 +364,7 @@ def _count_units(modules: list[fsdp.FSDPModule]) -> int:
                 f"Only units can be prefetched, and a {type(module).__name__} was given. Shard it "
                 "first, or leave it out."
             )
-    return len({_unit(module) for module in modules})
+    return len({_unit(cast(FSDPModule, module)) for module in modules})
 
 
 def _units(module: FSDPModule, recurse: bool) -> list[Unit]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -111,11 +111,11 @@ class Advisor:
         return None
 
 
-def _savings(run: Run, *, fuse: bool) -> list[dict[str, object]]:
+def _savings(run: Run, *, fuse: bool) -> list[dict[str, Any]]:
     """The fields to change for less memory, what costs the most first."""
     assert run.batch is not None
     rows = run.batch * run.microbatches
-    savings: list[dict[str, object]] = [
+    savings: list[dict[str, Any]] = [
         {"compute_dtype": torch.bfloat16},
         {"mesh": (math.prod(run.mesh),)},
         {"checkpointing": True},
@@ -123,7 +123,7 @@ def _savings(run: Run, *, fuse: bool) -> list[dict[str, object]]:
         {"optimizer": "fused-adamw" if fuse else run.optimizer},
         {"keep_gathered": None},
     ]
-    return [each for each in savings if replace(run, **each) != run]  # type: ignore[arg-type]
+    return [each for each in savings if replace(run, **each) != run]
 
 
 class _Moment(NamedTuple):
