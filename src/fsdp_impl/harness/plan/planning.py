@@ -109,14 +109,15 @@ def _step(rehearsal: Rehearsal, cluster: Cluster) -> Step:
 def _curve(rehearsal: Rehearsal, cluster: Cluster) -> Curve:
     entries = rehearsal.entries
     timeline = replay(entries, cluster)
+    width = timeline.seconds / _POINTS
     fullest: dict[int, dict[str, int]] = {}
     for index, held in trace.holdings(entries):
-        span = int(timeline.ends[index] / timeline.seconds * _POINTS)
+        span = int(timeline.ends[index] / width)
         if span not in fullest or sum(held.values()) > sum(fullest[span].values()):
             fullest[span] = dict(held)
     marks = zip(entries, timeline.ends, strict=True)
     return Curve(
-        [span * timeline.seconds / _POINTS for span in fullest],
+        [span * width for span in fullest],
         {kind: [held[kind] for held in fullest.values()] for kind in trace.KINDS},
         [(entry.name, time) for entry, time in marks if isinstance(entry, trace.Mark)],
     )
