@@ -11,7 +11,7 @@ from perf.contenders import OURS, RIVAL, line_up
 from perf.ratios import Ratio
 from perf.workloads import SHAPES, transformer
 
-BLOCKS = transformer(width=256, blocks=8, tokens=32)
+BLOCKS = transformer(width=96, blocks=8, tokens=32)  # Muon's bf16 products are slow on most CPUs
 
 
 def muon(parameters):
@@ -26,7 +26,7 @@ def race(rig, figures, record, row, jobs, goals):
         training.passes()
         return {name: training.engine.optimizer.step}
 
-    times = rig.interleave(*(partial(prepare, name) for name in jobs), seconds=20)
+    times = rig.interleave(*(partial(prepare, name) for name in jobs), seconds=9)
     record(times, OURS)
     speed_ups = {name: Ratio.of(times[name], times[OURS]) for name in goals}
     cells = {OURS: f"{median(times[OURS]) * 1e3:.1f} ms"}

@@ -78,13 +78,13 @@ def test_keep_gathered_on_a_slow_link(rig, tabulate):
 @pytest.mark.slow
 def test_bf16(rig, tabulate):
     times = rig.step_times(SHAPES["wide"], line_up(torch.bfloat16), 30)
-    assert tabulate("other-models", "wide, bf16", times).high >= 1
+    assert tabulate("step-time", "wide, bf16", times).high >= 1
 
 
 @pytest.mark.slow
 def test_distilgpt2(rig, tabulate):
     times = rig.step_times(distilgpt2(), line_up(), 60)
-    assert tabulate("other-models", "distilgpt2", times).high >= 1
+    assert tabulate("step-time", "distilgpt2", times).high >= 1
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 _HOOKED = Optimizer.profile_hook_step(print).__code__
 _BODY = "_fsdp_impl_body"
-_ADAM_COLLECTS = torch.optim.Adam._init_group
+_ADAM_COLLECTS = inspect.unwrap(torch.optim.Adam._init_group)
 _ADAM_LISTS = "params_with_grad grads exp_avgs exp_avg_sqs max_exp_avg_sqs state_steps"
 _ADAM_IS_KNOWN = [*inspect.signature(_ADAM_COLLECTS).parameters][2:] == _ADAM_LISTS.split()
 
@@ -51,12 +51,17 @@ def _runs_hooks(function: Any) -> bool:
 
 def step_methods(cls: type, body: Callable[..., Any]) -> tuple[Any, Any]:
     """All the code of a class that one of torch's steps runs."""
-    return inspect.unwrap(body), getattr(cls, "_init_group", None)
+    return inspect.unwrap(body), _collector_of(cls)
+
+
+def _collector_of(cls: type) -> Any:
+    """The compiler wraps it in every class, when it first compiles anything."""
+    return inspect.unwrap(getattr(cls, "_init_group", print))
 
 
 def adam_state_names(optimizer: Optimizer, group: dict[str, Any]) -> tuple[str, ...] | None:
     """The moments that Adam's and AdamW's step collects for a group. None for any other step."""
-    if getattr(type(optimizer), "_init_group", None) is not _ADAM_COLLECTS or not _ADAM_IS_KNOWN:
+    if _collector_of(type(optimizer)) is not _ADAM_COLLECTS or not _ADAM_IS_KNOWN:
         return None
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
 
