@@ -144,13 +144,13 @@ class TestJudging:
 @pytest.mark.cpu_only
 def test_a_partial_run_rewrites_only_its_own_rows_of_the_docs(tmp_path):
     page = shutil.copy(figures.PAGE, tmp_path / "page.md")
-    plot = tmp_path / "plot.png"
+    plot, readme = tmp_path / "plot.png", shutil.copy(figures.README, tmp_path / "README.md")
 
     def publish(**rows):
         found = figures.Figures("cpu")
         for row, text in rows.items():
             found.add("step-time", row, {"speed": text}, {"ours": 2.0})
-        found.update_docs(tmp_path / "figures.json", page, plot)
+        found.update_docs(tmp_path / "figures.json", page, plot, readme)
         return page.read_text(encoding="utf-8")
 
     first = publish(deep="slow", wide="kept")
@@ -162,6 +162,6 @@ def test_a_partial_run_rewrites_only_its_own_rows_of_the_docs(tmp_path):
 @pytest.mark.cpu_only
 def test_the_docs_have_a_place_for_every_table():
     sources = "".join(path.read_text() for path in figures.STORE.parent.glob("test_*.py"))
-    tables = set(re.findall(r'figures\.add\(\s*"([^"]+)"', sources))
+    tables = set(re.findall(r'(?:figures\.add|tabulate)\(\s*"([^"]+)"', sources))
     places = set(re.findall(r"<!-- figures: (\S+) -->", figures.PAGE.read_text(encoding="utf-8")))
     assert tables == places - {"plot"}

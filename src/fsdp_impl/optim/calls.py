@@ -206,7 +206,9 @@ class Translation:
             return copy.deepcopy(value)
         if _is_helper(value) and self._depth < _HELPERS_DEEP:
             self._depth += 1
-            twin = type(value).__new__(type(value))
+            twin = (
+                SimpleNamespace() if type(value) is SimpleNamespace else object.__new__(type(value))
+            )
             vars(twin).update(self(vars(value)))
             self._depth -= 1
             return twin

@@ -108,7 +108,7 @@ def _gather_on(
         backend = backend_name(group, device)
         transport = Direct() if (backend, device.type) == ("gloo", "cpu") else Collective()
         yield from transport.gather(Wire(group, backend), [line.view(-1) for line in lines])
-        along = (*here[: axes[depth]], slice(None), *here[axes[depth] + 1 :])
+        along: Any = (*here[: axes[depth]], slice(None), *here[axes[depth] + 1 :])
         ranks = dist.get_process_group_ranks(group)
         order = [ranks.index(rank) for rank in mesh.mesh[along].tolist()]
         for line in lines if order != sorted(order) else ():
