@@ -16,6 +16,7 @@ from torchao.quantization import to_nf4
 
 import fsdp_impl
 from fsdp_impl import FSDPError, MixedPrecision, auto_shard
+from fsdp_impl.harness.records import piece_of
 from fsdp_impl.integrations.trainer import Trainer
 from fsdp_impl.state.export import export_checkpoint
 from support import huggingface_training as training
@@ -355,3 +356,11 @@ def test_quantised_models_are_exported(ranks, tmp_path):
         for folder in (kind, f"{kind} later"):
             loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path / folder, dtype=torch.float32)
             torch.testing.assert_close(logits(loaded.train()), logits(make(kind)))
+
+
+def test_the_harness_records_nf4_shards(ranks):
+    def body():
+        params = dict(auto_shard(nf4_lora()).named_parameters())
+        assert {type(piece_of(param).local) for param in params.values()} == {torch.Tensor}
+
+    ranks(2, body)

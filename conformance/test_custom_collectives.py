@@ -141,7 +141,7 @@ def those_that_could_not_take_effect_are_refused(mesh):
     assert_same_gradients(model, plain)
 
 
-test_setters = check.on((3,), (2, 2))
+test_setters = check.on((2, 2), slow=[(3,)])
 
 
 def test_a_hook_makes_replicas_of_separate_meshes(ranks):

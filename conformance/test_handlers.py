@@ -70,7 +70,9 @@ def assert_training_goes_on(model, plain):
     assert_same_gradients(model, plain)
 
 
-@pytest.mark.parametrize("where", ["in_forward", "in_backward"])
+@pytest.mark.parametrize(
+    "where", ["in_forward", pytest.param("in_backward", marks=pytest.mark.slow)]
+)
 def test_a_handler_uses_the_group_at_once_200_times_in_a_row(ranks, where):
     def body():
         model, plain = fragile_twins(pytest.MonkeyPatch())

@@ -164,7 +164,7 @@ def auto_takes_what_the_fullest_rank_has_and_gives_way(mesh):
     assert share_kept() == default
 
 
-test_keeping = check.on((2,), (2, 2))
+test_keeping = check.on((2,), slow=[(2, 2)])
 
 
 def test_auto_on_real_memory_and_bad_values(ranks):

@@ -506,6 +506,7 @@ def test_a_steady_step_of_adamw_runs_none_of_our_python_for_each_parameter(ranks
 
 @pytest.mark.slow
 @pytest.mark.cpu_only
+@pytest.mark.slow
 def test_a_compiled_step_is_traced_once_and_is_right(ranks):
     def body(mesh):
         graphs = []

@@ -119,6 +119,7 @@ def test_a_split_backward_of_awkward_stages(ranks):
     on_two_replicas(ranks, body)
 
 
+@pytest.mark.slow
 def test_a_split_backward_computes_nothing_twice_and_reduces_once(ranks):
     def body(mesh):
         counts = {}

@@ -91,6 +91,7 @@ def test_it_imports_torch_only_when_the_script_does(tmp_path):
     assert status == 0 and " json\n" in imports and "torch" not in imports
 
 
+@pytest.mark.slow
 def test_the_processes_that_a_script_starts_are_switched_too(tmp_path):
     (tmp_path / "train.py").write_text(STARTS_ITS_RANKS)
     status, output, errors = python(*RUN, "train.py", cwd=tmp_path)

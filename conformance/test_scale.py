@@ -11,8 +11,8 @@ def test_calls_and_host_work_are_the_same_on_8_and_4096_ranks(monkeypatch):
     monkeypatch.setenv("FSDP_IMPL_TRANSPORT", "collective")
     layers = 4
     smallest, *others = (measure(world, layers) for world in WORLDS)
-    assert smallest.traffic.calls["reduce-scatter"] == 2 * (layers + 1)  # each unit in halves
-    assert 2 * (layers + 1) <= smallest.traffic.calls["all-gather"] <= 2 * (2 * layers + 1)
+    assert smallest.traffic.calls["reduce-scatter"] == layers + 2  # the root in halves
+    assert layers + 2 <= smallest.traffic.calls["all-gather"] <= 2 * layers + 2
     for scale in others:
         assert scale.traffic.calls == smallest.traffic.calls
         # Only padding is added, once there are more ranks than a weight has rows.

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as hf
+from torch.distributed.checkpoint import FileSystemReader
 
 from fsdp_impl import FSDPError, full_state_dict
 from fsdp_impl.integrations.trainer import Trainer
@@ -174,9 +175,10 @@ def test_from_pretrained_loads_a_checkpoint(runs, folder, name):
 
 
 def test_a_checkpoint_of_adapters_leaves_out_the_frozen_weights(runs, folder):
-    metadata = (folder / "lora/checkpoint-2/sharded_state/.metadata").read_bytes()
-    assert b"lora_A" in metadata
-    assert b"base_layer" not in metadata
+    reader = FileSystemReader(folder / "lora/checkpoint-2/sharded_state")
+    stored = " ".join(reader.read_metadata().state_dict_metadata)
+    assert "lora_A" in stored
+    assert "base_layer" not in stored
 
 
 @pytest.mark.parametrize("name", BEST)

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fsdp_impl.harness.tensors import distance, map_tensors, size_of
+from fsdp_impl.model.nf4 import dequantised
 
 Snapshots = dict[str, Any]  # by name
 Record = dict[str, Snapshots]  # by kind
@@ -128,6 +129,7 @@ def piece_of(tensor: Tensor, copy: bool = True) -> Piece | str:
             return "an unreduced tensor"
         dims = [getattr(placement, "dim", None) for placement in local.placements]
         ranks, local = local.device_mesh.mesh.tolist(), local.to_local()
+    local = dequantised(local)
     if local.layout == torch.strided and local.numel() and not local.untyped_storage().nbytes():
         return "a tensor whose memory was freed"
     return Piece(_on_cpu(local, copy), tuple(tensor.shape), ranks, tuple(dims))
