@@ -98,10 +98,12 @@ def _pack(bucket: Bucket, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
 
 def _fill_row(bucket: Bucket, shards: list[Tensor], row: Tensor, rank: int) -> None:
     packing = bucket.packing
-    for run in packing.runs:
+    # The host waits for each copy from memory that is not pinned.
+    runs = packing.runs if shards[packing.packed[0]].device == row.device else ()
+    for run in runs:
         stack = torch.stack(each.pick(shards, run.members))
         run.shards(row, rank).copy_(stack, non_blocking=True)
-    if not packing.runs:
+    if not runs:
         pieces = []
         for index, size in zip(packing.packed, packing.piece_sizes, strict=True):
             layout, shard = bucket.plain[index].layout, shards[index]
