@@ -355,7 +355,8 @@ def test_quantised_models_are_exported(ranks, tmp_path):
         export_checkpoint(tmp_path / f"{kind} checkpoint", tmp_path / f"{kind} later")
         for folder in (kind, f"{kind} later"):
             loaded = hf.AutoModelForCausalLM.from_pretrained(tmp_path / folder, dtype=torch.float32)
-            torch.testing.assert_close(logits(loaded.train()), logits(make(kind)))
+            # transformers leaves a packed model in the dtypes of its files.
+            torch.testing.assert_close(logits(loaded.train()).float(), logits(make(kind)))
 
 
 def test_the_harness_records_nf4_shards(ranks):
