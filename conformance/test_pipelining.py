@@ -24,6 +24,9 @@ from support.engine import (
 pytestmark = pytest.mark.cpu_only  # ranks that share a card cannot send activations over gloo
 
 SCHEDULES = [name for name in pipelining.__all__ if name.startswith("Schedule")]
+V_SHAPED = ("ScheduleZBVZeroBubble", "ScheduleDualPipeV")
+if torch.__version__ < "2.13":  # there a rank sends to itself in these, which gloo refuses
+    SCHEDULES = [name for name in SCHEDULES if name not in V_SHAPED]
 SPLITTING = "ScheduleInterleavedZeroBubble"  # computes the weights' gradients after the inputs'
 MICROBATCHES = 4
 
@@ -54,7 +57,7 @@ class Awkward(Stage):
 def stages_of(name, place):
     if issubclass(getattr(pipelining, name), schedules.PipelineScheduleSingle):
         return [place]
-    return [place, 3 - place] if name.endswith(("ZBVZeroBubble", "PipeV")) else [place, place + 2]
+    return [place, 3 - place] if name in V_SHAPED else [place, place + 2]
 
 
 def run(mesh, name, reshard, make=Stage, loss=lambda model: nn.functional.mse_loss):

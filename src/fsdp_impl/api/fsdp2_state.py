@@ -38,7 +38,10 @@ class FSDP2State(_StandIn):
     _state_ctx = SimpleNamespace(all_states=())
 
     def __init__(self, module: Any) -> None:
-        super().__init__(_module=module, _comm_ctx=object(), _fsdp_param_groups=[_StandIn()])
+        group = _StandIn()  # torch 2.11 has just one
+        super().__init__(
+            _module=module, _comm_ctx=object(), _fsdp_param_groups=[group], _fsdp_param_group=group
+        )
 
     @property
     def _mp_policy(self) -> MixedPrecisionPolicy:
