@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from fsdp_impl.model import nf4
 from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.precision import torch_policy
 
 
 class Extension:
@@ -38,14 +38,8 @@ class Extension:
         unit, shape = self.param.unit, self.param.layout.shape
         if _argument_count(self._local) == 1:
             return (self.param.mesh.shard_mesh,)
-        policy = MixedPrecisionPolicy(
-            param_dtype=unit.precision.param_dtype,
-            reduce_dtype=unit.precision.reduce_dtype,
-            output_dtype=unit.precision.output_dtype,
-            cast_forward_inputs=unit.precision.cast_forward_inputs,
-        )
         mesh, module = self.param.mesh.shard_mesh, self.param.module
-        return mesh, torch.Size(shape), _strides(shape), module, policy
+        return mesh, torch.Size(shape), _strides(shape), module, torch_policy(unit.precision)
 
     def _make_room(self, piece: Tensor) -> Tensor:
         piece = torch.atleast_1d(piece)

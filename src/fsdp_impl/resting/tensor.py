@@ -5,7 +5,6 @@ parameters are given DTensor's own class back, and cost what those cost.
 """
 
 import copy
-from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -20,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import call_directly, in_custom_forward, lacks_sharding_rule
+from fsdp_impl.each import assign
 from fsdp_impl.nested import replace_tensors
 from fsdp_impl.resting import gathering, scratch, shadows, tracing, views
 from fsdp_impl.resting.calls import (
@@ -157,7 +157,7 @@ def put_to_rest(tensor: Any) -> Any:
 
 def set_class(tensors: Iterable[Tensor], cls: type[DTensor]) -> None:
     """Every step does this to every parameter, so the loop is in C."""
-    deque(map(setattr, tensors, repeat("__class__"), repeat(cls)), maxlen=0)
+    assign(tensors, "__class__", repeat(cls))
 
 
 @contextmanager
