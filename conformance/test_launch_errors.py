@@ -46,6 +46,7 @@ def failing_once(error, after=0, methods=(*METHODS, "send", "recv")):
 
 def large_twins(transport, mesh=None):
     os.environ["FSDP_IMPL_TRANSPORT"] = transport
+    os.environ["FSDP_IMPL_SHARED_MEMORY"] = "0"  # the errors are planted in the process group
     wires.use_sizes(LIKE_A_LARGE_MODEL)
     return sharded_twins(mesh)
 

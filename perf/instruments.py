@@ -1,6 +1,7 @@
 """Step time, peak memory and bytes sent, measured in the same way for every engine."""
 
 import gc
+import os
 import re
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from fsdp_impl._torch.rehearsal import join_fake_group
+from fsdp_impl.comm import links
 from fsdp_impl.harness.ranks import run_ranks
 from perf import malloc
 from perf.fake_collectives import even_out_fake_collectives
@@ -72,6 +74,7 @@ class Rig:
         """By name, what the busiest rank writes to its sockets in a step, by the kernel's count."""
 
         def count(contender):
+            os.environ[links.SWITCH] = "0"
             training = contender.start(job, self.device)
             training.step()
             return bytes_written_by(training.step)

@@ -1,11 +1,13 @@
 """A real slow link: ranks in a network namespace of their own, whose loopback the kernel shapes."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from fsdp_impl.comm import links
 from perf.contenders import line_up_with_keeping
 from perf.instruments import Rig
 from perf.workloads import SHAPES
@@ -34,5 +36,6 @@ def step_times(shape, seconds):
 
 if __name__ == "__main__":
     shape, seconds, result = sys.argv[1:]
+    os.environ[links.SWITCH] = "0"  # or this engine would go round the link
     times = Rig().step_times(SHAPES[shape], line_up_with_keeping(), float(seconds))
     Path(result).write_text(json.dumps(times))

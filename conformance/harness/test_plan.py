@@ -77,6 +77,7 @@ def really_train(shape, dtype):
 @pytest.mark.parametrize(("shape", "dtype"), [((3,), None), ((2, 2), torch.bfloat16)])
 def test_the_figures_are_those_of_real_ranks(ranks, monkeypatch, shape, dtype):
     monkeypatch.setenv("FSDP_IMPL_TRANSPORT", "direct")
+    monkeypatch.setenv("FSDP_IMPL_SHARED_MEMORY", "0")  # the kernel counts what sockets carry
     real = ranks(torch.Size(shape).numel(), really_train, shape, dtype)[0]
     costs = rehearse(JOB, shape, dtype)
     assert (costs.weights, costs.gradients) == (real["weights"], real["gradients"])

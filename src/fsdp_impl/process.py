@@ -31,6 +31,7 @@ meshes: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # DataMesh, by id
 # By default group, then by ranks. One that outlived its group would keep the store alive.
 channels: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
 background_teams: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
+links: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()  # by group, then by peer
 running_models: WeakSet[Any] = WeakSet()  # the Passes of each root
 last_to_run: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # Passes, by channel
 weights_numbered: Counter[tuple[int, ...]] = Counter()  # by `data_parallel`, for a mesh's ranks
@@ -130,10 +131,12 @@ def stop_preempting(thread_id: int) -> None:
 def glibc() -> ctypes.CDLL | None:
     if platform.libc_ver()[0] != "glibc":
         return None
-    libc, pointer, size = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t
+    libc, pointer, size = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p, ctypes.c_size_t
     libc.malloc.restype, libc.malloc.argtypes = pointer, [size]
     libc.realloc.restype, libc.realloc.argtypes = pointer, [pointer, size]
     libc.free.argtypes, libc.madvise.argtypes = [pointer], [pointer, size, ctypes.c_int]
+    libc.process_vm_readv.restype = ctypes.c_ssize_t
+    libc.process_vm_readv.argtypes = [ctypes.c_int, pointer, size, pointer, size, size]
     return libc
 
 

@@ -1,5 +1,6 @@
 """Where the weights and gradients of a pass are handed to `torch.distributed`."""
 
+from collections import defaultdict
 from collections.abc import Generator, Sequence
 from functools import partial
 from operator import methodcaller
@@ -13,6 +14,7 @@ from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import as_bytes
 from fsdp_impl.comm import buffers
+from fsdp_impl.comm.links import Link, Swap
 
 T = TypeVar("T")
 Message = tuple[int, Tensor]  # a peer's rank in the group, and a flat tensor
@@ -53,9 +55,11 @@ class Wire:
         return whole.view(self.size, whole.numel() // self.size)[self.rank]
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
-        """Send and receive. Messages between two ranks are matched in the order given."""
+        """Send and receive. Two ranks' calls pair up, and so do their messages, in order."""
         if self.backend == "gloo" and any(not t.is_cpu for _, t in (*sends, *receives)):
             return self._post_through_host(sends, receives)
+        if links := process.links.get(self.group):
+            return self._hand_to(links, sends, receives)
         return self._post(sends, receives)
 
     def all_gather(self, wholes: Sequence[Tensor]) -> list[Work]:
@@ -78,12 +82,22 @@ class Wire:
         """Gloo coalesces by copying, and crashes on device memory."""
         return [[item] for item in items] if self.backend == "gloo" or not items else [items]
 
+    def _hand_to(
+        self, links: dict[int, Link], sends: Sequence[Message], receives: Sequence[Message]
+    ) -> list[Work]:
+        swaps: dict[int, Swap] = defaultdict(partial(Swap, c10d.group_timeout(self.group, _CPU)))
+        for peer, tensor in filter(_has_data, sends):
+            swaps[peer].sends.append(tensor)
+        for peer, tensor in filter(_has_data, receives):
+            swaps[peer].receives.append(tensor)
+        _launch([partial(links[peer].put, swap) for peer, swap in swaps.items()])
+        return [*swaps.values()]
+
     def _post(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
         calls = [
             partial(post, [as_bytes(tensor)], peer, _TAG)
             for post, messages in ((self.group.recv, receives), (self.group.send, sends))
-            for peer, tensor in messages
-            if tensor.numel()
+            for peer, tensor in filter(_has_data, messages)
         ]
         if self.backend == "gloo":
             return [_GlooMessages(_launch(calls), self.group)]
@@ -134,6 +148,10 @@ def _launch(calls: Sequence[c10d.Call], close_batch: c10d.Call | None = None) ->
         vars(error)[_SENT] = bool(results)
         raise
     return results[-1:] if close_batch else results
+
+
+def _has_data(message: Message) -> bool:
+    return message[1].numel() > 0
 
 
 def _as_real(tensor: Tensor) -> Tensor:

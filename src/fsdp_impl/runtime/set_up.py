@@ -14,6 +14,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import describe
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.handshake import agreeing, copy_first_rank, waiting
+from fsdp_impl.comm.links import link_up
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.sharding import Sharding
@@ -109,6 +110,8 @@ class Draft(ABC):
             internals.own_buffers(site.module)[site.attribute] = placed[id(site.tensor)]
         with waiting(unit.mesh, "their channel"):
             unit.serial, unit.born_on_meta = (Channel.of(unit.mesh).count_unit(unit.mesh),), on_meta
+            for mesh in (unit.mesh, *self.other_meshes()):
+                link_up(mesh)
         self._install()
 
     @abstractmethod
