@@ -504,9 +504,34 @@ def test_a_steady_step_of_adamw_runs_none_of_our_python_for_each_parameter(ranks
     assert shallow and shallow == deep
 
 
+@pytest.mark.cpu_only
+def test_adamw_on_the_cpu_has_temporaries_for_a_few_shards_at_a_time_and_the_same_bits(ranks):
+    def body():
+        model, plain = twins(lambda: Stack(6, lambda: Block(hidden=20_001)))
+        shard_blocks(model)
+        ours, theirs = (torch.optim.AdamW(m.parameters(), foreach=True) for m in (model, plain))
+        roots, square_root = [], torch._foreach_sqrt
+
+        def counted(tensors):
+            roots.append(sum(tensor.nbytes for tensor in tensors))
+            return square_root(tensors)
+
+        for step in range(3):
+            model(batch(step)).sum().backward()
+            for sharded, whole in zip(model.parameters(), plain.parameters(), strict=True):
+                whole.grad = sharded.grad.full_tensor()
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(torch, "_foreach_sqrt", counted if step else square_root)
+                ours.step()
+            theirs.step()
+        assert_same(full_state_dict(model, rank0_only=False), plain.state_dict())
+        assert max(roots) <= 1 << 20 < sum(roots) / 10
+
+    ranks(2, body)
+
+
 @pytest.mark.slow
 @pytest.mark.cpu_only
-@pytest.mark.slow
 def test_a_compiled_step_is_traced_once_and_is_right(ranks):
     def body(mesh):
         graphs = []

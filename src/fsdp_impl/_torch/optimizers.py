@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+# A group's settings, and its weights, gradients, moments and step counts.
+AdamGroup = tuple[dict[str, Any], list[list[Tensor]]]
+
 grad_of: Callable[[Tensor], Any] = Tensor.grad.__get__  # type: ignore[union-attr]
 # Where DTensor runs an operation on a shard: it is not recorded, and changes no version.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 _HOOKED = Optimizer.profile_hook_step(print).__code__
-_BODY = "_fsdp_impl_body"
+_BODY, _COLUMNS = "_fsdp_impl_body", "_fsdp_impl_columns"
 _ADAM_COLLECTS = inspect.unwrap(torch.optim.Adam._init_group)
 _ADAM_LISTS = "params_with_grad grads exp_avgs exp_avg_sqs max_exp_avg_sqs state_steps"
 _ADAM_IS_KNOWN = [*inspect.signature(_ADAM_COLLECTS).parameters][2:] == _ADAM_LISTS.split()
@@ -66,14 +69,12 @@ def adam_state_names(optimizer: Optimizer, group: dict[str, Any]) -> tuple[str, 
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]
 
 
-def give_adam_lists(adam: Any, lists: dict[int, Any]) -> None:
-    """Spare its step the loop that collects tensors.
-
-    By the id of a group, `lists` has its weights, gradients, moments and step counts.
-    """
+def give_adam_lists(adam: Any, groups: list[AdamGroup]) -> None:
+    """Replace its groups, and spare its step the loop that collects their tensors."""
+    adam.param_groups = [{**settings, _COLUMNS: columns} for settings, columns in groups]
 
     def collect(group: dict[str, Any], *targets: list[Tensor]) -> bool:
-        *columns, steps = lists[id(group)]
+        *columns, steps = group[_COLUMNS]
         for target, column in (*zip(targets, columns, strict=False), (targets[-1], steps)):
             target += column
         return any(map(Tensor.is_complex, columns[0]))

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.engine import local_of, spec_of
 from fsdp_impl._torch.optimizers import (
+    AdamGroup,
     adam_state_names,
     below_autograd,
     give_adam_lists,
@@ -25,10 +26,13 @@ from fsdp_impl._torch.optimizers import (
     step_methods,
 )
 from fsdp_impl._torch.resting import set_local
+from fsdp_impl.each import read
+from fsdp_impl.layout import merge_neighbours
 
 _NAMES = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 ELEMENTWISE = tuple(getattr(torch.optim, name) for name in _NAMES.split())
 SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
+_WAVE_BYTES = 1 << 20
 _step_methods: Callable[..., Any] = cache(step_methods)
 _METHODS = {step_methods(cls, cls.step) for cls in ELEMENTWISE}
 
@@ -51,7 +55,7 @@ def step_on_shards(optimizer: Optimizer, body: Callable[..., Any]) -> bool:
     shards = _Shards(optimizer.state)
     with internals.without_subclass_functions():
         if lists := _adams_lists(optimizer):
-            give_adam_lists(twin, lists)
+            give_adam_lists(twin, [wave for each in lists for wave in _waves(*each)])
         else:
             try:
                 twin.param_groups, twin.state = list(map(shards.group_like, groups)), shards.state
@@ -73,12 +77,12 @@ def _has_special_settings(group: dict[str, Any]) -> bool:
     return group.get("differentiable") or any(isinstance(v, DTensor) for v in group.values())
 
 
-def _adams_lists(optimizer: Optimizer) -> dict[int, Any] | None:
+def _adams_lists(optimizer: Optimizer) -> list[AdamGroup] | None:
     """For a step that makes no state. The loops are all in C, so a parameter costs no Python.
 
     Nothing is kept for the next step, which would hold memory that the user may move or free.
     """
-    states, lists = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True)), {}
+    states, lists = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True)), []
     for group in optimizer.param_groups:
         if not (names := adam_state_names(optimizer, group)):
             return None
@@ -95,8 +99,16 @@ def _adams_lists(optimizer: Optimizer) -> dict[int, Any] | None:
         columns = [list(map(local_of, each)) for each in (params, grads, *moments)]
         if not alike or set(map(type, chain(*columns))) - {Tensor}:
             return None
-        lists[id(group)] = (*columns, steps)
+        lists.append((group, [*columns, steps]))
     return lists
+
+
+def _waves(group: dict[str, Any], columns: list[list[Tensor]]) -> list[AdamGroup]:
+    """On the CPU, each `foreach` operation would drag all shards through the cache again."""
+    if not (group["foreach"] and columns[0] and columns[0][0].is_cpu):
+        return [(group, columns)]
+    waves = merge_neighbours(read(columns[0], "nbytes"), _WAVE_BYTES)
+    return [(group, [column[wave.start : wave.stop] for column in columns]) for wave in waves]
 
 
 def as_stored(name: str, value: Any, param: Tensor) -> Any:
