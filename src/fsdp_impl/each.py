@@ -1,7 +1,7 @@
 """Loops over a model's parameters that run in C. A steady step has no Python for each."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any
@@ -12,8 +12,12 @@ def read(objects: Iterable[Any], path: str) -> list[Any]:
     return list(map(attrgetter(path), objects))
 
 
+def call(function: Callable[..., Any], *columns: Iterable[Any]) -> None:
+    deque(map(function, *columns), maxlen=0)
+
+
 def assign(objects: Iterable[Any], name: str, values: Iterable[Any]) -> None:
-    deque(map(setattr, objects, repeat(name), values), maxlen=0)
+    call(setattr, objects, repeat(name), values)
 
 
 def pick(values: Any, keys: Iterable[Any]) -> list[Any]:

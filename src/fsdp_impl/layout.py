@@ -40,6 +40,11 @@ class ShardLayout:
         return (self.shape[self.dim], *self.shape[: self.dim], *self.shape[self.dim + 1 :])
 
     @cached_property
+    def wire_strides(self) -> tuple[int, ...]:
+        """Those of a contiguous tensor of `wire_shape`."""
+        return tuple(math.prod(self.wire_shape[at + 1 :]) for at in range(len(self.wire_shape)))
+
+    @cached_property
     def numel(self) -> int:
         """The elements of the whole tensor."""
         return math.prod(self.shape)
@@ -53,6 +58,11 @@ class ShardLayout:
     def piece_numel(self) -> int:
         """The elements of a piece, padding included."""
         return self.piece_rows * math.prod(self.wire_shape[1:])
+
+    @cached_property
+    def missing_rows(self) -> int:
+        """The rows of padding in all pieces together."""
+        return self.world * self.piece_rows - self.wire_shape[0]
 
     def rows(self, rank: int) -> range:
         """The rows that `rank` owns."""
@@ -92,28 +102,34 @@ class Run(NamedTuple):
     members: tuple[int, ...]
     start: int  # in a rank's row of the message
 
-    def pieces(self, rows: Tensor) -> Tensor:
-        """The view of one rank's row, or of all, that is indexed by [rank,] member, wire order."""
-        layout, count = self.layout, len(self.members)
-        flat = rows.narrow(-1, self.start, count * layout.piece_numel)
-        return flat.unflatten(-1, (count, layout.piece_rows, *layout.wire_shape[1:]))
-
     def shards(self, row: Tensor, rank: int) -> Tensor:
         """The view of `rank`'s row that is a stack of its shards."""
         layout = self.layout
-        return self.pieces(row)[:, : len(layout.rows(rank))].movedim(1, layout.dim + 1)
+        shape = (len(self.members), len(layout.rows(rank)), *layout.wire_shape[1:])
+        strides = (layout.piece_numel, *layout.wire_strides)
+        stack = row.as_strided(shape, strides, row.storage_offset() + self.start)
+        return stack.movedim(1, layout.dim + 1) if layout.dim else stack
 
     def wholes(self, rows: Tensor) -> Tensor:
         """A stack of the whole tensors in every rank's row."""
-        layout, padded = self.layout, self.pieces(rows).transpose(0, 1).flatten(1, 2)
-        return padded[:, : layout.wire_shape[0]].movedim(1, layout.dim + 1)
+        layout = self.layout
+        stack = self._pieces(rows).reshape(len(self.members), -1, *layout.wire_shape[1:])
+        stack = stack[:, : layout.wire_shape[0]] if layout.missing_rows else stack
+        return stack.movedim(1, layout.dim + 1) if layout.dim else stack
 
     def write_wholes(self, stack: Tensor, rows: Tensor) -> None:
         """Cut a stack of whole tensors into every rank's row, with zeros for padding."""
-        layout, stack = self.layout, stack.movedim(self.layout.dim + 1, 1)
-        if missing := layout.world * layout.piece_rows - stack.size(1):
-            stack = pad(stack, (0, 0) * (stack.ndim - 2) + (0, missing))
-        self.pieces(rows).copy_(stack.unflatten(1, (layout.world, -1)).transpose(0, 1))
+        layout, pieces = self.layout, self._pieces(rows)
+        stack = stack.movedim(layout.dim + 1, 1) if layout.dim else stack
+        if layout.missing_rows:
+            stack = pad(stack, (0, 0) * (stack.ndim - 2) + (0, layout.missing_rows))
+        pieces.copy_(stack.reshape(pieces.shape))
+
+    def _pieces(self, rows: Tensor) -> Tensor:
+        """The view of all ranks' rows that is indexed by member, rank and element."""
+        size = self.layout.piece_numel
+        shape, strides = (len(self.members), self.layout.world, size), (size, rows.stride(0), 1)
+        return rows.as_strided(shape, strides, rows.storage_offset() + self.start)
 
 
 def _runs(layouts: Sequence[ShardLayout], packed: Sequence[int]) -> tuple[Run, ...]:

@@ -35,6 +35,7 @@ requires_grad_of = torch._C.TensorBase.requires_grad.__get__  # type: ignore[att
 alias = Tensor._make_subclass
 data_of = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+set_grad = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
 set_requires_grad = torch._C.TensorBase.requires_grad_
 set_versions = torch._C._autograd._unsafe_set_version_counter
 is_wrapper = _python_dispatch.is_traceable_wrapper_subclass
@@ -45,6 +46,11 @@ norm_each = torch._foreach_norm
 # On `Partial` DTensors, torch 2.13 raises for the first, and 2.11 silently skips the others.
 SCALINGS = (torch._foreach_zero_, torch._foreach_mul_, torch._foreach_div_)
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+
+
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    with without_subclass_functions():
+        return list(map(version_of, tensors))
 
 
 def make_spec(
@@ -234,7 +240,9 @@ def needs_autograd(param: Tensor) -> bool:
 def any_needs_autograd(params: Sequence[Tensor]) -> bool:
     """As `needs_autograd`, but a hook on a frozen parameter counts too."""
     hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
-    return any(any(map(of, params)) for of in hooks) or not all(map(attrgetter("is_leaf"), params))
+    with without_subclass_functions():
+        hooked = any(any(map(of, params)) for of in hooks)
+        return hooked or not all(map(attrgetter("is_leaf"), params))
 
 
 def under_function_transform() -> bool:

@@ -167,7 +167,7 @@ class FSDPModule(fsdp.FSDPModule):
         params = [param for module in modules for param in stored_parameters(module).values()]
         if set_to_none:
             with internals.without_subclass_functions():
-                return each.assign(params, "grad", repeat(None))
+                return each.call(internals.set_grad, params, repeat(None))
         holder = nn.Module()
         internals.own_parameters(holder).update((str(id(param)), param) for param in params)
         holder.zero_grad(set_to_none)

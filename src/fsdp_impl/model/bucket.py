@@ -19,6 +19,7 @@ from fsdp_impl.comm.wire import Wire
 from fsdp_impl.layout import Packing, merge_neighbours, tail_of
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit
+from fsdp_impl.model.weight import Identity
 from fsdp_impl.precision import reduce_dtype
 
 
@@ -73,7 +74,12 @@ class Part:
 
     def is_held(self) -> bool:
         """Whether the model still holds a weight that an earlier forward gave it."""
-        return each.any_given(map(methodcaller("last"), each.read(self.params, "identity")))
+        return each.any_given(map(methodcaller("last"), self.identities))
+
+    @cached_property
+    def identities(self) -> list[Identity]:
+        """Those of its parameters."""
+        return each.read(self.params, "identity")
 
     @cached_property
     def span(self) -> slice:
@@ -131,8 +137,8 @@ class Bucket:
         self.plain = [param for param in self.params if not param.extended]
         self.has_memory_formats = any(param.stride is not None for param in self.plain)
         self.extended = [param for param in self.params if param.extended]
-        layouts = [param.layout for param in self.plain]
-        self.packing = Packing.of(layouts, self.alone_numel, self.messages)
+        self.layouts = [param.layout for param in self.plain]
+        self.packing = Packing.of(self.layouts, self.alone_numel, self.messages)
 
     @property
     def reshard(self) -> bool | None:

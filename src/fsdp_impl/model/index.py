@@ -86,10 +86,10 @@ class ModelIndex:
         self._containers += map(internals.own_children, modules)
         self._contents = self._list_contents()  # held, so that no id is used again
         self._ids = list(map(id, self._contents))
-        self._dtensors = [param.dtensor for param in self.params.values()]
-        self._resting = {id(each): each for each in self._dtensors if can_rest(each)}
+        self.dtensors = [param.dtensor for param in self.params.values()]
+        self._resting = {id(each): each for each in self.dtensors if can_rest(each)}
         self._storages = self._list_storages()
-        self._specs = list(map(internals.spec_of, self._dtensors))
+        self._specs = list(map(internals.spec_of, self.dtensors))
         self._refuse_outsiders()
 
     def outdate(self) -> None:
@@ -111,7 +111,7 @@ class ModelIndex:
             return False
         self._refuse_outsiders()
         return self._list_storages() == self._storages and (
-            list(map(internals.spec_of, self._dtensors)) == self._specs
+            list(map(internals.spec_of, self.dtensors)) == self._specs
         )
 
     def set_at_rest(self, at_rest: bool) -> None:
@@ -125,7 +125,7 @@ class ModelIndex:
 
     def _list_storages(self) -> list[Any]:
         with internals.without_subclass_functions():
-            return list(map(Tensor.untyped_storage, self._dtensors))
+            return list(map(Tensor.untyped_storage, self.dtensors))
 
     def _list_contents(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self._containers)))

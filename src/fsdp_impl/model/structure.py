@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import digest
 from fsdp_impl.comm.custom import Custom
@@ -63,7 +62,7 @@ class Structure:
         """Read `requires_grad` again. True if it has changed."""
         before = self._trainable
         with internals.without_subclass_functions():
-            self._trainable = each.read(self.params, "dtensor.requires_grad")
+            self._trainable = list(map(internals.requires_grad_of, self.index.dtensors))
         for bucket in self.buckets if self._trainable != before else ():
             bucket.refresh_trainable()
         return self._trainable != before

@@ -33,7 +33,7 @@ class Gathered(NamedTuple):
 
     def is_current(self, bucket: Bucket) -> bool:
         """Whether the shards are as they were, as far as can be known."""
-        versions = list(map(internals.version_of, bucket.dtensors))
+        versions = internals.versions_of(bucket.dtensors)
         return (self.versions, self.write_backs) == (versions, bucket.write_backs)
 
 
@@ -42,10 +42,10 @@ def gather(
 ) -> Stages[Gathered]:
     """SPLIT leaves this rank's part of the near ranks' copy in `near_pieces`, for NEAR."""
     dtype = bucket.kind.stored if variant == STORED else bucket.kind.compute
-    versions = list(map(internals.version_of, bucket.dtensors))
+    versions = internals.versions_of(bucket.dtensors)
     wire, write_backs = bucket.shard_wire, bucket.write_backs
     # Layers cache what they derive from a weight until its version moves.
-    with_writes = list(map(add, versions, each.read(bucket.params, "identity.writes")))
+    with_writes = list(map(add, versions, each.read(bucket.entire.identities, "writes")))
     bucket.gathers += 1
     extensions = [Extension(param, dtype) for param in bucket.extended]
     if wire is None:
@@ -71,7 +71,7 @@ def gather(
 def from_shown(bucket: Bucket, shown: dict[ShardedParam, Tensor]) -> Gathered:
     """The weights that the user is being shown serve a forward too, with no communication."""
     wholes = [param.whole_from(shown[param].detach()) for param in bucket.params]
-    versions = list(map(internals.version_of, bucket.dtensors))
+    versions = internals.versions_of(bucket.dtensors)
     dtype = bucket.kind.compute  # `to` would dequantise an NF4 weight, even to its own dtype
     wholes = [whole if whole.dtype == dtype else whole.to(dtype) for whole in wholes]
     return Gathered(wholes, versions, bucket.write_backs, shown=True)
@@ -80,7 +80,8 @@ def from_shown(bucket: Bucket, shown: dict[ShardedParam, Tensor]) -> Gathered:
 def _pack(bucket: Bucket, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
     """Room for everyone's pieces, with this rank's in place. The packed message comes last."""
     params, packing = bucket.plain, bucket.packing
-    shards = list(map(internals.local_of, each.read(params, "dtensor")))
+    dtensors = each.read(params, "dtensor") if bucket.extended else bucket.dtensors
+    shards = list(map(internals.local_of, dtensors))
     if bucket.kind.pinned:  # joined or turned on the host, they would leave pinned memory
         for index in {*packing.packed, *(i for i in packing.alone if params[i].layout.dim)}:
             shards[index] = shards[index].to(bucket.device, non_blocking=True)
@@ -101,8 +102,11 @@ def _fill_row(bucket: Bucket, shards: list[Tensor], row: Tensor, rank: int) -> N
     # The host waits for each copy from memory that is not pinned.
     runs = packing.runs if shards[packing.packed[0]].device == row.device else ()
     for run in runs:
-        stack = torch.stack(each.pick(shards, run.members))
-        run.shards(row, rank).copy_(stack, non_blocking=True)
+        members, room = each.pick(shards, run.members), run.shards(row, rank)
+        if room.dtype == members[0].dtype and room.is_contiguous():
+            torch.stack(members, out=room)
+        else:  # a GPU would launch a kernel for each member
+            room.copy_(torch.stack(members), non_blocking=True)
     if not runs:
         pieces = []
         for index, size in zip(packing.packed, packing.piece_sizes, strict=True):
@@ -115,7 +119,7 @@ def _fill_row(bucket: Bucket, shards: list[Tensor], row: Tensor, rank: int) -> N
 
 def _unpack(bucket: Bucket, messages: list[Tensor]) -> list[Tensor]:
     """Each whole gets a storage of its own: that is how a saved view of it is recognised."""
-    packing, layouts = bucket.packing, each.read(bucket.plain, "layout")
+    packing, layouts = bucket.packing, bucket.layouts
     padded = dict(zip(packing.alone, messages, strict=False))
     if packing.runs and messages[-1].is_cpu:  # a GPU has one kernel for all the copies below
         rows = messages[-1].view(-1, packing.row_numel)

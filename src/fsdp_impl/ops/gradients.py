@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl import each, process
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.optimizers import grad_of
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops.unreduced import Unreduced
@@ -46,9 +47,10 @@ def pending(param: ShardedParam) -> Pending:
 def add_reduced(params: list[ShardedParam], shards: list[Tensor]) -> None:
     """The common case of `add`, batched. It takes over the shards."""
     dtensors = each.read(params, "dtensor")
-    if not each.any_given(each.read(dtensors, "grad")):
-        each.assign(dtensors, "grad", internals.wrap_each(shards, each.read(params, "spec")))
-        return
+    with internals.without_subclass_functions():
+        if not each.any_given(map(grad_of, dtensors)):
+            grads = internals.wrap_each(shards, each.read(params, "spec"))
+            return each.call(internals.set_grad, dtensors, grads)
     totals, addends = [], []
     for param, shard in zip(params, shards, strict=True):
         grad = param.dtensor.grad

@@ -188,7 +188,7 @@ class Backward:
 
     def _take_assigned(self, bucket: Bucket) -> None:
         """Receive what the model's own backward code has put in the `.grad` of weights."""
-        assigned = map(is_not, each.read(bucket.params, "identity.grad"), repeat(None))
+        assigned = map(is_not, each.read(bucket.entire.identities, "grad"), repeat(None))
         for param in list(compress(bucket.params, assigned)):
             gradient, param.identity.grad = param.identity.grad, None
             self.receive(bucket, [param], [gradient])
@@ -344,11 +344,12 @@ def _has_own_all_reduce(bucket: Bucket) -> bool:
 
 def _are_all_taken(params: list[ShardedParam], of_weights: Sequence[Any]) -> bool:
     """Whether each has a dense gradient, and none has been frozen since the forward."""
-    return (
-        set(map(type, of_weights)) == {Tensor}
-        and set(each.read(of_weights, "layout")) == {torch.strided}
-        and all(each.read(params, "dtensor.requires_grad"))
-    )
+    with internals.without_subclass_functions():
+        return (
+            set(map(type, of_weights)) == {Tensor}
+            and set(each.read(of_weights, "layout")) == {torch.strided}
+            and all(map(internals.requires_grad_of, each.read(params, "dtensor")))
+        )
 
 
 def _refuse_new_collectives(structure: Structure) -> None:

@@ -116,7 +116,7 @@ class Graph:
         if plain and not (
             any(map(internals.requires_grad_of, wholes)) or (again and part.is_held())
         ):
-            made = adopt_each(each.read(part.params, "identity"), wholes, remember=again)
+            made = adopt_each(part.identities, wholes, remember=again)
         else:
             pairs = zip(part.params, wholes, strict=True)
             made = [param.weight_for_forward(whole, again=again) for param, whole in pairs]
@@ -247,10 +247,11 @@ class _Use(Function):
         bucket, gradients = part.bucket, list(given[:-1])
         with internals.bookkeeping():
             backward = graph.listener.current_backward()
-            unchanged = each.pick(versions, each.read(params, "position")) == list(
-                map(internals.version_of, each.read(params, "dtensor"))
+            as_they_are = not (
+                copies
+                or internals.versions_of(bucket.dtensors[part.span]) != versions[part.span]
+                or any(each.read(part.identities, "hooks"))
             )
-            as_they_are = unchanged and not (copies or any(each.read(params, "identity.hooks")))
             for index, param in enumerate(() if as_they_are else params):
                 gradient = gradients[index]
                 if gradient is not None:

@@ -52,8 +52,7 @@ class Copy:
 
     def is_stale(self, span: slice = slice(None)) -> bool:
         """Whether a shard at these positions has been written to since."""
-        now = list(map(internals.version_of, self.bucket.dtensors[span]))
-        return now != self.gathered.versions[span]
+        return internals.versions_of(self.bucket.dtensors[span]) != self.gathered.versions[span]
 
 
 class Residency:

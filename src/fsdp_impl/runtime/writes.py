@@ -33,12 +33,13 @@ class _Watched:
         """Whether nothing suggests a write to any of them."""
         weights, params, address = self.weights, self.params, Tensor.data_ptr
         wholes = each.pick(self.gathered.wholes, each.read(params, "position"))
-        return (
-            set(map(type, weights)) == {Weight}
-            and list(map(internals.version_of, weights)) == self.versions
-            and list(map(address, weights)) == list(map(address, wholes))
-            and not any(each.read(params, "identity.gave_data"))
-        )
+        with internals.without_subclass_functions():
+            return (
+                set(map(type, weights)) == {Weight}
+                and internals.versions_of(weights) == self.versions
+                and list(map(address, weights)) == list(map(address, wholes))
+                and not any(each.read(params, "identity.gave_data"))
+            )
 
     def still_held(self) -> "_Watched | None":
         """Those that the model has still, or has a view of."""
@@ -72,7 +73,7 @@ class Writes:
                 for param in (param for param in weights if type(weights[param]) is Weight):
                     whole = gathered.wholes[param.position]
                     rows[param] = param.layout.shard(whole, param.rank).clone()
-        versions = list(map(internals.version_of, given))
+        versions = internals.versions_of(given)
         new = _Watched(list(weights), given, versions, gathered, audited, rows)
         self._watched.setdefault(bucket, []).append(new)
 
