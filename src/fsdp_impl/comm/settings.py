@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
     # A parameter this large is its own message, received in place; smaller ones are packed.
     alone: int = 1 << 20
     # Neighbouring units share their messages while together they are no larger than this.
-    merge: int = 4 << 20
+    merge: int = 8 << 20
     # With reshard_after_forward=None, this much of the last-used weights waits for the backward.
     # None does if the activations that a forward saves are over twice as large.
     keep: int = 32 << 20
