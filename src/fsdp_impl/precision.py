@@ -86,10 +86,15 @@ def torch_policy(precision: MixedPrecision) -> MixedPrecisionPolicy:
     return MixedPrecisionPolicy(*dtypes, precision.cast_forward_inputs)
 
 
-def reduce_dtype(precision: MixedPrecision, stored: torch.dtype) -> torch.dtype | None:
-    """What gradients of a `stored` parameter are added in. None stands for their own dtype."""
+def reduce_dtype(precision: MixedPrecision, param: torch.Tensor) -> torch.dtype | None:
+    """What the gradients of `param` are added in. None stands for their own dtype."""
     as_stored = isinstance(precision, TorchPrecision) and fsdp2.REDUCES_IN_STORED_DTYPE
-    return precision.reduce_dtype or (stored if as_stored else None)
+    chosen = param.grad_dtype if has_own_grad_dtype(param) else None
+    return precision.reduce_dtype or chosen or (param.dtype if as_stored else None)
+
+
+def has_own_grad_dtype(param: torch.Tensor) -> bool:
+    return param.is_leaf and param.grad_dtype != param.dtype
 
 
 def keeps_dtype(precision: MixedPrecision, name: str, param: torch.Tensor) -> bool:

@@ -32,6 +32,7 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")
 # As torch has them, whatever a subclass says.
 node_of: Callable[[Tensor], Any] = torch._C.TensorBase.grad_fn.__get__  # type: ignore[union-attr]
 requires_grad_of = torch._C.TensorBase.requires_grad.__get__  # type: ignore[attr-defined]
+grad_dtype_of = torch._C.TensorBase.grad_dtype.__get__  # type: ignore[union-attr]
 alias = Tensor._make_subclass
 data_of = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]

@@ -26,6 +26,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import ParameterTable, stored_parameters
 from fsdp_impl.model.unit import UNIT, Unit, unit_of, units_in
 from fsdp_impl.ops.offload import pin_shards
+from fsdp_impl.precision import has_own_grad_dtype
 from fsdp_impl.runtime.call import SubmoduleEntry, current_passes, run_unit
 from fsdp_impl.runtime.roots import passes_of
 from fsdp_impl.state.unfilled import rebuilding_buffers
@@ -234,9 +235,14 @@ class FSDPModule(fsdp.FSDPModule):
         modules = list(cast(nn.Module, self).modules())
         params = [param for module in modules for param in stored_parameters(module).values()]
         attributes = [dict(vars(param)) for param in params]
+        # The swap would round the gradient of a parameter that has a `grad_dtype`, and lose that.
+        chosen = [(p, p.grad_dtype, p.grad) for p in params if has_own_grad_dtype(p)]
+        each.assign((param for param, _, _ in chosen), "grad", repeat(None))
         result = super(fsdp.FSDPModule, self)._apply(fn, recurse)  # type: ignore[misc]
         for param, kept in zip(params, attributes, strict=True):
             vars(param).update(kept)
+        for param, dtype, grad in chosen:
+            param.grad_dtype, param.grad = dtype, None if grad is None else grad.to(param.device)
         for table in map(internals.own_parameters, modules):
             if isinstance(table, ParameterTable):
                 table.refuse_lost_writes("")  # takes note of the new storages

@@ -32,6 +32,7 @@ class Kind(NamedTuple):
     stored: torch.dtype
     compute: torch.dtype
     reduce: torch.dtype
+    gradient: torch.dtype  # of `.grad`
     offload: bool
     pinned: bool  # offloaded, into memory that the device copies from and to by itself
     reshard: str
@@ -42,7 +43,7 @@ class Kind(NamedTuple):
     def of(cls, param: ShardedParam) -> Kind:
         """The kind of `param`."""
         unit, stored, compute = param.unit, param.dtensor.dtype, param.compute_dtype
-        reduce = reduce_dtype(unit.precision, stored) if stored.is_floating_point else None
+        reduce = reduce_dtype(unit.precision, param.dtensor) if stored.is_floating_point else None
         return cls(
             mesh=param.mesh,
             replicated=param.replicated,
@@ -50,6 +51,7 @@ class Kind(NamedTuple):
             stored=stored,
             compute=compute,
             reduce=reduce or compute,
+            gradient=param.grad_dtype,
             offload=unit.offload,
             pinned=unit.pins_shards,
             reshard=str(None if param.replicated else unit.reshard_after_forward),

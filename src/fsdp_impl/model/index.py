@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -88,7 +89,7 @@ class ModelIndex:
         self._ids = list(map(id, self._contents))
         self.dtensors = [param.dtensor for param in self.params.values()]
         self._resting = {id(each): each for each in self.dtensors if can_rest(each)}
-        self._storages = self._list_storages()
+        self._storages_and_grad_dtypes = self._list_storages_and_grad_dtypes()
         self._specs = list(map(internals.spec_of, self.dtensors))
         self._refuse_outsiders()
 
@@ -110,7 +111,7 @@ class ModelIndex:
         if self._outdated or self.restructured():
             return False
         self._refuse_outsiders()
-        return self._list_storages() == self._storages and (
+        return self._list_storages_and_grad_dtypes() == self._storages_and_grad_dtypes and (
             list(map(internals.spec_of, self.dtensors)) == self._specs
         )
 
@@ -123,9 +124,13 @@ class ModelIndex:
         if self._resting.pop(id(dtensor), None) is not None:
             dtensor.__class__ = Resting
 
-    def _list_storages(self) -> list[Any]:
+    def _list_storages_and_grad_dtypes(self) -> list[Any]:
         with internals.without_subclass_functions():
-            return list(map(Tensor.untyped_storage, self.dtensors))
+            leaves = filter(attrgetter("is_leaf"), self.dtensors)
+            return [
+                *map(Tensor.untyped_storage, self.dtensors),
+                *map(internals.grad_dtype_of, leaves),
+            ]
 
     def _list_contents(self) -> list[Any]:
         return list(chain.from_iterable(map(dict.values, self._containers)))

@@ -29,7 +29,12 @@ class ShardedParam:
     ) -> None:
         self.name, self.dtensor, self.unit, self.module = name, param, unit, module
         self.identity = Identity(name, param)
-        self.spec = internals.spec_of(param)
+        self.spec = self.grad_spec = spec = internals.spec_of(param)
+        self.grad_dtype = (param.is_leaf and param.grad_dtype) or param.dtype
+        if self.grad_dtype != param.dtype:
+            self.grad_spec = internals.make_spec(
+                spec.mesh, spec.placements, param.shape, self.grad_dtype
+            )
         if origin is not None and origin.mesh != self.spec.mesh:
             origin = None  # of another parameter, which had this one's name
         self.mesh = mesh = origin.data_mesh if origin else unit.mesh
@@ -76,8 +81,11 @@ class ShardedParam:
             [Partial() if dim in dims else each for dim, each in enumerate(self.spec.placements)]
             for dims in (self.data_dims[:-1], self.data_dims)
         ]
-        mesh, shape, dtype = self.spec.mesh, self.dtensor.shape, self.dtensor.dtype
-        return (self.spec, *(internals.make_spec(mesh, each, shape, dtype) for each in partial))
+        mesh, shape, dtype = self.spec.mesh, self.dtensor.shape, self.grad_dtype
+        return (
+            self.grad_spec,
+            *(internals.make_spec(mesh, each, shape, dtype) for each in partial),
+        )
 
     def weight_from(self, whole: Tensor) -> Tensor:
         """A new tensor on the memory of `whole`, with the parameter's attributes."""

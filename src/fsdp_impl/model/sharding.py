@@ -23,7 +23,7 @@ from fsdp_impl.model.loading import shard_loaded_tensors
 from fsdp_impl.model.placement import ModelParallel, Storage
 from fsdp_impl.model.table import Origin, ParameterTable, stored_parameters
 from fsdp_impl.model.unit import Unit
-from fsdp_impl.precision import keeps_dtype
+from fsdp_impl.precision import has_own_grad_dtype, keeps_dtype
 from fsdp_impl.resting.tensor import Resting, put_to_rest, set_class
 
 PlacementFn = Callable[[nn.Parameter], Any]
@@ -94,6 +94,8 @@ class Sharding:
         vars(sharded).update({name: value for name, value in attributes if name not in of_subclass})
         vars(sharded).update(bnb.marks(self.param), **nf4.marks(self.param))
         internals.move_gradient_hooks(self.param, sharded)
+        if has_own_grad_dtype(self.param):
+            sharded.grad_dtype = self.param.grad_dtype
         vars(self.param)[SUCCESSOR] = (self.name, sharded, self.origin)
 
 

@@ -128,6 +128,8 @@ def _describe(bucket: Bucket) -> list[str]:
     return [
         f"{param.name} is {param.dtensor.dtype}{list(param.dtensor.shape)}, computed in "
         f"{bucket.kind.compute} and sent with {bucket.name}"
+        + f", with gradients in {param.grad_dtype}"
+        * (param.grad_dtype != param.dtensor.dtype)
         for param in bucket.params
     ]
 

@@ -33,7 +33,7 @@ def pending(param: ShardedParam) -> Pending:
         return Pending.NONE
     if isinstance(grad, DTensor):
         spec = internals.spec_of(grad)
-        if spec is param.spec or spec.placements == param.spec.placements:
+        if spec is param.grad_spec or spec.placements == param.spec.placements:
             return Pending.NONE
         for state in (Pending.ALL, Pending.REPLICAS):
             if spec.placements == param.specs[state].placements:
@@ -49,13 +49,13 @@ def add_reduced(params: list[ShardedParam], shards: list[Tensor]) -> None:
     dtensors = each.read(params, "dtensor")
     with internals.without_subclass_functions():
         if not each.any_given(map(grad_of, dtensors)):
-            grads = internals.wrap_each(shards, each.read(params, "spec"))
+            grads = internals.wrap_each(shards, each.read(params, "grad_spec"))
             return each.call(internals.set_grad, dtensors, grads)
     totals, addends = [], []
     for param, shard in zip(params, shards, strict=True):
         grad = param.dtensor.grad
         if grad is None:
-            param.dtensor.grad = internals.wrap(shard, param.spec)
+            param.dtensor.grad = internals.wrap(shard, param.grad_spec)
         elif pending(param):
             add(param, shard, Pending.NONE)
         else:
@@ -81,7 +81,7 @@ def hold_as(param: ShardedParam, state: Pending) -> Tensor:
         return internals.local_of(grad)
     layout = param.layout
     shape = layout.shape if state == Pending.ALL else layout.shard_shape(param.rank)
-    total = torch.zeros(shape, dtype=param.dtensor.dtype, device=param.dtensor.device)
+    total = torch.zeros(shape, dtype=param.grad_dtype, device=param.dtensor.device)
     if grad is not None:
         _add_into(total, state, param, internals.local_of(grad), current, 1)
     cls = Unreduced if state else DTensor

@@ -61,7 +61,7 @@ class Reducer:
             # A sum can overflow where its mean does not. A power of two changes no digit.
             early = 1 << math.ceil(math.log2(min(divisor, kind.mesh.size)))
             messages, divisor = [message / early for message in messages], divisor / early
-        wide = torch.promote_types(torch.promote_types(reduce, kind.stored), torch.float32)
+        wide = torch.promote_types(torch.promote_types(reduce, kind.gradient), torch.float32)
         if (wire := bucket.reduce_wire) is None:
             borrowed = len(self._packing.alone)  # those are still autograd's tensors
             pieces = [m.to(wide, copy=index < borrowed) for index, m in enumerate(messages)]
@@ -130,9 +130,9 @@ class Reducer:
         return message
 
     def _unpack(self, pieces: list[Tensor]) -> list[Tensor]:
-        """The shards, in the dtype of their parameters."""
+        """The shards, in the dtype of `.grad`."""
         packing, shapes, kind = self._packing, self._shapes, self.bucket.kind
-        pieces = [piece.to(kind.stored) for piece in pieces]
+        pieces = [piece.to(kind.gradient) for piece in pieces]
         flat = {i: p[: math.prod(shapes[i])] for i, p in zip(packing.alone, pieces, strict=False)}
         if packing.packed and not packing.runs:
             cuts = pieces[-1].unsafe_split_with_sizes(self._cuts)

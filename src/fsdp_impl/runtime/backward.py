@@ -143,7 +143,7 @@ class Backward:
         dtype, divisor = bucket.kind.compute, self._divisor(reducer.params[0])
         if op.variant == _CARRY:
             wholes = list(map(self._carry, reducer.params, wholes))
-            dtype, divisor = bucket.kind.stored, 1
+            dtype, divisor = bucket.kind.gradient, 1
             self._leftovers.discard(bucket)
         across = self._targets[op.bucket] == Pending.NONE
         transport = self._structure.transport_of(bucket)
@@ -173,7 +173,7 @@ class Backward:
         for param, shard in self._held.items():
             if self._is_used(bucket := self._structure.part_of[param].bucket, param):
                 if self._returning or internals.needs_autograd(param.dtensor):
-                    finished[param] = internals.wrap(shard, param.spec)
+                    finished[param] = internals.wrap(shard, param.grad_spec)
                 else:
                     self._add(bucket, [param], [shard])
         self._held = {}
@@ -242,7 +242,7 @@ class Backward:
         if fresh is None:
             return earlier
         if earlier is None:
-            return fresh.to(param.dtensor.dtype) / divisor
+            return fresh.to(param.grad_dtype) / divisor
         return earlier.add_(fresh, alpha=1 / divisor)
 
     def _goes_to_grad(self, bucket: Bucket, param: ShardedParam) -> bool:

@@ -163,7 +163,7 @@ def _route(index: int, site: Site, plan: Sharding, unit: Unit, guard: Guard) -> 
         cut,
         replica_groups=tuple(group.group_name for group in groups if group.size() > 1),
         param_dtype=unit.precision.param_dtype if cast and not plan.origin.keeps_dtype else None,
-        reduce_dtype=reduce_dtype(unit.precision, param.dtype) if cast else None,
+        reduce_dtype=reduce_dtype(unit.precision, param) if cast else None,
         tensor_parallel=split or None,
         guard=guard,
         # cuDNN repacks a recurrent layer's weights in place, which changes no value.
