@@ -128,7 +128,8 @@ class FSDPModule(fsdp.FSDPModule):
     ) -> None:
         """Reduce on a second process group, beside the gathers. Every rank must call it."""
         for unit in _units(self, recurse):
-            queues = unit.settings.transport_on(unit.mesh).name != "direct" and unit.mesh.shards > 1
+            transport = unit.settings.transport_on(unit.mesh.backend, unit.mesh.device)
+            queues = transport.name != "direct" and unit.mesh.shards > 1
             # The group is made now, where the ranks are in step.
             unit.separate_reductions = bool(enable and queues and unit.mesh.second_group)
 

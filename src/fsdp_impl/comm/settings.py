@@ -64,10 +64,10 @@ class Settings:
             raise FSDPError(f'FSDP_IMPL_AUDIT must be "sampled", "always" or "off", not {mode!r}.')
         return mode
 
-    def transport_on(self, mesh: DataMesh) -> Transport:
+    def transport_on(self, backend: str, device: torch.device) -> Transport:
         """The transport that was given, or that the environment names, or the backend's best."""
         # Gloo's reduce-scatter is a whole all-reduce, several times slower than sending the pieces.
-        default = "direct" if (mesh.backend, mesh.device.type) == ("gloo", "cpu") else "collective"
+        default = "direct" if (backend, device.type) == ("gloo", "cpu") else "collective"
         name = os.environ.get("FSDP_IMPL_TRANSPORT") or default
         if name not in ("direct", "collective"):
             raise FSDPError(f'FSDP_IMPL_TRANSPORT must be "direct" or "collective", not {name!r}.')

@@ -37,7 +37,7 @@ class Structure:
         }
         self.mesh = mesh = _widest_mesh(index)
         self.device = self.buckets[0].device if self.buckets else mesh.device
-        self.transport = self.settings.transport_on(mesh)
+        self.transport = self.settings.transport_on(mesh.backend, mesh.device)
         self.signature = digest(repr(self.describe()).encode())
         self._trainable: list[bool] = []
         if self.options.reproducible:

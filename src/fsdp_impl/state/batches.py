@@ -13,9 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import backend_name
 from fsdp_impl.comm import buffers
-from fsdp_impl.comm.collective import Collective
-from fsdp_impl.comm.direct import Direct
-from fsdp_impl.comm.settings import Sizes
+from fsdp_impl.comm.settings import Settings, Sizes
 from fsdp_impl.comm.wire import Stages, Wire
 from fsdp_impl.model.nf4 import dequantised
 from fsdp_impl.state.shards import box_at, sharded_dim
@@ -106,7 +104,7 @@ def _gather_on(
     for depth in reversed(range(len(axes))):
         group, lines = mesh.get_group(axes[depth]), [each[slots[:depth]] for each in messages]
         backend = backend_name(group, device)
-        transport = Direct() if (backend, device.type) == ("gloo", "cpu") else Collective()
+        transport = Settings().transport_on(backend, device)
         yield from transport.gather(Wire(group, backend), [line.view(-1) for line in lines])
         along: Any = (*here[: axes[depth]], slice(None), *here[axes[depth] + 1 :])
         ranks = dist.get_process_group_ranks(group)
