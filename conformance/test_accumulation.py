@@ -186,3 +186,21 @@ def test_unsynced_gradients_can_be_scaled(ranks):
         assert_same_gradients(model, plain)
 
     ranks(2, body)
+
+
+def test_a_hook_after_accumulation_is_called_only_for_a_new_gradient(ranks):
+    def calls(model):
+        seen = []
+        for name, param in model.named_parameters():
+            param.register_post_accumulate_grad_hook(lambda _, name=name: seen.append(name))
+        for route, penalised in ([0], False), ([1], False), ([1], True), ([0, 2], False):
+            loss = model(batch(0), route).sum()
+            (loss + model.blocks[0].up.weight.sum() if penalised else loss).backward()
+            yield sorted(seen)
+            seen.clear()
+
+    def body():
+        model, plain = sharded_twins()
+        assert [*calls(model)] == [*calls(plain)]
+
+    ranks(2, body)

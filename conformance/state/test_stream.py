@@ -14,7 +14,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from fsdp_impl import CPUOffloadPolicy, FSDPError, auto_shard, fully_shard, stream_weights
@@ -235,12 +235,13 @@ def test_each_tensor_goes_by_its_own_mesh_and_placements(ranks):
             plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
             parallelize_module(block, mesh["tp"], plan)
         shard_blocks(model, mesh["shard"])
-        permuted = DeviceMesh(mesh.device_type, [[3, 1], [2, 0]])
         for name, places in {"a": [Shard(1), Shard(0)], "b": [Replicate(), Shard(0)]}.items():
             plain.register_buffer(name, whole := torch.arange(15.0).view(5, 3))
-            model.register_buffer(
-                name, distribute_tensor(whole, permuted, places, src_data_rank=None)
-            )
+            model.register_buffer(name, distribute_tensor(whole, mesh, places))
+        permuted = DeviceMesh(mesh.device_type, [[3, 1], [2, 0]])
+        own = torch.full((2, 3), dist.get_rank())
+        model.register_buffer("c", DTensor.from_local(own, permuted, [Shard(1), Shard(0)]))
+        plain.register_buffer("c", model.c.full_tensor())
         assert_same(streamed(model), plain.state_dict())
 
     ranks(4, body)

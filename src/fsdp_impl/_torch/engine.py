@@ -224,6 +224,12 @@ def gradient_hooks(params: Sequence[Tensor]) -> list[dict[int, Callable[..., Any
         return list(filter(None, map(attrgetter("_backward_hooks"), params)))
 
 
+def accumulation_hooks(params: Sequence[Tensor]) -> list[dict[int, Callable[..., Any]] | None]:
+    """Each one's hooks after accumulation."""
+    with without_subclass_functions():
+        return list(map(attrgetter("_post_accumulate_grad_hooks"), params))
+
+
 def move_gradient_hooks(source: Tensor, target: Tensor) -> None:
     """The same dictionaries, so that the handles still remove them."""
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):

@@ -18,7 +18,7 @@ from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.team import Team
-from fsdp_impl.errors import FSDPError
+from fsdp_impl.errors import FSDPError, list_ranks
 
 
 def check_mesh(mesh: Any) -> None:
@@ -47,6 +47,24 @@ def _check_is_our_mesh(mesh: object) -> None:
         raise FSDPError(
             f"Rank {dist.get_rank()} is not in {mesh}. Shard the model only on the mesh's ranks."
         )
+
+
+def place_in(mesh: DeviceMesh) -> list[int] | None:
+    """This rank's coordinate as collectives see it: groups may sort a permuted mesh's ranks."""
+    if mesh.get_coordinate() is None:
+        return None
+    return [mesh.get_local_rank(axis) for axis in range(mesh.ndim)]
+
+
+def ranks_by_place(mesh: DeviceMesh) -> list[int]:
+    """The mesh's global ranks, in the order of their `place_in`."""
+    grid, here = mesh.mesh, mesh.get_coordinate() or ()
+    for axis in range(mesh.ndim):
+        along: Any = (*here[:axis], slice(None), *here[axis + 1 :])
+        line = mesh.mesh[along].tolist()
+        order = list(map(line.index, dist.get_process_group_ranks(mesh.get_group(axis))))
+        grid = grid.index_select(axis, grid.new_tensor(order))
+    return grid.flatten().tolist()
 
 
 def default_mesh() -> DeviceMesh:
@@ -132,9 +150,24 @@ class DataMesh:
         device = torch.device(device_mesh.device_type)
         if device.type != "cpu":
             device = torch.device(device.type, torch.get_device_module(device).current_device())
-        # It holds the world and the mesh, so the ids stay theirs.
-        made = process.meshes[key] = cls(device_mesh, device, dist.group.WORLD, full)
+        made = cls(device_mesh, device, dist.group.WORLD, full)
+        made._refuse_crossed_replicas()
+        process.meshes[key] = made  # it holds the world and the mesh, so the ids stay theirs
         return made
+
+    def _refuse_crossed_replicas(self) -> None:
+        """Only rows that are permuted in different ways can cross, so most meshes send nothing."""
+        rows = [self.ranks[at : at + self.shards] for at in range(0, self.size, self.shards)]
+        if len({tuple(sorted(range(self.shards), key=row.__getitem__)) for row in rows}) == 1:
+            return
+        shard_of = self.team.exchange(self.shard_rank)
+        for replicas in zip(*rows, strict=True):
+            if len(set(map(shard_of.get, replicas))) > 1:
+                raise FSDPError(
+                    f"In {self.device_mesh}, {list_ranks(sorted(replicas))} would hold different "
+                    "shards though they are replicas: a process group numbers its ranks in "
+                    "ascending order. List each row of the mesh in ascending order."
+                )
 
     @cached_property
     def groups(self) -> tuple[dist.ProcessGroup, ...]:

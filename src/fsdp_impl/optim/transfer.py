@@ -18,7 +18,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import lost_contact
 from fsdp_impl.comm.agreement import first_difference
 from fsdp_impl.comm.channel import Channel
-from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.comm.mesh import DataMesh, ranks_by_place
 from fsdp_impl.comm.settings import settings_for
 from fsdp_impl.comm.wire import Message
 from fsdp_impl.errors import FSDPError
@@ -46,7 +46,7 @@ class _Layout:
     def of(cls, param: DTensor) -> _Layout:
         own_box(param)  # which refuses a shard that is cut in another way
         mesh, placements, shape = param.device_mesh, param.placements, tuple(param.shape)
-        ranks, sizes = mesh.mesh.flatten().tolist(), mesh.shape
+        ranks, sizes = ranks_by_place(mesh), mesh.shape
         places = dict(zip(ranks, product(*map(range, sizes)), strict=True))
         copies = [axis for axis, each in enumerate(placements) if sharded_dim(each) is None]
         return cls(

@@ -15,10 +15,9 @@ A recomputation makes a Use for each unit.
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
 from itertools import chain, compress, repeat
 from operator import not_
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -34,8 +33,7 @@ from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.weight import adopt_each
 from fsdp_impl.ops.gather import Gathered
-from fsdp_impl.resting.tensor import put_to_rest
-from fsdp_impl.resting.wholes import shard_like
+from fsdp_impl.runtime import parameter_hooks
 from fsdp_impl.runtime.backward import Backward, Finished, accumulate_through_autograd
 
 
@@ -299,27 +297,7 @@ class _Collect(Function):
         graph, params = ctx.state
         with internals.bookkeeping():
             finished = graph.listener.collect()
-        for hooks in internals.gradient_hooks(each.read(params, "dtensor")):
-            hooks.update({key: _ParameterHook.around(hook) for key, hook in hooks.items()})
+        parameter_hooks.skip_unused(each.read(params, "dtensor"))
         gradients = list(map(finished.pop, params, repeat(None)))
         accumulate_through_autograd(finished)
         return None, None, *gradients
-
-
-class _ParameterHook:
-    """A user's hook. Collect has an edge to every parameter, but an unused one's is not called."""
-
-    def __init__(self, hook: Callable[[Tensor], Any]) -> None:
-        self._hook = hook
-
-    @classmethod
-    def around(cls, hook: Callable[[Tensor], Any]) -> _ParameterHook:
-        return hook if isinstance(hook, cls) else cls(hook)
-
-    def __call__(self, gradient: Tensor | None) -> Any:
-        if gradient is None:
-            return None
-        changed = self._hook(put_to_rest(gradient))
-        # A product with a plain tensor, as in projecting a gradient, gives a whole.
-        is_whole = type(changed) is Tensor and changed.shape == gradient.shape
-        return shard_like(changed, cast(DTensor, gradient)) if is_whole else changed

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -91,10 +90,9 @@ def _gather_on(
         wholes = [torch.empty(c.spec.shape, dtype=c.dtype, device=device) for c in cargoes]
         return [t.copy_(dequantised(c.local)) for t, c in zip(wholes, cargoes, strict=True)]
     places, widths = _lay_out(cargoes)
-    sizes, here = [mesh.size(axis) for axis in axes], [*(mesh.get_coordinate() or ())]
+    sizes = [mesh.size(axis) for axis in axes]
     count = math.prod(sizes)
     messages = [buffers.empty(count * w, torch.uint8, device).view(*sizes, w) for w in widths]
-    # A message has a slot for each place in the groups. That is the mesh's order, unless permuted.
     slots = tuple(mesh.get_group(axis).rank() for axis in axes)
     own = [message[slots] for message in messages]
     for cargo, (number, start) in zip(cargoes, places, strict=True):
@@ -106,11 +104,6 @@ def _gather_on(
         backend = backend_name(group, device)
         transport = Settings().transport_on(backend, device)
         yield from transport.gather(Wire(group, backend), [line.view(-1) for line in lines])
-        along: Any = (*here[: axes[depth]], slice(None), *here[axes[depth] + 1 :])
-        ranks = dist.get_process_group_ranks(group)
-        order = [ranks.index(rank) for rank in mesh.mesh[along].tolist()]
-        for line in lines if order != sorted(order) else ():
-            line.copy_(line[order])
     rows = [message.flatten(0, -2) for message in messages]
     given = zip(cargoes, places, strict=True)
     return [_join(c, rows[number][:, at : at + c.piece_bytes]) for c, (number, at) in given]

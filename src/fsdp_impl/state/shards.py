@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Placement
 
 from fsdp_impl._torch.checkpoint import local_tensor, split_factor
 from fsdp_impl._torch.engine import as_bytes, leaves, local_of, spec_of
+from fsdp_impl.comm.mesh import place_in
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import nf4
 
@@ -119,7 +120,7 @@ def _box_at(
 def box_on(like: DTensor, shape: Sequence[int], placements: Sequence[Placement]) -> Box:
     """This rank's part of a tensor with the given shape and placements, on the mesh of `like`."""
     mesh = like.device_mesh
-    coordinate = mesh.get_coordinate()
+    coordinate = place_in(mesh)
     if coordinate is None:
         raise FSDPError(f"this rank is not part of {mesh}, which holds the model")
     return box_at(shape, placements, mesh.shape, coordinate)
@@ -163,14 +164,9 @@ def gather(tensor: DTensor, *, keep: bool = True) -> Tensor | None:
     local = nf4.dequantised(local_tensor(tensor))
     parts = torch.zeros(largest, dtype=tensor.dtype, device=mesh.device_type)
     parts[: local.numel()].view(local.shape).copy_(local)
-    here = list(mesh.get_coordinate() or ())
     for axis in reversed(axes):
-        group = mesh.get_group(axis)
-        along: Any = (*here[:axis], slice(None), *here[axis + 1 :])
-        line = mesh.mesh[along].tolist()
-        joined = parts.new_empty((len(line), *parts.shape))
-        slots = [joined[line.index(rank)] for rank in dist.get_process_group_ranks(group)]
-        dist.all_gather([as_bytes(slot) for slot in slots], as_bytes(parts), group=group)
+        joined = parts.new_empty((mesh.size(axis), *parts.shape))
+        dist.all_gather(list(map(as_bytes, joined)), as_bytes(parts), group=mesh.get_group(axis))
         parts = joined
     if not keep:
         return None
