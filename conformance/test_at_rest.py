@@ -173,14 +173,17 @@ def one_rank_alone_reads_numbers_and_is_warned_of_its_shards(mesh):
     model, plain = sharded_twins(mesh, small)
     backward_both(model, plain)
     grad, row = model.first.weight.grad, model.first.weight.detach()[0]
+    reads = [
+        lambda: grad.norm().item(),
+        lambda: f"{grad.norm():.5f}",
+        lambda: float(grad.abs().max()),
+    ]
+    if torch.__version__ < "2.16":
+        reads += [lambda: bool(grad.isnan().any()), lambda: 0.0 in grad]
+    else:  # DTensor's own any() is a collective there
+        assert whole(grad)[0, 0].item() in grad
     if dist.get_rank() == 0:
-        for read in (
-            lambda: grad.norm().item(),
-            lambda: f"{grad.norm():.5f}",
-            lambda: bool(grad.isnan().any()),
-            lambda: float(grad.abs().max()),
-            lambda: 0.0 in grad,
-        ):
+        for read in reads:
             with pytest.warns(UserWarning, match="this rank's shard alone"):
                 read()
         with pytest.raises(FSDPError, match="holds only a part"):

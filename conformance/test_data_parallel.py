@@ -342,6 +342,7 @@ class Scale(nn.Module):
 
 
 f32, f64, bf16, i64 = torch.float32, torch.float64, torch.bfloat16, torch.int64
+SUM = 257 if torch.__version__ >= "2.15" else 256  # what torch's policy means by no reduce_dtype
 
 
 @pytest.mark.parametrize(
@@ -353,7 +354,7 @@ f32, f64, bf16, i64 = torch.float32, torch.float64, torch.bfloat16, torch.int64
         (MixedPrecision(bf16, f32, bf16, f64), [bf16, i64, bf16, bf16], f64, 257),
         (MixedPrecision(bf16, cast_root_forward_inputs=False), [f32, i64, bf16, f32], f32, 256),
         (MixedPrecisionPolicy(bf16, f32, f32), [bf16, i64, bf16, f32], f32, 257),
-        (MixedPrecisionPolicy(bf16, cast_forward_inputs=False), [f32, i64, bf16, f32], f32, 256),
+        (MixedPrecisionPolicy(bf16, cast_forward_inputs=False), [f32, i64, bf16, f32], f32, SUM),
     ],
 )
 def test_every_field_of_a_precision_policy(ranks, policy, seen, output, gradient):

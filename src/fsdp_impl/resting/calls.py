@@ -37,9 +37,9 @@ _NAMES = {
     Kind.ALIAS: "data detach",
     Kind.VIEW: """
         __getitem__ H T adjoint as_strided chunk diagonal dsplit expand expand_as flatten hsplit
-        imag mH mT moveaxis movedim narrow permute ravel real reshape reshape_as select split
-        split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind unflatten unfold
-        unsqueeze view view_as view_as_complex view_as_real vsplit""",
+        imag mH mT matrix_H moveaxis movedim narrow numpy_T permute ravel real reshape reshape_as
+        select split split_with_sizes squeeze swapaxes swapdims t tensor_split transpose unbind
+        unflatten unfold unsqueeze view view_as view_as_complex view_as_real vsplit""",
     Kind.CAST: "bfloat16 clone contiguous double float half to type type_as",
     Kind.FRESH: "empty_like full_like new_empty new_full new_ones new_zeros ones_like zeros_like",
     Kind.POINTWISE: """

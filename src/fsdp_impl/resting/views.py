@@ -108,8 +108,9 @@ def note_writes(tensors: Iterable[Any]) -> None:
 def make_alias(call: Call) -> Any:
     """`.data` and `detach()`."""
     source, alias = call.tensors[0], call.run()
-    if view := vars(source).get(VIEW):
-        vars(alias)[VIEW] = replace(view, attached=False)
+    is_reduced = isinstance(source, DTensor) and alias.placements != source.placements
+    if VIEW in vars(source) or is_reduced:  # as a norm is, by torch 2.16
+        _remember(alias, source, replace(view_of(source), attached=False))
     return alias
 
 
@@ -136,12 +137,15 @@ def make_view(call: Call, source: Any) -> Any:
             take = partial(_take, step, None if tensor is result else index)
             attached = parent.attached and tensor.grad_fn is not None
             view = replace(parent, steps=(*parent.steps, take), attached=attached)
-            if not view.copied and not shares_storage(tensor, source):
-                memory = owners.memory_of(view.base)
-                view.copied = process.copied_shards.setdefault(memory, _Copied())
-                view.copied_at = view.now()
-            vars(tensor)[VIEW] = view
+            _remember(tensor, source, view)
     return result
+
+
+def _remember(tensor: Tensor, source: Tensor, view: View) -> None:
+    if not view.copied and not shares_storage(tensor, source):
+        view.copied = process.copied_shards.setdefault(owners.memory_of(view.base), _Copied())
+        view.copied_at = view.now()
+    vars(tensor)[VIEW] = view
 
 
 def run_as_laid_out(call: Call, source: DTensor) -> Any:
