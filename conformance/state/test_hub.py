@@ -55,7 +55,8 @@ class Hub(ThreadingHTTPServer):
         _http.time = SimpleNamespace(**{**vars(time), "sleep": lambda _: None})  # between retries
 
     def refuse_other_hosts(self, event, args):
-        assert event != "socket.connect" or args[1] == self.server_address
+        if event == "socket.connect" and args[0].family != socket.AF_UNIX:  # as between ranks
+            assert args[1] == self.server_address
         assert event != "socket.getaddrinfo" or args[0] == "127.0.0.1"
 
     def answer(self, method, url):
