@@ -44,6 +44,8 @@ def in_custom_forward() -> bool:
 
 def lacks_sharding_rule(error: Exception) -> bool:
     """Whether DTensor gave up before it computed anything, and so on every rank."""
+    if isinstance(error, ValueError):  # 2.11 cannot gather tensor parallelism's cut alone
+        return "shard_order" in str(error)
     return isinstance(error, NotImplementedError) or error.__cause__ is not None
 
 

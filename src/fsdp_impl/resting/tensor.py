@@ -206,7 +206,7 @@ def _run_on_shards(function: Any, args: Any, kwargs: Any, writes: bool) -> Any:
     set_class(tensors, DTensor)
     try:
         result = function(*args, **kwargs)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         if lacks_sharding_rule(error):
             return NotImplemented
         raise

@@ -125,7 +125,7 @@ def make_view(call: Call, source: Any) -> Any:
     catch_up(source)
     try:
         result = _squeeze(source, expected[0]) if call.name == "squeeze" else call.run()
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         # The outline has shown that the call is sound. Gather, if every rank has failed alike.
         is_cut = any(hasattr(place, "dim") for place in source.placements)
         alike = not is_cut or call.name == "as_strided"

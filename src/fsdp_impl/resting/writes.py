@@ -111,7 +111,7 @@ def _write_to_shard(call: Call, target: DTensor) -> bool:
         return False
     try:
         call.run()
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         if not lacks_sharding_rule(error):
             raise
         return False
