@@ -98,10 +98,13 @@ def train(arguments, install):
     return curves
 
 
-def weights_in(folder):
+def weights_and_optimizer_state_in(folder):
     dcp_to_torch_save(folder / "checkpoint" / "step-4", folder / "whole.pt")
     state = torch.load(folder / "whole.pt", weights_only=False)
-    return {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+    return [
+        {name: value for name, value in part.items() if isinstance(value, torch.Tensor)}
+        for part in (state, state["optimizer"])
+    ]
 
 
 @pytest.mark.cpu_only
@@ -119,15 +122,17 @@ def test_it_trains_as_on_fsdp2(ranks, tmp_path, name):
         options = {"preload": ["clients.titan_on_cpu"], "timeout": 400}
         curves = ranks(world, train, arguments + own, install, **options)[-1]
         assert list(curves) == [1, 2, 3, 4][2 * bool(resume) :]
-        return [curves[3], curves[4]], weights_in(tmp_path / folder)
+        return [curves[3], curves[4]], *weights_and_optimizer_state_in(tmp_path / folder)
 
     ours = run("ours", backend, True)
     if name == "llama, zero bubble":  # where FSDP2 differs from its own other schedules
         arguments = [each for each in arguments if "ZeroBubble" not in each]
     theirs = run("theirs", PARTIAL if backend == DEFAULT else backend, False, resume="ours")
-    assert len(ours[1]) > 20
+    assert len(ours[1]) > 20 and len(ours[2]) > 40
     if name == "experts, pipeline":  # a run's trial forward counts towards the experts' load
         ours = run("again", backend, True, resume="ours")
     torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=2e-5)
+    for key, moment in theirs[2].items():  # which are too small for the above to say much
+        assert (ours[2][key] - moment).norm() <= 2e-5 * moment.norm(), key
     if name == "experts":
         torch.testing.assert_close(run("again", backend, True, resume="ours"), ours, rtol=0, atol=0)

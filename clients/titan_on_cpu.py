@@ -45,6 +45,8 @@ def _taking_microbatches(step):
     return joined
 
 
+# Experts would compute in bf16 even in a float32 run, and blow up a difference in the last bit.
+torch.Tensor.bfloat16 = lambda tensor: tensor
 dist.all_to_all = _all_to_all
 if not hasattr(dist, "set_timeout"):
     dist.set_timeout = dist.distributed_c10d._set_pg_timeout
