@@ -27,6 +27,7 @@ def open_sockets():
 @pytest.mark.cpu_only
 def test_a_rank_connects_only_to_those_that_it_talks_to(ranks):
     def body(mesh):
+        os.environ["FSDP_IMPL_SHARED_MEMORY"] = "0"  # as between hosts
         # With this fan-out eight ranks show it: they talk at distances 1, 2 and 4.
         before, control = open_sockets(), Channel(DataMesh.of(mesh), fan_out=2)
         notes = control.exchange(mesh.get_rank(), "agree")

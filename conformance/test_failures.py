@@ -31,6 +31,7 @@ def test_the_others_say_what_they_waited_for(ranks, how, transport):
 
     def body():
         os.environ["FSDP_IMPL_TRANSPORT"] = transport
+        os.environ["FSDP_IMPL_SHARED_MEMORY"] = str(int(transport == "direct"))
         model, plain = sharded_twins(reshard_after_forward=True)
         backward_both(model, plain)
         store = dist.group.WORLD.get_group_store()

@@ -149,7 +149,8 @@ class ShortOfMemory(TorchDispatchMode):
         if allocates and operation.namespace == "aten" and not types:
             result = operation(*args, **kwargs or {})
             # The channel's few bytes are not what runs out.
-            self.left -= isinstance(result, torch.Tensor) and result.dtype != torch.int64
+            is_tensor = isinstance(result, torch.Tensor)
+            self.left -= is_tensor and result.dtype not in (torch.int64, torch.uint8)
             if self.left == -1:
                 self.left -= 1
                 raise torch.OutOfMemoryError

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl import FSDPError
 from fsdp_impl.comm import links, peer_memory
+from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.wire import Wire
 from perf.instruments import bytes_written_by
@@ -146,6 +148,34 @@ def test_a_peer_that_is_lost_in_a_forward_is_named(ranks, fate):
 
     outcomes = ranks.outcomes(2, body, group_timeout=2, stop_on_failure=fate == "stalls")
     assert "noticed" in str(outcomes[0])
+
+
+def test_ranks_that_agree_send_no_control_message_through_gloo(ranks):
+    def body():
+        channel = Channel.of(DataMesh.of(None))
+        assert channel.exchange(dist.get_rank()) == {rank: rank for rank in range(5)}
+        channel._pass_on = forbidden
+        assert channel.exchange("the same") == {}
+        assert channel.largest(dist.get_rank(), -dist.get_rank()) == [4, 0]  # over two hops
+
+    ranks(5, body)
+
+
+@pytest.mark.parametrize("shared", ["0", "1"])
+def test_a_rank_that_comes_after_the_timeout_does_not_go_on_alone(ranks, shared):
+    def body():
+        os.environ["FSDP_IMPL_SHARED_MEMORY"] = shared
+        channel, store = Channel.of(DataMesh.of(None)), dist.group.WORLD.get_group_store()
+        channel.exchange("on time")
+        channel.wait_for(timedelta(seconds=0.5))
+        if dist.get_rank() == 1:
+            store.wait(["gave up"])
+        with pytest.raises(FSDPError, match=r"did not arrive within 0\.5 s"):
+            channel.exchange("late")
+        store.set("gave up", "")
+        dist.barrier()
+
+    ranks(2, body)
 
 
 def test_the_links_end_with_their_group(ranks):

@@ -1,5 +1,6 @@
 """The optimizer alone: Muon at its owners, and AdamW on the shards, beside FSDP2 and DDP."""
 
+import timeit
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -11,11 +12,21 @@ from perf.contenders import OURS, RIVAL, line_up
 from perf.ratios import Ratio
 from perf.workloads import SHAPES, transformer
 
-BLOCKS = transformer(width=96, blocks=8, tokens=32)  # Muon's bf16 products are slow on most CPUs
+WIDTHS = (96, 192, 256, 384, 512, 1024)
 
 
 def muon(parameters):
     return torch.optim.Muon([param for param in parameters if param.ndim == 2])
+
+
+def width_for_muon():
+    """The first at which a matrix takes 15 ms. CPUs differ tenfold in Muon's bf16 products."""
+    for width in WIDTHS:
+        matrix = torch.zeros(4 * width, width, requires_grad=True)
+        matrix.grad = torch.randn_like(matrix)
+        if min(timeit.repeat(muon([matrix]).step, number=1)) > 0.015:
+            break
+    return width
 
 
 def race(rig, figures, record, row, jobs, goals):
@@ -39,8 +50,9 @@ def race(rig, figures, record, row, jobs, goals):
 
 
 def test_muon(rig, figures, record):
-    stock = replace(BLOCKS, optimizer=muon)
-    ours = replace(BLOCKS, optimizer=lambda parameters: shard_optimizer(muon(parameters)))
+    print("width", width := rig.run(width_for_muon)[0])
+    stock = replace(transformer(width, blocks=8, tokens=32), optimizer=muon)
+    ours = replace(stock, optimizer=lambda parameters: shard_optimizer(muon(parameters)))
     jobs = {OURS: ours, RIVAL: stock, "DDP": stock}
     race(rig, figures, record, "Muon", jobs, {RIVAL: 1.3, "DDP": 1.7})
 

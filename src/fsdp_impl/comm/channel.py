@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import marshal
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +19,7 @@ from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl.comm.agreement import Peers, digest
 from fsdp_impl.comm.connecting import anyone_waits, cannot_connect, connect, meet
+from fsdp_impl.comm.links import connect_on_host
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError, by_rank
 
@@ -40,6 +43,7 @@ class Channel(Peers):
         self._me = mesh.team.index
         self._units_made = self._nonce = 0
         self._group: Any = None
+        self._on_host: dict[int, Connection] = {}  # by the peer's index
         self.follow(mesh)
 
     @classmethod
@@ -131,6 +135,9 @@ class Channel(Peers):
             self.largest(0)  # it makes every connection that is ever used
         except RuntimeError as error:
             raise cannot_connect(error) from error
+        if self._trains_on_cpu:  # where gloo's thread would wait for a core that is computing
+            ends = connect_on_host(self, self._me, size)
+            self._on_host, self.talking = {peer.rank: end for peer, end in ends.items()}, True
 
     def _hops(self) -> Iterator[range]:
         """How far back the ranks are that each hop hears from: log4(ranks) hops reach them all.
@@ -153,11 +160,29 @@ class Channel(Peers):
     def largest(self, *numbers: int) -> list[int]:
         values = list(numbers)
         for hop in self._hops():
-            ours = torch.tensor(values, device="cpu")
-            theirs = {far: torch.empty_like(ours) for far in hop}
-            self._pass_on(ours, theirs)
-            values = list(map(max, values, *(each.tolist() for each in theirs.values())))
+            heard = (self._hear_on_host if self._on_host else self._hear)(values, hop)
+            values = list(map(max, values, *heard))
         return values
+
+    def _hear(self, values: list[int], hop: range) -> list[list[int]]:
+        ours = torch.tensor(values, dtype=torch.int64, device="cpu")
+        theirs = {far: torch.empty_like(ours) for far in hop}
+        self._pass_on(ours, theirs)
+        return [each.tolist() for each in theirs.values()]
+
+    def _hear_on_host(self, values: list[int], hop: range) -> list[list[int]]:
+        me, size, ends = self._me, len(self.ranks), self._on_host
+        senders, seconds = [ends[(me - far) % size] for far in hop], self._timeout.total_seconds()
+        try:
+            for far in hop:
+                ends[(me + far) % size].send_bytes(marshal.dumps(values))
+            if not all(end.poll(seconds) for end in senders):
+                raise TimeoutError(f"Timed out after {seconds:g} s.")
+            return [marshal.loads(end.recv_bytes()) for end in senders]
+        except (OSError, EOFError) as error:
+            for end in ends.values():  # so that a rank which comes late does not go on alone
+                end.close()
+            raise dist.DistNetworkError(repr(error)) from error
 
     def _collect(self, payload: bytes, longest: int) -> dict[int, bytes]:
         size = len(self.ranks)

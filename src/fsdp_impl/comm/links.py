@@ -24,6 +24,7 @@ from torch import Tensor
 
 from fsdp_impl import process
 from fsdp_impl.comm import peer_memory
+from fsdp_impl.comm.agreement import Peers
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.peer_memory import Span
 from fsdp_impl.comm.team import Team
@@ -73,15 +74,17 @@ def link_up(mesh: DataMesh) -> None:
         return
     for group in mesh.groups:
         if group.size() > 1 and group not in process.links:
-            links = process.links[group] = _connect(group)
+            ends = connect_on_host(Team.over([group]), group.rank(), group.size())
+            links = {peer.rank: _start(end, peer, group.rank()) for peer, end in ends.items()}
+            process.links[group] = links
             for link in links.values():
                 weakref.finalize(group, link.put, None).atexit = False
 
 
-def _connect(group: dist.ProcessGroup) -> dict[int, Link]:
-    """Empty if any rank is on another host, or may not read another's memory."""
-    team, name = Team.over([group]), ctypes.create_string_buffer(secrets.token_hex(16).encode())
-    ours = _Address(group.rank(), os.getpid(), name.value, ctypes.addressof(name))
+def connect_on_host(team: Peers, rank: int, size: int) -> dict[_Address, Connection]:
+    """To every peer. Empty if any rank is on another host, or may not read another's memory."""
+    name = ctypes.create_string_buffer(secrets.token_hex(16).encode())
+    ours = _Address(rank, os.getpid(), name.value, ctypes.addressof(name))
     ends: dict[_Address, socket.socket] = {}
 
     def all_say(yes: bool) -> bool:
@@ -91,7 +94,7 @@ def _connect(group: dist.ProcessGroup) -> dict[int, Link]:
         door = None
         with suppress(OSError):
             if process.glibc() and os.environ.get(SWITCH) != "0":
-                door = opened.enter_context(_listen(ours, group.size()))
+                door = opened.enter_context(_listen(ours, size))
         if not all_say(door is not None) or door is None:
             return {}
         peers = [each for each in team.exchange(ours).values() if each != ours]
@@ -108,7 +111,9 @@ def _connect(group: dist.ProcessGroup) -> dict[int, Link]:
                 ends.update({peer: end for peer in peers if _is_readable(peer, end)})
         if not all_say(len(ends) == len(peers)):
             return {}
-        return {peer.rank: _start(end, peer, peer.rank < ours.rank) for peer, end in ends.items()}
+        for end in ends.values():
+            end.setblocking(True)
+        return {peer: Connection(end.detach()) for peer, end in ends.items()}
 
 
 def _path(address: _Address) -> bytes:
@@ -131,10 +136,9 @@ def _is_readable(peer: _Address, end: socket.socket) -> bool:
     return found.raw == peer.name
 
 
-def _start(end: socket.socket, peer: _Address, speaks_first: bool) -> Link:
-    end.setblocking(True)
+def _start(connection: Connection, peer: _Address, rank: int) -> Link:
     link: Link = SimpleQueue()
-    args = link, Connection(end.detach()), peer, speaks_first
+    args = link, connection, peer, peer.rank < rank
     threading.Thread(target=_serve, args=args, name="fsdp_impl link", daemon=True).start()
     return link
 
