@@ -16,7 +16,7 @@ def in_mib(nbytes, spec):
     return {name: f"{value:{spec}} MiB" for name, value in values.items()}, values
 
 
-@pytest.mark.parametrize("malloc", ["held", "resident"])
+@pytest.mark.parametrize("malloc", ["held", pytest.param("resident", marks=pytest.mark.slow)])
 def test_peak_memory(rig, figures, malloc):
     held = malloc == "held"
     contenders = line_up(same_malloc=not held)

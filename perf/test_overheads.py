@@ -16,6 +16,7 @@ from perf.workloads import SHAPES, transformer
 ENGINE = Contender(FsdpImpl)
 
 
+@pytest.mark.slow
 def test_cost_is_linear_in_units(rig, figures, record):
     jobs = {f"{count} units": transformer(64, count, tokens=32) for count in (24, 240)}
     few, many = jobs
@@ -30,6 +31,7 @@ def test_cost_is_linear_in_units(rig, figures, record):
     assert growth.low <= 15
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_only
 def test_communication_hides_behind_compute(rig, figures, record):
     def prepare():
@@ -63,7 +65,7 @@ def test_communication_hides_behind_compute(rig, figures, record):
     assert hidden.median >= 0.5
 
 
-@pytest.mark.parametrize("shape", ["deep", "wide"])
+@pytest.mark.parametrize("shape", ["deep", pytest.param("wide", marks=pytest.mark.slow)])
 def test_cost_of_letting_ranks_diverge(rig, figures, record, shape):
     def prepare():
         # One model takes both turns, so that where it lies in memory favours neither.

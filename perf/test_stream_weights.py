@@ -18,7 +18,7 @@ def llama(width):
     return hf.LlamaForCausalLM(hf.LlamaConfig(num_hidden_layers=32, **sizes, **heads))
 
 
-@pytest.mark.parametrize("width", [128, 512])
+@pytest.mark.parametrize("width", [128, pytest.param(512, marks=pytest.mark.slow)])
 def test_streaming_is_twice_as_fast_as_a_loop(rig, figures, record, width):
     def streamed():
         model = auto_shard(llama(width))
