@@ -71,20 +71,29 @@ class CountingWire(Wire):
 
 
 class Scale(NamedTuple):
-    """Times are the process's CPU seconds. The rest is for one forward and backward."""
+    """The set-up is in the process's CPU seconds. The rest is for one forward and backward."""
 
     set_up: float
-    passes: list[float]
     function_calls: int  # host work, in a measure that no other load on the machine changes
     traffic: Traffic
 
 
-def measure(world, layers=80, rounds=0):
-    [scale] = run_ranks(_measure, 1, world, layers, rounds, timeout=500)
+def measure(world, layers=80):
+    [scale] = run_ranks(_measure, 1, world, layers, timeout=500)
     return scale
 
 
-def _measure(world, layers, rounds):
+def _measure(world, layers):
+    set_up, passes = shard(world, layers, traffic := Traffic())
+    passes()  # the engine learns the order
+    traffic.clear()
+    with cProfile.Profile() as profile:
+        passes()
+    return Scale(set_up, sum(entry.callcount for entry in profile.getstats()), traffic)
+
+
+def shard(world, layers=80, traffic=None):
+    """The seconds that it took, and a function that runs a forward and backward."""
     with torch.device("meta"):
         model = LlamaForCausalLM(llama_70b(layers))
         # With a ready-made mask the model looks at no values, which the meta device lacks.
@@ -95,14 +104,8 @@ def _measure(world, layers, rounds):
         model(tokens, attention_mask=mask).logits.sum().backward()
         model.zero_grad()
 
-    with using(wire=partial(CountingWire, traffic := Traffic())):
-        set_up = _cpu_seconds(lambda: auto_shard(model, mesh=mesh, mp_policy=policy))
-    passes()  # the engine learns the order
-    seconds = [_cpu_seconds(passes) for _ in range(rounds)]
-    traffic.clear()
-    with cProfile.Profile() as profile:
-        passes()
-    return Scale(set_up, seconds, sum(entry.callcount for entry in profile.getstats()), traffic)
+    with using(wire=partial(CountingWire, Traffic() if traffic is None else traffic)):
+        return _cpu_seconds(lambda: auto_shard(model, mesh=mesh, mp_policy=policy)), passes
 
 
 def _cpu_seconds(action):
