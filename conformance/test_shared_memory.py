@@ -155,6 +155,7 @@ def test_ranks_that_agree_send_no_control_message_through_gloo(ranks):
         channel = Channel.of(DataMesh.of(None))
         assert channel.exchange(dist.get_rank()) == {rank: rank for rank in range(5)}
         channel._pass_on = forbidden
+        channel.wait_for(timedelta(days=365))
         assert channel.exchange("the same") == {}
         assert channel.largest(dist.get_rank(), -dist.get_rank()) == [4, 0]  # over two hops
 

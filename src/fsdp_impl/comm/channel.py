@@ -26,6 +26,7 @@ from fsdp_impl.errors import FSDPError, by_rank
 T = TypeVar("T")
 
 _CONNECT_TIMEOUT = timedelta(minutes=2)  # once all ranks are known to be there
+_LONGEST_POLL = 2e6  # seconds; the system call counts milliseconds in 32 bits
 _ROLL_CALL_SECONDS = 1.0
 _ROLL_CALL_RANKS = 256  # each costs every waiting rank a request to the store
 
@@ -176,7 +177,7 @@ class Channel(Peers):
         try:
             for far in hop:
                 ends[(me + far) % size].send_bytes(marshal.dumps(values))
-            if not all(end.poll(seconds) for end in senders):
+            if not all(end.poll(seconds if seconds < _LONGEST_POLL else None) for end in senders):
                 raise TimeoutError(f"Timed out after {seconds:g} s.")
             return [marshal.loads(end.recv_bytes()) for end in senders]
         except (OSError, EOFError) as error:
