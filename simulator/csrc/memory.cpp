@@ -95,9 +95,11 @@ std::unique_ptr<at::ObserverContext> check_host_kernel(const at::RecordFunction&
 
   std::vector<std::pair<at::Tensor, bool>> touched;
   const auto& formals = op->schema().arguments();
-  for (size_t index = 0; index < call.inputs().size(); ++index) {
+  // A boxed call shows its whole stack, on which torch.func keeps more than the arguments.
+  auto inputs = call.inputs().slice(call.inputs().size() - std::min(call.inputs().size(), formals.size()));
+  for (size_t index = 0; index < inputs.size(); ++index) {
     const auto* alias = formals[index].alias_info();
-    const auto& value = call.inputs()[index];
+    const auto& value = inputs[index];
     bool writes = alias && alias->isWrite();
     if (alias && !writes && !listed) continue;  // it is only viewed
     if (value.isTensor()) touched.emplace_back(value.toTensor(), writes);

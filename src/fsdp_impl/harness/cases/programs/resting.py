@@ -34,7 +34,8 @@ def zero_rows_of_a_gradient(run: Run, model: Any) -> None:
 def plain_tensors_are_copied_in_and_mask_a_gradient(run: Run, model: Any) -> None:
     with torch.no_grad():
         model.head.weight.copy_(data(0, rows=kit.WIDTH))
-    model.head.weight.register_hook(lambda grad: grad * (data(1, rows=kit.WIDTH) > 0))
+    mask = data(1, rows=kit.WIDTH) > 0  # a device's autograd thread has no default device
+    model.head.weight.register_hook(lambda grad: grad * mask)
     train(run, model)
 
 
