@@ -10,6 +10,7 @@
 namespace sim {
 namespace {
 
+constexpr size_t kCapacity = size_t{8} << 30;  // reported, and not enforced
 constexpr size_t kGranule = 512;  // as in CUDA's allocator
 constexpr int kPoison = 0xff;     // NaN in every floating-point format
 
@@ -162,6 +163,9 @@ class CachingAllocator final : public c10::DeviceAllocator {
     stats.allocated_bytes[0] = allocated(device);
     return stats;
   }
+
+  // Free and total. Nothing is counted as reserved, so all of it is free.
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override { return {kCapacity, kCapacity}; }
 
   void resetPeakStats(c10::DeviceIndex device) override { allocated(device).reset_peak(); }
   void resetAccumulatedStats(c10::DeviceIndex device) override { allocated(device).reset_accumulated(); }
