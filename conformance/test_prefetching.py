@@ -1,6 +1,8 @@
 """How far ahead gathers are launched, and on which group gradients are reduced."""
 
 import os
+import random
+import weakref
 
 import pytest
 import torch.distributed as dist
@@ -8,16 +10,20 @@ from torch import nn
 
 from fsdp_impl import FSDPError
 from fsdp_impl.comm.wire import Wire
-from fsdp_impl.protocol.plan import GATHER, Lookahead, Op, Plan
+from fsdp_impl.protocol.plan import GATHER, REDUCE, Lookahead, Op, Plan
 from support import wires
 from support.engine import (
     LIKE_A_LARGE_MODEL,
+    TRANSPORTS,
+    WIDTH,
+    Stack,
     assert_same_gradients,
     backward_both,
     batch,
     meshes,
     on_mesh,
     sharded_twins,
+    train_both,
 )
 
 
@@ -27,6 +33,100 @@ def test_a_norm_between_large_units_does_not_count_as_a_step(middle, due):
     ops = [Op(GATHER, unit, unit) for unit in range(4)]
     plan = Plan(ops, Lookahead(nbytes=[1000, middle, 1000, 1000]))
     assert [plan.is_prefetch(place, step=0) for place in (1, 2, 3)] == [True, due, False]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("units", "partners"),
+    [
+        ([0, 1, 2, 3, 4, 5, 6], {2: 3, 4: 5}),
+        ([0, 1, 2, 9, 3, 4], {4: 5}),
+        ([0, 1, 2, 2, 3], {3: 4}),
+    ],
+    ids=["not the first two", "not a large one", "not one with itself"],
+)
+def test_which_gathers_travel_in_pairs(units, partners):
+    ops = [op for unit in units for op in (Op(GATHER, unit, unit), Op(REDUCE, unit, unit))]
+    plan = Plan(ops, Lookahead(pairable=frozenset(range(9)), backward=True))
+    assert plan.partners == {2 * first: 2 * second for first, second in partners.items()}
+    for first, second in plan.partners.items():
+        assert plan.order.index(first) + 1 == plan.order.index(second) < plan.order.index(first - 1)
+
+
+@pytest.mark.cpu_only
+def test_a_forward_gathers_the_next_pair_while_it_computes_this_one():
+    plan = Plan([Op(GATHER, unit, unit) for unit in range(6)], Lookahead(pairable={*range(6)}))
+    assert plan.partners == {0: 1, 2: 3}
+    assert [plan.is_prefetch(place, step=0) for place in range(6)] == [True] * 4 + [False] * 2
+
+
+def on_a_long_ring(mesh=None, *, head=100, **sizes):
+    """Eight blocks, and a head that outweighs two of them."""
+
+    def make():
+        model = Stack(depth=8)
+        model.head = nn.Linear(WIDTH, head)
+        return model
+
+    wires.use_sizes(LIKE_A_LARGE_MODEL, split=1 << 20, **{"short_ring": 1} | sizes)
+    return sharded_twins(mesh, make, reshard_after_forward=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "pairs"),
+    [({}, 6), ({"short_ring": 2}, 0), ({"paired": 64}, 0), ({"messages": 5}, 0), ({"head": 1}, 0)],
+    ids=["long ring", "short ring", "large pieces", "many tensors", "no larger unit"],
+)
+def test_gathers_that_are_mostly_latency_share_a_call(ranks, options, pairs):
+    def body():
+        os.environ["FSDP_IMPL_TRANSPORT"] = "collective"
+        model, plain = on_a_long_ring(**options)
+        calls = []
+        for step in range(2):  # the first teaches the order
+            with wires.recording() as log:
+                backward_both(model, plain, step)
+            calls.append([sum(sizes) for name, sizes in log if name == "all_gather"])
+        assert_same_gradients(model, plain)
+        assert sum(calls[0]) == sum(calls[1])
+        return len(calls[0]) - len(calls[1])
+
+    assert ranks(2, body) == [pairs] * 2
+
+
+@meshes
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_ranks_may_want_either_half_of_a_pair_or_neither(ranks, shape, transport):
+    def loss(model, index):
+        chance = random.Random(index)
+        steady = index // dist.get_world_size() % 3 == 0
+        route = None if steady else chance.choices(range(8), k=chance.randrange(1, 9))
+        return model(batch(index), sorted(route) if route and index % 3 else route).square().mean()
+
+    def body(mesh):
+        os.environ["FSDP_IMPL_TRANSPORT"] = transport
+        wires.use(wire=wires.HostileWire)
+        train_both(*on_a_long_ring(mesh), steps=9, loss=loss)
+        assert wires.outstanding() == 0
+
+    on_mesh(ranks, shape, body)
+
+
+def test_the_first_of_a_pair_is_let_go_before_the_second(ranks):
+    def body():
+        model, plain = on_a_long_ring()
+        backward_both(model, plain)
+        seen, alive = [], []
+
+        def look(block, args):
+            alive.append(sum(storage() is not None for storage in seen))
+            seen.append(weakref.ref(block.up.weight.untyped_storage()))
+
+        for block in model.blocks:
+            block.register_forward_pre_hook(look)
+        model(batch(0))
+        return alive
+
+    assert ranks(2, body) == [[0] * 8] * 2
 
 
 @pytest.mark.parametrize("asking", [(), (1,), (0, 1)], ids=["no rank", "one rank", "all ranks"])

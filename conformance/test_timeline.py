@@ -68,6 +68,13 @@ def test_the_modelled_step_is_no_longer_or_larger_than_fsdp2s():
             assert ours.seconds[network] <= theirs.seconds[network], (row, network)
 
 
+def test_paired_gathers_keep_up_with_fsdp2s_second_group():
+    row = Row((1024,), blocks=8)
+    ours, theirs = model((row, OURS), (row, Engine(ours=False, separate_group=True)))
+    assert ours.seconds["slow"] <= theirs.seconds["slow"]
+    assert ours.memory <= theirs.memory
+
+
 def test_a_second_group_hides_the_latency_of_a_long_ring():
     row = Row((512,), blocks=4)
     default, separate = model((row, OURS), (row, Engine(ours=True, separate_group=True)))

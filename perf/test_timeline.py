@@ -1,7 +1,7 @@
 """Modelled steps on H100s, against FSDP2. `--update-docs` writes the table of docs/timeline.md."""
 
 from concurrent.futures import ThreadPoolExecutor
-from itertools import product
+from itertools import product, repeat
 from pathlib import Path
 
 from fsdp_impl.harness.ranks import run_ranks
@@ -21,26 +21,20 @@ ROWS = [
 def test_no_row_is_behind_fsdp2(pytestconfig):
     table, behind = {}, []
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(model, ROWS, map(engines_for, ROWS)))
+        results = list(pool.map(model, ROWS, repeat([OURS, FSDP2, *TUNED_FSDP2])))
     for row, of in zip(ROWS, results, strict=True):
         for network in NETWORKS if row.mesh != (8,) else ["fast"]:
             seconds = {engine: each.seconds[network] for engine, each in of.items()}
             tuned = min(seconds[engine] for engine in (FSDP2, *TUNED_FSDP2))
-            best = min(each for engine, each in seconds.items() if engine.ours)
-            speed = f"{tuned / seconds[OURS]:.3f}"
-            if needs_a_second_group(row) and network == "slow":
-                speed += f"; with the setter {tuned / best:.3f}"
-            else:
-                best = seconds[OURS]
             memory = of[OURS].memory / min(of[e].memory for e in (FSDP2, *TUNED_FSDP2))
             table[name := name_of(row, network)] = {
                 "step, ms": f"{seconds[OURS] * 1e3:.0f}",
                 "speed / FSDP2's": f"{seconds[FSDP2] / seconds[OURS]:.3f}",
-                "speed / tuned FSDP2's": speed,
+                "speed / tuned FSDP2's": f"{tuned / seconds[OURS]:.3f}",
                 "peak, GiB": f"{of[OURS].memory / 2**30:.1f}",
                 "peak / FSDP2's": f"{memory:.3f}",
             }
-            behind += [name] * (seconds[OURS] > seconds[FSDP2] or best > tuned or memory > 1)
+            behind += [name] * (seconds[OURS] > tuned or memory > 1)
     publish(pytestconfig, "rows", table)
     assert behind == []
 
@@ -60,16 +54,6 @@ def test_keep_gathered_is_a_quarter_faster_where_the_network_is_the_limit(pytest
     publish(pytestconfig, "keep_gathered", table)
     for of in results:
         assert of[FSDP2].seconds["slow"] >= 1.25 * of[whole].seconds["slow"]
-
-
-def needs_a_second_group(row):
-    """Our one group is busy all the time there. Only a second can overlap its latencies."""
-    return row.mesh == (512,) and not row.experts
-
-
-def engines_for(row):
-    separate = [Engine(ours=True, separate_group=True)] * needs_a_second_group(row)
-    return [OURS, FSDP2, *TUNED_FSDP2, *separate]
 
 
 def model(row, engines):

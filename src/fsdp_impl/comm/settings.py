@@ -33,8 +33,8 @@ class Sizes(NamedTuple):
     # With reshard_after_forward=None, this much of the last-used weights waits for the backward.
     # None does if the activations that a forward saves are over twice as large.
     keep: int = 32 << 20
-    # A unit larger than this for each hop of its ring is cut in two, so that half its gradients
-    # are sent while the rest are computed.
+    # A unit larger than this is cut in two, so that half its gradients are sent while the rest are
+    # computed. On more than two ranks it must be a multiple of that.
     split: int = 16 << 20
     # Under CPU offload, this much of the gradients may be on its way before the host waits.
     staged: int = 1 << 30
@@ -42,6 +42,8 @@ class Sizes(NamedTuple):
     # than `messages`, which is as many as NCCL sends round side by side.
     short_ring: int = 8
     messages: int = 16
+    # There, two units are gathered in one call if a rank's share of each is no larger than this.
+    paired: int = 1 << 20
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -194,19 +195,45 @@ def make_buckets(
     return buckets
 
 
+def pairable(buckets: list[Bucket], mesh: DataMesh, limits: Sizes) -> frozenset[int]:
+    """Those on `mesh` whose gathers are so much latency that two should share a call.
+
+    That holds a unit more, so a pair must be no larger than a bucket that needs the room anyway.
+    """
+    buckets = [each for each in buckets if each.kind.mesh == mesh and each.shard_wire]
+    largest = max((each.nbytes for each in buckets), default=0)
+    return frozenset(
+        each.index
+        for each in buckets
+        if 2 * (len(each.packing.alone) + bool(each.packing.packed)) <= (each.messages or 0)
+        and each.nbytes <= min(largest // 2, limits.paired * mesh.shards)
+        and not (each.extended or each.kind.goes_by_unit)
+    )
+
+
 def _cut(params: list[ShardedParam], kind: Kind, limits: Sizes) -> list[Part]:
     """Matrices are mostly used in the order of their definition; norms may be defined last."""
     sizes = [_nbytes([param], kind) for param in params]
-    shards = kind.mesh.shards
-    # A root is worth one more trip on any ring: its head's gradient would wait for the embedding's.
-    hops = 1 if params[0].unit.parent is None else max(1, shards - 1)
-    # Halves leave the link idle while each is cast. Between replicas, they keep the network busy.
-    longest = limits.short_ring // (2 if kind.mesh.size == shards else 1)
-    wanted = hops < longest and sum(sizes) > limits.split * hops and not kind.goes_by_unit
+    wanted = sum(sizes) > _cut_above(params[0].unit, kind, limits) and not kind.goes_by_unit
     tail = [params[index] for index in tail_of(sizes, limits.alone)] if wanted else []
     if not tail:
         return [Part(params)]
     return [Part([param for param in params if param not in tail]), Part(tail, is_tail=True)]
+
+
+def _cut_above(unit: Unit, kind: Kind, limits: Sizes) -> float:
+    """The bytes from which halves are worth a second trip round the ring."""
+    if unit.parent is None:  # on any ring, or its head's gradient would wait for the embedding's
+        return limits.split
+    shards, hops = kind.mesh.shards, max(1, kind.mesh.shards - 1)
+    if shards > limits.short_ring:
+        return math.inf
+    if kind.mesh.size > shards:  # halves keep the network between replicas busy
+        return limits.split * hops
+    if kind.reduce == kind.compute:
+        return limits.split * min(hops, 2)
+    # The link is idle while each half is cast.
+    return limits.split * hops if shards <= limits.short_ring // 2 else math.inf
 
 
 def _nbytes(params: Iterable[ShardedParam], kind: Kind) -> int:

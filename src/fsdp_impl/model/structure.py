@@ -9,7 +9,7 @@ from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.transport import Transport
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model.bucket import Bucket, make_buckets
+from fsdp_impl.model.bucket import Bucket, make_buckets, pairable
 from fsdp_impl.model.index import ModelIndex
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit, model_wide
@@ -29,6 +29,7 @@ class Structure:
         self.options = ModelOptions(index.names)
         self.params = list(index.params.values())
         self.buckets = make_buckets(self.params, index.names, self.settings)
+        self.pairable = pairable(self.buckets, root.mesh, self.settings.sizes)
         self.parts = [part for bucket in self.buckets for part in bucket.parts]
         self.part_of = {param: part for part in self.parts for param in part.params}
         self.parts_of = {

@@ -1,8 +1,9 @@
 """Turning a bucket's shards into whole tensors."""
 
-from itertools import repeat
+from collections.abc import Callable
+from itertools import chain, repeat
 from operator import add
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -42,11 +43,7 @@ def gather(
 ) -> Stages[Gathered]:
     """SPLIT leaves this rank's part of the near ranks' copy in `near_pieces`, for NEAR."""
     dtype = bucket.kind.stored if variant == STORED else bucket.kind.compute
-    versions = internals.versions_of(bucket.dtensors)
-    wire, write_backs = bucket.shard_wire, bucket.write_backs
-    # Layers cache what they derive from a weight until its version moves.
-    with_writes = list(map(add, versions, each.read(bucket.entire.identities, "writes")))
-    bucket.gathers += 1
+    wire, conclude = bucket.shard_wire, _begin(bucket)
     extensions = [Extension(param, dtype) for param in bucket.extended]
     if wire is None:
         wholes = [param.local.to(bucket.device, dtype, non_blocking=True) for param in bucket.plain]
@@ -60,12 +57,35 @@ def gather(
             rows = (message.view(near, message.numel() // near) for message in messages)
             near_pieces[bucket] = [row[wire.rank % near].clone() for row in rows]
         wholes = _unpack(bucket, messages)
-    if bucket.has_memory_formats:
-        wholes = list(map(_in_memory_format, bucket.plain, wholes))
-    for extension in extensions:
-        wholes.insert(extension.param.position, extension.whole())
-    internals.set_versions(tuple(wholes), tuple(with_writes))
-    return Gathered(wholes, versions, write_backs)
+    return conclude(wholes, extensions)
+
+
+def gather_together(buckets: list[Bucket], transport: Transport) -> Stages[list[Gathered]]:
+    """In one call, and so with one trip round the ring. See `pairable`."""
+    wire = cast(Wire, buckets[0].shard_wire)
+    conclusions = list(map(_begin, buckets))
+    messages = [_pack(bucket, wire, bucket.kind.compute) for bucket in buckets]
+    yield from transport.gather(wire, list(chain(*messages)))
+    wholes = map(_unpack, buckets, messages)
+    return [conclude(each, []) for conclude, each in zip(conclusions, wholes, strict=True)]
+
+
+def _begin(bucket: Bucket) -> Callable[[list[Tensor], list[Extension]], Gathered]:
+    """Note which state of the shards is sent. Returns what makes the result of the wholes."""
+    versions, write_backs = internals.versions_of(bucket.dtensors), bucket.write_backs
+    # Layers cache what they derive from a weight until its version moves.
+    with_writes = tuple(map(add, versions, each.read(bucket.entire.identities, "writes")))
+    bucket.gathers += 1
+
+    def conclude(wholes: list[Tensor], extensions: list[Extension]) -> Gathered:
+        if bucket.has_memory_formats:
+            wholes = list(map(_in_memory_format, bucket.plain, wholes))
+        for extension in extensions:
+            wholes.insert(extension.param.position, extension.whole())
+        internals.set_versions(tuple(wholes), with_writes)
+        return Gathered(wholes, versions, write_backs)
+
+    return conclude
 
 
 def from_shown(bucket: Bucket, shown: dict[ShardedParam, Tensor]) -> Gathered:

@@ -23,7 +23,9 @@ class Lookahead(NamedTuple):
     """What makes a plan prefetch further than one step."""
 
     depths: tuple[tuple[int, int], ...] = ()  # units, with the steps that the user asks for there
-    nbytes: Sequence[int] = ()  # of each bucket, if negligible ones are not to count as a step
+    nbytes: Sequence[int] = ()  # of each bucket
+    pairable: frozenset[int] = frozenset()  # buckets of which any two can be gathered in one call
+    backward: bool = False  # it begins at the peak of memory, and has little room to look further
 
 
 class Plan:
@@ -33,6 +35,8 @@ class Plan:
 
         wanted    G3 R3 G2 R2 G1 R1
         launched  G3 G2 R3 G1 R2 R1
+
+    Two gathers that are `partners` are launched as one, when the first is due.
     """
 
     def __init__(self, ops: Iterable[Op] = (), lookahead: Lookahead = Lookahead()) -> None:  # noqa: B008
@@ -40,9 +44,11 @@ class Plan:
         self.steps: list[int] = []
         self.order: list[int] = []
         self._gathers: list[list[Op]] = []  # of each step
-        self._depths, self._nbytes = dict(lookahead.depths), lookahead.nbytes
+        self._depths, self._lookahead = dict(lookahead.depths), lookahead
         self._append(ops)
         gathers = deque(index for index, op in enumerate(self.ops) if op.action == GATHER)
+        self.partners = self._pair_up(gathers)  # by index in `ops`
+        self._paired_steps = {self.steps[index] for index in self.partners}
 
         def launch_through(step: int) -> None:
             horizon = self._horizon(step)
@@ -77,13 +83,34 @@ class Plan:
     def _horizon(self, step: int) -> int:
         """The last step whose gathers are due once `step` has begun."""
         horizon = step + (self._depths.get(self._gathers[step][0].unit, 1) if step >= 0 else 1)
-        if self._nbytes and horizon + 1 < len(self._gathers):
-            near, far = (
-                sum(self._nbytes[op.bucket] for op in ops)
-                for ops in self._gathers[horizon : horizon + 2]
-            )
-            horizon += _NEGLIGIBLE * near < far
-        return horizon
+        if not self._lookahead.backward:
+            horizon += step in self._paired_steps  # the next is here already
+            horizon += self._is_negligible(horizon)
+        return horizon + (horizon in self._paired_steps)
+
+    def _is_negligible(self, step: int) -> bool:
+        nbytes, steps = self._lookahead.nbytes, self._gathers[step : step + 2]
+        if not nbytes or len(steps) < 2:
+            return False
+        near, far = (sum(nbytes[op.bucket] for op in ops) for ops in steps)
+        return _NEGLIGIBLE * near < far
+
+    def _pair_up(self, gathers: Iterable[int]) -> dict[int, int]:
+        """Not a backward's first two. Nor a forward's last, after which the network is idle."""
+        pairable, backward = self._lookahead.pairable, self._lookahead.backward
+        steps = range(2, len(self._gathers)) if backward else range(len(self._gathers) - 1)
+        partners: dict[int, int] = {}
+        waiting = None
+        for index in gathers if pairable else ():
+            op, step = self.ops[index], self.steps[index]
+            is_plain = self._gathers[step] == [op] and not op.variant
+            if not (is_plain and step in steps and op.bucket in pairable):
+                waiting = None
+            elif waiting is None or self.ops[waiting] == op:
+                waiting = index
+            else:
+                partners[waiting], waiting = index, None
+        return partners
 
     def _append(self, ops: Iterable[Op]) -> None:
         for op in ops:

@@ -39,6 +39,7 @@ class PassInfo:
     explain: Callable[[], list[str]]  # the settings in words
     hint: Hashable  # may differ by rank; it only helps to pick the plan
     launch: Callable[[Op], Stages[Any]]
+    launch_pair: Callable[[list[Op]], Stages[dict[Op, Any]]]  # two gathers in one call
     subject: Callable[[Op], str]
     vote: Callable[[], list[Op]] = list
     lookahead: Lookahead = Lookahead()  # noqa: RUF009 (a tuple)
@@ -105,6 +106,17 @@ class PendingOp:
         self._channel.failure = f"This rank could not {doing}, because of {error!r}."
 
 
+class _Half:
+    """One of two gathers that were launched as one. Only it keeps its result alive."""
+
+    def __init__(self, op: Op, pair: PendingOp) -> None:
+        self.op, self._pair = op, pair
+        self.result: Any = None
+
+    def finish(self) -> None:
+        self.result = self._pair.finish().pop(self.op, self.result)
+
+
 class Schedule:
     """One rank's way through the plan of one pass."""
 
@@ -116,8 +128,8 @@ class Schedule:
         self._channel, self._plans = channel, plans
         self._cursor = 0
         self._wanted: set[int] = set()
-        self._fetched: dict[int, PendingOp] = {}  # gathers not yet claimed, by index in the plan
-        self._unwanted: PendingOp | None = None
+        self._fetched: dict[int, PendingOp | _Half] = {}  # unclaimed gathers, by index in the plan
+        self._unwanted: PendingOp | _Half | None = None
         self._reductions: list[PendingOp] = []
         self._voted: list[Op] = []  # chosen by all ranks, and not launched yet
         self._over = False  # all ranks have said that they are done, and will not talk again
@@ -212,6 +224,7 @@ class Schedule:
         # Others wait for their requests, so those are all launched now.
         while self._cursor < (len(plan.order) if unlisted else place + 1):
             index = plan.order[self._cursor]
+            index = plan.partners.get(index, index)
             ahead = not unlisted and (index > target or plan.steps[index] == plan.steps[target])
             self._launch_next(keep=index == target or ahead)
         return target
@@ -239,12 +252,25 @@ class Schedule:
             self._voted = self.info.vote()
         elif op.action != GATHER:
             self._reduce(op)
-        elif keep:
-            self._fetched[index] = self._launch(op)
         else:
-            self._discard(self._launch(op))
-        self._cursor += 1  # only now: an operation that ran out of memory is tried again
+            gathers = self._launch_gathers(index)
+            if keep:
+                self._fetched.update(gathers)
+            else:
+                self._discard(gathers[index])
+        # Only now: an operation that ran out of memory is tried again.
+        self._cursor += 1 + (index in self._plan.partners)
         self._launch_voted()
+
+    def _launch_gathers(self, index: int) -> dict[int, PendingOp | _Half]:
+        """The one at `index`, and its partner."""
+        plan, info = self._plan, self.info
+        if index not in plan.partners:
+            return {index: self._launch(plan.ops[index])}
+        ops = {each: plan.ops[each] for each in (index, plan.partners[index])}
+        subject = " and ".join(map(info.subject, ops.values()))
+        pair = PendingOp(ops[index], subject, info.launch_pair([*ops.values()]), self._channel)
+        return {each: _Half(op, pair) for each, op in ops.items()}
 
     def _launch(self, op: Op) -> PendingOp:
         return PendingOp(op, self.info.subject(op), self.info.launch(op), self._channel)
@@ -262,7 +288,7 @@ class Schedule:
         self._reductions = [pending for pending in self._reductions if not pending.done]
         self._reductions.append(self._launch(op))
 
-    def _discard(self, pending: PendingOp) -> None:
+    def _discard(self, pending: PendingOp | _Half) -> None:
         """It must still be waited for, but not before another takes its place."""
         previous, self._unwanted = self._unwanted, pending
         if previous is not None:

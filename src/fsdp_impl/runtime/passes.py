@@ -181,12 +181,14 @@ class Passes:
             explain=partial(self._explain, steps, backward),
             hint=hint,
             launch=partial(self._launch, backward),
+            launch_pair=self._launch_pair,
             subject=self._subject,
             vote=backward.vote if backward else list,
             lookahead=Lookahead(
                 structure.prefetch_depths(backward=backward is not None),
-                # A backward is nearer the peak, and has no room for one more unit.
-                () if backward else [bucket.nbytes for bucket in structure.buckets],
+                [bucket.nbytes for bucket in structure.buckets],
+                structure.pairable,
+                backward=backward is not None,
             ),
         )
         trusting = solo or self.channel.is_alone or structure.options.static_graph()
@@ -470,6 +472,11 @@ class Passes:
             return backward.reduce(op)
         transport = self.structure.transport_of(bucket := self.structure.buckets[op.bucket])
         return gather.gather(bucket, transport, op.variant, self.residency.near_pieces)
+
+    def _launch_pair(self, ops: list[Op]) -> Stages[dict[Op, Gathered]]:
+        buckets = [self.structure.buckets[op.bucket] for op in ops]
+        results = yield from gather.gather_together(buckets, self.structure.transport)
+        return dict(zip(ops, results, strict=True))
 
     def _subject(self, op: Op) -> str:
         return self.structure.buckets[op.bucket].name if op.bucket >= 0 else "on reductions"
