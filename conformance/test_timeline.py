@@ -69,7 +69,7 @@ def test_the_modelled_step_is_no_longer_or_larger_than_fsdp2s():
 
 
 def test_paired_gathers_keep_up_with_fsdp2s_second_group():
-    row = Row((1024,), blocks=8)
+    row = Row((1024,), blocks=16)
     ours, theirs = model((row, OURS), (row, Engine(ours=False, separate_group=True)))
     assert ours.seconds["slow"] <= theirs.seconds["slow"]
     assert ours.memory <= theirs.memory
