@@ -530,6 +530,50 @@ def test_adamw_on_the_cpu_has_temporaries_for_a_few_shards_at_a_time_and_the_sam
     ranks(2, body)
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("dtype", "options", "uneven_steps", "joined"),
+    [
+        (torch.float32, {"foreach": True}, False, True),
+        (torch.float64, {"amsgrad": True, "maximize": True}, False, True),
+        (torch.float32, {"foreach": True}, True, False),
+        (torch.float32, {"fused": True}, False, False),
+        (torch.bfloat16, {}, False, False),
+    ],
+)
+def test_adam_steps_tiny_vectors_as_one_where_that_gives_the_same_bits(
+    ranks, dtype, options, uneven_steps, joined
+):
+    def body():
+        model, _ = sharded_twins(make=lambda: Stack(4, lambda: Block(hidden=51)), dtype=dtype)
+        params = list(model.parameters())
+        shards = [param.detach().to_local().clone() for param in params]
+        ours, theirs = (torch.optim.Adam(p, 0.1, weight_decay=0.1, **options) for p in (params, shards))
+        module, counts = sys.modules["torch.optim.adam"], []
+
+        def counted(given, *args, adam=module.adam, **kwargs):
+            counts.append(len(given))
+            return adam(given, *args, **kwargs)
+
+        for step in range(4):
+            model.zero_grad()
+            route = [0, 2, 3] if uneven_steps and step == 1 else None
+            model(batch(step, dtype), route).sum().backward()
+            for param, shard in zip(params, shards, strict=True):
+                shard.grad = None if param.grad is None else param.grad.to_local().clone()
+            counts.clear()
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(module, "adam", counted)
+                ours.step()
+            theirs.step()
+        for param, shard in zip(params, shards, strict=True):
+            state = {k: v if k == "step" else v.to_local() for k, v in ours.state[param].items()}
+            assert_same((param.detach().to_local(), state), (shard, theirs.state[shard]))
+        return sum(counts)
+
+    assert ranks(2, body) == [10 + (1 if joined else 18)] * 2
+
+
 @pytest.mark.slow
 @pytest.mark.cpu_only
 def test_a_compiled_step_is_traced_once_and_is_right(ranks):

@@ -42,6 +42,7 @@ set_versions = torch._C._autograd._unsafe_set_version_counter
 is_wrapper = _python_dispatch.is_traceable_wrapper_subclass
 concatenate_flat = torch._C._nn.flatten_dense_tensors
 add_each = torch._foreach_add_
+copy_each = torch._foreach_copy_
 scale_each = torch._foreach_mul_
 norm_each = torch._foreach_norm
 # On `Partial` DTensors, torch 2.13 raises for the first, and 2.11 silently skips the others.

@@ -6,8 +6,6 @@ The step's own code runs, on a twin of the optimizer. The optimizer keeps its DT
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
-from itertools import chain, compress, repeat
-from operator import is_, is_not, itemgetter
 from typing import Any
 
 import torch
@@ -17,22 +15,13 @@ from torch.optim import Optimizer
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.engine import local_of, spec_of
-from fsdp_impl._torch.optimizers import (
-    AdamGroup,
-    adam_state_names,
-    below_autograd,
-    give_adam_lists,
-    grad_of,
-    step_methods,
-)
+from fsdp_impl._torch.optimizers import below_autograd, give_adam_lists, grad_of, step_methods
 from fsdp_impl._torch.resting import set_local
-from fsdp_impl.each import read
-from fsdp_impl.layout import merge_neighbours
+from fsdp_impl.runtime import adam
 
 _NAMES = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 ELEMENTWISE = tuple(getattr(torch.optim, name) for name in _NAMES.split())
 SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
-_WAVE_BYTES = 1 << 20
 _step_methods: Callable[..., Any] = cache(step_methods)
 _METHODS = {step_methods(cls, cls.step) for cls in ELEMENTWISE}
 
@@ -54,8 +43,8 @@ def step_on_shards(optimizer: Optimizer, body: Callable[..., Any]) -> bool:
     vars(twin).update(vars(optimizer))
     shards = _Shards(optimizer.state)
     with internals.without_subclass_functions():
-        if lists := _adams_lists(optimizer):
-            give_adam_lists(twin, [wave for each in lists for wave in _waves(*each)])
+        if batches := adam.batches_of(optimizer):
+            give_adam_lists(twin, [wave for batch in batches for wave in batch.waves])
         else:
             try:
                 twin.param_groups, twin.state = list(map(shards.group_like, groups)), shards.state
@@ -67,6 +56,8 @@ def step_on_shards(optimizer: Optimizer, body: Callable[..., Any]) -> bool:
             shard.grad = grad
         with below_autograd():
             body(twin)
+            for batch in batches:
+                batch.hand_back()
     finally:
         shards.hand_back()
     vars(optimizer).update({k: v for k, v in vars(twin).items() if v is not given.get(k, given)})
@@ -75,40 +66,6 @@ def step_on_shards(optimizer: Optimizer, body: Callable[..., Any]) -> bool:
 
 def _has_special_settings(group: dict[str, Any]) -> bool:
     return group.get("differentiable") or any(isinstance(v, DTensor) for v in group.values())
-
-
-def _adams_lists(optimizer: Optimizer) -> list[AdamGroup] | None:
-    """For a step that makes no state. The loops are all in C, so a parameter costs no Python.
-
-    Nothing is kept for the next step, which would hold memory that the user may move or free.
-    """
-    states, lists = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True)), []
-    for group in optimizer.param_groups:
-        if not (names := adam_state_names(optimizer, group)):
-            return None
-        grads = list(map(grad_of, group["params"]))
-        due = list(map(is_not, grads, repeat(None)))
-        params, grads = list(compress(group["params"], due)), list(compress(grads, due))
-        try:
-            entries = list(map(states.__getitem__, map(id, params)))
-            *moments, steps = (list(map(itemgetter(name), entries)) for name in (*names, "step"))
-            specs = list(map(spec_of, params))
-            alike = all(all(map(is_, map(spec_of, each), specs)) for each in (grads, *moments))
-        except (KeyError, AttributeError):  # no state yet, or a tensor that is no DTensor
-            return None
-        columns = [list(map(local_of, each)) for each in (params, grads, *moments)]
-        if not alike or set(map(type, chain(*columns))) - {Tensor}:
-            return None
-        lists.append((group, [*columns, steps]))
-    return lists
-
-
-def _waves(group: dict[str, Any], columns: list[list[Tensor]]) -> list[AdamGroup]:
-    """On the CPU, each `foreach` operation would drag all shards through the cache again."""
-    if not (group["foreach"] and columns[0] and columns[0][0].is_cpu):
-        return [(group, columns)]
-    waves = merge_neighbours(read(columns[0], "nbytes"), _WAVE_BYTES)
-    return [(group, [column[wave.start : wave.stop] for column in columns]) for wave in waves]
 
 
 def as_stored(name: str, value: Any, param: Tensor) -> Any:
