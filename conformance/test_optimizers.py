@@ -548,7 +548,9 @@ def test_adam_steps_tiny_vectors_as_one_where_that_gives_the_same_bits(
         model, _ = sharded_twins(make=lambda: Stack(4, lambda: Block(hidden=51)), dtype=dtype)
         params = list(model.parameters())
         shards = [param.detach().to_local().clone() for param in params]
-        ours, theirs = (torch.optim.Adam(p, 0.1, weight_decay=0.1, **options) for p in (params, shards))
+        ours, theirs = (
+            torch.optim.Adam(p, 0.1, weight_decay=0.1, **options) for p in (params, shards)
+        )
         module, counts = sys.modules["torch.optim.adam"], []
 
         def counted(given, *args, adam=module.adam, **kwargs):

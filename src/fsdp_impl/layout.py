@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, repeat
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 _TINY = 1 << 16  # elements, up to which a call costs the host more than a copy does
+_COPIED_TWICE = 1 << 10  # and up to which one more copy costs less than a call to reshape
+_unbind_copy: Callable[[Tensor], Any] = torch.unbind_copy
 
 
 @dataclass(frozen=True)
@@ -110,12 +113,14 @@ class Run(NamedTuple):
         stack = row.as_strided(shape, strides, row.storage_offset() + self.start)
         return stack.movedim(1, layout.dim + 1) if layout.dim else stack
 
-    def wholes(self, rows: Tensor) -> Tensor:
-        """A stack of the whole tensors in every rank's row."""
-        layout = self.layout
-        stack = self._pieces(rows).reshape(len(self.members), -1, *layout.wire_shape[1:])
+    def wholes(self, rows: Tensor) -> Iterable[Tensor]:
+        """Copies of the whole tensors in every rank's row, each with a storage of its own."""
+        layout, pieces = self.layout, self._pieces(rows)
+        if layout.numel > _COPIED_TWICE and not layout.dim:  # shrinking drops the padding
+            return map(Tensor.resize_, _unbind_copy(pieces), repeat(layout.shape))
+        stack = pieces.reshape(len(self.members), -1, *layout.wire_shape[1:])
         stack = stack[:, : layout.wire_shape[0]] if layout.missing_rows else stack
-        return stack.movedim(1, layout.dim + 1) if layout.dim else stack
+        return _unbind_copy(stack.movedim(1, layout.dim + 1) if layout.dim else stack)
 
     def write_wholes(self, stack: Tensor, rows: Tensor) -> None:
         """Cut a stack of whole tensors into every rank's row, with zeros for padding."""

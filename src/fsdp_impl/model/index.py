@@ -27,7 +27,6 @@ class Holder:
     module: nn.Module
     prefix: str
     table: ParameterTable
-    is_recurrent: bool
     params: dict[str, ShardedParam] = field(default_factory=dict)
 
 
@@ -76,6 +75,7 @@ class ModelIndex:
         self.names: dict[Unit, str] = {}
         self.modules: dict[Unit, list[nn.Module]] = {}
         self.holders: dict[Unit, list[Holder]] = {}
+        self.recurrent_layers: dict[Unit, list[nn.RNNBase]] = {}  # among those
         self.params: dict[int, ShardedParam] = {}  # by the parameter's id
         self._outsiders: dict[str, Tensor] = {}
         self._outdated = False
@@ -156,7 +156,7 @@ class ModelIndex:
                 self._add_modules(inner, [module], path)
 
     def _add_holder(self, unit: Unit, module: nn.Module, prefix: str) -> None:
-        holder = Holder(module, prefix, ParameterTable.of(module), isinstance(module, nn.RNNBase))
+        holder = Holder(module, prefix, ParameterTable.of(module))
         holder.table.refuse_lost_writes(prefix)
         for name, param in stored_parameters(module).items():
             origin = holder.table.origins.get(name)
@@ -173,6 +173,8 @@ class ModelIndex:
         holder.table.residents = {name: each.dtensor for name, each in holder.params.items()}
         if holder.params:
             self.holders[unit].append(holder)
+            if isinstance(module, nn.RNNBase):
+                self.recurrent_layers.setdefault(unit, []).append(module)
 
     def _tie(self, sharded: ShardedParam, unit: Unit, name: str) -> ShardedParam:
         ours, theirs = (

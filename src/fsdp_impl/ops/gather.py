@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import chain, repeat
 from operator import add
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -147,8 +147,7 @@ def _unpack(bucket: Bucket, messages: list[Tensor]) -> list[Tensor]:
             i: layouts[i].from_wire(t.resize_(layouts[i].wire_shape)) for i, t in padded.items()
         }
         for run in packing.runs:
-            copies: Any = torch.unbind_copy(run.wholes(rows))  # type: ignore[func-returns-value]
-            wholes.update(zip(run.members, copies, strict=True))
+            wholes.update(zip(run.members, run.wholes(rows), strict=True))
         return each.pick(wholes, range(len(layouts)))
     if packing.packed:
         rows = messages[-1].view(-1, packing.row_numel)

@@ -28,6 +28,7 @@ class Batch:
     def __init__(self, group: dict[str, Any], columns: Columns) -> None:
         self.waves: list[AdamGroup] = []
         self._tiny: Columns = []
+        self._joined: list[Tensor] = []
         if not columns[0] or not columns[0][0].is_cpu:
             self.waves.append((group, columns))
             return

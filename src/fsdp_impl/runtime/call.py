@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain, compress
+from itertools import chain
 from operator import itemgetter
 from typing import Any, cast
 
@@ -83,6 +83,7 @@ class UnitCall:
         self._hooks: SavedWeights | None = None
         # For each holder: its attributes, and its parameters at rest, now, and as they were shown.
         self._holders: list[Holder] = []
+        self._recurrent: list[Any] = []
         self._states: list[dict[str, Any]] = []
         self._resting = self._shown = self._as_shown = self._states
         self._entries: list[tuple[dict[str, Any], str, SubmoduleEntry]] = []
@@ -182,17 +183,14 @@ class UnitCall:
                     shown[name] = weights[param]
             state[internals.PARAMETERS] = shown
         self._as_shown = list(map(dict.copy, self._shown))
-        self._refresh_recurrent_layers()
+        self._recurrent = index.recurrent_layers.get(self._unit, [])
+        each.call(internals.refresh_rnn, self._recurrent)
         for state in each.read(index.modules[self._unit], "__dict__"):
             if type(state.get(internals.CALL)) is SubmoduleEntry:
                 self._entries.append((state, internals.CALL, state.pop(internals.CALL)))
                 if type(entry := state.get(internals.COMPILED_CALL)) is SubmoduleEntry:
                     self._entries.append((state, internals.COMPILED_CALL, entry))
                     state[internals.COMPILED_CALL] = entry.replaces
-
-    def _refresh_recurrent_layers(self) -> None:
-        for holder in compress(self._holders, each.read(self._holders, "is_recurrent")):
-            internals.refresh_rnn(holder.module)  # type: ignore[arg-type]
 
     def _push_hooks(self) -> None:
         """A checkpoint counts what is saved, so a recomputation must get the same hooks.
@@ -246,7 +244,7 @@ class UnitCall:
             self._hooks.__exit__()
         for state, parameters in zip(self._states, self._resting, strict=False):
             state[internals.PARAMETERS] = parameters
-        self._refresh_recurrent_layers()
+        each.call(internals.refresh_rnn, self._recurrent)
         for state, name, entry in self._entries:
             state[name] = entry
         buckets = self._buckets
@@ -254,7 +252,7 @@ class UnitCall:
         self._unit.active = self._was_active
         self._passes.count_call(-self._counted)
         self._hooks, self._holders, self._entries, self._buckets = None, [], [], []
-        self._states = self._resting = self._shown = self._as_shown = []
+        self._states = self._resting = self._shown = self._as_shown = self._recurrent = []
         self._counted = False
         return buckets
 

@@ -2,7 +2,8 @@
 
 import traceback
 from collections.abc import Callable
-from itertools import chain
+from itertools import chain, compress, repeat
+from operator import is_not
 from typing import Any
 
 import torch
@@ -203,8 +204,9 @@ def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         passes.count_optimizer_step()
         sharded = passes.structure.index.params
         with internals.without_subclass_functions():
-            stepped = [p for p in params if id(p) in sharded and grad_of(p) is not None]
-            torch.autograd.graph.increment_version(stepped)
+            ours = list(compress(params, map(sharded.__contains__, map(id, params))))
+            stepped = compress(ours, map(is_not, map(grad_of, ours), repeat(None)))
+            torch.autograd.graph.increment_version(list(stepped))
         masters.note_step(passes.structure.root, sharded.values())
     note_writes(params)
 

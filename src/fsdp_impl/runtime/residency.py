@@ -80,11 +80,13 @@ class Residency:
     def enter(self, buckets: list[Bucket]) -> None:
         """Keep the buckets of a unit that is called, until `leave`."""
         self.clock += 1
-        self._in_use.update(buckets)
+        for bucket in buckets:
+            self._in_use[bucket] += 1
 
     def leave(self, buckets: list[Bucket]) -> None:
         """Allow the buckets of a unit that returns to be let go."""
-        self._in_use.subtract(buckets)
+        for bucket in buckets:
+            self._in_use[bucket] -= 1
 
     def weights(
         self, part: Part, grad_enabled: bool, needed: ShardedParam | None = None
