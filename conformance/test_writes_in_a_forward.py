@@ -114,6 +114,19 @@ def test_a_teacher_follows_its_student(ranks, shape):
     on_mesh(ranks, shape, body)
 
 
+def test_a_write_is_seen_however_far_ahead_its_weight_was_gathered(ranks):
+    def body():
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
+        for update in (by_name, through_data):
+            model, plain = sharded_twins(make=partial(Distilling, update))
+            for unit in (model, *model.blocks):
+                unit.set_modules_to_forward_prefetch([model, *model.blocks])
+            for _ in range(3):
+                train(model, plain)
+
+    ranks(2, body)
+
+
 def with_gradients_on(model):
     with torch.enable_grad():
         for teacher, student in pairs(model):

@@ -286,7 +286,7 @@ class Residency:
     def _fetch(self, bucket: Bucket, since: int) -> Copy:
         self._writes.before_gather(bucket)
         gathered = self._source.gather(bucket)
-        if not gathered.is_current(bucket):  # written to since it was prefetched
+        while not gathered.is_current(bucket):  # written to since it was prefetched
             gathered = self._source.gather(bucket)
         if not gathered.shown and bucket.entire.is_held():
             with self._home.entered():
