@@ -5,11 +5,13 @@ import random
 import weakref
 
 import pytest
+import torch
 import torch.distributed as dist
 from torch import nn
 
 from fsdp_impl import FSDPError
 from fsdp_impl.comm.wire import Wire
+from fsdp_impl.ops import gather
 from fsdp_impl.protocol.plan import GATHER, REDUCE, Lookahead, Op, Plan
 from support import wires
 from support.engine import (
@@ -127,6 +129,28 @@ def test_the_first_of_a_pair_is_let_go_before_the_second(ranks):
         return alive
 
     assert ranks(2, body) == [[0] * 8] * 2
+
+
+@pytest.mark.parametrize("where", ["_pack", "_unpack"])
+@pytest.mark.parametrize("block", [1, 2])
+def test_running_out_of_memory_for_half_a_pair_spoils_only_that_step(ranks, where, block):
+    def body():
+        model, plain = on_a_long_ring()
+        backward_both(model, plain)
+        original, due = getattr(gather, where), [dist.get_rank() == 0]
+
+        def failing(bucket, *args):
+            if bucket.name == f"blocks.{block}" and due and due.pop():
+                raise torch.OutOfMemoryError("planted")
+            return original(bucket, *args)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gather, where, failing)
+            with pytest.raises(FSDPError if dist.get_rank() else torch.OutOfMemoryError):
+                model(batch(0))
+        train_both(model, plain)
+
+    ranks(2, body)
 
 
 @pytest.mark.parametrize("asking", [(), (1,), (0, 1)], ids=["no rank", "one rank", "all ranks"])

@@ -1,6 +1,7 @@
 """Turning a bucket's shards into whole tensors."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import chain, repeat
 from operator import add
 from typing import NamedTuple, cast
@@ -60,14 +61,18 @@ def gather(
     return conclude(wholes, extensions)
 
 
-def gather_together(buckets: list[Bucket], transport: Transport) -> Stages[list[Gathered]]:
-    """In one call, and so with one trip round the ring. See `pairable`."""
+def gather_together(
+    buckets: list[Bucket], transport: Transport
+) -> Stages[list[Callable[[], Gathered]]]:
+    """In one trip round the ring. Each is unpacked by a call of its own, which may fail alone."""
     wire = cast(Wire, buckets[0].shard_wire)
     conclusions = list(map(_begin, buckets))
     messages = [_pack(bucket, wire, bucket.kind.compute) for bucket in buckets]
     yield from transport.gather(wire, list(chain(*messages)))
-    wholes = map(_unpack, buckets, messages)
-    return [conclude(each, []) for conclude, each in zip(conclusions, wholes, strict=True)]
+    return [
+        partial(lambda conclude, *packed: conclude(_unpack(*packed), []), *each)
+        for each in zip(conclusions, buckets, messages, strict=True)
+    ]
 
 
 def _begin(bucket: Bucket) -> Callable[[list[Tensor], list[Extension]], Gathered]:

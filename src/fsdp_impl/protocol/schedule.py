@@ -39,7 +39,7 @@ class PassInfo:
     explain: Callable[[], list[str]]  # the settings in words
     hint: Hashable  # may differ by rank; it only helps to pick the plan
     launch: Callable[[Op], Stages[Any]]
-    launch_pair: Callable[[list[Op]], Stages[dict[Op, Any]]]  # two gathers in one call
+    launch_pair: Callable[[list[Op]], Stages[dict[Op, Callable[[], Any]]]]  # see `_Half`
     subject: Callable[[Op], str]
     vote: Callable[[], list[Op]] = list
     lookahead: Lookahead = Lookahead()  # noqa: RUF009 (a tuple)
@@ -107,14 +107,15 @@ class PendingOp:
 
 
 class _Half:
-    """One of two gathers that were launched as one. Only it keeps its result alive."""
+    """One of two gathers that were launched as one. It takes its own result out of the pair."""
 
     def __init__(self, op: Op, pair: PendingOp) -> None:
         self.op, self._pair = op, pair
         self.result: Any = None
 
     def finish(self) -> None:
-        self.result = self._pair.finish().pop(self.op, self.result)
+        if unpack := self._pair.finish().pop(self.op, None):
+            self.result = unpack()
 
 
 class Schedule:

@@ -473,7 +473,7 @@ class Passes:
         transport = self.structure.transport_of(bucket := self.structure.buckets[op.bucket])
         return gather.gather(bucket, transport, op.variant, self.residency.near_pieces)
 
-    def _launch_pair(self, ops: list[Op]) -> Stages[dict[Op, Gathered]]:
+    def _launch_pair(self, ops: list[Op]) -> Stages[dict[Op, Callable[[], Gathered]]]:
         buckets = [self.structure.buckets[op.bucket] for op in ops]
         results = yield from gather.gather_together(buckets, self.structure.transport)
         return dict(zip(ops, results, strict=True))
