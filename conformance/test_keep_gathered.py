@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from weakref import ref
 
 import pytest
 import torch
@@ -82,6 +83,19 @@ def it_keeps_as_much_as_it_is_given_and_no_more(mesh):
         kept = gathered_once(model, accumulate(model, plain, mesh, optimizers))
         room = budget - sum(bucket.nbytes for bucket in kept)
         assert 0 <= room < min(each.nbytes for each in buckets_of(model) if each not in kept)
+
+
+@check
+def padding_counts_against_the_budget(mesh):
+    wires.use_sizes((0, 0, 0), split=1 << 20)
+    budget, seen = sum(param.nbytes for param in twins()[0].parameters()), []
+    model, _ = sharded_twins(mesh, keep_gathered=budget)
+    for layer in model.modules():
+        layer.register_forward_hook(
+            lambda layer, *_: seen.extend(ref(p.untyped_storage()) for p in layer.parameters(False))
+        )
+    model(batch(0)).sum().backward()
+    assert 0 < sum(storage().nbytes() for storage in seen if storage() is not None) <= budget
 
 
 def _on_the_last_rank(ours, theirs):

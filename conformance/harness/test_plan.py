@@ -209,6 +209,21 @@ def blocks():
     return nn.Sequential(*(block() for _ in range(4)))
 
 deep = Job(blocks, lambda index: torch.randn(2, 64, 1024), lambda model, x: model(x).sum())
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(4, 1024, 1024))
+
+    def forward(self, x):
+        return (x @ self.weight).sum(0)
+
+experts = Job(
+    lambda: nn.Sequential(Experts(), Experts()),
+    lambda index: torch.randn(2, 1024),
+    lambda model, x: model(x).sum(),
+    units=list,
+)
 """
     )
     return str(tmp_path / "jobs.py")
@@ -281,6 +296,17 @@ def test_the_smallest_change_changes_only_what_it_must(jobs, capsys, asked, chan
     change = plan["fit"]["change"]
     assert change["options"] == plan["step"]["options"] | changes
     assert change["peak"] <= plan["fit"]["room"] < plan["step"]["peak"]
+
+
+def test_padding_is_named_and_fewer_shards_are_offered(jobs, capsys):
+    assert (
+        main(["plan", f"{jobs}:experts", "--world", "64", "--batch", "2", "--gpu", "300MiB"]) == 1
+    )
+    text = " ".join(capsys.readouterr().out.split())
+    assert "Padding makes Experts (0) 256.00 MiB when gathered, 16 times its size" in text
+    assert "The smallest change that fits: --world 16x4 (" in text
+    assert main(["plan", f"{jobs}:experts", "--world", "4"]) == 0
+    assert "Padding" not in capsys.readouterr().out
 
 
 def test_the_search_ends_where_memory_does_not_follow_the_batch():

@@ -63,6 +63,11 @@ class ShardLayout:
         return self.piece_rows * math.prod(self.wire_shape[1:])
 
     @cached_property
+    def padded_numel(self) -> int:
+        """The elements of all pieces together."""
+        return self.piece_numel * self.world
+
+    @cached_property
     def missing_rows(self) -> int:
         """The rows of padding in all pieces together."""
         return self.world * self.piece_rows - self.wire_shape[0]

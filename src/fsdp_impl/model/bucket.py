@@ -118,7 +118,8 @@ class Bucket:
         self.is_tail = parts[0].is_tail
         self.tail: Bucket | None = None
         self.name = " to ".join(ends) + ", second half" * self.is_tail
-        self.nbytes = _nbytes(self.params, kind)
+        # What a gathered copy takes. A weight with fewer rows than ranks is mostly padding.
+        self.nbytes = sum(p.layout.padded_numel for p in self.params) * kind.compute.itemsize
         # Whether it is reduced as soon as its gradients are in, though its unit may not be through.
         large_root = self.units[0].parent is None and self.nbytes > settings.sizes.split
         self.is_early = self.is_tail or large_root

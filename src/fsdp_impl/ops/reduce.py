@@ -108,7 +108,7 @@ class Reducer:
         messages = []
         for index in packing.alone:  # one at a time, so that each copy frees its original
             layout = self._layouts[index]
-            size = layout.piece_numel * layout.world if padded else layout.numel
+            size = layout.padded_numel if padded else layout.numel
             wholes[index] = _as_message(layout.to_wire(wholes[index]).view(-1), size, dtype)
             messages.append(wholes[index])
         if packing.packed:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fsdp_impl.harness.plan.rehearsal import Rehearsal
+from fsdp_impl.harness.plan.rehearsal import Costs, Rehearsal, UnitCost
 from fsdp_impl.harness.plan.workload import Run
 from fsdp_impl.harness.timeline import trace
 
@@ -16,6 +16,7 @@ USABLE = 0.9  # of a GPU's memory; CUDA, NCCL and the allocator's waste take the
 MOST_ROWS = 1 << 16
 _MOST_SHARDS = 1024
 _GUESSES = 4  # of a batch that fits, before the search gives up on memory growing in proportion
+_PADDED = 1.5  # times its size
 _SHORTEST = 128  # tokens
 
 
@@ -53,15 +54,25 @@ class Advisor:
         """A run that fits, for one that does not. It has as many rows in a step, or a few more.
 
         It makes every saving, adds ranks or shortens sequences only if that is not enough, and then
-        takes back each saving that is not needed.
+        takes back each saving that is not needed. Against padding, fewer shards are tried first.
         """
+        if unit := most_padded(self._rehearse(run).costs):
+            fewer = math.gcd(run.mesh[-1], 2 ** round(math.log2(unit.padding_factor)))
+            shards = run.mesh[-1] // fewer
+            unpadded = replace(run, mesh=(math.prod(run.mesh) // shards, shards))
+            if fewer > 1 and (found := self._with_savings(unpadded, same_mesh=True)):
+                return found
+        return self._with_savings(run, same_mesh=False)
+
+    def _with_savings(self, run: Run, *, same_mesh: bool) -> Run | None:
         costs = self._rehearse(run).costs
         # AdamW's temporaries are as large as the gradients.
         in_step = costs.weights + costs.buffers + costs.optimizer_state + 2 * costs.gradients
         savings = _savings(run, fuse=run.optimizer == "adamw" and in_step > 0.9 * self._room)
+        savings = [each for each in savings if not (same_mesh and "mesh" in each)]
         frugal: Run | None = replace(run, **{k: v for each in savings for k, v in each.items()})
         while frugal is not None and not self.fits(frugal):
-            frugal = self._with_more_room(frugal)
+            frugal = None if same_mesh else self._with_more_room(frugal)
         if frugal is None:
             return None
         for saving in savings:
@@ -78,7 +89,7 @@ class Advisor:
     def keeping_gathered(self, run: Run) -> Run | None:
         """A run that fits, with its spare memory spent on fewer gathers. None if it has none."""
         plain = self._rehearse(run)
-        sizes = [unit.gathered_bytes for unit in plain.costs.units]
+        sizes = [unit.padded_bytes for unit in plain.costs.units]
         spare = min(self._room - plain.memory.peak, sum(sizes))
         if run.mesh[-1] == 1 or spare < min(sizes[1:], default=math.inf):
             return None
@@ -109,6 +120,12 @@ class Advisor:
         if run.seq_len and run.seq_len >= 2 * _SHORTEST and tried.costs.in_flight < self._room:
             return replace(run, seq_len=run.seq_len // 2)
         return None
+
+
+def most_padded(costs: Costs) -> UnitCost | None:
+    """The largest gathered unit, if much of it is padding."""
+    largest = max(costs.units, key=lambda unit: unit.padded_bytes)
+    return largest if largest.padding_factor >= _PADDED else None
 
 
 def _savings(run: Run, *, fuse: bool) -> list[dict[str, Any]]:

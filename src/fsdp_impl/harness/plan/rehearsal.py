@@ -42,6 +42,12 @@ class UnitCost:
     kind: str
     parameters: int
     gathered_bytes: int
+    padded_bytes: int  # what that takes in memory, since every rank's piece has the same size
+
+    @property
+    def padding_factor(self) -> float:
+        """How many times its size a gathered copy takes."""
+        return self.padded_bytes / self.gathered_bytes if self.gathered_bytes else 1
 
 
 @dataclass(frozen=True)
@@ -229,6 +235,7 @@ def _units(structure: Structure) -> list[UnitCost]:
                 kind=" + ".join(type(m).__name__.removeprefix("FSDP") for m in unit.modules),
                 parameters=sum(param.layout.numel for param in params),
                 gathered_bytes=sum(p.layout.numel * p.compute_dtype.itemsize for p in params),
+                padded_bytes=sum(p.layout.padded_numel * p.compute_dtype.itemsize for p in params),
             )
         )
     return costs

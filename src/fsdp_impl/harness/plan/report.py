@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from fsdp_impl.harness.plan.advice import MOST_ROWS, USABLE
+from fsdp_impl.harness.plan.advice import MOST_ROWS, USABLE, most_padded
 from fsdp_impl.harness.plan.planning import Curve, Fit, Plan, Step
 from fsdp_impl.harness.plan.rehearsal import Costs, UnitCost
 from fsdp_impl.harness.plan.workload import Run
@@ -90,7 +90,14 @@ def _units(costs: Costs) -> str:
         (_span(group), str(len(group)), f"{parameters:,}", size(gathered))
         for (_, parameters, gathered), group in alike.items()
     ]
-    return _table(("Units", "count", "parameters each", "gathered"), rows)
+    table = _table(("Units", "count", "parameters each", "gathered"), rows)
+    if (padded := most_padded(costs)) is None:
+        return table
+    return (
+        f"{table}\nPadding makes {_span([padded])} {size(padded.padded_bytes)} when gathered, "
+        f"{padded.padding_factor:.3g} times its size: its weights have too few rows for so many "
+        "shards.\nUse a 2-D mesh with fewer, or cut another dimension with shard_placement_fn."
+    )
 
 
 def _without_activations(costs: Costs) -> str:
