@@ -85,6 +85,17 @@ def born_on_meta(make, mesh, **options):
 
 
 @check
+def weights_go_to_one_vector_and_back(mesh):
+    model, plain = sharded_twins(mesh)
+    for each in (model, plain):
+        vector = nn.utils.parameters_to_vector(each.parameters())
+        nn.utils.vector_to_parameters(vector * 0.9, each.parameters())
+    assert_same_weights(model, plain)
+    backward_both(model, plain, mesh=mesh)
+    assert_same_gradients(model, plain)
+
+
+@check
 def a_plain_copy_follows_the_weights(mesh):
     model, plain = sharded_twins(mesh)
     average = copy.deepcopy(plain).requires_grad_(False)

@@ -48,6 +48,8 @@ def write(call: Call, target: DTensor) -> Any:
 
 def assign_data(target: Any, value: Any) -> None:
     """`target.data = value`, which torch does to a DTensor's outside alone."""
+    if all(map(is_distributed, (target, value))) and value.placements != target.placements:
+        value = wholes.whole_of(value)
     if is_distributed(target) and type(value) is Tensor and value.shape == target.shape:
         wholes.even_out(value := wholes.shard_like(value, target))
     if not all(map(is_distributed, (target, value))) or _form(target) != _form(value):
