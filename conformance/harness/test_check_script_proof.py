@@ -208,6 +208,7 @@ SAID = {
     "SummedInBfloat16": ("step 1: gradient", "added in bfloat16"),
     "Untied": ("step 1: gradient", "a tie came apart", "A tie came apart"),
     "OptimizerStateLost": ("step 2: optimizer state",),
+    "LaterSumsSpoiled": (f"step 2: gradient {NAME}", "only the shard of rank 1", "factor of 0.5"),
     "UpdateLost": (f"step 2: starting weight {NAME}",),
     "WeightDecayForgotten": ("step 1: weight Tied#2.embed.weight differs by 1.0e-05",),
     "StatisticsFrozen": ("step 1: buffer Sequential#2.0.1.running_mean on rank 0",),
