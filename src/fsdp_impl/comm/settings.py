@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
     # None does if the activations that a forward saves are over twice as large.
     keep: int = 32 << 20
     # A unit larger than this is cut in two, so that half its gradients are sent while the rest are
-    # computed. On more than two ranks it must be a multiple of that.
+    # computed. On more than two ranks the limit is higher; see `_cut_above`.
     split: int = 16 << 20
     # Under CPU offload, this much of the gradients may be on its way before the host waits.
     staged: int = 1 << 30

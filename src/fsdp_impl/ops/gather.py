@@ -44,7 +44,7 @@ def gather(
 ) -> Stages[Gathered]:
     """SPLIT leaves this rank's part of the near ranks' copy in `near_pieces`, for NEAR."""
     dtype = bucket.kind.stored if variant == STORED else bucket.kind.compute
-    wire, conclude = bucket.shard_wire, _begin(bucket)
+    wire, gathering = bucket.shard_wire, _Gathering(bucket)
     extensions = [Extension(param, dtype) for param in bucket.extended]
     if wire is None:
         wholes = [param.local.to(bucket.device, dtype, non_blocking=True) for param in bucket.plain]
@@ -58,7 +58,7 @@ def gather(
             rows = (message.view(near, message.numel() // near) for message in messages)
             near_pieces[bucket] = [row[wire.rank % near].clone() for row in rows]
         wholes = _unpack(bucket, messages)
-    return conclude(wholes, extensions)
+    return gathering.result(wholes, extensions)
 
 
 def gather_together(
@@ -66,31 +66,33 @@ def gather_together(
 ) -> Stages[list[Callable[[], Gathered]]]:
     """In one trip round the ring. Each is unpacked by a call of its own, which may fail alone."""
     wire = cast(Wire, buckets[0].shard_wire)
-    conclusions = list(map(_begin, buckets))
+    gatherings = list(map(_Gathering, buckets))
     messages = [_pack(bucket, wire, bucket.kind.compute) for bucket in buckets]
     yield from transport.gather(wire, list(chain(*messages)))
-    return [
-        partial(lambda conclude, *packed: conclude(_unpack(*packed), []), *each)
-        for each in zip(conclusions, buckets, messages, strict=True)
-    ]
+    return [partial(one.unpack, own) for one, own in zip(gatherings, messages, strict=True)]
 
 
-def _begin(bucket: Bucket) -> Callable[[list[Tensor], list[Extension]], Gathered]:
-    """Note which state of the shards is sent. Returns what makes the result of the wholes."""
-    versions, write_backs = internals.versions_of(bucket.dtensors), bucket.write_backs
-    # Layers cache what they derive from a weight until its version moves.
-    with_writes = tuple(map(add, versions, each.read(bucket.entire.identities, "writes")))
-    bucket.gathers += 1
+class _Gathering:
+    """A gather that has begun. It notes which state of the shards is sent."""
 
-    def conclude(wholes: list[Tensor], extensions: list[Extension]) -> Gathered:
-        if bucket.has_memory_formats:
-            wholes = list(map(_in_memory_format, bucket.plain, wholes))
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket, self._write_backs = bucket, bucket.write_backs
+        self._versions = internals.versions_of(bucket.dtensors)
+        # Layers cache what they derive from a weight until its version moves.
+        writes = each.read(bucket.entire.identities, "writes")
+        self._with_writes = tuple(map(add, self._versions, writes))
+        bucket.gathers += 1
+
+    def unpack(self, messages: list[Tensor]) -> Gathered:
+        return self.result(_unpack(self._bucket, messages), [])
+
+    def result(self, wholes: list[Tensor], extensions: list[Extension]) -> Gathered:
+        if self._bucket.has_memory_formats:
+            wholes = list(map(_in_memory_format, self._bucket.plain, wholes))
         for extension in extensions:
             wholes.insert(extension.param.position, extension.whole())
-        internals.set_versions(tuple(wholes), with_writes)
-        return Gathered(wholes, versions, write_backs)
-
-    return conclude
+        internals.set_versions(tuple(wholes), self._with_writes)
+        return Gathered(wholes, self._versions, self._write_backs)
 
 
 def from_shown(bucket: Bucket, shown: dict[ShardedParam, Tensor]) -> Gathered:
