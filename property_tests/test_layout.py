@@ -97,3 +97,13 @@ def test_ranks_are_named_in_runs():
         "ranks 0, 1",
         "ranks 0-2, 7",
     ]
+
+
+def test_a_run_gives_back_each_whole_in_a_storage_of_its_own():
+    for shape, dim in ((7, 5), 0), ((67, 33), 0), ((64, 32), 0), ((67, 33), 1):
+        packing = Packing.of([ShardLayout(shape, 4, dim)] * 3, 1 << 20)
+        [run], stack, rows = packing.runs, torch.randn(3, *shape), torch.empty(4, packing.row_numel)
+        run.write_wholes(stack, rows)
+        wholes = list(run.wholes(rows))
+        assert torch.equal(torch.stack(wholes), stack)
+        assert len({each.untyped_storage().data_ptr() for each in (rows, *wholes)}) == 4
