@@ -69,7 +69,7 @@ del os.environ["GLOO_SOCKET_IFNAME"]  # that group stands for NCCL's, which has 
 model = fsdp_impl.fully_shard(torch.nn.Linear(2, 2))
 model(torch.full((2,), 1.0 + dist.get_rank())).sum().backward()
 fsdp_impl.save_checkpoint(sys.argv[1], model, asynchronous=True).result()
-print("gradient", model.weight.grad.full_tensor().tolist())
+print("gradient", model.weight.grad.full_tensor().tolist(), flush=True)
 """
 
 
