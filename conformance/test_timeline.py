@@ -1,9 +1,14 @@
 """The timeline model gives times that can be worked out by hand, and we lead FSDP2 in it."""
 
 import pytest
+import torch
 
+from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.comm.settings import settings_for
+from fsdp_impl.harness.plan.rehearsal import fake_mesh
 from fsdp_impl.harness.ranks import run_ranks
-from fsdp_impl.harness.timeline.hardware import GPU, GPUS, NETWORKS, Cluster
+from fsdp_impl.harness.timeline.hardware import GPU, GPUS, NETWORKS, Cluster, Host
+from fsdp_impl.harness.timeline.recording import recording
 from fsdp_impl.harness.timeline.replay import replay
 from fsdp_impl.harness.timeline.trace import Collective, Cost, Group, Kernel, Record, Wait
 from perf import timeline
@@ -12,7 +17,9 @@ from perf.timeline import FSDP2, OURS, Engine, Row
 pytestmark = pytest.mark.cpu_only
 
 # A byte takes a second in a kernel, on a link and on the network. Latencies vanish beside that.
-TOY = Cluster(GPU("toy", 0, 1, 1, memory_rate=1.25, link_rate=1), network=1, host=2)
+TOY = Cluster(
+    GPU("toy", 0, 1, 1, memory_rate=1.25, link_rate=1), network=1, gpus_a_host=2, channels=1
+)
 NEAR, NEAR_TOO, FAR = Group("a", 2, 1), Group("b", 2, 1), Group("c", 4, 1)
 
 
@@ -21,7 +28,7 @@ def kernel(stream, seconds):
 
 
 def gather(stream, group, seconds):
-    return Collective(stream, "all-gather", group, seconds, 1)
+    return Collective(stream, "all-gather", group, (seconds,))
 
 
 @pytest.mark.parametrize(
@@ -39,16 +46,59 @@ def test_replay(trace, ends):
     assert replay(trace, TOY).ends == pytest.approx(ends, abs=1e-3)
 
 
-def test_a_ring_pays_for_each_hop_and_shares_its_hosts_network():
-    def transfer(size, stride, sent, tensors=1):
-        call = Collective(0, "all-gather", Group("", size, stride), sent, tensors)
-        return Cluster(GPUS["H100"], NETWORKS["slow"]).transfer(call)
+def test_the_device_waits_for_a_slow_host():
+    trace = [kernel(0, 5), kernel(0, 1), kernel(0, 1), kernel(0, 1), gather(1, NEAR, 1)]
+    slow = TOY._replace(host=Host(kernel=3, collective=2, tensor=1))
+    assert replay(trace, slow).ends == pytest.approx([8, 9, 10, 13, 16], abs=1e-3)
 
-    assert transfer(512, 1, 1).latency == pytest.approx(1e-5 + 448 * 0.6e-6 + 63 * 2.7e-6)
-    assert transfer(512, 1, 1, 17).latency == pytest.approx(2 * transfer(512, 1, 1).latency - 1e-5)
-    assert transfer(8, 1, 360e9)[1:] == (1, "link")
-    assert transfer(16, 1, 47e9)[1:] == (1, "network")
-    assert transfer(2, 8, 47e9)[1:] == (8, "network")
+
+def transfer(size, *sizes, stride=1, kind="all-gather", network="slow", channels=16):
+    cluster = Cluster(GPUS["H100"], NETWORKS[network], channels=channels)
+    return cluster.transfer(Collective(0, kind, Group("", size, stride), sizes))
+
+
+def test_a_ring_pays_for_each_hop_and_shares_its_hosts_network():
+    assert transfer(512, 1).latency == pytest.approx(1e-5 + 448 * 1e-6 + 63 * 2.7e-6)
+    assert transfer(8, 360e9)[1:] == (pytest.approx(1), "link")
+    assert transfer(16, 47e9)[1:] == (pytest.approx(1), "network")
+    assert transfer(2, 47e9, stride=8)[1:] == (pytest.approx(8), "network")
+
+
+def test_without_a_ring_each_rank_crosses_the_network_by_itself():
+    assert transfer(16, 47e9, kind="all-to-all").seconds == pytest.approx(8 * 8 / 15)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "trips"),
+    [([12], 1), ([3, 3, 3, 3], 1), ([4, 4, 4], 2), ([9, 1, 1, 1], 3), ([8, 1, 1, 1, 1], 3)],
+)
+def test_a_call_makes_as_many_trips_as_its_busiest_channel(gigabytes, trips):
+    call = transfer(8, *(each * 10**9 for each in gigabytes), channels=4)
+    assert call.latency == pytest.approx(1e-5 + trips * 7 * 3.4e-6)
+    assert call.seconds == pytest.approx(12 / 360)
+
+
+def test_the_protocol_of_least_latency_is_capped_across_hosts():
+    assert transfer(512, 7e6, network="fast").seconds == pytest.approx(7e6 / 35e9)
+    assert transfer(512, 70e6, network="fast").seconds == pytest.approx(70e6 / (0.92 * 360e9))
+
+
+@pytest.mark.parametrize(("primitive", "buffers"), [("all_gather", 1), ("exchange", 10)])
+def test_what_is_sent_point_to_point_is_not_reused_while_the_host_is_ahead(primitive, buffers):
+    def body():
+        mesh = DataMesh.of(fake_mesh((2,)))
+        with recording() as recorder:
+            wire, trace = settings_for(mesh).wire(mesh.groups[0], "fake"), recorder.start()
+            for _ in range(10):
+                buffer = torch.empty(1 << 28)
+                args = [[buffer]] if primitive == "all_gather" else [[(1, buffer)], []]
+                getattr(wire, primitive)(*args)[0].wait()
+                del buffer, args
+        cluster = Cluster(GPUS["H100"])
+        return [replay(trace, cluster._replace(host=h)).peak for h in (Host(), Host(event=1))]
+
+    [(host_ahead, host_behind)] = run_ranks(body, 1)
+    assert (host_ahead, host_behind) == (buffers << 30, 1 << 30)
 
 
 def model(*runs):

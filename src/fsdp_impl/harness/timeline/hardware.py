@@ -3,14 +3,14 @@
 import math
 from typing import NamedTuple
 
-from fsdp_impl.harness.timeline.trace import Collective, Cost
+from fsdp_impl.harness.timeline import nccl
+from fsdp_impl.harness.timeline.trace import Collective, Cost, Entry, Kernel, Record, Wait
 
 _GIB = 1 << 30
 # The shares of a data sheet's figures that a kernel reaches.
 _MATMUL, _ATTENTION, _MEMORY = 0.7, 0.45, 0.8
 _SHORTEST_KERNEL = 3e-6
-_CHANNELS = 16  # the tensors of one call go round the ring side by side, this many at a time
-_LAUNCH = 1e-5
+_RING_LAPS = {"all-gather": 1, "reduce-scatter": 1, "all-reduce": 2}
 
 
 class GPU(NamedTuple):
@@ -46,19 +46,21 @@ GPUS = {
 NETWORKS = {"fast": 8 * 47e9, "slow": 47e9}
 
 
-class _Protocol(NamedTuple):
-    """One of NCCL's: the seconds of a hop, and the share of the bandwidth that carries data."""
+class Host(NamedTuple):
+    """The seconds that the CPU takes to issue something."""
 
-    link_hop: float
-    network_hop: float
-    efficiency: float
+    kernel: float = 8e-6
+    collective: float = 30e-6
+    tensor: float = 5e-6  # for each in a collective, on top
+    event: float = 2e-6  # to record one, or to have a stream wait for it
 
-
-_PROTOCOLS = (
-    _Protocol(0.6e-6, 2.7e-6, 0.5),
-    _Protocol(1.9e-6, 4e-6, 0.92),
-    _Protocol(3.4e-6, 14e-6, 1.0),
-)
+    def seconds(self, entry: Entry) -> float:
+        """Marks and allocations are free."""
+        if isinstance(entry, Collective):
+            return self.collective + self.tensor * len(entry.sizes)
+        if isinstance(entry, Kernel):
+            return self.kernel
+        return self.event if isinstance(entry, Record | Wait) else 0
 
 
 class Transfer(NamedTuple):
@@ -74,23 +76,21 @@ class Cluster(NamedTuple):
 
     gpu: GPU
     network: float = NETWORKS["fast"]
-    host: int = 8  # GPUs
+    gpus_a_host: int = 8
+    channels: int = 16  # of each NCCL communicator
+    host: Host = Host()
 
     def transfer(self, collective: Collective) -> Transfer:
-        """A ring, in the protocol that is quickest for the size."""
-        group = collective.group
-        here = min(group.size, max(1, self.host // group.stride))  # of its ranks, on one host
+        """Every GPU of a host is in a group like this one, and they share the host's network."""
+        group, laps = collective.group, _RING_LAPS.get(collective.kind)
+        here = min(group.size, max(1, self.gpus_a_host // group.stride))  # of its ranks
         hosts = math.ceil(group.size / here)
         rate, medium = self.gpu.link_rate, "link"
-        if hosts > 1:  # every GPU of the host is in a group like it, and they share the network
-            rate, medium = min(rate, self.network * here / self.host), "network"
-        laps = math.ceil(collective.tensors / _CHANNELS) * (1 + (collective.kind == "all-reduce"))
-        choices = (
-            Transfer(
-                _LAUNCH + laps * ((group.size - hosts) * link_hop + (hosts - 1) * network_hop),
-                collective.sent / (rate * efficiency),
-                medium,
-            )
-            for link_hop, network_hop, efficiency in _PROTOCOLS
-        )
-        return min(choices, key=lambda each: each.latency + each.seconds)
+        if hosts > 1:
+            # A ring leaves a host once. Without one, each rank sends to those elsewhere by itself.
+            leaving = 1 / here if laps else (group.size - here) / (group.size - 1)
+            rate, medium = min(rate, self.network / self.gpus_a_host / leaving), "network"
+        ring = nccl.Ring(group.size, hosts, rate, self.channels)
+        if laps:
+            return Transfer(*nccl.round_the_ring(ring, collective.sizes, laps), medium)
+        return Transfer(*nccl.to_each_peer(ring, collective.sent), medium)

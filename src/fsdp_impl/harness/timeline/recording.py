@@ -6,6 +6,7 @@ write to the trace. That changes the whole process, so a recording is made in on
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -29,6 +30,7 @@ from fsdp_impl.harness.timeline.trace import Block, Cost, Entry, Group
 
 _COPIES = {"_to_copy", "clone", "constant_pad_nd", "cat", "div", "add"}
 _COPIES_INTO = {"_chunk_cat", "chunk_cat", "split_with_sizes_copy"}
+_NEVER_RECORDED = -1
 
 
 @contextmanager
@@ -64,6 +66,7 @@ class Recorder:
         self.vocabulary = 0  # tensors of this width are logits
         self._blocks: dict[int, Block] = {}
         self._groups: dict[str, tuple[Group, _Stream]] = {}
+        self._readers: dict[Block, set[_Stream]] = defaultdict(set)  # as `record_stream` notes
 
     def hollow_out(self, model: nn.Module) -> None:
         """Bring a model from the meta device, with hollow parameters and other tensors of zeros."""
@@ -104,28 +107,29 @@ class Recorder:
         self, kind: str, group: Any, wholes: list[Tensor], held: list[Tensor], is_async: bool
     ) -> Work | None:
         """Note a collective, with the bytes that each rank of a ring sends."""
-        sent = sum(each.nbytes for each in wholes) * (group.size() - 1) // group.size()
+        size, laps = group.size(), 2 if kind == "all-reduce" else 1
+        sizes = tuple(laps * each.nbytes * (size - 1) // size for each in wholes)
         holds = {"all-gather": trace.GATHERED, "reduce-scatter": trace.GRADIENTS}.get(kind)
         if holds is not None:
             _relabel(self._blocks_of(held), holds)
-        sent *= 2 if kind == "all-reduce" else 1
-        return self.send(kind, group, sent, len(wholes), held if is_async else None)
-
-    def send(
-        self, kind: str, group: Any, sent: int, tensors: int, held: Sequence[Any] | None
-    ) -> Work | None:
-        """As in NCCL, an asynchronous call runs on its group's stream and holds its tensors."""
-        if group.group_name not in self._groups:
-            first, second, *_ = (*dist.get_process_group_ranks(group), 1)
-            named = Group(group.group_name, group.size(), second - first)
-            self._groups[group.group_name] = named, _Stream(self)
-        named, stream = self._groups[group.group_name]
-        if held is None:
-            self.entries.append(trace.Collective(self.stream.number, kind, named, sent, tensors))
+        named, stream = self._group(group)
+        if not is_async:
+            self.entries.append(trace.Collective(self.stream.number, kind, named, sizes))
             return None
+        # As in torch's NCCL backend, it runs on its group's stream, and holds its tensors.
         stream.wait_stream(self.stream)
-        self.entries.append(trace.Collective(stream.number, kind, named, sent, tensors))
+        self.entries.append(trace.Collective(stream.number, kind, named, sizes))
         return _Work(stream.record_event(), held)
+
+    def send_and_receive(self, group: Any, sent: list[Tensor], received: list[Tensor]) -> Work:
+        """Unlike a collective it holds no tensors, but calls `record_stream` on them."""
+        named, stream = self._group(group)
+        for block in self._blocks_of([*sent, *received]):
+            self._readers[block].add(stream)
+        stream.wait_stream(self.stream)
+        sizes = (*(tensor.nbytes for tensor in sent), *[0] * len(received))
+        self.entries.append(trace.Collective(stream.number, "exchange", named, sizes))
+        return _Work(stream.record_event(), ())
 
     def ran(self, price: Cost | None, inputs: Sequence[Tensor], made: Sequence[Tensor]) -> None:
         """Note a kernel, and what it shows of the tensors that it made."""
@@ -150,8 +154,17 @@ class Recorder:
 
     def freed(self, key: int) -> None:
         """Note that a storage is gone."""
-        self.resized(key, 0)
-        del self._blocks[key]
+        block = self._blocks.pop(key)
+        events = tuple(stream.record_event().number for stream in self._readers.pop(block, ()))
+        self.entries.append(trace.Resize(block, -block.nbytes, reusable_after=events))
+        block.nbytes = 0
+
+    def _group(self, group: Any) -> tuple[Group, _Stream]:
+        if group.group_name not in self._groups:
+            first, second, *_ = (*dist.get_process_group_ranks(group), 1)
+            named = Group(group.group_name, group.size(), second - first)
+            self._groups[group.group_name] = named, _Stream(self)
+        return self._groups[group.group_name]
 
     def _blocks_of(self, tensors: Iterable[Tensor]) -> list[Block]:
         return [block for t in tensors if (block := self._blocks.get(storage_key(t))) is not None]
@@ -195,20 +208,19 @@ class _Stream:
 
 class _Event:
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._number: int | None = None
+        self._recorder, self.number = recorder, _NEVER_RECORDED
 
     def record(self, stream: _Stream | None = None) -> None:
-        self._number = next(self._recorder.numbers)
+        self.number = next(self._recorder.numbers)
         self._note(trace.Record, stream)
 
     def wait(self, stream: _Stream | None = None) -> None:
         self._note(trace.Wait, stream)
 
     def _note(self, entry: type[trace.Record | trace.Wait], stream: _Stream | None) -> None:
-        if self._number is not None:
+        if self.number != _NEVER_RECORDED:
             recorder = self._recorder
-            recorder.entries.append(entry((stream or recorder.stream).number, self._number))
+            recorder.entries.append(entry((stream or recorder.stream).number, self.number))
 
 
 class _Work:
@@ -228,10 +240,7 @@ class _Wire(Wire):
         self._recorder = recorder
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
-        sent = sum(tensor.nbytes for _, tensor in sends)
         tensors = [[tensor for _, tensor in each] for each in (sends, receives)]
         in_place = not {*map(storage_key, tensors[0])}.isdisjoint(map(storage_key, tensors[1]))
         self._recorder.label(chain(*tensors), trace.GATHERED if in_place else trace.GRADIENTS)
-        work = self._recorder.send("exchange", self.group, sent, 1, [*sends, *receives])
-        assert work is not None
-        return [work]
+        return [self._recorder.send_and_receive(self.group, *tensors)]

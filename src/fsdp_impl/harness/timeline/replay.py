@@ -1,16 +1,26 @@
 """When each entry of a trace happens on a cluster.
 
 A stream runs its entries in order. A group runs its collectives in the order of issue, whichever
-streams they are on. Collectives that use one medium at the same time share it equally. The host is
-always ahead, and all ranks do the same.
+streams they are on. Collectives that use one medium at the same time share it equally. Nothing
+begins before the host has issued it, and all ranks do the same.
 """
 
+import heapq
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from fsdp_impl.harness.timeline.hardware import Cluster
-from fsdp_impl.harness.timeline.trace import COMPUTE, Collective, Entry, Kernel, Record, Wait
+from fsdp_impl.harness.timeline.trace import (
+    COMPUTE,
+    Collective,
+    Entry,
+    Kernel,
+    Record,
+    Resize,
+    Wait,
+)
 
 
 class Timeline(NamedTuple):
@@ -18,6 +28,7 @@ class Timeline(NamedTuple):
 
     ends: list[float]  # of each entry
     computing: float  # in kernels of the compute stream, which waits for the rest of the time
+    peak: int  # bytes that are allocated, or freed and not yet reusable
 
     @property
     def seconds(self) -> float:
@@ -44,6 +55,7 @@ class _Replay:
     def __init__(self, trace: list[Entry], cluster: Cluster) -> None:
         self._trace, self._cluster = trace, cluster
         self._ends, self._computing, self._now = [0.0] * len(trace), 0.0, 0.0
+        self._issued = list(accumulate(map(cluster.host.seconds, trace)))
         self._queues: dict[object, deque[int]] = defaultdict(deque)  # of each stream and group
         self._free_at: dict[object, float] = defaultdict(float)
         self._recorded = {entry.event for entry in trace if isinstance(entry, Record)}
@@ -61,7 +73,7 @@ class _Replay:
                 pass
             if not self._flights:
                 assert not any(self._queues.values()), "the streams wait for each other"
-                return Timeline(self._ends, self._computing)
+                return Timeline(self._ends, self._computing, self._peak())
             self._flow()
 
     def _advance(self, stream: int) -> bool:
@@ -70,6 +82,7 @@ class _Replay:
         waiting = len(queue)
         while queue and stream not in self._flights:
             entry = self._trace[index := queue[0]]
+            time = max(time, self._issued[index])
             if isinstance(entry, Kernel):
                 time += (seconds := self._cluster.gpu.seconds(entry.cost))
                 self._computing += seconds if stream == COMPUTE else 0
@@ -111,3 +124,19 @@ class _Replay:
         assert isinstance(entry, Collective)
         for queue in entry.stream, entry.group:
             self._ends[self._queues[queue].popleft()] = self._free_at[queue] = self._now
+
+    def _peak(self) -> int:
+        """The allocator works at the host's time, so what it holds back grows with its lead."""
+        peak = held = 0
+        held_back: list[tuple[float, int]] = []  # a heap of: until when, and how many bytes
+        for entry, now in zip(self._trace, self._issued, strict=True):
+            if not isinstance(entry, Resize):
+                continue
+            while held_back and held_back[0][0] <= now:
+                held -= heapq.heappop(held_back)[1]
+            if entry.reusable_after:
+                until = max(self._happened.get(event, 0.0) for event in entry.reusable_after)
+                heapq.heappush(held_back, (until, -entry.change))
+            else:
+                peak = max(peak, held := held + entry.change)
+        return peak

@@ -46,8 +46,12 @@ class Collective(NamedTuple):
     stream: int
     kind: str
     group: Group
-    sent: int  # bytes, by each rank of a ring
-    tensors: int
+    sizes: tuple[int, ...]  # the bytes that a rank sends of each tensor, each an operation of NCCL
+
+    @property
+    def sent(self) -> int:
+        """The bytes that a rank sends in all."""
+        return sum(self.sizes)
 
 
 class Record(NamedTuple):
@@ -86,6 +90,7 @@ class Resize(NamedTuple):
     block: Block
     change: int
     stream: int = COMPUTE
+    reusable_after: tuple[int, ...] = ()  # events that the host must see first: `record_stream`
 
 
 Entry = Kernel | Collective | Record | Wait | Mark | Resize
