@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fsdp_impl.harness.launch import devices
+from fsdp_impl.harness.launch.ranks import shared_card
 from fsdp_impl.harness.ranks import rank_outcomes, run_ranks
 from simulator.build import NoCompiler, plug_in
 from simulator.findings import Findings
@@ -14,6 +15,7 @@ from support import wires
 
 # By mark, the devices on which a test says something.
 _RUNS_ON = {"cpu_only": {"cpu"}, "device_only": {"sim", "cuda"}, "sim_only": {"sim"}}
+_USUAL_MOST_RANKS = 4
 
 
 def pytest_addoption(parser):
@@ -43,6 +45,14 @@ def pytest_configure(config):
             pytest.exit(f"LEFT OUT: every test of a GPU's path, because {error}", returncode=0)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config):
+    """Probe before the workers start, which inherit the result."""
+    device = config.getoption("--device")
+    if device != "cpu" and devices.count(device) < _USUAL_MOST_RANKS:
+        shared_card(device)
+
+
 def pytest_collection_modifyitems(config, items):
     device = config.getoption("--device")
 
@@ -62,8 +72,9 @@ class Ranks:
         self.short_timeout = 20 if device == "cuda" else 4
 
     def native(self, most):
-        """As many ranks, up to `most`, as get the device's own backend: NCCL wants a card each."""
-        return most if self.device == "cpu" else min(most, devices.count(self.device))
+        """As many ranks, up to `most`, as get the device's own backend."""
+        cards = most if self.device == "cpu" else devices.count(self.device)
+        return cards if cards < most and shared_card(self.device).backend == "gloo" else most
 
     def __call__(self, world, fn, /, *args, **kwargs):
         return run_ranks(self._on_device(fn), world, *args, device=self.device, **kwargs)

@@ -26,7 +26,7 @@ from support.engine import (
 @pytest.mark.parametrize("transport", ["direct", "collective"])
 @pytest.mark.parametrize("how", ["dies", "stalls"])
 def test_the_others_say_what_they_waited_for(ranks, how, transport):
-    if ranks.device == "cuda" and torch.cuda.device_count() >= 3:
+    if ranks.device == "cuda" and ranks.native(3) == 3:
         pytest.skip("NCCL's watchdog ends the waiting ranks itself")
 
     def body():

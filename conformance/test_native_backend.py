@@ -1,17 +1,10 @@
-"""The device's own backend, NCCL on a GPU, also where there is only one card.
-
-There, the other tests leave the transports to gloo: one rank sends nothing, and NCCL refuses two.
-"""
-
-import os
+"""The device's own backend, NCCL on a GPU, also where there is only one card."""
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl.comm.wire import Wire
-from fsdp_impl.harness.ranks import report
 from support.engine import each_path, sharded_twins, train_both
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "sim": "simccl"}
@@ -44,23 +37,13 @@ def test_each_primitive_on_one_rank(ranks, count):
     ranks(1, body)
 
 
-def test_two_ranks_that_pass_for_two_hosts(ranks):
-    """NCCL may accept ranks on one card if it takes them for hosts, and connects them by socket."""
+def test_two_ranks_train_on_every_path(ranks):
+    if ranks.native(2) < 2:
+        pytest.skip("ranks that share this card use gloo")
 
     def body():
-        os.environ["NCCL_HOSTID"] = f"host-{dist.get_rank()}"
-        group = dist.new_group(backend=BACKENDS[ranks.device])
-        dist.all_reduce(probe := torch.ones(1), group=group)
-        report(probe.item())
-        mesh = DeviceMesh.from_group(group, ranks.device)
         for _ in each_path():
-            train_both(*sharded_twins(mesh))
+            train_both(*sharded_twins())
+        return dist.get_backend()
 
-    probes = []
-    outcomes = ranks.outcomes(
-        2, body, timeout=180, stop_on_failure=True, on_report=lambda _, total: probes.append(total)
-    )
-    if not probes and ranks.device == "cuda" and torch.cuda.device_count() == 1:
-        pytest.skip(f"NCCL itself refuses two ranks on this card: {outcomes[0]}")
-    assert [outcome.status for outcome in outcomes] == ["returned"] * 2, outcomes
-    assert probes == [2, 2]
+    assert ranks(2, body, timeout=180) == [BACKENDS[ranks.device]] * 2

@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.device_only, pytest.mark.quick]
     ids=["asked before choosing", "chosen"],
 )
 def test_ranks_do_not_share_the_first_card(ranks, current, expected):
-    if ranks.native(2) < 2:
+    if torch.accelerator.device_count() < 2:
         pytest.skip("it needs two cards")
 
     def body():

@@ -23,11 +23,15 @@ def count(device: str) -> int:
     return torch.get_device_module(device).device_count()
 
 
-def take_card(device: str, index: int) -> str:
-    """Make card `index` this process's own. Returns the backend for ranks with a card each."""
+def backend(device: str) -> str:
+    """The device's own, such as NCCL."""
+    return dist.get_default_backend_for_device(device)
+
+
+def take_card(device: str, index: int) -> None:
+    """Make card `index` this process's own."""
     if device != "cpu":
         torch.get_device_module(device).set_device(index)
-    return dist.get_default_backend_for_device(device)
 
 
 def make_deterministic(device: str) -> None:

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
 
-from fsdp_impl.harness.launch.devices import check_device
+from fsdp_impl.harness.launch import devices, sharing
 from fsdp_impl.harness.launch.server import DUMP_STACK, POLL_SECONDS, Launch, Pickler, kill_rank
 
 _ALWAYS_PRELOADED = (
@@ -120,8 +120,8 @@ def rank_outcomes(
         timeout: Seconds after the start, or the latest `report`, at which ranks count as stalled.
         group_timeout: The default process group's timeout. By default it never comes first.
         join_group: With False, `fn` must make the process group and choose its card.
-        device: "cpu" uses gloo. "cuda" uses NCCL with a card per rank, and gloo with fewer.
-            Another accelerator uses its own backend.
+        device: "cpu" uses gloo. "cuda" uses NCCL, and another accelerator its own backend.
+            Ranks that must share a card use gloo if a probe finds that this backend fails there.
         preload: Modules to import once, rather than in every rank of every launch.
         on_report: Called in the caller with the rank and the value of each `report(value)`.
         stop_on_failure: End the other ranks when one fails, rather than see what they do.
@@ -129,14 +129,48 @@ def rank_outcomes(
     """
     if world < 1:
         raise ValueError(f"world must be at least 1, not {world}")
-    check_device(device)
-    launch = Launch(
-        call=Pickler.dumps((fn, args, kwargs)),
-        world=world,
+    devices.check_device(device)
+    cards = world if device == "cpu" else devices.count(device)
+    backend = shared_card(device).backend if cards < world else devices.backend(device)
+    if group_timeout is None:
+        group_timeout = min(timeout + 1800, _LONGEST_WAIT)
+    seats = sharing.seats(world, cards, backend)
+    launch = _plan((fn, args, kwargs), seats, device, group_timeout, preload, join_group)
+    return _carry_out(launch, timeout, stop_on_failure, on_report, meanwhile)
+
+
+def shared_card(device: str) -> sharing.SharedCard:
+    """What ranks that share a card use. One probe serves this process and those it starts later."""
+    return sharing.decide(device, _probe)
+
+
+def _probe(device: str) -> str | None:
+    """What goes wrong when two ranks on the first card use the device's own backend."""
+    backend, seconds = devices.backend(device), sharing.PROBE_SECONDS
+    seats = sharing.seats(2, 1, backend)
+    launch = _plan((sharing.communicate, (device,), {}), seats, device, group_timeout=2 * seconds)
+    outcomes = _carry_out(launch, seconds, stop_on_failure=True)
+    if all(outcome.status == "returned" for outcome in outcomes):
+        return None
+    first = RankError(outcomes).first
+    if first.status == "stalled":
+        return f"{backend} did not answer within {seconds:g} s"
+    return " ".join(f"with {backend}, {first}".split())
+
+
+def _plan(
+    call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]],
+    seats: list[sharing.Seat],
+    device: str,
+    group_timeout: float,
+    preload: Sequence[str] = (),
+    join_group: bool = True,
+) -> Launch:
+    return Launch(
+        call=Pickler.dumps(call),
+        seats=seats,
         device=device,
-        group_timeout=min(timeout + 1800, _LONGEST_WAIT)
-        if group_timeout is None
-        else group_timeout,
+        group_timeout=group_timeout,
         preload=_modules_to_preload(preload, device),
         cwd=os.getcwd(),
         path=_import_path(),
@@ -144,6 +178,15 @@ def rank_outcomes(
         folder=Path(tempfile.mkdtemp(prefix="fsdp-impl-ranks-")),
         join_group=join_group,
     )
+
+
+def _carry_out(
+    launch: Launch,
+    timeout: float,
+    stop_on_failure: bool,
+    on_report: Callable[[int, Any], None] | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> list[Outcome]:
     ranks = _Ranks(launch, on_report)
     try:
         ranks.start()

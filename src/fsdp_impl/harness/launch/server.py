@@ -38,6 +38,7 @@ import torch.distributed as dist
 
 from fsdp_impl._torch.harness import adapt_to_shared_card
 from fsdp_impl.harness.launch import devices
+from fsdp_impl.harness.launch.sharing import Seat
 from fsdp_impl.process import stop_preempting
 
 POLL_SECONDS = 0.01
@@ -51,7 +52,7 @@ class Launch:
     """All that the ranks of one launch inherit from the caller."""
 
     call: bytes
-    world: int
+    seats: list[Seat]
     device: str
     group_timeout: float
     preload: list[str]
@@ -60,6 +61,10 @@ class Launch:
     path: list[str]
     environ: dict[str, str]
     join_group: bool = True
+
+    @property
+    def world(self) -> int:
+        return len(self.seats)
 
     def file(self, kind: str, rank: int) -> Path:
         """Where `rank` leaves something of that kind, such as its stack."""
@@ -198,8 +203,9 @@ def _inherit(launch: Launch, rank: int) -> None:
     os.environ.update({k: v for k, v in launch.environ.items() if "TORCHELASTIC" not in k})
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(
+        launch.seats[rank].environ,  # NCCL reads its variables once, when it is first used
         RANK=str(rank),
-        LOCAL_RANK=str(rank),
+        LOCAL_RANK=str(launch.seats[rank].card),
         WORLD_SIZE=str(launch.world),
         LOCAL_WORLD_SIZE=str(launch.world),
         MASTER_ADDR="127.0.0.1",
@@ -218,11 +224,9 @@ def _inherit(launch: Launch, rank: int) -> None:
 
 def _join_group(launch: Launch, rank: int) -> None:
     timeout = timedelta(seconds=launch.group_timeout)
-    cards = launch.world if launch.device == "cpu" else devices.count(launch.device)
-    os.environ["LOCAL_RANK"] = str(rank % cards)
-    backend = devices.take_card(launch.device, rank % cards)
-    if cards < launch.world:  # NCCL refuses two ranks on one card
-        backend = "gloo"
+    card, backend, _ = launch.seats[rank]
+    devices.take_card(launch.device, card)
+    if backend != devices.backend(launch.device):
         adapt_to_shared_card(timeout)
     # Meet first, so that a short group timeout is not spent on a peer's imports.
     launch.file("ready", rank).touch()

@@ -94,7 +94,8 @@ class Torchrun(Spawner):
 
     def __init__(self, device: str, timeout: float | None = None) -> None:
         super().__init__(device, timeout)
-        dist.init_process_group(devices.take_card(device, int(os.environ["LOCAL_RANK"])))
+        devices.take_card(device, int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group(devices.backend(device))
         # Waiting for answers is not stalling: whoever is working watches its own progress.
         self._answers = dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
