@@ -132,13 +132,16 @@ class TestJudging:
         with pytest.raises(ValueError, match="format 2"):
             baselines.get("time")
 
-    def test_one_gpu_gives_three_arrangements(self):
+    @pytest.mark.parametrize("backend", ["nccl", "gloo"])
+    def test_a_shared_card_names_its_backend_and_is_not_timed(self, monkeypatch, backend):
+        monkeypatch.setenv("FSDP_IMPL_SHARED_CARD", backend)
         assert {name: (rig.world, rig.fake) for name, rig in gate.rigs("cuda", 1).items()} == {
             "fake-8": (8, True),
             "nccl-1": (1, False),
-            "shared-card-2": (2, False),
+            f"{backend}-2-on-one-card": (2, False),
         }
-        assert gate.rigs("cuda", 4)["nccl-4"].world == 4
+        assert list(gate.rigs("cuda", 1, timed=True)) == ["fake-8", "nccl-1"]
+        assert gate.rigs("cuda", 4, timed=True)["nccl-4"].world == 4
 
 
 @pytest.mark.cpu_only

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
+from fsdp_impl.harness.launch import devices
+from fsdp_impl.harness.launch.ranks import shared_card
 from perf.contenders import OURS, RIVAL
 from perf.instruments import Rig
 from perf.ratios import Ratio
@@ -20,17 +21,22 @@ AIM = 1 / 1.1  # of the time, where copies and host time matter; reported, and n
 NOISIEST = 1.5  # from one end of an interval to the other; wider, and it could hide a regression
 
 
-def rigs(device, cards):
-    """By name, the arrangements of ranks that a machine with so many GPUs offers."""
+def rigs(device, cards, *, timed=False):
+    """By name, the arrangements of ranks that a machine with so many GPUs offers.
+
+    A name has the backend in it, and so has each baseline. Ranks on one card take turns on it and
+    talk by socket, so their memory counts, but they are left out of what is `timed`.
+    """
     rig = Rig(device)
     found = {"fake-8": replace(rig, world=8, fake=True)}  # copies, host time and memory alone
     if device == "cpu":
         return {"gloo-2": rig, **found}
-    backend = dist.get_default_backend_for_device(device)
+    backend = devices.backend(device)
     found[f"{backend}-1"] = replace(rig, world=1)
-    # NCCL refuses two ranks on one card, so the rank runner gives those gloo.
-    name = f"{backend}-{cards}" if cards > 1 else "shared-card-2"
-    found[name] = replace(rig, world=max(2, cards))
+    if cards > 1:
+        found[f"{backend}-{cards}"] = replace(rig, world=cards)
+    elif not timed:
+        found[f"{shared_card(device).backend}-2-on-one-card"] = replace(rig, world=2)
     return found
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fsdp_impl.harness.launch import devices
 from perf import gate
 from perf.contenders import OURS, RIVAL, line_up
 from perf.figures import device_model
@@ -20,13 +21,15 @@ TIMED = {
 
 def pytest_generate_tests(metafunc):
     device = metafunc.config.getoption("--device")
-    rigs = gate.rigs(device, torch.cuda.device_count() if device == "cuda" else 2)
+    cards = devices.count(device) if device == "cuda" else min(2, devices.count(device))
+    timed = "shape" in metafunc.fixturenames
+    rigs = gate.rigs(device, cards, timed=timed)
     effort = metafunc.config.getoption("--effort")
     metafunc.parametrize(
         ("mode", "rig"),
         [pytest.param(name, replace(rig, effort=effort), id=name) for name, rig in rigs.items()],
     )
-    if "shape" in metafunc.fixturenames:
+    if timed:
         metafunc.parametrize("shape", list(TIMED) if device == "cuda" else ["deep", "wide"])
 
 
