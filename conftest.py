@@ -14,7 +14,12 @@ from simulator.libraries import pass_for_a_gpu
 from support import wires
 
 # By mark, the devices on which a test says something.
-_RUNS_ON = {"cpu_only": {"cpu"}, "device_only": {"sim", "cuda"}, "sim_only": {"sim"}}
+_RUNS_ON = {
+    "cpu_only": {"cpu"},
+    "device_only": {"sim", "cuda"},
+    "sim_only": {"sim"},
+    "inductor": {"cpu", "cuda"},
+}
 _USUAL_MOST_RANKS = 4
 
 

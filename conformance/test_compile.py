@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from conformance.test_data_parallel import COMPILER, INDUCTOR, SLOW_INDUCTOR
 from fsdp_impl.model.weight import Weight
 from support import wires
 from support.engine import (
@@ -19,16 +20,25 @@ from support.engine import (
     twins,
 )
 
+PLACES = ["blocks before", "blocks after", "wrapped", "root", "around"]
 
-@pytest.mark.parametrize("where", ["blocks before", "blocks after", "wrapped", "root", "around"])
-def test_compiled_models_equal_one_process(ranks, where):
+
+@pytest.mark.parametrize(
+    ("where", "compiler"),
+    [
+        *((where, "aot_eager") for where in PLACES),
+        pytest.param(PLACES[0], "inductor", marks=INDUCTOR.marks),
+        *(pytest.param(where, "inductor", marks=SLOW_INDUCTOR.marks) for where in PLACES[1:]),
+    ],
+)
+def test_compiled_models_equal_one_process(ranks, where, compiler):
     def body():
         wires.use_sizes(LIKE_A_LARGE_MODEL)
         graphs = []
 
         def backend(graph, inputs):
             graphs.append(graph)
-            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+            return torch._dynamo.lookup_backend(compiler)(graph, inputs)
 
         model, plain = twins()
         for index, block in enumerate(model.blocks):
@@ -56,10 +66,11 @@ def test_compiled_models_equal_one_process(ranks, where):
         assert not [each for each in gc.get_objects() if type(each) is Weight]
         assert any("tanh" in graph.code for graph in graphs)
 
-    ranks(2, body, timeout=240)
+    ranks(2, body, timeout=500, preload=COMPILER)
 
 
-def test_a_compiled_part_is_checkpointed_inside_its_unit(ranks):
+@pytest.mark.parametrize("compiler", ["aot_eager", SLOW_INDUCTOR])
+def test_a_compiled_part_is_checkpointed_inside_its_unit(ranks, compiler):
     class Wrapping(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -70,7 +81,7 @@ def test_a_compiled_part_is_checkpointed_inside_its_unit(ranks):
 
     def body():
         model, plain = twins(lambda: Stack(1, Wrapping))
-        model.blocks[0].inner.compile(backend="aot_eager")
+        model.blocks[0].inner.compile(backend=compiler)
         train_both(shard_blocks(model, reshard_after_forward=True), plain, steps=2)
 
-    ranks(2, body)
+    ranks(2, body, timeout=500, preload=COMPILER)

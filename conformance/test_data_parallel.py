@@ -20,6 +20,8 @@ import fsdp_impl
 from fsdp_impl import FSDPError, MixedPrecision, data_parallel
 
 COMPILER = ("torch._dynamo", "torch._functorch.aot_autograd", "torch._inductor.compile_fx")
+INDUCTOR = pytest.param("inductor", marks=pytest.mark.inductor)
+SLOW_INDUCTOR = pytest.param("inductor", marks=[pytest.mark.inductor, pytest.mark.slow])
 EXACT = {"rtol": 1e-11, "atol": 1e-12}  # float64, in another order of summation
 LAST_DIM = int(torch.__version__ >= "2.13")  # that may be uneven
 LAYOUTS = [
@@ -118,13 +120,13 @@ def test_gradients_are_summed(ranks, mode, shape, shard_dim):
         pytest.param("replicate", (2,), 0, "aot_eager", marks=pytest.mark.slow),
         ("fully_shard", (3,), LAST_DIM, "aot_eager"),
         pytest.param("hybrid_shard", (2, 2), 0, "aot_eager", marks=pytest.mark.slow),
-        ("fully_shard", (2,), 0, "inductor"),
+        pytest.param("fully_shard", (2,), 0, "inductor", marks=INDUCTOR.marks),
+        pytest.param("replicate", (2,), 0, "inductor", marks=SLOW_INDUCTOR.marks),
+        pytest.param("fully_shard", (3,), LAST_DIM, "inductor", marks=SLOW_INDUCTOR.marks),
+        pytest.param("hybrid_shard", (2, 2), 0, "inductor", marks=SLOW_INDUCTOR.marks),
     ],
 )
 def test_compiles_as_one_graph(ranks, mode, shape, shard_dim, backend):
-    if (ranks.device, backend) == ("sim", "inductor"):
-        pytest.skip("inductor generates no code for the simulated device")
-
     def job():
         plain, model = pair(Awkward)
         data_parallel(model, make_mesh(*shape), mode, shard_dim=shard_dim)
@@ -151,7 +153,8 @@ def saved_shapes(run, inputs):
     return shapes
 
 
-def test_compiled_backward_keeps_shards_only(ranks):
+@pytest.mark.parametrize("backend", ["aot_eager", SLOW_INDUCTOR])
+def test_compiled_backward_keeps_shards_only(ranks, backend):
     def largest_saved(run):
         return max(shape.numel() for shape in saved_shapes(run, torch.ones(2, 63)))
 
@@ -159,7 +162,7 @@ def test_compiled_backward_keeps_shards_only(ranks):
         model = nn.Sequential(nn.Linear(63, 63), nn.GELU(), nn.Linear(63, 63))
         policy = MixedPrecision(torch.bfloat16, torch.float32)
         data_parallel(model, make_mesh(), mp_policy=policy)
-        compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+        compiled = torch.compile(model, fullgraph=True, backend=backend)
         return largest_saved(model), largest_saved(compiled)
 
     for eager, compiled in ranks(2, job, timeout=300, preload=COMPILER):
@@ -185,10 +188,11 @@ class BreaksTheGraph(Checkpointed):
 
 
 @pytest.mark.parametrize(("build", "fullgraph"), [(Checkpointed, True), (BreaksTheGraph, False)])
-def test_compiles_with_checkpointing_and_graph_breaks(ranks, build, fullgraph):
+@pytest.mark.parametrize("backend", ["aot_eager", SLOW_INDUCTOR])
+def test_compiles_with_checkpointing_and_graph_breaks(ranks, build, fullgraph, backend):
     def job():
         plain, model = pair(build)
-        data_parallel(model, make_mesh()).compile(fullgraph=fullgraph, backend="aot_eager")
+        data_parallel(model, make_mesh()).compile(fullgraph=fullgraph, backend=backend)
         assert_trains_alike(plain, model, floats(4, 5))
 
     ranks(2, job, timeout=300, preload=COMPILER)
