@@ -8,6 +8,7 @@ import torch
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launch.ranks import shared_card
 from fsdp_impl.harness.ranks import rank_outcomes, run_ranks
+from gpu_suite.stages import USUAL_MOST_RANKS
 from simulator.build import NoCompiler, plug_in
 from simulator.findings import Findings
 from simulator.libraries import pass_for_a_gpu
@@ -20,7 +21,6 @@ _RUNS_ON = {
     "sim_only": {"sim"},
     "inductor": {"cpu", "cuda"},
 }
-_USUAL_MOST_RANKS = 4
 
 
 def pytest_addoption(parser):
@@ -54,7 +54,7 @@ def pytest_configure(config):
 def pytest_xdist_setupnodes(config):
     """Probe before the workers start, which inherit the result."""
     device = config.getoption("--device")
-    if device != "cpu" and devices.count(device) < _USUAL_MOST_RANKS:
+    if device != "cpu" and devices.count(device) < USUAL_MOST_RANKS:
         shared_card(device)
 
 

@@ -65,12 +65,17 @@ class TestStages:
         stages.run(stage, ["-c", "exit('no such driver')"], math.inf, list)
         assert "| FAILED |" in (summary := summarise("", [stage])) and "no such driver" in summary
 
+    def test_one_that_fails_with_no_failed_test_shows_its_log(self, tmp_path):
+        stage = stages.Stage("core", 1, log=tmp_path / "log", tests={"one": ("skipped", "why")})
+        stages.run(stage, ["-c", "exit('a worker was lost')"], math.inf, list)
+        assert "| FAILED |" in (summary := summarise("", [stage])) and "was lost" in summary
+
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(("ci", "status"), [("", 0), ("true", pytest.ExitCode.USAGE_ERROR)])
 def test_with_no_compiler_the_run_says_what_it_leaves_out_and_ci_fails(tmp_path, ci, status):
     shutil.copy(stages.ROOT / "conftest.py", tmp_path)
-    for folder in "simulator", "support":
+    for folder in "gpu_suite", "simulator", "support":
         shutil.copytree(stages.ROOT / folder, tmp_path / folder)
     command = [sys.executable, "-m", "pytest", "--device", "sim", "--if-buildable"]
     settings = {**os.environ, "CXX": "no-such-compiler", "CI": ci}

@@ -1,6 +1,7 @@
 """Run the GPU tests in stages, the most telling first, and end with a summary.
 
-Exit status: 0 if all passed, 1 if anything failed, 2 for bad usage, 3 if time ran out first.
+Exit status: 0 if all passed, 1 if anything failed, 2 for bad usage, 3 if time ran out first
+or a whole stage was skipped.
 """
 
 import argparse
@@ -13,8 +14,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from gpu_suite.stages import ROOT, all_stages, arguments_of, run
-from gpu_suite.summary import describe_machine, summarise
+from gpu_suite.stages import ROOT, USUAL_MOST_RANKS, all_stages, arguments_of, run
+from gpu_suite.summary import describe_machine, describe_sharing, summarise
 from simulator.build import NoCompiler, plug_in
 from simulator.findings import Findings
 
@@ -39,7 +40,9 @@ def parse(argv):
     try:
         options.cards = _find_cards(options.device)
         options.out.mkdir(parents=True, exist_ok=True)
-    except (NoCompiler, LookupError, OSError) as error:
+        few = options.cards < USUAL_MOST_RANKS
+        options.sharing = describe_sharing(options.device) if few else "Each rank has a card."
+    except (NoCompiler, LookupError, OSError, ValueError) as error:
         parser.error(str(error))
     return options
 
@@ -72,7 +75,8 @@ def run_stages(stages, options, deadline, save):
 def main(argv=None):
     started, options = time.monotonic(), parse(argv)
     stages = [stage for stage in all_stages() if stage.name in options.stages]
-    machine, summary = describe_machine(options.device), options.out / "summary.md"
+    machine = f"{describe_machine(options.device)}\n{options.sharing}"
+    summary = options.out / "summary.md"
 
     def save():
         (draft := summary.with_suffix(".partial")).write_text(summarise(machine, stages), "utf-8")

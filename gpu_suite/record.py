@@ -30,14 +30,14 @@ class _Recorder:
         self._write(planned=len(ids))
 
     def pytest_collectreport(self, report):
-        if report.failed:
-            self._note(report)
+        if not report.passed:
+            self._note(report, collected=False)
 
     def pytest_runtest_logreport(self, report):
         if report.when == "call" or not report.passed:
             self._note(report)
 
-    def _note(self, report):
+    def _note(self, report, collected=True):
         reason = ""
         if report.skipped:
             reason = report.longrepr[-1].removeprefix("Skipped: ")
@@ -45,4 +45,5 @@ class _Recorder:
             print(f"\n==== {report.nodeid}\n{report.longreprtext}", flush=True)
             crash = getattr(report.longrepr, "reprcrash", None)
             reason = crash.message if crash else report.longreprtext.splitlines()[-1]
-        self._write(test=report.nodeid, outcome=report.outcome, reason=reason.partition("\n")[0])
+        result = {"outcome": report.outcome, "reason": reason.partition("\n")[0]}
+        self._write(test=report.nodeid, collected=collected, **result)

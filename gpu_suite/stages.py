@@ -14,9 +14,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from gpu_suite import record
+from gpu_suite.core import CORE
+from gpu_suite.missing import reason_to_skip
 
 ROOT = Path(__file__).parents[1]
+USUAL_MOST_RANKS = 4  # of a test; with fewer cards, some share one
 _BACKEND_TESTS = "conformance/test_native_backend.py"
+_PLUGINS = ("-p", "gpu_suite.record", "-p", "gpu_suite.skips")
+_MARKS = "not pretrained and (inductor or not slow)"
+_NO_TESTS_COLLECTED = 5  # pytest's exit status
 _SECONDS_OF_A_FULL_GATE = 420
 _SECONDS_TO_STOP = 5
 
@@ -25,10 +31,11 @@ _SECONDS_TO_STOP = 5
 class Stage:
     name: str
     share: float  # of the time; what a stage leaves goes to those after it
-    state: str = "not run"  # running, passed, FAILED or cut off
+    state: str = "not run"  # running, passed, FAILED, skipped or cut off
     seconds: float = 0
     planned: int = 0
     tests: dict = field(default_factory=dict)  # by name: the outcome, and the reason for it
+    reached: set = field(default_factory=set)  # those of `tests` that were planned
     log: Path | None = None
 
     @property
@@ -37,8 +44,9 @@ class Stage:
 
 
 def all_stages():
-    """The most telling come first."""
-    return [Stage("backend", 1.5), Stage("parity", 2), Stage("conformance", 4), Stage("gate", 2.5)]
+    """The most telling come first. The last has more tests than time, and takes what is left."""
+    shares = {"backend": 1.5, "core": 5, "parity": 1.5, "gate": 2.5, "conformance": 1.5}
+    return [Stage(name, share) for name, share in shares.items()]
 
 
 def arguments_of(stage, options, cards, seconds):
@@ -47,7 +55,7 @@ def arguments_of(stage, options, cards, seconds):
         # Three ranks show uneven shards and the order of sums. On one card, two share it.
         world = ["--world", str(min(3, max(2, cards))), "--out", str(options.out / "parity")]
         return ["-m", "fsdp_impl", "parity", "--device", options.device, *world]
-    pytest = ["-m", "pytest", "-p", "gpu_suite.record", "--device", options.device, "--tb=short"]
+    pytest = ["-m", "pytest", *_PLUGINS, "--device", options.device, "--tb=short"]
     if stage.name == "backend":
         return [*pytest, _BACKEND_TESTS]
     if stage.name == "gate":
@@ -55,12 +63,12 @@ def arguments_of(stage, options, cards, seconds):
         recording = ["--record-baseline"] * options.record_baseline
         return [*pytest, "perf/test_regression_gate.py", "--effort", effort, *recording]
     workers = str(max(2, min(8, (os.cpu_count() or 1) // 2)))
-    parallel = ["-n", workers, "--dist", "loadfile", "--no-loadscope-reorder"]
-    return [
-        *pytest,
-        *(parallel if find_spec("xdist") else []),
-        *("--continue-on-collection-errors", "--deselect", _BACKEND_TESTS),
-    ]
+    pytest += ["-p", "gpu_suite.order", "-m", _MARKS, "--continue-on-collection-errors"]
+    if find_spec("xdist"):
+        pytest += ["-n", workers, "--dist", "loadgroup"]
+    if stage.name == "core":
+        return [*pytest, "--part", "core", *dict.fromkeys(file for file, _ in CORE)]
+    return [*pytest, "--part", "rest", "--deselect", _BACKEND_TESTS]
 
 
 def run(stage, arguments, seconds, on_change):
@@ -69,6 +77,7 @@ def run(stage, arguments, seconds, on_change):
     paths = filter(None, [str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH")])
     with tempfile.NamedTemporaryFile("r") as results, stage.log.open("w") as log:
         settings = {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1"}
+        settings["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each rank starts a process per core
         process = subprocess.Popen(
             [sys.executable, *arguments],
             cwd=ROOT,
@@ -86,10 +95,22 @@ def run(stage, arguments, seconds, on_change):
                 on_change()
         finally:
             _update(stage, results.name, started)
-            failed = status or stage.outcomes["failed"]
-            stage.state = "FAILED" if failed else "cut off" if status is None else "passed"
+            _conclude(stage, status)
             on_change()
             _stop(process)
+
+
+def _conclude(stage, status):
+    """`status` is None for a process that still runs."""
+    log = stage.log.read_text(errors="replace")
+    if status and not stage.tests and (why := reason_to_skip(log)):
+        stage.tests[stage.name], status = ("skipped", why), 0
+    if set(stage.outcomes) == {"skipped"} and status in (0, _NO_TESTS_COLLECTED):
+        stage.state = "skipped"
+    elif status or stage.outcomes["failed"]:
+        stage.state = "FAILED"
+    else:
+        stage.state = "cut off" if status is None else "passed"
 
 
 def _update(stage, results, started):
@@ -100,6 +121,8 @@ def _update(stage, results, started):
             stage.planned = entry["planned"]
         else:
             stage.tests[entry["test"]] = entry["outcome"], entry["reason"]
+            if entry["collected"]:
+                stage.reached.add(entry["test"])
 
 
 def _stop(process):

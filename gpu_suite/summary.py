@@ -2,10 +2,12 @@
 
 import platform
 import subprocess
+import sys
 from collections import Counter
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
+from gpu_suite.missing import reason_to_skip
 from gpu_suite.stages import ROOT
 
 _PACKAGES = ("transformers", "accelerate", "peft")
@@ -36,11 +38,26 @@ def describe_machine(device):
     return f"fsdp_impl {commit or '(no commit known)'} on {hardware}.\n{', '.join(software)}."
 
 
+def describe_sharing(device):
+    """Probes, and so settles for all stages, what ranks that share a card use."""
+    sys.path.insert(0, str(ROOT / "src"))
+    try:
+        from fsdp_impl.harness.launch.ranks import shared_card
+    except ModuleNotFoundError as error:
+        if why := reason_to_skip(str(error)):
+            return f"No ranks can start: that {why}."
+        raise
+    backend, reason = shared_card(device)
+    if reason:
+        return f"Ranks that share a card FELL BACK to {backend}: {reason}"
+    return f"Ranks that share a card use {backend}, each as a host of its own, by socket."
+
+
 def summarise(machine, stages):
     lines = [machine, "", "| stage | result | tests | time |", "|---|---|---|---|"]
     for stage in stages:
         counts = [f"{count} {outcome}" for outcome, count in sorted(stage.outcomes.items())]
-        if (left := stage.planned - len(stage.tests)) > 0:
+        if (left := stage.planned - len(stage.reached)) > 0:
             counts.append(f"{left} not reached")
         lines.append(
             f"| {stage.name} | {stage.state} | {', '.join(counts)} | {stage.seconds:.0f} s |"
@@ -70,4 +87,5 @@ def _details(stage):
     log = [line for line in stage.log.read_text(errors="replace").splitlines() if line.strip()]
     if stage.name == "gate":
         lines += [line for line in log if line.startswith("| ")]
-    return lines if stage.tests else log[-12:]
+    unexplained = not stage.tests or (stage.state == "FAILED" and not failures)
+    return lines + log[-12:] if unexplained else lines
