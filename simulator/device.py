@@ -6,8 +6,10 @@ from contextlib import contextmanager, nullcontext
 import _simulator
 import torch
 
-# A context whose `waits` and `read_backs` list what the host asked of the device, by cause.
+# A context whose `waits` and `read_backs` list what the host asked of the device, by cause. Its
+# `collectives` has the name of each call to a process group, with the priority of its stream.
 Activity = _simulator.Activity
+is_from_group_allocator = _simulator.is_from_group_allocator
 
 current_stream = torch.accelerator.current_stream
 set_stream = torch.accelerator.set_stream

@@ -1,5 +1,6 @@
 """What `import torch` calls when the device is plugged in."""
 
+import atexit
 import os
 
 DEVICE, BACKEND = "sim", "simccl"
@@ -25,3 +26,4 @@ def register():
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     dist.Backend.register_backend(BACKEND, communicator, devices=[DEVICE])
     operators.register()
+    atexit.register(_simulator.let_transfers_end)

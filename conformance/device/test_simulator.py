@@ -166,6 +166,27 @@ def wait_for_a_collective_on_another_stream(sound):
     x.sum()
 
 
+def read_what_a_collective_writes_on_another_stream(sound):
+    x, side = torch.ones(3), torch.Stream()
+    side.wait_stream(current_stream())
+    with side:
+        dist.all_reduce(x)
+    if sound:
+        side.record_event().wait()
+    x.sum()
+
+
+def free_what_a_collective_reads_on_another_stream(sound):
+    piece, whole, side = torch.ones(3), torch.empty(6), torch.Stream()
+    side.wait_stream(current_stream())
+    with side:
+        dist.all_gather_into_tensor(whole, piece)
+    if sound:
+        side.record_event().wait()
+    del piece
+    torch.zeros(5000)
+
+
 def read_a_pinned_copy_at_once(sound):
     copy = torch.ones(3).to("cpu", non_blocking=True)
     if sound:
@@ -196,6 +217,7 @@ def collectives_in_each_ranks_order(sound):
     tensors = [torch.ones(3), torch.ones(4)]
     for tensor in tensors[:: 1 if sound or dist.get_rank() else -1]:
         dist.all_reduce(tensor)
+    torch.sim.synchronize()
 
 
 def a_second_thread_on_the_communicator(sound):
@@ -258,6 +280,8 @@ FAULTS = {
     write_after_a_read: ["writes buffer 1 (Float[3]", f"on {MAIN}", "read on stream 1"],
     free_while_another_stream_reads: [f"on {MAIN}", "that of buffer 1 (", "read on stream 1"],
     wait_for_a_collective_on_another_stream: [f"on {MAIN}", f"all_reduce wrote on {GROUP}"],
+    read_what_a_collective_writes_on_another_stream: [f"on {MAIN}", "all_reduce wrote on stream 1"],
+    free_what_a_collective_reads_on_another_stream: ["was freed", "all_gather read on stream 1"],
     read_a_pinned_copy_at_once: ["reads pinned buffer", "on the host", f"wrote on {MAIN}"],
     change_pinned_memory_during_its_copy: ["add_ writes pinned buffer", f"read on {MAIN}"],
     send_and_receive: ["Unbatched"],

@@ -1,149 +1,64 @@
-// A backend with NCCL's rules. Each communicator has a stream, and a thread that stands for it and
-// moves the bytes over gloo, one operation at a time in the order of issue.
+// A backend with the rules of torch's ProcessGroupNCCL. A synchronous call runs on the current stream
+// and an asynchronous one on the group's, all in their order of issue. Only a barrier holds up the host.
 #pragma once
 
 #include <c10/core/StreamGuard.h>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Utils.hpp>
 
 #include <atomic>
-#include <future>
-#include <thread>
 
-#include "memory.h"
+#include "transfer.h"
 
 namespace sim {
 
-using at::Tensor;
-using Tensors = std::vector<Tensor>;
-using WorkPtr = c10::intrusive_ptr<c10d::Work>;
-
-// What one communicator's thread works with. It may outlive the backend.
-struct Link {
-  c10::intrusive_ptr<c10d::Backend> gloo;
-  std::atomic<std::chrono::milliseconds> timeout;
-  std::shared_future<void> last;
-  std::thread::id user;  // the thread that is inside a call, if any
+struct User {
+  std::thread::id thread;
   int calls = 0;
-
-  // Flat tensors, each with its peer. Those between two ranks are matched in order.
-  void swap(const std::vector<std::pair<int, Tensor>>& sends, const std::vector<std::pair<int, Tensor>>& receives) {
-    std::vector<WorkPtr> works;
-    std::deque<Tensor> to_self;
-    for (const auto& [peer, tensor] : sends) {
-      Tensors message{tensor.view(at::kByte)};
-      if (peer == gloo->getRank()) to_self.push_back(message[0]);
-      else if (tensor.numel()) works.push_back(gloo->send(message, peer, 0));
-    }
-    for (const auto& [peer, tensor] : receives) {
-      Tensors message{tensor.view(at::kByte)};
-      if (peer == gloo->getRank()) {
-        TORCH_CHECK(!to_self.empty(), "a rank receives from itself what it does not send");
-        std::memmove(message[0].data_ptr(), to_self.front().data_ptr(), message[0].numel());
-        to_self.pop_front();
-      } else if (tensor.numel()) {
-        works.push_back(gloo->recv(message, peer, 0));
-      }
-    }
-    for (auto& work : works) work->wait(timeout);
-  }
-
-  // Each rank's `outgoing[r]` lands in rank r's `incoming`. Undefined tensors are skipped.
-  void all_to_all(const Tensors& outgoing, const Tensors& incoming) {
-    auto by_peer = [](const Tensors& tensors) {
-      std::vector<std::pair<int, Tensor>> messages;
-      for (size_t peer = 0; peer < tensors.size(); ++peer) {
-        if (tensors[peer].defined()) messages.emplace_back(peer, tensors[peer]);
-      }
-      return messages;
-    };
-    swap(by_peer(outgoing), by_peer(incoming));
-  }
-
-  // NCCL pairs collectives by their order alone, and hangs or corrupts if they differ.
-  void insist_alike(const std::string& signature, int device) {
-    constexpr int64_t kLength = 256;
-    int size = gloo->getSize();
-    Tensor ours = at::zeros(kLength, at::kByte), theirs = at::empty({size, kLength}, at::kByte);
-    auto text = c10::str(signature.substr(0, kLength - 32), " #", std::hash<std::string>()(signature) % 9973);
-    ours[0] = device;
-    text.copy(static_cast<char*>(ours.data_ptr()) + 1, text.size());
-    all_to_all(Tensors(size, ours), theirs.unbind());
-    for (int peer = 0; peer < size; ++peer) {
-      const char* row = static_cast<const char*>(theirs[peer].const_data_ptr());
-      if (text != row + 1) {
-        report(c10::str("Mismatch: rank ", gloo->getRank(), " issued ", text, ", where rank ", peer,
-                        " issued ", row + 1, "."));
-      }
-      TORCH_CHECK_WITH(DistBackendError, peer == gloo->getRank() || row[0] != device, "Duplicate GPU detected: rank ",
-                       gloo->getRank(), " and rank ", peer, " are both on device ", device);
-    }
-  }
 };
 
-inline auto& links = *new std::vector<std::weak_ptr<Link>>;
-
-void drain_communicators() {
-  std::vector<std::shared_future<void>> pending;
-  {
-    Lock lock;
-    for (auto& each : links) {
-      if (auto link = each.lock(); link && link->last.valid()) pending.push_back(link->last);
-    }
-  }
-  for (auto& operation : pending) operation.wait();
-}
-
-// For as long as a thread issues an operation, has a batch open, or is held up in a wait.
+// For as long as a thread issues an operation or has a batch open.
 class InUse {
  public:
-  explicit InUse(std::shared_ptr<Link> link) : link_(std::move(link)) {
+  explicit InUse(User& user) : user_(user) {
     Lock lock;
-    if (link_->calls && link_->user != std::this_thread::get_id()) {
+    if (user_.calls && user_.thread != std::this_thread::get_id()) {
       report("Two threads use one communicator at once, so the order of its operations is left to chance.");
     }
-    link_->user = std::this_thread::get_id();
-    ++link_->calls;
+    user_.thread = std::this_thread::get_id();
+    ++user_.calls;
   }
 
   ~InUse() {
     Lock lock;
-    --link_->calls;
+    --user_.calls;
   }
 
  private:
-  std::shared_ptr<Link> link_;
+  User& user_;
 };
 
-// As torch does for NCCL, an operation keeps its memory from the allocator until it is waited for,
-// or failing that until it is done.
-struct Stash {
-  c10::Stream stream;
-  std::vector<c10::Storage> storages;
-
-  ~Stash() {
-    for (auto& storage : storages) device_allocator().recordStream(storage.data_ptr(), stream);
-  }
-};
-
+// Of an asynchronous call. It keeps a collective's memory from the allocator until it is waited for,
+// or failing that until the collective is done.
 class Work final : public c10d::Work {
  public:
-  Work(std::shared_ptr<Link> link, std::shared_ptr<Stash> stash, Tensors outputs, bool blocks_host)
-      : link_(std::move(link)),
-        stash_(std::move(stash)),
-        done_(link_->last),
-        clock_(timeline.before(key_of(stash_->stream))),
+  Work(c10::Stream stream, std::vector<c10::Storage> kept, Tensors outputs, bool blocks_host)
+      : stream_(stream),
+        clock_(clock_of(stream)),
+        kept_(std::move(kept)),
         outputs_(std::move(outputs)),
         blocks_host_(blocks_host) {}
 
-  // It orders the current stream and nothing else. The thread stands still only because the
-  // simulator runs the next kernel at once, so that is not counted as a wait.
+  ~Work() override {
+    for (auto& storage : kept_) device_allocator().recordStream(storage.data_ptr(), stream_);
+  }
+
+  // It orders the current stream and nothing else, and so knows of no failure.
   bool wait(std::chrono::milliseconds) override {
-    finish_transfer();
+    if (!waited_.exchange(true) && blocks_host_) host_waits_for(clock_, "barrier");
     std::vector<c10::Storage> released;
     Lock lock;
-    timeline.before(key_of(current_stream(stash_->stream.device_index()))).join(clock_);
-    if (std::exchange(blocks_host_, false)) timeline.host_waits_for(clock_, "barrier");
-    released.swap(stash_->storages);
+    timeline.before(key_of(current_stream(stream_.device_index()))).join(clock_);
+    released.swap(kept_);
     return true;
   }
 
@@ -151,18 +66,15 @@ class Work final : public c10d::Work {
   Tensors result() override { return outputs_; }
 
   bool isCompleted() override {
-    if (done_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
     Lock lock;
     timeline.note_read_back("Work.is_completed");
-    timeline.host.join(clock_);
-    return true;
+    return timeline.poll(clock_);
   }
 
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override {
-    finish_transfer();
-    c10::StreamGuard guard(stash_->stream);
-    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
-                                                           std::vector{stash_->stream.device()});
+    waited_ = true;
+    c10::StreamGuard guard(stream_);
+    auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{stream_.device()});
     future->markCompleted(outputs_);
     return future;
   }
@@ -170,39 +82,21 @@ class Work final : public c10d::Work {
   bool was_waited_for() const { return waited_; }
 
  private:
-  void finish_transfer() {
-    InUse in_use(link_);
-    waited_ = true;
-    done_.get();
-  }
-
-  std::shared_ptr<Link> link_;
-  std::shared_ptr<Stash> stash_;
-  std::shared_future<void> done_;
+  c10::Stream stream_;
   Clock clock_;
+  std::vector<c10::Storage> kept_;
   Tensors outputs_;
-  bool blocks_host_, waited_ = false;
+  bool blocks_host_;
+  std::atomic<bool> waited_ = false;
 };
 
 class Communicator final : public c10d::Backend {
-  // One call. `run` gets flat host aliases of the inputs and outputs.
-  struct Operation {
-    std::string_view name;
-    std::string detail;  // what all ranks must agree on
-    Tensors inputs, outputs;
-    std::function<void(Link&, const Tensors&, const Tensors&)> run;
-    std::optional<int> peer;  // of a send or a receive, which has no `run`
-  };
-
  public:
   Communicator(c10::intrusive_ptr<c10d::Backend> gloo, std::chrono::milliseconds timeout)
       : Backend(gloo->getRank(), gloo->getSize()),
         options(c10::make_intrusive<Options>("simccl", timeout)),
-        link_(std::make_shared<Link>()) {
-    link_->gloo = std::move(gloo);
-    Lock lock;
-    links.push_back(link_);
-  }
+        gloo_(std::move(gloo)),
+        priority_(c10d::getCvarBool({"TORCH_NCCL_HIGH_PRIORITY"}, false) ? -1 : 0) {}
 
   const c10::intrusive_ptr<Options> options;
 
@@ -212,33 +106,41 @@ class Communicator final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return issued_; }
   bool supportsCoalescing() const override { return true; }
+  void shutdown() override { finish_transfers(last_); }
+  bool supportsTensorAlloc(c10::DeviceIndex) override { return true; }
+
+  Tensor allocateTensor(long numel, at::TensorOptions tensor_options) override {
+    TORCH_CHECK_VALUE(tensor_options.device().is_privateuseone(), "The group allocates only on the device");
+    return allocate_for_group(serial_, numel, tensor_options);
+  }
 
   void startCoalescing() override {
     TORCH_CHECK(!batching_, "a batch is already open on this communicator");
-    batching_.emplace(link_);
+    batching_.emplace(user_);
   }
 
   WorkPtr endCoalescing() override {
     TORCH_CHECK(batching_, "no batch is open on this communicator");
     batching_.reset();
-    return issue(std::exchange(batch_, {}));
+    if (batch_.empty()) return nullptr;
+    return issue(std::exchange(batch_, {}), std::exchange(batch_is_async_, false));
   }
 
   WorkPtr send(Tensors& tensors, int peer, int) override { return submit({"send", "", tensors, {}, {}, peer}); }
   WorkPtr recv(Tensors& tensors, int peer, int) override { return submit({"recv", "", {}, tensors, {}, peer}); }
 
   WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override {
-    auto run = [op = opts.reduceOp, size = size_](Link& link, const Tensors& inputs, const Tensors& outputs) {
-      for (size_t i = 0; i < inputs.size(); ++i) reduce_into(link, outputs[i], Tensors(size, inputs[i]), op);
+    auto run = [op = opts.reduceOp, size = size_](Transfer& transfer, const Tensors& inputs, const Tensors& outputs) {
+      for (size_t i = 0; i < inputs.size(); ++i) reduce_into(transfer, outputs[i], Tensors(size, inputs[i]), op);
     };
     return submit({"all_reduce", describe(tensors, opts.reduceOp), tensors, tensors, run}, opts.asyncOp);
   }
 
   WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override {
     bool root = rank_ == opts.rootRank;
-    auto run = [op = opts.reduceOp, size = size_, root](Link& link, const Tensors& inputs, const Tensors& outputs) {
+    auto run = [op = opts.reduceOp, size = size_, root](Transfer& transfer, const Tensors& inputs, const Tensors& outputs) {
       Tensor total = root ? outputs[0] : inputs[0].clone();
-      reduce_into(link, total, Tensors(size, inputs[0]), op);
+      reduce_into(transfer, total, Tensors(size, inputs[0]), op);
     };
     return submit({"reduce", describe(tensors, opts.reduceOp), tensors, root ? tensors : Tensors(), run}, opts.asyncOp);
   }
@@ -250,8 +152,8 @@ class Communicator final : public c10d::Backend {
   WorkPtr reduce_scatter_tensor_coalesced(Tensors& pieces, Tensors& wholes,
                                           const c10d::ReduceScatterOptions& opts) override {
     check_pieces(pieces, wholes);
-    auto run = [op = opts.reduceOp, size = size_](Link& link, const Tensors& inputs, const Tensors& outputs) {
-      for (size_t i = 0; i < inputs.size(); ++i) reduce_into(link, outputs[i], inputs[i].tensor_split(size), op);
+    auto run = [op = opts.reduceOp, size = size_](Transfer& transfer, const Tensors& inputs, const Tensors& outputs) {
+      for (size_t i = 0; i < inputs.size(); ++i) reduce_into(transfer, outputs[i], inputs[i].tensor_split(size), op);
     };
     return submit({"reduce_scatter", describe(pieces, opts.reduceOp), wholes, pieces, run}, opts.asyncOp);
   }
@@ -264,8 +166,8 @@ class Communicator final : public c10d::Backend {
   WorkPtr allgather_into_tensor_coalesced(Tensors& wholes, Tensors& pieces,
                                           const c10d::AllgatherOptions& opts) override {
     check_pieces(pieces, wholes);
-    auto run = [size = size_](Link& link, const Tensors& inputs, const Tensors& outputs) {
-      for (size_t i = 0; i < inputs.size(); ++i) link.all_to_all(Tensors(size, inputs[i]), outputs[i].tensor_split(size));
+    auto run = [size = size_](Transfer& transfer, const Tensors& inputs, const Tensors& outputs) {
+      for (size_t i = 0; i < inputs.size(); ++i) transfer.all_to_all(Tensors(size, inputs[i]), outputs[i].tensor_split(size));
     };
     return submit({"all_gather", describe(pieces), pieces, wholes, run}, opts.asyncOp);
   }
@@ -306,7 +208,9 @@ class Communicator final : public c10d::Backend {
   }
 
   WorkPtr barrier(const c10d::BarrierOptions& opts) override {
-    return submit({"barrier", "", {}, {}, [](auto&...) {}}, opts.asyncOp);
+    WorkPtr work = submit({"barrier", "", {}, {}, [](auto&...) {}}, opts.asyncOp);
+    if (!opts.asyncOp) host_waits_for(clock_of(current_stream(last_device_.value_or(-1))), "barrier");
+    return work;
   }
 
  private:
@@ -323,11 +227,11 @@ class Communicator final : public c10d::Backend {
   }
 
   // In the tensors' own dtype, and round a ring that does not begin at the first rank.
-  static void reduce_into(Link& link, const Tensor& result, const Tensors& outgoing, const c10d::ReduceOp& op) {
+  static void reduce_into(Transfer& transfer, const Tensor& result, const Tensors& outgoing, const c10d::ReduceOp& op) {
     using Op = c10d::ReduceOp;
     int64_t size = outgoing.size();
     Tensor terms = at::empty({size, result.numel()}, result.options());
-    link.all_to_all(outgoing, terms.unbind());
+    transfer.all_to_all(outgoing, terms.unbind());
     bool averages = op == Op::AVG;
     if (averages && terms.is_floating_point()) terms.mul_(1.0 / size);
     if (op == Op::PREMUL_SUM) terms.mul_(static_cast<c10d::NCCLPreMulSumSupplement&>(*op.supplement_).double_factor);
@@ -349,12 +253,12 @@ class Communicator final : public c10d::Backend {
   }
 
   WorkPtr route(std::string_view name, std::string detail, Tensors outgoing, Tensors incoming, bool async) {
-    auto run = [](Link& link, const Tensors& inputs, const Tensors& outputs) { link.all_to_all(inputs, outputs); };
+    auto run = [](Transfer& transfer, const Tensors& inputs, const Tensors& outputs) { transfer.all_to_all(inputs, outputs); };
     return submit({name, std::move(detail), std::move(outgoing), std::move(incoming), run}, async);
   }
 
   WorkPtr submit(Operation operation, bool async = true) {
-    InUse in_use(link_);
+    InUse in_use(user_);
     for (const Tensors* tensors : {&operation.inputs, &operation.outputs}) {
       for (const Tensor& tensor : *tensors) {
         if (!tensor.defined()) continue;
@@ -364,6 +268,7 @@ class Communicator final : public c10d::Backend {
     }
     if (batching_) {
       batch_.push_back(std::move(operation));
+      batch_is_async_ |= async;
       return nullptr;
     }
     bool alone = operation.peer.has_value();
@@ -371,82 +276,94 @@ class Communicator final : public c10d::Backend {
       report("Unbatched: a send or receive was issued behind another, which holds up the communicator "
              "until a peer matches it. Use batch_isend_irecv.");
     }
-    auto work = issue({std::move(operation)});
+    auto work = issue({std::move(operation)}, async);
     lone_message_ = alone ? work : nullptr;
-    if (!async) work->wait(kNoTimeout);
     return work;
   }
 
-  c10::intrusive_ptr<Work> issue(std::vector<Operation> operations) {
+  // A synchronous call has no work, and keeps none of its tensors.
+  c10::intrusive_ptr<Work> issue(std::vector<Operation> operations, bool async) {
     at::RecordFunctionGuard unobserved(false);
     Lock lock;
-    auto stash = std::make_shared<Stash>(Stash{stream_for(operations)});
-    timeline.before(key_of(stash->stream)).join(timeline.before(key_of(current_stream(stash->stream.device_index()))));
+    c10::Stream current = current_stream(device_for(operations));
+    c10::Stream stream = async ? own_stream(current.device_index()) : current;
+    StreamKey key = key_of(stream);
+    timeline.before(key).join(timeline.before(key_of(current)));
+    timeline.before(key).join(last_);
+    std::vector<c10::Storage> kept;
+    std::vector<Bytes> bytes;
     Tensors results;
     bool barrier = false;
     for (Operation& operation : operations) {
       barrier |= operation.name == "barrier";
-      Kernel kernel(stash->stream, operation.name);
+      timeline.note_collective(operation.name, key);
+      Kernel kernel(stream, operation.name);
       for (Tensors* tensors : {&operation.inputs, &operation.outputs}) {
         for (Tensor& tensor : *tensors) {
           if (!tensor.defined()) continue;
           if (tensors == &operation.inputs) kernel.reads(tensor);
           else kernel.writes(results.emplace_back(tensor));
-          stash->storages.push_back(tensor.storage());
+          if (operation.peer) device_allocator().recordStream(tensor.storage().data_ptr(), stream);
+          else kept.push_back(tensor.storage());
+          bytes.push_back(share_bytes(tensor));
           tensor = host_alias(tensor);
           tensor.unsafeGetTensorImpl()->set_sizes_contiguous({tensor.numel()});
         }
       }
     }
-    link_->timeout = options->timeout;
-    std::packaged_task<void()> task([link = link_, earlier = link_->last, stash, operations]() mutable {
-      // The future holds this function, which must not hold the link, memory and earlier futures.
-      transfer(std::move(link), std::move(earlier), std::move(stash), std::move(operations));
-    });
-    link_->last = task.get_future();
-    std::thread(std::move(task)).detach();
+    start(std::move(operations), std::move(bytes), stream);
+    return async ? c10::make_intrusive<Work>(stream, std::move(kept), std::move(results), barrier) : nullptr;
+  }
+
+  void start(std::vector<Operation> operations, std::vector<Bytes> bytes, c10::Stream stream) {
+    Clock& clock = timeline.before(key_of(stream));
+    std::vector<Done> earlier = timeline.unfinished_transfers(clock);
+    std::promise<void> done;
+    timeline.transfers.emplace_back(clock.advance(key_of(stream)), done.get_future());
+    last_ = clock;
     ++issued_;
-    return c10::make_intrusive<Work>(link_, stash, std::move(results), barrier);
+    std::optional<Transfer> transfer(std::in_place, gloo_, getGroupUid(), options->timeout);
+    std::thread([transfer = std::move(transfer), operations = std::move(operations), bytes = std::move(bytes),
+                 earlier = std::move(earlier), done = std::move(done), device = stream.device_index()]() mutable {
+      transfer->run(operations, earlier, device);
+      // Whoever sees the end may use the memory again, or exit.
+      transfer.reset();
+      bytes.clear();
+      done.set_value();
+    }).detach();
   }
 
-  static void transfer(std::shared_ptr<Link> link, std::shared_future<void> earlier, std::shared_ptr<Stash> stash,
-                       std::vector<Operation> operations) {
-    at::RecordFunctionGuard unobserved(false);
-    if (earlier.valid()) earlier.get();  // after a failure, every later operation fails too
-    std::vector<std::pair<int, Tensor>> sends, receives;
-    for (const Operation& operation : operations) {
-      if (!operation.peer) {
-        link->insist_alike(c10::str(operation.name, operation.detail), stash->stream.device_index());
-        operation.run(*link, operation.inputs, operation.outputs);
-      } else if (operation.inputs.empty()) {
-        receives.emplace_back(*operation.peer, operation.outputs[0]);
-      } else {
-        sends.emplace_back(*operation.peer, operation.inputs[0]);
-      }
-    }
-    link->swap(sends, receives);
-  }
-
-  c10::Stream stream_for(const std::vector<Operation>& operations) {
-    std::optional<c10::DeviceIndex> device;
+  c10::DeviceIndex device_for(const std::vector<Operation>& operations) {
     for (const Operation& operation : operations) {
       for (const Tensors* tensors : {&operation.inputs, &operation.outputs}) {
-        for (const Tensor& tensor : *tensors) device = tensor.defined() ? tensor.get_device() : device;
+        for (const Tensor& tensor : *tensors) {
+          if (tensor.defined()) last_device_ = tensor.get_device();
+        }
       }
     }
-    if (!device) device = last_device_.value_or(current_device().index());
-    last_device_ = device;
-    if (!streams_.count(*device)) {
-      streams_.emplace(*device, timeline.add_stream(*device, c10::str("the stream of group ", getGroupUid())));
-    }
-    return streams_.at(*device);
+    if (!last_device_) last_device_ = current_device().index();
+    return *last_device_;
   }
 
-  std::shared_ptr<Link> link_;
+  c10::Stream own_stream(c10::DeviceIndex device) {
+    if (!streams_.count(device)) {
+      streams_.emplace(device, timeline.add_stream(device, priority_, c10::str("the stream of group ", getGroupUid())));
+    }
+    return streams_.at(device);
+  }
+
+  static inline std::atomic<uint64_t> made_ = 0;
+
+  const uint64_t serial_ = ++made_;
+  const c10::intrusive_ptr<c10d::Backend> gloo_;
+  const int priority_;
+  Clock last_;  // at the end of the latest call, which NCCL makes the next one follow
+  User user_;
   std::map<c10::DeviceIndex, c10::Stream> streams_;
   std::optional<c10::DeviceIndex> last_device_;
   std::optional<InUse> batching_;
   std::vector<Operation> batch_;
+  bool batch_is_async_ = false;
   c10::intrusive_ptr<Work> lone_message_;
   uint64_t issued_ = 0;
 };

@@ -48,19 +48,19 @@ class Runtime final : public c10::impl::DeviceGuardImplInterface {
     return c10::Stream(c10::Stream::DEFAULT, {kDeviceType, index_of(device)});
   }
 
-  c10::Stream getNewStream(c10::Device device, int) const override {
+  c10::Stream getNewStream(c10::Device device, int priority) const override {
     Lock lock;
-    return timeline.add_stream(index_of(device));
+    return timeline.add_stream(index_of(device), priority);
   }
 
   // Futures take one for each callback, so the pool must not grow.
-  c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override {
+  c10::Stream getStreamFromGlobalPool(c10::Device device, bool high_priority) const override {
     constexpr size_t kPooled = 4;
-    static auto& pooled = *new std::map<std::pair<c10::DeviceIndex, size_t>, c10::Stream>;
+    static auto& pooled = *new std::map<std::tuple<c10::DeviceIndex, bool, size_t>, c10::Stream>;
     static size_t taken = 0;
     Lock lock;
-    std::pair place(index_of(device), taken++ % kPooled);
-    if (!pooled.count(place)) pooled.emplace(place, timeline.add_stream(place.first));
+    std::tuple place(index_of(device), high_priority, taken++ % kPooled);
+    if (!pooled.count(place)) pooled.emplace(place, timeline.add_stream(index_of(device), high_priority ? -1 : 0));
     return pooled.at(place);
   }
 
@@ -83,13 +83,14 @@ class Runtime final : public c10::impl::DeviceGuardImplInterface {
     if (event) timeline.before(key_of(stream)).join(static_cast<Event*>(event)->clock);
   }
 
-  // Work that the host has not waited for is unfinished at the first look, and done at the next.
+  // Work that the host has not waited for is unfinished at the first look, and done at the next,
+  // unless a transfer holds it up.
   bool queryEvent(void* opaque) const override {
     if (!opaque) return true;
     Lock lock;
     auto& event = *static_cast<Event*>(opaque);
     timeline.note_read_back("Event.query");
-    if (std::exchange(event.polled, true)) timeline.host.join(event.clock);
+    if (std::exchange(event.polled, true)) timeline.poll(event.clock);
     return timeline.host.covers(event.clock);
   }
 
@@ -101,28 +102,27 @@ class Runtime final : public c10::impl::DeviceGuardImplInterface {
     if (done) return true;
     static auto& polled = *new std::map<StreamKey, Clock>;
     Clock& seen = polled[key_of(stream)];
-    timeline.host.join(std::exchange(seen, clock));
+    timeline.poll(std::exchange(seen, clock));
     return timeline.host.covers(clock);
   }
 
   void synchronizeEvent(void* event) const override {
-    Lock lock;
-    if (event) timeline.host_waits_for(static_cast<Event*>(event)->clock, "Event.synchronize");
+    if (event) host_waits_for(Clock(static_cast<Event*>(event)->clock), "Event.synchronize");
   }
 
   void synchronizeStream(const c10::Stream& stream) const override {
-    Lock lock;
-    timeline.host_waits_for(timeline.before(key_of(stream)), "Stream.synchronize");
+    host_waits_for(clock_of(stream), "Stream.synchronize");
   }
 
   void synchronizeDevice(c10::DeviceIndex device) const override {
-    drain_communicators();
-    Lock lock;
     Clock all;
-    for (const auto& queue : timeline.streams) {
-      if (queue.device == index_of({kDeviceType, device})) all.join(queue.clock);
+    {
+      Lock lock;
+      for (const auto& queue : timeline.streams) {
+        if (queue.device == index_of({kDeviceType, device})) all.join(queue.clock);
+      }
     }
-    timeline.host_waits_for(all, "synchronize");
+    host_waits_for(all, "synchronize");
   }
 
   void recordDataPtrOnStream(const c10::DataPtr& memory, const c10::Stream& stream) const override {

@@ -87,27 +87,26 @@ Tensor on_storage(c10::Storage storage, const Tensor& model) {
 
 // Copies
 
-void wait_for_stream(const c10::Stream& stream, const std::string& cause) {
-  Lock lock;
-  timeline.host_waits_for(timeline.before(key_of(stream)), cause);
-}
-
 Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
   c10::Stream stream = current_stream((to.is_cpu() ? from : to).get_device());
   if (!to.numel()) return to;
+  finish_transfers(clock_of(stream));
   if (from.is_cpu() || to.is_cpu()) {
     const Tensor& host = to.is_cpu() ? to : from;
     std::string cause = to.is_cpu() ? "copy to the host" : "copy to the device";
-    Lock lock;
-    if (to.is_cpu()) timeline.note_read_back(cause);
     // Other memory is staged through the driver's buffer. That may stall, but promises no order.
     bool direct = is_pinned(host.const_data_ptr()) && host.is_non_overlapping_and_dense();
-    if (non_blocking && !direct && from.is_cpu()) timeline.note_wait(cause + " from pageable memory");
-    Kernel kernel(stream, "aten::copy_");
-    kernel.reads(from);
-    kernel.writes(to);
-    if (!non_blocking || (!direct && to.is_cpu())) wait_for_stream(stream, cause);
+    {
+      Lock lock;
+      if (to.is_cpu()) timeline.note_read_back(cause);
+      if (non_blocking && !direct && from.is_cpu()) timeline.note_wait(cause + " from pageable memory");
+      Kernel kernel(stream, "aten::copy_");
+      kernel.reads(from);
+      kernel.writes(to);
+    }
+    if (!non_blocking || (!direct && to.is_cpu())) host_waits_for(clock_of(stream), cause);
   } else {
+    finish_transfers(clock_of(current_stream(from.get_device())));
     Lock lock;
     // Between two devices, torch orders the copy with the current stream of each.
     StreamKey ours = key_of(stream), theirs = key_of(current_stream(from.get_device()));
@@ -187,6 +186,10 @@ class Call {
 
   c10::Device device() const { return device_.value_or(current_device()); }
 
+  bool only_views() const {
+    return std::all_of(arguments_.begin(), arguments_.end(), [](const auto& each) { return each.use == Use::kView; });
+  }
+
   // The host's kernel has run. Give its results device memory, and check all that it touched.
   void finish(torch::jit::Stack& stack, size_t results) {
     c10::DeviceGuard guard(device());
@@ -259,12 +262,14 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at::RecordFunctionGuard unobserved(false);
   c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   Call call(op, *stack);
+  c10::Stream stream = current_stream(call.device().index());
+  if (!call.only_views()) finish_transfers(clock_of(stream));
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
   call.finish(*stack, op.schema().returns().size());
   if (waits) {
+    host_waits_for(clock_of(stream), op.schema().name());
     Lock lock;
     timeline.note_read_back(op.schema().name());
-    wait_for_stream(current_stream(call.device().index()), op.schema().name());
   }
 }
 

@@ -1,11 +1,13 @@
 #include "memory.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/ScopeExit.h>
 
 #include <cstring>
-#include <set>
+#include <deque>
 
 namespace sim {
 namespace {
@@ -21,7 +23,10 @@ struct Pool {
   std::map<StreamKey, Access> last_accesses;
 };
 
-auto& pools = *new std::map<StreamKey, Pool>;
+auto& pools = *new std::map<PoolKey, Pool>;
+// For each stream, the freed blocks that were recorded on it, with its clock when they were freed.
+auto& held_back = *new std::map<StreamKey, std::deque<std::pair<Clock, Block*>>>;
+thread_local uint64_t allocating_group = 0;
 auto& pinned_blocks = *new std::map<const char*, Block*>;
 uint64_t buffers_named = 0;
 
@@ -40,7 +45,7 @@ Block* pinned_block_at(const void* address) {
   auto after = pinned_blocks.upper_bound(byte);
   if (after == pinned_blocks.begin()) return nullptr;
   Block* block = std::prev(after)->second;
-  return byte < block->data + block->size ? block : nullptr;
+  return byte < block->data() + block->size ? block : nullptr;
 }
 
 // Null for empty tensors, and for host memory that is not pinned.
@@ -55,7 +60,7 @@ Block* block_of(const at::Tensor& tensor) {
 }
 
 std::pair<size_t, size_t> extent(const at::Tensor& tensor, const Block& block) {
-  size_t begin = static_cast<const char*>(tensor.const_data_ptr()) - block.data, last = 0;
+  size_t begin = static_cast<const char*>(tensor.const_data_ptr()) - block.data(), last = 0;
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) last += (tensor.size(dim) - 1) * tensor.stride(dim);
   return {begin, begin + (last + 1) * tensor.itemsize()};
 }
@@ -128,7 +133,7 @@ void watch_host_kernels() {
       at::RecordFunctionCallback(check_host_kernel).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
 }
 
-Block* new_block(size_t size) { return new Block{static_cast<char*>(c10::alloc_cpu(size)), size}; }
+Bytes new_bytes(size_t size) { return {static_cast<char*>(c10::alloc_cpu(size)), c10::free_cpu}; }
 
 class CachingAllocator final : public c10::DeviceAllocator {
  public:
@@ -137,46 +142,93 @@ class CachingAllocator final : public c10::DeviceAllocator {
     if (!nbytes) return {nullptr, nullptr, release, device};
     Lock lock;
     size_t size = (nbytes + kGranule - 1) / kGranule * kGranule;
-    StreamKey stream = key_of(current_stream(device.index()));
-    Pool& pool = pools[stream];
+    PoolKey key{key_of(current_stream(device.index())), allocating_group};
+    Pool& pool = pools[key];
+    take_back_held_blocks();
     auto& free = pool.free_by_size[size];
-    if (free.empty()) free.push_back(new_block(size));
+    if (free.empty()) {
+      free.push_back(new Block{new_bytes(size), size});
+      reserved(device.index()).increase(size);
+    }
     Block* block = free.back();
     free.pop_back();
-    *block = Block{block->data, size, stream};
+    // On a GPU a transfer and the new tensor take turns. Here the poison would come too early.
+    bool in_transfer = block->bytes.use_count() > 1;
+    *block = Block{in_transfer ? new_bytes(size) : block->bytes, size, key};
     for (const auto& [_, access] : pool.last_accesses) {
       if (!timeline.host.covers(access.moment)) block->inherited.push_back(access);
     }
-    std::memset(block->data, kPoison, size);
+    std::memset(block->data(), kPoison, size);
     allocated(device.index()).increase(size);
-    return {block->data, block, release, device};
+    return {block->data(), block, release, device};
   }
 
   void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
     Lock lock;
-    if (auto* block = memory.cast_context<Block>(release)) block->recorded.push_back(key_of(stream));
+    auto* block = memory.cast_context<Block>(release);
+    if (block && key_of(stream) != block->pool->stream) block->recorded.insert(key_of(stream));
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
     Lock lock;
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocated_bytes[0] = allocated(device);
+    stats.reserved_bytes[0] = reserved(device);
     return stats;
   }
 
-  // Free and total. Nothing is counted as reserved, so all of it is free.
-  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex) override { return {kCapacity, kCapacity}; }
+  // Free and total.
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    Lock lock;
+    return {kCapacity - std::min<size_t>(reserved(device).current, kCapacity), kCapacity};
+  }
 
-  void resetPeakStats(c10::DeviceIndex device) override { allocated(device).reset_peak(); }
-  void resetAccumulatedStats(c10::DeviceIndex device) override { allocated(device).reset_accumulated(); }
+  void resetPeakStats(c10::DeviceIndex device) override {
+    Lock lock;
+    allocated(device).reset_peak();
+    reserved(device).reset_peak();
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    Lock lock;
+    allocated(device).reset_accumulated();
+    reserved(device).reset_accumulated();
+  }
+
+  void emptyCache(c10::MempoolId_t) override {
+    Lock lock;
+    take_back_held_blocks();
+    for (auto& [key, pool] : pools) {
+      for (auto& [size, blocks] : std::exchange(pool.free_by_size, {})) {
+        reserved(timeline.streams[key.stream].device).decrease(size * blocks.size());
+        for (Block* block : blocks) delete block;
+      }
+    }
+  }
+
   bool initialized() override { return true; }
-  void emptyCache(c10::MempoolId_t) override {}
   void copy_data(void* to, const void* from, size_t nbytes) const override { std::memcpy(to, from, nbytes); }
 
  private:
   static c10::CachingAllocator::Stat& allocated(c10::DeviceIndex device) {
     static c10::CachingAllocator::Stat by_device[kDevices];
     return by_device[device];
+  }
+
+  static c10::CachingAllocator::Stat& reserved(c10::DeviceIndex device) {
+    static c10::CachingAllocator::Stat by_device[kDevices];
+    return by_device[device];
+  }
+
+  // The host may be any way ahead of the device, so only what it has waited for counts as done.
+  static void take_back_held_blocks() {
+    for (auto& [stream, blocks] : held_back) {
+      for (; !blocks.empty() && timeline.host.covers(blocks.front().first); blocks.pop_front()) {
+        Block* block = blocks.front().second;
+        block->recorded.erase(stream);
+        if (block->recorded.empty()) pools[*block->pool].free_by_size[block->size].push_back(block);
+      }
+    }
   }
 
   static void release(void* context) {
@@ -186,15 +238,14 @@ class CachingAllocator final : public c10::DeviceAllocator {
     Pool& pool = pools[*block->pool];
     for (const Access& access : block->accesses) {
       // The allocator holds a block back until its recorded streams have come as far as now.
-      auto protects = [&](StreamKey stream) {
-        return stream != *block->pool && timeline.before(stream).covers(access.moment);
-      };
+      auto protects = [&](StreamKey stream) { return timeline.before(stream).covers(access.moment); };
       if (std::any_of(block->recorded.begin(), block->recorded.end(), protects)) continue;
       Access& last = pool.last_accesses.try_emplace(access.moment.stream, access).first->second;
       if (last.moment.tick < access.moment.tick) last = access;
     }
-    allocated(timeline.streams[*block->pool].device).decrease(block->size);
-    pool.free_by_size[block->size].push_back(block);
+    allocated(timeline.streams[block->pool->stream].device).decrease(block->size);
+    for (StreamKey stream : block->recorded) held_back[stream].emplace_back(timeline.before(stream), block);
+    if (block->recorded.empty()) pool.free_by_size[block->size].push_back(block);
   }
 };
 
@@ -205,10 +256,10 @@ class PinnedAllocator final : public c10::Allocator {
     if (!nbytes) return {nullptr, nullptr, release, c10::kCPU};
     watch_host_kernels();
     Lock lock;
-    Block* block = new_block(nbytes);
-    std::memset(block->data, kPoison, nbytes);
-    pinned_blocks[block->data] = block;
-    return {block->data, block, release, c10::kCPU};
+    auto* block = new Block{new_bytes(nbytes), nbytes};
+    std::memset(block->data(), kPoison, nbytes);
+    pinned_blocks[block->data()] = block;
+    return {block->data(), block, release, c10::kCPU};
   }
 
   void copy_data(void* to, const void* from, size_t nbytes) const override { std::memcpy(to, from, nbytes); }
@@ -218,8 +269,7 @@ class PinnedAllocator final : public c10::Allocator {
     if (!context) return;
     Lock lock;
     auto* block = static_cast<Block*>(context);
-    pinned_blocks.erase(block->data);
-    c10::free_cpu(block->data);
+    pinned_blocks.erase(block->data());
     delete block;
   }
 };
@@ -285,7 +335,9 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
   c10::DeviceGuard guard(storage.device());
   c10::Storage fresh(c10::Storage::use_byte_size_t{}, nbytes, &device_allocator(), true);
   if (size_t kept = std::min(nbytes, storage.nbytes())) {
-    Kernel kernel(current_stream(storage.device().index()), "aten::resize_");
+    c10::Stream stream = current_stream(storage.device().index());
+    finish_transfers(clock_of(stream));
+    Kernel kernel(stream, "aten::resize_");
     kernel.reads(bytes_of(storage, kept));
     kernel.writes(bytes_of(fresh, kept));
     std::memcpy(fresh.mutable_data(), storage.data(), kept);
@@ -304,6 +356,24 @@ at::Tensor host_alias(const at::Tensor& tensor) {
   alias._set_conj(tensor.is_conj());
   alias._set_neg(tensor.is_neg());
   return alias;
+}
+
+Bytes share_bytes(const at::Tensor& tensor) {
+  Lock lock;
+  Block* block = block_of(tensor);
+  return block ? block->bytes : nullptr;
+}
+
+at::Tensor allocate_for_group(uint64_t group, int64_t numel, const at::TensorOptions& options) {
+  allocating_group = group;
+  auto restore = c10::make_scope_exit([] { allocating_group = 0; });
+  return at::empty({numel}, options);
+}
+
+bool is_from_group_allocator(const at::Tensor& tensor) {
+  Lock lock;
+  Block* block = block_of(tensor);
+  return block && block->pool && block->pool->group;
 }
 
 }  // namespace sim

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string_view>
 
 #include "ordering.h"
@@ -30,14 +31,27 @@ struct Access {
   std::shared_ptr<const Label> buffer;
 };
 
+// The host memory behind a block. A transfer shares it until it has ended.
+using Bytes = std::shared_ptr<char>;
+
+// Freed blocks are used again only within their pool.
+struct PoolKey {
+  StreamKey stream;    // that they were allocated on
+  uint64_t group = 0;  // the communicator whose allocator gave them, if any
+
+  bool operator<(const PoolKey& other) const { return std::tie(stream, group) < std::tie(other.stream, other.group); }
+};
+
 struct Block {
-  char* data;
+  Bytes bytes;
   size_t size;
-  std::optional<StreamKey> pool;  // the stream that it was allocated on; none if pinned
+  std::optional<PoolKey> pool;  // none if pinned
   std::shared_ptr<const Label> label;
   std::vector<Access> accesses;
-  std::vector<Access> inherited;    // to freed buffers whose memory this may be
-  std::vector<StreamKey> recorded;  // by `record_stream`
+  std::vector<Access> inherited;  // to freed buffers whose memory this may be
+  std::set<StreamKey> recorded;   // other streams, by `record_stream`
+
+  char* data() const { return bytes.get(); }
 };
 
 // One piece of work on a stream. Telling it of a tensor checks that tensor for races.
@@ -64,7 +78,10 @@ void resize_storage(const c10::Storage& storage, size_t nbytes);
 // A CPU tensor on the same memory, which the checker does not see. It does not own that memory.
 at::Tensor host_alias(const at::Tensor& tensor);
 
-// Waits until the communicators' threads have done all that was issued.
-void drain_communicators();
+// Keeps what a `host_alias` points to, without keeping the block from the allocator.
+Bytes share_bytes(const at::Tensor& tensor);
+
+at::Tensor allocate_for_group(uint64_t group, int64_t numel, const at::TensorOptions& options);
+bool is_from_group_allocator(const at::Tensor& tensor);
 
 }  // namespace sim

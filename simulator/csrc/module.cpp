@@ -12,6 +12,8 @@ namespace py = pybind11;
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   using namespace sim;
   module.def("register_device", register_device);
+  module.def("let_transfers_end", let_transfers_end, py::call_guard<py::gil_scoped_release>());
+  module.def("is_from_group_allocator", is_from_group_allocator);
   module.attr("DEVICES") = kDevices;
   module.def("get_random_state", [] { return std::pair(random_state.seed, random_state.offset); });
   module.def("set_random_state", [](uint64_t seed, uint64_t offset) { random_state = {seed, offset}; });
@@ -20,6 +22,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def(py::init<>())
       .def_readonly("waits", &Activity::waits)
       .def_readonly("read_backs", &Activity::read_backs)
+      .def_readonly("collectives", &Activity::collectives)
       .def("__enter__",
            [](Activity* activity) {
              Lock lock;

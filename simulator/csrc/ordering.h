@@ -2,6 +2,7 @@
 //
 // Kernels really run at once, in the thread that launches them. The clocks say what a GPU would
 // guarantee instead: one piece of work precedes another only if the other's clock covers it.
+// Only transfers between ranks run later, and a kernel that is ordered after one waits for it.
 #pragma once
 
 #include <c10/core/Stream.h>
@@ -10,6 +11,8 @@
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
+#include <future>
+#include <list>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -65,12 +68,18 @@ class Clock {
 struct Activity {
   std::vector<std::string> waits;       // the host stood still
   std::vector<std::string> read_backs;  // it took data or a status, with or without waiting
+  std::vector<std::pair<std::string, int>> collectives;  // each with its stream's priority
 };
+
+using Done = std::shared_future<void>;
+
+inline bool is_ready(const Done& done) { return done.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }
 
 struct Timeline {
   struct Queue {
     c10::DeviceIndex device;
     std::string name;
+    int priority;
     Clock clock;
   };
 
@@ -78,16 +87,17 @@ struct Timeline {
   std::vector<Queue> streams;
   Clock host;  // one for all threads: what any of them has seen finish
   std::vector<Activity*> observers;
+  std::list<std::pair<Moment, Done>> transfers;  // that may still be under way
 
   Timeline() {
     for (c10::DeviceIndex device = 0; device < kDevices; ++device) {
-      streams.push_back({device, "the default stream", {}});
+      streams.push_back({device, "the default stream", 0, {}});
     }
   }
 
-  c10::Stream add_stream(c10::DeviceIndex device, const std::string& name = "") {
+  c10::Stream add_stream(c10::DeviceIndex device, int priority, const std::string& name = "") {
     c10::StreamId id = streams.size() - kDevices + 1;
-    streams.push_back({device, name.empty() ? c10::str("stream ", id) : name, {}});
+    streams.push_back({device, name.empty() ? c10::str("stream ", id) : name, priority, {}});
     return c10::Stream(c10::Stream::UNSAFE, c10::Device(kDeviceType, device), id);
   }
 
@@ -105,9 +115,24 @@ struct Timeline {
     for (auto* observer : observers) observer->read_backs.push_back(cause);
   }
 
-  void host_waits_for(const Clock& clock, const std::string& cause) {
-    note_wait(cause);
+  void note_collective(std::string_view name, StreamKey stream) {
+    for (auto* observer : observers) observer->collectives.emplace_back(name, streams[stream].priority);
+  }
+
+  std::vector<Done> unfinished_transfers(const Clock& clock) {
+    transfers.remove_if([](const auto& transfer) { return is_ready(transfer.second); });
+    std::vector<Done> covered;
+    for (const auto& [moment, done] : transfers) {
+      if (clock.covers(moment)) covered.push_back(done);
+    }
+    return covered;
+  }
+
+  // The host learns that all of `clock` is done, if it is.
+  bool poll(const Clock& clock) {
+    if (!unfinished_transfers(clock).empty()) return false;
     host.join(clock);
+    return true;
   }
 };
 
@@ -117,6 +142,29 @@ inline Timeline& timeline = *new Timeline;
 struct Lock : std::lock_guard<std::recursive_mutex> {
   Lock() : lock_guard(timeline.mutex) {}
 };
+
+inline Clock clock_of(const c10::Stream& stream) {
+  Lock lock;
+  return timeline.before(key_of(stream));
+}
+
+// A GPU's stream would stand still here. The thread does so in its place, which is not counted as
+// a wait of the host. The caller must not hold the lock, so that other threads go on.
+inline void finish_transfers(const Clock& clock) {
+  std::vector<Done> unfinished;
+  {
+    Lock lock;
+    unfinished = timeline.unfinished_transfers(clock);
+  }
+  for (const Done& done : unfinished) done.wait();
+}
+
+inline void host_waits_for(const Clock& clock, const std::string& cause) {
+  finish_transfers(clock);
+  Lock lock;
+  timeline.note_wait(cause);
+  timeline.host.join(clock);
+}
 
 c10::Device current_device();
 c10::Stream current_stream(c10::DeviceIndex device);
