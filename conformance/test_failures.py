@@ -1,7 +1,8 @@
 """Ranks that die, stall or raise."""
 
 import os
-import threading
+import signal
+import time
 
 import pytest
 import torch
@@ -23,26 +24,34 @@ from support.engine import (
 )
 
 
+def lose_the_last_rank(transport, until):
+    """In the middle of a forward, that rank stalls `until()` and then exits."""
+    os.environ["FSDP_IMPL_TRANSPORT"] = transport
+    os.environ["FSDP_IMPL_SHARED_MEMORY"] = str(int(transport == "direct"))
+    model, plain = sharded_twins(reshard_after_forward=True)
+    backward_both(model, plain)
+
+    def fail(*_):
+        while not until():
+            time.sleep(0.1)
+        os._exit(3)
+
+    if dist.get_rank() == 2:
+        model.blocks[0].register_forward_hook(fail)
+    return model
+
+
 @pytest.mark.parametrize("transport", ["direct", "collective"])
 @pytest.mark.parametrize("how", ["dies", "stalls"])
 def test_the_others_say_what_they_waited_for(ranks, how, transport):
-    if ranks.device == "cuda" and ranks.native(3) == 3:
-        pytest.skip("NCCL's watchdog ends the waiting ranks itself")
+    if ranks.device != "cpu" and ranks.native(3) == 3:
+        pytest.skip("only gloo's wait() raises: on NCCL the watchdog ends the waiting ranks")
 
     def body():
-        os.environ["FSDP_IMPL_TRANSPORT"] = transport
-        os.environ["FSDP_IMPL_SHARED_MEMORY"] = str(int(transport == "direct"))
-        model, plain = sharded_twins(reshard_after_forward=True)
-        backward_both(model, plain)
         store = dist.group.WORLD.get_group_store()
-
-        def fail(*_):
-            while how == "stalls" and not store.check(["done 0", "done 1"]):
-                threading.Event().wait(0.1)
-            os._exit(3)
-
-        if dist.get_rank() == 2:
-            model.blocks[0].register_forward_hook(fail)
+        model = lose_the_last_rank(
+            transport, until=lambda: how == "dies" or store.check(["done 0", "done 1"])
+        )
         try:
             model(batch(0))
         except FSDPError as error:
@@ -56,6 +65,21 @@ def test_the_others_say_what_they_waited_for(ranks, how, transport):
         assert outcome.status == "returned", outcome.summary
         assert "waited to " in outcome.value
         assert "2: no answer" in outcome.value
+
+
+@pytest.mark.sim_only
+@pytest.mark.parametrize("transport", ["direct", "collective"])
+@pytest.mark.parametrize("how", ["dies", "stalls"])
+def test_the_watchdog_ends_the_others(ranks, capfd, how, transport):
+    def body():
+        end = time.monotonic() + (3 * ranks.short_timeout if how == "stalls" else 0)
+        lose_the_last_rank(transport, until=lambda: time.monotonic() > end)(batch(0))
+
+    outcomes = ranks.outcomes(3, body, timeout=60, group_timeout=ranks.short_timeout)
+    assert [outcome.exit_code for outcome in outcomes] == [-signal.SIGABRT, -signal.SIGABRT, 3]
+    printed = capfd.readouterr().err
+    for rank in 0, 1:
+        assert f"rank {rank} of group 0 did not end within {ranks.short_timeout}000 ms" in printed
 
 
 class Raise(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Errors and interrupts while an operation is handed to the backend, and changed timeouts."""
 
 import os
+import signal
 import sys
 import time
 from contextlib import contextmanager
@@ -156,9 +157,9 @@ def test_a_timeout_that_is_lengthened_later_holds(ranks):
 
 
 @pytest.mark.parametrize("stalls", ["between passes", *TRANSPORTS])
-def test_a_timeout_that_is_shortened_later_holds(ranks, stalls):
+def test_a_timeout_that_is_shortened_later_holds(ranks, capfd, stalls):
     if ranks.device == "cuda" and ranks.native(2) == 2 and stalls in TRANSPORTS:
-        pytest.skip("NCCL's watchdog ends the waiting ranks itself")
+        pytest.skip("the host runs ahead, so its own timeout races with NCCL's watchdog")
 
     def body():
         model, plain = large_twins(stalls if stalls in TRANSPORTS else "collective")
@@ -177,5 +178,11 @@ def test_a_timeout_that_is_shortened_later_holds(ranks, stalls):
             model(batch(0))
         store.set("given up", "")
 
-    outcome = ranks.outcomes(2, body, timeout=60)[0]
-    assert outcome.status == "returned", outcome.stack
+    # Between passes it waits for a control message, and in a pass for the device's backend.
+    watchdog = ranks.device == "sim" and stalls in TRANSPORTS
+    outcome = ranks.outcomes(2, body, timeout=60, stop_on_failure=watchdog)[0]
+    if watchdog:
+        assert outcome.exit_code == -signal.SIGABRT, outcome.stack
+        assert "on rank 0 of group 0 did not end within 1000 ms" in capfd.readouterr().err
+    else:
+        assert outcome.status == "returned", outcome.stack

@@ -118,10 +118,12 @@ def test_calls_follow_each_other_on_one_group_or_on_one_stream(ranks):
     assert ranks(4, body, timeout=60) == [8] * 4
 
 
-@pytest.mark.parametrize("ending", ["dist.destroy_process_group()", ""], ids=["destroys", "exits"])
+@pytest.mark.parametrize(
+    "ending", ["dist.destroy_process_group(); os._exit(0)", ""], ids=["destroys", "exits"]
+)
 def test_a_rank_that_ends_finishes_its_last_call(tmp_path, ending):
     script = f"""
-import sys, time, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 from datetime import timedelta
 rank = int(sys.argv[1])
 store = dist.FileStore({str(tmp_path / "store")!r}, 2)
