@@ -85,13 +85,25 @@ def test_with_no_compiler_the_run_says_what_it_leaves_out_and_ci_fails(tmp_path,
 
 
 @pytest.mark.sim_only
-def test_the_first_stages_on_the_simulated_device(tmp_path):
+def test_two_stages_on_one_simulated_card(tmp_path, monkeypatch):
+    monkeypatch.setenv("SIM_CARDS", "1")
+    monkeypatch.delenv("FSDP_IMPL_SHARED_CARD", raising=False)
     command = [sys.executable, "-m", "gpu_suite", "backend", "parity", "--device", "sim"]
     options = ["--out", tmp_path, "--minutes", "inf"]
     done = subprocess.run([*command, *options], cwd=stages.ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "SIMULATED" in done.stdout and (tmp_path / "summary.md").read_text() in done.stdout
+    assert "share a card use simccl" in done.stdout and "| 3 passed |" in done.stdout
     report = json.loads((tmp_path / "parity" / "parity.json").read_text())
     assert [(each["comparison"], each["verdict"]) for each in report["results"]] == [
         (f"against {other}", "holds") for other in ("one process", "ddp", "fsdp2")
     ]
+
+
+@pytest.mark.sim_only
+def test_the_summary_says_why_a_shared_card_fell_back(tmp_path):
+    command = [sys.executable, "-m", "gpu_suite", "backend", "--device", "sim", "--out", tmp_path]
+    settings = {**os.environ, "SIM_CARDS": "1", "FSDP_IMPL_SHARED_CARD": "gloo: it was refused"}
+    done = subprocess.run(command, cwd=stages.ROOT, env=settings, capture_output=True, text=True)
+    assert "FELL BACK to gloo: it was refused" in done.stdout, done.stdout + done.stderr
+    assert "| backend | passed | 2 passed, 1 skipped |" in done.stdout

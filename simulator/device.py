@@ -1,5 +1,6 @@
 """`torch.sim`, which has what libraries use of `torch.cuda`."""
 
+import os
 import struct
 from contextlib import contextmanager, nullcontext
 
@@ -24,7 +25,8 @@ def is_available():
 
 
 def device_count():
-    return _simulator.DEVICES
+    """`SIM_CARDS` hides all but the first so many."""
+    return min(int(os.environ.get("SIM_CARDS") or _simulator.DEVICES), _simulator.DEVICES)
 
 
 def is_initialized():

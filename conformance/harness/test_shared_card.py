@@ -12,6 +12,7 @@ import torch.distributed as dist
 from fsdp_impl.harness.launch import devices, sharing
 from fsdp_impl.harness.launch import ranks as launching
 from fsdp_impl.harness.ranks import run_ranks
+from gpu_suite.stages import ROOT
 
 pytestmark = [pytest.mark.sim_only, pytest.mark.quick]
 
@@ -86,3 +87,23 @@ def test_the_variable_chooses_with_no_probe(monkeypatch, probes):
     with pytest.raises(ValueError, match="FSDP_IMPL_SHARED_CARD must be simccl or gloo"):
         run_ranks(int, 2, device="sim")
     assert probes == []
+
+
+def test_a_backend_that_accepts_serves_any_number_of_ranks_and_is_asked_once(ranks, probes):
+    def body():
+        dist.all_reduce(total := torch.ones(1))
+        return *whereabouts(), total.item()
+
+    assert ranks(3, body) == [("simccl", 0, "0", 3)] * 3
+    assert ranks.native(4) == 4
+    assert probes == ["sim"]
+
+
+def test_xdists_workers_start_with_the_probes_result(tmp_path, monkeypatch):
+    monkeypatch.setenv("SIM_CARDS", "1")
+    (tmp_path / "test_worker.py").write_text(
+        f"import os\ndef test_it(): assert os.environ['{sharing.VARIABLE}'] == 'simccl'"
+    )
+    command = [sys.executable, "-m", "pytest", "-p", "conftest", "--device", "sim", "-n", "1"]
+    done = subprocess.run([*command, tmp_path], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr

@@ -103,17 +103,21 @@ class Transfer {
     int size = gloo_->getSize();
     Tensor ours = at::zeros(kLength, at::kByte), theirs = at::empty({size, kLength}, at::kByte);
     auto text = c10::str(signature.substr(0, kLength - 32), " #", std::hash<std::string>()(signature) % 9973);
-    ours[0] = device;
-    text.copy(static_cast<char*>(ours.data_ptr()) + 1, text.size());
+    // As for NCCL, ranks with different NCCL_HOSTIDs are on different hosts, and so share no card.
+    const char* host = std::getenv("NCCL_HOSTID");
+    const size_t card = std::hash<std::string>()(c10::str(device, " of ", host ? host : ""));
+    std::memcpy(ours.data_ptr(), &card, sizeof card);
+    text.copy(static_cast<char*>(ours.data_ptr()) + sizeof card, text.size());
     all_to_all(Tensors(size, ours), theirs.unbind());
     for (int peer = 0; peer < size; ++peer) {
       const char* row = static_cast<const char*>(theirs[peer].const_data_ptr());
-      if (text != row + 1) {
+      if (text != row + sizeof card) {
         report(c10::str("Mismatch: rank ", gloo_->getRank(), " issued ", text, ", where rank ", peer,
-                        " issued ", row + 1, "."));
+                        " issued ", row + sizeof card, "."));
       }
-      TORCH_CHECK_WITH(DistBackendError, peer == gloo_->getRank() || row[0] != device, "Duplicate GPU detected: rank ",
-                       gloo_->getRank(), " and rank ", peer, " are both on device ", device);
+      TORCH_CHECK_WITH(DistBackendError, peer == gloo_->getRank() || std::memcmp(row, &card, sizeof card),
+                       "Duplicate GPU detected: rank ", gloo_->getRank(), " and rank ", peer, " are both on device ",
+                       device);
     }
   }
 
