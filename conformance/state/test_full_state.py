@@ -1,15 +1,17 @@
 """Whole state dicts in and out, for every layout that a parameter can have."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import CPUOffloadPolicy
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from fsdp_impl import (
     data_parallel,
+    export_safetensors,
     full_state_dict,
     fully_shard,
     load_checkpoint,
@@ -179,3 +181,21 @@ def test_state_that_does_not_fit_is_refused_on_every_rank_and_changes_nothing(ra
         assert_same(full_state_dict(model), good)
 
     ranks(3, run)
+
+
+@pytest.mark.device_only
+def test_the_device_holds_one_whole_tensor_once(ranks, tmp_path):
+    def run():
+        model, mesh, expected = nn.Module(), mesh_of(2), {}
+        for name, rows, dim in ("even", 2048, 0), ("uneven", 2047, 0), ("columns", 2048, 1):
+            expected[name] = torch.arange(rows * 1024.0).view(rows, 1024)
+            model.register_buffer(name, distribute_tensor(expected[name], mesh, [Shard(dim)]))
+        before = torch.accelerator.memory_allocated()
+        torch.accelerator.reset_peak_memory_stats()
+        export_safetensors(model, tmp_path)
+        state = full_state_dict(model)
+        assert torch.accelerator.max_memory_allocated() - before < 1.01 * expected["even"].nbytes
+        assert_same(state, expected)
+        assert all(each.untyped_storage().nbytes() == each.nbytes for each in state.values())
+
+    ranks(2, run)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import pickle
-import uuid
+import secrets
+import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -24,9 +25,15 @@ from fsdp_impl.comm.agreement import Peers, digest
 from fsdp_impl.comm.connecting import cannot_connect, connect, meet
 from fsdp_impl.errors import FSDPError, list_ranks, some
 
+_CONNECT_TIMEOUT = timedelta(minutes=2)  # once all ranks are known to be there
+
 
 class LostContact(FSDPError):
     """A rank of the team did not answer."""
+
+
+class _Abandoned(FSDPError):
+    """Another rank has left a block in which this one waits for it."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,8 @@ class Team(Peers):
     ranks: tuple[int, ...]
     groups: tuple[Any, ...] = ()
     device: str = "cpu"
+    background_timeout: timedelta | None = None  # set by `in_background`
+    _blocks: list[_Block] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @staticmethod
     def alone() -> Team:
@@ -109,26 +118,55 @@ class Team(Peers):
     @property
     def timeout(self) -> timedelta:
         """For how long a rank waits for another, unless it is alone."""
+        if self.background_timeout is not None:
+            return self.background_timeout
         return max(c10d.group_timeout(group, torch.device(self.device)) for group in self.groups)
 
     def in_background(self) -> Team:
         """The same ranks on a group of their own, which another thread may use during training."""
-        if not self.groups:
+        if self.is_alone:
+            return self
+        if isinstance(host := self._on_host(), FSDPError):
+            raise host
+        return replace(host, background_timeout=self.timeout)
+
+    def _on_host(self) -> Team | FSDPError:
+        """The same ranks on a private gloo group, or on every rank the reason why there is none."""
+        if self.background_timeout is not None:
             return self
         known = process.background_teams.setdefault(self.groups[0], {})
         if self.ranks not in known:
-            name, size = self.broadcast(f"fsdp_impl/{uuid.uuid4().hex}"), len(self.ranks)
-            store = dist.PrefixStore(name, c10d.default_store())
-            timeout = self.timeout
-            # c10d does not know this group, so `destroy_process_group` cannot cut a save short.
-            group = connect(store, self.index, size, meet(store, size, timeout), timeout)
-            team = Team(self.rank, self.ranks, (group,))
-            try:  # each once, since only a peer that is connected is seen to die
+            [name], size = self.largest(secrets.randbits(62)), len(self.ranks)
+            # A rank that fails at once waits on the user's groups for those that keep trying.
+            timeout, failure = min(self.timeout / 2, _CONNECT_TIMEOUT), None
+            try:
+                store = dist.PrefixStore(f"fsdp_impl/{name}", c10d.default_store())
+                # c10d does not know this group, so `destroy_process_group` cannot cut a save short.
+                group = connect(store, self.index, size, meet(store, size, timeout), timeout)
+                team = Team(self.rank, self.ranks, (group,), background_timeout=timeout)
+                # Each once, since only a peer that is connected is seen to die.
                 team.broadcast(team.gather(team.largest(0)))
+                team._largest_by_hops(0, timeout, 0)
             except RuntimeError as error:
-                raise cannot_connect(error.__cause__ or error) from error
-            known[self.ranks] = team
+                failure = cannot_connect(error.__cause__ or error)
+            if self.largest(failure is not None)[0]:
+                failure = failure or cannot_connect(ConnectionError("it failed on another rank"))
+                process.log.warning("A slow save or load may now time out. %s", failure)
+            known[self.ranks] = failure or team
         return known[self.ranks]
+
+    def _largest_by_hops(self, tag: int, timeout: timedelta, *numbers: int) -> list[int]:
+        """`largest` on a private group, in log2(ranks) hops. Each thread has a `tag` of its own."""
+        [group], me, size = self.groups, self.index, len(self.ranks)
+        ours = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        for hop in range((size - 1).bit_length()):
+            theirs = torch.empty_like(ours)
+            with _noticing_loss():
+                heard = group.recv([theirs], (me - 2**hop) % size, tag)
+                group.send([ours], (me + 2**hop) % size, tag).wait(timeout)
+                heard.wait(timeout)
+            ours = torch.maximum(ours, theirs)
+        return ours.tolist()
 
     def largest(self, *numbers: int) -> list[int]:
         if self.is_alone:
@@ -185,17 +223,22 @@ class Team(Peers):
 
     @contextmanager
     def together(self, task: str) -> Iterator[None]:
-        """If the block fails on any rank, raise the same FSDPError on all: "Cannot `task`: ..."."""
+        """If the block fails on any rank, raise the same FSDPError on all: "Cannot `task`: ...".
+
+        A rank may take as long as it needs. The others wait for it on the host; see `_Block`.
+        """
         failure = None
-        with _losing_contact(task):
+        with _losing_contact(task), _Block.of(self) as block:
             try:
                 yield
             except LostContact:
                 raise
             except Exception as error:
                 failure = error
+            with _losing_contact(task, failure):
+                block.wait_for_all(leaving=True)
         with _losing_contact(task, failure):
-            ours = None if failure is None else _reason(failure)
+            ours = None if failure is None or isinstance(failure, _Abandoned) else _reason(failure)
             reasons = self.exchange(ours) or dict.fromkeys(self.ranks, ours)
         if (
             first := next((each for each in reasons.values() if each is not None), None)
@@ -203,6 +246,16 @@ class Team(Peers):
             ranks = [rank for rank, reason in reasons.items() if reason == first]
             where = "" if len(ranks) == len(self.ranks) else f" (on {list_ranks(ranks)})"
             raise FSDPError(f"Cannot {task}: {first}{where}") from failure
+        if failure is not None:
+            raise failure
+
+    def wait_for_all(self) -> None:
+        """Inside `together`, before a collective to which a rank may come late.
+
+        If a rank has failed, the others leave the block from here.
+        """
+        if self._blocks[-1].wait_for_all(leaving=False):
+            raise _Abandoned("another rank expects no more of this call")
 
     def insist_alike(self, task: str, what: str, items: Sequence[Any]) -> None:
         """Raise on every rank unless all have the same `items`."""
@@ -215,6 +268,61 @@ class Team(Peers):
                 raise FSDPError(f"ranks differ from rank {self.ranks[0]} in {what}: {some(odd)}")
 
 
+class _Block:
+    """One rank's stay in `Team.together`, where slow ranks are told from dead ones.
+
+    A collective on a device is timed from its launch, and the host does not wait for it. So ranks
+    first meet on the host, in rounds that last until none is busy. A thread answers for a busy
+    rank, which leaves the timeout to a rank that has died or frozen. Ranks that cannot connect
+    over gloo have a single round on the user's groups.
+    """
+
+    def __init__(self, team: Team) -> None:
+        self._team, self._host = team, None if team.is_alone else team._on_host()
+        self._turn, self._over = threading.Lock(), threading.Event()
+
+    @classmethod
+    @contextmanager
+    def of(cls, team: Team) -> Iterator[_Block]:
+        """Open a block of `team`."""
+        block = cls(team)
+        thread = threading.Thread(target=block._answer, name="fsdp_impl heartbeat", daemon=True)
+        team._blocks.append(block)
+        try:
+            if isinstance(block._host, Team):
+                with suppress(RuntimeError):  # from an exit hook, Python may start no thread
+                    thread.start()
+            yield block
+        finally:
+            team._blocks.pop()
+            block._over.set()
+            if thread.is_alive():
+                thread.join()
+
+    def wait_for_all(self, *, leaving: bool) -> bool:
+        """Wait until no rank is busy. Returns whether any has left, which ends it for all."""
+        with self._turn:
+            busy = not self._over.is_set()
+            while busy:
+                busy, left = map(bool, self._round(busy=False, leaving=leaving))
+                if left and not busy:
+                    self._over.set()
+        return self._over.is_set()
+
+    def _answer(self) -> None:
+        with suppress(LostContact):  # the next round fails too
+            while not self._over.wait(min(self._team.timeout.total_seconds() / 8, 1)):
+                with self._turn:
+                    if not self._over.is_set():
+                        self._round(busy=True, leaving=False)
+
+    def _round(self, *, busy: bool, leaving: bool) -> list[int]:
+        if not isinstance(self._host, Team):
+            return self._team.largest(busy, leaving)
+        tag = int(self._host is self._team)  # a save in the background runs beside other calls
+        return self._host._largest_by_hops(tag, self._team.timeout, busy, leaving)
+
+
 @contextmanager
 def _losing_contact(task: str, cause: Exception | None = None) -> Iterator[None]:
     try:
@@ -224,8 +332,14 @@ def _losing_contact(task: str, cause: Exception | None = None) -> Iterator[None]
 
 
 def _finish(collective: Callable[..., Any], *args: Any) -> None:
-    try:
+    with _noticing_loss():
         collective(*args).wait()
+
+
+@contextmanager
+def _noticing_loss() -> Iterator[None]:
+    try:
+        yield
     except RuntimeError as error:
         if not c10d.lost_contact(error):
             raise

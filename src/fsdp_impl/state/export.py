@@ -25,7 +25,7 @@ from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
 from fsdp_impl.state.model import agreed_state, clean, unwrap
-from fsdp_impl.state.shards import Box, Stored, gather, misfit, plain_copy, same_values
+from fsdp_impl.state.shards import Box, Stored, gather_each, misfit, plain_copy, same_values
 from fsdp_impl.state.snapshot import Snapshot, steadily
 from fsdp_impl.state.storage import METADATA, Reader, unpickled
 
@@ -49,33 +49,28 @@ def export_safetensors(
         dtype: What floating-point tensors are cast to, and the config then names.
     """
     team = assemble(model, task := f"export to {path}", otherwise=Team.world)
-    wait(process.background_saves)  # one may hold this folder
     state = agreed_state(team, task, model, filled=True)
     with ExitStack() as cleanup:
         with team.together(task):
+            wait(process.background_saves)  # one may hold this folder
             adapters.refuse_adapters(unwrap(model), ())
             if team.leads:
                 texts = huggingface.config_files(unwrap(model))
                 plan = _Plan.make(_as_stored(state), texts, max_file_size, dtype, operator.is_)
                 draft = Draft(as_folder(path))
                 cleanup.callback(draft.close)
-        # The others serve every sharded tensor in the leader's order, even if it fails to write.
         order = team.broadcast(plan.order if team.leads else None)
-        pending = iter(order)
+        sharded = [state[name] for name in order if isinstance(state[name], DTensor)]
+        wholes = gather_each(team, sharded, keep=team.leads)
 
-        def fetch(name: str, *, keep: bool = True) -> Any:
-            value = state[name]
-            if isinstance(value, DTensor):
-                return gather(value, keep=keep)
-            return plain_copy(value) if keep else None
+        def fetch(name: str) -> Any:
+            return next(wholes) if isinstance(state[name], DTensor) else plain_copy(state[name])
 
         with team.together(task):
-            try:
-                if team.leads:
-                    plan.write(draft, lambda _: fetch(next(pending)))
-            finally:
-                for name in pending:
-                    fetch(name, keep=False)
+            if team.leads:
+                plan.write(draft, fetch)
+            for _ in wholes:  # the other ranks serve their shards
+                pass
             cleanup.close()
 
 

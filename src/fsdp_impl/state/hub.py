@@ -1,19 +1,12 @@
 """Fetching one commit of a model on the Hugging Face Hub, for all ranks."""
 
 import socket
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG
 from fsdp_impl.state.tensor_files import INDEX, SINGLE, listed_files
-
-_HEARTBEAT_SECONDS = 0.25
 
 
 def download(team: Team, task: str, name: str, revision: str | None) -> Path:
@@ -22,7 +15,8 @@ def download(team: Team, task: str, name: str, revision: str | None) -> Path:
     The first rank settles the commit, one rank on each host downloads, and the rest find the files
     in the cache.
     """
-    found = _patiently(team, task, partial(_resolve, name, revision) if team.leads else None)
+    with team.together(task):
+        found = _resolve(name, revision) if team.leads else None
     commit, files = team.broadcast(found)
 
     def fetch_all() -> Path:
@@ -31,25 +25,11 @@ def download(team: Team, task: str, name: str, revision: str | None) -> Path:
 
     hosts = team.exchange(host := socket.gethostname()) or {team.ranks[0]: host}
     first_here = min(rank for rank in hosts if hosts[rank] == host)
-    _patiently(team, task, fetch_all if team.rank == first_here else None)
-    return _patiently(team, task, fetch_all)
-
-
-def _patiently(team: Team, task: str, work: Callable[[], Any] | None) -> Any:
-    """Do this rank's `work`, if any. Ranks talk meanwhile, so the group's timeout never comes."""
-    outcome: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work() if work else None)
-        except BaseException as error:
-            outcome.set_exception(error)
-
     with team.together(task):
-        threading.Thread(target=run, name="fsdp_impl download", daemon=True).start()
-        while team.largest(len(wait([outcome], _HEARTBEAT_SECONDS).not_done))[0]:
-            pass
-        return outcome.result()
+        if team.rank == first_here:
+            fetch_all()
+    with team.together(task):
+        return fetch_all()
 
 
 class _Absent(FSDPError):

@@ -83,6 +83,7 @@ def fetch(team: Team, tensor: Tensor, *, keep: bool) -> Tensor | None:
         whole = plain_copy(tensor, team.device)
     else:
         whole = torch.zeros(tensor.shape, dtype=tensor.dtype, device=team.device)
+    team.wait_for_all()
     for group in team.groups:
         dist.all_reduce(as_bytes(whole), group=group)
     return whole.cpu() if keep else None

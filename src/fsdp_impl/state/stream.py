@@ -20,12 +20,12 @@ from fsdp_impl.comm.wire import Stages, Work
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import bnb
 from fsdp_impl.state import adapters, casting, huggingface, merging
-from fsdp_impl.state.batches import Cargo, gather_all
+from fsdp_impl.state.batches import Cargo, finish, gather_all
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.huggingface import CONFIG, Conversion
 from fsdp_impl.state.merging import Recipe
 from fsdp_impl.state.model import agreed_state, is_weight, unwrap
-from fsdp_impl.state.shards import plain_copy
+from fsdp_impl.state.shards import cargo_of, join, plain_copy
 
 
 @state_call
@@ -126,7 +126,7 @@ class _Plan:
         """It is cast before it travels, unless something is computed from it first."""
         tensor = self._state[key]
         dtype = tensor.dtype if recipe.make else self._dtypes[next(iter(recipe.outputs))]
-        return Cargo.of(tensor, dtype) if isinstance(tensor, DTensor) else tensor
+        return cargo_of(tensor, dtype) if isinstance(tensor, DTensor) else tensor
 
     def run(self, batch: _Batch, wholes: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """The tensors of a batch, each of which is let go once it has been yielded."""
@@ -171,16 +171,10 @@ class _Gathers:
         """The wholes of the batch that was launched, which leaves the queue."""
         assert self._flight is not None
         (stages, works), queue, self._flight, self.queue = self._flight, self.queue, None, deque()
-        try:
-            with internals.bookkeeping():
-                while True:
-                    for work in works:
-                        work.wait()
-                    works = next(stages)
-        except StopIteration as stop:
-            queue.popleft()
-            self.queue = queue
-            return stop.value
+        wholes = finish(stages, works)
+        queue.popleft()
+        self.queue = queue
+        return wholes
 
     def is_stale(self) -> bool:
         """Whether the ranks have gone on to change the weights."""
@@ -202,7 +196,9 @@ class _Gathers:
     def _gather(self, inputs: dict[str, Cargo | Tensor]) -> Stages[dict[str, Tensor]]:
         cargoes = {key: each for key, each in inputs.items() if isinstance(each, Cargo)}
         plain = {key: self._first_ranks(t) for key, t in inputs.items() if isinstance(t, Tensor)}
-        wholes = yield from gather_all(list(cargoes.values()))
+        pieces = yield from gather_all(list(cargoes.values()))
+        wholes = [join(c, p, p.device) for c, p in zip(cargoes.values(), pieces, strict=True)]
+        del pieces
         yield ()
         return plain | dict(zip(cargoes, wholes, strict=True))
 

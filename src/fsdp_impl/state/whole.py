@@ -20,7 +20,7 @@ from fsdp_impl.state.model import ModelLoad, agreed_state, clean, unwrap
 from fsdp_impl.state.optimizer import Optimizers, collect
 from fsdp_impl.state.optimizer_load import OptimizerLoad
 from fsdp_impl.state.optimizer_owners import fetch, holder_of, join_subclasses, split_subclasses
-from fsdp_impl.state.shards import Box, Stored, gather, plain_copy
+from fsdp_impl.state.shards import Box, Stored, gather_each, plain_copy
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 
@@ -137,10 +137,11 @@ def _share_outline(team: Team, task: str, tree: Any) -> Any:
 
 def _from_leader(team: Team, outline: _Outline, tensors: dict[Path, Any]) -> Tensor:
     if team.leads:
-        return team.broadcast_tensor(plain_copy(tensors[outline.path], team.device))
-    return team.broadcast_tensor(
-        torch.empty(outline.shape, dtype=outline.dtype, device=team.device)
-    )
+        tensor = plain_copy(tensors[outline.path], team.device)  # it may be mapped from a file
+    else:
+        tensor = torch.empty(outline.shape, dtype=outline.dtype, device=team.device)
+    team.wait_for_all()
+    return team.broadcast_tensor(tensor)
 
 
 def _collect_whole(team: Team, task: str, tree: Any, rank0_only: bool) -> Any:
@@ -151,9 +152,7 @@ def _collect_whole(team: Team, task: str, tree: Any, rank0_only: bool) -> Any:
         if not isinstance(leaf, _Outline):
             return copy.deepcopy(leaf)
         if leaf.path not in done:
-            if leaf.sharded:
-                done[leaf.path] = gather(tensors[leaf.path], keep=keep)
-            elif holder_of(tensors.get(leaf.path)) is not None:
+            if holder_of(tensors.get(leaf.path)) is not None:
                 done[leaf.path] = fetch(team, tensors[leaf.path], keep=keep)
             elif rank0_only:
                 done[leaf.path] = plain_copy(tensors[leaf.path]) if keep else None
@@ -161,7 +160,14 @@ def _collect_whole(team: Team, task: str, tree: Any, rank0_only: bool) -> Any:
                 done[leaf.path] = _from_leader(team, leaf, tensors).cpu()
         return done[leaf.path]
 
-    result = map_leaves(whole, _share_outline(team, task, tree))
+    outlines = _share_outline(team, task, tree)
+    with team.together(task):
+        sharded = [
+            p for p, o in leaves(outlines) if isinstance(o, _Outline) and o.sharded and o.path == p
+        ]
+        wholes = gather_each(team, map(tensors.__getitem__, sharded), keep=keep)
+        done.update(zip(sharded, wholes, strict=True))
+        result = map_leaves(whole, outlines)
     return result if keep else {}
 
 
