@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(report.as_json(plan, asked), indent=1))
     else:
         memory = f"the {gpu.name}'s memory" if gpu in GPUS.values() else report.size(gpu.memory)
-        hosts = f" with a {network} network" * (math.prod(asked.mesh) > Cluster(gpu).host)
+        hosts = f" with a {network} network" * (math.prod(asked.mesh) > Cluster(gpu).gpus_a_host)
         print(report.as_text(plan, title, memory, f"{gpu.name}s{hosts}"))
     if args.plot is not None:
         try:

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 _LAUNCH = 1e-5  # seconds until a call's kernel has begun
-_LEAST_TRAFFIC = 32 << 10  # bytes that any tensor counts for
+_CELL = 32 << 10  # tensors are cut among channels in cells of so many bytes
 _CLASS_RATIO = 4  # tensors within this factor in size get one protocol
 _LL_RATES = (141e9, 45e9, 35e9)  # the most that LL reaches on one host, on two, and on more
 _LL128_RATE = 36.7e9  # and LL128 on one channel
@@ -45,15 +45,19 @@ class _Protocol(NamedTuple):
 def round_the_ring(ring: Ring, sent: Sequence[int], laps: int = 1) -> Duration:
     """A collective that sends so many bytes of each tensor. An all-reduce makes two `laps`."""
     tensors = list(_with_protocols(ring, sorted(sent), laps))
-    traffic = [max(_LEAST_TRAFFIC, nbytes * protocol.weight) for nbytes, protocol in tensors]
-    room = math.ceil(sum(traffic) / ring.channels)
-    latency, seconds, start = [_LAUNCH] * ring.channels, [0.0] * ring.channels, 0
+    traffic = [max(_CELL, nbytes * protocol.weight) for nbytes, protocol in tensors]
+    room, channel, used = sum(traffic) / ring.channels, 0, 0
+    latency, seconds = [_LAUNCH] * ring.channels, [0.0] * ring.channels
     for (nbytes, protocol), size in zip(tensors, traffic, strict=True):
-        for channel in range(start // room, math.ceil((start + size) / room)):
-            part = min(start + size, (channel + 1) * room) - max(start, channel * room)
+        left = size
+        while left:
+            is_last = channel == ring.channels - 1
+            part = left if is_last else min(left, math.ceil((room - used) / _CELL) * _CELL)
             latency[channel] += protocol.trip
             seconds[channel] += nbytes * part / size / (protocol.rate / ring.channels)
-        start += size
+            left, used = left - part, used + part
+            if used >= room and not is_last:
+                channel, used = channel + 1, 0
     return max(map(Duration, latency, seconds), key=sum)
 
 
