@@ -1,6 +1,7 @@
 """Ranks that share a card use the device's own backend, or gloo if a probe of that fails."""
 
 import os
+import re
 import subprocess
 import sys
 import time
@@ -41,7 +42,7 @@ def whereabouts():
 
 
 def test_a_backend_that_refuses_leaves_the_ranks_to_gloo_and_is_asked_once(
-    ranks, monkeypatch, probes
+    ranks, monkeypatch, probes, capfd
 ):
     monkeypatch.setattr(sharing, "as_a_host", lambda rank: {"NCCL_HOSTID": "the same for all"})
 
@@ -49,15 +50,16 @@ def test_a_backend_that_refuses_leaves_the_ranks_to_gloo_and_is_asked_once(
         dist.all_reduce(total := torch.ones(1, device="cpu"))
         return *whereabouts(), total.item()
 
-    with pytest.warns(UserWarning, match="use gloo.*Duplicate GPU detected"):
+    with pytest.warns(UserWarning, match=(reason := r"with simccl, rank \d died")):
         assert ranks(3, body) == [("gloo", 0, "0", 3)] * 3
+    assert "Duplicate GPU detected" in capfd.readouterr().err
     assert ranks.native(4) == 1
     assert ranks(1, whereabouts) == [("simccl", 0, "0")]
     assert probes == ["sim"]
 
     program = "from fsdp_impl.harness.launch.ranks import shared_card; print(shared_card('sim'))"
     child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert child.stdout.startswith("gloo") and "Duplicate GPU detected" in child.stdout
+    assert re.match(f"gloo: {reason}", child.stdout)
 
 
 def test_a_probe_that_hangs_is_given_up(monkeypatch):
