@@ -15,6 +15,7 @@ from fsdp_impl.protocol.schedule import PendingOp
 from support import wires
 from support.engine import (
     LIKE_A_LARGE_MODEL,
+    TRANSPORTS,
     assert_expected_inline,
     batch,
     on_mesh,
@@ -122,28 +123,28 @@ def test_collective_on_hsdp(ranks):
         """\
 [start a forward of Stack]
 gather Stack: all_gather [224, 96]
-gather blocks.0: all_gather [280, 320, 136]
+gather blocks.0: all_gather [320, 416]
 gather Stack: done
-gather blocks.1: all_gather [280, 320, 136]
+gather blocks.1: all_gather [320, 416]
 gather blocks.0: done
   compute blocks.0
-gather blocks.2: all_gather [280, 320, 136]
+gather blocks.2: all_gather [320, 416]
 gather blocks.1: done
   compute blocks.1
 gather blocks.2: done
   compute blocks.2
 [finish a forward of Stack]
 [start a backward of Stack]
-reduce blocks.2: reduce_scatter [280, 320, 136]
-reduce blocks.2: all_reduce [140, 160, 68]
-reduce blocks.1: reduce_scatter [280, 320, 136]
+reduce blocks.2: reduce_scatter [320, 416]
+reduce blocks.2: all_reduce [160, 208]
+reduce blocks.1: reduce_scatter [320, 416]
+reduce blocks.1: all_reduce [160, 208]
+reduce blocks.0: reduce_scatter [320, 416]
 reduce blocks.2: done
-reduce blocks.1: all_reduce [140, 160, 68]
-reduce blocks.0: reduce_scatter [280, 320, 136]
-reduce blocks.1: done
-reduce blocks.0: all_reduce [140, 160, 68]
+reduce blocks.0: all_reduce [160, 208]
 reduce Stack: reduce_scatter [224, 96]
 [finish a backward of Stack]
+reduce blocks.1: done
 reduce blocks.0: done
 reduce Stack: all_reduce [112, 48]
 reduce Stack: done""",
@@ -169,14 +170,19 @@ reduce Stack to blocks.2: done""",
     )
 
 
-def test_an_integer_reshard_regathers_among_neighbours(ranks):
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_an_integer_reshard_regathers_among_neighbours(ranks, transport):
     def body(mesh):
         class Spy(Wire):
             def exchange(self, sends, receives):
-                peers.update(peer for peer, _ in sends)
+                peers.update(dist.get_global_rank(self.group, peer) for peer, _ in sends)
                 return super().exchange(sends, receives)
 
-        peers = set()
+            def all_gather(self, wholes):
+                peers.update({*dist.get_process_group_ranks(self.group)} - {dist.get_rank()})
+                return super().all_gather(wholes)
+
+        peers, os.environ["FSDP_IMPL_TRANSPORT"] = set(), transport
         wires.use(wire=Spy)
         model, _ = sharded_twins(mesh, reshard_after_forward=2)
         model.requires_grad_(False)

@@ -102,7 +102,7 @@ def muon_adafactor_and_a_users_own_are_one_process(mesh):
     with wires.using(wire=wires.HostileWire):
         assert_by_owners(mesh, muon_and_adamw)
         assert_by_owners(mesh, in_groups(torch.optim.Adafactor, foreach=True), offload=True)
-        with wires.using(sizes=wires.Sizes(*LIKE_A_LARGE_MODEL)):
+        with wires.using(sizes=wires.sizes_of(LIKE_A_LARGE_MODEL)):
             ours = assert_by_owners(
                 mesh, in_groups(Lamb), shard_placement_fn=lambda p: Shard(p.ndim - 1)
             )

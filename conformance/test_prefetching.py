@@ -11,6 +11,7 @@ from torch import nn
 
 from fsdp_impl import FSDPError
 from fsdp_impl.comm.wire import Wire
+from fsdp_impl.model.bucket import Contents
 from fsdp_impl.ops import gather
 from fsdp_impl.protocol.plan import GATHER, REDUCE, Lookahead, Op, Plan
 from support import wires
@@ -42,10 +43,10 @@ def test_a_norm_between_large_units_does_not_count_as_a_step(middle, due):
     ("units", "partners"),
     [
         ([0, 1, 2, 3, 4, 5, 6], {2: 3, 4: 5}),
-        ([0, 1, 2, 9, 3, 4], {4: 5}),
+        ([0, 1, 2, 9, 3, 4, 5, 6], {6: 7}),
         ([0, 1, 2, 2, 3], {3: 4}),
     ],
-    ids=["not the first two", "not a large one", "not one with itself"],
+    ids=["not the first two", "not a large one, nor just after it", "not one with itself"],
 )
 def test_which_gathers_travel_in_pairs(units, partners):
     ops = [op for unit in units for op in (Op(GATHER, unit, unit), Op(REDUCE, unit, unit))]
@@ -76,8 +77,8 @@ def on_a_long_ring(mesh=None, *, head=100, **sizes):
 
 @pytest.mark.parametrize(
     ("options", "pairs"),
-    [({}, 6), ({"short_ring": 2}, 0), ({"paired": 64}, 0), ({"messages": 5}, 0), ({"head": 1}, 0)],
-    ids=["long ring", "short ring", "large pieces", "many tensors", "no larger unit"],
+    [({}, 6), ({"short_ring": 2}, 0), ({"paired": 64}, 0), ({"head": 1}, 0)],
+    ids=["long ring", "short ring", "large pieces", "no larger unit"],
 )
 def test_gathers_that_are_mostly_latency_share_a_call(ranks, options, pairs):
     def body():
@@ -89,7 +90,7 @@ def test_gathers_that_are_mostly_latency_share_a_call(ranks, options, pairs):
                 backward_both(model, plain, step)
             calls.append([sum(sizes) for name, sizes in log if name == "all_gather"])
         assert_same_gradients(model, plain)
-        assert sum(calls[0]) == sum(calls[1])
+        assert 0 <= sum(calls[0]) - sum(calls[1]) <= 2 * 16 * len(calls[0])  # only padding
         return len(calls[0]) - len(calls[1])
 
     assert ranks(2, body) == [pairs] * 2
@@ -132,22 +133,38 @@ def test_the_first_of_a_pair_is_let_go_before_the_second(ranks):
 
 
 @pytest.mark.parametrize("where", ["_pack", "_unpack"])
-@pytest.mark.parametrize("block", [1, 2])
-def test_running_out_of_memory_for_half_a_pair_spoils_only_that_step(ranks, where, block):
+@pytest.mark.parametrize("caught", [False, True], ids=["ends the step", "caught in the forward"])
+def test_running_out_of_memory_for_a_pair_spoils_at_most_that_step(ranks, where, caught):
     def body():
         model, plain = on_a_long_ring()
         backward_both(model, plain)
+        marked = model.blocks[2].up.weight
         original, due = getattr(gather, where), [dist.get_rank() == 0]
 
-        def failing(bucket, *args):
-            if bucket.name == f"blocks.{block}" and due and due.pop():
+        def failing(*args):
+            [contents] = (arg for arg in args if isinstance(arg, Contents))
+            if any(t is marked for t in contents.dtensors) and due and due.pop():
                 raise torch.OutOfMemoryError("planted")
-            return original(bucket, *args)
+            return original(*args)
+
+        def trying_again(x):
+            x = model.first(x)
+            for block in model.blocks:
+                try:
+                    x = block(x)
+                except torch.OutOfMemoryError:
+                    x = block(x)
+            return model.head(x)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(gather, where, failing)
-            with pytest.raises(FSDPError if dist.get_rank() else torch.OutOfMemoryError):
-                model(batch(0))
+            if caught:
+                patch.setattr(model, "forward", trying_again)
+                torch.testing.assert_close(model(batch(0)), plain(batch(0)))
+            else:
+                with pytest.raises(FSDPError if dist.get_rank() else torch.OutOfMemoryError):
+                    model(batch(0))
+        assert due == []
         train_both(model, plain)
 
     ranks(2, body)

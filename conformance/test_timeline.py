@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fsdp_impl.comm.mesh import DataMesh
-from fsdp_impl.comm.settings import settings_for
+from fsdp_impl.comm.settings import Sizes, settings_for
 from fsdp_impl.harness.plan.rehearsal import fake_mesh
 from fsdp_impl.harness.ranks import run_ranks
 from fsdp_impl.harness.timeline.hardware import GPU, GPUS, NETWORKS, Cluster, Host
@@ -20,6 +20,7 @@ pytestmark = pytest.mark.cpu_only
 TOY = Cluster(
     GPU("toy", 0, 1, 1, memory_rate=1.25, link_rate=1), network=1, gpus_a_host=2, channels=1
 )
+MIB, GIB = 1 << 20, 1 << 30
 NEAR, NEAR_TOO, FAR = Group("a", 2, 1), Group("b", 2, 1), Group("c", 4, 1)
 
 
@@ -59,9 +60,9 @@ def transfer(size, *sizes, stride=1, kind="all-gather", network="slow", channels
 
 def test_a_ring_pays_for_each_hop_and_shares_its_hosts_network():
     assert transfer(512, 1).latency == pytest.approx(1e-5 + 448 * 1e-6 + 63 * 2.7e-6)
-    assert transfer(8, 360e9)[1:] == (pytest.approx(1), "link")
-    assert transfer(16, 47e9)[1:] == (pytest.approx(1), "network")
-    assert transfer(2, 47e9, stride=8)[1:] == (pytest.approx(8), "network")
+    assert transfer(8, GIB)[1:] == (pytest.approx(GIB / 360e9), "link")
+    assert transfer(16, GIB)[1:] == (pytest.approx(GIB / 47e9), "network")
+    assert transfer(2, GIB, stride=8)[1:] == (pytest.approx(8 * GIB / 47e9), "network")
 
 
 def test_without_a_ring_each_rank_crosses_the_network_by_itself():
@@ -73,14 +74,14 @@ def test_without_a_ring_each_rank_crosses_the_network_by_itself():
     [([12], 1), ([3, 3, 3, 3], 1), ([4, 4, 4], 2), ([9, 1, 1, 1], 3), ([8, 1, 1, 1, 1], 3)],
 )
 def test_a_call_makes_as_many_trips_as_its_busiest_channel(gigabytes, trips):
-    call = transfer(8, *(each * 10**9 for each in gigabytes), channels=4)
+    call = transfer(8, *(each * GIB for each in gigabytes), channels=4)
     assert call.latency == pytest.approx(1e-5 + trips * 7 * 3.4e-6)
-    assert call.seconds == pytest.approx(12 / 360)
+    assert call.seconds == pytest.approx(12 * GIB / 360e9)
 
 
 def test_the_protocol_of_least_latency_is_capped_across_hosts():
-    assert transfer(512, 7e6, network="fast").seconds == pytest.approx(7e6 / 35e9)
-    assert transfer(512, 70e6, network="fast").seconds == pytest.approx(70e6 / (0.92 * 360e9))
+    assert transfer(512, 8 * MIB, network="fast").seconds == pytest.approx(8 * MIB / 35e9)
+    assert transfer(512, GIB, network="fast").seconds == pytest.approx(GIB / (0.92 * 360e9))
 
 
 @pytest.mark.parametrize(("primitive", "buffers"), [("all_gather", 1), ("exchange", 10)])
@@ -108,30 +109,46 @@ def model(*runs):
 def test_the_modelled_step_is_no_longer_or_larger_than_fsdp2s():
     rows = [
         Row((512,), blocks=4),
-        Row((8, 8), blocks=3, checkpointing=True),
+        Row((512,), blocks=8, checkpointing=True, apart=()),
+        Row((8,), blocks=3, tokens=512),
+        Row((8, 8), blocks=3, checkpointing=True, tokens=512),
         Row((64,), blocks=2, experts=True),
     ]
     results = model(*((row, engine) for row in rows for engine in (OURS, FSDP2)))
     for row, ours, theirs in zip(rows, results[::2], results[1::2], strict=True):
         assert ours.memory <= theirs.memory, row
-        for network in NETWORKS:
-            assert ours.seconds[network] <= theirs.seconds[network], (row, network)
+        for cluster, seconds in ours.seconds.items():
+            assert seconds <= theirs.seconds[cluster], (row, cluster)
+        if row.mesh == (512,):
+            assert ours.operations <= 1.1 * theirs.operations, row
+            assert ours.kernels <= 1.1 * theirs.kernels, row
 
 
-def test_paired_gathers_keep_up_with_fsdp2s_second_group():
-    row = Row((1024,), blocks=16)
-    ours, theirs = model((row, OURS), (row, Engine(ours=False, separate_group=True)))
-    assert ours.seconds["slow"] <= theirs.seconds["slow"]
+def test_no_pair_is_gathered_while_a_large_head_is_reduced():
+    row = Row((512,), blocks=8, checkpointing=True, apart=("embedding", "head"))
+    ours, theirs = model((row, OURS), (row, FSDP2))
     assert ours.memory <= theirs.memory
+
+
+def test_paired_gathers_gain_3_percent_on_a_long_ring():
+    row = Row((512,), blocks=16, tokens=512)
+    paired, single = model((row, OURS), (row, Engine(ours=True, sizes=Sizes(paired=0))))
+    assert single.seconds["fast", 16] >= 1.03 * paired.seconds["fast", 16]
+
+
+def test_cutting_the_root_saves_3_percent_of_memory():
+    row = Row((8,), blocks=4, checkpointing=True, apart=())
+    cut, whole = model((row, OURS), (row, Engine(ours=True, sizes=Sizes(split=1 << 40))))
+    assert whole.memory >= 1.03 * cut.memory
 
 
 def test_a_second_group_hides_the_latency_of_a_long_ring():
     row = Row((512,), blocks=4)
     default, separate = model((row, OURS), (row, Engine(ours=True, separate_group=True)))
-    assert separate.seconds["slow"] < 0.99 * default.seconds["slow"]
+    assert separate.seconds["slow", 16] < 0.99 * default.seconds["slow", 16]
 
 
 def test_kept_weights_are_a_quarter_faster_where_the_network_is_the_limit():
     row = Row((64,), blocks=4, microbatches=2)
     ours, theirs = model((row, Engine(ours=True, keep_gathered=4 << 30)), (row, FSDP2))
-    assert theirs.seconds["slow"] >= 1.25 * ours.seconds["slow"]
+    assert theirs.seconds["slow", 16] >= 1.25 * ours.seconds["slow", 16]

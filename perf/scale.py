@@ -61,6 +61,9 @@ class CountingWire(Wire):
     def all_reduce(self, tensors):
         return self._count("all-reduce", 2 * self._in_ring(tensors))
 
+    def all_to_all(self, outputs, inputs, *sizes):
+        return self._count("all-to-all", self._in_ring(inputs))
+
     def _in_ring(self, wholes):
         return sum(whole.nbytes for whole in wholes) * (self.size - 1) // self.size
 

@@ -34,6 +34,7 @@ class SlowWire(Wire):
 
     exchange, all_gather = _slowed(Wire.exchange), _slowed(Wire.all_gather)
     reduce_scatter, all_reduce = _slowed(Wire.reduce_scatter), _slowed(Wire.all_reduce)
+    all_to_all = _slowed(Wire.all_to_all)
 
 
 class _Arrival:

@@ -4,38 +4,66 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import product, repeat
 from pathlib import Path
 
+import pytest
+
 from fsdp_impl.harness.ranks import run_ranks
 from fsdp_impl.harness.timeline.hardware import NETWORKS
 from perf import timeline
 from perf.figures import markdown
-from perf.timeline import FSDP2, OURS, TUNED_FSDP2, Engine, Row
+from perf.timeline import CHANNELS, FSDP2, OURS, TUNED_FSDP2, Engine, Row
 
 PAGE = Path(__file__).parents[1] / "docs" / "timeline.md"
 MESHES = (8,), (64,), (512,), (8, 8)
 ROWS = [
-    Row(mesh, experts, checkpointing, blocks=16 if experts else 32)
-    for mesh, experts, checkpointing in product(MESHES, (False, True), (False, True))
+    Row(mesh, experts, checkpointing, 16 if experts else 32, tokens)
+    for tokens, mesh, experts, checkpointing in product(
+        (4096, 512), MESHES, (False, True), (False, True)
+    )
 ]
+SHOWN = (
+    "8, dense",
+    "8, dense, checkpointed",
+    "8, dense, 512 tokens",
+    "8, experts",
+    "64, fast, dense",
+    "64, slow, dense",
+    "512, fast, dense",
+    "512, fast, dense, 512 tokens",
+    "512, slow, dense",
+    "512, fast, experts",
+    "8x8, fast, dense",
+    "8x8, slow, dense",
+)
 
 
+@pytest.mark.timeout(1800)
 def test_no_row_is_behind_fsdp2(pytestconfig):
     table, behind = {}, []
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(model, ROWS, repeat([OURS, FSDP2, *TUNED_FSDP2])))
     for row, of in zip(ROWS, results, strict=True):
+        ours, default, *_ = of.values()
+        theirs = [of[engine] for engine in (FSDP2, *TUNED_FSDP2)]
+        memory = ours.memory / min(each.memory for each in theirs)
+        launches = ours.operations / default.operations, ours.kernels / default.kernels
+        too_many = row.mesh == (512,) and max(launches) > 1.1
         for network in NETWORKS if row.mesh != (8,) else ["fast"]:
-            seconds = {engine: each.seconds[network] for engine, each in of.items()}
-            tuned = min(seconds[engine] for engine in (FSDP2, *TUNED_FSDP2))
-            memory = of[OURS].memory / min(of[e].memory for e in (FSDP2, *TUNED_FSDP2))
+            seconds = ours.seconds[network, 16]
+            lead = min(
+                each.seconds[network, channels] / ours.seconds[network, channels]
+                for each, channels in product(theirs, CHANNELS)
+            )
             table[name := name_of(row, network)] = {
-                "step, ms": f"{seconds[OURS] * 1e3:.0f}",
-                "speed / FSDP2's": f"{seconds[FSDP2] / seconds[OURS]:.3f}",
-                "speed / tuned FSDP2's": f"{tuned / seconds[OURS]:.3f}",
-                "peak, GiB": f"{of[OURS].memory / 2**30:.1f}",
+                "step, ms": f"{seconds * 1e3:.0f}",
+                "speed / FSDP2's": f"{default.seconds[network, 16] / seconds:.3f}",
+                "speed / tuned FSDP2's": f"{lead:.3f}",
                 "peak / FSDP2's": f"{memory:.3f}",
+                "NCCL operations": f"{ours.operations} / {default.operations}",
+                "kernels": f"{ours.kernels} / {default.kernels}",
             }
-            behind += [name] * (seconds[OURS] > tuned or memory > 1)
-    publish(pytestconfig, "rows", table)
+            behind += [name] * (lead < 1 or memory > 1 or too_many)
+    print(table_of(table))
+    publish(pytestconfig, "rows", {name: table[name] for name in SHOWN})
     assert behind == []
 
 
@@ -47,13 +75,13 @@ def test_keep_gathered_is_a_quarter_faster_where_the_network_is_the_limit(pytest
     table = {}
     for row, of in zip(rows, results, strict=True):
         table[name_of(row, "slow")] = {
-            name: f"{of[FSDP2].seconds['slow'] / of[engine].seconds['slow']:.2f}, "
+            name: f"{of[FSDP2].seconds['slow', 16] / of[engine].seconds['slow', 16]:.2f}, "
             f"peak {of[engine].memory / 2**30:.1f} GiB"
             for name, engine in {"default": OURS, "8 GiB kept": half, "16 GiB kept": whole}.items()
         }
     publish(pytestconfig, "keep_gathered", table)
     for of in results:
-        assert of[FSDP2].seconds["slow"] >= 1.25 * of[whole].seconds["slow"]
+        assert of[FSDP2].seconds["slow", 16] >= 1.25 * of[whole].seconds["slow", 16]
 
 
 def model(row, engines):
@@ -65,12 +93,16 @@ def model(row, engines):
 def name_of(row, network):
     parts = ["x".join(map(str, row.mesh)), *[network] * (row.mesh != (8,))]
     parts += ["experts" if row.experts else "dense", *["checkpointed"] * row.checkpointing]
+    parts += [f"{row.tokens} tokens"] * (row.tokens != 4096)
     return ", ".join(parts + [f"{row.microbatches} microbatches"] * (row.microbatches > 1))
 
 
+def table_of(rows):
+    return markdown({"rows": {row: {"cells": cells} for row, cells in rows.items()}})
+
+
 def publish(config, name, table, path=PAGE):
-    text = markdown({"rows": {row: {"cells": cells} for row, cells in table.items()}})
-    print(text)
+    print(text := table_of(table))
     if config.getoption("--update-docs"):
         before, start, rest = path.read_text("utf-8").partition(f"<!-- figures: {name} -->\n")
         after = rest[rest.index("<!-- end -->") :]

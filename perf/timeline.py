@@ -1,6 +1,7 @@
 """The rows of the timeline model: Llama-8B and Mixtral shapes, on this engine and on FSDP2."""
 
 import gc
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -10,13 +11,15 @@ from torch.distributed import fsdp
 from torch.utils.checkpoint import checkpoint
 
 import fsdp_impl
+from fsdp_impl.comm.settings import Sizes, using
 from fsdp_impl.harness.plan.rehearsal import fake_mesh
 from fsdp_impl.harness.timeline.hardware import GPUS, NETWORKS, Cluster
 from fsdp_impl.harness.timeline.recording import recording
 from fsdp_impl.harness.timeline.replay import replay
-from fsdp_impl.harness.timeline.trace import memory
+from fsdp_impl.harness.timeline.trace import Collective, Kernel
 
 WIDTH, HIDDEN, HEAD, KEY_HEADS, EXPERTS, CHOSEN = 4096, 14336, 128, 8, 8, 2
+CHANNELS = (8, 16, 32)
 
 
 def linear(inputs, outputs):
@@ -88,6 +91,8 @@ class Row(NamedTuple):
     blocks: int = 32
     tokens: int = 4096
     microbatches: int = 1
+    apart: tuple[str, ...] = ("embedding",)  # units besides the blocks; the root has the rest
+    reduce_dtype: torch.dtype = torch.float32
 
 
 class Engine(NamedTuple):
@@ -95,6 +100,7 @@ class Engine(NamedTuple):
     prefetch: int = 0  # blocks that the setters name
     separate_group: bool = False
     keep_gathered: int | None = None
+    sizes: Sizes = Sizes()
 
 
 OURS, FSDP2 = Engine(True), Engine(False)
@@ -102,25 +108,34 @@ TUNED_FSDP2 = (Engine(False, 2), Engine(False, 0, True), Engine(False, 2, True))
 
 
 class Modelled(NamedTuple):
-    seconds: dict[str, float]  # by network
+    seconds: dict[tuple[str, int], float]  # by network and number of channels
     memory: int
+    operations: int  # of NCCL
+    kernels: int
 
 
 def model(row, engine):
     """One step's forwards and backwards on H100s. It needs a process of its own."""
     trace = record(row, engine)
-    clusters = {name: Cluster(GPUS["H100"], rate) for name, rate in NETWORKS.items()}
-    seconds = {name: replay(trace, cluster).seconds for name, cluster in clusters.items()}
-    return Modelled(seconds, memory(trace).peak)
+    timelines = {
+        (network, channels): replay(trace, Cluster(GPUS["H100"], rate, channels=channels))
+        for (network, rate), channels in product(NETWORKS.items(), CHANNELS)
+    }
+    return Modelled(
+        seconds={cluster: timeline.seconds for cluster, timeline in timelines.items()},
+        memory=max(timeline.peak for timeline in timelines.values()),
+        operations=sum(len(entry.sizes) for entry in trace if isinstance(entry, Collective)),
+        kernels=sum(isinstance(entry, Kernel) for entry in trace),
+    )
 
 
 def record(row, engine):
     mesh, tokens = fake_mesh(row.mesh), torch.zeros(row.tokens, dtype=torch.long)
     with torch.device("meta"):
         net = Transformer(row)
-    with recording() as recorder:
+    with using(sizes=engine.sizes), recording() as recorder:
         recorder.hollow_out(net)
-        shard(net, mesh, engine)
+        shard(net, mesh, row, engine)
         # It changes the weights as any optimizer does, and costs next to nothing.
         optimizer = torch.optim.SGD(net.parameters(), foreach=True)
         for _ in range(2):  # the first teaches the order
@@ -134,12 +149,14 @@ def record(row, engine):
     return trace
 
 
-def shard(net, mesh, engine):
-    """Units as in torchtitan, but the head is left to the root, which keeps it for the backward."""
+def shard(net, mesh, row, engine):
     fully_shard = fsdp_impl.fully_shard if engine.ours else fsdp.fully_shard
-    options = {"mesh": mesh, "mp_policy": fsdp.MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+    options = {
+        "mesh": mesh,
+        "mp_policy": fsdp.MixedPrecisionPolicy(torch.bfloat16, row.reduce_dtype),
+    }
     blocks = list(net.blocks)
-    for unit in net.embedding, *blocks:
+    for unit in *map(net.get_submodule, row.apart), *blocks:
         fully_shard(unit, **options)
     if engine.keep_gathered is not None:
         options["keep_gathered"] = engine.keep_gathered

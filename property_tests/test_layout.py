@@ -7,8 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fsdp_impl.comm.collective import Collective
+from fsdp_impl.comm.direct import Direct
 from fsdp_impl.errors import name_ranks
-from fsdp_impl.layout import Packing, ShardLayout, merge_neighbours, tail_of
+from fsdp_impl.layout import ShardLayout, merge_neighbours, tail_of
 from fsdp_impl.protocol.plan import GATHER, REDUCE, Op, Plan
 
 pytestmark = pytest.mark.cpu_only
@@ -48,19 +50,20 @@ def test_padded_pieces_end_to_end_begin_with_the_whole(layout):
 @seeded
 @given(st.lists(small), st.integers(0, 100))
 def test_every_tensor_travels_once(tensors, limit):
-    packing = Packing.of(tensors, limit)
+    packing = Direct(limit).packing(tensors, 1, casts=False)
     assert sorted(packing.packed + packing.alone) == list(range(len(tensors)))
     assert all(0 < tensors[index].numel < limit for index in packing.packed)
 
 
 @seeded
-@given(st.lists(small), st.integers(0, 100), st.integers(1, 4))
-def test_the_largest_tensors_travel_alone_when_messages_are_few(tensors, limit, messages):
-    packing = Packing.of(tensors, limit, messages)
+@given(st.lists(small), st.integers(0, 400), st.sampled_from([1, 2, 4, 8, 16]), st.booleans())
+def test_every_piece_of_a_collective_is_a_multiple_of_16_bytes(tensors, limit, itemsize, casts):
+    packing = Collective(limit).packing(tensors, itemsize, casts=casts)
     assert sorted(packing.packed + packing.alone) == list(range(len(tensors)))
-    alone = [tensors[index].numel for index in packing.alone if tensors[index].numel]
-    assert len(alone) + bool(packing.packed) <= messages
-    assert all(0 < tensors[index].numel <= size for index in packing.packed for size in alone)
+    alone = [tensors[index].piece_numel for index in packing.alone]
+    assert all(size * itemsize % 16 == 0 for size in (*alone, packing.row_numel))
+    assert packing.padding * itemsize < 16 and not (casts and any(alone))
+    assert sum(packing.cuts(tensors, rank=0)) == packing.row_numel
 
 
 @seeded
@@ -101,7 +104,7 @@ def test_ranks_are_named_in_runs():
 
 def test_a_run_gives_back_each_whole_in_a_storage_of_its_own():
     for shape, dim in ((7, 5), 0), ((67, 33), 0), ((64, 32), 0), ((67, 33), 1):
-        packing = Packing.of([ShardLayout(shape, 4, dim)] * 3, 1 << 20)
+        packing = Direct(1 << 20).packing([ShardLayout(shape, 4, dim)] * 3, 4, casts=False)
         [run], stack, rows = packing.runs, torch.randn(3, *shape), torch.empty(4, packing.row_numel)
         run.write_wholes(stack, rows)
         wholes = list(run.wholes(rows))

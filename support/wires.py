@@ -20,9 +20,16 @@ def use(**settings):
     _while_the_rank_lives.enter_context(using(**settings))
 
 
-def use_sizes(sizes=None, **others):
+def sizes_of(sizes=None, **others):
     """(alone, merge, keep) in bytes. Small ones send tiny models down the paths of large ones."""
-    use(sizes=(Sizes(*sizes, split=4 * sizes[1]) if sizes else Sizes())._replace(**others))
+    if sizes is None:
+        return Sizes(**others)
+    alone, merge, keep = sizes
+    return Sizes(alone, alone // 2, merge, keep, split=4 * merge)._replace(**others)
+
+
+def use_sizes(sizes=None, **others):
+    use(sizes=sizes_of(sizes, **others))
 
 
 def channel_of(model):
@@ -63,6 +70,10 @@ class WatchedWire(Wire):
         _note("all_reduce", tensors)
         return super().all_reduce(tensors)
 
+    def all_to_all(self, outputs, inputs, *sizes):
+        _note("all_to_all", inputs)
+        return super().all_to_all(outputs, inputs, *sizes)
+
 
 def _note(primitive, tensors):
     for log in _logs:
@@ -95,6 +106,10 @@ class HostileWire(WatchedWire):
     def all_reduce(self, tensors):
         outputs = _doubles(tensors)
         return [_Late(super().all_reduce(_ours(outputs)), [], outputs)]
+
+    def all_to_all(self, outputs, inputs, *sizes):
+        inputs, outputs = _doubles(inputs), _doubles(outputs)
+        return [_Late(super().all_to_all(_ours(outputs), _ours(inputs), *sizes), inputs, outputs)]
 
 
 class _Late:

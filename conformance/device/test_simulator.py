@@ -287,9 +287,9 @@ FAULTS = {
     send_and_receive: ["Unbatched"],
     collectives_in_each_ranks_order: ["Mismatch", "Float[3]", "Float[4]"],
     a_second_thread_on_the_communicator: ["Two threads"],
-    the_engine_drops_a_wait: ["reads buffer", f"on {MAIN}", f"all_gather wrote on {GROUP}"],
-    the_engine_frees_a_buffer_in_flight: ["was freed", f"reduce_scatter read on {GROUP}"],
-    the_engine_copies_on_the_wrong_stream: [f"on {GROUP}", "wrote on stream"],
+    the_engine_drops_a_wait: ["reads buffer", f"on {MAIN}", "all_gather wrote on stream"],
+    the_engine_frees_a_buffer_in_flight: ["was freed", "reduce_scatter read on stream"],
+    the_engine_copies_on_the_wrong_stream: ["all_gather reads", "copy_ wrote on stream 1"],
 }
 
 

@@ -158,39 +158,50 @@ def _runs(layouts: Sequence[ShardLayout], packed: Sequence[int]) -> tuple[Run, .
 class Packing:
     """Which of several tensors share one message, and which travel alone with no copy.
 
-    A packed message holds, for each rank in turn, that rank's piece of every packed tensor.
+    A packed message holds a *row* for each rank in turn: that rank's piece of every packed tensor,
+    and then `padding`.
     """
 
     packed: tuple[int, ...]
     alone: tuple[int, ...]
     piece_sizes: tuple[int, ...]
     runs: tuple[Run, ...] = ()  # all of `packed`, if it is many tiny tensors of a few shapes
+    padding: int = 0
 
     @classmethod
     def of(
-        cls, layouts: Sequence[ShardLayout], alone_from_numel: int, messages: int | None = None
+        cls, layouts: Sequence[ShardLayout], packs: Sequence[bool], alignment: int = 1
     ) -> Packing:
-        """Pack the tensors that are smaller than `alone_from_numel`, if there are several.
+        """Pack those that `packs` picks, in rows of a multiple of `alignment` elements.
 
-        So that no more than `messages` are sent, the next smallest are packed too.
+        Pieces that are such a multiple come first, so that they begin at one too.
         """
-        small = [0 < layout.numel < alone_from_numel for layout in layouts]
-        if messages is not None and len(layouts) > messages:
-            largest_first = sorted(range(len(layouts)), key=lambda index: -layouts[index].numel)
-            for index in largest_first[messages - 1 :]:
-                small[index] = layouts[index].numel > 0
-        if sum(small) == 1:
-            small = [False] * len(layouts)
-        packed = tuple(index for index, is_small in enumerate(small) if is_small)
-        alone = tuple(index for index, is_small in enumerate(small) if not is_small)
-        if runs := _runs(layouts, packed):
-            packed = tuple(index for run in runs for index in run.members)
-        return cls(packed, alone, tuple(layouts[index].piece_numel for index in packed), runs)
+        picked = {index for index, layout in enumerate(layouts) if packs[index] and layout.numel}
+        packed = sorted(picked, key=lambda at: (layouts[at].piece_numel % alignment > 0, at))
+        alone = tuple(index for index in range(len(layouts)) if index not in picked)
+        sizes = tuple(layouts[index].piece_numel for index in packed)
+        return cls(tuple(packed), alone, sizes, padding=-sum(sizes) % alignment)
+
+    def in_runs(self, layouts: Sequence[ShardLayout]) -> Packing:
+        """The same, with tiny tensors of one shape side by side if that saves calls."""
+        if not (runs := _runs(layouts, self.packed)):
+            return self
+        packed = tuple(index for run in runs for index in run.members)
+        return Packing(packed, self.alone, tuple(layouts[i].piece_numel for i in packed), runs)
+
+    def cuts(self, layouts: Sequence[ShardLayout], rank: int) -> list[int]:
+        """The sizes in `rank`'s row of a shard, its padding, the next shard, and so on."""
+        cuts = []
+        for index, size in zip(self.packed, self.piece_sizes, strict=True):
+            cuts += [numel := math.prod(layouts[index].shard_shape(rank)), size - numel]
+        if cuts:
+            cuts[-1] += self.padding
+        return cuts
 
     @cached_property
     def row_numel(self) -> int:
         """The elements that one rank has in the packed message."""
-        return sum(self.piece_sizes)
+        return sum(self.piece_sizes) + self.padding
 
 
 def tail_of(sizes: Sequence[int], least: int) -> list[int]:

@@ -113,3 +113,8 @@ def cast_floats(value: Any, dtype: torch.dtype, copied: list[Copied] | None = No
     return replace_tensors(
         value, lambda t: t.is_floating_point() and t.dtype != dtype, lambda t: t.to(dtype), copied
     )
+
+
+def narrowest_exact(gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
+    """What a gradient travels as if its receiver adds it. Widening on arrival loses nothing."""
+    return gradient if torch.promote_types(gradient, reduce) == reduce else reduce

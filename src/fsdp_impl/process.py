@@ -32,6 +32,7 @@ meshes: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # DataMesh, by id
 channels: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
 background_teams: WeakKeyDictionary[Any, dict[tuple[int, ...], Any]] = WeakKeyDictionary()
 links: WeakKeyDictionary[Any, dict[int, Any]] = WeakKeyDictionary()  # by group, then by peer
+own_groups: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()  # by default group, name
 running_models: WeakSet[Any] = WeakSet()  # the Passes of each root
 last_to_run: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # Passes, by channel
 weights_numbered: Counter[tuple[int, ...]] = Counter()  # by `data_parallel`, for a mesh's ranks
@@ -72,7 +73,10 @@ hook_failed_backwards = cache(internals.after_failed_backward)
 hook_saved_tensors = cache(internals.filter_saved_tensors)
 
 
-side_stream = cache(torch.Stream)  # by device, for the user's own collectives
+@cache
+def side_stream(device: torch.device, priority: int, group: str = "") -> torch.Stream:
+    """Where the collectives of the group with this name run, or the user's own."""
+    return torch.Stream(device, priority=priority)
 
 
 def fence_collectives(wait: Callable[[], None]) -> None:

@@ -4,12 +4,13 @@ import re
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import AllgatherOptions
+from torch._C._distributed_c10d import AllgatherOptions, _ProcessGroupWrapper
 
 # A call into torch's C++ that runs no Python, and returns a work handle or None.
 Call = Callable[[], Any]
@@ -25,9 +26,15 @@ def lost_contact(error: BaseException) -> bool:
 
 def group_timeout(group: dist.ProcessGroup, device: torch.device) -> timedelta:
     try:
-        return group._get_backend(device).options._timeout
+        return _backend(group, device).options._timeout
     except (AttributeError, RuntimeError):
         return dist.default_pg_timeout
+
+
+def _backend(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """Without the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts round it."""
+    backend = group._get_backend(device)
+    return backend.wrapped_pg if isinstance(backend, _ProcessGroupWrapper) else backend
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
@@ -59,6 +66,64 @@ def gloo_group(store: dist.Store, rank: int, size: int, device: Any, timeout: ti
     return dist.ProcessGroupGloo(store, rank, size, options)
 
 
+def group_of_members(ranks: Sequence[int], name: str, backend: str, timeout: timedelta) -> Any:
+    """A process group that its members make alone, and that numbers them in the order given.
+
+    `new_group` will not do. Where the world is bound to a device, it splits the world's NCCL
+    communicator, which takes every rank. And it derives the name from how many groups a rank has.
+    """
+    registry, world, place = dist.distributed_c10d, dist.group.WORLD, ranks.index(dist.get_rank())
+    assert world is not None
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = registry._new_process_group_helper(
+            len(ranks),
+            place,
+            list(ranks),
+            dist.Backend(backend),
+            default_store(),
+            registry.GroupName(name),
+            timeout=timeout,
+        )
+    finally:
+        world.bound_device_id = bound
+    registry._world.pg_group_ranks[group] = {rank: at for at, rank in enumerate(ranks)}
+    return group
+
+
+def group_empty(
+    group: dist.ProcessGroup, numel: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """From the backend's own allocator, if it has one."""
+    backend = _backend(group, device)
+    if numel and backend.supports_tensor_alloc(device):
+        return backend.allocate_tensor(numel, dtype=dtype, device=device)
+    return torch.empty(numel, dtype=dtype, device=device)
+
+
+def start_symmetric_memory(group: dist.ProcessGroup, device: torch.device, backend: Any) -> bool:
+    """Whether the group can have any. All of its ranks call this."""
+    if backend_name(group, device) != "nccl":
+        return False
+    _symmetric_memory().set_backend(backend)
+    dist.barrier(group)  # a rendezvous needs the communicator, which NCCL makes at first use
+    return True
+
+
+def symmetric_empty(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.cuda.use_mem_pool(_symmetric_memory().get_mem_pool(device)):
+        return torch.empty(numel, dtype=dtype, device=device)
+
+
+def rendezvous(symmetric: Any, group: dist.ProcessGroup) -> None:
+    """Register a tensor of `symmetric_empty` with the group. Memory that is known costs nothing."""
+    _symmetric_memory().rendezvous(symmetric, group=group.group_name)
+
+
+def _symmetric_memory() -> Any:
+    return import_module("torch.distributed._symmetric_memory")
+
+
 # Torch's coalescing manager is not used: an exception inside it leaves the group collecting calls
 # that it never sends.
 
@@ -72,19 +137,38 @@ else:
     _REDUCE_SCATTER = "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"
 
 
-def all_gather(group: dist.ProcessGroup, pairs: Sequence[tuple[Tensor, Tensor]]) -> Call:
-    """One operation on (output, input) pairs."""
-    return _on_pairs(group, _ALL_GATHER, pairs, AllgatherOptions())
+def can_coalesce(group: dist.ProcessGroup, device: torch.device) -> bool:
+    """The debug wrapper of torch 2.11 lacks the calls that take several tensors."""
+    return not isinstance(group._get_backend(device), _ProcessGroupWrapper)
 
 
-def reduce_scatter(group: dist.ProcessGroup, pairs: Sequence[tuple[Tensor, Tensor]]) -> Call:
-    return _on_pairs(group, _REDUCE_SCATTER, pairs, dist.ReduceScatterOptions())
+def all_gather(group: dist.ProcessGroup, pairs: Sequence[Any], *, is_async: bool) -> Call:
+    """One call on (output, input) pairs."""
+    return _on_pairs(group, _ALL_GATHER, pairs, _options(AllgatherOptions, is_async))
 
 
-def all_reduce(group: dist.ProcessGroup, tensors: Sequence[Tensor]) -> Call:
+def reduce_scatter(group: dist.ProcessGroup, pairs: Sequence[Any], *, is_async: bool) -> Call:
+    return _on_pairs(group, _REDUCE_SCATTER, pairs, _options(dist.ReduceScatterOptions, is_async))
+
+
+def all_reduce(group: dist.ProcessGroup, singles: Sequence[Any], *, is_async: bool) -> Call:
+    tensors = [tensor for (tensor,) in singles]
     if len(tensors) == 1:
-        return partial(group.allreduce, list(tensors), dist.AllreduceOptions())
-    return partial(group.allreduce_coalesced, list(tensors), dist.AllreduceCoalescedOptions())
+        return partial(group.allreduce, tensors, _options(dist.AllreduceOptions, is_async))
+    options = _options(dist.AllreduceCoalescedOptions, is_async)
+    return partial(group.allreduce_coalesced, tensors, options)
+
+
+def all_to_all(
+    output_sizes: list[int], input_sizes: list[int], group: Any, pairs: Any, *, is_async: bool
+) -> Call:
+    [pair], options = pairs, _options(dist.AllToAllOptions, is_async)
+    return partial(group.alltoall_base, *pair, output_sizes, input_sizes, options)
+
+
+def _options(kind: Any, is_async: bool) -> Any:
+    (options := kind()).asyncOp = is_async
+    return options
 
 
 def _on_pairs(group: Any, methods: tuple[str, str], pairs: Sequence[Any], options: Any) -> Call:

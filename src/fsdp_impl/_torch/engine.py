@@ -44,6 +44,7 @@ concatenate_flat = torch._C._nn.flatten_dense_tensors
 add_each = torch._foreach_add_
 copy_each = torch._foreach_copy_
 scale_each = torch._foreach_mul_
+divide_each = torch._foreach_div_
 norm_each = torch._foreach_norm
 # On `Partial` DTensors, torch 2.13 raises for the first, and 2.11 silently skips the others.
 SCALINGS = (torch._foreach_zero_, torch._foreach_mul_, torch._foreach_div_)

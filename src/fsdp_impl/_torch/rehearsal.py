@@ -26,6 +26,7 @@ _COLLECTIVES = {
     "reduce_scatter_single_coalesced": ("reduce-scatter", 1),
     "allreduce": ("all-reduce", 0),
     "allreduce_coalesced": ("all-reduce", 0),
+    "alltoall_base": ("all-to-all", 1),
 }
 # The operation, its group, its whole tensors, all its tensors, and whether it is asynchronous.
 Launch = Callable[[str, dist.ProcessGroup, list[Tensor], list[Tensor], bool], Any]

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl import each
 from fsdp_impl._torch import composable, fsdp2
+from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.api.fsdp2_state import FSDP2State
 from fsdp_impl.comm.custom import Collectives
@@ -181,12 +182,23 @@ class FSDPModule(fsdp.FSDPModule):
     set_unshard_in_backward = _hint
     set_reduce_scatter_unused_params = _hint
     set_reduce_scatter_max_input_buffers = _hint
-    set_allocate_memory_from_process_group_for_comm = _hint
-    set_symm_mem_for_comm = _hint
     set_manual_backward_finalization = _hint
     set_unshard_in_current_stream = _hint
     set_keep_unsharded_storage = _hint
     _set_unshard_async_op = _hint
+
+    def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
+        """Take this unit's messages from the process group's own allocator, if it has one."""
+        _register_memory(_unit(self), "group" if enable else None)
+
+    def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
+        """On NCCL, gather this unit in symmetric memory. Every rank must call it.
+
+        Its gradients are reduced there too after `set_force_sum_reduction_for_comms(True)`.
+        """
+        mesh = (unit := _unit(self)).mesh
+        if c10d.start_symmetric_memory(mesh.groups[-1], mesh.device, backend):
+            _register_memory(unit, "symmetric")
 
     def set_custom_all_gather(self, comm: Any) -> None:
         """Gather this unit's weights with `comm`, an `AllGather` as FSDP2 defines it."""
@@ -296,6 +308,13 @@ def _customise(unit: Unit, **changes: Any) -> None:
     before = unit.collectives or Collectives()
     if any(getattr(before, name) is not value for name, value in changes.items()):
         unit.collectives = replace(before, **changes)
+        if passes := passes_of(unit):
+            passes.structure.index.outdate()
+
+
+def _register_memory(unit: Unit, memory: Any) -> None:
+    if unit.registered != memory:
+        unit.registered = memory
         if passes := passes_of(unit):
             passes.structure.index.outdate()
 

@@ -1,12 +1,26 @@
-"""All-gather, reduce-scatter and all-reduce, each coalesced into one call."""
+"""The transport of GPUs: nothing but collectives, and as a rule one tensor in each.
 
+A tensor that travels alone is received in place, and one that is packed must be copied. But each
+further tensor of a call can cost NCCL another trip round the ring. The copy and the trip both take
+longer with every rank, so the choice depends on one number: the bytes of a rank's piece.
+
+Sends and receives are never used. torch's NCCL backend calls `record_stream` on their tensors, so
+their memory could not be used again for as long as the host is ahead of the device.
+"""
+
+import math
 from collections.abc import Sequence
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
+from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.transport import Transport
-from fsdp_impl.comm.wire import Stages, Wire
+from fsdp_impl.comm.wire import Message, Stages, Wire
+from fsdp_impl.layout import Packing, ShardLayout
+
+_ALIGNMENT = 16  # bytes; NCCL copies a rank's piece quickly only from a multiple of it
 
 
 class Collective(Transport):
@@ -14,11 +28,39 @@ class Collective(Transport):
 
     name = "collective"
     adds_wide = False
+    packs_a_lone_tensor = False
+
+    def __init__(self, alone_piece: float) -> None:
+        """A tensor travels alone if a rank's piece of it has `alone_piece` bytes or more."""
+        self._alone_piece = alone_piece
+
+    def packing(self, layouts: Sequence[ShardLayout], itemsize: int, *, casts: bool) -> Packing:
+        alone_from = math.inf if casts else self._alone_piece
+        if sum(each.numel > 0 for each in layouts) == 1 and not (casts or self.packs_a_lone_tensor):
+            alone_from = 0
+        pieces = [each.piece_numel * itemsize for each in layouts]
+        packs = [nbytes < alone_from or nbytes % _ALIGNMENT > 0 for nbytes in pieces]
+        return Packing.of(layouts, packs, alignment=_ALIGNMENT // itemsize)
 
     def wire_dtype(self, gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
         return reduce
 
     def gather(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
+        """Small ones are joined here if no `Packing` covers them, as those of extensions are."""
+        limit = self._alone_piece * wire.size
+        small = [internals.as_bytes(whole) for whole in wholes if 0 < whole.nbytes < limit]
+        if len(small) < 2:
+            return (yield from self._all_gather(wire, wholes))
+        columns = [whole.view(wire.size, -1) for whole in small]
+        if padding := -sum(column.size(1) for column in columns) % _ALIGNMENT:
+            columns.append(small[0].new_zeros(wire.size, padding))
+        widths = [column.size(1) for column in columns]
+        joined = self.gather_buffer(wire, wire.size * sum(widths), torch.uint8, small[0].device)
+        torch.cat([column[wire.rank] for column in columns], out=wire.piece(joined))
+        yield from self._all_gather(wire, [*(t for t in wholes if t.nbytes >= limit), joined])
+        torch.split_with_sizes_copy(joined.view(wire.size, -1), widths, dim=1, out=columns)
+
+    def _all_gather(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
         yield wire.all_gather(wholes)
 
     def scatter(
@@ -28,6 +70,33 @@ class Collective(Transport):
         yield wire.reduce_scatter(pieces, wholes)
         return pieces
 
+    def collect(
+        self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int]
+    ) -> Stages[list[Tensor]]:
+        received = list(map(torch.empty_like, wholes))
+        yield wire.all_to_all(received, wholes)
+        return [each.view(wire.size, size) for each, size in zip(received, sizes, strict=True)]
+
     def all_reduce(self, wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[Tensor]]:
         yield wire.all_reduce(tensors)
         return list(tensors)
+
+    def exchange(
+        self, wire: Wire, sends: Sequence[Message], receives: Sequence[Message], on: torch.device
+    ) -> Stages[None]:
+        sources, send_sizes = _by_peer(sends, wire.size)
+        targets, receive_sizes = _by_peer(receives, wire.size)
+        outgoing = torch.cat(sources) if sources else wire.allocate(0, torch.uint8, on)
+        incoming = wire.allocate(sum(receive_sizes), torch.uint8, on)
+        yield wire.all_to_all([incoming], [outgoing], receive_sizes, send_sizes)
+        if targets:
+            torch.split_with_sizes_copy(incoming, list(map(len, targets)), out=targets)
+
+
+def _by_peer(messages: Sequence[Message], peers: int) -> tuple[list[Tensor], list[int]]:
+    """The messages as bytes in the order of their peers, and how many bytes each peer has."""
+    sizes = [0] * peers
+    for peer, tensor in messages:
+        sizes[peer] += tensor.nbytes
+    ordered = sorted(messages, key=itemgetter(0))
+    return [internals.as_bytes(tensor) for _, tensor in ordered if tensor.numel()], sizes

@@ -13,8 +13,10 @@ from torch.distributed import ReduceOp
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.side_streams import HIGH_PRIORITY, NORMAL_PRIORITY, SideWork
 from fsdp_impl.comm.transport import Transport
-from fsdp_impl.comm.wire import Stages, Wire, Work
+from fsdp_impl.comm.wire import Message, Stages, Wire, Work
+from fsdp_impl.layout import Packing, ShardLayout
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +39,7 @@ class Collectives:
     def call_hook(self, shards: Sequence[Tensor]) -> Stages[None]:
         """Let the hook change `shards` in place."""
         for each in shards if self.hook else ():
-            yield _beside(partial(self.hook, each), each.device, self.hook_stream)
+            yield _beside(partial(self.hook, each), each.device, NORMAL_PRIORITY, self.hook_stream)
 
 
 class Custom(Transport):
@@ -51,6 +53,11 @@ class Custom(Transport):
     def __init__(self, base: Transport, given: Collectives, *, only_sums: bool) -> None:
         self._base, self._given, self._only_sums = base, given, only_sums
         self.adds_wide = base.adds_wide and given.reduce_scatter is None
+
+    def packing(self, layouts: Sequence[ShardLayout], itemsize: int, *, casts: bool) -> Packing:
+        """They expect one call for a unit, and no padding but FSDP2's."""
+        several = sum(layout.numel > 0 for layout in layouts) > 1
+        return Packing.of(layouts, [several] * len(layouts))
 
     def wire_dtype(self, gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
         return self._base.wire_dtype(gradient, reduce) if self.adds_wide else reduce
@@ -68,7 +75,7 @@ class Custom(Transport):
                 )
                 whole.copy_(output)
 
-        yield _beside(run, wholes[0].device)
+        yield _beside(run, wholes[0].device, HIGH_PRIORITY)
 
     def scatter(
         self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
@@ -89,8 +96,13 @@ class Custom(Transport):
                     _wait(comm(output_tensor=output, input_tensor=given, group=wire.group, op=op))
                     piece.copy_(output).mul_(scale)
 
-        yield _beside(run, wholes[0].device)
+        yield _beside(run, wholes[0].device, HIGH_PRIORITY)
         return pieces
+
+    def collect(
+        self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int]
+    ) -> Stages[list[Tensor]]:
+        return self._base.collect(wire, wholes, sizes)
 
     def all_reduce(self, wire: Wire, tensors: Sequence[Tensor]) -> Stages[list[Tensor]]:
         if (comm := self._given.all_reduce) is None:
@@ -102,8 +114,13 @@ class Custom(Transport):
                 _wait(comm(tensor, group=wire.group, op=op))
                 tensor.mul_(scale)
 
-        yield _beside(run, tensors[0].device)
+        yield _beside(run, tensors[0].device, NORMAL_PRIORITY)
         return list(tensors)
+
+    def exchange(
+        self, wire: Wire, sends: Sequence[Message], receives: Sequence[Message], on: torch.device
+    ) -> Stages[None]:
+        return self._base.exchange(wire, sends, receives, on)
 
     def _op(self, wire: Wire, dtype: torch.dtype) -> tuple[Any, int]:
         """What FSDP2 would ask for, since some can do no other; and what makes it a sum."""
@@ -120,16 +137,11 @@ def _wait(work: Work | None) -> None:
         work.wait()
 
 
-def _beside(run: Callable[[], None], device: torch.device, stream: Any = None) -> list[Work]:
+def _beside(
+    run: Callable[[], None], device: torch.device, priority: int, stream: Any = None
+) -> list[Work]:
     """Call `run` on a second stream, so that what it waits for does not hold up the model."""
     if (home := internals.current_stream(device)) is None:
         run()
         return []
-    stream = stream or process.side_stream(device)
-    stream.wait_stream(home)
-    torch.accelerator.set_stream(stream)
-    try:
-        run()
-    finally:
-        torch.accelerator.set_stream(home)
-    return [stream.record_event()]
+    return [SideWork(run, stream or process.side_stream(home.device, priority), home)]

@@ -68,12 +68,12 @@ class _Address(NamedTuple):
     name_at: int
 
 
-def link_up(mesh: DataMesh) -> None:
-    """Link the ranks of each of the mesh's groups, if all of them can. Every rank calls it."""
+def link_up(mesh: DataMesh, *others: dist.ProcessGroup | None) -> None:
+    """Link the ranks of each group of the mesh, and of `others`, if all can. Each calls it."""
     if (mesh.backend, mesh.device.type) != ("gloo", "cpu"):
         return
-    for group in mesh.groups:
-        if group.size() > 1 and group not in process.links:
+    for group in (*mesh.groups, *others):
+        if group is not None and group.size() > 1 and group not in process.links:
             ends = connect_on_host(Team.over([group]), group.rank(), group.size())
             links = {peer.rank: _start(end, peer, group.rank()) for peer, end in ends.items()}
             process.links[group] = links

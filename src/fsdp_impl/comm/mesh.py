@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -17,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.agreement import digest
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, list_ranks
 
@@ -101,6 +103,18 @@ def _leave_a_shared_card(cards: Any) -> None:
                 cards.set_device(local)
 
 
+def own_group(
+    purpose: str, ranks: Sequence[int], like: dist.ProcessGroup, device: torch.device
+) -> dist.ProcessGroup:
+    """A group of the engine's, with the backend and timeout of `like`. Only `ranks` take part."""
+    backend = dist.get_backend(like)
+    name = f"fsdp_impl_{purpose}_{digest(repr((backend, *ranks)).encode()):x}"
+    made = process.own_groups.setdefault(dist.group.WORLD, {})
+    if name not in made:
+        made[name] = c10d.group_of_members(ranks, name, backend, c10d.group_timeout(like, device))
+    return made[name]
+
+
 class FullMesh(NamedTuple):
     """A mesh of all kinds of parallelism, and the names of its data-parallel dimensions."""
 
@@ -177,12 +191,19 @@ class DataMesh:
     @cached_property
     def second_group(self) -> dist.ProcessGroup:
         """Another group of the shards' ranks. They must all ask for it at the same point."""
-        ranks = dist.get_process_group_ranks(group := self.groups[-1])
-        if ranks != sorted(ranks):  # a new group would number them otherwise
-            return group
-        return dist.new_group(
-            ranks, self.timeout, dist.get_backend(group), use_local_synchronization=True
-        )
+        ranks = dist.get_process_group_ranks(self.groups[-1])
+        return own_group("reductions", ranks, self.groups[-1], self.device)
+
+    def near_group(self, size: int) -> dist.ProcessGroup | None:
+        """The `size` neighbouring shards that this rank is among, if that many divide the shards.
+
+        They must all first ask for it at the same point.
+        """
+        if size >= self.shards or self.shards % size:
+            return None
+        first = self.shard_rank - self.shard_rank % size
+        ranks = dist.get_process_group_ranks(self.groups[-1])[first : first + size]
+        return own_group("neighbours", ranks, self.groups[-1], self.device)
 
     @cached_property
     def team(self) -> Team:

@@ -28,21 +28,21 @@ class Sizes(NamedTuple):
 
     # A parameter this large is its own message, received in place; smaller ones are packed.
     alone: int = 1 << 20
+    # The same on the collective transport, for one rank's piece of the parameter.
+    alone_piece: int = 8 << 20
     # Neighbouring units share their messages while together they are no larger than this.
     merge: int = 8 << 20
     # With reshard_after_forward=None, this much of the last-used weights waits for the backward.
     # None does if the activations that a forward saves are over twice as large.
     keep: int = 32 << 20
     # A unit larger than this is cut in two, so that half its gradients are sent while the rest are
-    # computed. On more than two ranks the limit is higher; see `_cut_above`.
+    # computed. On the collective transport, only a root is.
     split: int = 16 << 20
     # Under CPU offload, this much of the gradients may be on its way before the host waits.
     staged: int = 1 << 30
-    # In ranks. On a longer ring each trip costs too much: no unit is cut, and a bucket has no more
-    # than `messages`, which is as many as NCCL sends round side by side.
+    # On a ring of more ranks than this, two units are gathered in one message if a rank's share
+    # of each is no larger than `paired`.
     short_ring: int = 8
-    messages: int = 16
-    # There, two units are gathered in one call if a rank's share of each is no larger than this.
     paired: int = 1 << 20
 
 
@@ -51,7 +51,6 @@ class Settings:
     """What `plan`, benchmarks and tests replace, by sharding inside `using`."""
 
     wire: Callable[[ProcessGroup, str, buffers.Allocator], Wire] = Wire
-    transport: Transport | None = None  # None leaves it to `transport_on`
     allocate: buffers.Allocator = buffers.empty
     memory: Callable[[torch.device], buffers.Memory] = buffers.memory_of
     sizes: Sizes = Sizes()  # noqa: RUF009 (a tuple)
@@ -67,13 +66,13 @@ class Settings:
         return mode
 
     def transport_on(self, backend: str, device: torch.device) -> Transport:
-        """The transport that was given, or that the environment names, or the backend's best."""
+        """The transport that the environment names, or the backend's best."""
         # Gloo's reduce-scatter is a whole all-reduce, several times slower than sending the pieces.
         default = "direct" if (backend, device.type) == ("gloo", "cpu") else "collective"
         name = os.environ.get("FSDP_IMPL_TRANSPORT") or default
         if name not in ("direct", "collective"):
             raise FSDPError(f'FSDP_IMPL_TRANSPORT must be "direct" or "collective", not {name!r}.')
-        return self.transport or (Direct() if name == "direct" else Collective())
+        return Direct(self.sizes.alone) if name == "direct" else Collective(self.sizes.alone_piece)
 
 
 _in_force = ContextVar("fsdp_impl settings", default=Settings())  # noqa: B039 (frozen)

@@ -1,8 +1,9 @@
 """Where the weights and gradients of a pass are handed to `torch.distributed`."""
 
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
+from itertools import chain
 from operator import methodcaller
 from typing import Any, Protocol, TypeVar
 
@@ -12,12 +13,14 @@ from torch import Tensor
 
 from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
-from fsdp_impl._torch.engine import as_bytes
+from fsdp_impl._torch.engine import as_bytes, current_stream
 from fsdp_impl.comm import buffers
 from fsdp_impl.comm.links import Link, Swap
+from fsdp_impl.comm.side_streams import HIGH_PRIORITY, NORMAL_PRIORITY, SideWork
 
 T = TypeVar("T")
 Message = tuple[int, Tensor]  # a peer's rank in the group, and a flat tensor
+Operands = tuple[Tensor, ...]  # of one collective operation: its output, and its input if other
 
 _TAG = 0x46534450  # keeps gloo from matching these messages with the user's own
 _CPU = torch.device("cpu")
@@ -65,22 +68,54 @@ class Wire:
     def all_gather(self, wholes: Sequence[Tensor]) -> list[Work]:
         """Fill each tensor around this rank's piece, which is already in place."""
         pairs = [(as_bytes(t), as_bytes(self.piece(t))) for t in wholes if t.numel()]
-        return _launch([c10d.all_gather(self.group, each) for each in self._coalesce(pairs)])
+        return self._issue(c10d.all_gather, self._coalesce(pairs), HIGH_PRIORITY)
 
     def reduce_scatter(self, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> list[Work]:
         """Fill each of `pieces` with this rank's share of the sum of one of `wholes`."""
         given = zip(pieces, wholes, strict=True)
         pairs = [(_as_real(piece), _as_real(whole)) for piece, whole in given if piece.numel()]
-        return _launch([c10d.reduce_scatter(self.group, pairs)] if pairs else [])
+        return self._issue(c10d.reduce_scatter, self._coalesce(pairs), HIGH_PRIORITY)
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> list[Work]:
-        """Replace each tensor with its sum over the ranks."""
-        real = [_as_real(tensor) for tensor in tensors if tensor.numel()]
-        return _launch([c10d.all_reduce(self.group, each) for each in self._coalesce(real)])
+        """Replace each tensor with its sum over the ranks. Nothing waits for that soon."""
+        real = [(_as_real(tensor),) for tensor in tensors if tensor.numel()]
+        return self._issue(c10d.all_reduce, self._coalesce(real), NORMAL_PRIORITY)
 
-    def _coalesce(self, items: list[T]) -> list[list[T]]:
+    def all_to_all(
+        self,
+        outputs: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        output_bytes: Sequence[int] = (),
+        input_bytes: Sequence[int] = (),
+    ) -> list[Work]:
+        """Send each rank its part of each input: so many bytes, or by default an equal share."""
+        given = zip(outputs, inputs, strict=True)
+        calls = [[(as_bytes(t), as_bytes(s))] for t, s in given if input_bytes or s.numel()]
+        make = partial(c10d.all_to_all, list(output_bytes), list(input_bytes))
+        return self._issue(make, calls, HIGH_PRIORITY)
+
+    def _coalesce(self, operands: Sequence[Operands]) -> list[Sequence[Operands]]:
         """Gloo coalesces by copying, and crashes on device memory."""
-        return [[item] for item in items] if self.backend == "gloo" or not items else [items]
+        several = len(operands) > 1 and self.backend != "gloo"
+        if several and c10d.can_coalesce(self.group, operands[0][0].device):
+            return [operands]
+        return [[each] for each in operands]
+
+    def _issue(
+        self, make: Callable[..., c10d.Call], calls: Sequence[Sequence[Operands]], priority: int
+    ) -> list[Work]:
+        """On a device they go on a side stream, but for gloo's, which would block the host."""
+        home = current_stream(calls[0][0][0].device) if calls and self.backend != "gloo" else None
+        ready = [make(self.group, operands, is_async=home is None) for operands in calls]
+        if home is None:
+            return _launch(ready)
+
+        def run() -> None:
+            for work in filter(None, _launch(ready)):  # NCCL returns none, but others may
+                work.wait()
+
+        stream = process.side_stream(home.device, priority, self.group.group_name)
+        return [SideWork(run, stream, home, [*chain.from_iterable(chain(*calls))])]
 
     def _hand_to(
         self, links: dict[int, Link], sends: Sequence[Message], receives: Sequence[Message]

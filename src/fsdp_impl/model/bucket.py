@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-import sys
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,11 +12,13 @@ from typing import NamedTuple
 import torch
 
 from fsdp_impl import each
-from fsdp_impl.comm.custom import Collectives
+from fsdp_impl.comm.custom import Collectives, Custom
 from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.comm.registered import InGroupMemory, InSymmetricMemory
 from fsdp_impl.comm.settings import Settings, Sizes
+from fsdp_impl.comm.transport import Transport
 from fsdp_impl.comm.wire import Wire
-from fsdp_impl.layout import Packing, merge_neighbours, tail_of
+from fsdp_impl.layout import Packing, ShardLayout, merge_neighbours, tail_of
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.model.weight import Identity
@@ -38,6 +39,7 @@ class Kind(NamedTuple):
     pinned: bool  # offloaded, into memory that the device copies from and to by itself
     reshard: str
     collectives: Collectives | None  # the user's own
+    registered: str | None  # the memory that its messages must lie in
     in_lockstep: bool  # on other ranks than its root; see `runtime/lockstep.py`
 
     @classmethod
@@ -57,13 +59,14 @@ class Kind(NamedTuple):
             pinned=unit.pins_shards,
             reshard=str(None if param.replicated else unit.reshard_after_forward),
             collectives=unit.collectives,
+            registered=unit.registered,
             in_lockstep=param.mesh != (root := unit.root.mesh) and param.mesh.ranks != root.ranks,
         )
 
     @property
     def goes_by_unit(self) -> bool:
         """Whether each unit has one bucket of this kind, whatever its size."""
-        return self.in_lockstep or self.collectives is not None
+        return bool(self.in_lockstep or self.collectives or self.registered)
 
 
 @dataclass(eq=False)
@@ -95,6 +98,15 @@ class Part:
         return not any(param.model_parallel or param.packed for param in self.params)
 
 
+class Contents(NamedTuple):
+    """The parameters of a gather, and how they lie in its messages."""
+
+    dtensors: list[torch.Tensor]
+    layouts: list[ShardLayout]
+    packing: Packing
+    cuts: list[int]  # of this rank's row of the packed message
+
+
 class Bucket:
     """Parameters that are gathered by one operation, and reduced by one.
 
@@ -102,9 +114,15 @@ class Bucket:
     """
 
     def __init__(
-        self, index: int, kind: Kind, parts: list[Part], names: dict[Unit, str], settings: Settings
+        self,
+        index: int,
+        kind: Kind,
+        parts: list[Part],
+        names: dict[Unit, str],
+        settings: Settings,
+        transport: Transport,
     ) -> None:
-        self.index, self.kind, self.parts = index, kind, parts
+        self.index, self.kind, self.parts, self.base_transport = index, kind, parts, transport
         self.params = [param for part in parts for param in part.params]
         self.dtensors = [param.dtensor for param in self.params]
         self.units = [part.params[0].unit for part in parts]
@@ -132,17 +150,33 @@ class Bucket:
         self.shard_wire = wires.pop() if self.params[0].layout.world > 1 else None
         # Ranks that hold the same values, the innermost mesh dimension first.
         self.replica_wires = [wire for wire in reversed(wires) if wire.size > 1]
-        self.alone_numel = settings.sizes.alone // kind.compute.itemsize
-        if kind.collectives:  # they expect one call for a unit
-            self.alone_numel = sys.maxsize
-        is_long = kind.mesh.shards > settings.sizes.short_ring
-        self.messages = settings.sizes.messages if is_long else None  # the most in one operation
 
         self.plain = [param for param in self.params if not param.extended]
         self.has_memory_formats = any(param.stride is not None for param in self.plain)
         self.extended = [param for param in self.params if param.extended]
-        self.layouts = [param.layout for param in self.plain]
-        self.packing = Packing.of(self.layouts, self.alone_numel, self.messages)
+        self.contents = self._contents_of(self.plain)
+        self._joined: dict[int, Contents] = {}  # by the other bucket's index
+
+    def joined_with(self, other: Bucket) -> Contents:
+        """The contents of one gather of both."""
+        if other.index not in self._joined:
+            self._joined[other.index] = self._contents_of(self.plain + other.plain)
+        return self._joined[other.index]
+
+    def _contents_of(self, params: list[ShardedParam]) -> Contents:
+        layouts = each.read(params, "layout")
+        packing = self.transport.packing(layouts, self.kind.compute.itemsize, casts=False)
+        cuts = packing.cuts(layouts, self.params[0].rank)
+        return Contents(each.read(params, "dtensor"), layouts, packing, cuts)
+
+    @property
+    def transport(self) -> Transport:
+        """That of the model, but for what the user has replaced."""
+        kind, base, only_sums = self.kind, self.base_transport, self.units[0].only_sums
+        if kind.registered and self.shard_wire and not base.adds_wide:
+            symmetric = kind.registered == "symmetric"
+            base = InSymmetricMemory(reductions_too=only_sums) if symmetric else InGroupMemory()
+        return Custom(base, kind.collectives, only_sums=only_sums) if kind.collectives else base
 
     @property
     def reshard(self) -> bool | None:
@@ -162,11 +196,13 @@ class Bucket:
             return wire
         return unit.settings.wire(self.kind.mesh.second_group, wire.backend, wire.allocate)
 
-    @property
-    def near_group(self) -> int:
-        """With an integer reshard_after_forward, how many neighbours keep a copy between them."""
-        choice = self.units[0].reshard_after_forward
-        return choice if type(choice) is int and not self.extended else 0
+    @cached_property
+    def near_wire(self) -> Wire | None:
+        """With an integer reshard_after_forward, the neighbours that keep a copy between them."""
+        unit, wire = self.units[0], self.shard_wire
+        if wire is None or self.extended or (group := unit.near_group(self.kind.mesh)) is None:
+            return None
+        return unit.settings.wire(group, wire.backend, wire.allocate)
 
     def refresh_trainable(self) -> None:
         """Read `requires_grad` again."""
@@ -176,65 +212,51 @@ class Bucket:
 
 
 def make_buckets(
-    params: Iterable[ShardedParam], names: dict[Unit, str], settings: Settings
+    params: Iterable[ShardedParam], names: dict[Unit, str], settings: Settings, transport: Transport
 ) -> list[Bucket]:
     by_kind: dict[Kind, dict[Unit, list[ShardedParam]]] = {}
     for param in params:
         by_kind.setdefault(Kind.of(param), {}).setdefault(param.unit, []).append(param)
     buckets: list[Bucket] = []
     for kind, by_unit in by_kind.items():
-        parts = [
-            part for of_unit in by_unit.values() for part in _cut(of_unit, kind, settings.sizes)
-        ]
+        parts = []
+        for unit, of_unit in by_unit.items():
+            # On a ring, each half pays for a trip of its own. A root gains more than that: its
+            # head's gradient need not wait for the embedding's.
+            may_cut = (unit.parent is None or transport.name == "direct") and not kind.goes_by_unit
+            parts += _cut(of_unit, kind, settings.sizes) if may_cut else [Part(of_unit)]
         # A user who asks for resharding gets it unit by unit.
         merges = kind.reshard in ("None", "False") and not kind.goes_by_unit
         limit = settings.sizes.merge if merges else -1
         for run in merge_neighbours([_nbytes(part.params, kind) for part in parts], limit):
-            buckets.append(Bucket(len(buckets), kind, parts[run.start : run.stop], names, settings))
+            joined = parts[run.start : run.stop]
+            buckets.append(Bucket(len(buckets), kind, joined, names, settings, transport))
             if buckets[-1].is_tail:
                 buckets[-2].tail = buckets[-1]
     return buckets
 
 
 def pairable(buckets: list[Bucket], mesh: DataMesh, limits: Sizes) -> frozenset[int]:
-    """Those on `mesh` whose gathers are so much latency that two should share a call.
+    """Those on `mesh` whose gathers are so much latency that two should share a message.
 
     That holds a unit more, so a pair must be no larger than a bucket that needs the room anyway.
     """
-    buckets = [each for each in buckets if each.kind.mesh == mesh and each.shard_wire]
-    largest = max((each.nbytes for each in buckets), default=0)
-    return frozenset(
-        each.index
-        for each in buckets
-        if 2 * (len(each.packing.alone) + bool(each.packing.packed)) <= (each.messages or 0)
-        and each.nbytes <= min(largest // 2, limits.paired * mesh.shards)
-        and not (each.extended or each.kind.goes_by_unit)
-    )
+    buckets = [bucket for bucket in buckets if bucket.kind.mesh == mesh and bucket.shard_wire]
+    largest = max(each.read(buckets, "nbytes"), default=0)
+    limit = min(largest // 2, limits.paired * mesh.shards) if mesh.shards > limits.short_ring else 0
+    small = [b for b in buckets if b.nbytes <= limit and not (b.extended or b.kind.goes_by_unit)]
+    commonest = [kind for kind, _ in Counter(each.read(small, "kind")).most_common(1)]
+    return frozenset(bucket.index for bucket in small if bucket.kind in commonest)
 
 
 def _cut(params: list[ShardedParam], kind: Kind, limits: Sizes) -> list[Part]:
     """Matrices are mostly used in the order of their definition; norms may be defined last."""
     sizes = [_nbytes([param], kind) for param in params]
-    wanted = sum(sizes) > _cut_above(params[0].unit, kind, limits) and not kind.goes_by_unit
+    wanted = sum(sizes) > limits.split
     tail = [params[index] for index in tail_of(sizes, limits.alone)] if wanted else []
     if not tail:
         return [Part(params)]
     return [Part([param for param in params if param not in tail]), Part(tail, is_tail=True)]
-
-
-def _cut_above(unit: Unit, kind: Kind, limits: Sizes) -> float:
-    """The bytes from which halves are worth a second trip round the ring."""
-    if unit.parent is None:  # on any ring, or its head's gradient would wait for the embedding's
-        return limits.split
-    shards, hops = kind.mesh.shards, max(1, kind.mesh.shards - 1)
-    if shards > limits.short_ring:
-        return math.inf
-    if kind.mesh.size > shards:  # halves keep the network between replicas busy
-        return limits.split * hops
-    if kind.reduce == kind.compute:
-        return limits.split * min(hops, 2)
-    # The link is idle while each half is cast.
-    return limits.split * hops if shards <= limits.short_ring // 2 else math.inf
 
 
 def _nbytes(params: Iterable[ShardedParam], kind: Kind) -> int:

@@ -4,10 +4,8 @@ from dataclasses import replace
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import digest
-from fsdp_impl.comm.custom import Custom
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh
-from fsdp_impl.comm.transport import Transport
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket, make_buckets, pairable
 from fsdp_impl.model.index import ModelIndex
@@ -28,7 +26,9 @@ class Structure:
         self.number_of = {unit: number for number, unit in enumerate(index.names)}
         self.options = ModelOptions(index.names)
         self.params = list(index.params.values())
-        self.buckets = make_buckets(self.params, index.names, self.settings)
+        self.mesh = mesh = _widest_mesh(index)
+        self.transport = self.settings.transport_on(mesh.backend, mesh.device)
+        self.buckets = make_buckets(self.params, index.names, self.settings, self.transport)
         self.pairable = pairable(self.buckets, root.mesh, self.settings.sizes)
         self.parts = [part for bucket in self.buckets for part in bucket.parts]
         self.part_of = {param: part for part in self.parts for param in part.params}
@@ -36,19 +36,11 @@ class Structure:
             unit: list(dict.fromkeys(self.part_of[p] for h in holders for p in h.params.values()))
             for unit, holders in index.holders.items()
         }
-        self.mesh = mesh = _widest_mesh(index)
         self.device = self.buckets[0].device if self.buckets else mesh.device
-        self.transport = self.settings.transport_on(mesh.backend, mesh.device)
         self.signature = digest(repr(self.describe()).encode())
         self._trainable: list[bool] = []
         if self.options.reproducible:
             _refuse_custom_reductions(index.names)
-
-    def transport_of(self, bucket: Bucket) -> Transport:
-        """That of the model, but for what the user has replaced."""
-        if (collectives := bucket.kind.collectives) is None:
-            return self.transport
-        return Custom(self.transport, collectives, only_sums=bucket.units[0].only_sums)
 
     def describe(self) -> list[str]:
         """What all ranks must have in common, in words, so that a difference can be shown."""
@@ -129,8 +121,8 @@ def _describe(bucket: Bucket) -> list[str]:
     return [
         f"{param.name} is {param.dtensor.dtype}{list(param.dtensor.shape)}, computed in "
         f"{bucket.kind.compute} and sent with {bucket.name}"
-        + f", with gradients in {param.grad_dtype}"
-        * (param.grad_dtype != param.dtensor.dtype)
+        + f", in {bucket.kind.registered} memory" * bool(bucket.kind.registered)
+        + f", with gradients in {param.grad_dtype}" * (param.grad_dtype != param.dtensor.dtype)
         for param in bucket.params
     ]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import nn
+from torch.distributed import ProcessGroup
 
 from fsdp_impl.comm.custom import Collectives
 from fsdp_impl.comm.mesh import DataMesh
@@ -39,6 +40,7 @@ class Unit:
     divide_factor: float | None = None  # also for the units below that have none
     collectives: Collectives | None = None
     only_sums: bool = False  # whether `collectives` are never asked for a mean
+    registered: Literal["group", "symmetric"] | None = None  # memory; see `comm/registered.py`
     born_on_meta: bool = False
 
     # These hold for the whole model, whichever unit was given them.
@@ -65,6 +67,11 @@ class Unit:
     def pins_shards(self) -> bool:
         """Whether its shards are offloaded into pinned memory."""
         return self.pin_memory and self.mesh.device.type != "cpu"
+
+    def near_group(self, mesh: DataMesh) -> ProcessGroup | None:
+        """With an integer reshard_after_forward, the ranks that keep a copy between them."""
+        choice = self.reshard_after_forward
+        return mesh.near_group(choice) if type(choice) is int else None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Unit:
         self.copies_made += 1

@@ -1,8 +1,7 @@
 """Turning a bucket's shards into whole tensors."""
 
-from collections.abc import Callable
 from functools import partial
-from itertools import chain, repeat
+from itertools import repeat
 from operator import add
 from typing import NamedTuple, cast
 
@@ -11,11 +10,9 @@ from torch import Tensor
 
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm.direct import gather_among
-from fsdp_impl.comm.transport import Transport
 from fsdp_impl.comm.wire import Stages, Wire
 from fsdp_impl.layout import ShardLayout
-from fsdp_impl.model.bucket import Bucket
+from fsdp_impl.model.bucket import Bucket, Contents
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops.extension import Extension
 
@@ -40,36 +37,36 @@ class Gathered(NamedTuple):
 
 
 def gather(
-    bucket: Bucket, transport: Transport, variant: str, near_pieces: dict[Bucket, list[Tensor]]
+    bucket: Bucket, variant: str, near_pieces: dict[Bucket, list[Tensor]]
 ) -> Stages[Gathered]:
     """SPLIT leaves this rank's part of the near ranks' copy in `near_pieces`, for NEAR."""
     dtype = bucket.kind.stored if variant == STORED else bucket.kind.compute
-    wire, gathering = bucket.shard_wire, _Gathering(bucket)
+    wire, near, gathering = bucket.shard_wire, bucket.near_wire, _Gathering(bucket)
     extensions = [Extension(param, dtype) for param in bucket.extended]
     if wire is None:
         wholes = [param.local.to(bucket.device, dtype, non_blocking=True) for param in bucket.plain]
-    elif variant == NEAR and bucket in near_pieces:
-        wholes = _unpack(bucket, (yield from _gather_near(bucket, wire, near_pieces[bucket])))
+        return gathering.result(wholes, extensions)
+    if near and variant == NEAR and bucket in near_pieces:
+        messages = _allocate(bucket, bucket.contents, near, dtype)
+        internals.copy_each(list(map(near.piece, messages)), near_pieces[bucket])
+        yield from bucket.transport.gather(near, messages)
     else:
-        messages = _pack(bucket, wire, dtype)
-        yield from transport.gather(wire, [*messages, *(m for e in extensions for m in e.messages)])
-        if variant == SPLIT:
-            near = bucket.near_group
-            rows = (message.view(near, message.numel() // near) for message in messages)
-            near_pieces[bucket] = [row[wire.rank % near].clone() for row in rows]
-        wholes = _unpack(bucket, messages)
-    return gathering.result(wholes, extensions)
+        messages = _pack(bucket, bucket.contents, wire, dtype)
+        others = (message for extension in extensions for message in extension.messages)
+        yield from bucket.transport.gather(wire, [*messages, *others])
+        if near and variant == SPLIT:
+            near_pieces[bucket] = [near.piece(message).clone() for message in messages]
+    return gathering.result(_unpack(bucket.contents, messages), extensions)
 
 
-def gather_together(
-    buckets: list[Bucket], transport: Transport
-) -> Stages[list[Callable[[], Gathered]]]:
-    """In one trip round the ring. Each is unpacked by a call of its own, which may fail alone."""
-    wire = cast(Wire, buckets[0].shard_wire)
-    gatherings = list(map(_Gathering, buckets))
-    messages = [_pack(bucket, wire, bucket.kind.compute) for bucket in buckets]
-    yield from transport.gather(wire, list(chain(*messages)))
-    return [partial(one.unpack, own) for one, own in zip(gatherings, messages, strict=True)]
+def gather_pair(first: Bucket, second: Bucket) -> Stages[list[Gathered]]:
+    """Two buckets of one kind, as one. That saves a trip round the ring."""
+    wire, contents = cast(Wire, first.shard_wire), first.joined_with(second)
+    one, other, count = _Gathering(first), _Gathering(second), len(first.plain)
+    messages = _pack(first, contents, wire, first.kind.compute)
+    yield from first.transport.gather(wire, messages)
+    wholes = _unpack(contents, messages)
+    return [one.result(wholes[:count], []), other.result(wholes[count:], [])]
 
 
 class _Gathering:
@@ -82,9 +79,6 @@ class _Gathering:
         writes = each.read(bucket.entire.identities, "writes")
         self._with_writes = tuple(map(add, self._versions, writes))
         bucket.gathers += 1
-
-    def unpack(self, messages: list[Tensor]) -> Gathered:
-        return self.result(_unpack(self._bucket, messages), [])
 
     def result(self, wholes: list[Tensor], extensions: list[Extension]) -> Gathered:
         if self._bucket.has_memory_formats:
@@ -104,51 +98,68 @@ def from_shown(bucket: Bucket, shown: dict[ShardedParam, Tensor]) -> Gathered:
     return Gathered(wholes, versions, bucket.write_backs, shown=True)
 
 
-def _pack(bucket: Bucket, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
-    """Room for everyone's pieces, with this rank's in place. The packed message comes last."""
-    params, packing = bucket.plain, bucket.packing
-    dtensors = each.read(params, "dtensor") if bucket.extended else bucket.dtensors
-    shards = list(map(internals.local_of, dtensors))
-    if bucket.kind.pinned:  # joined or turned on the host, they would leave pinned memory
-        for index in {*packing.packed, *(i for i in packing.alone if params[i].layout.dim)}:
-            shards[index] = shards[index].to(bucket.device, non_blocking=True)
-    messages = []
-    for index in packing.alone:
-        layout, size = params[index].layout, params[index].layout.piece_numel
-        piece = (layout.to_wire(shards[index]) if layout.dim else shards[index]).reshape(-1)
-        messages.append(message := wire.allocate(size * wire.size, dtype, bucket.device))
-        message.narrow(0, wire.rank * size, piece.numel()).copy_(piece, non_blocking=True)
+def _allocate(bucket: Bucket, contents: Contents, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
+    """Room for everyone's pieces. The packed message comes last."""
+    layouts, packing, device = contents.layouts, contents.packing, bucket.device
+    messages = [wire.allocate(layouts[i].padded_numel, dtype, device) for i in packing.alone]
     if packing.packed:
-        messages.append(wire.allocate(packing.row_numel * wire.size, dtype, bucket.device))
-        _fill_row(bucket, shards, wire.piece(messages[-1]), wire.rank)
+        numel, transport = packing.row_numel * layouts[0].world, bucket.transport
+        # The transport copies it if there are messages of extensions to join it with.
+        allocate = wire.allocate if bucket.extended else partial(transport.gather_buffer, wire)
+        messages.append(allocate(numel, dtype, device))
     return messages
 
 
-def _fill_row(bucket: Bucket, shards: list[Tensor], row: Tensor, rank: int) -> None:
-    packing = bucket.packing
-    # The host waits for each copy from memory that is not pinned.
-    runs = packing.runs if shards[packing.packed[0]].device == row.device else ()
-    for run in runs:
-        members, room = each.pick(shards, run.members), run.shards(row, rank)
-        if room.dtype == members[0].dtype and room.is_contiguous():
-            torch.stack(members, out=room)
-        else:  # a GPU would launch a kernel for each member
-            room.copy_(torch.stack(members), non_blocking=True)
-    if not runs:
-        pieces = []
-        for index, size in zip(packing.packed, packing.piece_sizes, strict=True):
-            layout, shard = bucket.plain[index].layout, shards[index]
-            pieces.append(layout.to_wire(shard) if layout.dim else shard)
-            if padding := size - shard.numel():
-                pieces.append(shard.new_zeros(padding))
-        row.copy_(internals.concatenate_flat(pieces), non_blocking=True)
+def _pack(bucket: Bucket, contents: Contents, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
+    """The messages, with this rank's pieces in place."""
+    dtensors, layouts, packing, cuts = contents
+    shards = list(map(internals.local_of, dtensors))
+    if bucket.kind.offload:
+        _bring_to_device(bucket, contents, shards)
+    messages, copied = _allocate(bucket, contents, wire, dtype), packing.alone
+    given = zip(copied, messages, strict=False)
+    rooms = [m.narrow(0, wire.rank * layouts[i].piece_numel, shards[i].numel()) for i, m in given]
+    if packing.packed:
+        row = wire.piece(messages[-1])
+        for run in packing.runs:
+            _stack_into(run.shards(row, wire.rank), each.pick(shards, run.members))
+        if not packing.runs:
+            if any(cuts[1::2]):  # a custom collective may compute with the padding
+                row.zero_()
+            rooms += row.unsafe_split_with_sizes(cuts)[::2]
+            copied += packing.packed
+    if rooms:  # one kernel casts and copies them all
+        turned = (layouts[i].to_wire(shards[i]) if layouts[i].dim else shards[i] for i in copied)
+        internals.copy_each(rooms, list(map(Tensor.flatten, turned)), non_blocking=True)
+    return messages
 
 
-def _unpack(bucket: Bucket, messages: list[Tensor]) -> list[Tensor]:
+def _bring_to_device(bucket: Bucket, contents: Contents, shards: list[Tensor]) -> None:
+    """Replace the offloaded `shards` that should not be copied straight into their message."""
+    packed, device = contents.packing.packed, bucket.device
+    if bucket.kind.pinned:  # joined or turned on the host, they would leave pinned memory
+        for index, layout in enumerate(contents.layouts):
+            if layout.dim or (contents.packing.runs and index in packed):
+                shards[index] = shards[index].to(device, non_blocking=True)
+    elif packed and device.type != "cpu":  # the host waits for each copy, so make only one
+        members = each.pick(shards, packed)
+        parts = internals.concatenate_flat(members).to(device).split([t.numel() for t in members])
+        for index, part in zip(packed, parts, strict=True):
+            shards[index] = part.view(shards[index].shape)
+
+
+def _stack_into(room: Tensor, members: list[Tensor]) -> None:
+    if room.dtype == members[0].dtype and room.is_contiguous():
+        torch.stack(members, out=room)
+    else:
+        room.copy_(torch.stack(members))
+
+
+def _unpack(contents: Contents, messages: list[Tensor]) -> list[Tensor]:
     """Each whole gets a storage of its own: that is how a saved view of it is recognised."""
-    packing, layouts = bucket.packing, bucket.layouts
+    packing, layouts = contents.packing, contents.layouts
     padded = dict(zip(packing.alone, messages, strict=False))
-    if packing.runs and messages[-1].is_cpu:  # a GPU has one kernel for all the copies below
+    if packing.runs:
         rows = messages[-1].view(-1, packing.row_numel)
         wholes = {
             i: layouts[i].from_wire(t.resize_(layouts[i].wire_shape)) for i, t in padded.items()
@@ -158,24 +169,15 @@ def _unpack(bucket: Bucket, messages: list[Tensor]) -> list[Tensor]:
         return each.pick(wholes, range(len(layouts)))
     if packing.packed:
         rows = messages[-1].view(-1, packing.row_numel)
-        columns = list(map(rows.new_empty, zip(repeat(len(rows)), packing.piece_sizes)))
-        torch.split_with_sizes_copy(rows, packing.piece_sizes, dim=1, out=columns)
-        padded.update(zip(packing.packed, columns, strict=True))
+        widths = [*packing.piece_sizes, *filter(None, [packing.padding])]
+        columns = list(map(rows.new_empty, zip(repeat(len(rows)), widths)))
+        torch.split_with_sizes_copy(rows, widths, dim=1, out=columns)
+        padded.update(zip(packing.packed, columns, strict=False))
     # Shrinking drops the padding, and moves nothing.
     in_order = each.pick(padded, range(len(layouts)))
     shrunk = list(map(Tensor.resize_, in_order, each.read(layouts, "wire_shape")))
     turned = any(each.read(layouts, "dim")) or not all(each.read(layouts, "shape"))
     return list(map(ShardLayout.from_wire, layouts, shrunk)) if turned else shrunk
-
-
-def _gather_near(bucket: Bucket, wire: Wire, pieces: list[Tensor]) -> Stages[list[Tensor]]:
-    near = bucket.near_group
-    messages = [piece.new_empty(piece.numel() * near) for piece in pieces]
-    for message, piece in zip(messages, pieces, strict=True):
-        message.view(near, piece.numel())[wire.rank % near].copy_(piece)
-    first = wire.rank - wire.rank % near
-    yield from gather_among(wire, messages, range(first, first + near))
-    return messages
 
 
 def _in_memory_format(param: ShardedParam, whole: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Turning every rank's whole gradients into each owner's shard of their sum."""
 
 import math
+from functools import partial
 from itertools import compress, repeat
 from operator import is_
 from typing import Any
@@ -10,12 +11,12 @@ from torch import Tensor
 
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm import direct
+from fsdp_impl.comm import buffers
 from fsdp_impl.comm.custom import Collectives
-from fsdp_impl.comm.transport import Transport
 from fsdp_impl.comm.wire import Stages
 from fsdp_impl.layout import Packing
 from fsdp_impl.model.bucket import Bucket
+from fsdp_impl.precision import narrowest_exact
 
 
 class Reducer:
@@ -28,7 +29,9 @@ class Reducer:
         self._layouts = [param.layout for param in self.params]
         self._custom = bucket.kind.collectives or Collectives()
         self._packed_by_user = self._custom.prepare_input is not None
-        packing = Packing.of(self._layouts, bucket.alone_numel, bucket.messages)
+        compute, reduce = bucket.kind.compute, bucket.kind.reduce
+        itemsize = min(compute.itemsize, reduce.itemsize)
+        packing = bucket.transport.packing(self._layouts, itemsize, casts=reduce != compute)
         if self._packed_by_user:
             sizes = tuple(layout.piece_numel for layout in self._layouts)
             packing = Packing(tuple(range(len(sizes))), (), sizes)
@@ -39,31 +42,30 @@ class Reducer:
             (len(param.layout.rows(param.rank)), *param.layout.wire_shape[1:])
             for param in self.params
         ]
-        self._cuts = []  # of the packed row: a shard, its padding, the next shard, ...
-        for index, size in zip(packing.packed, packing.piece_sizes, strict=True):
-            self._cuts += [numel := math.prod(self._shapes[index]), size - numel]
+        self._cuts = packing.cuts(self._layouts, bucket.params[0].rank)
 
     def sum(
         self,
         gradients: list[Tensor | None],
-        transport: Transport,
         dtype: torch.dtype,
         divisor: float,
         *,
         across_replicas: bool,
     ) -> Stages[list[Tensor]]:
         """This rank's shards of the sum. It takes over `gradients`, where None means zeros."""
-        bucket, kind = self.bucket, self.bucket.kind
+        bucket, kind, transport = self.bucket, self.bucket.kind, self.bucket.transport
         reduce = kind.reduce if kind.reduce != kind.compute else dtype
-        padded = not transport.adds_wide  # a backend that adds takes only equal pieces
-        messages = self._pack(gradients, transport.wire_dtype(dtype, reduce), padded=padded)
+        messages = self._pack(gradients, transport.wire_dtype(dtype, reduce))
+        borrowed = len(self._packing.alone)  # these may still be autograd's tensors
         if messages[0].dtype == torch.float16 and not transport.adds_wide and divisor > 1:
             # A sum can overflow where its mean does not. A power of two changes no digit.
             early = 1 << math.ceil(math.log2(min(divisor, kind.mesh.size)))
-            messages, divisor = [message / early for message in messages], divisor / early
+            messages = [
+                m / early if i < borrowed else m.div_(early) for i, m in enumerate(messages)
+            ]
+            divisor /= early
         wide = torch.promote_types(torch.promote_types(reduce, kind.gradient), torch.float32)
         if (wire := bucket.reduce_wire) is None:
-            borrowed = len(self._packing.alone)  # those are still autograd's tensors
             pieces = [m.to(wide, copy=index < borrowed) for index, m in enumerate(messages)]
         else:
             pieces = yield from transport.scatter(wire, messages, self._sizes, wide)
@@ -71,33 +73,34 @@ class Reducer:
         for wire in bucket.replica_wires if across_replicas else ():
             pieces = yield from transport.all_reduce(wire, pieces)
         if divisor != 1:
-            pieces = [piece.to(wide).div_(divisor) for piece in pieces]
+            # A narrow dtype is divided in float32 anyway, so it is widened only if it stays so.
+            pieces = [piece.to(torch.promote_types(piece.dtype, kind.gradient)) for piece in pieces]
+            internals.divide_each(pieces, divisor)
         if across_replicas:
             yield from self._custom.call_hook(pieces)
         return self._unpack(pieces)
 
     def contributions(self, gradients: list[Tensor | None]) -> Stages[list[list[Tensor]]]:
         """For each data-parallel rank in order, its contribution to each of this rank's shards."""
-        bucket, kind = self.bucket, self.bucket.kind
-        messages = self._pack(gradients, direct.Direct().wire_dtype(kind.compute, kind.reduce))
+        bucket, kind, transport = self.bucket, self.bucket.kind, self.bucket.transport
+        messages = self._pack(gradients, narrowest_exact(kind.compute, kind.reduce))
         if bucket.shard_wire is None:
-            by_message = [[message] for message in messages]
+            stacks = [message[None] for message in messages]
         else:
-            by_message = yield from direct.collect(bucket.shard_wire, messages, self._sizes)
+            stacks = yield from transport.collect(bucket.shard_wire, messages, self._sizes)
+        del messages
         for wire in bucket.replica_wires:
-            stacks = [torch.stack(pieces) for pieces in by_message]
-            copies = yield from direct.swap(wire, [stack.view(-1) for stack in stacks])
-            by_message = [
-                [piece for copy in ranks for piece in copy.view(stack.shape)]
-                for stack, ranks in zip(stacks, copies, strict=True)
-            ]
-        return [self._unpack(list(pieces)) for pieces in zip(*by_message, strict=True)]
+            joined = [stack.new_empty(wire.size, *stack.shape) for stack in stacks]
+            internals.copy_each([copies[wire.rank] for copies in joined], stacks)
+            stacks = [copies.flatten(0, 1) for copies in joined]
+            yield from bucket.base_transport.gather(wire, list(map(Tensor.flatten, joined)))
+        rows = [stack.to(kind.gradient) for stack in stacks]
+        return [self._unpack(list(pieces)) for pieces in zip(*rows, strict=True)]
 
-    def _pack(
-        self, gradients: list[Tensor | None], dtype: torch.dtype, *, padded: bool = False
-    ) -> list[Tensor]:
+    def _pack(self, gradients: list[Tensor | None], dtype: torch.dtype) -> list[Tensor]:
         """A large gradient is sent from where autograd left it. The packed message comes last."""
-        packing, device = self._packing, self.bucket.device
+        packing, device, transport = self._packing, self.bucket.device, self.bucket.transport
+        padded = not transport.adds_wide  # a collective takes only equal pieces
         like = next((g.dtype for g in gradients if g is not None), dtype)
         wholes: list[Any] = [*gradients]
         gradients.clear()
@@ -112,13 +115,16 @@ class Reducer:
             wholes[index] = _as_message(layout.to_wire(wholes[index]).view(-1), size, dtype)
             messages.append(wholes[index])
         if packing.packed:
-            shape = (self._layouts[0].world, packing.row_numel)
-            rows = torch.empty(shape, dtype=dtype, device=device)
+            world, wire = self._layouts[0].world, self.bucket.reduce_wire
+            allocate = partial(transport.scatter_buffer, wire) if wire else buffers.empty
+            rows = allocate(world * packing.row_numel, dtype, device).view(world, -1)
             for run in packing.runs:
                 run.write_wholes(torch.stack(each.pick(wholes, run.members)), rows)
             if not packing.runs:
                 turned = [self._layouts[index].to_wire(wholes[index]) for index in packing.packed]
-                internals.interleave(turned, rows)
+                if packing.padding:
+                    turned.append(turned[0].new_zeros(world, packing.padding))
+                internals.interleave(turned, rows)  # one kernel, which also casts
             messages.append(rows.view(-1))
         return messages
 

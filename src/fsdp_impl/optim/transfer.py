@@ -18,9 +18,9 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import lost_contact
 from fsdp_impl.comm.agreement import first_difference
 from fsdp_impl.comm.channel import Channel
-from fsdp_impl.comm.mesh import DataMesh, ranks_by_place
+from fsdp_impl.comm.mesh import DataMesh, own_group, ranks_by_place
 from fsdp_impl.comm.settings import settings_for
-from fsdp_impl.comm.wire import Message
+from fsdp_impl.comm.wire import Message, Stages, Work
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.optim.calls import Update
 from fsdp_impl.protocol import recovery
@@ -66,13 +66,13 @@ class Crew:
         self._mesh = DataMesh.of(_flattened(mesh))
         group, settings = self._mesh.groups[0], settings_for(self._mesh)
         self._wire = settings.wire(group, self._mesh.backend, settings.allocate)
-        self._alone_from, self._device = settings.sizes.alone, self._mesh.device
+        self._device = self._mesh.device
+        self._transport = settings.transport_on(self._mesh.backend, self._device)
         self._peers = {rank: at for at, rank in enumerate(dist.get_process_group_ranks(group))}
         self._me = dist.get_rank()
         self._layouts: dict[Any, _Layout] = {}
         self._channel = Channel.of(self._mesh)
         self._channel.count_unit(self._mesh)
-        self._mesh.team.largest(0)  # NCCL wants all ranks in a group's first operation
 
     def compare(self, doing: str, lines: list[str]) -> dict[int, list[str]]:
         """Every rank's lines, or nothing if all have these. The device is not involved."""
@@ -135,52 +135,39 @@ class Crew:
     def _exchange(self, sends: Parcels, receives: Parcels) -> Transfer:
         own = list(zip(receives.pop(self._me, ()), sends.pop(self._me, ()), strict=True))
         outgoing = [
-            (self._peers[rank], self._joined(pack))
+            (self._peers[rank], self._flat(tensor))
             for rank, tensors in sends.items()
-            for pack in self._packs(tensors)
+            for tensor in tensors
         ]
         incoming: list[Message] = []
         copies: list[tuple[Tensor, Tensor]] = []
         for rank, tensors in receives.items():
-            for pack in self._packs(tensors):
-                incoming.append((self._peers[rank], self._room_for(pack, copies)))
-        works = self._wire.exchange(outgoing, incoming) if outgoing or incoming else []
+            for room in tensors:
+                if not self._travels_as_it_is(room):
+                    copies.append((room, room := self._allocate(room.shape, room.dtype)))
+                incoming.append((self._peers[rank], room.view(-1)))
+        stages = self._transport.exchange(self._wire, outgoing, incoming, self._device)
+        transfer = Transfer(self._channel, stages, next(stages), copies)
         for target, source in own:
             target.copy_(source)
-        return Transfer(self._channel, works, copies, (outgoing, incoming))
-
-    def _packs(self, tensors: list[Tensor]) -> list[list[Tensor]]:
-        """A large tensor is a message of its own, and small ones of a dtype share one."""
-        packs: defaultdict[Any, list[Tensor]] = defaultdict(list)
-        for index, tensor in enumerate(tensors):
-            is_large = tensor.numel() * tensor.dtype.itemsize >= self._alone_from
-            packs[index if is_large else tensor.dtype].append(tensor)
-        return list(packs.values())
+        return transfer
 
     def _travels_as_it_is(self, tensor: Tensor) -> bool:
         return type(tensor) is Tensor and tensor.is_contiguous() and tensor.device == self._device
 
-    def _joined(self, pack: list[Tensor]) -> Tensor:
-        ready = [t if self._travels_as_it_is(t) else plain_copy(t, self._device) for t in pack]
-        return internals.concatenate_flat(ready)
-
-    def _room_for(self, pack: list[Tensor], copies: list[tuple[Tensor, Tensor]]) -> Tensor:
-        if len(pack) == 1 and self._travels_as_it_is(pack[0]):
-            return pack[0].view(-1)
-        sizes = [tensor.numel() for tensor in pack]
-        room = self._allocate([sum(sizes)], pack[0].dtype)
-        copies += [(t, part.view(t.shape)) for t, part in zip(pack, room.split(sizes), strict=True)]
-        return room
+    def _flat(self, tensor: Tensor) -> Tensor:
+        ready = tensor if self._travels_as_it_is(tensor) else plain_copy(tensor, self._device)
+        return ready.view(-1)
 
 
 @dataclass
 class Transfer:
-    """Messages in flight, with the memory that they need until they have been waited for."""
+    """An exchange in flight, and the copies that put what it brings in place."""
 
     channel: Channel
-    works: Sequence[Any]
+    stages: Stages[None]
+    works: Sequence[Work]
     copies: list[tuple[Tensor, Tensor]]
-    buffers: Any
 
     def finish(self) -> None:
         try:
@@ -190,9 +177,10 @@ class Transfer:
             if lost_contact(error):
                 raise self.channel.lost("exchange an optimizer's tensors", error) from error
             raise
+        next(self.stages, None)
         for target, source in self.copies:
             target.copy_(source)
-        self.works, self.copies, self.buffers = (), [], None
+        self.works, self.copies = (), []
 
 
 def shards_of(param: DTensor) -> list[Tensor]:
@@ -210,5 +198,6 @@ def _flattened(mesh: DeviceMesh) -> DeviceMesh:
     groups = (*mesh.get_all_groups(), dist.group.WORLD)
     group = next((each for each in groups if each and each.size() == mesh.size()), None)
     if group is None:
-        group = dist.new_group(list(ranks_of(mesh)), use_local_synchronization=True)
+        like, device = mesh.get_group(0), torch.device(mesh.device_type)
+        group = own_group("owners", ranks_of(mesh), like, device)
     return DeviceMesh.from_group(group, mesh.device_type)

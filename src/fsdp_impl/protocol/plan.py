@@ -24,7 +24,7 @@ class Lookahead(NamedTuple):
 
     depths: tuple[tuple[int, int], ...] = ()  # units, with the steps that the user asks for there
     nbytes: Sequence[int] = ()  # of each bucket
-    pairable: frozenset[int] = frozenset()  # buckets of which any two can be gathered in one call
+    pairable: frozenset[int] = frozenset()  # buckets of which any two can be gathered as one
     backward: bool = False  # it begins at the peak of memory, and has little room to look further
 
 
@@ -47,7 +47,7 @@ class Plan:
         self._depths, self._lookahead = dict(lookahead.depths), lookahead
         self._append(ops)
         gathers = deque(index for index, op in enumerate(self.ops) if op.action == GATHER)
-        self.partners = self._pair_up(gathers)  # by index in `ops`
+        self.partners = self._pair_up()  # by index in `ops`
         self._paired_steps = {self.steps[index] for index in self.partners}
 
         def launch_through(step: int) -> None:
@@ -83,8 +83,8 @@ class Plan:
     def _horizon(self, step: int) -> int:
         """The last step whose gathers are due once `step` has begun."""
         horizon = step + (self._depths.get(self._gathers[step][0].unit, 1) if step >= 0 else 1)
+        horizon += step in self._paired_steps  # the next is here already
         if not self._lookahead.backward:
-            horizon += step in self._paired_steps  # the next is here already
             horizon += self._is_negligible(horizon)
         return horizon + (horizon in self._paired_steps)
 
@@ -95,16 +95,23 @@ class Plan:
         near, far = (sum(nbytes[op.bucket] for op in ops) for ops in steps)
         return _NEGLIGIBLE * near < far
 
-    def _pair_up(self, gathers: Iterable[int]) -> dict[int, int]:
-        """Not a backward's first two. Nor a forward's last, after which the network is idle."""
+    def _pair_up(self) -> dict[int, int]:
+        """Neighbouring gathers, but not a forward's last, after which the network is idle.
+
+        A backward has no room for a pair at its start, nor while a large unit is being reduced.
+        """
         pairable, backward = self._lookahead.pairable, self._lookahead.backward
-        steps = range(2, len(self._gathers)) if backward else range(len(self._gathers) - 1)
+        first_step, last_step = 2 * backward, len(self._gathers) - (1 if backward else 2)
         partners: dict[int, int] = {}
         waiting = None
-        for index in gathers if pairable else ():
-            op, step = self.ops[index], self.steps[index]
+        for index, op in enumerate(self.ops if pairable else ()):
+            step = self.steps[index]
+            if op.action == REDUCE and op.bucket not in pairable:
+                waiting, first_step = None, step + 3
+            if op.action != GATHER:
+                continue
             is_plain = self._gathers[step] == [op] and not op.variant
-            if not (is_plain and step in steps and op.bucket in pairable):
+            if not (is_plain and first_step <= step <= last_step and op.bucket in pairable):
                 waiting = None
             elif waiting is None or self.ops[waiting] == op:
                 waiting = index

@@ -39,7 +39,7 @@ class PassInfo:
     explain: Callable[[], list[str]]  # the settings in words
     hint: Hashable  # may differ by rank; it only helps to pick the plan
     launch: Callable[[Op], Stages[Any]]
-    launch_pair: Callable[[list[Op]], Stages[dict[Op, Callable[[], Any]]]]  # see `_Half`
+    launch_pair: Callable[[list[Op]], Stages[dict[Op, Any]]]
     subject: Callable[[Op], str]
     vote: Callable[[], list[Op]] = list
     lookahead: Lookahead = Lookahead()  # noqa: RUF009 (a tuple)
@@ -62,7 +62,7 @@ class PendingOp:
         self.result: Any = None
         self._subject, self._stages, self._channel = subject, stages, channel
         self._works: Sequence[Any] = ()
-        self._launched = False
+        self._launched, self._turns_to_skip = False, 0
         with internals.profiled(op.action, subject):
             self._resume()
         self._launched = True
@@ -79,6 +79,18 @@ class PendingOp:
                 raise
             works = work = ()  # they hold on to their buffers
             self._resume()
+
+    def take_turn(self) -> None:
+        """Advance a reduction, now that the next is due.
+
+        Its first stage holds whole gradients, and ends at once. Later ones hold only shards. They
+        get a turn more, so that the slow link between replicas always has work queued.
+        """
+        if self._turns_to_skip:
+            self._turns_to_skip -= 1
+        else:
+            self.advance()
+            self._turns_to_skip = 1
 
     def finish(self) -> Any:
         """Wait for every stage, and return the result."""
@@ -114,8 +126,8 @@ class _Half:
         self.result: Any = None
 
     def finish(self) -> None:
-        if unpack := self._pair.finish().pop(self.op, None):
-            self.result = unpack()
+        if results := self._pair.finish():  # none, if finishing it for the other half has raised
+            self.result = results.pop(self.op, self.result)
 
 
 class Schedule:
@@ -179,7 +191,7 @@ class Schedule:
             self.prefetch(step)
         finally:
             pending.finish()
-        return pending.result
+        return self.gather(op) if pending.result is None else pending.result
 
     def request(self, op: Op) -> None:
         """Launch a reduction or a vote."""
@@ -285,7 +297,7 @@ class Schedule:
         # A reduction's later stages are collectives too, so only the agreed order may move it on.
         for pending in self._reductions:
             if not pending.done and (pending.op.unit != op.unit or pending.op.bucket == op.bucket):
-                pending.advance()
+                pending.take_turn()
         self._reductions = [pending for pending in self._reductions if not pending.done]
         self._reductions.append(self._launch(op))
 

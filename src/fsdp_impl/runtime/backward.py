@@ -146,8 +146,7 @@ class Backward:
             dtype, divisor = bucket.kind.gradient, 1
             self._leftovers.discard(bucket)
         across = self._targets[op.bucket] == Pending.NONE
-        transport = self._structure.transport_of(bucket)
-        shards = yield from reducer.sum(wholes, transport, dtype, divisor, across_replicas=across)
+        shards = yield from reducer.sum(wholes, dtype, divisor, across_replicas=across)
         if op.variant != _CARRY and len({*map(self._factors.get, bucket.units)}) > 1:
             ratios = [divisor / self._divisor(param) for param in reducer.params]
             internals.scale_each(shards, ratios)

@@ -429,7 +429,7 @@ class Passes:
                     self.views.use_on_current_stream()
                     return gather.from_shown(bucket, self.views.shown)
             near = gather.NEAR if self.phase is Phase.BACKWARD else gather.SPLIT
-            variant = near if bucket.near_group else ""
+            variant = near if bucket.near_wire else ""
         op = Op(GATHER, bucket.index, self.structure.number_of[bucket.units[0]], variant)
         with self.home.entered():
             if bucket.shard_wire is None:
@@ -470,12 +470,11 @@ class Passes:
     def _launch(self, backward: Backward | None, op: Op) -> Stages[Any]:
         if backward is not None and op.action != GATHER:
             return backward.reduce(op)
-        transport = self.structure.transport_of(bucket := self.structure.buckets[op.bucket])
-        return gather.gather(bucket, transport, op.variant, self.residency.near_pieces)
+        bucket = self.structure.buckets[op.bucket]
+        return gather.gather(bucket, op.variant, self.residency.near_pieces)
 
-    def _launch_pair(self, ops: list[Op]) -> Stages[dict[Op, Callable[[], Gathered]]]:
-        buckets = [self.structure.buckets[op.bucket] for op in ops]
-        results = yield from gather.gather_together(buckets, self.structure.transport)
+    def _launch_pair(self, ops: list[Op]) -> Stages[dict[Op, Gathered]]:
+        results = yield from gather.gather_pair(*(self.structure.buckets[op.bucket] for op in ops))
         return dict(zip(ops, results, strict=True))
 
     def _subject(self, op: Op) -> str:

@@ -68,10 +68,10 @@ class Residency:
         self.saving = False  # whether autograd is given handles to save, in place of weights
         self.large_activations = self.large_output = False  # on any rank, in the last forward
         self.by_storage: dict[int, tuple[ShardedParam, int, Copy]] = {}
-        self.near_pieces: dict[Bucket, list[Tensor]] = {}  # see `Bucket.near_group`
+        self.near_pieces: dict[Bucket, list[Tensor]] = {}  # see `Bucket.near_wire`
         self._activation_bytes = 0  # saved by this forward so far
         self._in_use: Counter[Bucket] = Counter()
-        self._has_recomputed = False
+        self._ever_recomputed: set[Bucket] = set()
         self._recomputed: WeakValueDictionary[ShardedParam, Tensor] = WeakValueDictionary()
         self._copies: dict[Bucket, Copy] = {}
         self._kept: set[Bucket] = set()  # by `keep_gathered`
@@ -105,7 +105,7 @@ class Residency:
         elif bucket in self._evictable:
             self._evictable[bucket] = self._evictable.pop(bucket)
         if recomputing:
-            self._has_recomputed = True
+            self._ever_recomputed.add(bucket)
         else:
             graph.note_use(bucket, grad_enabled)
             part = bucket.entire
@@ -184,7 +184,8 @@ class Residency:
     def release_after_backward(self, bucket: Bucket) -> None:
         """Let go of a bucket whose gradients are in, unless the user wants it kept."""
         # A recomputation in the first half of a unit would gather the second again.
-        if not self._is_retained(bucket) and not (bucket.is_tail and self._has_recomputed):
+        needed_again = bucket.is_tail and bucket in self._ever_recomputed
+        if not (self._is_retained(bucket) or needed_again):
             self.release(bucket)
             if bucket.tail is not None and bucket.tail not in self._kept:
                 self.release(bucket.tail)
@@ -243,13 +244,13 @@ class Residency:
         return self._activation_bytes > 2 * self._keep_bytes
 
     def is_large_output(self, output: object) -> bool:
-        """Whether it outweighs the last unit, as logits do. The loss then sets the peak."""
+        """Whether a loss on it, which makes two more like it, will set the peak. Logits are so."""
         if not (self._evictable and self.has_large_activations()):
             return False
         units = next(reversed(self._evictable)).units
         last = sum(each.nbytes for each in self._evictable if each.units == units)
         tensors = (each for each in internals.flatten(output) if isinstance(each, Tensor))
-        return sum(t.numel() * t.element_size() for t in tensors) > max(last, self._keep_bytes)
+        return sum(t.numel() * t.element_size() for t in tensors) > max(last // 2, self._keep_bytes)
 
     def adapt(self, large_activations: bool, large_output: bool) -> None:
         """Keep less if any rank's activations are large: all must want the same gathers."""

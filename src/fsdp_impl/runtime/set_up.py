@@ -111,7 +111,7 @@ class Draft(ABC):
         with waiting(unit.mesh, "their channel"):
             unit.serial, unit.born_on_meta = (Channel.of(unit.mesh).count_unit(unit.mesh),), on_meta
             for mesh in (unit.mesh, *self.other_meshes()):
-                link_up(mesh)
+                link_up(mesh, unit.near_group(mesh))
         self._install()
 
     @abstractmethod

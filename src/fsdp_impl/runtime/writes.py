@@ -162,5 +162,5 @@ def _can_keep(bucket: Bucket, param: ShardedParam, weight: Tensor, gathered: Gat
     return (
         (weight.dtype, weight.shape) == (stored.dtype, stored.shape)
         and internals.version_of(stored) == gathered.versions[param.position]
-        and not (gathered.shown or bucket.near_group or param.extended)
+        and not (gathered.shown or bucket.near_wire or param.extended)
     )
