@@ -1,6 +1,8 @@
 """Checkpoints and other saved-tensor hooks, around units and inside them."""
 
+import os
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from fsdp_impl import FSDPError
 from support import wires
 from support.engine import (
+    TRANSPORTS,
     Block,
     Stack,
     batch,
@@ -82,7 +85,9 @@ def test_the_backward_gathers_no_weight_twice(ranks, kind, reshard, whole_block)
             return self.head(x)
 
     def body():
-        for keep in 0, 1000, 2000:  # a block is 1,312 bytes, and is cut in two
+        for keep, transport in product((0, 1000, 2000), TRANSPORTS):  # a block is 1,312 bytes
+            os.environ["FSDP_IMPL_TRANSPORT"] = transport
+            last = "blocks.0, second half" if transport == "direct" else "blocks.0"
             wires.use_sizes((128, 0, keep))
             make = (lambda: Around(4, Unbiased)) if whole_block else (lambda: Stack(4, Inside))
             model, _ = sharded_twins(make=make, reshard_after_forward=reshard)
@@ -91,7 +96,7 @@ def test_the_backward_gathers_no_weight_twice(ranks, kind, reshard, whole_block)
                 with torch.profiler.profile() as profile:
                     loss.backward()
                 fetched = [e.name for e in profile.events() if "fsdp_impl::gather" in e.name]
-                assert "fsdp_impl::gather (blocks.0, second half)" in fetched
+                assert f"fsdp_impl::gather ({last})" in fetched
                 assert len(fetched) == len(set(fetched)), (keep, fetched)
 
     ranks(2, body)

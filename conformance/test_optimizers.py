@@ -459,7 +459,8 @@ def test_offloaded_state_is_pinned_gives_the_same_bits_and_lowers_the_peak(ranks
             training.model(batch(step, torch.float32)).square().sum().backward()
             clip_grad_norm_(training.model.parameters(), 0.1)
             torch.accelerator.reset_peak_memory_stats()
-            with host_waits() as waits:
+            # torch 2.11 would put Adam's count of steps on the tests' default device.
+            with host_waits() as waits, torch.device("cpu"):
                 training.optimizers[0].step()
             peak = torch.accelerator.max_memory_allocated() - before
         held = [getattr(t, "_local_tensor", t) for t in tensors_of(training.optimizers[0])]
