@@ -12,8 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from fsdp_impl import MixedPrecision, fully_shard, shard_optimizer
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl.comm.collective import Collective
+from fsdp_impl.comm.team import Team
 from fsdp_impl.comm.wire import Wire
 from support import wires
+from support.device import current_stream
 from support.engine import (
     LIKE_A_LARGE_MODEL,
     assert_same_gradients,
@@ -145,6 +147,8 @@ class Registered:
         self.made, self.history, self.met = [], [], set()
         c10d.start_symmetric_memory = lambda *_: True
         c10d.symmetric_empty, c10d.rendezvous = self.empty, self.rendezvous
+        self.connected, largest = set(), Team.largest
+        Team.largest = lambda team, *n: self.connected.update(team.groups) or largest(team, *n)
 
     def empty(self, numel, dtype, device):
         self.made.append(torch.empty(numel, dtype=dtype, device=device))
@@ -156,6 +160,8 @@ class Registered:
         return addresses.index(address) if address in addresses else None
 
     def rendezvous(self, tensor, group):
+        assert group in self.connected, "NCCL would have no communicator yet"
+        assert self.number_of(tensor) is not None
         self.met.add(self.number_of(tensor))
 
     def wire(self, *args):
@@ -202,6 +208,47 @@ def test_symmetric_memory_is_used_alike_by_ranks_on_different_paths(ranks, only_
     for primitive, numbers in history:
         assert {each is not None for each in numbers} == {primitive == "all_gather" or only_sums}
     assert len({numbers[0] for name, numbers in history[-9:] if name == "all_gather"}) == 2
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("beside", ["a hook", "neighbours", "a second group", "another setter"])
+def test_symmetric_memory_beside_other_options(ranks, beside):
+    def body():
+        wires.use(wire=(memory := Registered()).wire)
+        model, plain = sharded_twins(reshard_after_forward=2 if beside == "neighbours" else True)
+        for unit in (*model.blocks, model):
+            unit.set_symm_mem_for_comm()
+            unit.set_force_sum_reduction_for_comms(True)
+            if beside == "a hook":
+                unit.set_all_reduce_hook(lambda shards: None)
+            elif beside == "another setter":
+                unit.set_allocate_memory_from_process_group_for_comm(False)
+        model.set_separate_reduce_scatter_group(beside == "a second group")
+        train_both(model, plain, steps=2)
+        assert all(None not in numbers for _, numbers in memory.history)
+
+    ranks(4, body)
+
+
+@pytest.mark.device_only
+@pytest.mark.quick
+def test_two_models_on_two_streams_share_the_symmetric_slots(ranks):
+    def body():
+        Registered()
+        (teacher, _), (student, plain) = sharded_twins(), sharded_twins()
+        for unit in (*teacher.blocks, teacher, *student.blocks, student):
+            unit.set_symm_mem_for_comm()
+        side, x = torch.Stream(), batch(0)
+        for _ in range(3):
+            side.wait_stream(current_stream())
+            with torch.no_grad():
+                with side:
+                    taught = teacher(x)
+                learnt = student(x)
+            current_stream().wait_stream(side)
+            torch.testing.assert_close([taught, learnt], [plain(x)] * 2)
+
+    ranks(2, body)
 
 
 @pytest.mark.sim_only

@@ -31,8 +31,8 @@ class Recorded:
         self.calls, self.buffers = [], {}
 
     def allocate(self, size, *, dtype, device):
-        key = (tuple(size), dtype)
-        return self.buffers.setdefault(key, torch.full(size, torch.nan, dtype=dtype, device=device))
+        key, poison = (tuple(size), dtype), torch.nan if dtype.is_floating_point else 127
+        return self.buffers.setdefault(key, torch.full(size, poison, dtype=dtype, device=device))
 
     def note(self, *tensors):
         assert all(any(t is b for b in self.buffers.values()) for t in tensors)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
+from conformance.test_custom_collectives import Gather
 from examples.int8_all_gather import Int8Gathered, gather_linears_as_int8, quantize
 from fsdp_impl import FSDPError, MixedPrecision, fully_shard
 from support.engine import (
@@ -117,6 +118,16 @@ def test_the_int8_example_trains_on_quantized_weights(ranks, shape):
                 torch.testing.assert_close(whole(ours.grad), theirs.grad)
 
     on_mesh(ranks, shape, body)
+
+
+def test_a_custom_all_gather_gets_all_their_tensors_in_one_call(ranks):
+    def body():
+        model, plain = extended_twins(Halves)
+        shard_blocks(model).blocks[0].set_custom_all_gather(gather := Gather())
+        torch.testing.assert_close(model(batch(0)), plain(batch(0)))
+        assert [dtype for _, dtype in gather.buffers] == [torch.uint8] and len(gather.calls) == 1
+
+    ranks(2, body)
 
 
 def test_the_int8_example_sends_fewer_bytes(ranks):

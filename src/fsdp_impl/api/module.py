@@ -189,7 +189,8 @@ class FSDPModule(fsdp.FSDPModule):
 
     def set_allocate_memory_from_process_group_for_comm(self, enable: bool) -> None:
         """Take this unit's messages from the process group's own allocator, if it has one."""
-        _register_memory(_unit(self), "group" if enable else None)
+        if enable or _unit(self).registered == "group":
+            _register_memory(_unit(self), "group" if enable else None)
 
     def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
         """On NCCL, gather this unit in symmetric memory. Every rank must call it.

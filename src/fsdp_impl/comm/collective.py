@@ -28,7 +28,6 @@ class Collective(Transport):
 
     name = "collective"
     adds_wide = False
-    packs_a_lone_tensor = False
 
     def __init__(self, alone_piece: float) -> None:
         """A tensor travels alone if a rank's piece of it has `alone_piece` bytes or more."""
@@ -48,12 +47,12 @@ class Collective(Transport):
     def gather(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
         """Small ones are joined here if no `Packing` covers them, as those of extensions are."""
         limit = self._alone_piece * wire.size
-        small = [internals.as_bytes(whole) for whole in wholes if 0 < whole.nbytes < limit]
+        small = [whole for whole in wholes if 0 < whole.nbytes < limit]
         if len(small) < 2:
             return (yield from self._all_gather(wire, wholes))
-        columns = [whole.view(wire.size, -1) for whole in small]
+        columns = [internals.as_bytes(whole).view(wire.size, -1) for whole in small]
         if padding := -sum(column.size(1) for column in columns) % _ALIGNMENT:
-            columns.append(small[0].new_zeros(wire.size, padding))
+            columns.append(columns[0].new_zeros(wire.size, padding))
         widths = [column.size(1) for column in columns]
         joined = self.gather_buffer(wire, wire.size * sum(widths), torch.uint8, small[0].device)
         torch.cat([column[wire.rank] for column in columns], out=wire.piece(joined))

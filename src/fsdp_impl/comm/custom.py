@@ -57,7 +57,21 @@ class Custom(Transport):
     def packing(self, layouts: Sequence[ShardLayout], itemsize: int, *, casts: bool) -> Packing:
         """They expect one call for a unit, and no padding but FSDP2's."""
         several = sum(layout.numel > 0 for layout in layouts) > 1
-        return Packing.of(layouts, [several] * len(layouts))
+        return Packing.of(layouts, [several or self._base.packs_a_lone_tensor] * len(layouts))
+
+    def gather_buffer(
+        self, wire: Wire, numel: int, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        if self._given.all_gather is None:
+            return self._base.gather_buffer(wire, numel, dtype, device)
+        return super().gather_buffer(wire, numel, dtype, device)
+
+    def scatter_buffer(
+        self, wire: Wire, numel: int, dtype: torch.dtype, device: torch.device
+    ) -> Tensor:
+        if self._given.reduce_scatter is None:
+            return self._base.scatter_buffer(wire, numel, dtype, device)
+        return super().scatter_buffer(wire, numel, dtype, device)
 
     def wire_dtype(self, gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
         return self._base.wire_dtype(gradient, reduce) if self.adds_wide else reduce
@@ -67,13 +81,17 @@ class Custom(Transport):
             return (yield from self._base.gather(wire, wholes))
 
         def run() -> None:
-            for whole in filter(Tensor.numel, wholes):
-                output = _buffer(comm, whole, whole.numel())
-                piece = wire.piece(output).copy_(wire.piece(whole))
+            given = list(filter(Tensor.numel, wholes))
+            if len({whole.dtype for whole in given}) > 1:
+                given = list(map(internals.as_bytes, given))
+            if columns := [whole.view(wire.size, -1) for whole in given]:
+                widths = [column.size(1) for column in columns]
+                output = _buffer(comm, given[0], wire.size * sum(widths))
+                piece = torch.cat([column[wire.rank] for column in columns], out=wire.piece(output))
                 _wait(
                     comm(output_tensor=output, input_tensor=piece, group=wire.group, async_op=False)
                 )
-                whole.copy_(output)
+                torch.split_with_sizes_copy(output.view(wire.size, -1), widths, dim=1, out=columns)
 
         yield _beside(run, wholes[0].device, HIGH_PRIORITY)
 

@@ -112,6 +112,8 @@ def own_group(
     made = process.own_groups.setdefault(dist.group.WORLD, {})
     if name not in made:
         made[name] = c10d.group_of_members(ranks, name, backend, c10d.group_timeout(like, device))
+        # NCCL connects at the first collective, and gives out no registered memory before that.
+        Team.over([made[name]], device=str(device)).largest(0)
     return made[name]
 
 

@@ -51,6 +51,7 @@ class _Slot:
     memory: Tensor | None = None
     message: Tensor | None = None  # on it, of a gather that has not ended
     works: Sequence[Work] = ()
+    stream: torch.Stream | None = None  # that unpacks the last gather
 
     def vacate(self) -> None:
         """Move a gather that is still to be unpacked into ordinary memory."""
@@ -84,6 +85,9 @@ class InSymmetricMemory(Collective):
     ) -> Tensor:
         slot, nbytes = _slots_of(wire)[0], numel * dtype.itemsize
         slot.vacate()
+        earlier, slot.stream = slot.stream, internals.current_stream(device)
+        if earlier and slot.stream and earlier != slot.stream:  # another model's, for example
+            slot.stream.wait_stream(earlier)
         if slot.memory is None or len(slot.memory) < nbytes:
             slot.memory = None  # so that the pool can give the old one out again
             slot.memory = c10d.symmetric_empty(nbytes, torch.uint8, device)

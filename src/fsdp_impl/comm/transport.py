@@ -15,6 +15,7 @@ class Transport(Protocol):
 
     name: str
     adds_wide: bool  # whether `scatter` adds in the dtype that it is given, or in the wire's
+    packs_a_lone_tensor: bool = False  # as it must if messages lie in special memory
 
     def packing(self, layouts: Sequence[ShardLayout], itemsize: int, *, casts: bool) -> Packing:
         """Which tensors share a message. With `casts`, each is copied whether it does or not."""

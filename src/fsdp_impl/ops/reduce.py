@@ -1,7 +1,6 @@
 """Turning every rank's whole gradients into each owner's shard of their sum."""
 
 import math
-from functools import partial
 from itertools import compress, repeat
 from operator import is_
 from typing import Any
@@ -11,7 +10,6 @@ from torch import Tensor
 
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm import buffers
 from fsdp_impl.comm.custom import Collectives
 from fsdp_impl.comm.wire import Stages
 from fsdp_impl.layout import Packing
@@ -115,9 +113,7 @@ class Reducer:
             wholes[index] = _as_message(layout.to_wire(wholes[index]).view(-1), size, dtype)
             messages.append(wholes[index])
         if packing.packed:
-            world, wire = self._layouts[0].world, self.bucket.reduce_wire
-            allocate = partial(transport.scatter_buffer, wire) if wire else buffers.empty
-            rows = allocate(world * packing.row_numel, dtype, device).view(world, -1)
+            rows = self._packed_message(dtype).view(world := self._layouts[0].world, -1)
             for run in packing.runs:
                 run.write_wholes(torch.stack(each.pick(wholes, run.members)), rows)
             if not packing.runs:
@@ -129,11 +125,16 @@ class Reducer:
         return messages
 
     def _have_packed(self, wholes: list[Tensor], dtype: torch.dtype) -> Tensor:
-        layouts, device, world = self._layouts, self.bucket.device, self._layouts[0].world
-        dims = [layout.dim for layout in layouts]
+        dims, world = [layout.dim for layout in self._layouts], self._layouts[0].world
         fill = self._custom.prepare_input(wholes, shard_dims=dims, world_size=world)
-        fill(message := torch.empty(world * self._packing.row_numel, dtype=dtype, device=device))
+        fill(message := self._packed_message(dtype))
         return message
+
+    def _packed_message(self, dtype: torch.dtype) -> Tensor:
+        bucket, numel = self.bucket, self._layouts[0].world * self._packing.row_numel
+        if (wire := bucket.reduce_wire) is None:
+            return torch.empty(numel, dtype=dtype, device=bucket.device)
+        return bucket.transport.scatter_buffer(wire, numel, dtype, bucket.device)
 
     def _unpack(self, pieces: list[Tensor]) -> list[Tensor]:
         """The shards, in the dtype of `.grad`."""
