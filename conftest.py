@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from fsdp_impl.harness.launch import devices
-from fsdp_impl.harness.launch.ranks import shared_card
-from fsdp_impl.harness.ranks import rank_outcomes, run_ranks
+from fsdp_impl.harness.ranks import rank_outcomes, run_ranks, shared_card
 from gpu_suite.stages import USUAL_MOST_RANKS
 from simulator.build import NoCompiler, plug_in
 from simulator.findings import Findings

@@ -42,7 +42,7 @@ def describe_sharing(device):
     """Probes, and so settles for all stages, what ranks that share a card use."""
     sys.path.insert(0, str(ROOT / "src"))
     try:
-        from fsdp_impl.harness.launch.ranks import shared_card
+        from fsdp_impl.harness.ranks import shared_card
     except ModuleNotFoundError as error:
         if why := reason_to_skip(str(error)):
             return f"No ranks can start: that {why}."

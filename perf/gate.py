@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from fsdp_impl.harness.launch import devices
-from fsdp_impl.harness.launch.ranks import shared_card
+from fsdp_impl.harness.ranks import shared_card
 from perf.contenders import OURS, RIVAL
 from perf.instruments import Rig
 from perf.ratios import Ratio

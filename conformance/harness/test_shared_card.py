@@ -10,8 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fsdp_impl.harness import ranks as launching
 from fsdp_impl.harness.launch import devices, sharing
-from fsdp_impl.harness.launch import ranks as launching
 from fsdp_impl.harness.ranks import run_ranks
 from gpu_suite.stages import ROOT
 
@@ -57,7 +57,7 @@ def test_a_backend_that_refuses_leaves_the_ranks_to_gloo_and_is_asked_once(
     assert ranks(1, whereabouts) == [("simccl", 0, "0")]
     assert probes == ["sim"]
 
-    program = "from fsdp_impl.harness.launch.ranks import shared_card; print(shared_card('sim'))"
+    program = "from fsdp_impl.harness.ranks import shared_card; print(shared_card('sim'))"
     child = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert re.match(f"gloo: {reason}", child.stdout)
 

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from fsdp_impl.harness import commands
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.launch.ranks import RankError
+from fsdp_impl.harness.ranks import RankError
 from fsdp_impl.harness.reports.wording import printable
 
 

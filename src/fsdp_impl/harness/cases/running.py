@@ -19,8 +19,8 @@ from fsdp_impl.harness.adapters import Adapter
 from fsdp_impl.harness.cases.catalogue import Case
 from fsdp_impl.harness.cases.judging import Failure, Verdict, judge
 from fsdp_impl.harness.cases.run import Run
-from fsdp_impl.harness.launch.ranks import Outcome, rank_outcomes
 from fsdp_impl.harness.launch.server import report
+from fsdp_impl.harness.ranks import Outcome, rank_outcomes
 from fsdp_impl.harness.records import Snapshots
 from fsdp_impl.harness.training.trainer import default_dtype, make_mesh
 

@@ -8,9 +8,9 @@ import cloudpickle
 from fsdp_impl.harness.engines import Engine
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.launch.ranks import RankError
-from fsdp_impl.harness.launch.spawners import Spawner
+from fsdp_impl.harness.ranks import RankError
 from fsdp_impl.harness.reports.results import RankState, Result
+from fsdp_impl.harness.spawners import Spawner
 from fsdp_impl.harness.training.reference import OneProcess
 from fsdp_impl.harness.training.trainer import Recipe, Step
 

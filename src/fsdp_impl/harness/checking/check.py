@@ -21,10 +21,10 @@ from fsdp_impl.harness.engines import DDP, Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.loading import load_job, names_a_file
-from fsdp_impl.harness.launch.ranks import RankError, start_server
-from fsdp_impl.harness.launch.spawners import Spawner
+from fsdp_impl.harness.ranks import RankError, start_server
 from fsdp_impl.harness.reports import files
 from fsdp_impl.harness.reports.results import CheckFailed, Report, Result
+from fsdp_impl.harness.spawners import Spawner
 from fsdp_impl.harness.training import planning
 from fsdp_impl.harness.training.trainer import Step
 

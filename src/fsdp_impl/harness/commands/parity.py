@@ -16,9 +16,9 @@ from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.demo import demo_job, read_text
 from fsdp_impl.harness.jobs.loading import load_job
 from fsdp_impl.harness.launch import devices
-from fsdp_impl.harness.launch.spawners import Spawner, Torchrun
 from fsdp_impl.harness.parity.running import parity
 from fsdp_impl.harness.reports import files, terminal
+from fsdp_impl.harness.spawners import Spawner, Torchrun
 from fsdp_impl.harness.training import planning
 
 

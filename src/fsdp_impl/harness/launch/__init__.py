@@ -1,1 +1,1 @@
-"""Starting ranks, and getting an answer however they end."""
+"""What `ranks.py` starts ranks with: the fork server, and each rank's device and memory."""

@@ -18,11 +18,11 @@ from fsdp_impl.harness.checking.judge import Judge
 from fsdp_impl.harness.engines import Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.launch.ranks import RankError
 from fsdp_impl.harness.launch.server import report
-from fsdp_impl.harness.launch.spawners import Spawner
+from fsdp_impl.harness.ranks import RankError
 from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, WEIGHT, Record
 from fsdp_impl.harness.reports.results import LOSS, Finding, Measure, Parity, Result
+from fsdp_impl.harness.spawners import Spawner
 from fsdp_impl.harness.training.reference import EXACT, Control, OneProcess, controls_for
 from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
 

@@ -22,8 +22,8 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.launch.ranks import RankError, run_ranks
 from fsdp_impl.harness.plan.workload import OPTIMIZERS, Run, batch_of, build
+from fsdp_impl.harness.ranks import RankError, run_ranks
 from fsdp_impl.harness.timeline import trace
 from fsdp_impl.harness.timeline.recording import Recorder, recording
 from fsdp_impl.harness.training.trainer import make_mesh

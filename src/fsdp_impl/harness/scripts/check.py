@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.launch.ranks import Outcome
+from fsdp_impl.harness.ranks import Outcome
 from fsdp_impl.harness.records import OUTPUT
 from fsdp_impl.harness.reports import files
 from fsdp_impl.harness.reports.results import Report, Result

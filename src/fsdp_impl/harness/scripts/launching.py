@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fsdp_impl.harness.launch.ranks import Outcome, RankError, rank_outcomes
+from fsdp_impl.harness.ranks import Outcome, RankError, rank_outcomes
 from fsdp_impl.harness.scripts.guard import remove_made
 from fsdp_impl.harness.scripts.messages import Done, Facts, Order, Update
 from fsdp_impl.harness.scripts.playing import call_off, play

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launch.heap import reuse_freed_memory
-from fsdp_impl.harness.launch.ranks import RankError, run_ranks
 from fsdp_impl.harness.launch.server import set_listener
+from fsdp_impl.harness.ranks import RankError, run_ranks
 
 OnReport = Callable[[int, Any], None]
 # Before a job has been timed, it may be downloading its weights.
