@@ -12,6 +12,7 @@ PACKAGES = {
     "bs4": "beautifulsoup4",
     "cloudpickle": "cloudpickle",
     "expecttest": "expecttest",
+    "google_crc32c": "google-crc32c",
     "huggingface_hub": "huggingface-hub",
     "hypothesis": "hypothesis",
     "jinja2": "jinja2",

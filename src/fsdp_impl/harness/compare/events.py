@@ -8,11 +8,10 @@ message types are used here.
 import functools
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fsdp_impl.harness.compare import names
 from fsdp_impl.harness.compare.curve import Curve, check_record_count
@@ -20,11 +19,12 @@ from fsdp_impl.harness.errors import UsageError
 
 _HEAD, _TAIL = 12, 4
 _LONGEST_SCALAR = 2**16  # longer records are images, graphs and the like
-_LENGTH = struct.Struct("<Q")
+_LONGEST_CHECKED = 512  # what holds a scalar, in practice
+_LENGTH, _CHECKSUM = struct.Struct("<Q"), struct.Struct("<I")
 
 
 def is_event_file(data: bytes) -> bool:
-    return len(data) >= _HEAD and bool(_intact(data, np.array([0]), 8)[0])
+    return len(data) >= _HEAD and _is_intact(data, 0, _LENGTH.size)
 
 
 def read_events(files: Mapping[str, bytes], wanted: str | None) -> Curve:
@@ -63,31 +63,24 @@ def _records(name: str, data: bytes, notes: list[str]) -> list[bytes]:
         if len(rest) >= _HEAD and not is_event_file(rest) and rest.strip(b"\0"):
             raise UsageError(f"{name} is damaged at byte {position}")
         notes.append(f"the last record of {name} is cut short and left out")
-    offsets, sizes = np.array(starts, np.int64), np.array(lengths, np.int64)
-    for length in np.unique(sizes[sizes <= 512]):  # what holds a scalar, in practice
-        alike = offsets[sizes == length]
-        if not (intact := _intact(data, alike, int(length))).all():
-            raise UsageError(f"{name} is damaged at byte {alike[np.argmin(intact)] - _HEAD}")
+    for start, length in zip(starts, lengths, strict=True):
+        if length <= _LONGEST_CHECKED and not _is_intact(data, start, length):
+            raise UsageError(f"{name} is damaged at byte {start - _HEAD}")
     return [data[start : start + length] for start, length in zip(starts, lengths, strict=True)]
 
 
-def _intact(data: bytes, starts: NDArray[np.int64], length: int) -> NDArray[np.bool_]:
-    """Whether the `length` bytes at each start match the masked CRC-32C that follows them."""
-    raw = np.frombuffer(data, np.uint8)
-    crc = np.full(len(starts), 0xFFFFFFFF, np.uint32)
-    for offset in range(length):
-        crc = _crc_table()[crc.astype(np.uint8) ^ raw[offset:][starts]] ^ (crc >> 8)
-    crc = ~crc
-    masked = ((crc >> 15) | (crc << 17)) + np.uint32(0xA282EAD8)
-    return masked == raw[starts[:, None] + length + np.arange(4)].view("<u4")[:, 0]
+def _is_intact(data: bytes, start: int, length: int) -> bool:
+    """Whether the `length` bytes at `start` match the masked CRC-32C that follows them."""
+    crc = _crc32c()(data[start : start + length])
+    masked = (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
+    return masked == _CHECKSUM.unpack_from(data, start + length)[0]
 
 
 @functools.cache
-def _crc_table() -> NDArray[np.uint32]:
-    table = np.arange(256, dtype=np.uint32)
-    for _ in range(8):
-        table = (table >> 1) ^ ((table & 1) * np.uint32(0x82F63B78))
-    return table
+def _crc32c() -> Callable[[bytes], int]:
+    import google_crc32c  # only `compare` needs it, and the other commands run without
+
+    return google_crc32c.value
 
 
 @functools.cache
