@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fsdp_impl._torch.rehearsal import join_fake_group
 from fsdp_impl.comm import links
+from fsdp_impl.harness._torch.rehearsal import join_fake_group
 from fsdp_impl.harness.ranks import run_ranks
 from perf import malloc
 from perf.fake_collectives import even_out_fake_collectives

@@ -16,8 +16,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from fsdp_impl._torch.distributed import group_timeout
-from fsdp_impl._torch.harness import adapt_to_shared_card
 from fsdp_impl.comm import buffers
+from fsdp_impl.harness._torch.training import adapt_to_shared_card
 from fsdp_impl.harness.launch.heap import reuse_freed_memory
 from fsdp_impl.harness.ranks import RankError, rank_outcomes, report, run_ranks
 

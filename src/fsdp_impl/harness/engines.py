@@ -12,8 +12,8 @@ from torch.distributed import fsdp as torch_fsdp
 
 import fsdp_impl
 from fsdp_impl._torch import fsdp2
-from fsdp_impl._torch.harness import BatchNorm, ddp_with_local_buffers, stand_in
 from fsdp_impl.api.auto import choose_units
+from fsdp_impl.harness._torch.training import BatchNorm, ddp_with_local_buffers, stand_in
 from fsdp_impl.harness.adapters import Adapter, Fsdp2Adapter, FsdpImplAdapter
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job, build_optimizer

@@ -36,7 +36,7 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from fsdp_impl._torch.harness import adapt_to_shared_card
+from fsdp_impl.harness._torch.training import adapt_to_shared_card
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launch.sharing import Seat
 from fsdp_impl.process import stop_preempting

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl._torch.rehearsal import join_fake_group
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.harness._torch.rehearsal import join_fake_group
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.jobs.job import Job

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import safetensors.torch
 from torch.distributed import Store
 
-from fsdp_impl._torch.scripts import before_torch_saves
+from fsdp_impl.harness._torch.scripts import before_torch_saves
 
 _CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
 _WRITING = os.O_WRONLY | os.O_RDWR

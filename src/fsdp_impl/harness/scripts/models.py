@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl._torch.scripts import own_parameters
+from fsdp_impl.harness._torch.scripts import own_parameters
 
 _Site = tuple[nn.Module, str]
 

@@ -19,8 +19,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from fsdp_impl._torch.scripts import plain_local, wrap_clipping
 from fsdp_impl.api.module import FSDPModule
+from fsdp_impl.harness._torch.scripts import plain_local, wrap_clipping
 from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, OUTPUT, STATE, WEIGHT, state_key
 from fsdp_impl.harness.scripts.messages import START, START_BUFFER, STRAY, Facts, Order, Update
 from fsdp_impl.harness.scripts.models import Models

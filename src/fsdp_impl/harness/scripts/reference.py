@@ -24,8 +24,8 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl._torch import scripts as internals
-from fsdp_impl._torch.harness import BatchNorm, stand_in
+from fsdp_impl.harness._torch import scripts as internals
+from fsdp_impl.harness._torch.training import BatchNorm, stand_in
 from fsdp_impl.harness.tensors import cast_floats
 
 _UNIT, _MESHES = "_reference_unit", "_reference_meshes"

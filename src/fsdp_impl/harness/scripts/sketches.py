@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl._torch.scripts import plain_local
+from fsdp_impl.harness._torch.scripts import plain_local
 
 MOST_WHOLE = 1 << 14  # elements
 _SIDE = 16

@@ -16,9 +16,9 @@ from torch.distributed.tensor import DTensor
 
 import fsdp_impl
 from fsdp_impl._torch import fsdp2
-from fsdp_impl._torch.harness import BatchNorm
-from fsdp_impl._torch.scripts import plain_local
 from fsdp_impl.api.auto import choose_units
+from fsdp_impl.harness._torch.scripts import plain_local
+from fsdp_impl.harness._torch.training import BatchNorm
 from fsdp_impl.harness.adapters import Fsdp2Adapter
 from fsdp_impl.harness.scripts import reference
 from fsdp_impl.harness.scripts.messages import FSDP2, REFERENCE, Order

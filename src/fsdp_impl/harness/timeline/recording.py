@@ -20,10 +20,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.engine import storage_key
-from fsdp_impl._torch.hollow import hollow_tensors
-from fsdp_impl._torch.rehearsal import collectives_given_to, fused_as_on_a_gpu
 from fsdp_impl.comm.settings import using
 from fsdp_impl.comm.wire import Message, Wire, Work
+from fsdp_impl.harness._torch.hollow import hollow_tensors
+from fsdp_impl.harness._torch.rehearsal import collectives_given_to, fused_as_on_a_gpu
 from fsdp_impl.harness.timeline import trace
 from fsdp_impl.harness.timeline.kernels import cost_of
 from fsdp_impl.harness.timeline.trace import Block, Cost, Entry, Group

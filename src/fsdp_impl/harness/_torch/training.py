@@ -1,4 +1,4 @@
-"""What the harness needs of torch's private and version-dependent names."""
+"""What the harness's ranks and engines need of torch's private and version-dependent names."""
 
 import inspect
 from collections.abc import Callable

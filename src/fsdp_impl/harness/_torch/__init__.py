@@ -1,0 +1,1 @@
+"""The private and version-dependent torch names that only the harness needs."""
