@@ -18,7 +18,7 @@ import fsdp_impl
 from fsdp_impl import FSDPError, MixedPrecision, auto_shard
 from fsdp_impl.harness.records import piece_of
 from fsdp_impl.integrations.trainer import Trainer
-from fsdp_impl.state.export import export_checkpoint
+from fsdp_impl.pretrained.export import export_checkpoint
 from support import huggingface_training as training
 from support import wires
 from support.checks import Checks

@@ -12,7 +12,7 @@ import torch
 import transformers as hf
 
 from fsdp_impl import FSDPError, auto_shard, export_safetensors, full_state_dict
-from fsdp_impl.state.pretrained import open_weights
+from fsdp_impl.pretrained.loading import open_weights
 from support.state import assert_same, refusal
 from support.state_models import build
 

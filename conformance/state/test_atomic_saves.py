@@ -13,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from fsdp_impl import load_checkpoint, save_checkpoint
-from fsdp_impl.state import storage
+from fsdp_impl.checkpoint import storage
 from fsdp_impl.state.folder import Draft
 from support.state import assert_same, net, refusal, shard
 

@@ -24,10 +24,11 @@ from fsdp_impl import (
     optim_state_dict,
     save_checkpoint,
 )
+from fsdp_impl.checkpoint import storage
 from fsdp_impl.comm import roll_call
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.roll_call import RollCall
-from fsdp_impl.state import entry, storage
+from fsdp_impl.state import entry
 from support.state import adamw, assert_same, backward, mesh_of, net, refusal, shard
 
 

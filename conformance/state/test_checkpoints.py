@@ -18,7 +18,7 @@ from fsdp_impl import (
     optim_state_dict,
     save_checkpoint,
 )
-from fsdp_impl.state import storage
+from fsdp_impl.checkpoint import storage
 from support.state import (
     adamw,
     assert_same,

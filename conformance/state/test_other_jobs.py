@@ -21,9 +21,11 @@ from fsdp_impl import (
     load_checkpoint,
     save_checkpoint,
 )
-from fsdp_impl.state import export as exporting
-from fsdp_impl.state import snapshot, storage, tensor_files
-from fsdp_impl.state.export import export_checkpoint
+from fsdp_impl.checkpoint import storage
+from fsdp_impl.pretrained import export as exporting
+from fsdp_impl.pretrained import tensor_files
+from fsdp_impl.pretrained.export import export_checkpoint
+from fsdp_impl.state import snapshot
 from fsdp_impl.state.folder import Draft
 from support.state import assert_same, net, refusal, shard
 

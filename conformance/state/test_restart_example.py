@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from fsdp_impl.state.export import export_checkpoint
+from fsdp_impl.pretrained.export import export_checkpoint
 from support.state import assert_same
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "survive_restart.py"

@@ -22,7 +22,9 @@ from fsdp_impl import (
     save_checkpoint,
     shard_optimizer,
 )
-from fsdp_impl.state import optimizer_owners, shards, snapshot, tensor_files, whole
+from fsdp_impl.checkpoint import whole
+from fsdp_impl.pretrained import tensor_files
+from fsdp_impl.state import optimizer_owners, shards, snapshot
 from support.state import assert_same, by_name, net, refusal, shard, train
 
 TIMEOUT = 2

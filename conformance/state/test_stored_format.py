@@ -18,8 +18,8 @@ from fsdp_impl import (
     optim_state_dict,
     save_checkpoint,
 )
+from fsdp_impl.checkpoint import storage
 from fsdp_impl.harness.ranks import run_ranks
-from fsdp_impl.state import storage
 from support.state import assert_same, refusal
 
 STORED = Path(__file__).parent / "stored"

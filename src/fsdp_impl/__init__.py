@@ -13,19 +13,18 @@ from fsdp_impl.api.install import install
 from fsdp_impl.api.module import FSDPModule, register_fsdp_forward_method
 from fsdp_impl.api.shard import fully_shard
 from fsdp_impl.api.whole import unsharded
-from fsdp_impl.errors import FSDPError
-from fsdp_impl.optim.sharding import shard_optimizer
-from fsdp_impl.precision import MixedPrecision
-from fsdp_impl.state import (
-    export_safetensors,
+from fsdp_impl.checkpoint.sharded import load_checkpoint, save_checkpoint
+from fsdp_impl.checkpoint.whole import (
     full_state_dict,
-    load_checkpoint,
     load_full_state_dict,
     load_optim_state_dict,
     optim_state_dict,
-    save_checkpoint,
-    stream_weights,
 )
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.optim.sharding import shard_optimizer
+from fsdp_impl.precision import MixedPrecision
+from fsdp_impl.pretrained.export import export_safetensors
+from fsdp_impl.pretrained.stream import stream_weights
 from fsdp_impl.traceable.front import data_parallel
 
 __all__ = [

@@ -22,7 +22,7 @@ from fsdp_impl.model import masters
 from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.model.unit import unit_of
 from fsdp_impl.precision import MixedPrecision
-from fsdp_impl.state.casting import DTYPES
+from fsdp_impl.pretrained.casting import DTYPES
 
 M = TypeVar("M", bound=nn.Module)
 Policy = type[nn.Module] | Collection[type[nn.Module]] | int | Callable[[nn.Module], bool] | None
@@ -73,7 +73,7 @@ def auto_shard(
         proposal.facts.append(f"master_dtype is {master_dtype}")
     source = None
     if weights is not None:
-        from fsdp_impl.state.pretrained import open_weights
+        from fsdp_impl.pretrained.loading import open_weights
 
         source = open_weights(model, weights, data_mesh.device_mesh, revision)
 

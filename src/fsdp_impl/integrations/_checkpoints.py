@@ -12,17 +12,14 @@ import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
+from fsdp_impl.checkpoint.sharded import load_checkpoint, save_checkpoint
+from fsdp_impl.checkpoint.whole import load_optim_state_dict
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.state import (
-    export_safetensors,
-    load_checkpoint,
-    load_optim_state_dict,
-    save_checkpoint,
-)
+from fsdp_impl.pretrained.export import export_safetensors
+from fsdp_impl.pretrained.loading import open_weights
 from fsdp_impl.state.adapters import is_adapted
 from fsdp_impl.state.entry import assemble, state_call
-from fsdp_impl.state.pretrained import open_weights
 
 SHARDS = "sharded_state"  # in a Trainer's checkpoint, the folder that `save_checkpoint` writes
 

@@ -10,8 +10,8 @@ import sys
 
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.state.casting import DTYPES
-from fsdp_impl.state.export import FILE_SIZE, export_checkpoint
+from fsdp_impl.pretrained.casting import DTYPES
+from fsdp_impl.pretrained.export import FILE_SIZE, export_checkpoint
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

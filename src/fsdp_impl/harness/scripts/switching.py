@@ -24,7 +24,7 @@ from fsdp_impl.harness.scripts import reference
 from fsdp_impl.harness.scripts.messages import FSDP2, REFERENCE, Order
 from fsdp_impl.harness.scripts.probe import Probe
 from fsdp_impl.harness.tensors import cast_floats, rounding_of, whole
-from fsdp_impl.state.pretrained import open_weights
+from fsdp_impl.pretrained.loading import open_weights
 
 _torchs_fully_shard = fsdp2.fully_shard
 

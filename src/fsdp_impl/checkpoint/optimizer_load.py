@@ -12,9 +12,7 @@ from torch.optim import Optimizer
 
 from fsdp_impl._torch.checkpoint import local_tensor
 from fsdp_impl._torch.engine import as_dtensor
-from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.state.model import clean, read_whole
-from fsdp_impl.state.optimizer import (
+from fsdp_impl.checkpoint.optimizer import (
     DISTRIBUTED,
     LIKE_PARAMETER,
     LOCAL,
@@ -23,6 +21,8 @@ from fsdp_impl.state.optimizer import (
     as_list,
     parameter_names,
 )
+from fsdp_impl.errors import FSDPError, some
+from fsdp_impl.state.model import clean, read_whole
 from fsdp_impl.state.optimizer_owners import (
     join_subclasses,
     keeps_whole,

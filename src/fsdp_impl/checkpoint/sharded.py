@@ -14,9 +14,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import Entry, local_tensor
+from fsdp_impl.checkpoint import background, branches, storage
+from fsdp_impl.checkpoint.optimizer import Optimizers, as_list, collect, parameter_names
+from fsdp_impl.checkpoint.optimizer_load import OptimizerLoad
+from fsdp_impl.checkpoint.storage import METADATA, OURS, Item, Reader, unpickled
+from fsdp_impl.checkpoint.whole import carry_out
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, list_ranks
-from fsdp_impl.state import background, branches, huggingface, nf4, randomness, storage, tree
+from fsdp_impl.state import huggingface, nf4, randomness, tree
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.model import (
@@ -27,13 +32,9 @@ from fsdp_impl.state.model import (
     tie_groups,
     unwrap,
 )
-from fsdp_impl.state.optimizer import Optimizers, as_list, collect, parameter_names
-from fsdp_impl.state.optimizer_load import OptimizerLoad
 from fsdp_impl.state.optimizer_owners import holder_of
 from fsdp_impl.state.shards import Box, own_box, sharded_dim
 from fsdp_impl.state.snapshot import MOST_OPEN, Snapshot, steadily
-from fsdp_impl.state.storage import METADATA, OURS, Item, Reader, unpickled
-from fsdp_impl.state.whole import carry_out
 
 
 @state_call

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.pretrained.tensor_files import INDEX, SINGLE, listed_files
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG
-from fsdp_impl.state.tensor_files import INDEX, SINGLE, listed_files
 
 
 def download(team: Team, task: str, name: str, revision: str | None) -> Path:

@@ -19,11 +19,12 @@ from fsdp_impl.comm.team import Team
 from fsdp_impl.comm.wire import Stages, Work
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import bnb
-from fsdp_impl.state import adapters, casting, huggingface, merging
+from fsdp_impl.pretrained import casting, merging
+from fsdp_impl.pretrained.merging import Recipe
+from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.batches import Cargo, finish, gather_all
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.huggingface import CONFIG, Conversion
-from fsdp_impl.state.merging import Recipe
 from fsdp_impl.state.model import agreed_state, is_weight, unwrap
 from fsdp_impl.state.shards import cargo_of, join, plain_copy
 

@@ -15,14 +15,15 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.state import adapters, hub, huggingface, quantised, unfilled
+from fsdp_impl.pretrained import fp8, hub
+from fsdp_impl.pretrained.tensor_files import open_tensors, read_json
+from fsdp_impl.state import adapters, huggingface, unfilled
 from fsdp_impl.state.folder import as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG
 from fsdp_impl.state.model import clean, named_state, tie_groups, unwrap
 from fsdp_impl.state.nf4 import read_own_part
 from fsdp_impl.state.shards import Stored, fill, misfit, same_values
 from fsdp_impl.state.snapshot import Snapshot, steadily
-from fsdp_impl.state.tensor_files import open_tensors, read_json
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -73,7 +74,7 @@ def open_weights(
             adapters.original_names(model, names) if body is not model else {n: n for n in names}
         )
         inner_state = {inner[name]: state[name] for name in inner}
-        quantised.refuse_unused_scales(tensors, inner_state)
+        fp8.refuse_unused_scales(tensors, inner_state)
         found = _by_model_names(body, inner_state, tensors)
         unused = [n for n in found if n not in inner_state and not huggingface.may_ignore(body, n)]
         offered = {name: found[inner[name]] for name in inner if inner[name] in found}
@@ -84,7 +85,7 @@ def open_weights(
             } | offered
         stored, missing = _match(state, offered, compare_ties=team.leads)
         if team.leads:
-            quantised.refuse_full_range(stored, state)
+            fp8.refuse_full_range(stored, state)
         wanted, new = _to_rebuild(model, {n: inner.get(n) for n in missing}, config, unused)
         rebuilt = unfilled.rebuild(model, {**unfilled.unsaved(model), **wanted}, seed)
         generation_config = huggingface.generation_config(body, configs.get(GENERATION_CONFIG))
@@ -122,7 +123,7 @@ def _open(
         with team.together(task):
             names = (CONFIG, GENERATION_CONFIG) if with_configs else ()
             configs = {n: read_json(folder / n, files) for n in names if (folder / n).is_file()}
-            quantised.refuse_declared(configs.get(CONFIG, {}))
+            fp8.refuse_declared(configs.get(CONFIG, {}))
             tensors = open_tensors(path, files)
         with team.together(task):  # so every rank's files were current when the last had opened
             files.check_current()

@@ -17,17 +17,19 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl import process
+from fsdp_impl.checkpoint import branches
+from fsdp_impl.checkpoint.storage import METADATA, Reader, unpickled
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.model import bnb
-from fsdp_impl.state import adapters, branches, casting, huggingface, nf4, tensor_files
+from fsdp_impl.pretrained import casting, tensor_files
+from fsdp_impl.state import adapters, huggingface, nf4
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
 from fsdp_impl.state.model import agreed_state, clean, unwrap
 from fsdp_impl.state.shards import Box, Stored, gather_each, misfit, plain_copy, same_values
 from fsdp_impl.state.snapshot import Snapshot, steadily
-from fsdp_impl.state.storage import METADATA, Reader, unpickled
 
 FILE_SIZE = 5 * 10**9
 
