@@ -22,9 +22,9 @@ from fsdp_impl import (
     load_full_state_dict,
     save_checkpoint,
 )
+from fsdp_impl.boxes import Box
 from fsdp_impl.pretrained import tensor_files
 from fsdp_impl.pretrained.loading import open_weights
-from fsdp_impl.state.shards import Box
 from fsdp_impl.state.snapshot import Snapshot
 from support.state import assert_same, net, refusal
 from support.state_models import MODELS, build, logits, on_meta

@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from fsdp_impl.boxes import Stored
 from fsdp_impl.checkpoint.storage import unpickled
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.state.model import clean
-from fsdp_impl.state.shards import Stored
 from fsdp_impl.state.tree import Path, dotted
 
 

@@ -18,12 +18,13 @@ from torch.optim import Optimizer
 
 from fsdp_impl._torch.checkpoint import local_tensor
 from fsdp_impl._torch.engine import as_bytes, as_dtensor
+from fsdp_impl.boxes import box_on, own_box, same_bits, sharded_dim
 from fsdp_impl.checkpoint.storage import flatten
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, list_ranks
 from fsdp_impl.state.model import clean, unwrap
 from fsdp_impl.state.optimizer_owners import Held, keeps_whole, sharding_of, split_subclasses
-from fsdp_impl.state.shards import box_on, own_box, plain_copy, same_bits, sharded_dim
+from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 Optimizers = Optimizer | Sequence[Optimizer]

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from fsdp_impl._torch.checkpoint import local_tensor
 from fsdp_impl._torch.engine import as_dtensor
+from fsdp_impl.boxes import Box, Stored, box_on, sharded_dim
 from fsdp_impl.checkpoint.optimizer import (
     DISTRIBUTED,
     LIKE_PARAMETER,
@@ -29,7 +30,7 @@ from fsdp_impl.state.optimizer_owners import (
     sharding_of,
     without_subclasses,
 )
-from fsdp_impl.state.shards import Box, Stored, box_on, plain_copy, sharded_dim
+from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 # What torch's optimizers keep as plain scalars even for a parameter that is itself a scalar.

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import Entry, local_tensor
+from fsdp_impl.boxes import Box, own_box, sharded_dim
 from fsdp_impl.checkpoint import background, branches, storage
 from fsdp_impl.checkpoint.optimizer import Optimizers, as_list, collect, parameter_names
 from fsdp_impl.checkpoint.optimizer_load import OptimizerLoad
@@ -33,7 +34,6 @@ from fsdp_impl.state.model import (
     unwrap,
 )
 from fsdp_impl.state.optimizer_owners import holder_of
-from fsdp_impl.state.shards import Box, own_box, sharded_dim
 from fsdp_impl.state.snapshot import MOST_OPEN, Snapshot, steadily
 
 

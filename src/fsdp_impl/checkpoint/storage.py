@@ -30,11 +30,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import Entry, Record, decode_metadata, encode_metadata
+from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import tree
 from fsdp_impl.state.disk import durable_file
 from fsdp_impl.state.folder import Draft
-from fsdp_impl.state.shards import Box, Stored, plain_copy
+from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.snapshot import Snapshot
 
 FORMAT_VERSION = 1

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.checkpoint.optimizer import Optimizers, collect
 from fsdp_impl.checkpoint.optimizer_load import OptimizerLoad
 from fsdp_impl.comm.team import Team
@@ -20,7 +21,7 @@ from fsdp_impl.state import nf4
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.model import ModelLoad, agreed_state, clean, unwrap
 from fsdp_impl.state.optimizer_owners import fetch, holder_of, join_subclasses, split_subclasses
-from fsdp_impl.state.shards import Box, Stored, gather_each, plain_copy
+from fsdp_impl.state.shards import gather_each, plain_copy
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import lost_contact
+from fsdp_impl.boxes import Box, box_at, own_box, sharded_dim
 from fsdp_impl.comm.agreement import first_difference
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.mesh import DataMesh, own_group, ranks_by_place
@@ -25,7 +26,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.optim.calls import Update
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
-from fsdp_impl.state.shards import Box, box_at, own_box, plain_copy, sharded_dim
+from fsdp_impl.state.shards import plain_copy
 
 Parcels = dict[int, list[Tensor]]  # by peer
 Owner = int | None  # a global rank. None: every rank is one

@@ -20,12 +20,12 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.boxes import same_bits
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.optim import calls
 from fsdp_impl.optim.calls import Calls, Translation, Update
 from fsdp_impl.state import randomness
 from fsdp_impl.state.optimizer_owners import parameters, split_subclasses
-from fsdp_impl.state.shards import same_bits
 from fsdp_impl.state.tree import Path, leaves, map_leaves
 
 _STEPS, _STEP_WITH_GAPS = 3, 1

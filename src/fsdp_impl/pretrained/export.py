@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl import process
+from fsdp_impl.boxes import Box, Stored, misfit, same_values
 from fsdp_impl.checkpoint import branches
 from fsdp_impl.checkpoint.storage import METADATA, Reader, unpickled
 from fsdp_impl.comm.team import Team
@@ -28,7 +29,7 @@ from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
 from fsdp_impl.state.model import agreed_state, clean, unwrap
-from fsdp_impl.state.shards import Box, Stored, gather_each, misfit, plain_copy, same_values
+from fsdp_impl.state.shards import gather_each, plain_copy
 from fsdp_impl.state.snapshot import Snapshot, steadily
 
 FILE_SIZE = 5 * 10**9

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.state.shards import Box, Stored
 
 
 def refuse_declared(config: Mapping[str, Any]) -> None:

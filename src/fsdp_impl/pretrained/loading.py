@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fsdp_impl.boxes import Stored, misfit, same_values
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.pretrained import fp8, hub
@@ -22,7 +23,7 @@ from fsdp_impl.state.folder import as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG
 from fsdp_impl.state.model import clean, named_state, tie_groups, unwrap
 from fsdp_impl.state.nf4 import read_own_part
-from fsdp_impl.state.shards import Stored, fill, misfit, same_values
+from fsdp_impl.state.shards import fill
 from fsdp_impl.state.snapshot import Snapshot, steadily
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

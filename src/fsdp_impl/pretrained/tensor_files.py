@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from fsdp_impl._torch.engine import as_bytes
+from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.state.disk import durable_file
 from fsdp_impl.state.folder import Draft, half_published
-from fsdp_impl.state.shards import Box, Stored
 from fsdp_impl.state.snapshot import Snapshot
 
 SINGLE = "model.safetensors"

@@ -16,8 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.state.shards import Box, Stored, plain_copy
+from fsdp_impl.state.shards import plain_copy
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import EXTRA_STATE, WRAPPER_NAMES, compiled_original
+from fsdp_impl.boxes import Stored, misfit, own_box, same_bits
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.model import bnb
 from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.state import nf4, unfilled
-from fsdp_impl.state.shards import Stored, fill, misfit, own_box, same_bits
+from fsdp_impl.state.shards import fill
 from fsdp_impl.state.tree import leaves, map_leaves
 
 

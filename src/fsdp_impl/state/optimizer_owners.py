@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from fsdp_impl._torch.engine import as_bytes, is_wrapper
 from fsdp_impl._torch.optimizers import put_together, take_apart
+from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.comm.team import Team
-from fsdp_impl.state.shards import Box, Stored, plain_copy
+from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.tree import Path, map_leaves
 
 SHARDING = "_fsdp_impl_sharding"  # the attribute of an optimizer that holds its `Sharding`

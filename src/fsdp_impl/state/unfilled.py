@@ -12,11 +12,12 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import detach_tables, unsaved_buffer_names
 from fsdp_impl._torch.engine import as_bytes, own_buffers, own_parameters
+from fsdp_impl.boxes import own_box, same_bits
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.model import nf4
 from fsdp_impl.model.table import is_offloaded
 from fsdp_impl.state import adapters, huggingface
-from fsdp_impl.state.shards import fill, own_box, same_bits
+from fsdp_impl.state.shards import fill
 
 Slot = tuple[nn.Module, str]  # an attribute of a module, which sharding and to_empty leave valid
 
