@@ -211,7 +211,7 @@ class UnitDraft(Draft):
                 ParameterTable.of(module).ignored.add(name)
             else:
                 install(module, name, *vars(param)[SUCCESSOR][1:])
-        bnb.adopt(self._own, unit)
+        bnb.adopt(self._own, unit.mesh, on_meta=unit.born_on_meta)
         for inner in self._inner:
             inner.parent = inner.parent or unit
         for module in unit.modules:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.comm.handshake import copy_first_rank
+from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model.table import stored_parameters
-from fsdp_impl.model.unit import Unit
 
 _PACKED = "_fsdp_impl_packed"  # on a sharded parameter: the class and the dtype that it had
 # The keys that a layer adds to its state dict, after the name of its weight.
@@ -59,17 +59,17 @@ def marks(param: Tensor) -> dict[str, Any]:
     return {_PACKED: (type(param), param.dtype)} if holds(param) else {}
 
 
-def adopt(layers: Mapping[nn.Module, str], unit: Unit) -> None:
-    """Give the layers whose weights `unit` has sharded the first rank's scales, and their hooks."""
+def adopt(layers: Mapping[nn.Module, str], mesh: DataMesh, *, on_meta: bool) -> None:
+    """Give the layers whose weights are now sharded the first rank's scales, and their hooks."""
     for layer, prefix in layers.items():
         weight: Any = stored_parameters(layer).get("weight")
         if weight is None or _PACKED not in vars(weight):
             continue
         state = weight.quant_state
-        state.to(unit.mesh.device)
+        state.to(mesh.device)
         nested = (state.offset, state.state2.absmax, state.state2.code) if state.nested else ()
-        for scales in () if unit.born_on_meta else (state.absmax, state.code, *nested):
-            copy_first_rank(scales, unit.mesh, f"{prefix}weight")
+        for scales in () if on_meta else (state.absmax, state.code, *nested):
+            copy_first_rank(scales, mesh, f"{prefix}weight")
         _name_scales(weight)
         layer.register_load_state_dict_pre_hook(load_scales)
         layer.register_forward_hook(_save_through_hooks)

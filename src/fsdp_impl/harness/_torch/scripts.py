@@ -12,13 +12,6 @@ from torch.nn.utils import clip_grad
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def own_parameters(module: nn.Module) -> dict[str, Tensor]:
-    """A module's own parameters, read past any table that would gather them."""
-    table: Any = module._parameters
-    items = dict.items(table) if isinstance(table, dict) else table.items()
-    return {name: parameter for name, parameter in items if parameter is not None}
-
-
 def unsaved_buffers(module: nn.Module) -> dict[str, Tensor]:
     """A module's own buffers that no state dict holds."""
     own = module.named_buffers(recurse=False, remove_duplicate=False)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl.harness._torch.scripts import own_parameters
+from fsdp_impl._torch.modules import stored_parameters
 
 _Site = tuple[nn.Module, str]
 
@@ -23,7 +23,7 @@ class Models:
         """Before `modules` change: note their ties, and parameters that stay out of a unit."""
         sites: dict[int, list[_Site]] = {}
         for holder in dict.fromkeys(inner for module in modules for inner in module.modules()):
-            for name, parameter in own_parameters(holder).items():
+            for name, parameter in stored_parameters(holder).items():
                 sites.setdefault(id(parameter), []).append((holder, name))
         self._ties += [tied for tied in sites.values() if len(tied) > 1 and tied not in self._ties]
         self._left_alone += [site for each in left_alone for site in sites.get(id(each), ())]
@@ -78,7 +78,7 @@ class Models:
 
     def _named(self, sites: list[_Site]) -> list[str]:
         prefixes = {holder: prefix for prefix, holder in self._modules()} if sites else {}
-        kept = [(holder, name) for holder, name in sites if name in own_parameters(holder)]
+        kept = [(holder, name) for holder, name in sites if name in stored_parameters(holder)]
         return [prefixes[holder] + name for holder, name in kept if holder in prefixes]
 
     def _modules(self, only: nn.Module | None = None) -> Iterator[tuple[str, nn.Module]]:
@@ -91,7 +91,7 @@ class Models:
     def _stored(self, holder: nn.Module) -> dict[str, Tensor]:
         """Its own parameters as the optimizer has them, also while it holds gathered weights."""
         stored = {}
-        for name, now in own_parameters(holder).items():
+        for name, now in stored_parameters(holder).items():
             last = self._at_rest.get((holder, name), now)
             resting = DTensor if isinstance(last, DTensor) else nn.Parameter
             stored[name] = self._at_rest[holder, name] = now if isinstance(now, resting) else last

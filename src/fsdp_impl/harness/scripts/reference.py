@@ -24,6 +24,7 @@ from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.harness._torch import scripts as internals
 from fsdp_impl.harness._torch.training import BatchNorm, stand_in
 from fsdp_impl.harness.tensors import cast_floats
@@ -140,7 +141,7 @@ def _blank(cls: type) -> Any:
 def _keeping_ties(model: nn.Module) -> Iterator[None]:
     sites: dict[int, list[tuple[nn.Module, str]]] = {}
     for module in model.modules():
-        for name, parameter in internals.own_parameters(module).items():
+        for name, parameter in stored_parameters(module).items():
             sites.setdefault(id(parameter), []).append((module, name))
     yield
     for first, *others in sites.values():
@@ -181,7 +182,7 @@ def fully_shard(
             _take_parameters(holder, mesh, device, ignored, shard_placement_fn)
             _take_buffers(holder, mesh, device, getattr(mp_policy, "buffer_dtype", None))
             internals.mark_as_sharded(holder, True)
-            own = internals.own_parameters(holder).values()
+            own = stored_parameters(holder).values()
             if getattr(mp_policy, "param_dtype", None) or any(map(_has_hooks, own)):
                 holder.register_forward_pre_hook(_begin_casting, prepend=True)
                 holder.register_forward_hook(_end_casting, always_call=True)
@@ -207,7 +208,7 @@ def _take_parameters(
     holder: nn.Module, mesh: DeviceMesh, device: torch.device, ignored: set[int], place: Any
 ) -> None:
     meshes = vars(holder).setdefault(_MESHES, _Meshes())
-    for name, parameter in internals.own_parameters(holder).items():
+    for name, parameter in stored_parameters(holder).items():
         if id(parameter) in ignored:
             meshes[name] = None
             continue
@@ -268,7 +269,7 @@ def _sites() -> list[_Site]:
         seen.add(module)
         unit = vars(module).get(_UNIT, outer)
         unit = replace(unit, divide_factor=unit.divide_factor or outer.divide_factor)
-        for name, parameter in internals.own_parameters(module).items():
+        for name, parameter in stored_parameters(module).items():
             if (mesh := vars(module).get(_MESHES, {}).get(name, unit.mesh)) is not None:
                 sites.append(_Site(module, name, parameter, replace(unit, mesh=mesh)))
         for child in module.children():
