@@ -15,12 +15,12 @@ from fsdp_impl._torch.composable import is_replicated
 from fsdp_impl.api.module import make_unit_module
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model import bnb
 from fsdp_impl.model.index import is_sharded, walk
 from fsdp_impl.model.sharding import SUCCESSOR, PlacementFn, Sharding, install
 from fsdp_impl.model.table import ParameterTable, stored_parameters
 from fsdp_impl.model.unit import Unit, model_wide, unit_of
 from fsdp_impl.precision import MixedPrecision, resolve
+from fsdp_impl.quantised import bnb
 from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.call import add_submodule_entries
 from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up

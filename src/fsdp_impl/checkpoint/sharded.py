@@ -22,7 +22,8 @@ from fsdp_impl.checkpoint.storage import METADATA, OURS, Item, Reader, unpickled
 from fsdp_impl.checkpoint.whole import carry_out
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, list_ranks
-from fsdp_impl.state import huggingface, nf4, randomness, tree
+from fsdp_impl.quantised import nf4_parts
+from fsdp_impl.state import huggingface, randomness, tree
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.model import (
@@ -70,7 +71,7 @@ def save_checkpoint(
 
     for name in left_out:
         del state[name]
-    state = nf4.taken_apart(state)
+    state = nf4_parts.taken_apart(state)
     aliases = {("model", n): ("model", names[0]) for names in tie_groups(state) for n in names[1:]}
     saved = {"model": {name: v for name, v in state.items() if ("model", name) not in aliases}}
     optimizer_notes = None

@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import reconnect_hooks
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model import nf4
 from fsdp_impl.model.table import is_offloaded, stored_parameters
+from fsdp_impl.quantised import nf4
 from fsdp_impl.resting.tensor import can_rest
 from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.resting.writes import assign_data

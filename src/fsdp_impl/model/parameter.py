@@ -8,10 +8,11 @@ from torch.distributed.tensor import DTensor, Partial
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.layout import ShardLayout
-from fsdp_impl.model import bnb, masters, nf4
+from fsdp_impl.model import masters
 from fsdp_impl.model.table import Origin
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.model.weight import Identity
+from fsdp_impl.quantised import bnb, nf4
 
 
 class ShardedParam:

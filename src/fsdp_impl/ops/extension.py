@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fsdp_impl.model import nf4
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.precision import torch_policy
+from fsdp_impl.quantised import nf4
 
 
 class Extension:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model import bnb
+from fsdp_impl.quantised import bnb
 from fsdp_impl.state import huggingface
 
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}

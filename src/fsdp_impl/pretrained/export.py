@@ -22,9 +22,9 @@ from fsdp_impl.checkpoint import branches
 from fsdp_impl.checkpoint.storage import METADATA, Reader, unpickled
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.model import bnb
 from fsdp_impl.pretrained import casting, tensor_files
-from fsdp_impl.state import adapters, huggingface, nf4
+from fsdp_impl.quantised import bnb, nf4_parts
+from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
@@ -118,7 +118,7 @@ def _export_stored(
     if config is not None:
         texts = _read_config(as_folder(config))
     stored = {clean(name): saved[name] for name in saved} if isinstance(saved, dict) else {}
-    stored = nf4.as_stored(
+    stored = nf4_parts.as_stored(
         {n: unpickled(v) if isinstance(v, dict) else v for n, v in stored.items()}
     )
     plan = _Plan.make(stored, texts, max_file_size, dtype, same_values)

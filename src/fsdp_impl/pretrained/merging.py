@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.model import bnb
+from fsdp_impl.quantised import bnb
 from fsdp_impl.state import adapters
 from fsdp_impl.state.model import clean
 from fsdp_impl.state.unfilled import shallow_copies

@@ -18,9 +18,9 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.team import Team
 from fsdp_impl.comm.wire import Stages, Work
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model import bnb
 from fsdp_impl.pretrained import casting, merging
 from fsdp_impl.pretrained.merging import Recipe
+from fsdp_impl.quantised import bnb
 from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.batches import Cargo, finish, gather_all
 from fsdp_impl.state.entry import assemble, state_call

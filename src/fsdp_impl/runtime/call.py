@@ -17,7 +17,6 @@ from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_checkpointed
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model import bnb
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.index import Holder
 from fsdp_impl.model.parameter import ShardedParam
@@ -26,6 +25,7 @@ from fsdp_impl.model.unit import Unit, copied_along, unit_of
 from fsdp_impl.model.weight import Weight, at_rest
 from fsdp_impl.nested import Copied, replace_tensors, write_back
 from fsdp_impl.precision import cast_floats
+from fsdp_impl.quantised import bnb
 from fsdp_impl.runtime import lockstep, roots
 from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.saved import SavedWeights

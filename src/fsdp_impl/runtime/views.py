@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model import bnb
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
+from fsdp_impl.quantised import bnb
 from fsdp_impl.runtime.streams import HomeStream, Shared
 
 STANDS_IN_FOR = "_fsdp_impl_stands_in_for"  # on a shown parameter: the name of the sharded one

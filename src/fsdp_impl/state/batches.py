@@ -13,7 +13,7 @@ from fsdp_impl._torch.distributed import backend_name
 from fsdp_impl.comm import buffers
 from fsdp_impl.comm.settings import Settings, Sizes
 from fsdp_impl.comm.wire import Stages, T, Wire, Work
-from fsdp_impl.model.nf4 import dequantised
+from fsdp_impl.quantised.nf4 import dequantised
 
 _ALIGNMENT = 16  # bytes; every dtype can be viewed from a multiple of it
 _ALONE = Sizes().alone

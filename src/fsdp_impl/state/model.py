@@ -11,9 +11,9 @@ from fsdp_impl._torch.checkpoint import EXTRA_STATE, WRAPPER_NAMES, compiled_ori
 from fsdp_impl.boxes import Stored, misfit, own_box, same_bits
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.model import bnb
 from fsdp_impl.model.table import stored_parameters
-from fsdp_impl.state import nf4, unfilled
+from fsdp_impl.quantised import bnb, nf4_parts
+from fsdp_impl.state import unfilled
 from fsdp_impl.state.shards import fill
 from fsdp_impl.state.tree import leaves, map_leaves
 
@@ -81,7 +81,7 @@ class ModelLoad:
     ) -> None:
         """Check `saved`, whose tensors are `Stored`, against the model less what is `left_out`."""
         self._model, state = unwrap(model), named_state(model)
-        saved = nf4.as_stored({clean(str(name)): value for name, value in saved.items()})
+        saved = nf4_parts.as_stored({clean(str(name)): value for name, value in saved.items()})
         left_out = {*left_out, *_unsaved_scales(state, saved)}
         self._state = {name: value for name, value in state.items() if name not in left_out}
         self._saved = {name: value for name, value in saved.items() if name not in left_out}
@@ -120,7 +120,9 @@ class ModelLoad:
         for names in sorted(self._groups):
             target = self._state[names[0]]
             sources = dict.fromkeys(self._saved[name] for name in names if name in self._saved)
-            first, *others = [nf4.read_own_part(names[0], source, target) for source in sources]
+            first, *others = [
+                nf4_parts.read_own_part(names[0], source, target) for source in sources
+            ]
             self._parts[names[0]] = first
             if not all(same_bits(first, other) for other in others):
                 untied.append(names)

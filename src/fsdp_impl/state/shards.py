@@ -15,7 +15,7 @@ from fsdp_impl._torch.checkpoint import local_tensor
 from fsdp_impl._torch.engine import local_of, spec_of
 from fsdp_impl.boxes import box_at, sharded_dim
 from fsdp_impl.comm.team import Team
-from fsdp_impl.model import nf4
+from fsdp_impl.quantised import nf4
 from fsdp_impl.state.batches import Cargo, finish, gather_all
 
 _GATHERED_AT_A_TIME = 4 << 20  # bytes; a larger tensor comes by itself

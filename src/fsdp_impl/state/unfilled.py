@@ -14,8 +14,8 @@ from fsdp_impl._torch.checkpoint import detach_tables, unsaved_buffer_names
 from fsdp_impl._torch.engine import as_bytes, own_buffers, own_parameters
 from fsdp_impl.boxes import own_box, same_bits
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.model import nf4
 from fsdp_impl.model.table import is_offloaded
+from fsdp_impl.quantised import nf4
 from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.shards import fill
 

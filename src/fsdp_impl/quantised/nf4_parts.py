@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.boxes import Box, Stored, own_box, same_bits, sharded_dim
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model import nf4
+from fsdp_impl.quantised import nf4
 
 _SHAPE = "nf4_shape"
 
