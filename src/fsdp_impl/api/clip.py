@@ -21,8 +21,8 @@ from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.team import LostContact
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.sharding import refuse_unplaced_experts
+from fsdp_impl.optim.hooks import prepare_to_read_gradients
 from fsdp_impl.resting.views import note_writes
-from fsdp_impl.runtime.optimizers import prepare_to_read_gradients
 
 _LIMB_BITS, _LIMBS = 22, 3  # a sum of 2**40 such limbs fits an int64
 _CHUNK = 1 << 22  # elements that are held in float64 at a time

@@ -1,1 +1,1 @@
-"""`shard_optimizer`: any optimizer's own code, run on whole tensors at their owners."""
+"""An optimizer's step on sharded parameters: on the shards, or on whole tensors at owners."""

@@ -20,10 +20,10 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.sharding import Sharding
 from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.model.unit import Unit
+from fsdp_impl.optim.hooks import watch_optimizers
 from fsdp_impl.precision import cast_floats
 from fsdp_impl.resting.replaced import refuse_writes
 from fsdp_impl.runtime import roots
-from fsdp_impl.runtime.optimizers import watch_optimizers
 
 
 class Site(NamedTuple):

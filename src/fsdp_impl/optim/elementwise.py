@@ -17,7 +17,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.engine import local_of, spec_of
 from fsdp_impl._torch.optimizers import below_autograd, give_adam_lists, grad_of, step_methods
 from fsdp_impl._torch.resting import set_local
-from fsdp_impl.runtime import adam
+from fsdp_impl.optim import adam
 
 _NAMES = "ASGD Adadelta Adagrad Adam AdamW Adamax NAdam RAdam RMSprop Rprop SGD"
 ELEMENTWISE = tuple(getattr(torch.optim, name) for name in _NAMES.split())
