@@ -12,13 +12,13 @@ from fsdp_impl.harness.engines import DDP, FsdpImpl
 from fsdp_impl.harness.jobs.demo import ByteTransformer, demo_job
 from fsdp_impl.harness.records import GRADIENT, join
 from fsdp_impl.harness.tensors import distance, size_of
-from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer, seed_all
+from fsdp_impl.harness.training.trainer import RunConfig, Trainer, TrainingStep, seed_all
 
 TRANSPORTS = ("direct", "collective")
 PER_RANK = 2
 STEPS = {
-    "synced": Step(1, per_rank=PER_RANK),
-    "no_sync": Step(1, per_rank=PER_RANK, no_sync=True),
+    "synced": TrainingStep(1, per_rank=PER_RANK),
+    "no_sync": TrainingStep(1, per_rank=PER_RANK, no_sync=True),
 }
 
 
@@ -43,8 +43,8 @@ def gradients_of_engines(mesh, device):
     for name in ("ddp", *TRANSPORTS):
         os.environ["FSDP_IMPL_TRANSPORT"] = name if name != "ddp" else TRANSPORTS[0]
         for precision in "fp32", "fp64":
-            recipe = Recipe(mesh, precision, device=device)
-            trainer = Trainer(JOB, DDP if name == "ddp" else FsdpImpl, recipe)
+            config = RunConfig(mesh, precision, device=device)
+            trainer = Trainer(JOB, DDP if name == "ddp" else FsdpImpl, config)
             for schedule, step in STEPS.items():
                 trainer.backward(step)
                 found[name, precision, schedule] = {GRADIENT: trainer.gradients()}
@@ -59,7 +59,7 @@ def gradients_of_engines(mesh, device):
 @pytest.fixture(scope="module", params=[(1,), (2,), (3,), (4,), (2, 2)], ids=str)
 def runs(request, ranks):
     mesh = request.param
-    answers = ranks(Recipe(mesh).world, gradients_of_engines, mesh, ranks.device)
+    answers = ranks(RunConfig(mesh).world, gradients_of_engines, mesh, ranks.device)
     found, truth = answers[0]
     return {key: join([answer[0][key] for answer in answers])[GRADIENT] for key in found}, truth
 

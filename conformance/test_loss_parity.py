@@ -4,7 +4,7 @@ import pytest
 
 from fsdp_impl.harness.jobs.demo import demo_job
 from fsdp_impl.harness.parity.running import parity
-from fsdp_impl.harness.training.trainer import Recipe
+from fsdp_impl.harness.training.trainer import RunConfig
 
 slow = pytest.mark.slow
 
@@ -22,8 +22,8 @@ slow = pytest.mark.slow
 )
 def test_loss_curves_agree(ranks, mesh, precision, reduction, steps):
     job = demo_job(width=16, depth=1, context=16)
-    recipe = Recipe(mesh, precision, reduction, device=ranks.device)
-    found = parity(job, "fsdp_impl", ["ddp", "fsdp2"], recipe, steps=steps)
+    config = RunConfig(mesh, precision, reduction, device=ranks.device)
+    found = parity(job, "fsdp_impl", ["ddp", "fsdp2"], config, steps=steps)
 
     verdicts = {result.comparison: result.verdict for result in found.results}
     expected = dict.fromkeys(("against one process", "against ddp", "against fsdp2"), "holds")

@@ -12,7 +12,7 @@ from transformers import LlamaConfig, Qwen3Config
 
 from fsdp_impl.harness.plan.planning import make_plan, plan_here
 from fsdp_impl.harness.plan.rehearsal import apart
-from fsdp_impl.harness.plan.workload import Run, job_by_name
+from fsdp_impl.harness.plan.workload import Workload, job_by_name
 from fsdp_impl.harness.timeline.hardware import GPUS, Cluster
 from perf.scale import llama_70b
 from perf.test_timeline import PAGE, publish
@@ -58,8 +58,8 @@ def test_the_error_on_published_runs(pytestconfig, tmp_path):
     """Nothing is fitted to these, so all that is asked of like settings is the right magnitude."""
     llama, qwen = job_of(LLAMA_8B, tmp_path / "llama"), job_of(QWEN3_4B, tmp_path / "qwen")
     selective = replace(llama, model=partial(selectively_checkpointed, llama.model))
-    titan = partial(Run, compute_dtype=torch.bfloat16, batch=2, seq_len=8192)
-    prime = Run((8,), torch.bfloat16, 1, 16384, microbatches=2, checkpointing=True)
+    titan = partial(Workload, compute_dtype=torch.bfloat16, batch=2, seq_len=8192)
+    prime = Workload((8,), torch.bfloat16, 1, 16384, microbatches=2, checkpointing=True)
     runs = {"prime-rl, 8 GPUs": (qwen, prime, 5.01, 54.6)}
     for gpus, rate, gib in (8, 5762, 82.4), (128, 5605, 67.0):
         name, published = f"torchtitan, {gpus} GPUs", (2 * 8192 / rate, gib)
@@ -86,7 +86,7 @@ def test_the_error_on_published_runs(pytestconfig, tmp_path):
 
 def test_llama_70b_takes_under_a_minute_and_2_gib(tmp_path):
     """It does not fit, so this includes the search for a change."""
-    job, run = job_of(llama_70b(), tmp_path), Run((64,), torch.bfloat16, batch=2, seq_len=8192)
+    job, run = job_of(llama_70b(), tmp_path), Workload((64,), torch.bfloat16, batch=2, seq_len=8192)
 
     def body():
         assert plan_here(job, run, H100S, judge_fit=True).fit.change is not None

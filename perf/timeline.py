@@ -134,7 +134,7 @@ def record(row, engine):
     with torch.device("meta"):
         net = Transformer(row)
     with using(sizes=engine.sizes), recording() as recorder:
-        recorder.hollow_out(net)
+        recorder.make_dataless(net)
         shard(net, mesh, row, engine)
         # It changes the weights as any optimizer does, and costs next to nothing.
         optimizer = torch.optim.SGD(net.parameters(), foreach=True)

@@ -177,13 +177,13 @@ PLANTING = """
         spare = lambda model: model.add_module("spare", torch.nn.Linear(2, 2)) or model
         job = dataclasses.replace(sample_jobs.tied, model=lambda: spare(sample_jobs.Tied()))
     dist.init_process_group("gloo")
-    recipe = trainer.Recipe(
+    config = trainer.RunConfig(
         (world,) if world else (2, 2), fault.options.get("precision", "fp32"), engine.reductions[-1]
     )
     if not hasattr(fsdp.fully_shard(torch.nn.Linear(4, 4)).weight, "to_local"):
         engine = FSDP2
-    running = trainer.Trainer(job, engine, recipe)
-    for step in schedule(recipe.world, 9):
+    running = trainer.Trainer(job, engine, config)
+    for step in schedule(config.world, 9):
         running.backward(step)
         if step.max_norm:
             running.engine.clip(step.max_norm)

@@ -13,7 +13,7 @@ from fsdp_impl.harness.parity.running import ONE_PROCESS
 from fsdp_impl.harness.reports.files import write_parity
 from fsdp_impl.harness.reports.plots import plot_curves
 from fsdp_impl.harness.reports.results import Parity
-from fsdp_impl.harness.training.planning import make_recipe
+from fsdp_impl.harness.training.planning import make_config
 
 pytestmark = pytest.mark.cpu_only
 
@@ -190,9 +190,9 @@ def test_file_names_stay_text(compare):
 
 def test_reads_the_curves_that_parity_writes(tmp_path, capsys):
     curves = {"fsdp_impl": from_step(90, 0.1), ONE_PROCESS: LOSS, "ddp": noisy(1e-6)}
-    recipe = make_recipe(*find_engine("fsdp_impl"), (3,))
+    config = make_config(*find_engine("fsdp_impl"), (3,))
     lists = {name: curve.tolist() for name, curve in curves.items()}
-    write_parity(Parity("fsdp_impl", recipe, lists, [1e-4] * len(LOSS)), tmp_path)
+    write_parity(Parity("fsdp_impl", config, lists, [1e-4] * len(LOSS)), tmp_path)
     table, out = tmp_path / "curves.csv", f"--out={tmp_path}"
     assert main(["compare", f"{table}:{ONE_PROCESS}", f"{table}:ddp", out]) == 0
     assert main(["compare", f"{table}:ddp", str(tmp_path), out]) == 1

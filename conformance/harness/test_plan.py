@@ -16,7 +16,7 @@ from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.loading import load_job
 from fsdp_impl.harness.plan.advice import Advisor
 from fsdp_impl.harness.plan.rehearsal import Costs, Rehearsal, apart, rehearse, rehearse_here
-from fsdp_impl.harness.plan.workload import Run, job_by_name
+from fsdp_impl.harness.plan.workload import Workload, job_by_name
 from fsdp_impl.harness.timeline import trace
 from perf.instruments import bytes_written_by
 from perf.scale import llama_70b
@@ -129,7 +129,7 @@ def real_peak(folder, run):
 def test_the_peak_is_that_of_real_ranks(ranks, monkeypatch, tmp_path, kind):
     monkeypatch.setenv("FSDP_IMPL_TRANSPORT", "direct")
     config, options = ARCHITECTURES[kind]
-    folder, run = saved(tmp_path, kind, config), Run((2,), batch=4, seq_len=128, **options)
+    folder, run = saved(tmp_path, kind, config), Workload((2,), batch=4, seq_len=128, **options)
     job = job_by_name(folder)
     memory = apart(lambda: rehearse_here(job, run).memory)
     real = ranks(2, real_peak, folder, run)[0]
@@ -275,7 +275,7 @@ def flags(options):
 
 def test_the_largest_batch_fits_and_the_next_does_not(jobs, capsys):
     def peak(rows):
-        return rehearse_here(load_job(f"{jobs}:deep"), Run((4,), batch=rows)).memory.peak
+        return rehearse_here(load_job(f"{jobs}:deep"), Workload((4,), batch=rows)).memory.peak
 
     fit = planned(capsys, f"{jobs}:deep", "--world 4 --batch 3 --gpu 1GiB")["fit"]
     rows = fit["largest_batch"]
@@ -317,7 +317,7 @@ def test_the_search_ends_where_memory_does_not_follow_the_batch():
         entries = [trace.Resize(block, 100 if run.batch <= 5000 else 200)]
         return Rehearsal(run, Costs("", [], 0, 0, 0, 0, 0, {}, {}), entries, trace.memory(entries))
 
-    assert Advisor(rehearse, 100).largest_batch(Run((2,), batch=1)) == 5000
+    assert Advisor(rehearse, 100).largest_batch(Workload((2,), batch=1)) == 5000
     assert len(tried) < 32
 
 
@@ -346,7 +346,7 @@ def test_spare_memory_is_offered_to_keep_gathered(jobs, capsys):
 @pytest.mark.slow
 def test_llama_70b_takes_under_2_gib(tmp_path):
     llama_70b().save_pretrained(tmp_path)
-    job, run = job_by_name(str(tmp_path)), Run((64,), torch.bfloat16, batch=8, seq_len=8192)
+    job, run = job_by_name(str(tmp_path)), Workload((64,), torch.bfloat16, batch=8, seq_len=8192)
 
     def body():
         import resource

@@ -80,9 +80,9 @@ def test_a_plain_model_goes_out_one_tensor_at_a_time_with_its_tie_stored_once(ra
     def run():
         to_host, gathered, most = shards._to_host, [], []
 
-        def watched(cargoes, keep):
+        def watched(gather_inputs, keep):
             most.append(sum(reference() is not None for reference in gathered))
-            wholes = to_host(cargoes, keep)
+            wholes = to_host(gather_inputs, keep)
             gathered.extend(weakref.ref(whole) for whole in wholes if whole is not None)
             return wholes
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from fsdp_impl.harness.adapters import FsdpImplAdapter
 from fsdp_impl.harness.cases.catalogue import Case
 from fsdp_impl.harness.cases.judging import Failure
-from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.run import CaseRun
 from fsdp_impl.harness.cases.running import failure_of, in_one_process, play_case
 from fsdp_impl.harness.training.trainer import make_mesh
 from support import wires
@@ -89,7 +89,7 @@ def _serve(folder):
                     pipe.send(in_one_process(case, dist.get_world_size(), folder))
                 os.environ["FSDP_IMPL_TRANSPORT"] = program.transport
                 wires.use_sizes(program.sizes)
-                run = Run(engine(), dist.get_world_size(), folder, mesh_of(program.mesh))
+                run = CaseRun(engine(), dist.get_world_size(), folder, mesh_of(program.mesh))
                 records = play_case(case, run)
                 assert not wires.outstanding(), "a message was never waited for"
                 pipe.send(records)

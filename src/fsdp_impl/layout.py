@@ -103,7 +103,7 @@ class ShardLayout:
         return tensor if self.shape else tensor.reshape(())
 
 
-class Run(NamedTuple):
+class PackedStack(NamedTuple):
     """Packed tensors of one layout, which lie side by side and so can be copied as one."""
 
     layout: ShardLayout
@@ -142,7 +142,7 @@ class Run(NamedTuple):
         return rows.as_strided(shape, strides, rows.storage_offset() + self.start)
 
 
-def _runs(layouts: Sequence[ShardLayout], packed: Sequence[int]) -> tuple[Run, ...]:
+def _runs(layouts: Sequence[ShardLayout], packed: Sequence[int]) -> tuple[PackedStack, ...]:
     """They cost one more copy and save a call for each tensor, so they are for tiny ones."""
     members: dict[ShardLayout, list[int]] = {}
     for index in packed:
@@ -151,7 +151,7 @@ def _runs(layouts: Sequence[ShardLayout], packed: Sequence[int]) -> tuple[Run, .
     if not tiny or 2 * len(members) > len(packed):
         return ()
     starts = accumulate((each.piece_numel * len(members[each]) for each in members), initial=0)
-    return tuple(map(Run, members, map(tuple, members.values()), starts))
+    return tuple(map(PackedStack, members, map(tuple, members.values()), starts))
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,9 @@ class Packing:
     packed: tuple[int, ...]
     alone: tuple[int, ...]
     piece_sizes: tuple[int, ...]
-    runs: tuple[Run, ...] = ()  # all of `packed`, if it is many tiny tensors of a few shapes
+    runs: tuple[
+        PackedStack, ...
+    ] = ()  # all of `packed`, if it is many tiny tensors of a few shapes
     padding: int = 0
 
     @classmethod

@@ -91,7 +91,7 @@ class Adapter:
         return type(model).from_pretrained(folder).to(torch.get_default_device())
 
 
-class _Sharding(Adapter):
+class _FullyShardAdapter(Adapter):
     """What this package and FSDP2 spell alike."""
 
     def set_sync(self, model: Any, enabled: bool) -> None:
@@ -101,7 +101,7 @@ class _Sharding(Adapter):
         model.set_requires_all_reduce(enabled)
 
 
-class FsdpImplAdapter(_Sharding):
+class FsdpImplAdapter(_FullyShardAdapter):
     """This package, which has a function for nearly every operation."""
 
     fully_shard: Callable[..., Any] = staticmethod(fsdp_impl.fully_shard)
@@ -124,7 +124,7 @@ class FsdpImplAdapter(_Sharding):
 
 
 @dataclass(frozen=True)
-class Fsdp2Adapter(_Sharding):
+class Fsdp2Adapter(_FullyShardAdapter):
     """FSDP2, with every documented option that helps it, where the installed torch has it."""
 
     reshard_after_forward: bool | None = None

@@ -143,8 +143,8 @@ def rank_outcomes(
     backend = shared_card(device).backend if cards < world else devices.backend(device)
     if group_timeout is None:
         group_timeout = min(timeout + 1800, _LONGEST_WAIT)
-    seats = sharing.seats(world, cards, backend)
-    launch = _plan((fn, args, kwargs), seats, device, group_timeout, preload, join_group)
+    rank_devices = sharing.rank_devices(world, cards, backend)
+    launch = _plan((fn, args, kwargs), rank_devices, device, group_timeout, preload, join_group)
     return _carry_out(launch, timeout, stop_on_failure, on_report, meanwhile)
 
 
@@ -156,8 +156,10 @@ def shared_card(device: str) -> sharing.SharedCard:
 def _probe(device: str) -> str | None:
     """What goes wrong when two ranks on the first card use the device's own backend."""
     backend, seconds = devices.backend(device), sharing.PROBE_SECONDS
-    seats = sharing.seats(2, 1, backend)
-    launch = _plan((sharing.communicate, (device,), {}), seats, device, group_timeout=2 * seconds)
+    rank_devices = sharing.rank_devices(2, 1, backend)
+    launch = _plan(
+        (sharing.communicate, (device,), {}), rank_devices, device, group_timeout=2 * seconds
+    )
     outcomes = _carry_out(launch, seconds, stop_on_failure=True)
     if all(outcome.status == "returned" for outcome in outcomes):
         return None
@@ -169,7 +171,7 @@ def _probe(device: str) -> str | None:
 
 def _plan(
     call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]],
-    seats: list[sharing.Seat],
+    rank_devices: list[sharing.RankDevice],
     device: str,
     group_timeout: float,
     preload: Sequence[str] = (),
@@ -177,7 +179,7 @@ def _plan(
 ) -> Launch:
     return Launch(
         call=Pickler.dumps(call),
-        seats=seats,
+        rank_devices=rank_devices,
         device=device,
         group_timeout=group_timeout,
         preload=_modules_to_preload(preload, device),

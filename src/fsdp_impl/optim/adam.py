@@ -22,7 +22,7 @@ _WAVE_BYTES = 1 << 20
 _TINY_BYTES = 1 << 12  # up to which copying a shard in and out costs less than its operations do
 
 
-class Batch:
+class GroupTensors:
     """One parameter group. On the CPU, its biases and norms are stepped as one joined copy."""
 
     def __init__(self, group: dict[str, Any], columns: Columns) -> None:
@@ -69,7 +69,7 @@ def _can_join(columns: Columns) -> bool:
     )
 
 
-def batches_of(optimizer: Optimizer) -> list[Batch]:
+def tensors_by_group(optimizer: Optimizer) -> list[GroupTensors]:
     """Empty for any other optimizer, for a step that makes state, and for unusual tensors."""
     states, lists = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True)), []
     for group in optimizer.param_groups:
@@ -89,4 +89,4 @@ def batches_of(optimizer: Optimizer) -> list[Batch]:
         if not alike or set(map(type, chain(*columns))) - {Tensor}:
             return []
         lists.append((group, [*columns, steps]))
-    return [Batch(*each) for each in lists]
+    return [GroupTensors(*each) for each in lists]

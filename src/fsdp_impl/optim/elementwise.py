@@ -43,7 +43,7 @@ def step_on_shards(optimizer: Optimizer, body: Callable[..., Any]) -> bool:
     vars(twin).update(vars(optimizer))
     shards = _Shards(optimizer.state)
     with internals.without_subclass_functions():
-        if batches := adam.batches_of(optimizer):
+        if batches := adam.tensors_by_group(optimizer):
             give_adam_lists(twin, [wave for batch in batches for wave in batch.waves])
         else:
             try:

@@ -26,7 +26,7 @@ from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.views import STANDS_IN_FOR
-from fsdp_impl.state.optimizer_owners import SHARDING, Sharding, parameters
+from fsdp_impl.state.optimizer_owners import SHARDING, Ownership, parameters
 
 Body = Callable[..., Any]  # a class's `step`, without the hooks around it
 
@@ -118,18 +118,18 @@ def _around_step(body: Body, compiling: bool, optimizer: Any, *args: Any, **kwar
 
 
 @internals.outside_compiler
-def _begin(optimizer: Optimizer, body: Body) -> "_Step | None":
+def _begin(optimizer: Optimizer, body: Body) -> "_HookedStep | None":
     params = parameters(optimizer)
     concerns_us = SHARDING in vars(optimizer) or _are_ours(params)
-    return _Step(optimizer, body, params) if concerns_us else None
+    return _HookedStep(optimizer, body, params) if concerns_us else None
 
 
-class _Step:
+class _HookedStep:
     """The body of one step. Under `torch.compile`, that body is all that the compiler sees."""
 
     def __init__(self, optimizer: Optimizer, body: Body, params: list[Tensor]) -> None:
         self._optimizer, self._body, self._params = optimizer, body, params
-        self._sharding: Sharding | None = vars(optimizer).get(SHARDING)
+        self._sharding: Ownership | None = vars(optimizer).get(SHARDING)
         self._elementwise = is_elementwise(type(optimizer), body)
         self.is_at_rest = not (self._sharding or self._elementwise)  # on parameters as they are
         self._resting: list[Tensor] = []

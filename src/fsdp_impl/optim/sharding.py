@@ -18,9 +18,9 @@ from fsdp_impl.optim import offload as host
 from fsdp_impl.optim.elementwise import is_elementwise
 from fsdp_impl.optim.hooks import refuse_stale, take_over_step, watch_optimizers
 from fsdp_impl.optim.owners import assign
-from fsdp_impl.optim.step import Ranks, Seat, Step
-from fsdp_impl.optim.transfer import Crew, ranks_of
-from fsdp_impl.optim.trial import Recipe, Unsuited, find_recipe
+from fsdp_impl.optim.step import Assignment, OwnerStep, Ranks
+from fsdp_impl.optim.transfer import OwnerGroup, ranks_of
+from fsdp_impl.optim.trial import OptimizerTraits, Unsuited, find_traits
 from fsdp_impl.resting.wholes import is_whole
 from fsdp_impl.state.optimizer_owners import SHARDING, parameters, sharding_of
 from fsdp_impl.state.shards import gather
@@ -50,25 +50,25 @@ def shard_optimizer(optimizer: O, *, offload: bool = False) -> O:
         )
     if not isinstance(offload, bool):
         raise FSDPError(f"offload must be True or False, not {offload!r}.")
-    if isinstance(sharding := sharding_of(optimizer), _Sharding):
+    if isinstance(sharding := sharding_of(optimizer), _Ownership):
         if offload != sharding.offload:
             raise FSDPError(f"The optimizer is sharded already, with offload={sharding.offload}.")
     else:
-        _apply(optimizer, _recipe_for(optimizer), offload)
+        _apply(optimizer, _traits_for(optimizer), offload)
     return optimizer
 
 
 def shard_if_suited(optimizer: Optimizer) -> None:
     """For one that nobody has asked it of. What is not known to gain stays on the DTensors."""
     try:
-        recipe = None if sharding_of(optimizer) else _recipe_for(optimizer)
+        traits = None if sharding_of(optimizer) else _traits_for(optimizer)
     except Unsuited:
         return
-    if recipe and not recipe.failure:
-        _apply(optimizer, recipe, False)
+    if traits and not traits.failure:
+        _apply(optimizer, traits, False)
 
 
-def _recipe_for(optimizer: Optimizer) -> Recipe | None:
+def _traits_for(optimizer: Optimizer) -> OptimizerTraits | None:
     """None for one that needs no whole tensors, or has them."""
     refuse_stale(params := parameters(optimizer), "shard_optimizer")
     if (body := take_over_step(optimizer)) is None:
@@ -79,17 +79,17 @@ def _recipe_for(optimizer: Optimizer) -> Recipe | None:
     return (
         None
         if is_elementwise(type(optimizer), body) or not params
-        else find_recipe(optimizer, body)
+        else find_traits(optimizer, body)
     )
 
 
-def _apply(optimizer: Optimizer, recipe: Recipe | None, offload: bool) -> None:
-    if recipe is None and not offload:
+def _apply(optimizer: Optimizer, traits: OptimizerTraits | None, offload: bool) -> None:
+    if traits is None and not offload:
         return
-    if recipe and not recipe.separable:
+    if traits and not traits.separable:
         why = (
-            f"failed on small tensors ({recipe.failure})"
-            if recipe.failure
+            f"failed on small tensors ({traits.failure})"
+            if traits.failure
             else "couples its parameters"
         )
         size = sum(map(_nbytes, parameters(optimizer))) / 2**20
@@ -99,7 +99,7 @@ def _apply(optimizer: Optimizer, recipe: Recipe | None, offload: bool) -> None:
             stacklevel=3,
         )
     watch_optimizers()
-    sharding = _Sharding(recipe, offload)
+    sharding = _Ownership(traits, offload)
     sharding.settle(optimizer)
     optimizer.register_state_dict_post_hook(_note_owned)
     # Some classes load without calling hooks. A strong reference would delay freeing the state.
@@ -107,33 +107,33 @@ def _apply(optimizer: Optimizer, recipe: Recipe | None, offload: bool) -> None:
     vars(optimizer).update({SHARDING: sharding, "load_state_dict": load})
 
 
-class _Sharding:
-    """A `Sharding`. Without a recipe, an element-wise optimizer whose state is offloaded."""
+class _Ownership:
+    """An `Ownership`. Without traits, an element-wise optimizer whose state is offloaded."""
 
-    def __init__(self, recipe: Recipe | None, offload: bool) -> None:
-        self.offload, self.keeps_whole = offload, recipe is not None
-        self._recipe = recipe or Recipe(drops_empty_groups=True)
-        self._seats: dict[int, Seat] = {}  # by the parameter's id
+    def __init__(self, traits: OptimizerTraits | None, offload: bool) -> None:
+        self.offload, self.keeps_whole = offload, traits is not None
+        self._traits = traits or OptimizerTraits(drops_empty_groups=True)
+        self._assignments: dict[int, Assignment] = {}  # by the parameter's id
         self._settled: list[int] = []
-        self._crews: dict[Ranks, Crew] = {}
+        self._owner_groups: dict[Ranks, OwnerGroup] = {}
 
     def owns(self, optimizer: Optimizer, param: Tensor) -> bool:
-        if id(param) not in self._seats:
-            self._seat_newcomers(optimizer)
-        return self._seats[id(param)].is_mine
+        if id(param) not in self._assignments:
+            self._assign_newcomers(optimizer)
+        return self._assignments[id(param)].is_mine
 
     def offloads(self, param: Tensor) -> bool:
         """Where the weights themselves are offloaded, the state must not fill the device either."""
-        seat = self._seats[id(param)]
+        assignment = self._assignments[id(param)]
         is_on_host = internals.local_or_plain(param).is_cpu
-        return (self.offload or is_on_host) and seat.device.type != "cpu"
+        return (self.offload or is_on_host) and assignment.device.type != "cpu"
 
     def settle(self, optimizer: Optimizer) -> None:
         for param in (params := parameters(optimizer)):
             is_mine = self.owns(optimizer, param)
             if state := optimizer.state.pop(param, None):
                 if self.keeps_whole:
-                    state = _joined(state, self._seats[id(param)])
+                    state = _joined(state, self._assignments[id(param)])
                 if is_mine:
                     optimizer.state[param] = host.to_host(state) if self.offloads(param) else state
         self._settled = list(map(id, params))
@@ -142,39 +142,43 @@ class _Sharding:
     def step(self, optimizer: Optimizer, body: Callable[[Optimizer], Any]) -> Any:
         if list(map(id, params := parameters(optimizer))) != self._settled:
             self.settle(optimizer)
-        seats = [self._seats[id(param)] for param in params]
-        meshes = {seat.ranks: seat.param.device_mesh for seat in reversed(seats) if seat.ranks}
-        for ranks in sorted(meshes.keys() - self._crews.keys()):
-            self._crews[ranks] = Crew(meshes[ranks])
-        crews = {ranks: self._crews[ranks] for ranks in sorted(meshes)}
+        assignments = [self._assignments[id(param)] for param in params]
+        meshes = {
+            assignment.ranks: assignment.param.device_mesh
+            for assignment in reversed(assignments)
+            if assignment.ranks
+        }
+        for ranks in sorted(meshes.keys() - self._owner_groups.keys()):
+            self._owner_groups[ranks] = OwnerGroup(meshes[ranks])
+        owner_groups = {ranks: self._owner_groups[ranks] for ranks in sorted(meshes)}
         try:
-            return Step(optimizer, self, self._recipe, body).run(seats, crews)
+            return OwnerStep(optimizer, self, self._traits, body).run(assignments, owner_groups)
         finally:
             self._wait_for_copies(params)
 
     def _wait_for_copies(self, params: list[Tensor]) -> None:
-        for device in {self._seats[id(p)].device for p in params if self.offloads(p)}:
+        for device in {self._assignments[id(p)].device for p in params if self.offloads(p)}:
             if stream := internals.current_stream(device):
                 stream.synchronize()
 
-    def _seat_newcomers(self, optimizer: Optimizer) -> None:
-        """Seats never change. Frozen parameters are dealt out apart: most will never have state."""
+    def _assign_newcomers(self, optimizer: Optimizer) -> None:
+        """Owners never change. Frozen parameters are dealt out apart: most never have state."""
         newcomers: defaultdict[tuple[Ranks, bool], list[Tensor]] = defaultdict(list)
         for param in parameters(optimizer):
-            if id(param) not in self._seats:
+            if id(param) not in self._assignments:
                 newcomers[self._ranks_sharing(param), param.requires_grad].append(param)
         for (ranks, trained), params in newcomers.items():
             owners: list[Any] = [None] * len(params)
-            if ranks and self._recipe.separable:
+            if ranks and self._traits.separable:
                 loads: Counter[Any] = Counter()
-                for seat in self._seats.values():
-                    if (seat.ranks, seat.param.requires_grad) == (ranks, trained):
-                        loads[seat.owner] += _nbytes(seat.param)
+                for assignment in self._assignments.values():
+                    if (assignment.ranks, assignment.param.requires_grad) == (ranks, trained):
+                        loads[assignment.owner] += _nbytes(assignment.param)
                 chosen = assign(list(map(_nbytes, params)), [loads[rank] for rank in ranks])
                 owners = [ranks[index] for index in chosen]
             for param, owner in zip(params, owners, strict=True):
                 is_mine = owner is None or owner == dist.get_rank()
-                self._seats[id(param)] = Seat(param, ranks, owner, is_mine)
+                self._assignments[id(param)] = Assignment(param, ranks, owner, is_mine)
 
     def _ranks_sharing(self, param: Tensor) -> Ranks:
         """None of them for what each rank updates by itself, as it must a BatchNorm of its own."""
@@ -187,7 +191,7 @@ def _nbytes(param: Tensor) -> int:
     return param.numel() * param.dtype.itemsize
 
 
-def _joined(state: Any, seat: Seat) -> Any:
+def _joined(state: Any, assignment: Assignment) -> Any:
     """With wholes for DTensors, such as those that an optimizer makes as it is built."""
 
     def join(_: Path, leaf: Any) -> Any:
@@ -198,8 +202,8 @@ def _joined(state: Any, seat: Seat) -> Any:
                 "The optimizer has state on the meta device. Give the model its memory first, and "
                 "then build the optimizer."
             )
-        whole = gather(leaf, keep=seat.is_mine)
-        return whole if whole is None else whole.to(seat.device)
+        whole = gather(leaf, keep=assignment.is_mine)
+        return whole if whole is None else whole.to(assignment.device)
 
     return map_leaves(join, state)
 

@@ -24,10 +24,10 @@ from fsdp_impl.errors import FSDPError, by_rank
 from fsdp_impl.optim import offload, owners
 from fsdp_impl.optim.calls import Calls, Update, settings_of
 from fsdp_impl.optim.elementwise import as_stored
-from fsdp_impl.optim.transfer import Crew, Owner, Transfer, shards_of
-from fsdp_impl.optim.trial import Recipe
+from fsdp_impl.optim.transfer import Owner, OwnerGroup, Transfer, shards_of
+from fsdp_impl.optim.trial import OptimizerTraits
 from fsdp_impl.state import randomness
-from fsdp_impl.state.optimizer_owners import Sharding
+from fsdp_impl.state.optimizer_owners import Ownership
 
 Ranks = tuple[int, ...]
 
@@ -35,7 +35,7 @@ _LARGEST_WAVE = 64 << 20  # bytes of weights for a rank, unless one tensor is la
 
 
 @dataclass(eq=False)
-class Seat:
+class Assignment:
     """Where a parameter is updated."""
 
     param: Any
@@ -61,45 +61,54 @@ class Seat:
         return f"a parameter of shape {tuple(self.param.shape)} for owner {self.owner}"
 
 
-Wave = dict[Ranks, list[Seat]]
+Wave = dict[Ranks, list[Assignment]]
 
 
-class Step:
+class OwnerStep:
     """If the optimizer's code raises, this rank goes on sending, and then all ranks raise."""
 
     def __init__(
         self,
         optimizer: Optimizer,
-        sharding: Sharding,
-        recipe: Recipe,
+        sharding: Ownership,
+        traits: OptimizerTraits,
         body: Callable[[Optimizer], Any],
     ) -> None:
-        self._optimizer, self._sharding, self._recipe = optimizer, sharding, recipe
-        self._calls = Calls(optimizer, body, recipe.drops_empty_groups)
-        self._seed = int(torch.randint(1 << 30, (), device="cpu")) if recipe.random else None
+        self._optimizer, self._sharding, self._traits = optimizer, sharding, traits
+        self._calls = Calls(optimizer, body, traits.drops_empty_groups)
+        self._seed = int(torch.randint(1 << 30, (), device="cpu")) if traits.random else None
         self._positions: dict[int, int] = {}
         self._has_called = False
         self._error: Exception | None = None
 
-    def run(self, seats: list[Seat], crews: dict[Ranks, Crew]) -> Any:
+    def run(self, assignments: list[Assignment], owner_groups: dict[Ranks, OwnerGroup]) -> Any:
         """Returns what the optimizer's step has."""
         doing = f"step {type(self._optimizer).__name__}"
-        self._positions = {id(seat.param): position for position, seat in enumerate(seats)}
-        for ranks, crew in crews.items():
-            crew.insist_alike(doing, self._facts([seat for seat in seats if seat.ranks == ranks]))
-        due = [s for s in seats if self._recipe.visits_idle or s.param.grad is not None]
-        self._pipeline(self._waves(due), crews)
+        self._positions = {
+            id(assignment.param): position for position, assignment in enumerate(assignments)
+        }
+        for ranks, owner_group in owner_groups.items():
+            owner_group.insist_alike(
+                doing,
+                self._facts(
+                    [assignment for assignment in assignments if assignment.ranks == ranks]
+                ),
+            )
+        due = [s for s in assignments if self._traits.visits_idle or s.param.grad is not None]
+        self._pipeline(self._waves(due), owner_groups)
         if not self._has_called:
             self._update([])  # for what it counts
-        torch.autograd.graph.increment_version([seat.param for seat in due])
-        self._close(doing, crews)
+        torch.autograd.graph.increment_version([assignment.param for assignment in due])
+        self._close(doing, owner_groups)
         self._calls.commit()
-        if self._recipe.clears:
-            Optimizer.zero_grad(self._optimizer, set_to_none=self._recipe.clears == "none")
+        if self._traits.clears:
+            Optimizer.zero_grad(self._optimizer, set_to_none=self._traits.clears == "none")
         return self._calls.result
 
-    def _facts(self, seats: list[Seat]) -> list[str]:
-        facts = [f"{s.fact}, with {'no' if s.param.grad is None else 'a'} gradient" for s in seats]
+    def _facts(self, assignments: list[Assignment]) -> list[str]:
+        facts = [
+            f"{s.fact}, with {'no' if s.param.grad is None else 'a'} gradient" for s in assignments
+        ]
         return facts + [
             f"{key}={value!r}"
             for group in self._optimizer.param_groups
@@ -107,31 +116,33 @@ class Step:
             if isinstance(value, int | float)
         ]
 
-    def _waves(self, due: list[Seat]) -> list[Wave]:
+    def _waves(self, due: list[Assignment]) -> list[Wave]:
         by_ranks: Wave = defaultdict(list)
-        for seat in sorted(due, key=lambda seat: seat.ranks):
-            by_ranks[seat.ranks].append(seat)
-        if not self._recipe.separable:
+        for assignment in sorted(due, key=lambda assignment: assignment.ranks):
+            by_ranks[assignment.ranks].append(assignment)
+        if not self._traits.separable:
             return [by_ranks]
         found: list[Wave] = []
-        for ranks, seats in by_ranks.items():
-            sizes = [seat.nbytes for seat in seats]
+        for ranks, assignments in by_ranks.items():
+            sizes = [assignment.nbytes for assignment in assignments]
             room = min(max(sizes), _LARGEST_WAVE)
-            for wave in owners.waves(sizes, [seat.owner or 0 for seat in seats], room):
-                found.append({ranks: [seats[index] for index in wave]})
+            for wave in owners.waves(
+                sizes, [assignment.owner or 0 for assignment in assignments], room
+            ):
+                found.append({ranks: [assignments[index] for index in wave]})
         return found
 
-    def _pipeline(self, waves: list[Wave], crews: dict[Ranks, Crew]) -> None:
+    def _pipeline(self, waves: list[Wave], owner_groups: dict[Ranks, OwnerGroup]) -> None:
         leaving: list[Transfer] = []
-        arriving, upcoming = _fetch(waves[0] if waves else {}, crews)
+        arriving, upcoming = _fetch(waves[0] if waves else {}, owner_groups)
         for wave, following in zip(waves, [*waves[1:], {}], strict=False):
             _finish(arriving)
             updates = upcoming
-            arriving, upcoming = _fetch(following, crews)
+            arriving, upcoming = _fetch(following, owner_groups)
             if updates:
                 self._update(updates)
             _finish(leaving)
-            leaving = _deliver(wave, updates, crews)
+            leaving = _deliver(wave, updates, owner_groups)
         _finish(leaving)
 
     def _update(self, updates: list[Update]) -> None:
@@ -184,14 +195,14 @@ class Step:
         finally:
             randomness.restore(before)
 
-    def _close(self, doing: str, crews: dict[Ranks, Crew]) -> None:
+    def _close(self, doing: str, owner_groups: dict[Ranks, OwnerGroup]) -> None:
         error, self._error = self._error, None
-        if error is not None and not crews:
+        if error is not None and not owner_groups:
             raise error
         own = "" if error is None else f"{type(error).__name__}: {error}"
         failures = {}
-        for crew in crews.values():
-            notes = crew.compare(f"finish a {doing}", [own])
+        for owner_group in owner_groups.values():
+            notes = owner_group.compare(f"finish a {doing}", [own])
             failures.update({rank: lines[0] for rank, lines in notes.items() if lines[0]})
         if failures or own:
             raise FSDPError(
@@ -200,15 +211,19 @@ class Step:
             ) from error
 
 
-def _fetch(wave: Wave, crews: dict[Ranks, Crew]) -> tuple[list[Transfer], list[Update]]:
+def _fetch(
+    wave: Wave, owner_groups: dict[Ranks, OwnerGroup]
+) -> tuple[list[Transfer], list[Update]]:
     transfers, updates = [], []
-    for ranks, seats in wave.items():
+    for ranks, assignments in wave.items():
         if ranks:
-            transfer, owned = crews[ranks].fetch([(seat.param, seat.owner) for seat in seats])
+            transfer, owned = owner_groups[ranks].fetch(
+                [(assignment.param, assignment.owner) for assignment in assignments]
+            )
             transfers.append(transfer)
             updates += owned
         else:
-            updates += [_in_place(seat.param) for seat in seats]
+            updates += [_in_place(assignment.param) for assignment in assignments]
     return transfers, updates
 
 
@@ -219,14 +234,21 @@ def _in_place(param: Tensor) -> Update:
     return Update(param, weight, grads[0] if grads else None, None)
 
 
-def _deliver(wave: Wave, updates: Sequence[Update], crews: dict[Ranks, Crew]) -> list[Transfer]:
+def _deliver(
+    wave: Wave, updates: Sequence[Update], owner_groups: dict[Ranks, OwnerGroup]
+) -> list[Transfer]:
     wholes, transfers = {id(update.param): update.weight.data for update in updates}, []
-    for ranks, seats in wave.items():
+    for ranks, assignments in wave.items():
         if ranks:
-            transfers.append(crews[ranks].deliver([(s.param, s.owner) for s in seats], wholes))
+            transfers.append(
+                owner_groups[ranks].deliver([(s.param, s.owner) for s in assignments], wholes)
+            )
             continue
-        for seat in seats:  # the optimizer may have assigned to the stand-in's `.data`
-            shard, whole = internals.local_or_plain(seat.param).data, wholes[id(seat.param)]
+        for assignment in assignments:  # the optimizer may have assigned to the stand-in's `.data`
+            shard, whole = (
+                internals.local_or_plain(assignment.param).data,
+                wholes[id(assignment.param)],
+            )
             if shard.data_ptr() != whole.data_ptr():
                 shard.copy_(whole)
     return transfers

@@ -60,7 +60,7 @@ class _Layout:
         return self.boxes[rank].numel > 0 and self.replicas[rank] == self.replicas[owner]
 
 
-class Crew:
+class OwnerGroup:
     """The ranks of a mesh, which share out the parameters on every mesh of just those ranks."""
 
     def __init__(self, mesh: DeviceMesh) -> None:

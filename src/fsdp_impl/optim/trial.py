@@ -38,7 +38,7 @@ class Unsuited(FSDPError):
 
 
 @dataclass(frozen=True)
-class Recipe:
+class OptimizerTraits:
     """How an optimizer has to be called."""
 
     separable: bool = True  # if not, one call must have all parameters
@@ -50,11 +50,13 @@ class Recipe:
 
 
 _STEPS_UNTIL_AN_UPDATE = 64  # of one that accumulates, or warms up from zero
-_COUPLED = Recipe(separable=False, visits_idle=True)
-_CANDIDATES = [Recipe(True, idle, drops) for drops in (False, True) for idle in (False, True)]
+_COUPLED = OptimizerTraits(separable=False, visits_idle=True)
+_CANDIDATES = [
+    OptimizerTraits(True, idle, drops) for drops in (False, True) for idle in (False, True)
+]
 
 
-def find_recipe(optimizer: Optimizer, body: Callable[..., Any]) -> Recipe:
+def find_traits(optimizer: Optimizer, body: Callable[..., Any]) -> OptimizerTraits:
     """The cheapest way to call it that gives one process's bits. Nothing is changed by this."""
     _refuse_by_attributes(optimizer)
     with _leaving_no_trace(optimizer):
@@ -74,9 +76,9 @@ def find_recipe(optimizer: Optimizer, body: Callable[..., Any]) -> Recipe:
             if isinstance(later, Exception) or not _same(later.tensors, start.tensors):
                 return replace(_COUPLED, clears=whole.clears)  # the trial has shown nothing
             raise _unsuited(optimizer, "does not update the parameters in its param_groups")
-        for recipe in _CANDIDATES:
-            if all(_agree(trial.run(recipe, half), whole, half) for half in (0, 1)):
-                return replace(recipe, random=random, clears=whole.clears)
+        for traits in _CANDIDATES:
+            if all(_agree(trial.run(traits, half), whole, half) for half in (0, 1)):
+                return replace(traits, random=random, clears=whole.clears)
     return replace(_COUPLED, clears=whole.clears)
 
 
@@ -178,9 +180,13 @@ class _Trial:
         self._values = [_draw(p, index, generator) for index, p in enumerate(self._params)]
 
     def run(
-        self, recipe: Recipe | None = None, half: int = 0, steps: int = _STEPS, **options: Any
+        self,
+        traits: OptimizerTraits | None = None,
+        half: int = 0,
+        steps: int = _STEPS,
+        **options: Any,
     ) -> Any:
-        """The `_Outcome` of one process, or with a `recipe` of one owner. Or else the error."""
+        """The `_Outcome` of one process, or with `traits` of one owner. Or else the error."""
         optimizer = self.optimizer
         try:
             pairs = zip(self._params, self._values, strict=True)
@@ -189,10 +195,10 @@ class _Trial:
                 for step in range(steps):
                     self._set_gradients(tiny, step)
                     with _RepeatedDraws(tiny[0].device) if self.repeats_draws else nullcontext():
-                        if recipe is None:
+                        if traits is None:
                             self.body(optimizer, **options)
                         else:
-                            self._step_as_owner(tiny[half::2], recipe)
+                            self._step_as_owner(tiny[half::2], traits)
                 tensors = [[param, optimizer.state.get(param) or {}] for param in tiny]
                 return _Outcome(tensors, self._common(), _cleared([param.grad for param in tiny]))
         except Exception as error:
@@ -221,10 +227,10 @@ class _Trial:
             learns = param.is_floating_point() or param.is_complex()
             param.grad = values[1 + step % _STEPS].clone() if learns and not skips else None
 
-    def _step_as_owner(self, owned: list[Tensor], recipe: Recipe) -> None:
+    def _step_as_owner(self, owned: list[Tensor], traits: OptimizerTraits) -> None:
         state = self.optimizer.state
-        step = Calls(self.optimizer, self.body, recipe.drops_empty_groups)
-        due = [param for param in owned if recipe.visits_idle or param.grad is not None]
+        step = Calls(self.optimizer, self.body, traits.drops_empty_groups)
+        due = [param for param in owned if traits.visits_idle or param.grad is not None]
         for wave in [due[::2], *filter(None, [due[1::2]])]:
             updates = [Update(p, p.detach().clone(), p.grad, state.get(p)) for p in wave]
             step.call(updates)

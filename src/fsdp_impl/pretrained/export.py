@@ -59,7 +59,9 @@ def export_safetensors(
             adapters.refuse_adapters(unwrap(model), ())
             if team.leads:
                 texts = huggingface.config_files(unwrap(model))
-                plan = _Plan.make(_as_stored(state), texts, max_file_size, dtype, operator.is_)
+                plan = _ExportContents.make(
+                    _as_stored(state), texts, max_file_size, dtype, operator.is_
+                )
                 draft = Draft(as_folder(path))
                 cleanup.callback(draft.close)
         order = team.broadcast(plan.order if team.leads else None)
@@ -121,7 +123,7 @@ def _export_stored(
     stored = nf4_parts.as_stored(
         {n: unpickled(v) if isinstance(v, dict) else v for n, v in stored.items()}
     )
-    plan = _Plan.make(stored, texts, max_file_size, dtype, same_values)
+    plan = _ExportContents.make(stored, texts, max_file_size, dtype, same_values)
     with closing(Draft(target)) as draft:
         plan.write(draft, lambda name: stored[name].whole())
     return plan.outline
@@ -149,7 +151,7 @@ def _as_stored(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass
-class _Plan:
+class _ExportContents:
     """What an export will write, worked out before any value is read."""
 
     conversions: list[Conversion]
@@ -166,7 +168,7 @@ class _Plan:
         limit: int,
         dtype: torch.dtype | None,
         equal: Callable[[Stored, Stored], bool],
-    ) -> _Plan:
+    ) -> _ExportContents:
         if objects := [name for name, value in stored.items() if not isinstance(value, Stored)]:
             raise FSDPError(f"safetensors holds only tensors, which {some(objects)} are not")
         if not isinstance(limit, int) or limit <= 0:
@@ -195,7 +197,7 @@ class _Plan:
         if fresh is not None:
             _check_loadable(fresh, outline)
         files = tensor_files.split_into_files(outline, limit)
-        return _Plan(conversions, outline, files, texts, aliases, dtypes)
+        return _ExportContents(conversions, outline, files, texts, aliases, dtypes)
 
     @property
     def order(self) -> list[str]:

@@ -23,7 +23,7 @@ _COPY = re.compile(r"(^|(?<=\.))modules_to_save\.([^.]+)\.")
 
 
 @dataclass(eq=False)
-class Recipe:
+class Derivation:
     """How some tensors are made from the wholes of `inputs`, which are keys of the live state."""
 
     inputs: list[str]
@@ -31,9 +31,9 @@ class Recipe:
     make: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None  # None only renames
 
 
-def recipes(
+def derivations(
     model: nn.Module, state: Mapping[str, Any], *, merge: bool
-) -> tuple[list[Recipe], dict[str, str]]:
+) -> tuple[list[Derivation], dict[str, str]]:
     """Those of the pretrained model's tensors; and by their names in peft's files, the others."""
     if not (tuned := _tuned_layers(model)) and not adapters.is_adapted(model):
         return [_unmerged(key, key, state) for key in state], {}
@@ -54,7 +54,7 @@ def recipes(
     for key in filter(_COPY.search, added):
         by_name[_WRAPPERS.sub("", _COPY.sub("", key.removeprefix(prefix)))] = key
     made = [_merged(path, layer, state, plain) for path, layer in tuned.items()]
-    taken = {key for recipe in made for key in recipe.inputs}
+    taken = {key for derivation in made for key in derivation.inputs}
     used = {id(state[key]) for key in (*taken, *by_name.values())}  # layers may share a tensor
     if lost := [key for key in added if id(state[key]) not in used]:
         raise FSDPError(f"{some(lost, 3)} cannot be merged into any weight")
@@ -107,19 +107,21 @@ def _name_in_file(key: str, known: set[str]) -> str:
     return ".".join(part for part in kept if part != "modules_to_save")
 
 
-def _unmerged(key: str, name: str, state: Mapping[str, Any]) -> Recipe:
+def _unmerged(key: str, name: str, state: Mapping[str, Any]) -> Derivation:
     if not bnb.holds(param := state[key]):
-        return Recipe([key], {name: key})
-    return Recipe([key], {name: key}, lambda wholes: {name: bnb.dequantised(wholes[key], param)})
+        return Derivation([key], {name: key})
+    return Derivation(
+        [key], {name: key}, lambda wholes: {name: bnb.dequantised(wholes[key], param)}
+    )
 
 
-def _merged(path: str, layer: Any, state: Mapping[str, Any], plain: dict[str, str]) -> Recipe:
+def _merged(path: str, layer: Any, state: Mapping[str, Any], plain: dict[str, str]) -> Derivation:
     inputs = [key for key in state if key.startswith(path)]
     outputs = {plain[key]: key for key in inputs if key in plain}
     packed = {key: state[key] for key in inputs if bnb.holds(state[key])}
     if packed and not isinstance(layer, sys.modules["peft"].tuners.lora.LoraLayer):
         raise FSDPError(f"only LoRA can be merged into a 4-bit weight such as {min(packed)!r}")
-    return Recipe(inputs, outputs, partial(_merge, path, layer, outputs, packed))
+    return Derivation(inputs, outputs, partial(_merge, path, layer, outputs, packed))
 
 
 def _merge(

@@ -19,14 +19,14 @@ from fsdp_impl.comm.team import Team
 from fsdp_impl.comm.wire import Stages, Work
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.pretrained import casting, merging
-from fsdp_impl.pretrained.merging import Recipe
+from fsdp_impl.pretrained.merging import Derivation
 from fsdp_impl.quantised import bnb
 from fsdp_impl.state import adapters, huggingface
-from fsdp_impl.state.batches import Cargo, finish, gather_all
+from fsdp_impl.state.batches import GatherInput, finish, gather_all
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.huggingface import CONFIG, Conversion
 from fsdp_impl.state.model import agreed_state, is_weight, unwrap
-from fsdp_impl.state.shards import cargo_of, join, plain_copy
+from fsdp_impl.state.shards import gather_input_of, join, plain_copy
 
 
 @state_call
@@ -57,7 +57,7 @@ def stream_weights(
             raise FSDPError(f"max_bytes must be a positive whole number, not {max_bytes!r}")
         state = {name: value for name, value in state.items() if is_weight(name, value)}
         with internals.without_subclass_functions():  # only metadata is read
-            plan = _Plan(unwrap(model), state, dtype, merge_adapters)
+            plan = _StreamContents(unwrap(model), state, dtype, merge_adapters)
             batches = plan.batches(max_bytes // 2)
     arguments = [f"dtype={dtype}", f"max_bytes={max_bytes}", f"merge_adapters={merge_adapters}"]
     team.insist_alike(task, "their arguments", [*arguments, f"{len(batches)} batches"])
@@ -67,28 +67,33 @@ def stream_weights(
 
 
 @dataclass
-class _Batch:
+class _GatherBatch:
     """What is gathered at once, and what can be yielded then."""
 
-    inputs: dict[str, Cargo | Tensor] = field(default_factory=dict)
-    steps: list[tuple[list[Recipe], Conversion]] = field(default_factory=list)
+    inputs: dict[str, GatherInput | Tensor] = field(default_factory=dict)
+    steps: list[tuple[list[Derivation], Conversion]] = field(default_factory=list)
     room: int = 0
 
 
-class _Plan:
-    """Recipes make the plain model's tensors from the live ones. Conversions give them to files."""
+class _StreamContents:
+    """Derivations make the plain model's tensors from live ones, and conversions the files'."""
 
     def __init__(
         self, model: nn.Module, state: Mapping[str, Any], dtype: torch.dtype | None, merge: bool
     ) -> None:
-        recipes, added = merging.recipes(model, state, merge=merge)
+        derivations, added = merging.derivations(model, state, merge=merge)
         self._state, body = state, adapters.body(model)
-        self._recipe_of = {name: recipe for recipe in recipes for name in recipe.outputs}
+        self._derivation_of = {
+            name: derivation for derivation in derivations for name in derivation.outputs
+        }
         self._conversions = list(self._to_files(body))
         for name, key in added.items():
-            self._recipe_of[name] = Recipe([key], {name: key})
+            self._derivation_of[name] = Derivation([key], {name: key})
             self._conversions.append(Conversion(name, [(name, None)]))
-        like = {name: state[recipe.outputs[name]] for name, recipe in self._recipe_of.items()}
+        like = {
+            name: state[derivation.outputs[name]]
+            for name, derivation in self._derivation_of.items()
+        }
         stored = {n: t.quant_state.dtype if bnb.holds(t) else t.dtype for n, t in like.items()}
         self._dtypes = casting.dtypes_for(stored, dtype, body)
         self._made: dict[str, Tensor] = {}
@@ -96,46 +101,46 @@ class _Plan:
     def _to_files(self, body: nn.Module) -> Sequence[Conversion]:
         """A tied weight comes once, unless an adapter or the config has it otherwise."""
         live = {
-            name: id(recipe if recipe.make else self._state[recipe.inputs[0]])
-            for name, recipe in self._recipe_of.items()
+            name: id(derivation if derivation.make else self._state[derivation.inputs[0]])
+            for name, derivation in self._derivation_of.items()
         }
         if huggingface.is_model(body):
             ties = huggingface.tie_sources(body)
             names = tuple(n for n in live if n not in ties or live.get(ties[n]) != live[n])
             return _conversions(huggingface.config_files(body)[CONFIG], names)
         first = {each: name for name, each in reversed(live.items())}
-        names = tuple(n for n in live if self._recipe_of[n].make or first[live[n]] == n)
+        names = tuple(n for n in live if self._derivation_of[n].make or first[live[n]] == n)
         return [Conversion(name, [(name, None)]) for name in names]
 
-    def batches(self, limit: int) -> list[_Batch]:
+    def batches(self, limit: int) -> list[_GatherBatch]:
         """Each takes no more than `limit` bytes, or has one step."""
-        batches, seen = [_Batch()], set()
+        batches, seen = [_GatherBatch()], set()
         for conversion in self._conversions:
-            needed = dict.fromkeys(self._recipe_of[name] for name in conversion.order)
-            recipes = [recipe for recipe in needed if recipe not in seen]
-            seen.update(recipes)
-            inputs = {key: self._input(key, each) for each in recipes for key in each.inputs}
-            room = sum(t.room if isinstance(t, Cargo) else t.nbytes for t in inputs.values())
+            needed = dict.fromkeys(self._derivation_of[name] for name in conversion.order)
+            derivations = [derivation for derivation in needed if derivation not in seen]
+            seen.update(derivations)
+            inputs = {key: self._input(key, each) for each in derivations for key in each.inputs}
+            room = sum(t.room if isinstance(t, GatherInput) else t.nbytes for t in inputs.values())
             if batches[-1].steps and batches[-1].room + room > limit:
-                batches.append(_Batch())
+                batches.append(_GatherBatch())
             batches[-1].inputs.update(inputs)
-            batches[-1].steps.append((recipes, conversion))
+            batches[-1].steps.append((derivations, conversion))
             batches[-1].room += room
         return batches
 
-    def _input(self, key: str, recipe: Recipe) -> Cargo | Tensor:
+    def _input(self, key: str, derivation: Derivation) -> GatherInput | Tensor:
         """It is cast before it travels, unless something is computed from it first."""
         tensor = self._state[key]
-        dtype = tensor.dtype if recipe.make else self._dtypes[next(iter(recipe.outputs))]
-        return cargo_of(tensor, dtype) if isinstance(tensor, DTensor) else tensor
+        dtype = tensor.dtype if derivation.make else self._dtypes[next(iter(derivation.outputs))]
+        return gather_input_of(tensor, dtype) if isinstance(tensor, DTensor) else tensor
 
-    def run(self, batch: _Batch, wholes: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    def run(self, batch: _GatherBatch, wholes: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """The tensors of a batch, each of which is let go once it has been yielded."""
-        for recipes, conversion in batch.steps:
-            for recipe in recipes:
-                given = {key: wholes.pop(key) for key in recipe.inputs}
-                renamed = {name: given[key] for name, key in recipe.outputs.items()}
-                self._made.update(recipe.make(given) if recipe.make else renamed)
+        for derivations, conversion in batch.steps:
+            for derivation in derivations:
+                given = {key: wholes.pop(key) for key in derivation.inputs}
+                renamed = {name: given[key] for name, key in derivation.outputs.items()}
+                self._made.update(derivation.make(given) if derivation.make else renamed)
             given = renamed = {}
             ready = conversion.run(lambda name: self._made.pop(name).to(self._dtypes[name]))
             for name in list(ready):
@@ -153,7 +158,7 @@ def _conversions(config: str, names: tuple[str, ...]) -> Sequence[Conversion]:
 class _Gathers:
     """This rank's way through the batches. All ranks launch one if any of them wants it."""
 
-    def __init__(self, team: Team, batches: list[_Batch], state: Mapping[str, Any]) -> None:
+    def __init__(self, team: Team, batches: list[_GatherBatch], state: Mapping[str, Any]) -> None:
         self._team, self.queue = team, deque(batches)
         self._flight: tuple[Stages[dict[str, Tensor]], Sequence[Work]] | None = None
         self._sharded = [tensor for tensor in state.values() if isinstance(tensor, DTensor)]
@@ -194,14 +199,14 @@ class _Gathers:
             if self._flight:
                 self.land()
 
-    def _gather(self, inputs: dict[str, Cargo | Tensor]) -> Stages[dict[str, Tensor]]:
-        cargoes = {key: each for key, each in inputs.items() if isinstance(each, Cargo)}
+    def _gather(self, inputs: dict[str, GatherInput | Tensor]) -> Stages[dict[str, Tensor]]:
+        gather_inputs = {key: each for key, each in inputs.items() if isinstance(each, GatherInput)}
         plain = {key: self._first_ranks(t) for key, t in inputs.items() if isinstance(t, Tensor)}
-        pieces = yield from gather_all(list(cargoes.values()))
-        wholes = [join(c, p, p.device) for c, p in zip(cargoes.values(), pieces, strict=True)]
+        pieces = yield from gather_all(list(gather_inputs.values()))
+        wholes = [join(c, p, p.device) for c, p in zip(gather_inputs.values(), pieces, strict=True)]
         del pieces
         yield ()
-        return plain | dict(zip(cargoes, wholes, strict=True))
+        return plain | dict(zip(gather_inputs, wholes, strict=True))
 
     def _first_ranks(self, tensor: Tensor) -> Tensor:
         return self._team.broadcast_tensor(plain_copy(tensor, tensor.device)).to(tensor.device)
@@ -211,7 +216,7 @@ class _Gathers:
             return [0 if t.is_inference() else internals.version_of(t) for t in self._sharded]
 
 
-def _stream(gathers: _Gathers, plan: _Plan, max_bytes: int) -> Iterator[Any]:
+def _stream(gathers: _Gathers, plan: _StreamContents, max_bytes: int) -> Iterator[Any]:
     try:
         yield None
         while gathers.queue:

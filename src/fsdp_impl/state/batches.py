@@ -19,7 +19,7 @@ _ALIGNMENT = 16  # bytes; every dtype can be viewed from a multiple of it
 _ALONE = Sizes().alone
 
 
-class Cargo(NamedTuple):
+class GatherInput(NamedTuple):
     """A DTensor that is wanted whole, in `dtype`."""
 
     local: Tensor
@@ -43,13 +43,13 @@ class Cargo(NamedTuple):
         return message + self.nbytes * (self.is_packed or not self.is_in_order)
 
 
-def gather_all(cargoes: Sequence[Cargo]) -> Stages[list[Tensor]]:
+def gather_all(gather_inputs: Sequence[GatherInput]) -> Stages[list[Tensor]]:
     """For each, a row of bytes for each shard, on its mesh's device. Most need just one stage."""
     routes: dict[tuple[DeviceMesh, tuple[int, ...]], list[int]] = {}
-    for index, cargo in enumerate(cargoes):
-        routes.setdefault((cargo.spec.mesh, cargo.axes), []).append(index)
+    for index, gather_input in enumerate(gather_inputs):
+        routes.setdefault((gather_input.spec.mesh, gather_input.axes), []).append(index)
     running = {
-        tuple(indices): _gather_on(*route, [cargoes[index] for index in indices])
+        tuple(indices): _gather_on(*route, [gather_inputs[index] for index in indices])
         for route, indices in routes.items()
     }
     pieces: dict[int, Tensor] = {}
@@ -62,7 +62,7 @@ def gather_all(cargoes: Sequence[Cargo]) -> Stages[list[Tensor]]:
                 pieces.update(zip(indices, stop.value, strict=True))
                 del running[indices]
         yield works
-    return [pieces[index] for index in range(len(cargoes))]
+    return [pieces[index] for index in range(len(gather_inputs))]
 
 
 def finish(stages: Stages[T], works: Sequence[Work] = ()) -> T:
@@ -78,39 +78,39 @@ def finish(stages: Stages[T], works: Sequence[Work] = ()) -> T:
 
 
 def _gather_on(
-    mesh: DeviceMesh, axes: tuple[int, ...], cargoes: list[Cargo]
+    mesh: DeviceMesh, axes: tuple[int, ...], gather_inputs: list[GatherInput]
 ) -> Stages[list[Tensor]]:
     device = torch.device(mesh.device_type)
-    places, widths = _lay_out(cargoes)
+    places, widths = _lay_out(gather_inputs)
     sizes = [mesh.size(axis) for axis in axes]
     count = math.prod(sizes)
     messages = [buffers.empty(count * w, torch.uint8, device).view(*sizes, w) for w in widths]
     slots = tuple(mesh.get_group(axis).rank() for axis in axes)
     own = [message[slots] for message in messages]
-    for cargo, (number, start) in zip(cargoes, places, strict=True):
-        local = dequantised(cargo.local)
-        room = own[number][start : start + local.numel() * cargo.dtype.itemsize]
-        room.view(cargo.dtype).view(local.shape).copy_(local)
+    for gather_input, (number, start) in zip(gather_inputs, places, strict=True):
+        local = dequantised(gather_input.local)
+        room = own[number][start : start + local.numel() * gather_input.dtype.itemsize]
+        room.view(gather_input.dtype).view(local.shape).copy_(local)
     for depth in reversed(range(len(axes))):
         group, lines = mesh.get_group(axes[depth]), [each[slots[:depth]] for each in messages]
         backend = backend_name(group, device)
         transport = Settings().transport_on(backend, device)
         yield from transport.gather(Wire(group, backend), [line.view(-1) for line in lines])
     rows = [message.view(count, message.size(-1)) for message in messages]
-    given = zip(cargoes, places, strict=True)
+    given = zip(gather_inputs, places, strict=True)
     return [rows[number][:, at : at + c.piece_bytes] for c, (number, at) in given]
 
 
-def _lay_out(cargoes: list[Cargo]) -> tuple[list[tuple[int, int]], list[int]]:
+def _lay_out(gather_inputs: list[GatherInput]) -> tuple[list[tuple[int, int]], list[int]]:
     """Each piece's message and first byte, and the messages' widths. The first is the packed."""
     places, widths = [], [0]
-    for cargo in cargoes:
-        if cargo.is_packed:
+    for gather_input in gather_inputs:
+        if gather_input.is_packed:
             places.append((0, widths[0]))
-            widths[0] += _aligned(cargo.piece_bytes)
+            widths[0] += _aligned(gather_input.piece_bytes)
         else:
             places.append((len(widths), 0))
-            widths.append(cargo.piece_bytes)
+            widths.append(gather_input.piece_bytes)
     return places, widths
 
 

@@ -18,12 +18,12 @@ from fsdp_impl.comm.team import Team
 from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.tree import Path, map_leaves
 
-SHARDING = "_fsdp_impl_sharding"  # the attribute of an optimizer that holds its `Sharding`
+SHARDING = "_fsdp_impl_sharding"  # the attribute of an optimizer that holds its `Ownership`
 _HOLDER = "_fsdp_impl_holder"
 _OUTLINE = "__tensor_subclass__"  # stored, so its value is fixed
 
 
-class Sharding(Protocol):
+class Ownership(Protocol):
     """What `shard_optimizer` has given an optimizer. See `optim/sharding.py`."""
 
     keeps_whole: bool  # whether state is that of whole tensors, and not of shards
@@ -41,7 +41,7 @@ class Sharding(Protocol):
         """Take a step, of which `body` is the class's own code."""
 
 
-def sharding_of(optimizer: Optimizer) -> Sharding | None:
+def sharding_of(optimizer: Optimizer) -> Ownership | None:
     """Also through a wrapper that shows another optimizer's state, as accelerate's does."""
     inner = vars(optimizer).get("optimizer")
     if isinstance(inner, Optimizer) and inner.state is optimizer.state:

@@ -16,7 +16,7 @@ from fsdp_impl._torch.engine import local_of, spec_of
 from fsdp_impl.boxes import box_at, sharded_dim
 from fsdp_impl.comm.team import Team
 from fsdp_impl.quantised import nf4
-from fsdp_impl.state.batches import Cargo, finish, gather_all
+from fsdp_impl.state.batches import GatherInput, finish, gather_all
 
 _GATHERED_AT_A_TIME = 4 << 20  # bytes; a larger tensor comes by itself
 
@@ -37,7 +37,7 @@ def fill(tensor: Tensor, part: Tensor) -> None:
         local_tensor(tensor).copy_(part)
 
 
-def cargo_of(tensor: Tensor, dtype: torch.dtype) -> Cargo:
+def gather_input_of(tensor: Tensor, dtype: torch.dtype) -> GatherInput:
     """A DTensor goes by its own mesh and placements."""
     spec = spec_of(tensor)
     sizes, cuts = spec.mesh.shape, list(map(sharded_dim, spec.placements))
@@ -45,37 +45,39 @@ def cargo_of(tensor: Tensor, dtype: torch.dtype) -> Cargo:
     piece = box_at(spec.shape, spec.placements, sizes, [0] * len(sizes)).numel * dtype.itemsize
     pieces, nbytes = math.prod(sizes[a] for a in axes), spec.shape.numel() * dtype.itemsize
     in_order = [cuts[axis] for axis in axes] in ([], [0])
-    return Cargo(local_of(tensor), spec, dtype, axes, piece, pieces, nbytes, in_order)
+    return GatherInput(local_of(tensor), spec, dtype, axes, piece, pieces, nbytes, in_order)
 
 
-def join(cargo: Cargo, pieces: Tensor, device: torch.device) -> Tensor:
+def join(gather_input: GatherInput, pieces: Tensor, device: torch.device) -> Tensor:
     """The whole on `device`, from a row of bytes for each shard."""
-    spec, mesh = cargo.spec, cargo.spec.mesh
-    if not cargo.nbytes:
-        return torch.empty(spec.shape, dtype=cargo.dtype, device=device)
-    if cargo.is_in_order:
-        typed = pieces.view(cargo.dtype)
-        own = typed.clone(memory_format=torch.contiguous_format) if cargo.is_packed else typed
+    spec, mesh = gather_input.spec, gather_input.spec.mesh
+    if not gather_input.nbytes:
+        return torch.empty(spec.shape, dtype=gather_input.dtype, device=device)
+    if gather_input.is_in_order:
+        typed = pieces.view(gather_input.dtype)
+        own = (
+            typed.clone(memory_format=torch.contiguous_format) if gather_input.is_packed else typed
+        )
         return own.resize_(spec.shape).to(device)  # shrinking drops the padding, and moves nothing
-    whole = torch.empty(spec.shape, dtype=cargo.dtype, device=device)
-    cut = [range(size if axis in cargo.axes else 1) for axis, size in enumerate(mesh.shape)]
+    whole = torch.empty(spec.shape, dtype=gather_input.dtype, device=device)
+    cut = [range(size if axis in gather_input.axes else 1) for axis, size in enumerate(mesh.shape)]
     for piece, coordinate in zip(pieces, itertools.product(*cut), strict=True):
         box = box_at(spec.shape, spec.placements, mesh.shape, coordinate)
-        whole[box.index].copy_(piece.view(cargo.dtype)[: box.numel].view(box.sizes))
+        whole[box.index].copy_(piece.view(gather_input.dtype)[: box.numel].view(box.sizes))
     return whole
 
 
 def gather_each(team: Team, tensors: Iterable[Tensor], *, keep: bool) -> Iterator[Tensor | None]:
     """Each DTensor whole in host memory. Ranks may take their time between one and the next."""
-    batches: list[list[Cargo]] = []
+    batches: list[list[GatherInput]] = []
     room = 0
     for tensor in tensors:
-        cargo = cargo_of(tensor, tensor.dtype)
-        if not batches or cargo.nbytes > room:
+        gather_input = gather_input_of(tensor, tensor.dtype)
+        if not batches or gather_input.nbytes > room:
             batches.append([])
             room = _GATHERED_AT_A_TIME
-        batches[-1].append(cargo)
-        room -= cargo.nbytes
+        batches[-1].append(gather_input)
+        room -= gather_input.nbytes
     for batch in batches:
         team.wait_for_all()
         wholes = _to_host(batch, keep)
@@ -85,17 +87,19 @@ def gather_each(team: Team, tensors: Iterable[Tensor], *, keep: bool) -> Iterato
 
 def gather(tensor: DTensor, *, keep: bool = True) -> Tensor | None:
     """The whole tensor in host memory. Every rank of its mesh calls this."""
-    return _to_host([cargo_of(tensor, tensor.dtype)], keep)[0]
+    return _to_host([gather_input_of(tensor, tensor.dtype)], keep)[0]
 
 
-def _to_host(cargoes: list[Cargo], keep: bool) -> list[Tensor | None]:
-    pieces = iter(finish(gather_all([cargo for cargo in cargoes if cargo.axes])))
+def _to_host(gather_inputs: list[GatherInput], keep: bool) -> list[Tensor | None]:
+    pieces = iter(
+        finish(gather_all([gather_input for gather_input in gather_inputs if gather_input.axes]))
+    )
 
-    def whole(cargo: Cargo) -> Tensor:
-        if not cargo.axes:
-            return plain_copy(cargo.local).reshape(cargo.spec.shape)
-        joined = join(cargo, next(pieces), torch.device("cpu"))
+    def whole(gather_input: GatherInput) -> Tensor:
+        if not gather_input.axes:
+            return plain_copy(gather_input.local).reshape(gather_input.spec.shape)
+        joined = join(gather_input, next(pieces), torch.device("cpu"))
         padded = joined.untyped_storage().nbytes() > joined.nbytes  # `torch.save` would store that
         return joined.clone() if padded else joined
 
-    return [whole(cargo) if keep else None for cargo in cargoes]
+    return [whole(gather_input) if keep else None for gather_input in gather_inputs]

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.run import CaseRun
 
-Program = Callable[[Run], None]
+Program = Callable[[CaseRun], None]
 
 GROUPS = {
     "ordinary": "Ordinary training",

@@ -15,7 +15,7 @@ from fsdp_impl.harness.records import Snapshots, piece_of
 
 
 @dataclass
-class Run:
+class CaseRun:
     """One process's run of a case: a rank of `mesh`, or with no mesh, every rank in turn.
 
     A case does each rank's work in `for rank in run.ranks`, or through `run.loss`.

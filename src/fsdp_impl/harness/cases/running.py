@@ -18,7 +18,7 @@ import torch.distributed as dist
 from fsdp_impl.harness.adapters import Adapter
 from fsdp_impl.harness.cases.catalogue import Case
 from fsdp_impl.harness.cases.judging import Failure, Verdict, judge
-from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.run import CaseRun
 from fsdp_impl.harness.launch.server import report
 from fsdp_impl.harness.ranks import Outcome, rank_outcomes
 from fsdp_impl.harness.records import Snapshots
@@ -58,7 +58,7 @@ def run_cases(
         if missing := [name for name in packages if not importlib.util.find_spec(name)]:
             conclude(case, Verdict("skipped", f"needs {missing[0]}"))
     while left := [case for case in cases if case.name not in verdicts]:
-        batch = _Batch(left, math.prod(mesh), conclude)
+        batch = _LaunchReports(left, math.prod(mesh), conclude)
         with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Spoiled):
             outcomes = launch(
                 batch.world,
@@ -72,7 +72,7 @@ def run_cases(
     return {case.name: verdicts[case.name] for case in cases}
 
 
-def play_case(case: Case, run: Run) -> Snapshots:
+def play_case(case: Case, run: CaseRun) -> Snapshots:
     """What `case` records in this process."""
     run.folder.mkdir(parents=True, exist_ok=True)
     torch.manual_seed(0)
@@ -83,14 +83,14 @@ def play_case(case: Case, run: Run) -> Snapshots:
 
 def in_one_process(case: Case, world: int, folder: Path) -> Snapshots:
     """What `case` records without sharding, on the batches of `world` ranks."""
-    return play_case(case, Run(Adapter(), world, folder))
+    return play_case(case, CaseRun(Adapter(), world, folder))
 
 
 class _Spoiled(Exception):
     """A case did not come out right, so the next gets fresh ranks."""
 
 
-class _Batch:
+class _LaunchReports:
     """Collects the reports of one launch, and judges each case once every rank is through it."""
 
     def __init__(self, cases: Sequence[Case], world: int, conclude: OnVerdict) -> None:
@@ -150,7 +150,7 @@ def _run_on_rank(
         if index % mesh.size() == dist.get_rank():
             report(("expected", index, in_one_process(case, mesh.size(), folder / f"{index}.one")))
         dist.barrier(between_cases)
-        run = Run(adapter, mesh.size(), folder / str(index), mesh)
+        run = CaseRun(adapter, mesh.size(), folder / str(index), mesh)
         try:
             report(("ending", index, play_case(case, run)))
         except Exception as error:

@@ -12,7 +12,7 @@ from fsdp_impl.harness.ranks import RankError
 from fsdp_impl.harness.reports.results import RankState, Result
 from fsdp_impl.harness.spawners import Spawner
 from fsdp_impl.harness.training.reference import OneProcess
-from fsdp_impl.harness.training.trainer import Recipe, Step
+from fsdp_impl.harness.training.trainer import RunConfig, TrainingStep
 
 
 def failure_of(error: RankError, mesh: str, doing: dict[int, str]) -> Result:
@@ -32,7 +32,7 @@ def failure_of(error: RankError, mesh: str, doing: dict[int, str]) -> Result:
 
 
 def try_out(
-    spawner: Spawner, job: Job, recipe: Recipe, last_index: int, *engines: type[Engine]
+    spawner: Spawner, job: Job, config: RunConfig, last_index: int, *engines: type[Engine]
 ) -> float:
     """Take a step in one process, so that no engine is blamed for a broken job.
 
@@ -44,17 +44,17 @@ def try_out(
         raise UsageError(
             f'the job cannot be sent to its ranks ({brief(error)}): name it as "FILE.py:JOB"'
         ) from error
-    seconds = spawner.alone(_time_one_step, job, recipe, last_index)
+    seconds = spawner.alone(_time_one_step, job, config, last_index)
     return spawner.timeout or 60 + 30 * seconds + max(e.warm_up_seconds for e in engines)
 
 
-def _time_one_step(job: Job, recipe: Recipe, last_index: int) -> float:
+def _time_one_step(job: Job, config: RunConfig, last_index: int) -> float:
     started = time.monotonic()
     doing = "building the model and optimizer"
     try:
-        process = OneProcess(job, recipe)
-        doing = f"its first step in {recipe.precision}"
-        losses = process.backward(Step(1))
+        process = OneProcess(job, config)
+        doing = f"its first step in {config.precision}"
+        losses = process.backward(TrainingStep(1))
         process.step()
         doing = "units()"
         modules = set(process.engine.model.modules())

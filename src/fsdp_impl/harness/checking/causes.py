@@ -17,7 +17,7 @@ from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, STATE, WEIGHT, R
 from fsdp_impl.harness.reports.results import Measure
 from fsdp_impl.harness.tensors import distance, size_of, widen
 from fsdp_impl.harness.training.reference import Replayer
-from fsdp_impl.harness.training.trainer import Step
+from fsdp_impl.harness.training.trainer import TrainingStep
 
 # The share of a difference that a hypothesis may leave unexplained.
 _UNEXPLAINED = 0.05
@@ -34,7 +34,7 @@ class Scene:
     judge: Replayer
     seen: Record
     expected: Record
-    step: Step | None = None
+    step: TrainingStep | None = None
     before: Record | None = None
     earlier: Record | None = None
 
@@ -174,7 +174,7 @@ def _constant_factor(suspect: _Suspect) -> str | None:
     if suspect.seen.numel() == 1 and not _shared_by_a_larger_tensor(suspect):
         return None
     if factor is not None:
-        world = suspect.scene.judge.recipe.world
+        world = suspect.scene.judge.config.world
         cause = f"a constant factor of {factor:.4g}"
         if suspect.kind == GRADIENT and world > 1 and abs(factor / world - 1) < 0.02:
             return f"{cause}, the number of ranks: a sum where a mean was asked for"
@@ -239,7 +239,7 @@ def _one_shard(suspect: _Suspect) -> str | None:
 
 def _rounded(suspect: _Suspect) -> str | None:
     scene = suspect.scene
-    if rounded_to_bfloat16(suspect.seen, suspect.expected, scene.judge.recipe.world):
+    if rounded_to_bfloat16(suspect.seen, suspect.expected, scene.judge.config.world):
         verb = "added in" if suspect.kind == GRADIENT else "rounded to"
         return f"it was {verb} bfloat16, where float32 was asked for"
     return None
@@ -250,7 +250,7 @@ def _miscounted(suspect: _Suspect) -> str | None:
     scene, name = suspect.scene, suspect.name
     if suspect.kind != GRADIENT or scene.step is None or scene.before is None:
         return None
-    process, world = scene.judge.process, scene.judge.recipe.world
+    process, world = scene.judge.process, scene.judge.config.world
     scene.judge.replay_passes(scene.step, scene.before)
     process.load_buffers(scene.before[BUFFER])
     parts = {}

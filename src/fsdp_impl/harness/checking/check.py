@@ -26,7 +26,7 @@ from fsdp_impl.harness.reports import files
 from fsdp_impl.harness.reports.results import CheckFailed, Report, Result
 from fsdp_impl.harness.spawners import Spawner
 from fsdp_impl.harness.training import planning
-from fsdp_impl.harness.training.trainer import Step
+from fsdp_impl.harness.training.trainer import TrainingStep
 
 TRAINING = "against one process"
 AGAINST_DDP = "against DDP"
@@ -85,24 +85,24 @@ def check(
     if not isinstance(job, Job):
         raise UsageError(f"check needs a fsdp_impl.harness.Job, not a {type(job).__name__}")
     name, engine = find_engine(engine)
-    recipes = []
+    configs = []
     for shape in dict.fromkeys(meshes or [(2,), (3,)]):
         planning.require_startable(shape)
-        recipes.append(
-            planning.make_recipe(name, engine, shape, precision=precision, seed=seed, device=device)
+        configs.append(
+            planning.make_config(name, engine, shape, precision=precision, seed=seed, device=device)
         )
     folder = None if out is None else files.make_folder(out)
 
     tell = on_progress or (lambda doing: None)
     tell("trying the job in one process")
-    largest = max(recipes, key=lambda recipe: recipe.world)
+    largest = max(configs, key=lambda config: config.world)
     last_index = schedule(largest.world, steps + 1)[-1].indices(largest.world)[-1]
     spawner = Spawner(device, timeout, reuses_memory=True)
     spawner.timeout = try_out(spawner, job, largest, last_index, engine)
     found = Report(job_name, name, precision, device, seed, str(torch.__version__))
     runs = [
-        Recording(engine, recipe, schedule(recipe.world, steps), Path("engine"))
-        for recipe in recipes
+        Recording(engine, config, schedule(config.world, steps), Path("engine"))
+        for config in configs
     ]
     bench = _Bench(job, spawner, Progress(tell), found.notes)
     for number, run in enumerate(runs):
@@ -159,7 +159,7 @@ class _Bench:
         runs = _Runs.around(run)
 
         def skipped(comparison: str, why: str) -> Result:
-            return Result(run.recipe.mesh_name, comparison, "skipped", remark=why)
+            return Result(run.config.mesh_name, comparison, "skipped", remark=why)
 
         judged = self._examine(runs.own, "training", runs.baseline, record_baseline=True)
         training = replace(judged.training, comparison=TRAINING)
@@ -176,9 +176,9 @@ class _Bench:
         else:
             yield replace(judged.resuming, comparison=RESUMING)
         if runs.other is None:
-            yield skipped(REDUCTIONS, f"The engine has only {run.recipe.reduction}.")
+            yield skipped(REDUCTIONS, f"The engine has only {run.config.reduction}.")
         else:
-            again = self._examine(runs.other, runs.other.recipe.reduction, run)
+            again = self._examine(runs.other, runs.other.config.reduction, run)
             direct = again.against_baseline
             worse = direct if direct is not None and direct.failed else again.training
             yield replace(worse, comparison=REDUCTIONS)
@@ -201,13 +201,13 @@ class _Bench:
         result.remark = f"{result.remark} {opinion}".strip()
 
     def _tell(self, run: Recording, label: str, doing: str) -> None:
-        self.progress.tell(f"mesh {run.recipe.mesh_name}, {label}", doing)
+        self.progress.tell(f"mesh {run.config.mesh_name}, {label}", doing)
 
     def _record(self, run: Recording, label: str) -> Result | None:
         """Returns the verdict if the run hung or crashed."""
         doing: dict[int, str] = {}
 
-        def on_report(rank: int, value: Step | str) -> None:
+        def on_report(rank: int, value: TrainingStep | str) -> None:
             if isinstance(value, str):
                 doing[rank] = value
                 self._tell(run, label, value)
@@ -216,9 +216,9 @@ class _Bench:
 
         run.folder.mkdir()
         try:
-            self.spawner.on_ranks(run.recipe.world, record_run, self.job, run, on_report=on_report)
+            self.spawner.on_ranks(run.config.world, record_run, self.job, run, on_report=on_report)
         except RankError as error:
-            return failure_of(error, run.recipe.mesh_name, doing)
+            return failure_of(error, run.config.mesh_name, doing)
         finally:
             run.end()
         return None

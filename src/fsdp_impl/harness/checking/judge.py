@@ -28,7 +28,7 @@ from fsdp_impl.harness.tensors import (
     size_of,
 )
 from fsdp_impl.harness.training.reference import EXACT, REORDERED, Control, Replayer, controls_for
-from fsdp_impl.harness.training.trainer import Recipe, Step
+from fsdp_impl.harness.training.trainer import RunConfig, TrainingStep
 
 # Gradients that are further than this from the reference are not called right, whatever the noise.
 _MOST_NOISE = 0.25
@@ -103,7 +103,7 @@ class _HalfStep(_Noise):
     """What one process gives for a part of a step, and the controls that have been run on it."""
 
     def __init__(
-        self, step: Step, kinds: Sequence[str], replay: Callable[[Control], Record]
+        self, step: TrainingStep, kinds: Sequence[str], replay: Callable[[Control], Record]
     ) -> None:
         self.step, self.replay, self.record = step, replay, replay(EXACT)
         self.controls: list[Control] = []
@@ -114,10 +114,10 @@ class _HalfStep(_Noise):
 class Judge(Replayer):
     """Compares records with one process. A comparison adds to a `Result`, and says if it holds."""
 
-    def __init__(self, job: Job, recipe: Recipe) -> None:
-        super().__init__(job, recipe)
+    def __init__(self, job: Job, config: RunConfig) -> None:
+        super().__init__(job, config)
         self.notes: dict[str, None] = {}
-        self._controls = controls_for(recipe, nudges=8)
+        self._controls = controls_for(config, nudges=8)
         self._first_passes: _HalfStep | None = None
 
     def exactly(
@@ -131,7 +131,7 @@ class Judge(Replayer):
     def passes(
         self,
         result: Result,
-        step: Step,
+        step: TrainingStep,
         before: Record,
         seen: Record,
         *,
@@ -145,11 +145,11 @@ class Judge(Replayer):
         if not self._conclude(result, measures, scene):
             return False
         self._refuse_loose_bounds(half, measures)
-        if self.recipe.precision == "bf16" and baseline is None:
+        if self.config.precision == "bf16" and baseline is None:
             return self._added_in_float32(result, step, measures, scene)
         return True
 
-    def _passes_from(self, step: Step, before: Record) -> _HalfStep:
+    def _passes_from(self, step: TrainingStep, before: Record) -> _HalfStep:
         """Those from the initial state are kept, since each baseline needs them again."""
         first = before is self.initial
         if first and self._first_passes is not None and self._first_passes.step == step:
@@ -160,16 +160,16 @@ class Judge(Replayer):
             self._first_passes = half
         return half
 
-    def first_step(self, step: Step, seen: Record, baseline: Record | None) -> Result:
+    def first_step(self, step: TrainingStep, seen: Record, baseline: Record | None) -> Result:
         """The first forward and backward, against another engine's or else one process's."""
-        result, own = Result(self.recipe.mesh_name), Result(self.recipe.mesh_name)
+        result, own = Result(self.config.mesh_name), Result(self.config.mesh_name)
         self.passes(result, step, self.initial, seen, baseline=baseline)
         if result.failed and baseline and not self.passes(own, step, self.initial, baseline):
             remark = f"The baseline itself differs from one process: {own.finding}."
             return Result(result.mesh, verdict="skipped", remark=remark)
         return result
 
-    def update(self, result: Result, step: Step, before: Record, seen: Record) -> bool:
+    def update(self, result: Result, step: TrainingStep, before: Record, seen: Record) -> bool:
         """Clipping and the optimizer. Follows `passes` of the same step."""
 
         def holds(kinds: Sequence[str], replay: Callable[[Control], Record]) -> bool:
@@ -239,18 +239,18 @@ class Judge(Replayer):
         size = math.hypot(*(size for _, size in gradients))
         if apart > _MOST_NOISE * size:
             raise UsageError(
-                f"the job cannot be judged in {self.recipe.precision}: its gradients move by "
+                f"the job cannot be judged in {self.config.precision}: its gradients move by "
                 f"{apart / size:.0%} with rounding alone; use a higher precision"
             )
 
     def _added_in_float32(
-        self, result: Result, step: Step, measures: list[Measure], scene: causes.Scene
+        self, result: Result, step: TrainingStep, measures: list[Measure], scene: causes.Scene
     ) -> bool:
         """A bfloat16 sum hides within bfloat16's noise, but leaves its low bits empty."""
         for measure in measures:
             name = measure.name
             if measure.kind == GRADIENT and causes.rounded_to_bfloat16(
-                scene.seen[GRADIENT][name], scene.expected[GRADIENT][name], self.recipe.world
+                scene.seen[GRADIENT][name], scene.expected[GRADIENT][name], self.config.world
             ):
                 bound = MARGIN * rounding_of(scene.expected[GRADIENT][name])
                 rounded = Measure(step.number, GRADIENT, name, measure.difference, bound)
@@ -272,7 +272,7 @@ class Judge(Replayer):
         return True
 
 
-def _refuse_non_finite(step: Step, expected: Tensors) -> None:
+def _refuse_non_finite(step: TrainingStep, expected: Tensors) -> None:
     for (kind, name), value in expected.items():
         matters = kind == GRADIENT or (kind == OUTPUT and name.startswith("loss"))
         if matters and value is not None and not is_finite(value):

@@ -4,15 +4,15 @@ import time
 from collections.abc import Callable
 
 from fsdp_impl.harness.checking.recording import Recording
-from fsdp_impl.harness.training.trainer import Step
+from fsdp_impl.harness.training.trainer import TrainingStep
 
 # Work is counted in microbatches. These are about what the rest is worth.
 _BUILDING, _UPDATE, _GRADIENTS_ALONE, _RESUMING = 4, 4, 2, 10
 
 
-def work_of(run: Recording, step: Step) -> int:
+def work_of(run: Recording, step: TrainingStep) -> int:
     """What it takes to record and judge a step, with all that comes before it."""
-    work = len(step.indices(run.recipe.world)) + (
+    work = len(step.indices(run.config.world)) + (
         _GRADIENTS_ALONE if run.gradients_only else _UPDATE
     )
     return work + _BUILDING * (step.number == 1) + _RESUMING * run.resumes_before(step)

@@ -20,18 +20,20 @@ from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.launch.server import POLL_SECONDS, report
 from fsdp_impl.harness.records import BUFFER, GRADIENT, STATE, WEIGHT, Record
 from fsdp_impl.harness.reports.results import Result
-from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
+from fsdp_impl.harness.training.trainer import RunConfig, Trainer, TrainingStep
 
 _RESUMED = "resumed"
 _ENDED = "ended"
 
 
-def schedule(world: int, count: int) -> list[Step]:
+def schedule(world: int, count: int) -> list[TrainingStep]:
     """In turn: a plain step, accumulation under `no_sync`, and accumulation with clipping."""
     steps, first = [], 0
     for number in range(1, count + 1):
         turn = (number - 1) % 3
-        steps.append(Step(number, first, 2 if turn else 1, turn == 1, 0.01 if turn == 2 else None))
+        steps.append(
+            TrainingStep(number, first, 2 if turn else 1, turn == 1, 0.01 if turn == 2 else None)
+        )
         first = steps[-1].indices(world).stop
     return steps
 
@@ -44,28 +46,28 @@ class Recording:
     """
 
     engine: type[Engine]
-    recipe: Recipe
-    steps: list[Step]
+    config: RunConfig
+    steps: list[TrainingStep]
     folder: Path
     resumes_before_last_step: bool = False
     gradients_only: bool = False
 
     def resuming(self) -> Recording:
         """The same, followed by a save, a load and one more step."""
-        steps = schedule(self.recipe.world, len(self.steps) + 1)
+        steps = schedule(self.config.world, len(self.steps) + 1)
         return replace(self, steps=steps, resumes_before_last_step=True)
 
     def variant(self, name: str, engine: type[Engine], reduction: str) -> Recording:
         """The same steps on another engine or reduction, in the folder `name` beside this one."""
-        recipe = replace(self.recipe, reduction=reduction)
-        return Recording(engine, recipe, self.steps, self.folder.with_name(name))
+        config = replace(self.config, reduction=reduction)
+        return Recording(engine, config, self.steps, self.folder.with_name(name))
 
-    def resumes_before(self, step: Step) -> bool:
+    def resumes_before(self, step: TrainingStep) -> bool:
         """Whether the save and load come just before `step`."""
         return self.resumes_before_last_step and step == self.steps[-1]
 
     def _files(self, moment: int | str) -> list[Path]:
-        return [self.folder / f"{moment}-rank-{rank}.pt" for rank in range(self.recipe.world)]
+        return [self.folder / f"{moment}-rank-{rank}.pt" for rank in range(self.config.world)]
 
     def keep_first_step(self) -> None:
         """Delete all but the records of step 1, which later comparisons need."""
@@ -104,9 +106,9 @@ class Recording:
 
 @using(audit="always")
 def record_run(job: Job, run: Recording) -> None:
-    """On each of the engine's ranks. It reports each phase as it begins, and each `Step` done."""
+    """On each of the engine's ranks. It reports each phase as it begins, and each step done."""
     report("sharding")
-    trainer = Trainer(job, run.engine, run.recipe)
+    trainer = Trainer(job, run.engine, run.config)
     if not run.gradients_only:
         run.write(0, trainer.state(copy=False))
     for step in run.steps:
@@ -117,14 +119,14 @@ def record_run(job: Job, run: Recording) -> None:
             report("loading")
             del trainer
             gc.collect()  # a sharded model has cycles
-            trainer = Trainer(job, run.engine, run.recipe)
+            trainer = Trainer(job, run.engine, run.config)
             trainer.engine.load(run.folder / "checkpoint")
             run.write(_RESUMED, trainer.state(copy=False))
         run.write(step.number, _take_step(trainer, run, step))
         report(step)
 
 
-def _take_step(trainer: Trainer, run: Recording, step: Step) -> Record:
+def _take_step(trainer: Trainer, run: Recording, step: TrainingStep) -> Record:
     report(f"step {step.number}, forward and backward")
     record = trainer.passes(step)
     if run.gradients_only and step == run.steps[-1]:
@@ -149,9 +151,9 @@ class Judgement:
 
 def judge_run(job: Job, run: Recording, baseline: Recording | None) -> Judgement:
     """In one process, while the run goes on: judge it up to its end or its first difference."""
-    mesh = run.recipe.mesh_name
+    mesh = run.config.mesh_name
     judged = Judgement(Result(mesh))
-    judge, result = Judge(job, run.recipe), judged.training
+    judge, result = Judge(job, run.config), judged.training
     earlier, before, last = None, judge.initial, None
     unused = [name for name, weight in judge.process.parameters().items() if weight.requires_grad]
     if not run.gradients_only and run.reached(0):

@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
     options = {
         key: getattr(args, key) for key in ("precision", "reduction", "reproducible", "seed")
     }
-    recipe = planning.make_recipe(*find_engine(args.engine), mesh, device=device, **options)
+    config = planning.make_config(*find_engine(args.engine), mesh, device=device, **options)
     under_torchrun = Torchrun.world() is not None
     speaks = not under_torchrun or os.environ["RANK"] == "0"
     folder = files.make_folder(args.out) if speaks else None
@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
             job,
             args.engine,
             against,
-            recipe,
+            config,
             steps=args.steps,
             accumulate=args.accumulate or (2 if args.reproducible else 1),
             spawner=(Torchrun if under_torchrun else Spawner)(device, args.timeout),

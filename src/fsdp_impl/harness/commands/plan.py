@@ -22,7 +22,7 @@ from fsdp_impl.harness.jobs.loading import load_job
 from fsdp_impl.harness.plan import report
 from fsdp_impl.harness.plan.advice import MOST_ROWS
 from fsdp_impl.harness.plan.planning import make_plan
-from fsdp_impl.harness.plan.workload import OPTIMIZERS, Run, job_by_name, takes_tokens
+from fsdp_impl.harness.plan.workload import OPTIMIZERS, Workload, job_by_name, takes_tokens
 from fsdp_impl.harness.timeline.hardware import GPU, GPUS, NETWORKS, Cluster
 from fsdp_impl.harness.training.planning import parse_meshes
 
@@ -76,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     return int(plan.fit is not None and not plan.fit.fits)
 
 
-def _asked(args: argparse.Namespace) -> Run:
+def _asked(args: argparse.Namespace) -> Workload:
     mesh, *more = parse_meshes(args.world)
     if more:
         raise UsageError(f"--world takes one mesh, not {args.world!r}")
@@ -90,7 +90,7 @@ def _asked(args: argparse.Namespace) -> Run:
         raise UsageError(f"a batch of {batch:,} is too large: the most is {MOST_ROWS:,}")
     if args.plot is not None and (args.plot.suffix != ".png" or not args.plot.parent.is_dir()):
         raise UsageError(f"--plot takes a .png file in a folder that exists, not {args.plot}")
-    return Run(
+    return Workload(
         mesh=mesh,
         compute_dtype=torch.bfloat16 if args.precision == "bf16" else None,
         batch=batch,

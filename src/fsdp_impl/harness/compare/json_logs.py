@@ -15,7 +15,7 @@ from fsdp_impl.harness.errors import UsageError
 # Records are turned into columns a few at a time: as dicts they take ten times their text.
 _BATCH = 256
 
-Batch = tuple[Sequence[int], list[Any]]  # the records' numbers, and the records
+NumberedRecords = tuple[Sequence[int], list[Any]]  # the records' numbers, and the records
 
 
 def is_json(text: str) -> bool:
@@ -78,7 +78,7 @@ def _read_lines(text: str) -> Columns:
     return _columns(_lines_in_batches(text), "line", notes)
 
 
-def _lines_in_batches(text: str) -> Iterator[Batch]:
+def _lines_in_batches(text: str) -> Iterator[NumberedRecords]:
     for count, match in enumerate(re.finditer(rf"(?:.*\n?){{{_BATCH}}}", text)):
         numbered = enumerate(match[0].split("\n"), 1 + count * _BATCH)
         lines = {number: line for number, line in numbered if line.strip()}
@@ -117,7 +117,7 @@ def _records_in(document: Any) -> Iterable[Any]:
     return (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
 
 
-def _in_batches(records: Iterable[Any]) -> Iterator[Batch]:
+def _in_batches(records: Iterable[Any]) -> Iterator[NumberedRecords]:
     rest, first = iter(records), 1
     while batch := list(itertools.islice(rest, _BATCH)):
         yield range(first, first + len(batch)), batch
@@ -139,7 +139,7 @@ def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _columns(batches: Iterable[Batch], unit: str, notes: list[str]) -> Columns:
+def _columns(batches: Iterable[NumberedRecords], unit: str, notes: list[str]) -> Columns:
     numbers = array("q")
     parts: list[tuple[int, dict[str, list[Any]]]] = []
     for places, records in batches:

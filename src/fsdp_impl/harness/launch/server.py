@@ -38,7 +38,7 @@ import torch.distributed as dist
 
 from fsdp_impl.harness._torch.training import adapt_to_shared_card
 from fsdp_impl.harness.launch import devices
-from fsdp_impl.harness.launch.sharing import Seat
+from fsdp_impl.harness.launch.sharing import RankDevice
 from fsdp_impl.process import stop_preempting
 
 POLL_SECONDS = 0.01
@@ -52,7 +52,7 @@ class Launch:
     """All that the ranks of one launch inherit from the caller."""
 
     call: bytes
-    seats: list[Seat]
+    rank_devices: list[RankDevice]
     device: str
     group_timeout: float
     preload: list[str]
@@ -64,7 +64,7 @@ class Launch:
 
     @property
     def world(self) -> int:
-        return len(self.seats)
+        return len(self.rank_devices)
 
     def file(self, kind: str, rank: int) -> Path:
         """Where `rank` leaves something of that kind, such as its stack."""
@@ -203,9 +203,9 @@ def _inherit(launch: Launch, rank: int) -> None:
     os.environ.update({k: v for k, v in launch.environ.items() if "TORCHELASTIC" not in k})
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(
-        launch.seats[rank].environ,  # NCCL reads its variables once, when it is first used
+        launch.rank_devices[rank].environ,  # NCCL reads its variables once, when it is first used
         RANK=str(rank),
-        LOCAL_RANK=str(launch.seats[rank].card),
+        LOCAL_RANK=str(launch.rank_devices[rank].card),
         WORLD_SIZE=str(launch.world),
         LOCAL_WORLD_SIZE=str(launch.world),
         MASTER_ADDR="127.0.0.1",
@@ -224,7 +224,7 @@ def _inherit(launch: Launch, rank: int) -> None:
 
 def _join_group(launch: Launch, rank: int) -> None:
     timeout = timedelta(seconds=launch.group_timeout)
-    card, backend, _ = launch.seats[rank]
+    card, backend, _ = launch.rank_devices[rank]
     devices.take_card(launch.device, card)
     if backend != devices.backend(launch.device):
         adapt_to_shared_card(timeout)

@@ -24,7 +24,7 @@ PROBE_SECONDS = 30.0
 _probing = threading.Lock()
 
 
-class Seat(NamedTuple):
+class RankDevice(NamedTuple):
     """One rank's card, its backend, and the variables that it must start with."""
 
     card: int
@@ -53,11 +53,12 @@ def as_a_host(rank: int) -> dict[str, str]:
     }
 
 
-def seats(world: int, cards: int, backend: str) -> list[Seat]:
+def rank_devices(world: int, cards: int, backend: str) -> list[RankDevice]:
     """Ranks take the cards in turn."""
     as_hosts = cards < world and backend != "gloo"
     return [
-        Seat(rank % cards, backend, as_a_host(rank) if as_hosts else {}) for rank in range(world)
+        RankDevice(rank % cards, backend, as_a_host(rank) if as_hosts else {})
+        for rank in range(world)
     ]
 
 

@@ -24,7 +24,7 @@ from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, WEIGHT, Record
 from fsdp_impl.harness.reports.results import LOSS, Finding, Measure, Parity, Result
 from fsdp_impl.harness.spawners import Spawner
 from fsdp_impl.harness.training.reference import EXACT, Control, OneProcess, controls_for
-from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
+from fsdp_impl.harness.training.trainer import RunConfig, Trainer, TrainingStep
 
 ONE_PROCESS = EXACT.name
 # Is told the run's name, and how many of its steps are done.
@@ -55,7 +55,7 @@ class _Trace:
         return [sum(step[index] for index in sorted(step)) / len(step) for step in self.losses]
 
 
-def _train(trainer: Trainer, steps: list[Step]) -> _Trace:
+def _train(trainer: Trainer, steps: list[TrainingStep]) -> _Trace:
     losses, seconds = [], []
     for step in steps:
         started = time.perf_counter()
@@ -65,17 +65,21 @@ def _train(trainer: Trainer, steps: list[Step]) -> _Trace:
         trainer.step()
         seconds.append(time.perf_counter() - started)
         report(step.number)
-    last_weights = {WEIGHT: trainer.weights()} if trainer.recipe.reproducible else {}
+    last_weights = {WEIGHT: trainer.weights()} if trainer.config.reproducible else {}
     return _Trace(losses, first_step, last_weights, statistics.median(seconds))
 
 
-def _train_engine(job: Job, engine: type[Engine], recipe: Recipe, steps: list[Step]) -> _Trace:
-    return _train(Trainer(job, engine, recipe), steps)
+def _train_engine(
+    job: Job, engine: type[Engine], config: RunConfig, steps: list[TrainingStep]
+) -> _Trace:
+    return _train(Trainer(job, engine, config), steps)
 
 
-def _train_alone(job: Job, control: Control, recipe: Recipe, steps: list[Step]) -> _Trace | None:
+def _train_alone(
+    job: Job, control: Control, config: RunConfig, steps: list[TrainingStep]
+) -> _Trace | None:
     try:
-        process = OneProcess(job, recipe, control)
+        process = OneProcess(job, config, control)
         process.nudge()
         return _train(process, steps)
     except Exception:
@@ -85,12 +89,12 @@ def _train_alone(job: Job, control: Control, recipe: Recipe, steps: list[Step]) 
 
 
 def _judge_tensors(
-    job: Job, recipe: Recipe, steps: list[Step], own: _Trace, others: dict[str, _Trace]
+    job: Job, config: RunConfig, steps: list[TrainingStep], own: _Trace, others: dict[str, _Trace]
 ) -> tuple[dict[str, Result], list[str], float]:
-    judge, results = Judge(job, recipe), {}
+    judge, results = Judge(job, config), {}
     for name, other in others.items():
-        if recipe.reproducible:
-            result = results[name] = Result(recipe.mesh_name)
+        if config.reproducible:
+            result = results[name] = Result(config.mesh_name)
             if judge.exactly(
                 result, 1, own.first_step, other.first_step, (OUTPUT, BUFFER, GRADIENT)
             ):
@@ -105,7 +109,7 @@ def parity(
     job: Job,
     engine: str | type[Engine],
     against: Sequence[str | type[Engine]],
-    recipe: Recipe,
+    config: RunConfig,
     *,
     steps: int = 100,
     accumulate: int = 1,
@@ -115,12 +119,12 @@ def parity(
     """Compare first-step tensors and whole loss curves. Raises `RankError` if `engine` fails."""
     name, engine = find_engine(engine)
     baselines = {key: cls for key, cls in map(find_engine, against) if key != name}
-    plan = [Step(n + 1, n * accumulate * recipe.world, accumulate) for n in range(steps)]
-    spawner = spawner or Spawner(recipe.device)
-    last_index = plan[-1].indices(recipe.world)[-1]
-    spawner.timeout = try_out(spawner, job, recipe, last_index, engine, *baselines.values())
-    runner = _Runner(job, recipe, plan, spawner, on_progress)
-    found = Parity(name, recipe)
+    plan = [TrainingStep(n + 1, n * accumulate * config.world, accumulate) for n in range(steps)]
+    spawner = spawner or Spawner(config.device)
+    last_index = plan[-1].indices(config.world)[-1]
+    spawner.timeout = try_out(spawner, job, config, last_index, engine, *baselines.values())
+    runner = _Runner(job, config, plan, spawner, on_progress)
+    found = Parity(name, config)
 
     own = runner.on_ranks(name, engine)
     others, skipped = {ONE_PROCESS: runner.reference()}, []
@@ -128,15 +132,15 @@ def parity(
         try:
             others[key] = runner.on_ranks(key, baseline)
         except RankError as error:
-            why = failure_of(error, recipe.mesh_name, runner.doing).remark
+            why = failure_of(error, config.mesh_name, runner.doing).remark
             remark = f"{key} cannot run this job. {why}"
-            skipped.append(Result(recipe.mesh_name, f"against {key}", "skipped", remark=remark))
+            skipped.append(Result(config.mesh_name, f"against {key}", "skipped", remark=remark))
     traces = {name: own, **others}
     found.curves = {key: trace.curve for key, trace in traces.items()}
     found.seconds_per_step = {key: trace.seconds_per_step for key, trace in traces.items()}
 
-    results, found.notes, rounding = spawner.alone(_judge_tensors, job, recipe, plan, own, others)
-    found.bound = [0.0] * steps if recipe.reproducible else runner.measure_bound(found, rounding)
+    results, found.notes, rounding = spawner.alone(_judge_tensors, job, config, plan, own, others)
+    found.bound = [0.0] * steps if config.reproducible else runner.measure_bound(found, rounding)
     for key, difference in found.differences().items():
         results[key].comparison = f"against {key}"
         _judge_curve(results[key], difference, found.bound)
@@ -161,8 +165,8 @@ class _Runner:
     """Trains the job under each engine and control, and passes on their progress."""
 
     job: Job
-    recipe: Recipe
-    plan: list[Step]
+    config: RunConfig
+    plan: list[TrainingStep]
     spawner: Spawner
     on_progress: OnProgress
     doing: dict[int, str] = field(default_factory=dict)
@@ -173,20 +177,20 @@ class _Runner:
             if rank == 0:
                 self.on_progress(run, done)
 
-        self.doing = dict.fromkeys(range(self.recipe.world), "sharding or step 1")
+        self.doing = dict.fromkeys(range(self.config.world), "sharding or step 1")
         self.on_progress(run, 0)
         return on_report
 
     def on_ranks(self, name: str, engine: type[Engine]) -> _Trace:
-        recipe = self.recipe
-        if recipe.reduction not in engine.reductions:  # the loss is scaled to make up for it
-            recipe = replace(recipe, reduction=engine.reductions[0])
-        arguments = (_train_engine, self.job, engine, recipe, self.plan)
-        traces = self.spawner.on_ranks(recipe.world, *arguments, on_report=self._listener(name))
+        config = self.config
+        if config.reduction not in engine.reductions:  # the loss is scaled to make up for it
+            config = replace(config, reduction=engine.reductions[0])
+        arguments = (_train_engine, self.job, engine, config, self.plan)
+        traces = self.spawner.on_ranks(config.world, *arguments, on_report=self._listener(name))
         return _Trace.join(traces)
 
     def _alone(self, control: Control, name: str) -> Any:
-        arguments = (_train_alone, self.job, control, self.recipe, self.plan)
+        arguments = (_train_alone, self.job, control, self.config, self.plan)
         return self.spawner.alone(*arguments, on_report=self._listener(name))
 
     def reference(self) -> _Trace:
@@ -203,7 +207,7 @@ class _Runner:
         floor = min(rounding, float32) * np.abs(reference)
         least_controls = 1 if rounding > float32 else 2
         curves: list[list[float]] = []
-        for control in controls_for(self.recipe, nudges=3):
+        for control in controls_for(self.config, nudges=3):
             trace = self._alone(control, f"control {len(curves) + 1}: {control.name}")
             if control.float64 and not (
                 trace and math.isclose(trace.curve[0], reference[0], rel_tol=math.sqrt(rounding))

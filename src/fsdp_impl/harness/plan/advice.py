@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fsdp_impl.harness.plan.rehearsal import Costs, Rehearsal, UnitCost
-from fsdp_impl.harness.plan.workload import Run
+from fsdp_impl.harness.plan.workload import Workload
 from fsdp_impl.harness.timeline import trace
 
 USABLE = 0.9  # of a GPU's memory; CUDA, NCCL and the allocator's waste take the rest
@@ -23,15 +23,15 @@ _SHORTEST = 128  # tokens
 class Advisor:
     """Searches among runs for those whose peak is within `room` bytes."""
 
-    def __init__(self, rehearse: Callable[[Run], Rehearsal], room: int) -> None:
+    def __init__(self, rehearse: Callable[[Workload], Rehearsal], room: int) -> None:
         """`rehearse` should remember its answers."""
         self._rehearse, self._room = rehearse, room
 
-    def fits(self, run: Run) -> bool:
+    def fits(self, run: Workload) -> bool:
         """Whether the peak of `run` is within the room."""
         return self._rehearse(run).memory.peak <= self._room
 
-    def largest_batch(self, run: Run, most: int = MOST_ROWS) -> int:
+    def largest_batch(self, run: Workload, most: int = MOST_ROWS) -> int:
         """The most rows that fit, all else being equal; 0 if none does."""
         fitting, failing, tried = 0, most + 1, self._rehearse(run)
         for tries in count():
@@ -50,7 +50,7 @@ class Advisor:
             tried = self._rehearse(replace(run, batch=min(max(guess, fitting + 1), failing - 1)))
         return min(fitting, most)
 
-    def smallest_change(self, run: Run) -> Run | None:
+    def smallest_change(self, run: Workload) -> Workload | None:
         """A run that fits, for one that does not. It has as many rows in a step, or a few more.
 
         It makes every saving, adds ranks or shortens sequences only if that is not enough, and then
@@ -64,13 +64,15 @@ class Advisor:
                 return found
         return self._with_savings(run, same_mesh=False)
 
-    def _with_savings(self, run: Run, *, same_mesh: bool) -> Run | None:
+    def _with_savings(self, run: Workload, *, same_mesh: bool) -> Workload | None:
         costs = self._rehearse(run).costs
         # AdamW's temporaries are as large as the gradients.
         in_step = costs.weights + costs.buffers + costs.optimizer_state + 2 * costs.gradients
         savings = _savings(run, fuse=run.optimizer == "adamw" and in_step > 0.9 * self._room)
         savings = [each for each in savings if not (same_mesh and "mesh" in each)]
-        frugal: Run | None = replace(run, **{k: v for each in savings for k, v in each.items()})
+        frugal: Workload | None = replace(
+            run, **{k: v for each in savings for k, v in each.items()}
+        )
         while frugal is not None and not self.fits(frugal):
             frugal = None if same_mesh else self._with_more_room(frugal)
         if frugal is None:
@@ -86,7 +88,7 @@ class Advisor:
         microbatches = math.ceil(rows / self.largest_batch(frugal, most=run.batch - 1))
         return replace(frugal, batch=math.ceil(rows / microbatches), microbatches=microbatches)
 
-    def keeping_gathered(self, run: Run) -> Run | None:
+    def keeping_gathered(self, run: Workload) -> Workload | None:
         """A run that fits, with its spare memory spent on fewer gathers. None if it has none."""
         plain = self._rehearse(run)
         sizes = [unit.padded_bytes for unit in plain.costs.units]
@@ -108,7 +110,7 @@ class Advisor:
             factor = min(factor, 1 + (self._room - sum(held.values())) / growing)
         return factor
 
-    def _with_more_room(self, run: Run) -> Run | None:
+    def _with_more_room(self, run: Workload) -> Workload | None:
         """More ranks, by the least power of two that may do. Failing that, half the tokens."""
         tried = self._rehearse(run)
         moments = _sharded_and_rest(tried)
@@ -128,7 +130,7 @@ def most_padded(costs: Costs) -> UnitCost | None:
     return largest if largest.padding_factor >= _PADDED else None
 
 
-def _savings(run: Run, *, fuse: bool) -> list[dict[str, Any]]:
+def _savings(run: Workload, *, fuse: bool) -> list[dict[str, Any]]:
     """The fields to change for less memory, what costs the most first."""
     assert run.batch is not None
     rows = run.batch * run.microbatches

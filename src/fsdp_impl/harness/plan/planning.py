@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.plan.advice import USABLE, Advisor
 from fsdp_impl.harness.plan.rehearsal import Costs, Rehearsal, apart, last_microbatch, rehearse_here
-from fsdp_impl.harness.plan.workload import Run
+from fsdp_impl.harness.plan.workload import Workload
 from fsdp_impl.harness.timeline import trace
 from fsdp_impl.harness.timeline.hardware import Cluster
 from fsdp_impl.harness.timeline.replay import replay
@@ -25,10 +25,10 @@ class Curve(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class StepEstimate:
     """A rank's memory in a step of `run`, and its modelled time."""
 
-    run: Run
+    run: Workload
     memory: trace.Memory
     seconds: float
     waiting: float  # the part of it that communication does not hide
@@ -47,45 +47,45 @@ class Fit:
     room: int
     fits: bool
     largest_batch: int
-    change: Step | None
-    keeping: Step | None
+    change: StepEstimate | None
+    keeping: StepEstimate | None
 
 
 @dataclass(frozen=True)
-class Plan:
+class Estimate:
     """`step` and `curve` need a batch, and `fit` a GPU as well."""
 
     costs: Costs
-    step: Step | None = None
+    step: StepEstimate | None = None
     curve: Curve | None = None
     fit: Fit | None = None
 
 
-def make_plan(job: Job, run: Run, cluster: Cluster, *, judge_fit: bool) -> Plan:
+def make_plan(job: Job, run: Workload, cluster: Cluster, *, judge_fit: bool) -> Estimate:
     """Rehearse `run`, and if it is to be judged against the cluster's GPU, others near it."""
     return apart(lambda: plan_here(job, run, cluster, judge_fit=judge_fit))
 
 
-def plan_here(job: Job, run: Run, cluster: Cluster, *, judge_fit: bool) -> Plan:
+def plan_here(job: Job, run: Workload, cluster: Cluster, *, judge_fit: bool) -> Estimate:
     """`make_plan`, in a process that is there for it."""
 
     @cache
-    def recorded(run: Run) -> Rehearsal:
+    def recorded(run: Workload) -> Rehearsal:
         gc.collect()
         gc.freeze()  # or every collection would go through the earlier traces
         return rehearse_here(job, run)
 
-    def rehearse(run: Run) -> Rehearsal:
+    def rehearse(run: Workload) -> Rehearsal:
         if run.microbatches <= 2:
             return recorded(run)
         return recorded(replace(run, microbatches=2)).with_microbatches(run.microbatches)
 
-    def step_of(run: Run | None) -> Step | None:
+    def step_of(run: Workload | None) -> StepEstimate | None:
         return None if run is None else _step(rehearse(run), cluster)
 
     asked = rehearse(run)
     if run.batch is None:
-        return Plan(asked.costs)
+        return Estimate(asked.costs)
     fit = None
     if judge_fit:
         advisor = Advisor(rehearse, room := int(USABLE * cluster.gpu.memory))
@@ -93,17 +93,17 @@ def plan_here(job: Job, run: Run, cluster: Cluster, *, judge_fit: bool) -> Plan:
         change = None if fits else advisor.smallest_change(run)
         keeping = advisor.keeping_gathered(run) if fits and run.keep_gathered is None else None
         fit = Fit(room, fits, advisor.largest_batch(run), step_of(change), step_of(keeping))
-    return Plan(asked.costs, step_of(run), _curve(asked, cluster), fit)
+    return Estimate(asked.costs, step_of(run), _curve(asked, cluster), fit)
 
 
-def _step(rehearsal: Rehearsal, cluster: Cluster) -> Step:
+def _step(rehearsal: Rehearsal, cluster: Cluster) -> StepEstimate:
     entries, last = rehearsal.entries, last_microbatch(rehearsal.entries)
     timeline, further = replay(entries, cluster), max(0, rehearsal.run.microbatches - 2)
     seconds, computing = timeline.seconds, timeline.computing
     if further:
         seconds += further * (timeline.ends[last.stop] - timeline.ends[last.start])
         computing += further * replay(entries[last], cluster).computing
-    return Step(rehearsal.run, rehearsal.memory, seconds, seconds - computing)
+    return StepEstimate(rehearsal.run, rehearsal.memory, seconds, seconds - computing)
 
 
 def _curve(rehearsal: Rehearsal, cluster: Cluster) -> Curve:

@@ -1,7 +1,7 @@
 """What a model would cost on a mesh, found by training it with no memory and no other ranks.
 
-The engine itself runs, on hollow tensors, as the first rank of a fake process group. So the figures
-follow from its own units, buckets and schedule.
+The engine itself runs, on dataless tensors, as the first rank of a fake process group. So the
+figures follow from its own units, buckets and schedule.
 """
 
 import os
@@ -22,7 +22,7 @@ from fsdp_impl.harness._torch.rehearsal import join_fake_group
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.plan.workload import OPTIMIZERS, Run, batch_of, build
+from fsdp_impl.harness.plan.workload import OPTIMIZERS, Workload, batch_of, build
 from fsdp_impl.harness.ranks import RankError, run_ranks
 from fsdp_impl.harness.timeline import trace
 from fsdp_impl.harness.timeline.recording import Recorder, recording
@@ -79,7 +79,7 @@ class Costs:
 class Rehearsal(NamedTuple):
     """A run's second step, which is like all later ones. It has at most two microbatches."""
 
-    run: Run
+    run: Workload
     costs: Costs
     entries: list[trace.Entry]
     memory: trace.Memory
@@ -92,7 +92,7 @@ class Rehearsal(NamedTuple):
 
 def rehearse(job: Job, mesh: tuple[int, ...], compute_dtype: torch.dtype | None = None) -> Costs:
     """`mesh` is (shards,) or (replicas, shards). The job's `batch` and `loss` are not used."""
-    return apart(lambda: rehearse_here(job, Run(mesh, compute_dtype)).costs)
+    return apart(lambda: rehearse_here(job, Workload(mesh, compute_dtype)).costs)
 
 
 def apart(function: Callable[[], T]) -> T:
@@ -115,13 +115,13 @@ def fake_mesh(shape: tuple[int, ...]) -> Any:
     return make_mesh(shape, "cpu")
 
 
-def rehearse_here(job: Job, run: Run) -> Rehearsal:
+def rehearse_here(job: Job, run: Workload) -> Rehearsal:
     """It replaces this process's group, so call it under `apart`."""
     model, setup = build(job, run), Setup(fake_mesh(run.mesh), run.compute_dtype)
     if run.optimizer is not None:
         job = replace(job, optimizer=OPTIMIZERS[run.optimizer])
     with recording() as recorder:
-        recorder.hollow_out(model)
+        recorder.make_dataless(model)
         with _blaming("the job's units() or optimizer() failed"):
             engine = FsdpImpl(job, model, setup)
         units_in(model)[0].keep_gathered = run.keep_gathered
@@ -143,7 +143,7 @@ def last_microbatch(entries: list[trace.Entry]) -> slice:
     return slice(marks[FORWARD], marks[STEP])
 
 
-def _step(engine: FsdpImpl, recorder: Recorder, run: Run) -> None:
+def _step(engine: FsdpImpl, recorder: Recorder, run: Workload) -> None:
     for _ in range(min(2, run.microbatches)):
         with _blaming("the model cannot be rehearsed"):
             recorder.mark(FORWARD)
@@ -190,7 +190,7 @@ def _vocabulary(model: Any) -> int:
     return max((table.num_embeddings for table in tables), default=0)
 
 
-def _costs(engine: FsdpImpl, run: Run, entries: list[trace.Entry]) -> Costs:
+def _costs(engine: FsdpImpl, run: Workload, entries: list[trace.Entry]) -> Costs:
     model, last = engine.model, last_microbatch(entries)
     structure = Structure(units_in(model)[0])
     gradients = _bytes(param.grad for param in model.parameters())

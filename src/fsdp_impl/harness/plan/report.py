@@ -1,4 +1,4 @@
-"""A `Plan` as text, as JSON and as a picture."""
+"""An `Estimate` as text, as JSON and as a picture."""
 
 import dataclasses
 import math
@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_impl.harness.plan.advice import MOST_ROWS, USABLE, most_padded
-from fsdp_impl.harness.plan.planning import Curve, Fit, Plan, Step
+from fsdp_impl.harness.plan.planning import Curve, Estimate, Fit, StepEstimate
 from fsdp_impl.harness.plan.rehearsal import Costs, UnitCost
-from fsdp_impl.harness.plan.workload import Run
+from fsdp_impl.harness.plan.workload import Workload
 from fsdp_impl.harness.reports.plots import ALARM, COLOURS, picture
 from fsdp_impl.harness.reports.wording import printable
 from fsdp_impl.harness.timeline import trace
@@ -20,7 +20,7 @@ _FORMAT = 1
 _COLUMNS, _LINES = 64, 6
 
 
-def as_json(plan: Plan, run: Run) -> dict[str, Any]:
+def as_json(plan: Estimate, run: Workload) -> dict[str, Any]:
     found = {"format": _FORMAT, "mesh": run.mesh, "precision": _options(run)["precision"]}
     found |= {**dataclasses.asdict(plan.costs), "memory": plan.costs.memory}
     if plan.step is not None:
@@ -31,7 +31,7 @@ def as_json(plan: Plan, run: Run) -> dict[str, Any]:
     return found
 
 
-def _step_as_json(step: Step) -> dict[str, Any]:
+def _step_as_json(step: StepEstimate) -> dict[str, Any]:
     return {
         "options": _options(step.run),
         "peak": step.memory.peak,
@@ -41,14 +41,14 @@ def _step_as_json(step: Step) -> dict[str, Any]:
     }
 
 
-def _options(run: Run) -> dict[str, Any]:
+def _options(run: Workload) -> dict[str, Any]:
     """By the names of the command's flags."""
     fields = dict(vars(run))
     world, dtype = "x".join(map(str, fields.pop("mesh"))), fields.pop("compute_dtype")
     return {"world": world, "precision": "bf16" if dtype else "fp32", **fields}
 
 
-def title_of(model: str, run: Run) -> str:
+def title_of(model: str, run: Workload) -> str:
     options = _options(run)
     parts = [
         f"{model} on {options['world']} rank{'s' * (math.prod(run.mesh) > 1)}",
@@ -62,7 +62,7 @@ def title_of(model: str, run: Run) -> str:
     return ", ".join(map(str, filter(None, parts)))
 
 
-def as_text(plan: Plan, title: str, gpu: str, speed_of: str) -> str:
+def as_text(plan: Estimate, title: str, gpu: str, speed_of: str) -> str:
     """`gpu` is what the run should fit, and `speed_of` what its time is modelled on."""
     costs = plan.costs
     traffic = [(kind, str(costs.calls[kind]), size(sent)) for kind, sent in costs.sent.items()]
@@ -112,7 +112,7 @@ def _without_activations(costs: Costs) -> str:
     return _table(("Memory of a rank", ""), [(name, size(each)) for name, each in memory.items()])
 
 
-def _memory(step: Step) -> str:
+def _memory(step: StepEstimate) -> str:
     rows = [
         (kind, size(step.memory.at_peak[kind]), size(step.memory.at_most[kind]))
         for kind in trace.KINDS
@@ -140,7 +140,7 @@ def _chart(curve: Curve) -> str:
     return "\n".join([*lines, f"{'':14}{axis}"])
 
 
-def _time(step: Step, speed_of: str) -> str:
+def _time(step: StepEstimate, speed_of: str) -> str:
     run = step.run
     text = f"Modelled step on {speed_of}: {step.seconds:.3g} s"
     text += f", {step.waiting / step.seconds:.0%} of it waiting for communication"
@@ -150,7 +150,7 @@ def _time(step: Step, speed_of: str) -> str:
     return f"{text}."
 
 
-def _verdict(step: Step, fit: Fit, gpu: str) -> str:
+def _verdict(step: StepEstimate, fit: Fit, gpu: str) -> str:
     room = f"{size(fit.room)}, which is {USABLE:.0%} of {gpu}"
     largest = f"{'at least ' * (fit.largest_batch == MOST_ROWS)}{fit.largest_batch:,}"
     verdict = "It fits" if fit.fits else "It does not fit"
@@ -175,11 +175,11 @@ def _flag(name: str, value: Any) -> str:
     return flag if value is True else f"no {flag}" if value is None else f"{flag} {value}"
 
 
-def _outcome(step: Step) -> str:
+def _outcome(step: StepEstimate) -> str:
     return f"{size(step.memory.peak)}, a modelled {step.seconds:.3g} s"
 
 
-def plot(target: Path, plan: Plan, title: str) -> None:
+def plot(target: Path, plan: Estimate, title: str) -> None:
     """Write a PNG of memory over the step, stacked by kind."""
     assert plan.curve is not None
     curve = plan.curve

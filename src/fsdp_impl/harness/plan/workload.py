@@ -24,7 +24,7 @@ _PREDICTS_TOKENS = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneratio
 
 
 @dataclass(frozen=True)
-class Run:
+class Workload:
     """What can be chosen about a run.
 
     Attributes:
@@ -68,7 +68,7 @@ def _own_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
     return model(**batch, labels=batch["input_ids"]).loss
 
 
-def batch_of(job: Job, run: Run) -> Any:
+def batch_of(job: Job, run: Workload) -> Any:
     """The job's first batch, with its rows repeated or cut, and its tokens too."""
 
     def resized(tensor: Tensor) -> Tensor:
@@ -81,7 +81,7 @@ def batch_of(job: Job, run: Run) -> Any:
     return map_tensors(resized, job.batch(0))
 
 
-def build(job: Job, run: Run) -> nn.Module:
+def build(job: Job, run: Workload) -> nn.Module:
     """The model on the meta device, as `run` wants it."""
     try:
         with torch.device("meta"):
@@ -103,7 +103,7 @@ def build(job: Job, run: Run) -> nn.Module:
     return model
 
 
-def _check(model: Any, run: Run) -> None:
+def _check(model: Any, run: Workload) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"the job's model() must return a Module, not {type(model).__name__}")
     if next(model.parameters(), None) is None:

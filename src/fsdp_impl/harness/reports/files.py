@@ -20,6 +20,7 @@ from fsdp_impl.harness.reports.results import LOSS, Parity, Report, Result, figu
 from fsdp_impl.harness.reports.wording import check_verdict, parity_title, printable
 
 FORMAT_VERSION = 1
+_JSON_KEYS = {"config": "recipe"}  # fields that the format knows by another name
 
 
 @contextmanager
@@ -47,7 +48,8 @@ def _write_json(path: Path, found: Report | Parity) -> None:
             return [finite(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    data = {"format_version": FORMAT_VERSION, "verdict": found.verdict, **dataclasses.asdict(found)}
+    fields = {_JSON_KEYS.get(k, k): v for k, v in dataclasses.asdict(found).items()}
+    data = {"format_version": FORMAT_VERSION, "verdict": found.verdict, **fields}
     path.write_text(json.dumps(finite(data), indent=1) + "\n")
 
 

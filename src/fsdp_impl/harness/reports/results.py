@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from fsdp_impl.harness import bounds
-from fsdp_impl.harness.training.trainer import Recipe
+from fsdp_impl.harness.training.trainer import RunConfig
 
 LOSS = "loss"
 
@@ -153,7 +153,7 @@ class Parity(_Results):
     """All that `parity` found: a result for each other curve, and the curves' absolute bound."""
 
     engine: str
-    recipe: Recipe
+    config: RunConfig
     curves: dict[str, list[float]] = field(default_factory=dict)
     bound: list[float] = field(default_factory=list)
     controls: list[str] = field(default_factory=list)

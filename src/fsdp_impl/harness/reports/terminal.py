@@ -134,7 +134,7 @@ def print_parity(found: Parity, out: str) -> None:
     console = _console()
     _say(console, parity_title(found), "bold")
     kinds = {GRADIENT: "first gradients", LOSS: "loss curve"}
-    if found.recipe.reproducible:
+    if found.config.reproducible:
         kinds[WEIGHT] = "last weights"
     table = _table("run", "last loss", "ms/step", *kinds.values(), "verdict")
 
@@ -159,6 +159,6 @@ def print_parity(found: Parity, out: str) -> None:
     if found.failures:
         _say(console, f"Parity fails: {found.engine} differs.", "bold red")
     else:
-        how = ": the difference from one process is exactly zero" * found.recipe.reproducible
+        how = ": the difference from one process is exactly zero" * found.config.reproducible
         _say(console, f"Parity holds{how}.", "bold green")
     _say(console, f"Curves: {os.path.join(out, 'curves.png')}, curves.csv and parity.json")

@@ -17,8 +17,8 @@ def check_verdict(report: Report) -> str:
 
 
 def parity_title(found: Parity) -> str:
-    recipe = found.recipe
-    ranks = f"{recipe.mesh_name} rank{'s' * (recipe.world > 1)}"
-    mode = "reproducible" if recipe.reproducible else f"{recipe.reduction} reduction"
-    run = f"{len(found.bound)} steps on {ranks} ({recipe.device})"
-    return f"{found.engine}: {run}, {recipe.precision}, {mode}"
+    config = found.config
+    ranks = f"{config.mesh_name} rank{'s' * (config.world > 1)}"
+    mode = "reproducible" if config.reproducible else f"{config.reduction} reduction"
+    run = f"{len(found.bound)} steps on {ranks} ({config.device})"
+    return f"{found.engine}: {run}, {config.precision}, {mode}"

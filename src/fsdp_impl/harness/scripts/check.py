@@ -14,7 +14,7 @@ from fsdp_impl.harness.reports import files
 from fsdp_impl.harness.reports.results import Report, Result
 from fsdp_impl.harness.scripts.hidden import Inspection
 from fsdp_impl.harness.scripts.judging import Judge
-from fsdp_impl.harness.scripts.launching import Here, Run, UnderTorchrun
+from fsdp_impl.harness.scripts.launching import Here, ScriptRun, UnderTorchrun
 from fsdp_impl.harness.scripts.messages import FSDP2, FSDP_IMPL, NAMES, REFERENCE, Order
 from fsdp_impl.harness.training import planning
 
@@ -127,7 +127,7 @@ class _Bench:
     def _mesh(self) -> str:
         return str(self.launcher.world)
 
-    def _run(self, order: Order, timeout: float) -> Run:
+    def _run(self, order: Order, timeout: float) -> ScriptRun:
         label = NAMES[order.engine] if order.control is None else f"control {order.control + 1}"
         topic = f"mesh {self._mesh}, {label}"
         self.tell(f"{topic}: starting")
@@ -135,7 +135,7 @@ class _Bench:
             order, self.timeout or timeout, lambda s: self.tell(f"{topic}: {s}")
         )
 
-    def _follow(self, baseline: Run, engine: str, control: int | None = None) -> Run:
+    def _follow(self, baseline: ScriptRun, engine: str, control: int | None = None) -> ScriptRun:
         guides = {
             rank: {key: value for update in trace.updates for key, value in update.guide.items()}
             for rank, trace in enumerate(baseline.traces)
@@ -144,7 +144,7 @@ class _Bench:
         order = replace(order, control=control, spacing=baseline.facts.spacing)
         return self._run(order, 60 + 3 * baseline.seconds)
 
-    def _first_run(self) -> tuple[Run, str]:
+    def _first_run(self) -> tuple[ScriptRun, str]:
         """The baseline, and if that is the other engine, what kept it from being the reference."""
         first = self._run(replace(self.order, engine=REFERENCE), _FIRST_TIMEOUT)
         if why_not := _trouble(first):
@@ -163,7 +163,7 @@ class _Bench:
         self._note(first)
         return first, why_not
 
-    def _note(self, first: Run) -> None:
+    def _note(self, first: ScriptRun) -> None:
         self.report.notes += [note for trace in first.traces for note in trace.facts.notes]
         if why := first.why_it_ended:
             steps = first.traces[0].updates[first.updates - 1].step
@@ -172,7 +172,7 @@ class _Bench:
             if first.facts.spacing == torch.finfo(dtype).eps:
                 self.report.precision = name
 
-    def _ask_fsdp2(self, judge: Judge, run: Run, result: Result) -> tuple[int, str]:
+    def _ask_fsdp2(self, judge: Judge, run: ScriptRun, result: Result) -> tuple[int, str]:
         theirs = self._follow(judge.baseline, FSDP2)
         own = judge.compare(theirs)
         direct = None if theirs.error or run.error else judge.compare(run, theirs)
@@ -207,7 +207,7 @@ def _switch_between_engines(result: Result) -> tuple[int, str]:
     return 1, "Safe to switch: fsdp_impl matches FSDP2. The reference could not run this script."
 
 
-def _trouble(run: Run) -> str:
+def _trouble(run: ScriptRun) -> str:
     """Why a run cannot be the baseline, if it crashed, hung or has no finite loss."""
     if error := run.error:
         first = next(each for each in error.outcomes if _how(each) == _how(error.first))
@@ -234,7 +234,7 @@ def _scripts_line(stack: str) -> str:
     return own[-1] if own else ""
 
 
-def _require_training(run: Run) -> None:
+def _require_training(run: ScriptRun) -> None:
     if not run.updates:
         why = run.why_it_ended
         advice = "only steps of a torch.optim.Optimizer can be judged"

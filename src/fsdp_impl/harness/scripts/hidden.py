@@ -4,7 +4,7 @@ import numpy as np
 
 from fsdp_impl.harness.records import GRADIENT, WEIGHT, name_ranks
 from fsdp_impl.harness.scripts.joining import parts_by_rank
-from fsdp_impl.harness.scripts.launching import Run
+from fsdp_impl.harness.scripts.launching import ScriptRun
 from fsdp_impl.harness.scripts.messages import REFERENCE, START, STRAY
 from fsdp_impl.harness.scripts.sketches import Part
 
@@ -14,7 +14,7 @@ _Parts = list[Part | None]  # by rank
 class Inspection:
     """Of one run. `faults` fail the check; `notes` are for what a script may well intend."""
 
-    def __init__(self, run: Run, baseline: Run) -> None:
+    def __init__(self, run: ScriptRun, baseline: ScriptRun) -> None:
         self.faults: list[str] = []
         self.notes: list[str] = []
         self._run, self._baseline = run, baseline
@@ -106,7 +106,7 @@ class Inspection:
             )
 
 
-def _by_name(run: Run, *kinds: str) -> dict[str, list[_Parts]]:
+def _by_name(run: ScriptRun, *kinds: str) -> dict[str, list[_Parts]]:
     """Each tensor's records of these kinds, from the earliest."""
     found: dict[str, list[_Parts]] = {}
     for (_, kind, name), parts in parts_by_rank(run).items():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fsdp_impl.harness import records
 from fsdp_impl.harness.records import BUFFER, OUTPUT, SLICES, STATE, WEIGHT, Inconsistent, Record
-from fsdp_impl.harness.scripts.launching import Run
+from fsdp_impl.harness.scripts.launching import ScriptRun
 from fsdp_impl.harness.scripts.messages import START, START_BUFFER
 from fsdp_impl.harness.scripts.sketches import Part
 from fsdp_impl.harness.tensors import distance, size_of
@@ -17,7 +17,7 @@ Key = tuple[int, str, str]  # step, kind, name
 Groups = dict[Key, list[list[int]]]  # ranks that should hold the same values
 
 
-def parts_by_rank(run: Run) -> dict[Key, list[Part | None]]:
+def parts_by_rank(run: ScriptRun) -> dict[Key, list[Part | None]]:
     parts: dict[Key, list[Part | None]] = {}
     for rank, trace in enumerate(run.traces):
         for update in trace.updates[: run.updates]:
@@ -29,7 +29,7 @@ def parts_by_rank(run: Run) -> dict[Key, list[Part | None]]:
     return parts
 
 
-def groups_in(baseline: Run) -> Groups:
+def groups_in(baseline: ScriptRun) -> Groups:
     """Ranks may differ where the baseline's do: in their data, or as stages of a pipeline."""
     groups: Groups = {}
     for key, parts in parts_by_rank(baseline).items():
@@ -41,7 +41,7 @@ def groups_in(baseline: Run) -> Groups:
     return groups
 
 
-def join(run: Run, groups: Groups) -> list[Record]:
+def join(run: ScriptRun, groups: Groups) -> list[Record]:
     """As far as every rank got. A tensor has one entry for each of its groups."""
     steps: list[Record] = []
     for key, parts in parts_by_rank(run).items():

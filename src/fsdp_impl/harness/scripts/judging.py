@@ -15,7 +15,7 @@ from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, OUTPUT, STATE, WEIGHT, Record
 from fsdp_impl.harness.reports.results import Finding, Measure, Result, nearest_to_bound
 from fsdp_impl.harness.scripts import joining
-from fsdp_impl.harness.scripts.launching import Run
+from fsdp_impl.harness.scripts.launching import ScriptRun
 from fsdp_impl.harness.scripts.messages import NAMES, START, STRAY
 from fsdp_impl.harness.tensors import distance, rounding_of, size_of
 
@@ -34,17 +34,17 @@ _BY_ELIMINATION = {
 class Judge:
     """`control(n)` runs the baseline again. That is done only while a tensor is out of bounds."""
 
-    def __init__(self, baseline: Run, control: Callable[[int], Run]) -> None:
+    def __init__(self, baseline: ScriptRun, control: Callable[[int], ScriptRun]) -> None:
         self.baseline, self.groups = baseline, joining.groups_in(baseline)
         self.expected = self.join(baseline)
         self._noise = [_Noise(record, _kinds(n)) for n, record in enumerate(self.expected)]
         self._control, self._controls = control, 0
 
-    def join(self, run: Run) -> list[Record]:
+    def join(self, run: ScriptRun) -> list[Record]:
         """A run's record of each step."""
         return joining.join(run, self.groups)
 
-    def compare(self, run: Run, other: Run | None = None) -> Result:
+    def compare(self, run: ScriptRun, other: ScriptRun | None = None) -> Result:
         """`run` against the baseline, or against `other` at the same bounds."""
         seen, expected = self.join(run), self.join(other) if other else self.expected
         if run.updates < self.baseline.updates:  # it may have ended between two optimizers
@@ -76,7 +76,7 @@ class Judge:
             _refuse_loose_bounds(self._noise, apart)
         return result
 
-    def _measure(self, run: Run, apart: list[Any]) -> tuple[Result, list[Measure]]:
+    def _measure(self, run: ScriptRun, apart: list[Any]) -> tuple[Result, list[Measure]]:
         """Up to the first kind of tensor that differs, and those of it that do."""
         result = Result(str(len(run.traces)))
         for step, (noise, distances) in enumerate(zip(self._noise, apart, strict=False)):
@@ -161,7 +161,7 @@ class Judge:
         """What the hypotheses ask of one process when there is no step to replay."""
         weights = {name: tied for tied in self.baseline.facts.ties for name in tied}
         return SimpleNamespace(
-            recipe=SimpleNamespace(world=len(self.baseline.traces)),
+            config=SimpleNamespace(world=len(self.baseline.traces)),
             process=SimpleNamespace(parameters=lambda: _ByIdentity(weights)),
             initial={WEIGHT: self.expected[0].get(WEIGHT, {})},
         )

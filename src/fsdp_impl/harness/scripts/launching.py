@@ -42,7 +42,7 @@ class Trace:
 
 
 @dataclass
-class Run:
+class ScriptRun:
     """One run of the script, by rank."""
 
     engine: str
@@ -127,7 +127,7 @@ class Here:
 
     world: int
 
-    def run(self, order: Order, timeout: float, tell: Tell) -> Run:
+    def run(self, order: Order, timeout: float, tell: Tell) -> ScriptRun:
         """`timeout` is in seconds without progress."""
         store, started = _host_store("127.0.0.1"), time.time()
         environ = {
@@ -145,7 +145,7 @@ class Here:
             _launch(order, environ, traces, timeout, tell)
         finally:
             remove_made(store, range(self.world), started)
-        return Run(order.engine, traces, time.time() - started)
+        return ScriptRun(order.engine, traces, time.time() - started)
 
 
 class UnderTorchrun:
@@ -159,13 +159,13 @@ class UnderTorchrun:
         dist.init_process_group("gloo", timeout=timedelta(days=1))
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
 
-    def run(self, order: Order, timeout: float, tell: Tell) -> Run:
+    def run(self, order: Order, timeout: float, tell: Tell) -> ScriptRun:
         """On the first rank."""
         store, started = _host_store(os.environ["MASTER_ADDR"]), time.time()
         guides = [{r: order.guides[r]} if order.guides else {} for r in range(self.world)]
         orders = [(replace(order, guides=own), store.host, store.port, timeout) for own in guides]
         traces = self._take_part(self._scatter(orders), tell)
-        return Run(order.engine, traces, time.time() - started)
+        return ScriptRun(order.engine, traces, time.time() - started)
 
     def dismiss(self, status: int) -> None:
         """On the first rank: have `serve` return `status`."""

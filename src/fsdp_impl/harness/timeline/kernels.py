@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from fsdp_impl.harness._torch.hollow import Call
+from fsdp_impl.harness._torch.dataless import Call
 from fsdp_impl.harness.timeline.trace import Cost
 
 _OVERWRITE = {"copy_", "_foreach_copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_"}

@@ -1,6 +1,6 @@
 """Records what an unchanged engine issues, as the first rank of a mesh that need not exist.
 
-The CPU stands in for a GPU: its tensors are hollow, and its streams, events and collectives only
+The CPU stands in for a GPU: its tensors are dataless, and its streams, events and collectives only
 write to the trace. That changes the whole process, so a recording is made in one of its own.
 """
 
@@ -22,7 +22,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch.engine import storage_key
 from fsdp_impl.comm.settings import using
 from fsdp_impl.comm.wire import Message, Wire, Work
-from fsdp_impl.harness._torch.hollow import hollow_tensors
+from fsdp_impl.harness._torch.dataless import dataless_tensors
 from fsdp_impl.harness._torch.rehearsal import collectives_given_to, fused_as_on_a_gpu
 from fsdp_impl.harness.timeline import trace
 from fsdp_impl.harness.timeline.kernels import cost_of
@@ -35,7 +35,7 @@ _NEVER_RECORDED = -1
 
 @contextmanager
 def recording() -> Iterator[Recorder]:
-    """Make the model inside, give it to `Recorder.hollow_out`, and then shard it."""
+    """Make the model inside, give it to `Recorder.make_dataless`, and then shard it."""
     recorder = Recorder()
     streams = {
         "Stream": partial(_Stream, recorder),
@@ -48,7 +48,7 @@ def recording() -> Iterator[Recorder]:
         stack.enter_context(collectives_given_to(recorder.launch))
         stack.enter_context(fused_as_on_a_gpu())
         stack.enter_context(using(wire=partial(_Wire, recorder), allocate=_allocate))
-        recorder.like = stack.enter_context(hollow_tensors(recorder))
+        recorder.like = stack.enter_context(dataless_tensors(recorder))
         yield recorder
 
 
@@ -68,8 +68,8 @@ class Recorder:
         self._groups: dict[str, tuple[Group, _Stream]] = {}
         self._readers: dict[Block, set[_Stream]] = defaultdict(set)  # as `record_stream` notes
 
-    def hollow_out(self, model: nn.Module) -> None:
-        """Bring a model from the meta device, with hollow parameters and other tensors of zeros."""
+    def make_dataless(self, model: nn.Module) -> None:
+        """Bring a model from the meta device, with dataless parameters and zeros elsewhere."""
         for param in model.parameters():  # unlike `model.to`, swapping keeps ties
             torch.utils.swap_tensors(param, nn.Parameter(self.like(param), param.requires_grad))
         for module in model.modules():

@@ -1,4 +1,4 @@
-"""Turns what a user asks for into recipes, or into one clear error, before any rank starts."""
+"""Turns what a user asks for into configs, or into one clear error, before any rank starts."""
 
 import math
 import re
@@ -9,7 +9,7 @@ from typing import Any
 from fsdp_impl.harness.engines import Engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
-from fsdp_impl.harness.training.trainer import PRECISIONS, Recipe
+from fsdp_impl.harness.training.trainer import PRECISIONS, RunConfig
 
 # Every rank is a process of this machine with a copy of the model.
 MOST_RANKS = 64
@@ -45,14 +45,16 @@ def require_device(device: str) -> None:
         raise UsageError(str(error)) from None
 
 
-def make_recipe(name: str, engine: type[Engine], mesh: tuple[int, ...], **options: Any) -> Recipe:
-    """`options` are the fields of `Recipe`. The reduction defaults to the engine's own."""
+def make_config(
+    name: str, engine: type[Engine], mesh: tuple[int, ...], **options: Any
+) -> RunConfig:
+    """`options` are the fields of `RunConfig`. The reduction defaults to the engine's own."""
     reduction = options.pop("reduction", None)
-    recipe = Recipe(mesh, **options)
-    precision, reproducible = recipe.precision, recipe.reproducible
+    config = RunConfig(mesh, **options)
+    precision, reproducible = config.precision, config.reproducible
     if precision not in PRECISIONS:
         raise UsageError(f"unknown precision {precision!r}: choose from {', '.join(PRECISIONS)}")
-    require_device(recipe.device)
+    require_device(config.device)
     if reproducible and not engine.reproducible:
         raise UsageError(f"the engine {name} has no reproducible mode")
     if reproducible and reduction == "mean":
@@ -61,7 +63,7 @@ def make_recipe(name: str, engine: type[Engine], mesh: tuple[int, ...], **option
     if reduction not in engine.reductions:
         offered = " and ".join(engine.reductions)
         raise UsageError(f"the engine {name} has no reduction {reduction!r}, only {offered}")
-    return replace(recipe, reduction=reduction)
+    return replace(config, reduction=reduction)
 
 
 def require_positive(**values: float | None) -> None:

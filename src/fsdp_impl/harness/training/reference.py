@@ -13,7 +13,7 @@ from fsdp_impl.harness.engines import Unsharded
 from fsdp_impl.harness.jobs.job import Job, Optimizers, build_optimizer
 from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, WEIGHT, Record, snapshot
 from fsdp_impl.harness.tensors import map_tensors, rounding_of
-from fsdp_impl.harness.training.trainer import Recipe, Step, Trainer
+from fsdp_impl.harness.training.trainer import RunConfig, Trainer, TrainingStep
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ EXACT = Control("one process")
 REORDERED = Control("another summation order", reverse=True)
 
 
-def controls_for(recipe: Recipe, nudges: int) -> list[Control]:
+def controls_for(config: RunConfig, nudges: int) -> list[Control]:
     """The controls to try, in order."""
-    float64 = [] if recipe.precision == "fp64" else [Control("float64", float64=True)]
+    float64 = [] if config.precision == "fp64" else [Control("float64", float64=True)]
     # Moving every input of the arithmetic by its last bit draws all rounding errors anew. That also
     # finds the rare jumps, such as a ReLU whose input is within rounding of zero.
     nudged = [Control("last-bit changes", reverse=True, nudge_seed=seed) for seed in range(nudges)]
@@ -56,25 +56,25 @@ class _NudgedSums(TorchFunctionMode):
 class OneProcess(Trainer):
     """The reference: all ranks' microbatches in index order, with a set of buffers per rank."""
 
-    def __init__(self, job: Job, recipe: Recipe, control: Control = EXACT) -> None:
-        recipe = replace(recipe, precision="fp64") if control.float64 else recipe
-        super().__init__(job, Unsharded, recipe)
+    def __init__(self, job: Job, config: RunConfig, control: Control = EXACT) -> None:
+        config = replace(config, precision="fp64") if control.float64 else config
+        super().__init__(job, Unsharded, config)
         self.control = control
-        self._rank_buffers = [_clone(self._buffers()) for _ in range(recipe.world)]
+        self._rank_buffers = [_clone(self._buffers()) for _ in range(config.world)]
 
     @property
     def rounding(self) -> float:
         """The relative spacing of the numbers that forward and backward compute with."""
-        if self.recipe.precision == "bf16":
+        if self.config.precision == "bf16":
             return torch.finfo(torch.bfloat16).eps
         return max(map(rounding_of, self.parameters().values()))
 
     def backward(
-        self, step: Step, keep_outputs: bool = False, only: int | None = None
+        self, step: TrainingStep, keep_outputs: bool = False, only: int | None = None
     ) -> dict[int, float]:
         self.engine.zero_grad()
         self.outputs = {}
-        world = self.recipe.world
+        world = self.config.world
         indices = list(step.indices(world)) if only is None else [only]
         if self.control.reverse:
             indices.sort(key=lambda index: -((index - step.first) % world))
@@ -86,7 +86,7 @@ class OneProcess(Trainer):
                 setattr(self.engine.model.get_submodule(owner), attribute, buffer)
             losses[index] = self._microbatch(step, index, keep_outputs)
             self._rank_buffers[rank] = self._buffers()
-        if self.recipe.reduction == "mean":
+        if self.config.reduction == "mean":
             for weight in self.engine.model.parameters():
                 if weight.grad is not None:
                     weight.grad = weight.grad / world
@@ -101,8 +101,8 @@ class OneProcess(Trainer):
 
     def _adopt(self, value: Any) -> Any:
         def adopt(tensor: Tensor) -> Tensor:
-            widened = self.recipe.precision == "fp64" and tensor.is_floating_point()
-            return tensor.to(self.recipe.device, torch.float64 if widened else None, copy=True)
+            widened = self.config.precision == "fp64" and tensor.is_floating_point()
+            return tensor.to(self.config.device, torch.float64 if widened else None, copy=True)
 
         return map_tensors(adopt, value)
 
@@ -175,9 +175,9 @@ def _clone(buffers: dict[str, Tensor]) -> dict[str, Tensor]:
 class Replayer:
     """Repeats half-steps from recorded states, in one process or under a control."""
 
-    def __init__(self, job: Job, recipe: Recipe) -> None:
-        self.job, self.recipe = job, recipe
-        self.process = OneProcess(job, recipe)
+    def __init__(self, job: Job, config: RunConfig) -> None:
+        self.job, self.config = job, config
+        self.process = OneProcess(job, config)
         self.initial = self.process.state()
         self._float64: OneProcess | None = None
         self._weights_after_passes: dict[str, Tensor] = {}
@@ -185,12 +185,12 @@ class Replayer:
     def _process_for(self, control: Control) -> OneProcess:
         process = self.process
         if control.float64:
-            process = self._float64 or OneProcess(self.job, self.recipe, control)
+            process = self._float64 or OneProcess(self.job, self.config, control)
             self._float64 = process
         process.control = control
         return process
 
-    def replay_passes(self, step: Step, before: Record, control: Control = EXACT) -> Record:
+    def replay_passes(self, step: TrainingStep, before: Record, control: Control = EXACT) -> Record:
         """What one process's forwards and backwards give from the state `before`."""
         process = self._process_for(control)
         process.load_weights(before[WEIGHT])
@@ -201,7 +201,7 @@ class Replayer:
             self._weights_after_passes = process.weights()
         return record
 
-    def replay_clipping(self, step: Step, seen: Record, control: Control = EXACT) -> Record:
+    def replay_clipping(self, step: TrainingStep, seen: Record, control: Control = EXACT) -> Record:
         """What one process's clipping gives from the gradients in `seen`."""
         process = self._process_for(control)
         process.load_gradients(seen[GRADIENT])
@@ -209,7 +209,7 @@ class Replayer:
         return process.clip(step)
 
     def replay_update(
-        self, step: Step, before: Record, seen: Record, control: Control = EXACT
+        self, step: TrainingStep, before: Record, seen: Record, control: Control = EXACT
     ) -> Record:
         """What one process's optimizer gives from the gradients in `seen`, as they were clipped."""
         process = self._process_for(control)

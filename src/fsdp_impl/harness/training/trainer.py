@@ -24,7 +24,7 @@ PRECISIONS = ("fp32", "bf16", "fp64")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RunConfig:
     """How a job is run. `mesh` is (shards,) or (replicas, shards); "fp32" is the model as built."""
 
     mesh: tuple[int, ...] = (2,)
@@ -46,7 +46,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainingStep:
     """One optimizer step. Its loss is the mean of its microbatches' losses.
 
     Microbatch `k` of rank `r` has the index `first + k * world + r`.
@@ -87,47 +87,47 @@ def make_mesh(shape: tuple[int, ...], device: str | None = None) -> DeviceMesh:
 class Trainer:
     """One rank's share of a run."""
 
-    def __init__(self, job: Job, engine: type[Engine], recipe: Recipe) -> None:
-        self.job, self.recipe = job, recipe
+    def __init__(self, job: Job, engine: type[Engine], config: RunConfig) -> None:
+        self.job, self.config = job, config
         self.outputs: dict[str, Tensor] = {}
         self._returned: list[Any] | None = None
-        seed_all(recipe.seed)
+        seed_all(config.seed)
         model = job.model()
         if not isinstance(model, nn.Module):
             raise UsageError(f"the job's model() must return a Module, not {type(model).__name__}")
-        model.to(recipe.device)
-        if recipe.precision == "fp64":
+        model.to(config.device)
+        if config.precision == "fp64":
             model.double()
-        dtype = torch.bfloat16 if recipe.precision == "bf16" else None
-        mesh = None if engine is Unsharded else make_mesh(recipe.mesh, recipe.device)
-        setup = Setup(mesh, dtype, recipe.reduction, recipe.reproducible)
+        dtype = torch.bfloat16 if config.precision == "bf16" else None
+        mesh = None if engine is Unsharded else make_mesh(config.mesh, config.device)
+        setup = Setup(mesh, dtype, config.reduction, config.reproducible)
         self.engine = engine(job, model, setup)
         model.register_forward_hook(self._after_forward)
 
     def _after_forward(self, model: nn.Module, args: Any, output: Any) -> Any:
         if self._returned is not None:
             self._returned.append({path: snapshot(value) for path, value in named_tensors(output)})
-        return cast_floats(output, torch.float32) if self.recipe.precision == "bf16" else None
+        return cast_floats(output, torch.float32) if self.config.precision == "bf16" else None
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """The parameters by every name, so that a tie that came apart shows."""
         return dict(self.engine.model.named_parameters(remove_duplicate=False))
 
-    def backward(self, step: Step, keep_outputs: bool = False) -> dict[int, float]:
+    def backward(self, step: TrainingStep, keep_outputs: bool = False) -> dict[int, float]:
         """Leave the step's gradients in the model. Returns this rank's losses by microbatch."""
         self.engine.zero_grad()
         self.outputs = {}
-        mine = step.indices(self.recipe.world)[dist.get_rank() :: self.recipe.world]
+        mine = step.indices(self.config.world)[dist.get_rank() :: self.config.world]
         losses = {}
         for index in mine:
             with self.engine.no_sync() if step.no_sync and index != mine[-1] else nullcontext():
                 losses[index] = self._microbatch(step, index, keep_outputs)
         return losses
 
-    def _microbatch(self, step: Step, index: int, keep_outputs: bool) -> float:
-        seed_all((self.recipe.seed + 1) * 1_000_003 + index)
-        batch = map_tensors(lambda tensor: tensor.to(self.recipe.device), self.job.batch(index))
-        in_float64 = self.recipe.precision == "fp64"
+    def _microbatch(self, step: TrainingStep, index: int, keep_outputs: bool) -> float:
+        seed_all((self.config.seed + 1) * 1_000_003 + index)
+        batch = map_tensors(lambda tensor: tensor.to(self.config.device), self.job.batch(index))
+        in_float64 = self.config.precision == "fp64"
         if in_float64:
             batch = cast_floats(batch, torch.float64)
         self._returned = [] if keep_outputs else None
@@ -137,7 +137,7 @@ class Trainer:
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss)
                 raise UsageError(f"the job's loss() must return a scalar tensor, not {found}")
-            ranks_added = self.recipe.world if self.recipe.reduction == "sum" else 1
+            ranks_added = self.config.world if self.config.reduction == "sum" else 1
             self.engine.backward(loss / (step.per_rank * ranks_added))
         if returned is not None:
             for call, tensors in enumerate(returned):
@@ -193,7 +193,7 @@ class Trainer:
             **self.optimizer_record(copy),
         }
 
-    def passes(self, step: Step) -> Record:
+    def passes(self, step: TrainingStep) -> Record:
         """Run a step's forwards and backwards, and record them."""
         self.backward(step, keep_outputs=True)
         return self.last_passes()
@@ -206,7 +206,7 @@ class Trainer:
             records.GRADIENT: self.gradients(),
         }
 
-    def clip(self, step: Step) -> Record:
+    def clip(self, step: TrainingStep) -> Record:
         """Clip if the step says so, and record the norm and the clipped gradients."""
         if step.max_norm is None:
             return {}

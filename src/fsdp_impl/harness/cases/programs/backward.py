@@ -10,14 +10,14 @@ from torch.utils.checkpoint import checkpoint
 from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs import kit
 from fsdp_impl.harness.cases.programs.kit import data, error, fit, module, net, shard, train
-from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.run import CaseRun
 from fsdp_impl.harness.tensors import whole
 
 NOT_THROUGH_AUTOGRAD = "writes .grad itself; autograd never reaches the sharded parameters"
 
 
 @case()
-def reentrant_checkpoint_with_two_forwards(run: Run) -> None:
+def reentrant_checkpoint_with_two_forwards(run: CaseRun) -> None:
     def unit() -> Any:
         return module(
             lambda self, x: checkpoint(lambda x: x * self.w, x, use_reentrant=True), w=kit.ones()
@@ -30,24 +30,24 @@ def reentrant_checkpoint_with_two_forwards(run: Run) -> None:
 
 
 @case()
-def reentrant_checkpoint_around_units_with_two_forwards(run: Run) -> None:
+def reentrant_checkpoint_around_units_with_two_forwards(run: CaseRun) -> None:
     model = kit.scales(run, kit.recomputed(True, "a", "b"))
     run.loss(lambda rank: model(kit.full(1)).sum() + model(kit.full(10)).sum()).backward()
     run.record_gradients(model)
 
 
 @case()
-def reentrant_checkpoints_share_a_unit(run: Run) -> None:
+def reentrant_checkpoints_share_a_unit(run: CaseRun) -> None:
     train(run, shard(run, net(kit.recomputed(True, "ab", "a", "ba"))))
 
 
 @case()
-def checkpoints_share_a_unit(run: Run) -> None:
+def checkpoints_share_a_unit(run: CaseRun) -> None:
     train(run, shard(run, net(kit.recomputed(False, "ab", "a", "ba"))))
 
 
 @case()
-def nested_checkpoints_of_both_kinds(run: Run) -> None:
+def nested_checkpoints_of_both_kinds(run: CaseRun) -> None:
     model = net(
         lambda self, x: kit.recomputed(False, "a")(self, kit.recomputed(True, "b")(self, x)),
         a=net(kit.recomputed(True, "ab")),
@@ -56,7 +56,7 @@ def nested_checkpoints_of_both_kinds(run: Run) -> None:
     train(run, run.shard(model, model.a.a, model.a, model.b.b, model.b))
 
 
-def _checkpoint_the_root(run: Run, reentrant: bool) -> None:
+def _checkpoint_the_root(run: CaseRun, reentrant: bool) -> None:
     model = shard(run, net())
 
     def loss(rank: int, step: int) -> Tensor:
@@ -66,17 +66,17 @@ def _checkpoint_the_root(run: Run, reentrant: bool) -> None:
 
 
 @case()
-def checkpoint_around_the_root(run: Run) -> None:
+def checkpoint_around_the_root(run: CaseRun) -> None:
     _checkpoint_the_root(run, reentrant=False)
 
 
 @case()
-def reentrant_checkpoint_around_the_root(run: Run) -> None:
+def reentrant_checkpoint_around_the_root(run: CaseRun) -> None:
     _checkpoint_the_root(run, reentrant=True)
 
 
 @kit.case_on_net()
-def backwards_in_the_order_of_their_forwards(run: Run, model: Any) -> None:
+def backwards_in_the_order_of_their_forwards(run: CaseRun, model: Any) -> None:
     def backward(step: int) -> None:
         for loss in [run.loss(fit(model), 3 * step + index) for index in range(3)]:
             loss.backward()
@@ -85,7 +85,7 @@ def backwards_in_the_order_of_their_forwards(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net()
-def two_backwards_through_a_retained_graph(run: Run, model: Any) -> None:
+def two_backwards_through_a_retained_graph(run: CaseRun, model: Any) -> None:
     def backward(step: int) -> None:
         outputs = {rank: model(data(rank, step)) for rank in run.ranks}
         run.loss(lambda rank: error(outputs[rank])).backward(retain_graph=True)
@@ -95,20 +95,20 @@ def two_backwards_through_a_retained_graph(run: Run, model: Any) -> None:
 
 
 @case()
-def unit_returns_a_distribution(run: Run) -> None:
+def unit_returns_a_distribution(run: CaseRun) -> None:
     policy = module(lambda self, x: torch.distributions.Normal(self.f(x), 1.0), f=kit.block())
     model = net(lambda self, x: self.head(self.b(self.a(x).log_prob(x))), a=policy)
     train(run, shard(run, model))
 
 
 @case()
-def root_returns_a_plain_object(run: Run) -> None:
+def root_returns_a_plain_object(run: CaseRun) -> None:
     model = shard(run, net(lambda self, x: SimpleNamespace(logits=kit.chain(self, x))))
     train(run, model, lambda rank, step: error(model(data(rank, step)).logits))
 
 
 @case()
-def tensors_go_in_and_out_through_a_cache_object(run: Run) -> None:
+def tensors_go_in_and_out_through_a_cache_object(run: CaseRun) -> None:
     def unit() -> Any:
         return module(lambda self, cache: cache.h.append(self.f(cache.h[-1])), f=kit.block())
 
@@ -122,14 +122,14 @@ def tensors_go_in_and_out_through_a_cache_object(run: Run) -> None:
 
 
 @case()
-def unit_returns_a_view_of_its_weight(run: Run) -> None:
+def unit_returns_a_view_of_its_weight(run: CaseRun) -> None:
     positions = module(lambda self, rows: self.table[:rows], table=kit.weight(7, kit.WIDTH))
     model = net(lambda self, x: self.head(self.b(x * self.a(len(x)))), a=positions)
     train(run, shard(run, model))
 
 
 @case(fsdp2_limit="warns against changing a unit's output in place if it is a view")
-def output_view_changed_in_place(run: Run) -> None:
+def output_view_changed_in_place(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         h = self.a(x)
         y = self.b(h)
@@ -141,12 +141,12 @@ def output_view_changed_in_place(run: Run) -> None:
 
 
 @case()
-def unit_changes_its_input_in_place(run: Run) -> None:
+def unit_changes_its_input_in_place(run: CaseRun) -> None:
     train(run, shard(run, net(b=nn.Sequential(nn.ReLU(inplace=True), kit.linear()))))
 
 
 @case()
-def auxiliary_loss_left_on_an_attribute(run: Run) -> None:
+def auxiliary_loss_left_on_an_attribute(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         y = self.f(x)
         self.auxiliary = error(self.gate(y))
@@ -157,7 +157,7 @@ def auxiliary_loss_left_on_an_attribute(run: Run) -> None:
 
 
 @kit.case_on_net()
-def loss_on_a_feature_taken_by_a_hook(run: Run, model: Any) -> None:
+def loss_on_a_feature_taken_by_a_hook(run: CaseRun, model: Any) -> None:
     features: list[Tensor] = []
     model.b[1].register_forward_hook(lambda module, inputs, output: features.append(output))
 
@@ -169,7 +169,7 @@ def loss_on_a_feature_taken_by_a_hook(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net()
-def weight_penalty_outside_forward(run: Run, model: Any) -> None:
+def weight_penalty_outside_forward(run: CaseRun, model: Any) -> None:
     parameters = list(model.parameters())
 
     def loss(rank: int, step: int) -> Tensor:
@@ -180,21 +180,21 @@ def weight_penalty_outside_forward(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
-def hook_on_a_parameter(run: Run, model: Any) -> None:
+def hook_on_a_parameter(run: CaseRun, model: Any) -> None:
     for parameter in model.parameters():
         parameter.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
     train(run, model)
 
 
 @case(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
-def hook_on_a_parameter_from_before_sharding(run: Run) -> None:
+def hook_on_a_parameter_from_before_sharding(run: CaseRun) -> None:
     model = net()
     model.a[0].weight.register_hook(lambda gradient: gradient * 3)
     train(run, shard(run, model))
 
 
 @kit.case_on_net()
-def optimizer_steps_inside_backward(run: Run, model: Any) -> None:
+def optimizer_steps_inside_backward(run: CaseRun, model: Any) -> None:
     optimizers = {p: torch.optim.SGD([p], lr=0.05) for p in model.parameters()}
 
     def apply(parameter: Any) -> None:
@@ -207,7 +207,7 @@ def optimizer_steps_inside_backward(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
-def autograd_grad_of_parameters(run: Run, model: Any) -> None:
+def autograd_grad_of_parameters(run: CaseRun, model: Any) -> None:
     parameters = dict(model.named_parameters())
     for step, names in enumerate([list(parameters), ["b.0.weight"], ["a.2.bias", "head.bias"]]):
         wanted = [parameters[name] for name in names]
@@ -218,13 +218,13 @@ def autograd_grad_of_parameters(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net(fsdp2_limit=NOT_THROUGH_AUTOGRAD)
-def backward_into_some_parameters(run: Run, model: Any) -> None:
+def backward_into_some_parameters(run: CaseRun, model: Any) -> None:
     wanted = list(model.b[0].parameters())
     train(run, model, backward=lambda step: run.loss(fit(model), step).backward(inputs=wanted))
 
 
 @kit.case_on_net()
-def adversarial_input_from_autograd_grad(run: Run, model: Any) -> None:
+def adversarial_input_from_autograd_grad(run: CaseRun, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         x = data(rank, step).requires_grad_()
         (slope,) = torch.autograd.grad(error(model(x)), x)
@@ -234,7 +234,7 @@ def adversarial_input_from_autograd_grad(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net()
-def gradient_penalty(run: Run, model: Any) -> None:
+def gradient_penalty(run: CaseRun, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         x = data(rank, step).requires_grad_()
         score = error(model(x))
@@ -244,7 +244,7 @@ def gradient_penalty(run: Run, model: Any) -> None:
 
 
 @case()
-def forward_differentiates_its_own_energy(run: Run) -> None:
+def forward_differentiates_its_own_energy(run: CaseRun) -> None:
     def forces(self: Any, x: Tensor) -> Tensor:
         x = x.clone().requires_grad_()
         return -torch.autograd.grad(kit.chain(self, x).sum(), x, create_graph=True)[0]
@@ -258,13 +258,13 @@ def forward_differentiates_its_own_energy(run: Run) -> None:
 
 
 @kit.case_on_net(refused="torch.func transforms cannot pass through a gather")
-def jacobian_by_torch_func(run: Run, model: Any) -> None:
+def jacobian_by_torch_func(run: CaseRun, model: Any) -> None:
     kit.evaluate(run, torch.func.jacrev(model), "as a Jacobian", torch.enable_grad)
     train(run, model)
 
 
 @kit.case_on_net()
-def activations_saved_on_the_cpu(run: Run, model: Any) -> None:
+def activations_saved_on_the_cpu(run: CaseRun, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         with torch.autograd.graph.save_on_cpu():
             return fit(model)(rank, step)
@@ -286,13 +286,13 @@ class _KeepsWeight(torch.autograd.Function):
 
 
 @case()
-def custom_function_keeps_the_weight_itself(run: Run) -> None:
+def custom_function_keeps_the_weight_itself(run: CaseRun) -> None:
     unit = module(lambda self, x: _KeepsWeight.apply(x, self.w), w=kit.weight(kit.WIDTH, kit.WIDTH))
     train(run, shard(run, net(b=unit)))
 
 
 @case()
-def overwritten_activation_is_noticed(run: Run) -> None:
+def overwritten_activation_is_noticed(run: CaseRun) -> None:
     spoiled = module(lambda self, x: self.f(x).exp().mul_(2), f=kit.block())
     loss = run.loss(fit(shard(run, net(b=spoiled))), 0)
     try:

@@ -13,10 +13,10 @@ from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs import kit
 from fsdp_impl.harness.cases.programs.kit import data, error, module, net, shard, train
 from fsdp_impl.harness.cases.programs.paths import SAME_ORDER
-from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.run import CaseRun
 
 
-def _train(run: Run, model: Any) -> None:
+def _train(run: CaseRun, model: Any) -> None:
     """One process takes the global batch in one forward, so that a habit acts as often."""
 
     def backward(step: int) -> None:
@@ -26,7 +26,7 @@ def _train(run: Run, model: Any) -> None:
     train(run, model, backward=backward)
 
 
-def _train_layers(run: Run, forward: Callable[[Any, Tensor], Tensor]) -> None:
+def _train_layers(run: CaseRun, forward: Callable[[Any, Tensor], Tensor]) -> None:
     """Train two units with this forward, each with the matrices `w` and `v`, and `notes`."""
 
     def layer() -> Any:
@@ -65,7 +65,7 @@ class _Product(Function):
 
 
 @case()
-def hand_written_checkpoint_takes_the_parameters(run: Run) -> None:
+def hand_written_checkpoint_takes_the_parameters(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         return _Recompute.apply(lambda x: x @ self.w @ self.v, x, *self.parameters())
 
@@ -73,7 +73,7 @@ def hand_written_checkpoint_takes_the_parameters(run: Run) -> None:
 
 
 @case()
-def function_returns_gradients_in_a_shared_buffer(run: Run) -> None:
+def function_returns_gradients_in_a_shared_buffer(run: CaseRun) -> None:
     buffer = torch.empty(kit.WIDTH, kit.WIDTH)
 
     def forward(self: Any, x: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ def function_returns_gradients_in_a_shared_buffer(run: Run) -> None:
 
 
 @case()
-def function_adds_to_grad_itself(run: Run) -> None:
+def function_adds_to_grad_itself(run: CaseRun) -> None:
     def deliver(weight: Tensor, gradient: Tensor) -> None:
         weight.grad = gradient if weight.grad is None else weight.grad + gradient
 
@@ -93,7 +93,7 @@ def function_adds_to_grad_itself(run: Run) -> None:
 
 
 @case()
-def first_forward_hooks_a_weight(run: Run) -> None:
+def first_forward_hooks_a_weight(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         if not self.notes:
             self.notes["handle"] = self.w.register_hook(torch.tril)
@@ -103,12 +103,12 @@ def first_forward_hooks_a_weight(run: Run) -> None:
 
 
 @case()
-def forward_asks_whether_a_weight_is_a_parameter(run: Run) -> None:
+def forward_asks_whether_a_weight_is_a_parameter(run: CaseRun) -> None:
     _train_layers(run, lambda self, x: x @ (self.w if isinstance(self.w, nn.Parameter) else self.v))
 
 
 @case()
-def layer_caches_until_the_version_moves(run: Run) -> None:
+def layer_caches_until_the_version_moves(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         return x @ self.v @ self.notes.setdefault(self.w._version, self.w.detach().cos()) @ self.w
 
@@ -116,12 +116,12 @@ def layer_caches_until_the_version_moves(run: Run) -> None:
 
 
 @case()
-def layer_keeps_a_reference_to_its_weight(run: Run) -> None:
+def layer_keeps_a_reference_to_its_weight(run: CaseRun) -> None:
     _train_layers(run, lambda self, x: x @ self.notes.setdefault("w", self.w) @ self.v)
 
 
 @case()
-def forward_freezes_a_weight_for_one_use(run: Run) -> None:
+def forward_freezes_a_weight_for_one_use(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         x = x @ self.w.requires_grad_(False).clone()
         return x @ self.w.requires_grad_(True) @ self.v
@@ -130,7 +130,7 @@ def forward_freezes_a_weight_for_one_use(run: Run) -> None:
 
 
 @case()
-def caller_swaps_a_weight_of_a_unit(run: Run) -> None:
+def caller_swaps_a_weight_of_a_unit(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         swapped = {"weight": self.head.weight.T}
         return self.a(torch.func.functional_call(self.a, swapped, self.b(self.head(x))))
@@ -139,7 +139,7 @@ def caller_swaps_a_weight_of_a_unit(run: Run) -> None:
 
 
 @case()
-def teacher_follows_its_student_in_the_forward(run: Run) -> None:
+def teacher_follows_its_student_in_the_forward(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         with torch.no_grad():
             for teacher, student in zip(self.b.parameters(), self.a.parameters(), strict=True):
@@ -150,7 +150,7 @@ def teacher_follows_its_student_in_the_forward(run: Run) -> None:
 
 
 @case()
-def units_share_a_dict_under_an_input_cast(run: Run) -> None:
+def units_share_a_dict_under_an_input_cast(run: CaseRun) -> None:
     def count(self: Any, x: Tensor, notes: dict[str, Tensor]) -> Tensor:
         notes["calls"] = notes["calls"] + 1
         return x * self.w
@@ -164,7 +164,7 @@ def units_share_a_dict_under_an_input_cast(run: Run) -> None:
 
 
 @case(fsdp2_limit=SAME_ORDER)
-def gradient_penalty_where_a_rank_skips_a_checkpoint(run: Run) -> None:
+def gradient_penalty_where_a_rank_skips_a_checkpoint(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor, skips: bool) -> Tensor:
         return self.head(x if skips else checkpoint(self.a, x, use_reentrant=False)).tanh()
 

@@ -13,13 +13,13 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs import kit
 from fsdp_impl.harness.cases.programs.kit import data, net, shard, train
-from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.run import CaseRun
 
 BETWEEN_STEPS = "state is saved between steps"
 
 
 @contextmanager
-def _signal_that_saves(run: Run, model: Any, optimizer: Any) -> Iterator[Callable[..., None]]:
+def _signal_that_saves(run: CaseRun, model: Any, optimizer: Any) -> Iterator[Callable[..., None]]:
     """Gives a function that sends the signal."""
     before = signal.signal(
         signal.SIGUSR2, lambda *_: run.adapter.save(run.folder / "checkpoint", model, optimizer)
@@ -30,14 +30,14 @@ def _signal_that_saves(run: Run, model: Any, optimizer: Any) -> Iterator[Callabl
         signal.signal(signal.SIGUSR2, before)
 
 
-def _record_what_was_saved(run: Run) -> None:
+def _record_what_was_saved(run: CaseRun) -> None:
     model = shard(run, net())
     run.adapter.load(run.folder / "checkpoint", model, kit.sgd(model))
     run.record_weights(model, "as saved")
 
 
 @case(refused="middle of a forward", fsdp2_limit=BETWEEN_STEPS)
-def signal_handler_saves_during_a_bf16_forward(run: Run) -> None:
+def signal_handler_saves_during_a_bf16_forward(run: CaseRun) -> None:
     model = shard(run, net(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     with _signal_that_saves(run, model, kit.sgd(model)) as send:
         model.b[1].register_forward_hook(send)
@@ -46,7 +46,7 @@ def signal_handler_saves_during_a_bf16_forward(run: Run) -> None:
 
 
 @kit.case_on_net(refused="out of step", fsdp2_limit="all ranks must save together")
-def only_the_first_rank_saves(run: Run, model: Any) -> None:
+def only_the_first_rank_saves(run: CaseRun, model: Any) -> None:
     optimizer = kit.sgd(model)
 
     def save(step: int) -> None:
@@ -57,7 +57,7 @@ def only_the_first_rank_saves(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net()
-def failed_save_over_an_earlier_checkpoint(run: Run, model: Any) -> None:
+def failed_save_over_an_earlier_checkpoint(run: CaseRun, model: Any) -> None:
     optimizer = kit.sgd(model)
     train(run, model, optimizer=optimizer, steps=range(1))
     run.adapter.save(run.folder / "checkpoint", model, optimizer)
@@ -74,7 +74,7 @@ def failed_save_over_an_earlier_checkpoint(run: Run, model: Any) -> None:
     imports=("transformers.models.llama.modeling_llama",),
     fsdp2_limit="weights are copied as they are, and scales are the user's to apply",
 )
-def fp8_weights_with_separate_scales(run: Run) -> None:
+def fp8_weights_with_separate_scales(run: CaseRun) -> None:
     from safetensors.torch import save_file
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.harness.cases.catalogue import Case
-from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.run import CaseRun
 
 WIDTH = 5  # Uneven on two, three and four ranks.
 STEPS = 3  # An engine may learn from the first step and act on it in the second.
@@ -87,20 +87,20 @@ def net(forward: Callable[..., Any] = chain, **members: Any) -> Any:
     return module(forward, **{"a": block(), "b": block(), "head": linear(), **members})
 
 
-def shard(run: Run, model: Any, **options: Any) -> Any:
+def shard(run: CaseRun, model: Any, **options: Any) -> Any:
     """Make a unit of each child whose name is one letter, and of the root."""
     units = [child for name, child in model.named_children() if len(name) == 1]
     return run.shard(model, *units, **options)
 
 
-def case_on_net(**fields: Any) -> Callable[[Callable[[Run, Any], None]], Case]:
+def case_on_net(**fields: Any) -> Callable[[Callable[[CaseRun, Any], None]], Case]:
     """Like `case`, for a program that starts from the model `shard(run, net())`."""
     return lambda program: Case(
         functools.wraps(program)(lambda run: program(run, shard(run, net()))), **fields
     )
 
 
-def scales(run: Run, forward: Callable[..., Any] = chain, **options: Any) -> Any:
+def scales(run: CaseRun, forward: Callable[..., Any] = chain, **options: Any) -> Any:
     return shard(run, module(forward, a=scale(), b=scale(), head=scale()), **options)
 
 
@@ -135,18 +135,18 @@ def adamw(model: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), lr=0.05, weight_decay=0.1)
 
 
-def evaluate(run: Run, model: Any, when: str, mode: Callable[[], Any] = torch.no_grad) -> None:
+def evaluate(run: CaseRun, model: Any, when: str, mode: Callable[[], Any] = torch.no_grad) -> None:
     with mode():
         for rank in run.ranks:
             run.record(f"output for rank {rank} {when}", model(data(rank, 99)))
 
 
-def clip(run: Run, model: Any, step: int, order: float = 2.0) -> None:
+def clip(run: CaseRun, model: Any, step: int, order: float = 2.0) -> None:
     run.record(f"norm {step}", run.adapter.clip(model.parameters(), 0.1, order))
 
 
 def train(
-    run: Run,
+    run: CaseRun,
     model: Any,
     loss: Loss | None = None,
     *,

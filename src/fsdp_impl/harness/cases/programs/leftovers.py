@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from fsdp_impl.harness.cases.catalogue import BFLOAT16, case
 from fsdp_impl.harness.cases.programs import kit
 from fsdp_impl.harness.cases.programs.kit import data, error, fit, module, net, shard, train
-from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.run import CaseRun
 
 ROOT_STAYS_WHOLE = "the root keeps its whole weights after a forward, until it is resharded"
 
@@ -20,7 +20,7 @@ class Planted(Exception):
     """Stands for an error that all ranks meet and catch, such as running out of memory."""
 
 
-def _backward_on(run: Run, model: Any, value: float, *args: Any) -> None:
+def _backward_on(run: CaseRun, model: Any, value: float, *args: Any) -> None:
     """Backward through the sum of the output, with every rank given `value`."""
     run.loss(lambda rank: model(kit.full(value), *args).sum()).backward()
 
@@ -34,7 +34,7 @@ def _raise_in_backward(module: Any, inputs: Any, output: Tensor) -> None:
 
 
 def _fail_once(
-    run: Run, model: Any, where: Any, hook: Callable[..., None], action: Callable[[], Any]
+    run: CaseRun, model: Any, where: Any, hook: Callable[..., None], action: Callable[[], Any]
 ) -> None:
     """Run `action` with a forward hook on `where` that makes it fail, and clean up as users do."""
     with where.register_forward_hook(hook):
@@ -47,7 +47,9 @@ def _fail_once(
     model.zero_grad()
 
 
-def _train_through_failures(run: Run, model: Any, where: Any, hook: Callable[..., None]) -> None:
+def _train_through_failures(
+    run: CaseRun, model: Any, where: Any, hook: Callable[..., None]
+) -> None:
     def backward(step: int) -> None:
         if step != 1:
             _fail_once(run, model, where, hook, lambda: run.loss(fit(model), 50).backward())
@@ -57,7 +59,7 @@ def _train_through_failures(run: Run, model: Any, where: Any, hook: Callable[...
 
 
 @case()
-def step_after_backward_raised(run: Run) -> None:
+def step_after_backward_raised(run: CaseRun) -> None:
     model = kit.scales(run)
     _fail_once(run, model, model.a, _raise_in_backward, lambda: _backward_on(run, model, 100))
     _backward_on(run, model, 1)
@@ -65,17 +67,17 @@ def step_after_backward_raised(run: Run) -> None:
 
 
 @kit.case_on_net()
-def backward_raises_in_the_middle_of_a_unit(run: Run, model: Any) -> None:
+def backward_raises_in_the_middle_of_a_unit(run: CaseRun, model: Any) -> None:
     _train_through_failures(run, model, model.b[1], _raise_in_backward)
 
 
 @kit.case_on_net()
-def forward_raises_in_the_middle_of_a_unit(run: Run, model: Any) -> None:
+def forward_raises_in_the_middle_of_a_unit(run: CaseRun, model: Any) -> None:
     _train_through_failures(run, model, model.a[1], _raise)
 
 
 @case()
-def recomputation_raises(run: Run) -> None:
+def recomputation_raises(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         return self.b(checkpoint(self.a, self.head(x), use_reentrant=True))
 
@@ -86,7 +88,7 @@ def recomputation_raises(run: Run) -> None:
 
 
 @case()
-def backward_raises_during_accumulation(run: Run) -> None:
+def backward_raises_during_accumulation(run: CaseRun) -> None:
     model = kit.scales(run)
     with run.adapter.no_sync(model):
         _backward_on(run, model, 10)
@@ -95,7 +97,7 @@ def backward_raises_during_accumulation(run: Run) -> None:
     run.record_gradients(model)
 
 
-def _discard_unsynced(run: Run, set_to_none: bool) -> None:
+def _discard_unsynced(run: CaseRun, set_to_none: bool) -> None:
     model = kit.scales(run)
     optimizer = kit.sgd(model)
     for step in range(2):
@@ -107,16 +109,16 @@ def _discard_unsynced(run: Run, set_to_none: bool) -> None:
 
 
 @case()
-def zero_grad_discards_unsynced_gradients(run: Run) -> None:
+def zero_grad_discards_unsynced_gradients(run: CaseRun) -> None:
     _discard_unsynced(run, set_to_none=True)
 
 
 @case()
-def zero_grad_in_place_discards_unsynced_gradients(run: Run) -> None:
+def zero_grad_in_place_discards_unsynced_gradients(run: CaseRun) -> None:
     _discard_unsynced(run, set_to_none=False)
 
 
-def _skip_in_last_microbatch(run: Run, switch: Callable[[Any, bool], None]) -> None:
+def _skip_in_last_microbatch(run: CaseRun, switch: Callable[[Any, bool], None]) -> None:
     model = kit.scales(run, kit.routed)
     switch(model, False)
     _backward_on(run, model, 100, "ab")
@@ -129,17 +131,17 @@ def _skip_in_last_microbatch(run: Run, switch: Callable[[Any, bool], None]) -> N
 
 
 @case()
-def unit_skipped_after_a_deferred_all_reduce(run: Run) -> None:
+def unit_skipped_after_a_deferred_all_reduce(run: CaseRun) -> None:
     _skip_in_last_microbatch(run, run.adapter.set_all_reduce)
 
 
 @case()
-def unit_skipped_after_an_unsynced_backward(run: Run) -> None:
+def unit_skipped_after_an_unsynced_backward(run: CaseRun) -> None:
     _skip_in_last_microbatch(run, run.adapter.set_sync)
 
 
 @kit.case_on_net()
-def no_sync_around_backward_alone(run: Run, model: Any) -> None:
+def no_sync_around_backward_alone(run: CaseRun, model: Any) -> None:
     def backward(step: int) -> None:
         first, second = run.loss(fit(model), step), run.loss(fit(model), step + 10)
         with run.adapter.no_sync(model):
@@ -150,13 +152,13 @@ def no_sync_around_backward_alone(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
-def evaluation_before_building_the_optimizer(run: Run, model: Any) -> None:
+def evaluation_before_building_the_optimizer(run: CaseRun, model: Any) -> None:
     kit.evaluate(run, model, "at step 0")
     train(run, model)
 
 
 @kit.case_on_net()
-def inference_mode_before_and_between_steps(run: Run, model: Any) -> None:
+def inference_mode_before_and_between_steps(run: CaseRun, model: Any) -> None:
     optimizer = kit.sgd(model)
 
     def evaluation(step: int) -> None:
@@ -167,7 +169,7 @@ def inference_mode_before_and_between_steps(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
-def evaluation_before_clipping(run: Run, model: Any) -> None:
+def evaluation_before_clipping(run: CaseRun, model: Any) -> None:
     def evaluate_and_clip(step: int) -> None:
         kit.evaluate(run, model, f"at step {step}")
         kit.clip(run, model, step)
@@ -176,7 +178,7 @@ def evaluation_before_clipping(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
-def evaluation_before_the_optimizer_steps(run: Run, model: Any) -> None:
+def evaluation_before_the_optimizer_steps(run: CaseRun, model: Any) -> None:
     optimizer = kit.sgd(model)
     for step in range(kit.STEPS):
         run.loss(fit(model), step).backward()
@@ -187,7 +189,7 @@ def evaluation_before_the_optimizer_steps(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net()
-def evaluation_between_forward_and_backward(run: Run, model: Any) -> None:
+def evaluation_between_forward_and_backward(run: CaseRun, model: Any) -> None:
     def backward(step: int) -> None:
         loss = run.loss(fit(model), step)
         kit.evaluate(run, model, f"at step {step}")
@@ -197,13 +199,13 @@ def evaluation_between_forward_and_backward(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net()
-def forward_whose_backward_never_comes(run: Run, model: Any) -> None:
+def forward_whose_backward_never_comes(run: CaseRun, model: Any) -> None:
     kept: list[Tensor] = []
     train(run, model, after_step=lambda step: kept.append(run.loss(fit(model), 50)))
 
 
 @case()
-def part_of_the_model_runs_without_gradients(run: Run) -> None:
+def part_of_the_model_runs_without_gradients(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         with torch.no_grad():
             target = self.b(self.a(x))
@@ -213,7 +215,7 @@ def part_of_the_model_runs_without_gradients(run: Run) -> None:
 
 
 @kit.case_on_net(fsdp2_limit=ROOT_STAYS_WHOLE)
-def weights_changed_through_data_after_evaluation(run: Run, model: Any) -> None:
+def weights_changed_through_data_after_evaluation(run: CaseRun, model: Any) -> None:
     parameters = list(model.parameters())
 
     def halve(step: int) -> None:
@@ -225,7 +227,7 @@ def weights_changed_through_data_after_evaluation(run: Run, model: Any) -> None:
 
 
 @case()
-def generator_and_critic_take_turns(run: Run) -> None:
+def generator_and_critic_take_turns(run: CaseRun) -> None:
     generator, critic = shard(run, net()), shard(run, net())
     both = nn.Sequential(generator, critic)
     optimizers = kit.sgd(generator), kit.sgd(critic)
@@ -242,7 +244,7 @@ def generator_and_critic_take_turns(run: Run) -> None:
 
 
 @case(tolerance=BFLOAT16)
-def bf16_branch_first_runs_in_the_last_microbatch(run: Run) -> None:
+def bf16_branch_first_runs_in_the_last_microbatch(run: CaseRun) -> None:
     unit = module(
         lambda self, x, late: x * self.w * (self.v if late else 1), w=kit.ones(), v=kit.ones()
     )
@@ -256,7 +258,7 @@ def bf16_branch_first_runs_in_the_last_microbatch(run: Run) -> None:
 
 
 @case(tolerance=BFLOAT16)
-def bf16_unit_unfrozen_after_the_first_step(run: Run) -> None:
+def bf16_unit_unfrozen_after_the_first_step(run: CaseRun) -> None:
     model = module(kit.chain, a=kit.scale(), b=kit.scale().requires_grad_(False), head=kit.scale())
     shard(run, model, mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16))
     _backward_on(run, model, 8)
@@ -266,7 +268,7 @@ def bf16_unit_unfrozen_after_the_first_step(run: Run) -> None:
 
 
 @case()
-def freezing_changes_from_step_to_step(run: Run) -> None:
+def freezing_changes_from_step_to_step(run: CaseRun) -> None:
     model = net()
     model.a.requires_grad_(False)
     shard(run, model)
@@ -279,12 +281,12 @@ def freezing_changes_from_step_to_step(run: Run) -> None:
 
 
 @case()
-def dtype_changed_after_sharding(run: Run) -> None:
+def dtype_changed_after_sharding(run: CaseRun) -> None:
     train(run, shard(run, net().float()).double())
 
 
 @kit.case_on_net()
-def unit_frozen_for_the_forward_only(run: Run, model: Any) -> None:
+def unit_frozen_for_the_forward_only(run: CaseRun, model: Any) -> None:
     def loss(rank: int, step: int) -> Tensor:
         whole = fit(model)(rank, step)
         model.b.requires_grad_(False)

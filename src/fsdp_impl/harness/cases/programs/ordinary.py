@@ -12,28 +12,28 @@ from torch.utils.checkpoint import checkpoint
 from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs import kit
 from fsdp_impl.harness.cases.programs.kit import data, error, fit, module, net, shard, train
-from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.run import CaseRun
 
 
 @case()
-def plain_training(run: Run) -> None:
+def plain_training(run: CaseRun) -> None:
     train(run, shard(run, net()))
 
 
 @case()
-def weights_kept_after_forward(run: Run) -> None:
+def weights_kept_after_forward(run: CaseRun) -> None:
     model = shard(run, net(), reshard_after_forward=False)
     train(run, model, optimizer=kit.adamw(model))
 
 
 @case()
-def nested_and_list_units(run: Run) -> None:
+def nested_and_list_units(run: CaseRun) -> None:
     model = net(lambda self, x: kit.chain(self, self.outer(x)), outer=net())
     train(run, run.shard(model, model.outer.a, model.outer, [model.a, model.b]))
 
 
 @case()
-def root_without_a_unit_of_its_own(run: Run) -> None:
+def root_without_a_unit_of_its_own(run: CaseRun) -> None:
     model = module(lambda self, x: self.b(self.a(x)), a=kit.block(), b=kit.block())
     run.shard(model.a)
     run.shard(model.b)
@@ -41,7 +41,7 @@ def root_without_a_unit_of_its_own(run: Run) -> None:
 
 
 @case()
-def frozen_parameters(run: Run) -> None:
+def frozen_parameters(run: CaseRun) -> None:
     model = net()
     model.b.requires_grad_(False)
     model.a[0].weight.requires_grad_(False)
@@ -49,7 +49,7 @@ def frozen_parameters(run: Run) -> None:
 
 
 @kit.case_on_net()
-def accumulation_with_and_without_sync(run: Run, model: Any) -> None:
+def accumulation_with_and_without_sync(run: CaseRun, model: Any) -> None:
     def backward(step: int) -> None:
         for index, synced in enumerate([False, True, False, False, True]):
             with contextlib.nullcontext() if synced else run.adapter.no_sync(model):
@@ -59,17 +59,17 @@ def accumulation_with_and_without_sync(run: Run, model: Any) -> None:
 
 
 @case()
-def unit_called_twice(run: Run) -> None:
+def unit_called_twice(run: CaseRun) -> None:
     train(run, shard(run, net(lambda self, x: kit.routed(self, x, "abab"))))
 
 
 @kit.case_on_net()
-def root_called_twice_for_one_loss(run: Run, model: Any) -> None:
+def root_called_twice_for_one_loss(run: CaseRun, model: Any) -> None:
     train(run, model, lambda rank, step: error(model(data(rank, step)) * model(data(rank, 9))))
 
 
 @case()
-def checkpointed_units(run: Run) -> None:
+def checkpointed_units(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         x = checkpoint(self.a, self.head(x), use_reentrant=False)
         return checkpoint(self.b, x, use_reentrant=True)
@@ -78,7 +78,7 @@ def checkpointed_units(run: Run) -> None:
 
 
 @case()
-def checkpointing_inside_units(run: Run) -> None:
+def checkpointing_inside_units(run: CaseRun) -> None:
     def unit(reentrant: bool) -> Any:
         return module(lambda self, x: checkpoint(self.f, x, use_reentrant=reentrant), f=kit.block())
 
@@ -86,12 +86,12 @@ def checkpointing_inside_units(run: Run) -> None:
 
 
 @kit.case_on_net()
-def clipping_by_norm(run: Run, model: Any) -> None:
+def clipping_by_norm(run: CaseRun, model: Any) -> None:
     train(run, model, before_step=lambda step: kit.clip(run, model, step))
 
 
 @case()
-def recurrent_and_attention_layers(run: Run) -> None:
+def recurrent_and_attention_layers(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         x = self.a(x)[0]
         return self.head(self.b(x, x, x)[0])
@@ -101,20 +101,20 @@ def recurrent_and_attention_layers(run: Run) -> None:
 
 
 @kit.case_on_net()
-def registered_forward_method(run: Run, model: Any) -> None:
+def registered_forward_method(run: CaseRun, model: Any) -> None:
     model.encode = MethodType(lambda self, x: self.head(self.a(x)), model)
     run.adapter.register_method(model, "encode")
     train(run, model, lambda rank, step: error(model.encode(data(rank, step))))
 
 
 @case()
-def two_models_in_one_graph(run: Run) -> None:
+def two_models_in_one_graph(run: CaseRun) -> None:
     first, second = shard(run, net()), shard(run, net())
     train(run, nn.Sequential(first, second))
 
 
 @case()
-def loss_in_chunks_with_a_backward_each(run: Run) -> None:
+def loss_in_chunks_with_a_backward_each(run: CaseRun) -> None:
     model = net(lambda self, x: self.b(self.a(x)))
     run.shard(model, model.a, [model.b, model.head])
 
@@ -130,7 +130,7 @@ def loss_in_chunks_with_a_backward_each(run: Run) -> None:
 
 
 @case()
-def dropout_under_checkpointing(run: Run) -> None:
+def dropout_under_checkpointing(run: CaseRun) -> None:
     def forward(self: Any, x: Tensor) -> Tensor:
         return self.head(checkpoint(self.b, self.a(x), use_reentrant=False))
 
@@ -144,7 +144,7 @@ def dropout_under_checkpointing(run: Run) -> None:
 
 
 @kit.case_on_net()
-def gradients_edited_and_applied_by_hand(run: Run, model: Any) -> None:
+def gradients_edited_and_applied_by_hand(run: CaseRun, model: Any) -> None:
     for step in range(kit.STEPS):
         run.loss(fit(model), step).backward()
         nn.utils.clip_grad_value_(model.parameters(), 0.1, foreach=False)
@@ -157,6 +157,6 @@ def gradients_edited_and_applied_by_hand(run: Run, model: Any) -> None:
 
 
 @case()
-def pruned_layer_rebuilds_its_weight_in_a_hook(run: Run) -> None:
+def pruned_layer_rebuilds_its_weight_in_a_hook(run: CaseRun) -> None:
     pruned = prune.l1_unstructured(kit.linear(), "weight", amount=0.4)
     train(run, shard(run, net(a=pruned)))

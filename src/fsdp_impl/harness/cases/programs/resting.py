@@ -12,13 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs import kit
 from fsdp_impl.harness.cases.programs.kit import data, error, fit, net, shard, train
-from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.run import CaseRun
 
 ONLY_DTENSORS = "a DTensor does not mix with a plain tensor"
 
 
 @kit.case_on_net()
-def write_to_rows_of_a_weight(run: Run, model: Any) -> None:
+def write_to_rows_of_a_weight(run: CaseRun, model: Any) -> None:
     with torch.no_grad():
         model.a[0].weight[1].zero_()
         model.head.weight[-2:] = 0.5
@@ -26,12 +26,12 @@ def write_to_rows_of_a_weight(run: Run, model: Any) -> None:
 
 
 @kit.case_on_net()
-def zero_rows_of_a_gradient(run: Run, model: Any) -> None:
+def zero_rows_of_a_gradient(run: CaseRun, model: Any) -> None:
     train(run, model, before_step=lambda _: model.a[0].weight.grad[:4].zero_())
 
 
 @kit.case_on_net(fsdp2_limit=ONLY_DTENSORS)
-def plain_tensors_are_copied_in_and_mask_a_gradient(run: Run, model: Any) -> None:
+def plain_tensors_are_copied_in_and_mask_a_gradient(run: CaseRun, model: Any) -> None:
     with torch.no_grad():
         model.head.weight.copy_(data(0, rows=kit.WIDTH))
     mask = data(1, rows=kit.WIDTH) > 0  # a device's autograd thread has no default device
@@ -40,7 +40,7 @@ def plain_tensors_are_copied_in_and_mask_a_gradient(run: Run, model: Any) -> Non
 
 
 @kit.case_on_net()
-def first_rank_alone_logs_a_norm(run: Run, model: Any) -> None:
+def first_rank_alone_logs_a_norm(run: CaseRun, model: Any) -> None:
     def log(step: int) -> None:
         if run.rank == 0:
             model.head.weight.grad.norm().item()
@@ -49,7 +49,7 @@ def first_rank_alone_logs_a_norm(run: Run, model: Any) -> None:
 
 
 @case()
-def initialised_after_sharding(run: Run) -> None:
+def initialised_after_sharding(run: CaseRun) -> None:
     with torch.device("meta"):
         model = net(a=nn.Embedding(7, kit.WIDTH, padding_idx=1))
     shard(run, model).to_empty(device=torch.get_default_device())
@@ -60,7 +60,7 @@ def initialised_after_sharding(run: Run) -> None:
 
 
 @case()
-def tied_meta_model_loaded_with_assign(run: Run) -> None:
+def tied_meta_model_loaded_with_assign(run: CaseRun) -> None:
     def tied() -> Any:
         model = net(tail=kit.linear(), forward=lambda self, x: self.tail(kit.chain(self, x)))
         model.tail.weight = model.head.weight
@@ -76,7 +76,7 @@ def tied_meta_model_loaded_with_assign(run: Run) -> None:
 
 
 @kit.case_on_net(refused="holds another rank's shard")
-def load_what_another_rank_saved(run: Run, model: Any) -> None:
+def load_what_another_rank_saved(run: CaseRun, model: Any) -> None:
     for rank in run.ranks:
         torch.save(model.state_dict(), run.folder / f"{rank}.pt")
     run.barrier()
@@ -85,7 +85,7 @@ def load_what_another_rank_saved(run: Run, model: Any) -> None:
 
 
 @case(fsdp2_limit=ONLY_DTENSORS)
-def whole_state_given_to_the_optimizer(run: Run) -> None:
+def whole_state_given_to_the_optimizer(run: CaseRun) -> None:
     plain = net()
     earlier = kit.adamw(plain)
     fit(plain)(0, 0).backward()
@@ -97,7 +97,7 @@ def whole_state_given_to_the_optimizer(run: Run) -> None:
 
 
 @case(refused="as it was before sharding")
-def write_through_a_reference_from_before_sharding(run: Run) -> None:
+def write_through_a_reference_from_before_sharding(run: CaseRun) -> None:
     model = net()
     weight = model.head.weight
     shard(run, model)
@@ -126,7 +126,7 @@ def _whole(weight: Tensor) -> Tensor:
     return weight.full_tensor() if isinstance(weight, DTensor) else weight
 
 
-def _train_with_loss(run: Run, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
+def _train_with_loss(run: CaseRun, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
     """The model leaves its head to the loss. Ranks have different numbers of rows."""
     model = shard(run, net(lambda self, x: self.b(self.a(x))))
 
@@ -137,17 +137,17 @@ def _train_with_loss(run: Run, loss: Callable[[Tensor, Tensor], Tensor]) -> None
 
 
 @case()
-def loss_multiplies_by_the_heads_weight(run: Run) -> None:
+def loss_multiplies_by_the_heads_weight(run: CaseRun) -> None:
     _train_with_loss(run, lambda hidden, weight: error(hidden @ weight.T))
 
 
 @case()
-def loss_takes_the_heads_full_tensor(run: Run) -> None:
+def loss_takes_the_heads_full_tensor(run: CaseRun) -> None:
     _train_with_loss(run, lambda hidden, weight: error(F.linear(hidden, _whole(weight))))
 
 
 @case()
-def loss_in_checkpointed_chunks(run: Run) -> None:
+def loss_in_checkpointed_chunks(run: CaseRun) -> None:
     def loss(hidden: Tensor, weight: Tensor) -> Tensor:
         def part(chunk: Tensor) -> Tensor:
             return error(F.linear(chunk, weight))
@@ -160,5 +160,5 @@ def loss_in_checkpointed_chunks(run: Run) -> None:
 
 
 @case()
-def fused_loss_is_given_the_heads_weight(run: Run) -> None:
+def fused_loss_is_given_the_heads_weight(run: CaseRun) -> None:
     _train_with_loss(run, _FusedLoss.apply)

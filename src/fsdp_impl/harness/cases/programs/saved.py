@@ -9,10 +9,10 @@ from torch import Tensor
 from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs import kit
 from fsdp_impl.harness.cases.programs.kit import data, error, fit, net, shard, train
-from fsdp_impl.harness.cases.run import Run
+from fsdp_impl.harness.cases.run import CaseRun
 
 
-def _resume(run: Run, build: Callable[[], Any], loss: Callable[[Any], Any] = fit) -> None:
+def _resume(run: CaseRun, build: Callable[[], Any], loss: Callable[[Any], Any] = fit) -> None:
     model = shard(run, build())
     optimizer = kit.adamw(model)
     train(run, model, loss(model), optimizer=optimizer, steps=range(2))
@@ -24,17 +24,17 @@ def _resume(run: Run, build: Callable[[], Any], loss: Callable[[Any], Any] = fit
 
 
 @case()
-def resume(run: Run) -> None:
+def resume(run: CaseRun) -> None:
     _resume(run, net)
 
 
 @case()
-def resume_with_a_parameter_that_never_had_a_gradient(run: Run) -> None:
+def resume_with_a_parameter_that_never_had_a_gradient(run: CaseRun) -> None:
     _resume(run, lambda: net(spare=kit.linear()))
 
 
 @case()
-def resume_before_a_unit_first_runs(run: Run) -> None:
+def resume_before_a_unit_first_runs(run: CaseRun) -> None:
     def late_b(model: Any) -> Callable[[int, int], Tensor]:
         return lambda rank, step: error(model(data(rank, step), "a" if step < 2 else "ab"))
 
@@ -42,21 +42,21 @@ def resume_before_a_unit_first_runs(run: Run) -> None:
 
 
 @kit.case_on_net()
-def optimizer_state_read_before_the_first_step(run: Run, model: Any) -> None:
+def optimizer_state_read_before_the_first_step(run: CaseRun, model: Any) -> None:
     optimizer = kit.adamw(model)
     run.adapter.optimizer_state(model, optimizer)
     train(run, model, optimizer=optimizer)
 
 
 @kit.case_on_net()
-def checkpoint_saved_before_the_first_step(run: Run, model: Any) -> None:
+def checkpoint_saved_before_the_first_step(run: CaseRun, model: Any) -> None:
     optimizer = kit.adamw(model)
     run.adapter.save(run.folder / "checkpoint", model, optimizer)
     train(run, model, optimizer=optimizer)
 
 
 @kit.case_on_net()
-def optimizer_state_loaded_while_gradients_are_pending(run: Run, model: Any) -> None:
+def optimizer_state_loaded_while_gradients_are_pending(run: CaseRun, model: Any) -> None:
     first, second = kit.adamw(model), kit.adamw(model)
     train(run, model, optimizer=first, steps=range(2))
     state = run.adapter.optimizer_state(model, first)
@@ -68,7 +68,7 @@ def optimizer_state_loaded_while_gradients_are_pending(run: Run, model: Any) -> 
 
 
 @kit.case_on_net()
-def whole_weights_read_and_loaded_after_evaluation(run: Run, model: Any) -> None:
+def whole_weights_read_and_loaded_after_evaluation(run: CaseRun, model: Any) -> None:
     optimizer = kit.sgd(model)
     kit.evaluate(run, model, "at first")
     for name, tensor in run.adapter.full_weights(model).items():
@@ -83,7 +83,7 @@ def whole_weights_read_and_loaded_after_evaluation(run: Run, model: Any) -> None
     imports=("transformers.models.llama.modeling_llama",),
     fsdp2_limit="buffers outside the state dict are the user's to rebuild after to_empty",
 )
-def llama_built_on_meta_then_loaded(run: Run) -> None:
+def llama_built_on_meta_then_loaded(run: CaseRun) -> None:
     from safetensors.torch import save_file
     from transformers import LlamaConfig, LlamaForCausalLM
     from transformers.utils.logging import disable_progress_bar

@@ -2,7 +2,7 @@
 
 Meta and fake tensors would not do: FSDP2 refuses the first, transformers takes other paths on the
 second, and neither can answer a model that looks at its tokens, its mask or its routing. Here what
-is small and known keeps its values, and only the rest is *hollow*. A hollow tensor reads as zeros.
+is small and known keeps its values, and only the rest is *dataless*. Such a tensor reads as zeros.
 """
 
 import math
@@ -24,7 +24,7 @@ from fsdp_impl._torch.engine import storage_key
 
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
-_ZEROS = 1 << 27  # bytes of untouched memory that all hollow tensors point into
+_ZEROS = 1 << 27  # bytes of untouched memory that all dataless tensors point into
 # The most bytes that a result with values has: of floats, and of indices or masks.
 _MOST_COMPUTED = {True: 1 << 22, False: 1 << 26}
 _MOST_MADE_UP = 1 << 22
@@ -46,7 +46,7 @@ class Call(NamedTuple):
 
 
 class Observer(Protocol):
-    """Who is told what happens under `hollow_tensors`. Storages go by their `storage_key`."""
+    """Who is told what happens under `dataless_tensors`. Storages go by their `storage_key`."""
 
     def price(self, call: Call) -> Any:
         """What `ran` is told of this call, and of all with the same shapes."""
@@ -79,16 +79,16 @@ class _Known(NamedTuple):
 
 
 @contextmanager
-def hollow_tensors(observer: Observer) -> Iterator[Callable[[Tensor], Tensor]]:
-    """Run operators without memory. Gives a function that makes a hollow tensor like another."""
-    mode = _Hollow(observer)
+def dataless_tensors(observer: Observer) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Run operators without memory. Gives a function that makes a dataless tensor like another."""
+    mode = _Dataless(observer)
 
     def size(storage: Any) -> int:
-        return mode.hollow.get(storage._cdata, storage.nbytes())
+        return mode.dataless.get(storage._cdata, storage.nbytes())
 
     def resize(storage: Any, nbytes: int) -> Any:  # FSDP2 frees and refills weights like this
-        if storage._cdata in mode.hollow:
-            mode.hollow[storage._cdata] = nbytes
+        if storage._cdata in mode.dataless:
+            mode.dataless[storage._cdata] = nbytes
         else:
             torch._C.StorageBase.resize_(storage, nbytes)  # type: ignore[attr-defined]
         observer.resized(storage._cdata, nbytes)
@@ -106,9 +106,9 @@ def _zeros() -> Tensor:
     return torch.frombuffer(mmap.mmap(-1, 2 * _ZEROS), dtype=torch.uint8)
 
 
-class _Hollow(TorchDispatchMode):
+class _Dataless(TorchDispatchMode):
     # These outlast a recording, as its tensors may.
-    hollow: ClassVar[dict[int, int]] = {}  # the size that each hollow storage is said to have
+    dataless: ClassVar[dict[int, int]] = {}  # the size that each dataless storage is said to have
     _watched: ClassVar[dict[int, Any]] = {}
     _known_by_price: ClassVar[dict[Any, dict[Any, _Known | None]]] = {}
 
@@ -123,7 +123,7 @@ class _Hollow(TorchDispatchMode):
 
     def like(self, tensor: Tensor) -> Tensor:
         with torch._C._DisableTorchDispatch():
-            return self._watch(self._hollow_like(_as_meta(tensor)))
+            return self._watch(self._dataless_like(_as_meta(tensor)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -144,7 +144,7 @@ class _Hollow(TorchDispatchMode):
         if form not in self._known:
             self._known[form] = self._learn(func, args, kwargs)
         known, keys = self._known[form], list(map(storage_key, inputs))
-        if known is None or (known.small and self.hollow.keys().isdisjoint(keys)):
+        if known is None or (known.small and self.dataless.keys().isdisjoint(keys)):
             result = self._compute(func, args, kwargs, inputs)
             made = [t for t in _tensors(result) if storage_key(t) not in keys]
             made = list(map(self._watch, made))
@@ -183,7 +183,7 @@ class _Hollow(TorchDispatchMode):
         return _Known(results, None if tree.is_leaf() else tree, price, small)
 
     def _compute(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        sizes = [t.untyped_storage().nbytes() for t in inputs if storage_key(t) in self.hollow]
+        sizes = [t.untyped_storage().nbytes() for t in inputs if storage_key(t) in self.dataless]
         if sizes and (func._schema.is_mutable or max(sizes) > _ZEROS):
             _on_meta(func, *_pytree.tree_map_only(Tensor, _as_meta, (args, kwargs)))  # says why
             raise NotImplementedError(f"{func} needs values that are not computed here")
@@ -206,15 +206,15 @@ class _Hollow(TorchDispatchMode):
             if func.overloadpacket.__name__ in _CHOICES and like.numel():
                 tensor.copy_(_even_choices(func, args, like))
         else:
-            tensor = self._hollow_like(like)
+            tensor = self._dataless_like(like)
         made.append(self._watch(tensor))
         return tensor
 
-    def _hollow_like(self, like: Tensor) -> Tensor:
+    def _dataless_like(self, like: Tensor) -> Tensor:
         nbytes = like.untyped_storage().nbytes()
         address = self._address + 64 * next(self._serial) % _ZEROS  # so that no two seem tied
         storage = torch._C._construct_storage_from_data_pointer(address, _CPU, nbytes)
-        self.hollow[storage._cdata] = nbytes
+        self.dataless[storage._cdata] = nbytes
         empty = torch.empty(0, dtype=like.dtype, device=_CPU)
         return empty.set_(storage, 0, like.shape, like.stride())
 
@@ -227,7 +227,7 @@ class _Hollow(TorchDispatchMode):
 
     def _forget(self, key: int) -> None:
         del self._watched[key]
-        self.hollow.pop(key, None)
+        self.dataless.pop(key, None)
         self._observer.freed(key)
 
 
