@@ -18,9 +18,12 @@ below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
 _HOOKED = Optimizer.profile_hook_step(print).__code__
 _BODY, _COLUMNS = "_fsdp_impl_body", "_fsdp_impl_columns"
-_ADAM_COLLECTS = inspect.unwrap(torch.optim.Adam._init_group)
+# Only speed depends on this method. Where torch lacks it, Adam steps as other optimizers do.
+_ADAM_COLLECTS: Any = inspect.unwrap(getattr(torch.optim.Adam, "_init_group", None))  # type: ignore[arg-type]
 _ADAM_LISTS = "params_with_grad grads exp_avgs exp_avg_sqs max_exp_avg_sqs state_steps"
-_ADAM_IS_KNOWN = [*inspect.signature(_ADAM_COLLECTS).parameters][2:] == _ADAM_LISTS.split()
+_ADAM_IS_KNOWN = _ADAM_COLLECTS is not None and (
+    [*inspect.signature(_ADAM_COLLECTS).parameters][2:] == _ADAM_LISTS.split()
+)
 
 
 def is_hook_table(attribute: str) -> bool:
