@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.versions import warn_if_untested
 from fsdp_impl.api.batchnorm import wrap_batch_norms
 from fsdp_impl.api.shard import draft_unit, fully_shard
 from fsdp_impl.comm.agreement import describe
@@ -55,6 +56,7 @@ def auto_shard(
             stored in. The forward still computes in the model's dtype, or in the policy's.
         **fully_shard_options: Given to `fully_shard` for every unit.
     """
+    warn_if_untested()
     data_mesh = DataMesh.of(mesh, fully_shard_options.get("dp_mesh_dims"))
     if fully_shard_options.get("ignored_params") is not None:  # it may be a generator
         fully_shard_options["ignored_params"] = list(fully_shard_options["ignored_params"])

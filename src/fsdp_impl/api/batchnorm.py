@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.versions import warn_if_untested
 from fsdp_impl.api.shard import UnitDraft
 from fsdp_impl.comm.handshake import agreeing
 from fsdp_impl.comm.mesh import DataMesh
@@ -29,6 +30,7 @@ def auto_wrap_bn(module: M, *, mesh: DeviceMesh | None = None, single_rank_pg: b
     """
     if not isinstance(module, nn.Module):
         raise FSDPError(f"auto_wrap_bn takes a module, not {type(module).__name__}.")
+    warn_if_untested()
     wrap_batch_norms(module, DataMesh.of(mesh), "per_rank" if single_rank_pg else "whole", None)
     return module
 

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_replicated
+from fsdp_impl._torch.versions import warn_if_untested
 from fsdp_impl.api.module import make_unit_module
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
@@ -66,6 +67,7 @@ def fully_shard(
         keep_gathered: Bytes of gathered weights that stay until the optimizer steps, whatever
             `reshard_after_forward` says, for the whole model. "auto" takes what is spare.
     """
+    warn_if_untested()
     data_mesh = DataMesh.of(mesh, dp_mesh_dims)
     draft = partial(
         draft_unit,

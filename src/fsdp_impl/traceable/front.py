@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import tracing
+from fsdp_impl._torch.versions import warn_if_untested
 from fsdp_impl.comm.mesh import DataMesh, check_mesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.loading import shard_loaded_tensors
@@ -55,6 +56,7 @@ def data_parallel(
     Returns:
         `model`.
     """
+    warn_if_untested()
     check_mesh(mesh)
     draft = partial(_Draft, model, data_mesh := DataMesh.of(mesh), mode, mp_policy, shard_dim)
     set_up(data_mesh, type(model).__name__, draft)
