@@ -1,8 +1,9 @@
 """Generated operations on weights and gradients at rest give what they give on plain tensors."""
 
 import pytest
+import torch
 
-from fsdp_impl.harness.adapters import Fsdp2Adapter
+from fsdp_impl.harness.adapters import Fsdp2Adapter, FsdpImplAdapter
 from property_tests.searching import long_run, outcome_fixture, require_right, search
 from property_tests.sequences.found import FOUND
 from property_tests.sequences.generating import sequences
@@ -36,3 +37,16 @@ def test_found_sequence(outcome, name):
 def test_a_bare_dtensor_loses_a_write_to_a_row(outcome):
     lost = Sequence((Step("row"), Step("zero_")), mesh=(3,))
     assert outcome(lost, Fsdp2Adapter).word == "wrong"
+
+
+class ZeroesToNaN(FsdpImplAdapter):
+    """An engine under which `zeros_like` gives NaN. Its ranks are replaced afterwards."""
+
+    def fully_shard(self, module, **options):
+        torch.zeros_like = lambda tensor: tensor * torch.nan
+        return super().fully_shard(module, **options)
+
+
+def test_nan_does_not_pass_for_zero(outcome):
+    found = outcome(Sequence((Step("zeros_like"),), mesh=(2,)), ZeroesToNaN)
+    assert found.word == "wrong" and "zeros_like" in found.detail

@@ -52,7 +52,7 @@ def play(sequence, run):
             _take(step, values, run, f"step {number}, {step.operation}")
         for number, value in enumerate(values):
             if not value.stale:
-                run.record(f"tensor {number} at the end", _whole(value.tensor))
+                _record(run, f"tensor {number} at the end", value.tensor)
     run.loss(model).backward()
     run.record_gradients(model, "after another backward")
     run.record_weights(model)
@@ -77,9 +77,9 @@ def _take(step, values, run, name):
         for value in values:
             if value.gathered and value.shares_memory(x.twin):
                 value.stale = value is not x
-        run.record(name, _whole(x.tensor))
+        _record(run, name, x.tensor)
     elif isinstance(twin, Tensor):
-        run.record(name, _whole(result))
+        _record(run, name, result)
         if twin.numel() and step.operation not in operations.NORMS:
             gathered = x.shares_memory(twin) and (x.gathered or step.operation in operations.VIEWS)
             values.append(Value(result, twin, gathered))
@@ -87,5 +87,9 @@ def _take(step, values, run, name):
         run.record(name, result)
 
 
-def _whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).nan_to_num()
+def _record(run, name, tensor):
+    """The judge takes only finite values, so NaN and the infinities are recorded apart."""
+    whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    run.record(name, whole.nan_to_num(0.0, 0.0, 0.0))
+    kinds = torch.stack([whole.isnan(), whole.isposinf(), whole.isneginf()])
+    run.record(f"where {name} is NaN, inf and -inf", kinds.double())
