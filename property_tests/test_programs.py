@@ -66,3 +66,27 @@ def test_another_engine_passes_a_plain_program_and_fails_a_hard_one(outcome):
     discarding = (p.Backward(sync="off"), p.ZeroGrad(), p.Backward())
     found = outcome(dataclasses.replace(PLAIN, actions=discarding), Fsdp2Adapter)
     assert found.word == "wrong"
+
+
+class RoundsAWeight(FsdpImplAdapter):
+    """An engine that takes the root's anchor through float32."""
+
+    def fully_shard(self, module, **options):
+        if hasattr(module, "anchor"):
+            module.anchor.data.copy_(module.anchor.float())
+        return super().fully_shard(module, **options)
+
+
+class ClipsTooLittle(FsdpImplAdapter):
+    def clip(self, parameters, largest, order):
+        return super().clip(parameters, largest * 1.0005, order)
+
+
+@pytest.mark.parametrize(
+    ("engine", "actions"), [(RoundsAWeight, ()), (ClipsTooLittle, (p.Backward(), p.Clip()))]
+)
+def test_one_float32_weight_hides_no_fault_in_the_others(outcome, engine, actions):
+    layers = (*PLAIN.layers, p.Layer(weights=(p.Weight(float32=True),)))
+    program = dataclasses.replace(PLAIN, layers=layers, actions=actions)
+    require_right(outcome(program))
+    assert outcome(program, engine).word == "wrong"

@@ -1,21 +1,43 @@
 """Whether the ranks saw what one process saw, and how closely they must."""
 
 import math
+import re
+
+import torch
 
 from fsdp_impl.harness.cases.catalogue import FLOAT64
 from fsdp_impl.harness.cases.judging import judge
+from fsdp_impl.harness.records import Piece
 from property_tests.programs import program as p
 from property_tests.programs.model import Model, Route
 
 # Sums of some ten terms near 1, each rounded to float32, judged against a floor of 1e-3.
 FLOAT32 = 2**-24 * 10 / 1e-3
+# Away from that floor, the error as a part of the value, or of 1 if the value is smaller.
+# The worst in 200 generated programs with float32 in them was 21 roundings.
+FLOAT32_LARGE = 2**-24 * 256
 
 
-def tolerance(program):
-    weights = [weight for layer in program.layers for weight in layer.weights]
-    if any(w.float32 for w in weights) or any(layer.compute_float32 for layer in program.layers):
-        return FLOAT32
-    return 0.0 if _promised_same_bits(program) else FLOAT64
+def _tolerances(program, expected):
+    """By record. float32 loosens only what its rounding can have reached."""
+    computes = any(layer.compute_float32 for layer in program.layers)
+    if not computes and not any(w.float32 for layer in program.layers for w in layer.weights):
+        return dict.fromkeys(expected, 0.0 if _promised_same_bits(program) else FLOAT64)
+    # A float32 weight is widened exactly. Its gradient is rounded, which a clip or a step spreads.
+    spreading = [n for n, a in enumerate(program.actions) if isinstance(a, p.Clip | p.Step)]
+    tolerances = dict.fromkeys(expected, FLOAT64)
+    for name, value in expected.items():
+        if isinstance(value, Piece) and value.local.numel():
+            spread = any(_action_of(name) >= action for action in spreading)
+            if computes or spread or value.local.dtype == torch.float32:
+                size = value.local.abs().max().item()
+                tolerances[name] = min(FLOAT32, FLOAT32_LARGE / min(size, 1)) if size else FLOAT32
+    return tolerances
+
+
+def _action_of(name):
+    found = re.search(r"in action (\d+)$", name)
+    return int(found[1]) if found else math.inf
 
 
 def _promised_same_bits(program):
@@ -51,4 +73,11 @@ def _meets_a_weight_again(program):
 
 def verdict(program, endings, expected):
     """No program is due a refusal, so an error on any rank is a fault."""
-    return judge(endings, expected, tolerance(program))
+    tolerances = _tolerances(program, expected)
+    found = judge(endings, expected, max(tolerances.values()))
+    for name, tolerance in tolerances.items():
+        if found.word != "right":
+            break
+        seen = [{name: records[name]} if name in records else {} for records in endings]
+        found = judge(seen, {name: expected[name]}, tolerance)
+    return found
