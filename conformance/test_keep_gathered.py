@@ -25,6 +25,7 @@ from support.engine import (
     backward_both,
     batch,
     each_path,
+    sgd,
     sharded_twins,
     twins,
     whole,
@@ -79,7 +80,7 @@ def it_keeps_as_much_as_it_is_given_and_no_more(mesh):
     total = sum(param.nbytes for param in twins()[0].parameters())
     for budget in (0, total // 3, total - 1):
         model, plain = sharded_twins(mesh, keep_gathered=budget)
-        optimizers = [ShardwiseSGD(each.parameters()) for each in (model, plain)]
+        optimizers = [sgd(each.parameters()) for each in (model, plain)]
         kept = gathered_once(model, accumulate(model, plain, mesh, optimizers))
         room = budget - sum(bucket.nbytes for bucket in kept)
         assert 0 <= room < min(each.nbytes for each in buckets_of(model) if each not in kept)
@@ -137,7 +138,7 @@ def mixed_precision_gives_the_same_bits(mesh):
     def train(keep):
         policy = MixedPrecision(torch.bfloat16, torch.float32)
         model, _ = sharded_twins(mesh, Stack, torch.float32, mp_policy=policy, keep_gathered=keep)
-        optimizer = ShardwiseSGD(model.parameters())
+        optimizer = sgd(model.parameters())
         for index in range(6):
             model(batch(index + dist.get_rank(), torch.float32)).float().square().mean().backward()
             model.first.weight._local_tensor.data.mul_(1.5)
@@ -156,7 +157,7 @@ def auto_takes_what_the_fullest_rank_has_and_gives_way(mesh):
     wires.use_sizes(LIKE_A_LARGE_MODEL)
     wires.use(memory=lambda device: memory)
     model, plain = sharded_twins(mesh, keep_gathered="auto")
-    optimizers = [ShardwiseSGD(each.parameters()) for each in (model, plain)]
+    optimizers = [sgd(each.parameters()) for each in (model, plain)]
 
     def share_kept(rows=4):
         def loss(each, index):
@@ -188,7 +189,7 @@ def test_auto_on_real_memory_and_bad_values(ranks):
                 fully_shard(twins()[0], keep_gathered=bad)
         wires.use_sizes(LIKE_A_LARGE_MODEL)
         model, plain = sharded_twins(keep_gathered="auto")
-        optimizers = [ShardwiseSGD(each.parameters()) for each in (model, plain)]
+        optimizers = [sgd(each.parameters()) for each in (model, plain)]
         counts = [accumulate(model, plain, None, optimizers) for _ in range(2)]
         assert gathered_once(model, counts[1]) == buckets_of(model)
 

@@ -15,7 +15,6 @@ from fsdp_impl import FSDPError, clip_grad_norm_, fully_shard
 from support.engine import (
     WIDTH,
     Block,
-    ShardwiseSGD,
     Stack,
     assert_same_gradients,
     assert_same_weights,
@@ -23,6 +22,7 @@ from support.engine import (
     batch,
     each_path,
     make_mesh,
+    sgd,
     train_both,
     twins,
     whole,
@@ -233,7 +233,7 @@ def test_dp_mesh_dims_equals_one_process(ranks):
             model, plain = on_full_mesh(mesh, dims)
             assert_same_shards(model, on_full_mesh(mesh, dims, fsdp.fully_shard)[0])
             rows = [Replicate() if name == "tp" else Shard(0) for name in sizes]
-            optimizers = [ShardwiseSGD(each.parameters()) for each in (model, plain)]
+            optimizers = [sgd(each.parameters()) for each in (model, plain)]
             for step in range(3):
                 model.set_requires_gradient_sync(step > 0)
                 x = batch(step)

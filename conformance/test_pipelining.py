@@ -14,10 +14,10 @@ from support import wires
 from support.engine import (
     LIKE_A_LARGE_MODEL,
     Block,
-    ShardwiseSGD,
     assert_same_gradients,
     batch,
     make_mesh,
+    sgd,
     twins,
 )
 
@@ -76,7 +76,7 @@ def run(mesh, name, reshard, make=Stage, loss=lambda model: nn.functional.mse_lo
         stages.append(pipelining.PipelineStage(model[index], index, count, device, group=group))
     given = stages if len(own) > 1 else stages[0]
     runner = getattr(pipelining, name)(given, MICROBATCHES, loss_fn=loss(model))
-    optimizers = [ShardwiseSGD(each.parameters()) for each in (model, plain)]
+    optimizers = [sgd(each.parameters()) for each in (model, plain)]
     for step in range(2):
         model.zero_grad(), plain.zero_grad()
         inputs = [batch(2 * step + replica)] * (0 in own)

@@ -124,8 +124,12 @@ def backward_both(model, plain, step=0, loss=squared, mesh=None):
     (sum(loss(plain, step * world + each) for each in range(world)) / world).backward()
 
 
+def sgd(params):
+    return torch.optim.SGD(params, lr=0.05)
+
+
 class ShardwiseSGD(torch.optim.Optimizer):
-    """A stock optimizer's first step on DTensors takes a second in each new process."""
+    """A user's own optimizer, which writes to the shards behind DTensor's back."""
 
     def __init__(self, params):
         super().__init__(params, {})
@@ -138,7 +142,7 @@ class ShardwiseSGD(torch.optim.Optimizer):
                 values.sub_(grad, alpha=0.05)
 
 
-def train_both(model, plain, steps=3, loss=squared, mesh=None, optimizer=ShardwiseSGD):
+def train_both(model, plain, steps=3, loss=squared, mesh=None, optimizer=sgd):
     """Checks the gradients of every step, and the weights after the last."""
     optimizers = [optimizer(each.parameters()) for each in (model, plain)]
     for step in range(steps):

@@ -28,7 +28,7 @@ from fsdp_impl import (
 from fsdp_impl.harness.cli import main
 from fsdp_impl.integrations.trainer import Trainer
 from support.checks import Checks
-from support.engine import ShardwiseSGD, Stack, batch, seeded
+from support.engine import Stack, batch, seeded, sgd
 from support.huggingface_models import build
 from support.huggingface_training import arguments, train, trainer_for
 from support.state import assert_same, net, refusal, shard, shards
@@ -79,7 +79,7 @@ def masters_add_up_the_gradients_of_the_model_as_it_was(mesh):
             n: p.detach().float() if p.requires_grad else p for n, p in plain.named_parameters()
         }
         for _ in range(3):
-            step(model, ShardwiseSGD(model.parameters()))
+            step(model, sgd(model.parameters()))
             plain(batch(0, BF16)).float().square().mean().backward()
             for name, param in plain.named_parameters():
                 if param.requires_grad:
@@ -122,7 +122,7 @@ def half_precision_shards_under_a_policy_warn_once(mesh):
         with advice() as found:
             model = auto_shard(seeded(Stack).to(BF16), mesh=mesh, **options)
             for _ in range(3):
-                step(model, ShardwiseSGD(model.parameters()))
+                step(model, sgd(model.parameters()))
         assert len(found) == count
 
 
