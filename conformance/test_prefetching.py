@@ -63,6 +63,14 @@ def test_a_forward_gathers_the_next_pair_while_it_computes_this_one():
     assert [plan.is_prefetch(place, step=0) for place in range(6)] == [True] * 4 + [False] * 2
 
 
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("asker", "due"), [(3, True), (2, False)], ids=["kept", "gathered"])
+def test_a_unit_that_was_kept_still_prefetches_as_far_as_it_was_told(asker, due):
+    ops = [Op(GATHER, unit, unit) for unit in (2, 1, 0)]
+    plan = Plan(ops, Lookahead(depths=((asker, 2),), backward=True))
+    assert [plan.is_prefetch(place, step=-1) for place in range(3)] == [True, due, False]
+
+
 def on_a_long_ring(mesh=None, *, head=100, **sizes):
     """Eight blocks, and a head that outweighs two of them."""
 

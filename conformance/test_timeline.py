@@ -112,7 +112,7 @@ def test_the_modelled_step_is_no_longer_or_larger_than_fsdp2s():
         Row((512,), blocks=8, checkpointing=True, apart=()),
         Row((8,), blocks=3, tokens=512),
         Row((8, 8), blocks=3, checkpointing=True, tokens=512),
-        Row((64,), blocks=2, experts=True),
+        Row((64,), blocks=4, experts=True),
     ]
     results = model(*((row, engine) for row in rows for engine in (OURS, FSDP2)))
     for row, ours, theirs in zip(rows, results[::2], results[1::2], strict=True):

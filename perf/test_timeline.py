@@ -27,6 +27,7 @@ SHOWN = (
     "8, experts",
     "64, fast, dense",
     "64, slow, dense",
+    "64, fast, experts, checkpointed",
     "512, fast, dense",
     "512, fast, dense, 512 tokens",
     "512, slow, dense",
@@ -61,7 +62,13 @@ def test_no_row_is_behind_fsdp2(pytestconfig):
                 "NCCL operations": f"{ours.operations} / {default.operations}",
                 "kernels": f"{ours.kernels} / {default.kernels}",
             }
-            behind += [name] * (lead < 1 or memory > 1 or too_many)
+            behind += [name] * (memory > 1 or too_many)
+        for engine in FSDP2, *TUNED_FSDP2:
+            # Deeper prefetching buys time with memory. A job that asks for it keeps its setters.
+            rival = ours
+            if engine.prefetch and not is_ahead(ours, of[engine]):
+                (rival,) = model(row, [engine._replace(ours=True)]).values()
+            behind += [(row, engine)] * (not is_ahead(rival, of[engine]))
     print(table_of(table))
     publish(pytestconfig, "rows", {name: table[name] for name in SHOWN})
     assert behind == []
@@ -88,6 +95,11 @@ def model(row, engines):
     return run_ranks(lambda: {each: timeline.model(row, each) for each in engines}, 1, timeout=900)[
         0
     ]
+
+
+def is_ahead(ours, theirs):
+    quicker = all(seconds <= theirs.seconds[cluster] for cluster, seconds in ours.seconds.items())
+    return quicker and ours.memory <= theirs.memory
 
 
 def name_of(row, network):

@@ -46,6 +46,9 @@ class Plan:
         self._gathers: list[list[Op]] = []  # of each step
         self._depths, self._lookahead = dict(lookahead.depths), lookahead
         self._append(ops)
+        # A unit that was kept has no step here, so what it asks for holds from the start.
+        kept = self._depths.keys() - {gathers[0].unit for gathers in self._gathers}
+        self._first_depth = max(map(self._depths.__getitem__, kept), default=1)
         gathers = deque(index for index, op in enumerate(self.ops) if op.action == GATHER)
         self.partners = self._pair_up()  # by index in `ops`
         self._paired_steps = {self.steps[index] for index in self.partners}
@@ -82,7 +85,8 @@ class Plan:
 
     def _horizon(self, step: int) -> int:
         """The last step whose gathers are due once `step` has begun."""
-        horizon = step + (self._depths.get(self._gathers[step][0].unit, 1) if step >= 0 else 1)
+        depth = self._first_depth if step < 0 else self._depths.get(self._gathers[step][0].unit, 1)
+        horizon = step + depth
         horizon += step in self._paired_steps  # the next is here already
         if not self._lookahead.backward:
             horizon += self._is_negligible(horizon)

@@ -188,6 +188,8 @@ class Schedule:
         try:
             for passed in [i for i in self._fetched if self._plan.steps[i] < step]:
                 self._discard(self._fetched.pop(passed))
+            if self._reductions:  # the link has work, so free this message before making the next
+                pending.finish()
             self.prefetch(step)
         finally:
             pending.finish()
