@@ -184,7 +184,7 @@ def last_save_fails(path, *, asks):
 def test_a_script_whose_last_save_fails_exits_with_1_after_its_own_hooks(tmp_path):
     script = """
 import atexit, sys, torch, fsdp_impl
-from fsdp_impl.state import storage
+from fsdp_impl.checkpoint import storage
 atexit.register(print, "the script's own hook")
 log = open(sys.argv[1] + "/log", "w")
 log.write("never flushed")
