@@ -234,19 +234,18 @@ def test_large_parameters_are_received_and_reduced_in_place(ranks):
 
         wires.use(wire=Spy)
         model, _ = sharded_twins()
-        model(batch(0)).sum().backward()  # the first copies, to learn whether the model reuses them
-        model.zero_grad()
 
         def look(module, args):
-            seen.append(module.weight)
-            module.weight.register_hook(seen.append)
+            seen.append(module.weight.untyped_storage())
+            module.weight.register_hook(lambda gradient: seen.append(gradient.untyped_storage()))
 
         model.blocks[0].down.register_forward_pre_hook(look)
         model(batch(0)).sum().backward()
         weight, gradient = seen
         storages = lambda tensors: {t.untyped_storage().data_ptr() for t in tensors}  # noqa: E731
-        assert storages([weight, model.blocks[0].down.weight.grad.to_local()]) <= storages(received)
-        assert storages([gradient]) <= storages(sent)
+        reduced = storages([model.blocks[0].down.weight.grad.to_local()])
+        assert {weight.data_ptr(), *reduced} <= storages(received)
+        assert gradient.data_ptr() in storages(sent)
 
     ranks(2, body)
 

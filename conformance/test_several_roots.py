@@ -112,8 +112,9 @@ def test_reproducible_mode_refuses_a_second_turn(ranks):
     def body(mesh):
         models, _ = pairs(mesh, reproducible=True)
         x = batch(0)
-        for model in [*models] * 2:
-            x = model(x, [0])
+        for block in 0, 1:
+            for model in models:
+                x = model(x, [block])
         with pytest.raises(FSDPError, match="one parent module"):
             x.sum().backward()
 

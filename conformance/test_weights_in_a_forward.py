@@ -258,7 +258,9 @@ def twice(model, index):
 @pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
 def test_a_layer_trains_as_in_one_process(ranks, habit):
     def body():
-        for loss, _ in zip((squared, squared, twice, twice), each_path(), strict=True):
+        # One process is right with a shared buffer only if it uses each weight once.
+        again = squared if habit is SharesABuffer else twice
+        for loss, _ in zip((squared, squared, again, again), each_path(), strict=True):
             train_both(*sharded_twins(make=lambda: Stack(2, habit)), 3, loss, None, InPlaceSGD)
 
     ranks(2, body)
@@ -300,16 +302,14 @@ def test_habits_under_torchs_checkpoint(ranks, habit, reentrant):
     ranks(2, body)
 
 
-def test_a_hand_written_checkpoint_may_not_freeze_its_parameters(ranks):
+def test_a_hand_written_checkpoint_may_freeze_its_parameters(ranks):
     class Freezing(RecomputesWithKeptParameters):
         def branch(self, x):
             self.up.requires_grad_(False).requires_grad_(True)
             return super().branch(x)
 
     def body():
-        model, _ = sharded_twins(make=lambda: Stack(1, Freezing))
-        with pytest.raises(FSDPError, match="A recomputation changed requires_grad"):
-            squared(model, 0).backward()
+        train_both(*sharded_twins(make=lambda: Stack(1, Freezing)))
 
     ranks(2, body)
 

@@ -137,12 +137,12 @@ def test_what_ranks_print_stays_out_of_the_json(capfd, monkeypatch):
 
 
 def test_markdown_lists_only_what_is_not_right_on_both_engines(capsys):
-    words = ["plain_training", "own_seed", "jacobian_by_torch_func"]
+    words = ["plain_training", "own_seed", "ranks_shard_in_different_orders"]
     assert main(["scoreboard", *words, "--timeout", "60", "--format", "markdown"]) == 0
     out = capsys.readouterr().out
     assert "- fsdp_impl: 2 right, 1 refused, 0 wrong, 0 hung." in out
     assert "| each rank has its own seed | right | wrong |" in out
-    assert "| jacobian by torch func | refused |" in out
+    assert "| ranks shard in different orders | refused |" in out
     assert "plain training" not in out and "Ordinary training" not in out
 
 

@@ -65,7 +65,8 @@ class _Model(nn.Module):
 
 
 def play(program, run):
-    model = _Model(program.layers, None if run.mesh is None else {})
+    used_once = all(step.forwards == 1 for step in program.steps)
+    model = _Model(program.layers, {} if run.mesh is not None and used_once else None)
     options = {"mesh": run.mesh}
     if program.offload:
         options["offload_policy"] = CPUOffloadPolicy()

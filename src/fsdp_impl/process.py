@@ -17,7 +17,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
@@ -36,7 +35,6 @@ own_groups: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()  # by d
 running_models: WeakSet[Any] = WeakSet()  # the Passes of each root
 last_to_run: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # Passes, by channel
 weights_numbered: Counter[tuple[int, ...]] = Counter()  # by `data_parallel`, for a mesh's ranks
-aliased_weights = WeakIdKeyDictionary()  # by the result of their `.data` or `detach()`
 backwards: dict[Any, Any] = {}  # in progress; see `recovery.after_backward`
 wind_downs: list[Any] = []  # threads that finish passes which raised
 abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still write to their buffers
@@ -69,7 +67,8 @@ def introduce_tensor_class(cls: type) -> None:
 hook_optimizer_loads = cache(resting.before_optimizer_loads)
 hook_zero_grad = cache(optimizers.around_zero_grad)
 hook_custom_gradients = cache(resting.filter_custom_gradients)
-hook_failed_backwards = cache(internals.after_failed_backward)
+hook_backwards = cache(internals.around_backward)
+hook_transforms = cache(internals.set_hooks_aside_for_transforms)
 hook_saved_tensors = cache(internals.filter_saved_tensors)
 
 

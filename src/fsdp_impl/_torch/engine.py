@@ -1,6 +1,8 @@
 """What the engine needs of torch's internals."""
 
+import functools
 import sys
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.function import BackwardCFunction
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -36,6 +39,7 @@ grad_dtype_of = torch._C.TensorBase.grad_dtype.__get__  # type: ignore[union-att
 alias = Tensor._make_subclass
 data_of = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
+grad_of_weight = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
 set_grad = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
 set_requires_grad = torch._C.TensorBase.requires_grad_
 set_versions = torch._C._autograd._unsafe_set_version_counter
@@ -108,6 +112,43 @@ def base_of(tensor: Tensor) -> Tensor:
 holders_of = torch._C.TensorBase._use_count  # type: ignore[attr-defined]  # its Python object, views, graphs
 
 
+def _storage_holders(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+_ONE_TENSOR = _storage_holders(torch.empty(0, device="cpu"))
+
+
+def has_aliases(tensor: Tensor, *, but: Tensor | None) -> bool:
+    """Whether another tensor is on its storage, apart from `but`."""
+    known = but is not None and but.untyped_storage() is tensor.untyped_storage()
+    return _storage_holders(tensor) > _ONE_TENSOR + known
+
+
+def without_memory(like: Tensor, message: str) -> Tensor:
+    """A plain tensor of the same shape, dtype and device, on a storage that refuses to be read.
+
+    Only torch's builds for GPUs can refuse every read, with `message`. In the others, taking the
+    address raises, and an operator finds one NaN in every place.
+    """
+    refuse_reads = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
+    with torch._C._DisableTorchDispatch():  # no mode is to count or trace it
+        element = torch.empty((), dtype=like.dtype, device=like.device)
+        tensor = data_of(element.expand(like.shape))
+        if refuse_reads is not None:
+            tensor.untyped_storage().resize_(0)
+            refuse_reads(storage_key(tensor), message)
+        else:
+            element.fill_(torch.nan if like.is_floating_point() or like.is_complex() else 0)
+            torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def has_plain_memory(tensor: Tensor) -> bool:
+    """Whether a subclass has its values in its own storage, and not in tensors inside it."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def leaves(tensor: Any) -> list[Tensor]:
     """The plain tensors that hold the data of a tensor, which may be a subclass."""
     if type(tensor) is Tensor or not is_wrapper(tensor):
@@ -139,6 +180,9 @@ def user_attributes(param: Tensor) -> dict[str, Any]:
 # Autograd
 
 
+will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
+
+
 def graph_task() -> int | None:
     """The backward call that this thread works for."""
     task = torch._C._current_graph_task_id()
@@ -156,14 +200,37 @@ def in_custom_function() -> bool:
     return isinstance(torch._C._current_autograd_node(), BackwardCFunction)
 
 
-def filter_saved_tensors(change: Callable[[Tensor], Tensor]) -> None:
-    """From now on, each of a custom Function's `ctx.saved_tensors` passes through `change`.
+def filter_saved_tensors(change: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> None:
+    """From now on, a custom Function's `ctx.saved_tensors` pass through `change`.
 
     Under saved-tensor hooks autograd makes those anew, and has no hook that sees the result.
     """
     unpack = torch._C._FunctionBase.saved_tensors.__get__  # type: ignore[attr-defined]
-    saved = property(lambda ctx: tuple(t if t is None else change(t) for t in unpack(ctx)))
-    BackwardCFunction.saved_tensors = saved  # type: ignore[assignment]
+    BackwardCFunction.saved_tensors = property(lambda ctx: change(unpack(ctx)))  # type: ignore[assignment]
+
+
+class _Edges(torch.autograd.Function):
+    """A node with an edge to each input: the cheapest way to the accumulators of many leaves."""
+
+    @staticmethod
+    def forward(ctx: Any, *leaves: Tensor) -> Tensor:
+        return torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def count_reached(leaves: Sequence[Tensor]) -> int:
+    """How many of `leaves` the running backward call gives a gradient, or has given one."""
+    with without_subclass_functions(), bookkeeping(grad=True):
+        output = _Edges.apply(*leaves)
+    edges = output.grad_fn.next_functions if output.grad_fn else ()
+    nodes = [node for node, _ in edges if node is not None]
+    return sum(map(_will_run_or_is_asked_for, nodes))
+
+
+def _will_run_or_is_asked_for(node: Any) -> bool:
+    try:
+        return will_run(node)
+    except RuntimeError:  # torch's answer for an input of `autograd.grad`
+        return True
 
 
 def backward_fills_every_grad() -> bool:
@@ -171,30 +238,28 @@ def backward_fills_every_grad() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
-def backward_retains_graph() -> bool:
-    return graph_task() is not None and torch._C._autograd._get_current_graph_task_keep_graph()
-
-
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def after_failed_backward(callback: Callable[[], None]) -> None:
-    """From now on, a backward that raises calls `callback` first, on the thread that started it.
+def around_backward(wrapper: Callable[..., Any]) -> None:
+    """From now on, each call of autograd's engine is `wrapper(run_backward, *arguments)`.
 
-    Autograd has no hook for that, so its Python front is replaced by a subclass.
+    Autograd has no hook for its calls, so its Python front is replaced by a subclass.
     """
 
     class Engine(type(torch.autograd.Variable._execution_engine)):  # type: ignore[misc]
-        @frame_outside_compiler
+        @outside_compiler
         def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            try:
-                return super().run_backward(*args, **kwargs)
-            except BaseException:
-                outside_compiler(callback)()
-                raise
+            return wrapper(super().run_backward, *args, **kwargs)
 
     torch.autograd.Variable._execution_engine = Engine()
+
+
+def without_compiled_autograd(wanted: bool) -> AbstractContextManager[Any]:
+    """It would trace the engine's hooks instead of running them."""
+    module: Any = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module._disable() if wanted and module and module.compiled_autograd_enabled else _NOTHING
 
 
 def wait_for_autograd_thread(device: torch.device) -> None:
@@ -212,12 +277,6 @@ def split_pipeline_backwards(to_inputs: Callable[..., Any], to_weights: Callable
     if stages and not isinstance(stages.stage_backward_input, partial):
         stages.stage_backward_input = partial(to_inputs, stages.stage_backward_input)
         stages.stage_backward_weight = partial(to_weights, stages.stage_backward_weight)
-
-
-def run_when_ready(*outputs: Tensor) -> None:
-    """Of the nodes that are ready, autograd runs the newest. Make these pass for it."""
-    for node in filter(None, map(node_of, outputs)):
-        node._set_sequence_nr(2**64 - 2)
 
 
 def gradient_hooks(params: Sequence[Tensor]) -> list[dict[int, Callable[..., Any]]]:
@@ -254,12 +313,44 @@ def any_needs_autograd(params: Sequence[Tensor]) -> bool:
         return hooked or not all(map(attrgetter("is_leaf"), params))
 
 
-def under_function_transform() -> bool:
-    return torch._C._are_functorch_transforms_active()
+under_function_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """What lies under the wrappers of `torch.func`'s transforms."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def saved_tensor_hooks_allowed() -> bool:
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def set_hooks_aside_for_transforms(are_ours: Callable[[SavedTensorHooks], bool]) -> None:
+    """From now on, hooks that `are_ours` make way for `torch.func.grad`, which refuses any."""
+    autograd: Any = torch._C._autograd
+    disable, enable = autograd._saved_tensors_hooks_disable, autograd._saved_tensors_hooks_enable
+    aside = threading.local()
+
+    def put_back() -> None:
+        for hooks in reversed(vars(aside).pop("hooks", ())):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+    @functools.wraps(disable)
+    def disabling(*args: Any, **kwargs: Any) -> None:
+        while (hooks := current_saved_tensor_hooks()) and are_ours(hooks):
+            vars(aside).setdefault("hooks", []).append(hooks)
+            autograd._pop_saved_tensors_default_hooks()
+        disable(*args, **kwargs)
+
+    @functools.wraps(enable)
+    def enabling() -> None:
+        enable()
+        put_back()
+
+    autograd._saved_tensors_hooks_disable = disabling
+    autograd._saved_tensors_hooks_enable = enabling
 
 
 def current_saved_tensor_hooks() -> SavedTensorHooks | None:
@@ -296,10 +387,11 @@ def frame_outside_compiler(function: F) -> F:
 def bookkeeping(*, grad: bool = False) -> AbstractContextManager[Any]:
     """Hide the engine's own operations from the modes that the user's model runs under.
 
-    Inference tensors have no version counter, and selective checkpointing expects a
-    recomputation to repeat the forward's operations, which gathers do not.
+    Inference tensors have no version counter, `torch.func` cannot transform a collective, and
+    selective checkpointing expects a recomputation to repeat the forward's operations.
     """
-    if torch._C._len_torch_dispatch_stack() or torch.is_inference_mode_enabled():
+    modes = torch._C._len_torch_dispatch_stack()
+    if modes or torch.is_inference_mode_enabled() or under_function_transform():
         return _outside_modes(grad)
     return torch.set_grad_enabled(grad)
 
@@ -311,6 +403,7 @@ def _outside_modes(grad: bool) -> Iterator[None]:
     with (
         _python_dispatch._pop_mode_temporarily() if selective else _NOTHING,
         torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING,
+        temporarily_clear_interpreter_stack() if under_function_transform() else _NOTHING,
         torch.set_grad_enabled(grad),
     ):
         yield

@@ -19,7 +19,6 @@ from fsdp_impl._torch.engine import Spec, frame_outside_compiler
 # (function, (), args): calls it as if no tensor subclass had a `__torch_function__`.
 call_directly: Callable[..., Any] = torch._C._disabled_torch_function_impl
 replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication
-will_run: Callable[[Any], bool] = torch._C._will_engine_execute_node
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
 FOREACH = "_foreach_"
 BATCHED_PREFIXES = (FOREACH, "_fused_", "_amp_")

@@ -245,7 +245,6 @@ class FSDPModule(fsdp.FSDPModule):
         self.reshard()
         if passes := passes_of(_unit(self)):
             passes.residency.invalidate()
-            passes.graph.forget()  # its nodes lead to the tensors that are about to be swapped out
         modules = list(cast(nn.Module, self).modules())
         params = [param for module in modules for param in stored_parameters(module).values()]
         attributes = [dict(vars(param)) for param in params]

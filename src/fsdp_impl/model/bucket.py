@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from operator import methodcaller
 from typing import NamedTuple
 
 import torch
@@ -21,7 +20,6 @@ from fsdp_impl.comm.wire import Wire
 from fsdp_impl.layout import Packing, ShardLayout, merge_neighbours, tail_of
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit
-from fsdp_impl.model.weight import Identity
 from fsdp_impl.precision import reduce_dtype
 
 
@@ -78,15 +76,6 @@ class Part:
     trainable: list[ShardedParam] = field(default_factory=list)
     bucket: Bucket = field(init=False)
 
-    def is_held(self) -> bool:
-        """Whether the model still holds a weight that an earlier forward gave it."""
-        return each.any_given(map(methodcaller("last"), self.identities))
-
-    @cached_property
-    def identities(self) -> list[Identity]:
-        """Those of its parameters."""
-        return each.read(self.params, "identity")
-
     @cached_property
     def span(self) -> slice:
         """The positions of its parameters in the bucket."""
@@ -125,10 +114,10 @@ class Bucket:
         self.index, self.kind, self.parts, self.base_transport = index, kind, parts, transport
         self.params = [param for part in parts for param in part.params]
         self.dtensors = [param.dtensor for param in self.params]
+        self.slots = [param.slot for param in self.params]
         self.units = [part.params[0].unit for part in parts]
         for position, param in enumerate(self.params):
             param.position, param.bit = position, 1 << position
-        # A forward makes the weights of small neighbours at once, with one autograd node.
         self.entire = Part(self.params) if parts[1:] else parts[0]
         for part in (*parts, self.entire):
             part.bucket = self
@@ -138,9 +127,6 @@ class Bucket:
         self.name = " to ".join(ends) + ", second half" * self.is_tail
         # What a gathered copy takes. A weight with fewer rows than ranks is mostly padding.
         self.nbytes = sum(p.layout.padded_numel for p in self.params) * kind.compute.itemsize
-        # Whether it is reduced as soon as its gradients are in, though its unit may not be through.
-        large_root = self.units[0].parent is None and self.nbytes > settings.sizes.split
-        self.is_early = self.is_tail or large_root
         self.trainable = 0  # a bit for each position
         self.gathers = 0  # launched in this forward
         self.write_backs = 0  # how often a forward has changed shards, which moves no version
@@ -203,6 +189,10 @@ class Bucket:
         if wire is None or self.extended or (group := unit.near_group(self.kind.mesh)) is None:
             return None
         return unit.settings.wire(group, wire.backend, wire.allocate)
+
+    def weights(self) -> list[torch.Tensor]:
+        """Those that have been made, whether they are filled or freed."""
+        return [weight for weight in each.read(self.slots, "weight") if weight is not None]
 
     def refresh_trainable(self) -> None:
         """Read `requires_grad` again."""

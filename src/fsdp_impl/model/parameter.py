@@ -11,15 +11,15 @@ from fsdp_impl.layout import ShardLayout
 from fsdp_impl.model import masters
 from fsdp_impl.model.table import Origin
 from fsdp_impl.model.unit import Unit
-from fsdp_impl.model.weight import Identity
+from fsdp_impl.model.weight import WeightSlot
 from fsdp_impl.quantised import bnb, nf4
 
 
 class ShardedParam:
-    """A parameter in its three forms.
+    """One parameter of a `Structure`. See [Note: The forms of a parameter].
 
-    `dtensor` is its form at rest. The *whole* is its shards joined, a plain tensor. The *weight*
-    is what a forward sees: the whole, as a DTensor again if it is also tensor-parallel.
+    `dtensor` is its sharded form, and `slot` holds its weight. A *whole* is the plain tensor that
+    an all-gather makes of the shards, whose memory the weight is given.
     """
 
     position: int  # in its bucket
@@ -29,7 +29,7 @@ class ShardedParam:
         self, name: str, param: Tensor, unit: Unit, origin: Origin | None, module: torch.nn.Module
     ) -> None:
         self.name, self.dtensor, self.unit, self.module = name, param, unit, module
-        self.identity = Identity(name, param)
+        self.slot = WeightSlot(name, param)
         self.spec = self.grad_spec = spec = internals.spec_of(param)
         self.grad_dtype = (param.is_leaf and param.grad_dtype) or param.dtype
         if self.grad_dtype != param.dtype:
@@ -96,41 +96,12 @@ class ShardedParam:
         vars(weight).update(vars(self.dtensor))
         return weight
 
-    def weight_for_forward(self, whole: Tensor, *, again: bool) -> Tensor:
-        """A weight that is free to be given a place in a graph.
-
-        With `again` it is the last one, if the model still holds that: so it holds a live weight.
-        """
+    def values_for_weight(self, whole: Tensor) -> Tensor:
+        """`whole` as what the weight is: a plain tensor, or else a new one of its subclass."""
         if self.packed:
             return bnb.as_params4bit(self.weight_from(whole))
-        if type(whole) is not Tensor or self.is_dtensor_in_forward:
-            return self.weight_from(whole)
-        if again and (held := self.held_weight(whole)) is not None:
-            return held
-        weight = self.identity.adopt(whole)
-        if again:
-            self.identity.remember(weight)
-        return weight
-
-    def held_weight(self, whole: Tensor) -> Tensor | None:
-        """The last forward's weight, now on the memory of `whole`, if the model still holds it."""
-        held = self.identity.held()
-        if held is None or held.requires_grad != self.dtensor.requires_grad:
-            return None
-        if held.data_ptr() != whole.data_ptr():
-            internals.set_data(held, whole)
-        return held
-
-    def move_under_held_weight(self, whole: Tensor) -> Tensor:
-        """`whole`, in the memory of a weight that the model still holds, so that views follow."""
-        held = self.identity.held()
-        if held is None or whole is self.local:
-            return whole
-        if (held.shape, held.dtype, held.device) != (whole.shape, whole.dtype, whole.device):
-            return whole
-        moved = Tensor.detach(held).copy_(whole)
-        internals.set_versions((moved,), (internals.version_of(whole),))
-        return moved
+        is_plain = type(whole) is Tensor and not self.is_dtensor_in_forward
+        return whole if is_plain else self.weight_from(whole)
 
     def whole_from(self, weight: Tensor) -> Tensor:
         """A weight, or a tensor like it, as a dense tensor that is no DTensor."""

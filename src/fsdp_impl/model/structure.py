@@ -1,7 +1,9 @@
 """All that follows from a model's units and options."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import digest
 from fsdp_impl.comm.handshake import copy_first_rank
@@ -11,6 +13,7 @@ from fsdp_impl.model.bucket import Bucket, make_buckets, pairable
 from fsdp_impl.model.index import ModelIndex
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit, model_wide
+from fsdp_impl.model.weight import WeightSlot
 
 
 class Structure:
@@ -19,13 +22,17 @@ class Structure:
     Only which parameters are trainable is brought up to date, by `refresh_trainable`.
     """
 
-    def __init__(self, root: Unit) -> None:
+    def __init__(self, root: Unit, slots: Mapping[int, WeightSlot] | None = None) -> None:
+        """`slots` are those of an earlier structure, by the ids of their sharded parameters."""
         self.root, self.settings = root, root.settings
         self.index = index = ModelIndex(root)
         self.name = index.names[root]
         self.number_of = {unit: number for number, unit in enumerate(index.names)}
         self.options = ModelOptions(index.names)
         self.params = list(index.params.values())
+        for key, slot in (slots or {}).items():
+            if key in index.params:
+                index.params[key].slot = slot
         self.mesh = mesh = _widest_mesh(index)
         self.transport = self.settings.transport_on(mesh.backend, mesh.device)
         self.buckets = make_buckets(self.params, index.names, self.settings, self.transport)
@@ -56,8 +63,9 @@ class Structure:
         before = self._trainable
         with internals.without_subclass_functions():
             self._trainable = list(map(internals.requires_grad_of, self.index.dtensors))
-        for bucket in self.buckets if self._trainable != before else ():
-            bucket.refresh_trainable()
+            for bucket in self.buckets if self._trainable != before else ():
+                bucket.refresh_trainable()
+                each.call(WeightSlot.follow_requires_grad, bucket.slots)
         return self._trainable != before
 
     def prefetch_depths(self, *, backward: bool) -> tuple[tuple[int, int], ...]:

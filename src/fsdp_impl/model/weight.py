@@ -1,108 +1,87 @@
-"""What a forward sees of a sharded parameter: a weight that passes for the parameter itself."""
+"""The weight that a forward computes with: one lasting leaf for each sharded parameter.
+
+[Note: The forms of a parameter]
+A parameter has three forms.
+
+- *Sharded.* A DTensor of this rank's rows. `parameters()` yields it, optimizers step it, and its
+  `.grad` holds the reduced gradient.
+- *Unsharded.* The `Weight`: a leaf `nn.Parameter` of the full shape, in the compute dtype. Modules
+  hold it while their unit runs. It is the same object in every pass, so hooks, attributes and kept
+  references need no code. Autograd accumulates into its `.grad`, and the engine takes that away.
+- *Unreduced.* Under `no_sync`, the sharded parameter's `.grad` is a `Partial("sum")` DTensor of
+  the full shape; see `ops/gradients.py`.
+
+[Note: Freeing a weight]
+An all-gather *fills* a weight by giving it the gathered memory, and resharding *frees* it by
+giving it none. Whoever holds the weight therefore holds no memory, and must not read it:
+
+- A freed weight has the class `FreedWeight`, which gathers it before any operator runs.
+- Code in C++ does not ask the class. It finds a storage that raises when its address is taken.
+- An alias, such as a view or `.data`, has neither guard. Nor has a graph that saved the weight
+  without the engine's hook. While one of them exists the weight *lingers*: it keeps its memory,
+  and the next gather is copied into that, so that the alias stays up to date.
+
+A weight that is a tensor subclass, such as a tensor-parallel one, is filled and freed by replacing
+its inner tensors. Its class cannot be changed, so it lingers whenever anything holds it.
+"""
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable
-from itertools import repeat
+from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
-from fsdp_impl import each, process
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.errors import FSDPError
+
+# What can be asked of a freed weight. So can its attributes, but for those that are views.
+_NEED_NO_VALUES = {
+    *("__hash__", "__len__", "dim", "size", "numel", "element_size", "get_device"),
+    *("is_complex", "is_floating_point", "requires_grad_", "retain_grad", "backward", "grad"),
+    *("register_hook", "register_post_accumulate_grad_hook"),
+}
+_VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 
 
 class WeightSource(Protocol):
-    """What a weight may ask of the running model."""
+    """What a weight may ask of its running model."""
+
+    def fill(self) -> Tensor:
+        """Gather the weight unless it is there, and return it."""
 
     def exact_data(self) -> Tensor | None:
         """What `.data` and `detach()` give, if not the weight's own values."""
 
-    def set_trainable(self, weight: Weight, mode: bool) -> None:
-        """Freeze or unfreeze the parameter, and `weight` with it."""
+    def set_trainable(self, mode: bool) -> None:
+        """Freeze or unfreeze the sharded parameter."""
 
-
-class Identity:
-    """What a parameter keeps from one weight to the next, as one lasting tensor would."""
-
-    def __init__(self, name: str, dtensor: Tensor) -> None:
-        self.name, self.dtensor = name, dtensor
-        self.hooks: OrderedDict[int, Callable[[Tensor], Any]] = OrderedDict()
-        self.grad: Tensor | None = None  # this rank's, assigned by hand in the present backward
-        self.gave_data = False  # whether `.data` has been taken, through which a write is silent
-        self.writes = 0  # in place, by forwards; a weight's version counts them, the shard's not
-        self.owns_gradients = False  # known not to be handed buffers that are used again
-        self.replaced = False  # by a new frozen parameter, in this forward
-        self.source: WeightSource
-        self.last: Callable[[], Weight | None] = type(None)  # a weak reference, or like a dead one
-
-    def held(self) -> Weight | None:
-        """The last weight of a forward, if anything still holds it."""
-        return self.last()
-
-    def remember(self, weight: Weight) -> None:
-        """Have later forwards and recomputations use `weight` again, while it lives."""
-        self.last = weakref.ref(weight)
-
-    def adopt(self, tensor: Tensor) -> Weight:
-        """A new weight on the memory of `tensor`, and in its place in a graph if it has one."""
-        in_graph = tensor.requires_grad  # else it must be no view, which could not be written to
-        weight: Any = tensor.as_subclass(Weight) if in_graph else internals.alias(Weight, tensor)
-        weight.identity, weight.__dict__ = self, vars(self.dtensor)
-        return weight
-
-    def run_hooks(self, gradient: Tensor) -> Tensor:
-        """`gradient` as the hooks that forwards have registered leave it."""
-        for hook in list(self.hooks.values()):
-            if (changed := hook(gradient)) is not None:
-                gradient = changed
-        return gradient
+    def gradient_arrived(self) -> None:
+        """Autograd is through with the weight, in the backward call that is running."""
 
 
 class Weight(nn.Parameter):
-    """A gathered parameter. It has a place in the graph, but answers as a leaf does.
+    """An unsharded parameter. It shares its attributes with the sharded one.
 
-    It shares its attributes with the parameter at rest. Operators treat it as a plain tensor.
+    Operators treat it as a plain tensor. The subclass only reports what no version counter shows.
     """
 
-    __slots__ = ("identity",)
-    identity: Identity
-
-    is_leaf = True
-    grad_fn = None
-    grad_dtype: Any = property(lambda self: self.dtype)
-
-    @property
-    def grad(self) -> Tensor | None:
-        """What a backward has assigned. It joins this rank's gradient of the parameter."""
-        return None if torch.compiler.is_compiling() else self.identity.grad
-
-    @grad.setter
-    def grad(self, value: Tensor | None) -> None:
-        if internals.graph_task() is not None:
-            self.identity.grad = value
-        elif value is None:
-            self.identity.dtensor.grad = None
-        else:
-            raise FSDPError(
-                f"A forward assigned to the .grad of {self.identity.name}, where a weight is a "
-                "gathered copy. Assign it in a backward, or between passes."
-            )
+    __slots__ = ("slot",)
+    slot: WeightSlot
 
     @property
     def data(self) -> Tensor:
         """The values, with no version counter. They count as written to from now on."""
         if torch.compiler.is_compiling():
             return super().data
-        if (exact := self.identity.source.exact_data()) is not None:
+        if (exact := self.slot.source.exact_data()) is not None:
             return exact
-        self.identity.gave_data = True
-        return self._held_by(super().data)
+        self.slot.gave_data = True
+        return super().data
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -110,15 +89,8 @@ class Weight(nn.Parameter):
 
     def detach(self) -> Tensor:
         """The values, outside the graph."""
-        if torch.compiler.is_compiling():
-            return super().detach()
-        exact = self.identity.source.exact_data()
-        return self._held_by(super().detach()) if exact is None else exact
-
-    def _held_by(self, alias: Tensor) -> Tensor:
-        """A weight is kept up to date while it lives, so it must live as long as its aliases."""
-        process.aliased_weights[alias] = self
-        return alias
+        exact = None if torch.compiler.is_compiling() else self.slot.source.exact_data()
+        return super().detach() if exact is None else exact
 
     requires_grad: Any = property(
         internals.requires_grad_of, lambda self, mode: self.requires_grad_(mode)
@@ -127,18 +99,9 @@ class Weight(nn.Parameter):
     def requires_grad_(self, mode: bool = True) -> Weight:
         """Freeze or unfreeze the parameter."""
         if mode != self.requires_grad:
-            self.identity.source.set_trainable(self, mode)
+            internals.set_requires_grad(self, mode)
+            self.slot.source.set_trainable(mode)
         return self
-
-    def register_hook(self, hook: Callable[[Tensor], Any]) -> RemovableHandle:
-        """Have `hook` see this rank's whole gradient, in every backward from now on."""
-        handle = RemovableHandle(self.identity.hooks)
-        self.identity.hooks[handle.id] = hook
-        return handle
-
-    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
-        """Register `hook` on the parameter at rest, which is where gradients accumulate."""
-        return self.identity.dtensor.register_post_accumulate_grad_hook(hook)
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         """Setting it to itself, as registering a parametrization does, is no write."""
@@ -154,22 +117,201 @@ class Weight(nn.Parameter):
         return nn.Parameter(Tensor.detach(self), self.requires_grad).__reduce_ex__(protocol)
 
 
-def adopt_each(identities: list[Identity], tensors: list[Tensor], *, remember: bool) -> list[Any]:
-    """`Identity.adopt` for tensors in no graph, and perhaps `Identity.remember`."""
-    weights = list(map(internals.alias, repeat(Weight), tensors))
-    each.assign(weights, "identity", identities)
-    each.assign(weights, "__dict__", each.read(identities, "dtensor.__dict__"))
-    if remember:
-        each.assign(identities, "last", map(weakref.ref, weights))
-    return weights
+class FreedWeight(Weight):
+    """A weight whose bucket is not gathered. See [Note: Freeing a weight]."""
+
+    __slots__ = ()
+
+    @classmethod
+    @internals.outside_compiler
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if _needs_values(function):
+            weights = [t for t in internals.flatten((args, kwargs)) if isinstance(t, Weight)]
+            weights.sort(key=lambda weight: type(weight) is FreedWeight)
+            try:
+                for weight in weights:
+                    weight.slot.is_operand = True
+                    weight.slot.source.fill()
+            finally:
+                for weight in weights:
+                    weight.slot.is_operand = False
+            if FreedWeight not in map(type, weights):
+                return function(*args, **kwargs or {})
+        with internals.without_subclass_functions():
+            return function(*args, **kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"FreedWeight({self.slot.name}, size={tuple(self.shape)}, dtype={self.dtype})"
 
 
-def is_weight(tensor: Tensor) -> bool:
-    """Whether it is a weight, or a view or an alias of one."""
-    base = internals.base_of(tensor)
-    return type(base) is Weight or base in process.aliased_weights
+def _needs_values(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        return function.__self__.__name__ in _VIEW_ATTRIBUTES
+    return name not in _NEED_NO_VALUES
+
+
+class WeightSlot:
+    """Holds the weight of one parameter, and fills and frees it. It outlives a `Structure`.
+
+    Its methods are called with `__torch_function__` turned off.
+    """
+
+    source: WeightSource
+
+    def __init__(self, name: str, dtensor: Tensor) -> None:
+        self.name, self.dtensor = name, dtensor
+        self.weight: Any = None  # until the first gather
+        self.lingers = False  # whether it is resharded, and has its memory still
+        self.is_operand = False  # of an operator whose other weights are being gathered
+        self.owns_memory = True  # false while that is a shard's, or a shown parameter's
+        self.gave_data = False  # whether `.data` has been taken, through which a write is silent
+        self.replaced = False  # by a new frozen parameter, in this forward
+        self._shard_version = 0  # at the last fill
+        self._no_memory: Tensor | None = None
+
+    def take_over(self, name: str, source: WeightSource) -> None:
+        """Serve a new `Structure`, in which the parameter may have another dtype or device."""
+        self.name, self.source, self._no_memory = name, source, None
+        if isinstance(self.weight, Weight):
+            self.weight.__dict__ = vars(self.dtensor)
+
+    def fill(self, values: Tensor, shard_version: int) -> None:
+        """Give the weight the memory of `values`. Its version moves if the shard's has."""
+        weight = self.weight
+        if type(values) is Tensor and isinstance(weight, Weight):
+            internals.set_data(weight, values)
+            weight.__class__ = Weight
+        elif type(values) is type(weight) and _form(values) == _form(weight):
+            _replace_inner_tensors(weight, values)
+        else:
+            weight = self.weight = self._make(values)
+        self.follow_requires_grad()
+        if shard_version != self._shard_version:
+            torch.autograd.graph.increment_version(weight)
+        self._shard_version, self.lingers = shard_version, False
+
+    def follow_requires_grad(self) -> None:
+        """Freeze or unfreeze the weight, as the sharded parameter is."""
+        trainable = internals.requires_grad_of(self.dtensor)
+        if self.weight is not None and internals.requires_grad_of(self.weight) != trainable:
+            internals.set_requires_grad(self.weight, trainable)
+
+    def free(self, gathered: Tensor | None = None) -> None:
+        """Take the weight's memory, unless it must linger. `gathered` is no alias that counts."""
+        weight = self.weight
+        # Beside Python, its gradient accumulator holds a trainable weight.
+        in_graph = internals.holders_of(weight) > 1 + internals.requires_grad_of(weight)
+        self.lingers = in_graph or self.is_operand
+        if not isinstance(weight, Weight):
+            del weight
+            self.lingers = self.lingers or are_held([self])
+            return None if self.lingers else self._free_subclass()
+        weight.__class__ = FreedWeight
+        if self.owns_memory and not self.lingers:
+            self.lingers = internals.has_aliases(weight, but=gathered)
+        if not self.lingers:
+            if self._no_memory is None or self._no_memory.dtype != weight.dtype:
+                self._no_memory = self._without_memory(weight)
+            internals.set_data(weight, self._no_memory)
+
+    def copy_into_lingering(self, whole: Tensor) -> Tensor:
+        """`whole`, in the memory that the weight has kept if that fits, so that aliases follow."""
+        weight = self.weight
+        fits = (
+            isinstance(weight, Weight) and type(whole) is Tensor and _form(weight) == _form(whole)
+        )
+        return internals.data_of(weight).copy_(whole) if fits and self.owns_memory else whole
+
+    def _make(self, values: Tensor) -> Tensor:
+        weight: Any = values
+        if type(values) is Tensor:
+            weight = internals.alias(Weight, internals.data_of(values))
+            weight.slot, weight.__dict__ = self, vars(self.dtensor)
+        if weight.is_floating_point() or weight.is_complex():
+            internals.set_requires_grad(weight, True)  # or it would take no hook
+            weight.register_post_accumulate_grad_hook(_ArrivalHook(self))
+        return weight
+
+    def _free_subclass(self) -> None:
+        weight = self.weight
+        if not internals.requires_grad_of(weight):  # no graph can need this very object
+            self.weight = None
+        elif internals.is_wrapper(weight):
+            for name in weight.__tensor_flatten__()[0]:
+                if isinstance(inner := getattr(weight, name), Tensor):
+                    setattr(weight, name, self._without_memory(inner))
+        elif internals.has_plain_memory(weight):
+            internals.set_data(weight, self._without_memory(weight))
+        else:
+            for name, inner in list(vars(weight).items()):
+                if isinstance(inner, Tensor) and name not in vars(self.dtensor):
+                    setattr(weight, name, self._without_memory(inner))
+
+    def _without_memory(self, like: Tensor) -> Tensor:
+        return internals.without_memory(
+            like,
+            f"The weight {self.name} was read while it is resharded, by code that bypasses "
+            "__torch_function__. Read it from its module where it is used, or have autograd save "
+            "it with ctx.save_for_backward.",
+        )
+
+
+class _ArrivalHook:
+    """Holds its slot weakly, since the garbage collector cannot see a cycle through a hook."""
+
+    def __init__(self, slot: WeightSlot) -> None:
+        self.slot = weakref.ref(slot)
+
+    def __call__(self, _: Tensor) -> None:
+        if slot := self.slot():
+            slot.source.gradient_arrived()
+
+
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
+
+
+def _replace_inner_tensors(weight: Any, values: Any) -> None:
+    vars(weight).update(vars(values))
+    if internals.is_wrapper(weight):
+        for name in values.__tensor_flatten__()[0]:
+            if isinstance(inner := getattr(values, name), Tensor):
+                setattr(weight, name, inner)
+    elif internals.has_plain_memory(values):
+        internals.set_data(weight, values)
+
+
+def _references(slots: Iterable[Any]) -> Iterable[tuple[bool, int]]:
+    """Python's count for each weight, and whether C++ holds it, which newer torch counts too."""
+    weights = [weight for weight in each.read(slots, "weight") if weight is not None]
+    shared = [holders > 1 for holders in map(internals.holders_of, weights)]
+    return zip(shared, list(map(sys.getrefcount, weights)), strict=True)
+
+
+def _references_of_a_slot_alone() -> set[tuple[bool, int]]:
+    slots = [SimpleNamespace(weight=torch.empty(0, device="cpu")) for _ in range(2)]
+    _view = slots[0].weight.view(-1)
+    return set(_references(slots))
+
+
+_NOT_HELD = _references_of_a_slot_alone()
+
+
+def are_held(slots: Iterable[WeightSlot]) -> bool:
+    """Whether Python code has a reference to any of these weights, as on a Function's `ctx`."""
+    return not _NOT_HELD.issuperset(_references(slots))
+
+
+def slot_of(tensor: Any) -> WeightSlot | None:
+    """That of a weight which can have a gradient, whatever its class."""
+    hooks = internals.accumulation_hooks([tensor])[0] if isinstance(tensor, Tensor) else None
+    first = next(iter(hooks.values())) if hooks else None
+    return first.slot() if isinstance(first, _ArrivalHook) else None
 
 
 def at_rest(value: Any) -> Any:
-    """The parameter that `value` stands for, if it is a weight."""
-    return value.identity.dtensor if type(value) is Weight else value
+    """The sharded parameter that `value` stands for, if it is a weight."""
+    return value.slot.dtensor if isinstance(value, Weight) else value

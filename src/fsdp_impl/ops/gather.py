@@ -2,7 +2,6 @@
 
 from functools import partial
 from itertools import repeat
-from operator import add
 from typing import NamedTuple, cast
 
 import torch
@@ -75,9 +74,6 @@ class _Gathering:
     def __init__(self, bucket: Bucket) -> None:
         self._bucket, self._write_backs = bucket, bucket.write_backs
         self._versions = internals.versions_of(bucket.dtensors)
-        # Layers cache what they derive from a weight until its version moves.
-        writes = each.read(bucket.entire.identities, "writes")
-        self._with_writes = tuple(map(add, self._versions, writes))
         bucket.gathers += 1
 
     def result(self, wholes: list[Tensor], extensions: list[Extension]) -> Gathered:
@@ -85,7 +81,6 @@ class _Gathering:
             wholes = list(map(_in_memory_format, self._bucket.plain, wholes))
         for extension in extensions:
             wholes.insert(extension.param.position, extension.whole())
-        internals.set_versions(tuple(wholes), self._with_writes)
         return Gathered(wholes, self._versions, self._write_backs)
 
 

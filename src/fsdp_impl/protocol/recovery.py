@@ -36,12 +36,8 @@ def after_backward(
     internals.after_backward(last_callback)
 
 
-def watch_autograd() -> None:
-    process.hook_failed_backwards(_abandon_failed_backwards)
-
-
-def _abandon_failed_backwards() -> None:
-    """They are those whose last callback autograd has dropped without calling it."""
+def abandon_failed_backwards() -> None:
+    """Call it when a backward has raised. Autograd has dropped its last callback uncalled."""
     for device in {device for device, _ in list(process.backwards.values())}:
         if device.type not in ("cpu", "meta"):
             internals.wait_for_autograd_thread(device)

@@ -16,6 +16,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
+from fsdp_impl.model.unit import Unit
 from fsdp_impl.ops import gradients
 from fsdp_impl.ops.gradients import Pending
 from fsdp_impl.ops.offload import OffloadedGradients
@@ -48,7 +49,6 @@ class Backward:
         has_unreduced: bool,
     ) -> None:
         self.task = internals.graph_task()
-        self.flushed: set[Bucket] = set()
         self.lingering: list[Tensor] = []  # weights that must outlast autograd's last kernel
         self._structure, self._home, self._reducer, self._solo = structure, home, reducer, solo
         # Under `autograd.grad`, gradients are handed back to autograd and `.grad` is left alone.
@@ -103,6 +103,8 @@ class Backward:
         self, bucket: Bucket, params: list[ShardedParam], of_weights: Sequence[Tensor | None]
     ) -> None:
         """Take this rank's gradients of some weights of `bucket`."""
+        if not params:
+            return None
         if self._solo and self._returning:
             raise FSDPError(
                 "Gradients of parameters need every rank, so autograd.grad and "
@@ -123,8 +125,7 @@ class Backward:
 
     def flush(self, bucket: Bucket, *, even_if_empty: bool = False) -> None:
         """Start on what `bucket` has received. More may still come, at the cost of more traffic."""
-        self.flushed.add(bucket)
-        self._take_assigned(bucket)
+        self.receive(bucket, *take_gradients(bucket))
         forced = even_if_empty and bucket.trainable and not self._returning
         if self._targets[bucket.index] == Pending.ALL:
             if fresh := self._fresh.pop(bucket, None):
@@ -156,7 +157,7 @@ class Backward:
         """End the pass on all ranks."""
         self._done = True
         for bucket in self._structure.buckets:
-            self._take_assigned(bucket)
+            self.receive(bucket, *take_gradients(bucket))
         for bucket in sorted({*self._fresh, *self._leftovers}, key=lambda one: -one.index):
             self.flush(bucket)
         reports = self.schedule.close(tuple(self._used))
@@ -181,16 +182,8 @@ class Backward:
     def abandon(self) -> None:
         """From now on this rank sends zeros, and leaves `.grad` alone."""
         self._failed = self._done = True
-        for param in self._structure.params:
-            param.identity.grad = None
+        each.call(take_gradients, self._structure.buckets)
         self._fresh, self._held, self._offloaded = {}, {}, OffloadedGradients(None, 0)
-
-    def _take_assigned(self, bucket: Bucket) -> None:
-        """Receive what the model's own backward code has put in the `.grad` of weights."""
-        assigned = map(is_not, each.read(bucket.entire.identities, "grad"), repeat(None))
-        for param in list(compress(bucket.params, assigned)):
-            gradient, param.identity.grad = param.identity.grad, None
-            self.receive(bucket, [param], [gradient])
 
     def _target(self, bucket: Bucket, force_sync: bool) -> Pending:
         """Not syncing only saves messages, so it gives way wherever it would change a result."""
@@ -210,8 +203,7 @@ class Backward:
         return Pending.NONE if any(map(internals.needs_autograd, bucket.dtensors)) else target
 
     def _divisor(self, param: ShardedParam) -> float:
-        unit = param.unit
-        return 1 if unit.storage == "per_rank" else self._factors.get(unit) or param.mesh.size
+        return divisor_of(param, self._factors)
 
     def _request(self, bucket: Bucket) -> None:
         self.schedule.request(self._op(bucket))
@@ -336,6 +328,21 @@ class ReproducibleBackward(Backward):
             self.schedule.request(Op(VOTE))
 
 
+def divisor_of(param: ShardedParam, factors: dict[Unit, float]) -> float:
+    """What the sum of the ranks' gradients is divided by."""
+    return 1 if param.unit.storage == "per_rank" else factors.get(param.unit) or param.mesh.size
+
+
+def take_gradients(bucket: Bucket) -> tuple[list[ShardedParam], list[Tensor]]:
+    """Remove what is in the `.grad` of a bucket's weights. Returns it with their parameters."""
+    weights = each.read(bucket.slots, "weight")
+    with internals.without_subclass_functions():
+        found: list[Any] = list(map(getattr, weights, repeat("grad"), repeat(None)))
+        given = list(map(is_not, found, repeat(None)))
+        each.call(internals.set_grad, compress(weights, given), repeat(None))
+    return list(compress(bucket.params, given)), list(compress(found, given))
+
+
 def _has_own_all_reduce(bucket: Bucket) -> bool:
     """A hook may reach other replicas, even if the mesh has only one."""
     return bucket.kind.collectives is not None and len(bucket.kind.mesh.groups) == 2
@@ -360,8 +367,3 @@ def _refuse_new_collectives(structure: Structure) -> None:
                     f"{structure.index.names[unit]} was given a collective or a hook between a "
                     "forward and its backward. Set it before the forward."
                 )
-
-
-def accumulate_through_autograd(finished: Finished) -> None:
-    if finished:
-        torch.autograd.backward([param.dtensor for param in finished], list(finished.values()))

@@ -22,11 +22,11 @@ from fsdp_impl.model.index import Holder
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.model.unit import Unit, copied_along, unit_of
-from fsdp_impl.model.weight import Weight, at_rest
+from fsdp_impl.model.weight import FreedWeight, Weight, at_rest
 from fsdp_impl.nested import Copied, replace_tensors, write_back
 from fsdp_impl.precision import cast_floats
 from fsdp_impl.quantised import bnb
-from fsdp_impl.runtime import lockstep, roots
+from fsdp_impl.runtime import lockstep, outputs, roots
 from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.saved import SavedWeights
 
@@ -72,11 +72,6 @@ class UnitCall:
     def __init__(self, unit: Unit, module: nn.Module, called: bool, inputs: Any) -> None:
         self._unit, self._module, self._called = unit, module, called
         self._grad_enabled = torch.is_grad_enabled()
-        if internals.under_function_transform():
-            raise FSDPError(
-                f"{type(module).__name__} is sharded, and torch.func transforms cannot pass "
-                "through a gather. Use torch.autograd.grad, or transform a plain copy of the model."
-            )
         passes = roots.passes_of(unit)
         self._opens_pass = passes is None or not passes.computing
         self._passes = passes = passes if passes and not self._opens_pass else current_passes(unit)
@@ -103,7 +98,7 @@ class UnitCall:
         if not unit.active:
             name = passes.structure.index.names[unit]
             with internals.bookkeeping(), internals.profiled("unit", name):
-                passes.join_backward()
+                passes.enter_in_backward(unit)
                 self._show(self._gather())
             unit.active = True
         self._push_hooks()
@@ -126,6 +121,8 @@ class UnitCall:
         try:
             self._keep_assignments()
             write_back(self._copied)
+            if self._opens_pass:
+                output = self._with_aliases_for_weights(output)
             buckets = self._undo()
             if is_last and not passes.recomputing:
                 for bucket in buckets:
@@ -133,6 +130,12 @@ class UnitCall:
                         passes.residency.reshard_after_forward(bucket)
             if in_step := [bucket for bucket in buckets if bucket.kind.in_lockstep]:
                 lockstep.hook_output(passes, in_step, self._began, output)
+            if buckets and self._grad_enabled and passes.residency.saving:
+                hook = partial(
+                    _enter_from_output, passes, unit, buckets, (self._began, passes.residency.clock)
+                )
+                for node in outputs.nodes_of(output):
+                    node.register_prehook(hook)
         except BaseException:
             self.abandon()
             raise
@@ -140,6 +143,18 @@ class UnitCall:
             with internals.bookkeeping():
                 output = passes.end_forward(output, self._grad_enabled)
         return self._cast(output)
+
+    def _with_aliases_for_weights(self, output: Any) -> Any:
+        """A weight that the model returns must keep its memory, as the root's do for a backward."""
+
+        def would_be_freed(tensor: Tensor) -> bool:
+            if not isinstance(tensor, Weight):
+                return False
+            param = self._passes.structure.index.params.get(id(tensor.slot.dtensor))
+            is_kept = param and self._grad_enabled and param.unit is self._passes.structure.root
+            return type(tensor) is FreedWeight or not is_kept
+
+        return replace_tensors(output, would_be_freed, lambda weight: weight.view_as(weight))
 
     def _cast(self, output: Any) -> Any:
         """A list's last module may never run. Then what leaves the model is cast instead."""
@@ -210,7 +225,7 @@ class UnitCall:
             ours = isinstance(owner, SavedWeights)
             wanted = getattr(owner, "passes", None) is not self._passes if ours else self._called
         if wanted:
-            if not self._passes.residency.saving:
+            if enclosing is not None:
                 self._passes.residency.index_all()
             self._hooks = SavedWeights(self._passes, enclosing)
             self._hooks.__enter__()
@@ -224,7 +239,7 @@ class UnitCall:
                 continue
             for name, old in before.items():
                 if _renews(shown.get(name), old):
-                    old.data, old.identity.replaced, shown[name] = shown[name], True, old
+                    old.data, old.slot.replaced, shown[name] = shown[name], True, old
                 elif bnb.is_rewrapped(shown.get(name), old):
                     shown[name] = old
             stored = {name: at_rest(value) for name, value in shown.items()}
@@ -257,13 +272,24 @@ class UnitCall:
         return buckets
 
 
+@internals.outside_compiler
+def _enter_from_output(
+    passes: Passes, unit: Unit, buckets: list[Bucket], clocks: tuple[int, int], _: Any
+) -> None:
+    with internals.bookkeeping():
+        passes.enter_in_backward(unit)
+        # What a rank holds may depend on its garbage collector.
+        if not passes.structure.options.static_graph():
+            passes.residency.fill_held(buckets, *clocks)
+
+
 def _ids(tables: list[dict[str, Any]]) -> list[int]:
     return list(map(id, chain.from_iterable(map(dict.values, tables))))
 
 
 def _renews(new: Any, old: Any) -> bool:
     """Whether `new` is a frozen parameter like the weight `old`, as unmerging an adapter makes."""
-    if type(new) is not nn.Parameter or type(old) is not Weight:
+    if type(new) is not nn.Parameter or not isinstance(old, Weight):
         return False
     frozen = not (new.requires_grad or old.requires_grad)
     return frozen and (new.shape, new.dtype, new.device) == (old.shape, old.dtype, old.device)

@@ -16,8 +16,6 @@ from torch import Tensor
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.ops import gradients
-from fsdp_impl.ops.gradients import Pending
 from fsdp_impl.resting.owners import Memory, Period, memory_of
 from fsdp_impl.resting.tensor import can_rest
 
@@ -107,7 +105,7 @@ class _Loan:
         if not (self._is_plain and passes.awaits_backward):
             return False
         bucket = passes.structure.part_of[param].bucket
-        if passes.graph.is_reached() or passes.backward_is_open:
+        if passes.backward_is_open or passes.arrivals.is_reached():
             if not (lent or gradient.dtype == bucket.kind.compute or self._is_reproducible):
                 return False  # rounding it would lose what the caller has paid for
             with internals.bookkeeping():
@@ -118,10 +116,7 @@ class _Loan:
         hooked = internals.needs_autograd(param.dtensor)
         if hooked or not (lent and bucket.shard_wire and internals.backward_fills_every_grad()):
             return False
-        with internals.bookkeeping():
-            whole = param.whole_from(gradient).to(param.dtensor.device)
-            gradients.add(param, whole, Pending.ALL, 1 / self.reduction()[1])
-        passes.history.has_unreduced = True
+        passes.add_unreduced(param, gradient)
         return True
 
     @property

@@ -14,7 +14,10 @@ _OBJECTS_DEEP = 3
 def nodes_of(output: Any, depth: int = _OBJECTS_DEEP) -> set[Any]:
     """The autograd nodes of the tensors in `output`, or failing those, in its objects."""
     leaves = internals.flatten(output)
-    nodes = {internals.node_of(leaf) for leaf in leaves if isinstance(leaf, Tensor)} - {None}
+    tensors = [internals.unwrapped(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    # Writing to a view takes the view's own node out of the graph.
+    tensors += [internals.base_of(tensor) for tensor in tensors if tensor.requires_grad]
+    nodes = set(map(internals.node_of, tensors)) - {None}
     for leaf in leaves if depth and not nodes else ():
         if hasattr(leaf, "__dict__") and not isinstance(leaf, Tensor | nn.Module | type):
             nodes |= nodes_of(dict(vars(leaf)), depth - 1)

@@ -10,9 +10,10 @@ from enum import Enum, auto
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fsdp_impl import process
+from fsdp_impl import each, process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import describe
 from fsdp_impl.comm.channel import Channel
@@ -30,14 +31,15 @@ from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.plan import GATHER, Lookahead, Op, PlanBook
 from fsdp_impl.protocol.schedule import PassInfo, Schedule
 from fsdp_impl.runtime import outputs
+from fsdp_impl.runtime.arrivals import Arrivals, Versions
 from fsdp_impl.runtime.audit import Audit
 from fsdp_impl.runtime.backward import (
     Backward,
     Finished,
     ReproducibleBackward,
-    accumulate_through_autograd,
+    divisor_of,
+    take_gradients,
 )
-from fsdp_impl.runtime.graph import Graph
 from fsdp_impl.runtime.keeping import Headroom, Keeper, Offer
 from fsdp_impl.runtime.lending import Lender
 from fsdp_impl.runtime.residency import Residency
@@ -96,12 +98,12 @@ class Passes:
         self.structure, self.history = structure, history
         self.channel = Channel.of(structure.mesh)
         self.channel.choose_keys(structure.mesh)
-        pinned = [each for b in structure.buckets if b.kind.pinned for each in b.dtensors]
+        pinned = [shard for b in structure.buckets if b.kind.pinned for shard in b.dtensors]
         pin_shards(pinned)
         self.home = HomeStream(structure.device, reads_host=bool(pinned))
-        self.views, self.graph = Views(self.home), Graph(structure, self)
+        self.views, self.arrivals = Views(self.home), Arrivals(structure, self, self.home)
         self.audit = Audit(structure, self.home, self.views)
-        self.residency = Residency(structure, self, self.graph, self.audit, self.home)
+        self.residency = Residency(structure, self, self.arrivals, self.audit, self.home)
         self._keeper = Keeper(structure, self.residency, history.headroom)
         self.lender = Lender(self)
         history.has_unreduced = any(map(gradients.pending, structure.params))
@@ -117,6 +119,7 @@ class Passes:
         # counting only to 3 keeps the plans few.
         self._forwards_pending: tuple[int, Hashable] = (0, None)
         self._reducer = cache(Reducer)
+        self._hand_over: Callable[[Finished], None] = _accumulate_through_autograd
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """A copy of the model makes its own."""
@@ -225,7 +228,7 @@ class Passes:
         elif internals.graph_task() is None:
             self._abandon_backward()
         else:
-            self._suspended[backward] = self._end_backward(resume_forward=False)
+            self._suspended[backward] = self._end_backward(suspended=True)
 
     # Forward
 
@@ -247,11 +250,11 @@ class Passes:
         with self._abandoning_on_error():
             if not solo:
                 self.structure.even_out_replicas()
-            self.graph.begin_forward(grad_enabled)
+            self.arrivals.begin_forward(grad_enabled)
             schedule.prefetch()
             # What a rank still holds may depend on its garbage collector.
             if not self.structure.options.static_graph():
-                self.residency.renew_held_weights(grad_enabled)
+                self.residency.renew_lingering(grad_enabled)
 
     def end_forward(self, output: Any, grad_enabled: bool) -> Any:
         """Close the forward. Returns `output`, whose backward will find its way here."""
@@ -259,10 +262,13 @@ class Passes:
             self.structure.index.put_weights_to_rest()
             self.residency.end_pass(keep=grad_enabled)
             audited = self.audit.end_forward()
+            for bucket in self.structure.buckets:  # what the forward itself has put in `.grad`
+                each.call(self.add_unreduced, *take_gradients(bucket))
             self._resume_forward()
-        self._forward, root = None, self.graph.end_forward()
+        self._forward = None
+        trains = grad_enabled and any(each.read(self.structure.buckets, "trainable"))
         # A rank whose output owes nothing to any parameter must still serve the others' backward.
-        nodes = outputs.nodes_of(output) if grad_enabled and self.structure.mesh.size > 1 else set()
+        nodes = outputs.nodes_of(output) if grad_enabled else set()
         report = _Report(True, bool(nodes), self.residency.has_large_activations(), audited)
         report = report._replace(large_output=self.residency.is_large_output(output))
         try:
@@ -270,17 +276,17 @@ class Passes:
         finally:
             self.home.wait_for_host_copies()
         if not self.views.solo_units and self.structure.options.may_adapt():
-            large_output = any(each.large_output for each in reports)
-            self.residency.adapt(any(each.large_activations for each in reports), large_output)
-        if root is not None and not nodes and any(each.differentiable for each in reports):
-            output = outputs.depending_on(root, output)
+            large_output = any(each.read(reports, "large_output"))
+            self.residency.adapt(any(each.read(reports, "large_activations")), large_output)
+        if trains and not nodes and any(each.read(reports, "differentiable")):
+            output = outputs.depending_on(self.arrivals.token, output)
             nodes = outputs.nodes_of(output)
         for node in nodes:
-            node.register_prehook(partial(self._join_from_output, root))
+            node.register_prehook(partial(self._join_from_output, self.arrivals.versions))
         if not self._forwards_pending[0]:
             self.residency.drop_near_copies()
         self.views.after_pass(backward=False)
-        if all(each.last for each in reports) and any(each.audited for each in reports):
+        if all(each.read(reports, "last")) and any(each.read(reports, "audited")):
             self.audit.join_findings()
         self.lender.open()
         return output
@@ -315,9 +321,16 @@ class Passes:
                 self.current_backward()
 
     @internals.outside_compiler
-    def _join_from_output(self, root: Tensor | None, gradients: Any) -> None:
-        """A hook on outputs. It holds `root`, so later forwards share that and it runs last."""
+    def _join_from_output(self, versions: Versions, gradients: Any) -> None:
         self.join_backward()
+        if self.backward_is_open:
+            self.arrivals.join(versions)
+
+    def enter_in_backward(self, unit: Unit) -> None:
+        """Note that a backward, if one is running, has come to `unit`."""
+        self.join_backward()
+        if self._backward is not None:
+            self.arrivals.move_on(unit, is_outermost=internals.graph_task() == self._backward.task)
 
     def current_backward(self) -> Backward:
         """The open backward. If there is none, one begins, and ends with autograd's."""
@@ -334,29 +347,32 @@ class Passes:
 
     def finish_with(self, bucket: Bucket, *, even_if_empty: bool = False) -> None:
         """Free a bucket that autograd is through with, and start to reduce its gradients."""
-        if self.phase is Phase.BACKWARD or not self._suspended:  # suspending has sent it already
-            if bucket in (backward := self.current_backward()).lockstep:
-                return
+        if bucket not in (backward := self.current_backward()).lockstep:
             self.residency.release_after_backward(bucket)
             with self.home.entered():
                 backward.flush(bucket, even_if_empty=even_if_empty)
+
+    def add_unreduced(self, param: ShardedParam, gradient: Tensor) -> None:
+        """Add this rank's whole gradient to `.grad`, for a later backward or step to reduce."""
+        with internals.bookkeeping():
+            whole = param.term_from(gradient).to(param.dtensor.device)
+            divisor = divisor_of(param, self.structure.options.divide_factors())
+            gradients.add(param, whole, gradients.Pending.ALL, 1 / divisor)
+        self.history.has_unreduced = True
+
+    @contextmanager
+    def handing_over_to(self, taker: Callable[[Finished], None]) -> Iterator[None]:
+        """Give `taker` the reduced gradients that cannot be put straight into `.grad`."""
+        before, self._hand_over = self._hand_over, taker
+        try:
+            yield
+        finally:
+            self._hand_over = before
 
     def outlast_backward(self, weights: Iterable[Tensor]) -> None:
         """Hold `weights` until autograd has joined its streams, if a backward is open."""
         if self._backward is not None:
             self._backward.lingering += weights
-
-    def collect(self) -> Finished:
-        """End the backward at the last node of its graph, with its suspended parts."""
-        task = internals.graph_task()
-        ended = [self._suspended.pop(each) for each in list(self._suspended) if each.task == task]
-        # Open none only to end it, and leave that of an enclosing backward call open.
-        if (self.phase is Phase.BACKWARD or not ended) and self.current_backward().task == task:
-            ended.append(self._end_backward())
-        finished: Finished = {}
-        for param, gradient in (pair for each in ended for pair in each.items()):
-            finished[param] = finished[param] + gradient if param in finished else gradient
-        return finished
 
     def reduce_unsynced(self, title: str, *, force_sync: bool) -> None:
         """Reduce what earlier backwards left in `.grad`, in a backward of no graph."""
@@ -365,13 +381,13 @@ class Passes:
             self.home.move_here()
             self._begin_backward(title, solo=False, force_sync=force_sync)
             with self._abandoning_on_error():
-                accumulate_through_autograd(self._end_backward())
+                _accumulate_through_autograd(self._end_backward())
 
     def _begin_backward(self, title: str, *, solo: bool, force_sync: bool) -> Backward:
         self._refresh_trainable()
         make: Callable[..., Backward] = Backward
         if self.structure.options.reproducible:
-            make = partial(ReproducibleBackward, self.graph.recomputed, self._suspended)
+            make = partial(ReproducibleBackward, self.arrivals.recomputed, self._suspended)
         options = {
             "solo": solo,
             "force_sync": force_sync,
@@ -385,36 +401,40 @@ class Passes:
         self.residency.begin_backward()
         return backward
 
-    def _end_backward(self, *, resume_forward: bool = True) -> Finished:
+    def _end_backward(self, *, suspended: bool = False) -> Finished:
         backward = self._backward
         assert backward is not None
-        self.residency.end_pass(keep=False)
+        closing = False
         try:
+            self.residency.end_pass(keep=False)
+            closing = True
             with self.home.entered():
                 finished = backward.finish()
-        except FSDPError:
-            self._abandon_backward(wind_down=False)  # every rank has heard of it
+        except BaseException as error:
+            all_have_heard = closing and isinstance(error, FSDPError)
+            self._abandon_backward(wind_down=not all_have_heard)
             raise
         self._leave()
         self.history.has_unreduced = backward.leaves_unreduced
         self._forwards_pending = (0, None)
-        self.graph.end_backward()
-        # A retained graph may meet a later forward's in one backward, which must end only once.
-        self.graph.forget(but_root=internals.backward_retains_graph())
+        self.arrivals.end_backward(suspended=suspended)
         self.residency.drop_near_copies()
         self.views.after_pass(backward=True)
         self.lender.close()
-        if resume_forward:
+        if not suspended:
             self._resume_forward()
         return finished
 
     @internals.outside_compiler
     def _after_autograd(self, backward: Backward) -> None:
-        """End a backward that `collect` has not, and have its caller's stream see the gradients."""
+        """End a backward, and have its caller's stream see the gradients."""
         with internals.bookkeeping(), self.home.entered():
             if self._backward is backward:
-                accumulate_through_autograd(self._end_backward())
-            accumulate_through_autograd(self._suspended.pop(backward, {}))
+                self._hand_over(self._end_backward())
+            elif backward in self._suspended:
+                self._hand_over(self._suspended.pop(backward))
+                if self._backward is None:
+                    self.arrivals.end_backward()
         backward.lingering.clear()
 
     # Gathering
@@ -497,7 +517,6 @@ class Passes:
     def _refresh_trainable(self) -> None:
         if self.structure.refresh_trainable():
             self._reducer.cache_clear()
-            self.graph.forget()
 
     # Exceptions
 
@@ -505,7 +524,6 @@ class Passes:
         """Leave the pass that an exception has cut short."""
         self._forward = self.unfinished = None
         self.structure.index.put_weights_to_rest()
-        self.graph.end_forward()
         self._abandon_backward()
         self._wind_down(self._leave())
 
@@ -527,7 +545,7 @@ class Passes:
             backward.abandon()
             self.history.has_unreduced |= backward.leaves_unreduced
             self._forwards_pending, schedule = (0, None), self._leave()
-            self.graph.forget()
+            self.arrivals.end_backward()
             self._wind_down(schedule if wind_down else None)
 
     def _wind_down(self, schedule: Schedule | None) -> None:
@@ -538,6 +556,11 @@ class Passes:
             serve, patience = partial(schedule.close, failed=True), self.structure.settings.patience
             recovery.wind_down(serve, self.channel, patience, self.home.stream, weights)
         self.home.wait_for_host_copies()
+
+
+def _accumulate_through_autograd(finished: Finished) -> None:
+    if finished:
+        torch.autograd.backward([param.dtensor for param in finished], list(finished.values()))
 
 
 def _run_here(stages: Stages[Gathered]) -> Gathered:

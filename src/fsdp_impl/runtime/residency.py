@@ -1,25 +1,22 @@
-"""Which buckets are gathered right now, and when each is let go.
-
-Letting go only drops a reference. Whoever still holds a weight keeps a valid tensor.
-"""
+"""Which buckets are gathered right now, and when each is freed. See [Note: Freeing a weight]."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.bucket import Bucket, Part
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
-from fsdp_impl.model.weight import Weight
+from fsdp_impl.model.weight import WeightSlot, are_held
 from fsdp_impl.ops.gather import Gathered
+from fsdp_impl.runtime.arrivals import Arrivals
 from fsdp_impl.runtime.audit import Audit
-from fsdp_impl.runtime.graph import Graph
 from fsdp_impl.runtime.streams import HomeStream, Shared
 from fsdp_impl.runtime.writes import Writes
 
@@ -47,7 +44,8 @@ class Copy:
     since: int  # the clock when a forward first needed it
     shared: Shared | None
     saved_directly: bool = False  # by autograd, which then reads it unseen
-    weights: dict[tuple[Part, bool], dict[ShardedParam, Tensor]] = field(default_factory=dict)
+    filled: bool = False  # whether the weights have its memory. Saved handles need no weights.
+    weights: dict[ShardedParam, Tensor] = field(default_factory=dict)  # once used in this pass
     keys: list[int] = field(default_factory=list)
 
     def is_stale(self, span: slice = slice(None)) -> bool:
@@ -59,9 +57,14 @@ class Residency:
     """The gathered copies of one root's buckets."""
 
     def __init__(
-        self, structure: Structure, source: Source, graph: Graph, audit: Audit, home: HomeStream
+        self,
+        structure: Structure,
+        source: Source,
+        arrivals: Arrivals,
+        audit: Audit,
+        home: HomeStream,
     ) -> None:
-        self._source, self._graph, self._home = source, graph, home
+        self._source, self._arrivals, self._home = source, arrivals, home
         self._writes = Writes(audit, home)
         self._buckets, self._keep_bytes = structure.buckets, structure.settings.sizes.keep
         self.clock = 0  # counts entries into units; a backward runs it down again
@@ -72,7 +75,7 @@ class Residency:
         self._activation_bytes = 0  # saved by this forward so far
         self._in_use: Counter[Bucket] = Counter()
         self._ever_recomputed: set[Bucket] = set()
-        self._recomputed: WeakValueDictionary[ShardedParam, Tensor] = WeakValueDictionary()
+        self._lingering = {b: None for b in self._buckets if any(each.read(b.slots, "lingers"))}
         self._copies: dict[Bucket, Copy] = {}
         self._kept: set[Bucket] = set()  # by `keep_gathered`
         self._evictable: dict[Bucket, None] = {}  # the least recently used first
@@ -82,6 +85,8 @@ class Residency:
         self.clock += 1
         for bucket in buckets:
             self._in_use[bucket] += 1
+        if self._source.recomputing:
+            self._ever_recomputed.update(buckets)
 
     def leave(self, buckets: list[Bucket]) -> None:
         """Allow the buckets of a unit that returns to be let go."""
@@ -94,9 +99,9 @@ class Residency:
         """The weights of `part` for a forward, or a recomputation of one. It gathers if need be.
 
         The one that is `needed`, by default each, is as its shard is now. Those of the bucket's
-        other parts may be among them.
+        other parts are among them.
         """
-        bucket, graph, recomputing = part.bucket, self._graph, self._source.recomputing
+        bucket, recomputing = part.bucket, self._source.recomputing
         copy = self._copies.get(bucket)
         if copy is None or copy.is_stale(_span_of(needed) if needed else part.span):
             self._drop(bucket)
@@ -104,51 +109,46 @@ class Residency:
             copy = self._fetch(bucket, self.clock)
         elif bucket in self._evictable:
             self._evictable[bucket] = self._evictable.pop(bucket)
-        if recomputing:
-            self._ever_recomputed.add(bucket)
-        else:
-            graph.note_use(bucket, grad_enabled)
-            part = bucket.entire
-        weights = copy.weights.get((part, recomputing))
-        if weights is None:
-            with torch.enable_grad():
-                weights = graph.weights(part, copy.gathered, recomputing)
-            if recomputing:
-                weights = {p: self._as_given_before(p, weight) for p, weight in weights.items()}
-            copy.weights[part, recomputing] = weights
-            self._writes.watch(bucket, copy.gathered, weights, audited=not recomputing)
-        if recomputing and internals.in_custom_function():
-            # It may ask for gradients with respect to the weights that its forward was given.
-            for param in part.trainable:
-                held = param.held_weight(copy.gathered.wholes[param.position])
-                weights = weights if held is None else {**weights, param: held}
+        if not recomputing:
+            self._arrivals.note_use(bucket, copy.gathered.versions, grad_enabled)
+        if not copy.weights:
+            self._fill(copy)
+            copy.weights = dict(zip(bucket.params, bucket.weights(), strict=True))
+            self._writes.watch(bucket, copy.gathered, copy.weights, audited=not recomputing)
         if not copy.keys and (self.saving or internals.current_saved_tensor_hooks()):
             self._index(bucket, copy)
         copy.saved_directly |= grad_enabled and not copy.keys
         if copy.shared:
             copy.shared.use_on_current_stream()
-        return weights
+        return copy.weights
 
-    def _as_given_before(self, param: ShardedParam, weight: Tensor) -> Tensor:
-        """The weight that a recomputation still holds, though its bucket was let go meanwhile."""
-        if type(weight) is not Weight:
-            return weight
-        earlier = self._recomputed.get(param)
-        if earlier is None or _state_of(earlier) != _state_of(weight):
-            earlier = self._recomputed[param] = weight
-        else:
-            internals.set_data(earlier, weight)
-        return earlier
+    def renew_lingering(self, grad_enabled: bool) -> None:
+        """Gather the weights of which the model has kept aliases, since it may read those now."""
+        for bucket in [bucket for bucket in self._buckets if bucket in self._lingering]:
+            if any(slot.lingers and slot.owns_memory for slot in bucket.slots):
+                self.weights(bucket.entire, grad_enabled)
 
-    def renew_held_weights(self, grad_enabled: bool) -> None:
-        """Gather the weights that the model has kept from earlier, since it may read them now."""
-        for part in [bucket.entire for bucket in self._buckets if bucket.entire.is_held()]:
-            self.weights(part, grad_enabled)
+    def fill_held(self, buckets: list[Bucket], since: int, clock: int) -> None:
+        """Gather those of which Python holds a weight, which it may hand straight to C++."""
+        for bucket in buckets:
+            is_filled = bucket in self._copies and self._copies[bucket].filled
+            if not is_filled and are_held(bucket.slots):
+                self.gathered_again(bucket, since, clock)
+                self.weights(bucket.entire, grad_enabled=False)
+
+    def is_lingering(self, tensor: Tensor) -> bool:
+        """Whether it is on the memory of a weight that lingers."""
+        if not (self._lingering and internals.has_storage(tensor)):
+            return False
+        slots = (slot for bucket in self._lingering for slot in bucket.slots if slot.lingers)
+        with internals.without_subclass_functions():
+            keys = {internals.storage_key(slot.weight) for slot in slots}
+        return internals.storage_key(tensor) in keys
 
     def index_all(self) -> None:
-        """Make the weights of running units recognisable, for hooks that begin inside them."""
+        """Make every gathered weight recognisable. A checkpoint must be spared the same twice."""
         for bucket, copy in self._copies.items():
-            if not copy.keys and self._in_use[bucket]:
+            if not copy.keys:
                 self._index(bucket, copy)
 
     def gathered_again(self, bucket: Bucket, since: int, clock: int) -> Gathered:
@@ -175,11 +175,47 @@ class Residency:
     def _drop(self, bucket: Bucket) -> None:
         if bucket in self._copies:
             self._evictable.pop(bucket, None)
-            self._detach(copy := self._copies.pop(bucket))
+            copy = self._copies.pop(bucket)
+            try:
+                self._detach(copy)
+            finally:
+                self._free(copy)
             if copy.shared and copy.saved_directly:
                 # Its gradient shows when a forked stream is through with a weight, if it has one.
                 pairs = zip(bucket.dtensors, copy.gathered.wholes, strict=True)
                 self._source.outlast_backward(w for param, w in pairs if not param.requires_grad)
+
+    def _fill(self, copy: Copy) -> None:
+        """Give the weights the copy's memory. One that has it only takes on the shard's flags."""
+        bucket, (wholes, versions, _, shown) = copy.bucket, copy.gathered
+        with internals.without_subclass_functions():
+            for param, whole, version in zip(bucket.params, wholes, versions, strict=True):
+                if (
+                    type(whole) is Tensor and whole._base is not None
+                ):  # which would count as an alias
+                    whole = wholes[param.position] = internals.data_of(whole)
+                param.slot.owns_memory = not shown and whole is not param.local
+                param.slot.fill(param.values_for_weight(whole), version)
+        copy.filled = True
+        self._lingering.pop(bucket, None)
+
+    def _free(self, copy: Copy) -> None:
+        if copy.filled:
+            bucket = copy.bucket
+            with internals.bookkeeping(), internals.without_subclass_functions():
+                each.call(WeightSlot.free, bucket.slots, copy.gathered.wholes)
+            if any(each.read(bucket.slots, "lingers")):
+                self._lingering[bucket] = None
+            self._writes.note_freed(bucket)
+            torch.clear_autocast_cache()  # it would keep a cast of each leaf
+
+    def _free_lingering(self) -> None:
+        """Free the weights whose aliases are gone by now."""
+        for bucket in list(self._lingering):
+            with internals.bookkeeping(), internals.without_subclass_functions():
+                each.call(WeightSlot.free, [slot for slot in bucket.slots if slot.lingers])
+            if not any(each.read(bucket.slots, "lingers")):
+                del self._lingering[bucket]
 
     def release_after_backward(self, bucket: Bucket) -> None:
         """Let go of a bucket whose gradients are in, unless the user wants it kept."""
@@ -193,11 +229,11 @@ class Residency:
     def end_pass(self, *, keep: bool) -> None:
         """Let copies go. With `keep`, a backward may follow, which starts with the last used."""
         self._writes.end_pass()
-        self._recomputed.clear()
         for bucket, copy in list(self._copies.items()):
             self._detach(copy)
             if not self._is_retained(bucket) and (not keep or bucket.reshard):
                 self.release(bucket)
+        self._free_lingering()
 
     def kept_copies(self) -> dict[Bucket, list[Tensor]]:
         """The wholes that `keep_gathered` has left, where nothing is known to have changed them."""
@@ -222,10 +258,10 @@ class Residency:
     def begin_forward(self, grad_enabled: bool, *, graphs_alive: bool) -> None:
         """Let old copies go, but for those kept on request: not every write to a shard shows."""
         self._activation_bytes = 0
-        self._recomputed.clear()
         for bucket, copy in list(self._copies.items()):
             if not self._is_retained(bucket) or copy.is_stale():
                 self.release(bucket)
+        self._free_lingering()
         for bucket in self._buckets:
             bucket.gathers = 0
         # Without handles each graph holds its own weights: only one small model's are harmless.
@@ -258,7 +294,7 @@ class Residency:
             self.large_activations, self.large_output = large_activations, large_output
             if large_activations and self._evictable:
                 last = None if large_output else next(reversed(self._evictable)).units
-                for bucket in [each for each in self._evictable if each.units != last]:
+                for bucket in [b for b in self._evictable if b.units != last]:
                     if bucket.units[0].parent is not None:  # a loss may read the root's
                         self.release(bucket)
 
@@ -272,6 +308,7 @@ class Residency:
         for copy in (copies := list(self._copies.values())):
             self._detach(copy)
             self.release(copy.bucket)
+        self._free_lingering()
         return copies
 
     def _is_retained(self, bucket: Bucket) -> bool:
@@ -289,10 +326,11 @@ class Residency:
         gathered = self._source.gather(bucket)
         while not gathered.is_current(bucket):  # written to since it was prefetched
             gathered = self._source.gather(bucket)
-        if not gathered.shown and bucket.entire.is_held():
-            with self._home.entered():
-                pairs = zip(bucket.params, gathered.wholes, strict=True)
-                gathered.wholes[:] = [param.move_under_held_weight(whole) for param, whole in pairs]
+        if bucket in self._lingering and not gathered.shown:
+            with self._home.entered(), internals.without_subclass_functions():
+                for param, whole in zip(bucket.params, gathered.wholes, strict=True):
+                    if param.slot.lingers and whole is not param.local:
+                        gathered.wholes[param.position] = param.slot.copy_into_lingering(whole)
             self._home.adopt(gathered.wholes)
         shared = self._home.share(gathered.wholes)
         copy = self._copies[bucket] = Copy(bucket, gathered, since, shared)
@@ -325,7 +363,3 @@ class Residency:
 
 def _span_of(param: ShardedParam) -> slice:
     return slice(param.position, param.position + 1)
-
-
-def _state_of(weight: Tensor) -> tuple[bool, int]:
-    return weight.requires_grad, internals.version_of(weight)

@@ -13,7 +13,7 @@ from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
-from fsdp_impl.runtime import borrowing, graph
+from fsdp_impl.runtime import autograd_calls, borrowing, saved
 from fsdp_impl.runtime.passes import History, Passes
 from fsdp_impl.runtime.split_backward import backward_to_inputs, backward_to_weights
 
@@ -58,13 +58,11 @@ def up_to_date(unit: Unit) -> Passes:
 def _rebuild(root: Unit, old: Passes | None) -> Passes:
     if old is not None:
         old.abandon()
+    slots = {key: param.slot for key, param in old.structure.index.params.items()} if old else {}
     with internals.bookkeeping():
-        passes = Passes(Structure(root), old.history if old else History())
-    for key, param in old.structure.index.params.items() if old else ():
-        if key in passes.structure.index.params:
-            passes.structure.index.params[key].identity = param.identity
+        passes = Passes(Structure(root, slots), old.history if old else History())
     for param in passes.structure.params:
-        param.identity.source = borrowing.WeightSource(passes, param)
+        param.slot.take_over(param.name, borrowing.WeightSource(passes, param))
     for unit, holders in passes.structure.index.holders.items():
         vars(unit.modules[0]).pop(_PASSES, None)  # it may have been a root itself
         for holder in holders:
@@ -74,8 +72,9 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
     process.running_models -= {
         p for p in process.running_models if passes_of(p.structure.root) is not p
     }
-    recovery.watch_autograd()
-    process.hook_saved_tensors(graph.as_weight)
+    process.hook_backwards(autograd_calls.run_backward)
+    process.hook_saved_tensors(saved.with_weights)
+    process.hook_transforms(saved.are_ours)
     internals.split_pipeline_backwards(backward_to_inputs, backward_to_weights)
     return passes
 

@@ -1,5 +1,6 @@
 """Resharding, as a saved-tensor hook: autograd saves a small handle in place of a weight."""
 
+import threading
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +9,8 @@ from torch import Tensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.model.weight import Weight, is_weight
-from fsdp_impl.runtime.graph import refuse_stale
+from fsdp_impl.model.weight import FreedWeight, Weight
+from fsdp_impl.runtime.arrivals import modified_before_backward
 from fsdp_impl.runtime.passes import Passes
 
 
@@ -20,14 +21,15 @@ class _Handle(NamedTuple):
     param: ShardedParam
     leaf: int
     version: int  # of the parameter
-    seen: int | None  # the version of the gathered copy, which a forward's own writes move too
+    seen: int | None  # the version of the weight, which a forward's own writes move too
+    is_weight: bool  # itself, and not a view
     since: int
     clock: int
     geometry: tuple[Any, ...]
 
 
 class _Kept(NamedTuple):
-    """A view of a weight that the model holds, and that is in no gathered copy at the moment."""
+    """An alias of a weight that lingers."""
 
     tensor: Tensor
 
@@ -38,6 +40,16 @@ class _Wrapper(NamedTuple):
     cls: Any
     inner: dict[str, Any]
     rest: tuple[Any, ...]
+
+
+class _Unpacked(threading.local):
+    """The weights that have just been unpacked for a custom Function, by their storage."""
+
+    def __init__(self) -> None:
+        self.weights: dict[int, _Handle] = {}
+
+
+_unpacked = _Unpacked()
 
 
 class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
@@ -56,11 +68,13 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
     def _pack(self, tensor: Tensor) -> Any:
         if (handle := self._handle(tensor)) is not None:
             return handle
+        if type(tensor) is Weight:  # on a shard's own memory, which an alias may hold for free
+            tensor = Tensor.detach(tensor)
         if self._enclosing:
             # A checkpoint counts what it is given, and a kept weight has a handle only at times.
             return (
                 _Kept(Tensor.detach(tensor))
-                if is_weight(tensor)
+                if self._residency.is_lingering(tensor)
                 else (self._enclosing[0](tensor), None)
             )
         self._residency.count_activation(tensor)
@@ -80,6 +94,8 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         return tensor
 
     def _handle(self, tensor: Tensor) -> _Handle | _Wrapper | None:
+        if type(tensor) is FreedWeight:
+            tensor.slot.source.fill()
         if type(tensor) not in (Tensor, Weight):
             return self._wrapper_handle(tensor) if internals.is_wrapper(tensor) else None
         if not internals.has_storage(tensor):
@@ -95,8 +111,11 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         version = copy.gathered.versions[param.position]
         # Under hooks of the user's, autograd would not check either.
         checked = not (self._enclosing or copy.gathered.shown or param.extended)
-        seen, clock = internals.version_of(whole) if checked else None, self._residency.clock
-        return _Handle(copy.bucket, param, leaf, version, seen, copy.since, clock, geometry)
+        seen = _version_of_weight(param) if checked else None
+        when = copy.since, self._residency.clock
+        return _Handle(
+            copy.bucket, param, leaf, version, seen, type(tensor) is Weight, *when, geometry
+        )
 
     def _wrapper_handle(self, tensor: Any) -> _Wrapper | None:
         names, context = tensor.__tensor_flatten__()
@@ -109,18 +128,51 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
 
     def _restore(self, handle: Any) -> Any:
         if isinstance(handle, _Handle):
-            refuse_stale(handle.param, handle.version)
+            param = handle.param
+            if internals.version_of(param.dtensor) != handle.version:
+                raise modified_before_backward(param)
             gathered = self._residency.gathered_again(handle.bucket, handle.since, handle.clock)
-            whole = gathered.wholes[handle.param.position]
-            if handle.seen not in (None, internals.version_of(whole)) and not gathered.shown:
-                raise _modified(whole, handle.seen)
-            return internals.leaves(whole)[handle.leaf].as_strided(*handle.geometry)
+            if handle.seen not in (None, _version_of_weight(param)):
+                raise _modified(param.slot.weight, handle.seen)
+            values = internals.leaves(gathered.wholes[param.position])[handle.leaf]
+            if handle.is_weight and internals.in_custom_function():
+                _unpacked.weights[internals.storage_key(values)] = handle
+            return values.as_strided(*handle.geometry)
         if isinstance(handle, _Kept):
             return handle.tensor
         if isinstance(handle, _Wrapper):
             inner = {name: self._restore(each) for name, each in handle.inner.items()}
             return handle.cls.__tensor_unflatten__(inner, *handle.rest)
         return handle
+
+
+def are_ours(hooks: internals.SavedTensorHooks) -> bool:
+    return isinstance(getattr(hooks[0], "__self__", None), SavedWeights)
+
+
+def with_weights(saved: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A custom Function's saved tensors, with each weight in place of its unpacked copy.
+
+    The Function may read the weight's attributes, or add to its `.grad`.
+    """
+    if not _unpacked.weights:
+        return saved
+    handles, _unpacked.weights = _unpacked.weights, {}
+
+    def restored(tensor: Any) -> Any:
+        is_plain = type(tensor) is Tensor and tensor.is_leaf and internals.has_storage(tensor)
+        handle = handles.get(internals.storage_key(tensor)) if is_plain else None
+        if handle is None or (tensor.shape, tensor.stride()) != handle.geometry[:2]:
+            return tensor
+        weight = handle.param.slot.source.fill()
+        return weight if weight.requires_grad == tensor.requires_grad else tensor
+
+    return tuple(map(restored, saved))
+
+
+def _version_of_weight(param: ShardedParam) -> int | None:
+    weight = param.slot.weight
+    return internals.versions_of([weight])[0] if isinstance(weight, Weight) else None
 
 
 def _modified(tensor: Tensor, version: int | None) -> RuntimeError:

@@ -5,7 +5,7 @@ computes with. This cuts the graph where it leaves the way to the inputs, whatev
 
     output -> fork -> fork -> input       now
                |       |
-             branch  branch -> ... Use    later
+             branch  branch -> weights    later
 """
 
 from __future__ import annotations
@@ -21,8 +21,10 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.runtime.graph import Graph, graph_of
+from fsdp_impl.model.weight import WeightSlot, slot_of
+from fsdp_impl.runtime.passes import Passes
 
 Gradients = Sequence[Tensor | None]
 
@@ -33,7 +35,7 @@ _MOST_BYTES_HELD = 256 << 20  # of whole gradients, before they are handed on
 class Deferred:
     """What is left to do for the weights of one microbatch."""
 
-    graphs: list[Graph]
+    models: list[Passes]
     on_the_way: set[Any]  # the nodes that lead to an input
     at_forks: dict[Any, Gradients] = field(default_factory=dict)
     at_branches: list[tuple[GradientEdge, Tensor]] = field(default_factory=list)
@@ -49,13 +51,13 @@ def backward_to_inputs(
     """Stands in for `torchs` function, to which it leaves stages that are not sharded here."""
     starts = _starts(outputs, gradients)
     parents = _parents([edge.node for edge, _ in starts])
-    graphs = list(dict.fromkeys(filter(None, map(graph_of, parents))))
-    if not graphs:
+    shards = {id(slot.dtensor) for slot in map(_slot_at, parents) if slot}
+    models = [m for m in process.running_models if not shards.isdisjoint(m.structure.index.params)]
+    if not models:
         return torchs(outputs, gradients, inputs, weights)
-    for graph in graphs:
-        graph.keeps_weights_apart = True
+    models.sort(key=lambda passes: passes.structure.root.serial)
     needed = [each for each in inputs if isinstance(each, Tensor) and each.requires_grad]
-    later = Deferred(graphs, _ancestors([get_gradient_edge(t).node for t in needed], parents))
+    later = Deferred(models, _ancestors([get_gradient_edge(t).node for t in needed], parents))
     later.at_branches += [each for each in starts if each[0].node not in later.on_the_way]
     starts = [each for each in starts if each[0].node in later.on_the_way]
     hooks = [
@@ -69,7 +71,7 @@ def backward_to_inputs(
         for hook in hooks:
             hook.remove()
     # The schedule is about to detach the stage's output, which a loss's own forks may have saved.
-    to_weights = _ancestors([node for node in parents if graph_of(node)], parents)
+    to_weights = _ancestors([node for node in parents if _slot_at(node)], parents)
     for fork in list(later.at_forks):
         if not any(edge.node in to_weights for edge in _branches(fork, later.on_the_way)):
             later.at_branches += _at_branches(fork, later.at_forks.pop(fork), later.on_the_way)
@@ -89,7 +91,7 @@ def backward_to_weights(
     if not isinstance(later, Deferred):
         return torchs(weights, later, **options)
     with torch.enable_grad():
-        token = _Finish.apply(later.graphs[0].new_token().requires_grad_(), later)
+        token = _Finish.apply(later.models[0].arrivals.token.detach().requires_grad_(), later)
     token.backward(token.detach())
     return ()
 
@@ -107,8 +109,8 @@ class _Finish(Function):
     def backward(ctx: Any, _: Tensor) -> Any:
         later: Deferred = ctx.later
         with internals.bookkeeping():
-            for graph in later.graphs:
-                graph.listener.current_backward()
+            for passes in later.models:
+                passes.current_backward()
         held, nbytes = later.at_branches, 0
         for fork in list(later.at_forks):
             new = _at_branches(fork, later.at_forks.pop(fork), later.on_the_way)
@@ -151,6 +153,11 @@ def _hand_on(held: list[tuple[GradientEdge, Tensor]]) -> None:
         torch.autograd.backward(edges, gradients, retain_graph=True)
 
 
+def _slot_at(node: Any) -> WeightSlot | None:
+    """That of the weight whose gradient `node` accumulates."""
+    return slot_of(getattr(node, "variable", None))
+
+
 def _starts(outputs: Sequence[Any], gradients: Gradients | None) -> list[tuple[Any, Tensor]]:
     starts = []
     for index, output in enumerate(outputs):
@@ -167,12 +174,12 @@ def _branches(node: Any, way: set[Any]) -> list[GradientEdge]:
 
 
 def _parents(roots: list[Any]) -> dict[Any, list[Any]]:
-    """Of every node below `roots`, down to the engine's own."""
+    """Of every node below `roots`."""
     parents: dict[Any, list[Any]] = defaultdict(list, {root: [] for root in roots})
     stack = list(parents)
     while stack:
         node = stack.pop()
-        for child, _ in () if graph_of(node) else node.next_functions:
+        for child, _ in node.next_functions:
             if child is not None:
                 stack += [] if child in parents else [child]
                 parents[child].append(node)

@@ -36,6 +36,13 @@ class HomeStream:
         _protect(reading, self.stream)
         return _detour(caller, self.stream)
 
+    def catch_up(self, tensors: Iterable[Tensor | None]) -> None:
+        """Order the home stream after the caller's, which has made `tensors` for it to read."""
+        caller = internals.current_stream(self.device)
+        if self.stream is not None and caller is not None and caller != self.stream:
+            _protect(tensors, self.stream)
+            self.stream.wait_stream(caller)
+
     def adopt(self, tensors: list[Tensor]) -> None:
         """Keep for the home stream the memory of tensors that an earlier one may have made."""
         if self.stream is not None:

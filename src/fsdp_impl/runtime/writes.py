@@ -1,18 +1,15 @@
 """Bringing what a forward writes to a gathered weight back to the shard."""
 
-import sys
 from dataclasses import dataclass
-from itertools import compress, repeat
-from operator import gt, or_
+from itertools import compress
 
 from torch import Tensor
 
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.model.weight import Weight
+from fsdp_impl.model.weight import FreedWeight, Weight
 from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.runtime.audit import Audit, written_in_forward
 from fsdp_impl.runtime.streams import HomeStream
@@ -35,20 +32,17 @@ class _Watched:
         wholes = each.pick(self.gathered.wholes, each.read(params, "position"))
         with internals.without_subclass_functions():
             return (
-                set(map(type, weights)) == {Weight}
+                set(map(type, weights)) <= {Weight, FreedWeight}
                 and internals.versions_of(weights) == self.versions
                 and list(map(address, weights)) == list(map(address, wholes))
-                and not any(each.read(params, "identity.gave_data"))
+                and not any(each.read(params, "slot.gave_data"))
             )
 
-    def still_held(self) -> "_Watched | None":
-        """Those that the model has still, or has a view of."""
-        references_here = 2
-        referred = map(gt, map(sys.getrefcount, self.weights), repeat(references_here))
-        shared = map(gt, map(internals.holders_of, self.weights), repeat(1))
-        if not any(held := list(map(or_, referred, shared))):
-            return None
-        lists = (list(compress(all_, held)) for all_ in (self.params, self.weights, self.versions))
+    def only(self, kept: list[bool]) -> "_Watched | None":
+        """Those that `kept` picks, if any."""
+        if all(kept) or not any(kept):
+            return self if any(kept) else None
+        lists = (list(compress(all_, kept)) for all_ in (self.params, self.weights, self.versions))
         return _Watched(*lists, self.gathered, self.audited, self.rows)  # type: ignore[call-arg,arg-type]
 
 
@@ -78,13 +72,26 @@ class Writes:
         self._watched.setdefault(bucket, []).append(new)
 
     def release(self, bucket: Bucket) -> None:
-        """Settle the weights of a bucket that the engine is through with."""
-        self._settle(bucket, self._watched.pop(bucket, []))
+        """Settle the weights of a bucket that is about to be freed."""
+        for watched in self._watched.pop(bucket, []):
+            self._look_at_all(bucket, watched)
+            # A reference from here would make a weight of another class linger.
+            plain = watched.only([isinstance(weight, Weight) for weight in watched.weights])
+            if plain is not None:
+                self._outliving.setdefault(bucket, []).append(plain)
+
+    def note_freed(self, bucket: Bucket) -> None:
+        """Go on watching only those of its weights that linger."""
+        batches = self._outliving.pop(bucket, ())
+        lingering = (watched.only(each.read(watched.params, "slot.lingers")) for watched in batches)
+        if rest := list(filter(None, lingering)):
+            self._outliving[bucket] = rest
 
     def before_gather(self, bucket: Bucket) -> None:
         """Settle the weights that the model has kept, and those of `bucket` for the last time."""
-        for other in list(self._outliving):
-            self._settle(other, self._outliving.pop(other))
+        for other, batches in list(self._outliving.items()):
+            for watched in batches:
+                self._look_at_all(other, watched)
         self._outliving.pop(bucket, None)
 
     def end_pass(self) -> None:
@@ -100,37 +107,28 @@ class Writes:
         """Stop watching."""
         self._watched, self._outliving = {}, {}
 
-    def _settle(self, bucket: Bucket, batches: list[_Watched]) -> None:
-        for watched in batches:
-            self._look_at_all(bucket, watched)
-            if held := watched.still_held():
-                self._outliving.setdefault(bucket, []).append(held)
-
     def _look_at_all(self, bucket: Bucket, watched: _Watched) -> None:
         due = watched.audited and self._audit.looks_at(suspected=False)
         if due or not watched.is_untouched():
             for index in range(len(watched.params)):
-                self._look_at(bucket, watched, index)
+                with internals.without_subclass_functions():  # a weight that lingers would gather
+                    self._look_at(bucket, watched, index)
 
     def _look_at(self, bucket: Bucket, watched: _Watched, index: int) -> None:
         param, weight, gathered = watched.params[index], watched.weights[index], watched.gathered
         whole, version = gathered.wholes[param.position], internals.version_of(weight)
         writes, watched.versions[index] = version - watched.versions[index], version
-        if type(weight) is not Weight:
-            if weight.requires_grad and weight.grad_fn is None:
-                raise FSDPError(
-                    f"The forward changed requires_grad of {param.name}, which is a tensor "
-                    "subclass. Freeze and unfreeze it between passes, or use weight.detach()."
-                )
+        if not isinstance(weight, Weight):
+            if watched.audited and weight.requires_grad != param.dtensor.requires_grad:
+                param.slot.source.set_trainable(weight.requires_grad)
             if writes and (whole is not param.local or bucket.replica_wires):
                 raise written_in_forward(param.name)
             return
         written = bool(writes) or weight.data_ptr() != whole.data_ptr()
-        suspected = written or param.identity.gave_data
-        replaced, param.identity.replaced = param.identity.replaced, False
+        suspected = written or param.slot.gave_data
+        replaced, param.slot.replaced = param.slot.replaced, False
         if suspected and _can_keep(bucket, param, weight, gathered):
             self._keep(bucket, watched, index, written)
-            param.identity.writes += writes
         elif written and not writes and weight.shape == whole.shape:
             # New `.data` may hold the old values. Unmerging an adapter leaves them rounded.
             self._audit.compare_assigned(param, weight, whole, roundings=4 * replaced)

@@ -257,7 +257,7 @@ def forward_differentiates_its_own_energy(run: CaseRun) -> None:
     train(run, shard(run, model))
 
 
-@kit.case_on_net(refused="torch.func transforms cannot pass through a gather")
+@kit.case_on_net()
 def jacobian_by_torch_func(run: CaseRun, model: Any) -> None:
     kit.evaluate(run, torch.func.jacrev(model), "as a Jacobian", torch.enable_grad)
     train(run, model)
