@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl._torch.versions import warn_if_untested
 from fsdp_impl.api.batchnorm import wrap_batch_norms
 from fsdp_impl.api.shard import draft_unit, fully_shard
@@ -20,7 +21,6 @@ from fsdp_impl.comm.handshake import agreeing
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import masters
-from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.model.unit import unit_of
 from fsdp_impl.precision import MixedPrecision
 from fsdp_impl.pretrained.casting import DTYPES

@@ -15,6 +15,7 @@ from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import ParameterTable
 from fsdp_impl.model.unit import unit_of
+from fsdp_impl.optim.hooks import watch_optimizers
 from fsdp_impl.precision import MixedPrecision
 from fsdp_impl.runtime.set_up import set_up
 
@@ -51,3 +52,4 @@ def wrap_batch_norms(
     fields = {"precision": MixedPrecision(), "storage": storage}
     for layer in layers.values():
         set_up(mesh, type(layer).__name__, partial(UnitDraft, layer, mesh, fields, None, ignored))
+    watch_optimizers()

@@ -21,10 +21,11 @@ from fsdp_impl import each
 from fsdp_impl._torch import composable, fsdp2
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.api.fsdp2_state import FSDP2State
 from fsdp_impl.comm.custom import Collectives
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model.table import ParameterTable, stored_parameters
+from fsdp_impl.model.table import ParameterTable
 from fsdp_impl.model.unit import UNIT, Unit, unit_of, units_in
 from fsdp_impl.ops.offload import pin_shards
 from fsdp_impl.precision import has_own_grad_dtype

@@ -12,14 +12,16 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_replicated
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl._torch.versions import warn_if_untested
 from fsdp_impl.api.module import make_unit_module
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.index import is_sharded, walk
 from fsdp_impl.model.sharding import SUCCESSOR, PlacementFn, Sharding, install
-from fsdp_impl.model.table import ParameterTable, stored_parameters
+from fsdp_impl.model.table import ParameterTable
 from fsdp_impl.model.unit import Unit, model_wide, unit_of
+from fsdp_impl.optim.hooks import watch_optimizers
 from fsdp_impl.precision import MixedPrecision, resolve
 from fsdp_impl.quantised import bnb
 from fsdp_impl.runtime import roots
@@ -83,6 +85,7 @@ def fully_shard(
         keep_gathered=keep_gathered,
     )
     set_up(data_mesh, type(module).__name__, draft)
+    watch_optimizers()
     return module
 
 

@@ -12,9 +12,10 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_replicated
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.model.table import Origin, ParameterTable, stored_parameters
+from fsdp_impl.model.table import Origin, ParameterTable
 from fsdp_impl.model.unit import Unit, unit_of
 from fsdp_impl.model.weight import at_rest
 from fsdp_impl.resting.tensor import Resting, can_rest, set_class

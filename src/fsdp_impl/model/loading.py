@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl._torch.resting import reconnect_hooks
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model.table import is_offloaded, stored_parameters
+from fsdp_impl.model.table import is_offloaded
 from fsdp_impl.quantised import nf4
 from fsdp_impl.resting.tensor import can_rest
 from fsdp_impl.resting.wholes import shard_like

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl._torch.resting import reconnect_hooks
-from fsdp_impl.model.table import ParameterTable, stored_parameters
+from fsdp_impl.model.table import ParameterTable
 from fsdp_impl.model.unit import Unit
 
 _DTYPES = "_fsdp_impl_master"  # on a sharded parameter: the master's dtype, and the model's

@@ -14,13 +14,14 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.model.loading import shard_loaded_tensors
 from fsdp_impl.model.placement import ModelParallel, Storage
-from fsdp_impl.model.table import Origin, ParameterTable, stored_parameters
+from fsdp_impl.model.table import Origin, ParameterTable
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.precision import has_own_grad_dtype, keeps_dtype
 from fsdp_impl.quantised import bnb, nf4

@@ -114,10 +114,3 @@ def is_offloaded(module: nn.Module, name: str) -> bool:
         and name in table.origins
         and table.origins[name].offloaded
     )
-
-
-def stored_parameters(module: nn.Module) -> dict[str, Tensor]:
-    """A module's own parameters as they are kept, gathering nothing."""
-    table = internals.own_parameters(module)
-    items = dict.items(table) if isinstance(table, dict) else table.items()  # TorchScript's is not
-    return {name: param for name, param in items if param is not None}

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_checkpointed
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.index import Holder
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.model.unit import Unit, copied_along, unit_of
 from fsdp_impl.model.weight import FreedWeight, Weight, at_rest
 from fsdp_impl.nested import Copied, replace_tensors, write_back

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.comm.agreement import describe
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.handshake import agreeing, copy_first_rank, waiting
@@ -18,9 +19,7 @@ from fsdp_impl.comm.links import link_up
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.sharding import Sharding
-from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.model.unit import Unit
-from fsdp_impl.optim.hooks import watch_optimizers
 from fsdp_impl.precision import cast_floats
 from fsdp_impl.resting.replaced import refuse_writes
 from fsdp_impl.runtime import roots
@@ -47,7 +46,6 @@ def set_up(mesh: DataMesh, what: str, make_draft: Callable[[], Draft]) -> None:
         proposal.on_meta = among_them.on_meta
     with internals.bookkeeping():
         draft.apply(on_meta=proposal.on_meta)
-    watch_optimizers()
 
 
 class Draft(ABC):

@@ -13,12 +13,12 @@ from torch import nn
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.roll_call import absentees
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, name_ranks
 from fsdp_impl.model.sharding import refuse_unplaced_experts
-from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import EXTRA_STATE, WRAPPER_NAMES, compiled_original
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.boxes import Stored, misfit, own_box, same_bits
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.model.table import stored_parameters
 from fsdp_impl.quantised import bnb, nf4_parts
 from fsdp_impl.state import unfilled
 from fsdp_impl.state.shards import fill

@@ -17,6 +17,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.loading import shard_loaded_tensors
 from fsdp_impl.model.sharding import SUCCESSOR, Sharding, hand_out_dtensors
 from fsdp_impl.model.unit import Unit
+from fsdp_impl.optim.hooks import watch_optimizers
 from fsdp_impl.precision import MixedPrecision, reduce_dtype, resolve
 from fsdp_impl.resting.tensor import Resting, put_to_rest
 from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up
@@ -60,6 +61,7 @@ def data_parallel(
     check_mesh(mesh)
     draft = partial(_Draft, model, data_mesh := DataMesh.of(mesh), mode, mp_policy, shard_dim)
     set_up(data_mesh, type(model).__name__, draft)
+    watch_optimizers()
     return model
 
 
