@@ -30,6 +30,8 @@ def test_each_primitive_on_one_rank(ranks, count):
         check(wire.all_reduce(tensors), tensors)
         pieces = list(map(torch.zeros_like, tensors))
         check(wire.reduce_scatter(pieces, tensors), pieces)
+        pieces = list(map(torch.zeros_like, tensors))
+        check(wire.all_to_all(pieces, tensors), pieces)
         if wire.backend != "gloo":  # gloo has no connection from a rank to itself
             copies = list(map(torch.zeros_like, tensors))
             check(wire.exchange([(0, t) for t in tensors], [(0, t) for t in copies]), copies)

@@ -1,5 +1,6 @@
 """Programs that need a weight to be a real leaf, whose memory is freed whoever holds it."""
 
+import itertools
 import weakref
 from functools import partial
 
@@ -276,6 +277,47 @@ class AddsAPosition(Block):
 @check
 def a_hook_scales_in_place_a_gradient_that_a_weight_shares(mesh):
     require_right(mesh, of(AddsAPosition))
+
+
+@check
+def a_write_in_a_backward_is_kept(mesh):
+    class Decays(Block):
+        def forward(self, x):
+            values = self.values(self.up.weight)
+            x.register_hook(torch.no_grad()(lambda _: (values().mul_(0.9), None)[1]))
+            return super().forward(x)
+
+    for values in (lambda w: lambda: w), (lambda w: lambda: w.data):
+        Decays.values = staticmethod(values)
+        for _ in each_size():
+            model, plain = sharded_twins(mesh, of(Decays))
+            for index, each in itertools.product(range(3), (model, plain)):
+                squared(each, index).backward()
+            for ours, expected in zip(model.parameters(), plain.parameters(), strict=True):
+                torch.testing.assert_close(whole(ours), expected)
+
+
+@check
+def a_backward_does_not_undo_a_write_to_the_shards(mesh):
+    class ReadsData(Block):
+        def forward(self, x):
+            return super().forward(x.to(self.up.bias.data.dtype))
+
+    model, plain = sharded_twins(mesh, of(ReadsData))
+    for each in model, plain:
+        loss = squared(each, 0)
+        each.blocks[0].up.bias.data.add_(1)
+        loss.backward()
+    torch.testing.assert_close(whole(model.blocks[0].up.bias), plain.blocks[0].up.bias)
+
+
+@check
+def saved_tensors_may_be_mutated(mesh):
+    for _ in each_size():
+        model, plain = sharded_twins(mesh)
+        with torch.autograd.graph.allow_mutation_on_saved_tensors():
+            backward_both(model, plain, mesh=mesh)
+        assert_same_gradients(model, plain)
 
 
 @check

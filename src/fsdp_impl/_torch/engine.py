@@ -387,8 +387,9 @@ def frame_outside_compiler(function: F) -> F:
 def bookkeeping(*, grad: bool = False) -> AbstractContextManager[Any]:
     """Hide the engine's own operations from the modes that the user's model runs under.
 
-    Inference tensors have no version counter, `torch.func` cannot transform a collective, and
-    selective checkpointing expects a recomputation to repeat the forward's operations.
+    Inference tensors have no version counter, `torch.func` cannot transform a collective,
+    selective checkpointing expects a recomputation to repeat the forward's operations, and
+    `allow_mutation_on_saved_tensors` cannot follow a write to a list of tensors.
     """
     modes = torch._C._len_torch_dispatch_stack()
     if modes or torch.is_inference_mode_enabled() or under_function_transform():
@@ -399,9 +400,10 @@ def bookkeeping(*, grad: bool = False) -> AbstractContextManager[Any]:
 @contextmanager
 def _outside_modes(grad: bool) -> Iterator[None]:
     mode = _python_dispatch._get_current_dispatch_mode()
-    selective = isinstance(mode, (_CachingTorchDispatchMode, _CachedTorchDispatchMode))
+    cloning = torch.autograd.graph._CloneArgBeforeMutateMode
+    meddles = isinstance(mode, (_CachingTorchDispatchMode, _CachedTorchDispatchMode, cloning))
     with (
-        _python_dispatch._pop_mode_temporarily() if selective else _NOTHING,
+        _python_dispatch._pop_mode_temporarily() if meddles else _NOTHING,
         torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING,
         temporarily_clear_interpreter_stack() if under_function_transform() else _NOTHING,
         torch.set_grad_enabled(grad),

@@ -80,7 +80,7 @@ class Weight(nn.Parameter):
             return super().data
         if (exact := self.slot.source.exact_data()) is not None:
             return exact
-        self.slot.gave_data = True
+        self.slot.gave_data += 1
         return super().data
 
     @data.setter
@@ -167,7 +167,7 @@ class WeightSlot:
         self.lingers = False  # whether it is resharded, and has its memory still
         self.is_operand = False  # of an operator whose other weights are being gathered
         self.owns_memory = True  # false while that is a shard's, or a shown parameter's
-        self.gave_data = False  # whether `.data` has been taken, through which a write is silent
+        self.gave_data = 0  # how often `.data` has been taken, through which a write is silent
         self.replaced = False  # by a new frozen parameter, in this forward
         self._shard_version = 0  # at the last fill
         self._no_memory: Tensor | None = None

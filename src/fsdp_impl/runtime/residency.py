@@ -268,8 +268,11 @@ class Residency:
         self.saving = grad_enabled and (graphs_alive or not self._fits_whole())
 
     def begin_backward(self) -> None:
-        """Have recomputations save handles."""
+        """Have recomputations save handles, and watch the weights that the forward has left."""
         self.saving = True
+        for bucket, copy in self._copies.items():
+            if copy.filled and not copy.weights:
+                self._writes.watch_again(bucket, copy.gathered)
 
     def count_activation(self, tensor: Tensor) -> None:
         """Count a tensor that the forward saves."""

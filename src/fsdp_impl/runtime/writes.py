@@ -1,4 +1,4 @@
-"""Bringing what a forward writes to a gathered weight back to the shard."""
+"""Bringing what a model writes to a gathered weight back to the shard."""
 
 from dataclasses import dataclass
 from itertools import compress
@@ -22,6 +22,7 @@ class _Watched:
     params: list[ShardedParam]
     weights: list[Tensor]
     versions: list[int]  # of the weights, when they were last looked at
+    gave_data: list[int]  # takings of `.data` that suggest no write
     gathered: Gathered
     audited: bool  # a recomputation only repeats what its forward was audited for
     rows: dict[ShardedParam, Tensor]  # copies to compare with, if the shards are far away
@@ -35,14 +36,15 @@ class _Watched:
                 set(map(type, weights)) <= {Weight, FreedWeight}
                 and internals.versions_of(weights) == self.versions
                 and list(map(address, weights)) == list(map(address, wholes))
-                and not any(each.read(params, "slot.gave_data"))
+                and each.read(params, "slot.gave_data") == self.gave_data
             )
 
     def only(self, kept: list[bool]) -> "_Watched | None":
         """Those that `kept` picks, if any."""
         if all(kept) or not any(kept):
             return self if any(kept) else None
-        lists = (list(compress(all_, kept)) for all_ in (self.params, self.weights, self.versions))
+        columns = self.params, self.weights, self.versions, self.gave_data
+        lists = (list(compress(column, kept)) for column in columns)
         return _Watched(*lists, self.gathered, self.audited, self.rows)  # type: ignore[call-arg,arg-type]
 
 
@@ -68,8 +70,23 @@ class Writes:
                     whole = gathered.wholes[param.position]
                     rows[param] = param.layout.shard(whole, param.rank).clone()
         versions = internals.versions_of(given)
-        new = _Watched(list(weights), given, versions, gathered, audited, rows)
+        new = _Watched(list(weights), given, versions, [0] * len(given), gathered, audited, rows)
         self._watched.setdefault(bucket, []).append(new)
+
+    def watch_again(self, bucket: Bucket, gathered: Gathered) -> None:
+        """Watch in a backward the weights of a bucket that has stayed gathered since the forward.
+
+        A shard may have changed unseen since then, so only a new sign of a write may overwrite it.
+        """
+        with internals.without_subclass_functions():
+            weights = {
+                param: weight
+                for param, whole in zip(bucket.params, gathered.wholes, strict=True)
+                if type(weight := param.slot.weight) is Weight
+                and weight.data_ptr() == whole.data_ptr()
+            }
+        self.watch(bucket, gathered, weights, audited=False)
+        self._watched[bucket][-1].gave_data = each.read(weights, "slot.gave_data")
 
     def release(self, bucket: Bucket) -> None:
         """Settle the weights of a bucket that is about to be freed."""
@@ -125,7 +142,7 @@ class Writes:
                 raise written_in_forward(param.name)
             return
         written = bool(writes) or weight.data_ptr() != whole.data_ptr()
-        suspected = written or param.slot.gave_data
+        suspected = written or param.slot.gave_data > watched.gave_data[index]
         replaced, param.slot.replaced = param.slot.replaced, False
         if suspected and _can_keep(bucket, param, weight, gathered):
             self._keep(bucket, watched, index, written)
