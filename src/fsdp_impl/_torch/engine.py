@@ -42,7 +42,6 @@ set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 grad_of_weight = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
 set_grad = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
 set_requires_grad = torch._C.TensorBase.requires_grad_
-set_versions = torch._C._autograd._unsafe_set_version_counter
 is_wrapper = _python_dispatch.is_traceable_wrapper_subclass
 concatenate_flat = torch._C._nn.flatten_dense_tensors
 add_each = torch._foreach_add_
@@ -448,10 +447,6 @@ def keeps_running_statistics(module: nn.Module) -> bool:
     if isinstance(module, nn.modules.instancenorm._InstanceNorm):
         return module.track_running_stats
     return isinstance(module, BatchNorm)
-
-
-def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
