@@ -1,5 +1,6 @@
 """Programs that need a weight to be a real leaf, whose memory is freed whoever holds it."""
 
+import copy
 import itertools
 import weakref
 from functools import partial
@@ -11,7 +12,7 @@ from torch import nn
 from torch.autograd import Function
 from torch.nn import functional as F
 
-from fsdp_impl import unsharded
+from fsdp_impl import fully_shard, unsharded
 from support import wires
 from support.checks import Checks
 from support.engine import (
@@ -146,6 +147,43 @@ def tiles_are_reduced_once_and_before_the_backward_ends(mesh):
         assert mesh.ndim == 2 or reduced[0] is not None
         counts.append(len(log))
     assert counts == counts[:1] * 3
+
+
+@check
+def tiles_whose_layers_are_units(mesh):
+    def make():
+        return Stack(2, TiledWithHooks)
+
+    for _ in each_size():
+        torch.manual_seed(0)
+        plain = make().double()
+        model = copy.deepcopy(plain)
+        for block in model.blocks:
+            for unit in block.up, block.down, block:
+                fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        fully_shard(model, mesh=mesh)
+        for each in model, plain:
+            squared(each, 0).backward()
+        assert_same_gradients(model, plain)
+
+
+@check
+def an_evaluation_that_runs_a_backward_after_a_step(mesh):
+    class WithAFusedLoss(Stack):
+        def forward(self, x):
+            h = self.blocks[0](self.first(x)).detach()
+            with torch.enable_grad():
+                (loss := self.head(h).square().sum()).backward()
+            return loss.detach()
+
+    for _ in each_size():
+        losses = []
+        for each in sharded_twins(mesh, partial(WithAFusedLoss, 1)):
+            each(batch(0))
+            torch.optim.SGD(each.parameters(), lr=0.1).step()
+            with torch.no_grad():
+                losses.append(each(batch(1)))
+        torch.testing.assert_close(*losses)
 
 
 class OnCtx(Function):

@@ -194,6 +194,12 @@ def in_gradient_formula() -> bool:
     return node is not None and not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
+def running_node() -> int | None:
+    """A number that tells the node which autograd is running from the others."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 def in_custom_function() -> bool:
     """In the backward of a `torch.autograd.Function`."""
     return isinstance(torch._C._current_autograd_node(), BackwardCFunction)

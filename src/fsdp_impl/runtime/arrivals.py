@@ -55,11 +55,13 @@ class Arrivals:
         self._structure, self._listener, self._home = structure, listener, home
         self.recomputed: set[Bucket] = set()  # used where a reentrant checkpoint may use them again
         self.versions: Versions = {}  # of the last forward that may have a backward
+        self._latest = self.versions  # the same, or those of the forward that is running
         self._grad_enabled = False  # in the forward that is running
         self._expected: set[Bucket] = set()  # used in a graph, and not arrived yet
         self._joined: list[Versions] = []  # of the forwards that this backward has entered
         self._missing: dict[tuple[int | None, Bucket], int] = {}  # by backward call
-        self._waiting: dict[Bucket, None] = {}
+        self._node: int | None = None  # in which the outermost backward was last seen
+        self._waiting: dict[Bucket, int | None] = {}  # with the node whose inner backward it was
         self._stale: set[ShardedParam] = set()
 
     @cached_property
@@ -71,14 +73,18 @@ class Arrivals:
 
     def begin_forward(self, grad_enabled: bool) -> None:
         """Note whether the forward that begins may have a backward."""
-        self._grad_enabled = grad_enabled
+        self._grad_enabled, self._latest = grad_enabled, {}
         if grad_enabled:
-            self.versions = {}
+            self.versions = self._latest
+
+    def end_forward(self) -> None:
+        """From now on a backward is not of the forward's own making."""
+        self._latest = self.versions
 
     def note_use(self, bucket: Bucket, versions: list[int], grad_enabled: bool) -> None:
         """Note a use in a forward. One without gradients may be a reentrant checkpoint's."""
+        self._latest[bucket] = versions
         if self._grad_enabled:
-            self.versions[bucket] = versions
             (self._expected if grad_enabled else self.recomputed).add(bucket)
 
     def join(self, versions: Versions) -> None:
@@ -122,11 +128,14 @@ class Arrivals:
     def move_on(self, unit: Unit, *, is_outermost: bool) -> None:
         """The backward is in `unit` now, so finish with the buckets that wait outside it."""
         around = set(_lineage(unit)) if self._waiting else set()
-        for bucket in list(self._waiting):
-            # Between the inner backwards of a tiled layer, its hooks count on `.grad`.
-            if not around.isdisjoint(bucket.units) or (
-                not is_outermost and _has_users_hooks(bucket)
-            ):
+        if is_outermost:
+            self._node = internals.running_node()
+        for bucket, node in list(self._waiting.items()):
+            if is_outermost:
+                more_tiles = node is not None and node == self._node
+            else:  # a tiled layer's hooks count on `.grad` from one tile to the next
+                more_tiles = _has_users_hooks(bucket)
+            if more_tiles or not around.isdisjoint(bucket.units):
                 continue
             if bucket not in self._expected or (is_outermost and not _count_reached(bucket)):
                 del self._waiting[bucket]
@@ -142,11 +151,11 @@ class Arrivals:
             self._waiting.pop(bucket, None)
             self._listener.finish_with(bucket)
         else:
-            self._waiting[bucket] = None
+            self._waiting[bucket] = None if is_outermost else self._node
 
     def _find_stale(self, bucket: Bucket) -> None:
         now = internals.versions_of(bucket.dtensors)
-        for versions in self._joined or [self.versions]:
+        for versions in self._joined or [self._latest]:
             if (then := versions.get(bucket, now)) != now:
                 changes = zip(bucket.params, then, now, strict=True)
                 self._stale.update(param for param, old, new in changes if old != new)

@@ -261,6 +261,7 @@ class Passes:
         with self._abandoning_on_error():
             self.structure.index.put_weights_to_rest()
             self.residency.end_pass(keep=grad_enabled)
+            self.arrivals.end_forward()
             audited = self.audit.end_forward()
             for bucket in self.structure.buckets:  # what the forward itself has put in `.grad`
                 each.call(self.add_unreduced, *take_gradients(bucket))
