@@ -72,8 +72,8 @@ gather blocks.2: done
 [start a backward of Stack]
 gather blocks.1: exchange [140, 160, 68]
 reduce blocks.2: exchange [140, 120, 68]
-gather blocks.0: exchange [140, 160, 68]
 gather blocks.1: done
+gather blocks.0: exchange [140, 160, 68]
 reduce blocks.2: done
 reduce blocks.1: exchange [140, 120, 68]
 gather blocks.0: done
@@ -96,9 +96,9 @@ gather blocks.1: exchange [140, 68]
 reduce blocks.2, second half: exchange [120]
 reduce blocks.2, second half: done
 reduce blocks.2: exchange [140, 68]
+gather blocks.1, second half: done
 gather blocks.0, second half: exchange [160]
 gather blocks.0: exchange [140, 68]
-gather blocks.1, second half: done
 reduce blocks.2: done
 reduce blocks.1, second half: exchange [120]
 gather blocks.1: done
