@@ -106,6 +106,9 @@ class Arrivals:
     def arrive(self, bucket: Bucket, param: ShardedParam) -> None:
         """Count the gradient of `param`, which is in its weight's `.grad` unless there is none."""
         key = internals.graph_task(), bucket
+        if self._missing.get(key, 0) > 1 and not self._stale and self._home.stream is None:
+            self._missing[key] -= 1  # neither the first nor the last, and nothing to look at
+            return
         try:
             self._refuse_second_order(param)
             backward = self._listener.current_backward()

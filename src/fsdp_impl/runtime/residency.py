@@ -190,9 +190,7 @@ class Residency:
         bucket, (wholes, versions, _, shown) = copy.bucket, copy.gathered
         with internals.without_subclass_functions():
             for param, whole, version in zip(bucket.params, wholes, versions, strict=True):
-                if (
-                    type(whole) is Tensor and whole._base is not None
-                ):  # which would count as an alias
+                if type(whole) is Tensor and whole._base is not None:  # the base is an alias
                     whole = wholes[param.position] = internals.data_of(whole)
                 param.slot.owns_memory = not shown and whole is not param.local
                 param.slot.fill(param.values_for_weight(whole), version)
