@@ -39,9 +39,8 @@ def judge(pytestconfig, figures, mode, rig):
 
     def run(quantity, ratio, aim=1):
         name = f"{mode}, {quantity}"
-        recorded = baselines.get(name)
         found = baselines.judge(name, ratio, record=pytestconfig.getoption("--record-baseline"))
-        cells = {"against FSDP2": f"{ratio}", "baseline": f"{recorded or 'none'}"}
+        cells = {"against FSDP2": f"{ratio}", "baseline": f"{baselines.get(name) or 'none'}"}
         cells["aim"] = f"{aim:.2f}, {'met' if ratio.median <= aim else 'missed'}"
         figures.add("gate", name, {**cells, "verdict": "fails" if found else "passes"})
         assert not found, f"{name}: {'; '.join(found)}"

@@ -79,7 +79,7 @@ class Writes:
         A shard may have changed unseen since then, so only a new sign of a write may overwrite it.
         """
         with internals.without_subclass_functions():
-            weights = {
+            weights: dict[ShardedParam, Tensor] = {
                 param: weight
                 for param, whole in zip(bucket.params, gathered.wholes, strict=True)
                 if type(weight := param.slot.weight) is Weight
