@@ -291,6 +291,8 @@ class WithoutNorm(Block):
 @check
 def torch_func_of_the_model_by_its_input(mesh):
     for name, transform in TRANSFORMS.items():
+        if mesh.device_type == "sim" and name in ("jvp", "jacfwd"):
+            continue  # the simulator has no forward-mode differentiation, even of a plain model
         try:
             loss = lambda model, index: transform(model, batch(index)).square().sum()  # noqa: B023, E731
             require_right(mesh, of(WithoutNorm), loss)
