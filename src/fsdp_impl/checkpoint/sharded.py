@@ -22,7 +22,7 @@ from fsdp_impl.checkpoint.storage import METADATA, OURS, Item, Reader, unpickled
 from fsdp_impl.checkpoint.whole import carry_out
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, list_ranks
-from fsdp_impl.quantised import nf4_parts
+from fsdp_impl.quantised import parts as nf4_parts
 from fsdp_impl.state import huggingface, randomness, tree
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder

@@ -16,7 +16,7 @@ from fsdp_impl.checkpoint.optimizer import Optimizers, collect
 from fsdp_impl.checkpoint.optimizer_load import OptimizerLoad
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.quantised import nf4_parts
+from fsdp_impl.quantised import parts as nf4_parts
 from fsdp_impl.quantised.nf4 import holds as is_nf4
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.model import ModelLoad, agreed_state, clean, unwrap

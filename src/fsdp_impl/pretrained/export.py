@@ -23,7 +23,8 @@ from fsdp_impl.checkpoint.storage import METADATA, Reader, unpickled
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.pretrained import casting, tensor_files
-from fsdp_impl.quantised import bnb, nf4_parts
+from fsdp_impl.quantised import bnb
+from fsdp_impl.quantised import parts as nf4_parts
 from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder

@@ -18,7 +18,7 @@ from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.pretrained import fp8, hub
 from fsdp_impl.pretrained.tensor_files import open_tensors, read_json
-from fsdp_impl.quantised.nf4_parts import read_own_part
+from fsdp_impl.quantised.parts import read_own_part
 from fsdp_impl.state import adapters, huggingface, unfilled
 from fsdp_impl.state.folder import as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG

@@ -12,7 +12,8 @@ from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.boxes import Stored, misfit, own_box, same_bits
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.quantised import bnb, nf4_parts
+from fsdp_impl.quantised import bnb
+from fsdp_impl.quantised import parts as nf4_parts
 from fsdp_impl.state import unfilled
 from fsdp_impl.state.shards import fill
 from fsdp_impl.state.tree import leaves, map_leaves
