@@ -12,10 +12,15 @@ import transformers as hf
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as torch_state
+from torch.distributed.tensor import Shard
+from torchao import quantization as ao
+from torchao.prototype.mx_formats.mx_tensor import MXTensor
+from torchao.prototype.quantized_training import int8_weight_only_quantized_training
 from torchao.quantization import to_nf4
 
 import fsdp_impl
 from fsdp_impl import FSDPError, MixedPrecision, auto_shard
+from fsdp_impl.boxes import same_bits
 from fsdp_impl.harness.records import piece_of
 from fsdp_impl.integrations.trainer import Trainer
 from fsdp_impl.pretrained.export import export_checkpoint
@@ -229,6 +234,89 @@ def streamed_weights_are_dequantised_and_merged_with_no_second_rounding(mesh):
             torch.testing.assert_close(logits(served), logits(plain), rtol=1e-4, atol=1e-4)
 
 
+FORMATS = [
+    ao.Int8WeightOnlyConfig(),
+    ao.Int8WeightOnlyConfig(granularity=ao.PerTensor()),
+    ao.Int8DynamicActivationInt8WeightConfig(),
+    ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(8), ao.MappingType.ASYMMETRIC),
+    ao.Float8WeightOnlyConfig(),
+    int8_weight_only_quantized_training(),
+]
+
+
+def quantised_layers(config, seed=0):
+    """On three ranks, the shards are uneven, one has a single row, and one has none."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 7), nn.Linear(7, 8), nn.Linear(8, 2))
+    if config is not None:
+        ao.quantize_(model, config, lambda m, _: getattr(m, "in_features", 1) % 8 == 0)
+    return model
+
+
+def assert_same_codes(state, plain):
+    for name, expected in plain.state_dict().items():
+        assert type(state[name]) is type(expected)
+        assert same_bits(state[name], expected), name
+
+
+@checks
+def int8_and_float8_weights_compute_and_keep_their_bits(mesh):
+    x = torch.linspace(-1, 1, 48).view(3, 16)
+    for config in FORMATS:
+        plain = quantised_layers(config)
+        for options in ({}, {"offload_policy": fsdp_impl.CPUOffloadPolicy()}):
+            model = auto_shard(quantised_layers(config, dist.get_rank()), mesh=mesh, **options)
+            assert model[0].weight._local_tensor.size(0) < 32
+            for each in (model, plain):
+                each.zero_grad()
+                each(x).square().sum().backward()
+            assert torch.equal(model(x), plain(x))
+            for ours, theirs in zip(trained(model).values(), trained(plain).values(), strict=True):
+                found = None if ours.grad is None else whole(ours.grad)
+                torch.testing.assert_close(found, theirs.grad)
+        with fsdp_impl.unsharded(model):
+            assert torch.equal(model(x), plain(x))
+        assert_same_codes(fsdp_impl.full_state_dict(model), plain)
+        for load in (fsdp_impl.load_full_state_dict, nn.Module.load_state_dict):
+            load(other := auto_shard(quantised_layers(config, 1), mesh=mesh), plain.state_dict())
+            assert_same_codes(fsdp_impl.full_state_dict(other), plain)
+        streamed = dict(fsdp_impl.stream_weights(model))
+        for layer in (0, 1, 3):
+            assert torch.equal(streamed[f"{layer}.weight"], plain[layer].weight.dequantize())
+
+
+@checks
+def trained_int8_weights_take_a_policys_dtype_and_a_step(mesh):
+    x, plain = torch.linspace(-1, 1, 48).view(3, 16), quantised_layers(FORMATS[-1]).bfloat16()
+    policy = MixedPrecision(torch.bfloat16)
+    model = auto_shard(quantised_layers(FORMATS[-1]), mesh=mesh, mp_policy=policy)
+    output = model(x)
+    assert torch.equal(output, plain(x.bfloat16()))
+    output.sum().backward()
+    before, gradient = fsdp_impl.full_state_dict(model)["0.weight"], whole(model[0].weight.grad)
+    torch.optim.SGD(model.parameters(), lr=10).step()
+    after = fsdp_impl.full_state_dict(model)["0.weight"]
+    error = after.dequantize() - (before.dequantize() - 10 * gradient)
+    assert (error.abs() <= after.scale[:, None] * 1.001).all()  # it rounds up or down at random
+
+
+@checks
+def what_cannot_be_done_to_a_quantised_weight_is_refused(mesh):
+    model = auto_shard(quantised_layers(FORMATS[0]), mesh=mesh)
+    with pytest.raises(FSDPError, match="Load the weights first"):
+        fsdp_impl.load_full_state_dict(model, quantised_layers(None, 1).state_dict())
+    with pytest.raises(FSDPError, match="other block sizes"):
+        fsdp_impl.load_full_state_dict(model, quantised_layers(FORMATS[4], 1).state_dict())
+    assert_same_codes(fsdp_impl.full_state_dict(model), quantised_layers(FORMATS[0]))
+    by_column = {"mesh": mesh, "shard_placement_fn": lambda param: Shard(param.ndim - 1)}
+    with pytest.raises(FSDPError, match="only by rows"):
+        fsdp_impl.fully_shard(quantised_layers(FORMATS[0]), **by_column)
+    layer = nn.Linear(32, 32)
+    layer.weight = nn.Parameter(MXTensor.to_mx(layer.weight.detach(), torch.float8_e4m3fn), False)
+    with pytest.raises(FSDPError, match="weight is a MXTensor, which cannot be sharded"):
+        fsdp_impl.fully_shard(layer, mesh=mesh)
+
+
 def pretrained_under_lora():
     return {
         f"base_model.model.{name}".replace("proj.", "proj.base_layer."): value
@@ -272,6 +360,23 @@ def test_checkpoints_resume_on_other_numbers_of_ranks(ranks, tmp_path):
         fsdp_impl.load_checkpoint(tmp_path / f"{name} False", alone := make(1))
         fsdp_impl.load_checkpoint(tmp_path / f"{name} True", adapted := make())
         assert torch.equal(logits(alone), logits(adapted))
+
+
+def test_int8_and_float8_checkpoints_load_on_other_numbers_of_ranks(ranks, tmp_path):
+    def save():
+        for number, config in enumerate(FORMATS):
+            fsdp_impl.save_checkpoint(tmp_path / str(number), auto_shard(quantised_layers(config)))
+
+    def load():
+        for number, config in enumerate(FORMATS):
+            model, plain = auto_shard(quantised_layers(config, 1)), quantised_layers(config)
+            fsdp_impl.load_checkpoint(tmp_path / str(number), model)
+            assert_same_codes(fsdp_impl.full_state_dict(model), plain)
+            fsdp_impl.load_checkpoint(tmp_path / str(number), wide := quantised_layers(None, 1))
+            assert torch.equal(wide[0].weight, plain[0].weight.dequantize())
+
+    ranks(2, save)
+    ranks(3, load)
 
 
 @pytest.mark.parametrize("frozen", [False, True], ids=["whole", "without frozen weights"])

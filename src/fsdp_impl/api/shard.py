@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_replicated
 from fsdp_impl._torch.modules import stored_parameters
@@ -23,7 +24,6 @@ from fsdp_impl.model.table import ParameterTable
 from fsdp_impl.model.unit import Unit, model_wide, unit_of
 from fsdp_impl.optim.hooks import watch_optimizers
 from fsdp_impl.precision import MixedPrecision, resolve
-from fsdp_impl.quantised import bnb
 from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.call import add_submodule_entries
 from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up
@@ -174,7 +174,7 @@ class UnitDraft(Draft):
         found = list(walk(unit.modules))
         self._own = {module: prefix for prefix, module, inner in found if inner is None}
         self._inner = {inner: prefix.removesuffix(".") for prefix, _, inner in found if inner}
-        bnb.settle(self._own, mesh.device)
+        quantised.prepare_layers(self._own, mesh.device)
         super().__init__(unit, self._own, [f"{name} is {value}" for name, value in fields.items()])
         self.params = [site for site in self.params if self._takes(site, choose)]
         family = {unit: "this unit"}
@@ -216,7 +216,7 @@ class UnitDraft(Draft):
                 ParameterTable.of(module).ignored.add(name)
             else:
                 install(module, name, *vars(param)[SUCCESSOR][1:])
-        bnb.adopt(self._own, unit.mesh, on_meta=unit.born_on_meta)
+        quantised.adopt_layers(self._own, unit.mesh, on_meta=unit.born_on_meta)
         for inner in self._inner:
             inner.parent = inner.parent or unit
         for module in unit.modules:

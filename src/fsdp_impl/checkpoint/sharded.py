@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import quantised
 from fsdp_impl._torch.checkpoint import Entry, local_tensor
 from fsdp_impl.boxes import Box, own_box, sharded_dim
 from fsdp_impl.checkpoint import background, branches, storage
@@ -22,7 +23,6 @@ from fsdp_impl.checkpoint.storage import METADATA, OURS, Item, Reader, unpickled
 from fsdp_impl.checkpoint.whole import carry_out
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, list_ranks
-from fsdp_impl.quantised import parts as nf4_parts
 from fsdp_impl.state import huggingface, randomness, tree
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
@@ -71,7 +71,7 @@ def save_checkpoint(
 
     for name in left_out:
         del state[name]
-    state = nf4_parts.taken_apart(state)
+    state = quantised.taken_apart(state)
     aliases = {("model", n): ("model", names[0]) for names in tie_groups(state) for n in names[1:]}
     saved = {"model": {name: v for name, v in state.items() if ("model", name) not in aliases}}
     optimizer_notes = None

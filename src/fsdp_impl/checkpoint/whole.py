@@ -11,13 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import quantised
 from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.checkpoint.optimizer import Optimizers, collect
 from fsdp_impl.checkpoint.optimizer_load import OptimizerLoad
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.quantised import parts as nf4_parts
-from fsdp_impl.quantised.nf4 import holds as is_nf4
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.model import ModelLoad, agreed_state, clean, unwrap
 from fsdp_impl.state.optimizer_owners import fetch, holder_of, join_subclasses, split_subclasses
@@ -34,8 +33,8 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     """
     team = assemble(model, task := "read the model's state")
     state = agreed_state(team, task, model, filled=True)
-    whole: Any = OrderedDict(_collect_whole(team, task, nf4_parts.taken_apart(state), rank0_only))
-    whole.update({n: nf4_parts.put_together(whole[n], state[n]) for n in whole if is_nf4(state[n])})
+    whole: Any = OrderedDict(_collect_whole(team, task, quantised.taken_apart(state), rank0_only))
+    whole.update(quantised.put_together(whole, state))
     versions = getattr(unwrap(model).state_dict(), "_metadata", {})
     whole._metadata = OrderedDict((clean(name), value) for name, value in versions.items())
     return whole
@@ -65,7 +64,7 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> N
     team = assemble(model, task := "load the model's state", loads=True)
     agreed_state(team, task, model, filled=False)
     with team.together(task):
-        state = nf4_parts.taken_apart(state) if team.leads and isinstance(state, Mapping) else state
+        state = quantised.taken_apart(state) if team.leads and isinstance(state, Mapping) else state
     saved = _offer(team, task, state)
     with team.together(task):
         load = ModelLoad(model, saved)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fsdp_impl.harness.tensors import distance, map_tensors, size_of
-from fsdp_impl.quantised.nf4 import dequantised
+from fsdp_impl.quantised import dequantised
 
 Snapshots = dict[str, Any]  # by name
 Record = dict[str, Snapshots]  # by kind

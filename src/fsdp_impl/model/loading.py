@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl._torch.resting import reconnect_hooks
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import is_offloaded
-from fsdp_impl.quantised import nf4
 from fsdp_impl.resting.tensor import can_rest
 from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.resting.writes import assign_data
@@ -29,8 +29,8 @@ def shard_loaded_tensors(
         if value.shape != param.shape:
             continue  # torch reports it
         refuse_foreign_shard(key, value, param)
-        if nf4.holds(param):
-            state[key] = nf4.shard_like(value, param)
+        if quantised.is_wrapped(param):
+            state[key] = quantised.shard_like(value, param)
             continue
         if not isinstance(value, DTensor):
             device = None

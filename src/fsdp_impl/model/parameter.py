@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.model import masters
 from fsdp_impl.model.table import Origin
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.model.weight import WeightSlot
-from fsdp_impl.quantised import bnb, nf4
 
 
 class ShardedParam:
@@ -52,8 +52,8 @@ class ShardedParam:
         else:
             self.layout = ShardLayout(shape, mesh.shards, placement.dim)  # type: ignore[attr-defined]
             self.rank = mesh.shard_rank
-        self.extended = hasattr(self.local, "fsdp_pre_all_gather")
-        self.packed = bnb.is_packed(name, param)
+        self.extended = hasattr(self.local, "fsdp_pre_all_gather") or quantised.is_wrapped(param)
+        self.packed = quantised.check_packed(name, param)
         self.device = torch.device("meta") if param.is_meta else mesh.device  # of the whole
         # Whether an earlier rank holds the same values.
         copies = mesh.replica_rank or (self.replicated and mesh.shard_rank)
@@ -68,7 +68,7 @@ class ShardedParam:
     def compute_dtype(self) -> torch.dtype:
         """The dtype of the weight."""
         own = masters.model_dtype(self.dtensor)
-        if not own.is_floating_point or self.packed or nf4.holds(self.dtensor):
+        if not own.is_floating_point or self.packed or quantised.keeps_dtype(self.dtensor):
             return own
         # Normalisation kernels want the weight in the dtype of the running statistics.
         if self._keeps_dtype or internals.keeps_running_statistics(self.module):
@@ -99,7 +99,7 @@ class ShardedParam:
     def values_for_weight(self, whole: Tensor) -> Tensor:
         """`whole` as what the weight is: a plain tensor, or else a new one of its subclass."""
         if self.packed:
-            return bnb.as_params4bit(self.weight_from(whole))
+            return quantised.as_packed(self.weight_from(whole))
         is_plain = type(whole) is Tensor and not self.is_dtensor_in_forward
         return whole if is_plain else self.weight_from(whole)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from fsdp_impl import process
+from fsdp_impl import process, quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.comm.handshake import copy_first_rank
@@ -24,7 +24,6 @@ from fsdp_impl.model.placement import ModelParallel, Storage
 from fsdp_impl.model.table import Origin, ParameterTable
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.precision import has_own_grad_dtype, keeps_dtype
-from fsdp_impl.quantised import bnb, nf4
 from fsdp_impl.resting.tensor import Resting, put_to_rest, set_class
 
 PlacementFn = Callable[[nn.Parameter], Any]
@@ -53,6 +52,7 @@ class Sharding:
             raise FSDPError(f"{name} is sparse. Make it dense, or pass it in ignored_params.")
         data, dim = _choose(name, param, unit, choose)
         whole = internals.local_or_plain(param).detach()
+        quantised.check_format(name, whole, dim)
         _check_gather_hooks(whole, name, dim or 0)
         split = ModelParallel.of(name, param, data.full)
         mesh, placements, data_dims = Storage.of(name, data, split, dim)
@@ -73,12 +73,7 @@ class Sharding:
         layout = ShardLayout(self.origin.shape, 1)
         if self.dim is not None:
             layout = ShardLayout(self.origin.shape, mesh.shards, self.dim)
-        if nf4.holds(whole):
-            local = nf4.shard(whole, layout, mesh.shard_rank)
-        else:
-            local = layout.shard(whole, mesh.shard_rank).clone(
-                memory_format=torch.contiguous_format
-            )
+        local = quantised.shard(whole, layout, mesh.shard_rank)
         if not local.is_meta:
             local = local.to("cpu" if unit.offload else mesh.device)
             if unit.pins_shards:
@@ -93,7 +88,7 @@ class Sharding:
         of_subclass = vars(self.param.detach())  # its inner tensors are attributes too
         attributes = internals.user_attributes(self.param).items()
         vars(sharded).update({name: value for name, value in attributes if name not in of_subclass})
-        vars(sharded).update(bnb.marks(self.param), **nf4.marks(self.param))
+        vars(sharded).update(quantised.marks(self.param))
         internals.move_gradient_hooks(self.param, sharded)
         if has_own_grad_dtype(self.param):
             sharded.grad_dtype = self.param.grad_dtype
@@ -135,7 +130,7 @@ def _choose(
     name: str, param: Any, unit: Unit, choose: PlacementFn | None
 ) -> tuple[DataMesh, int | None]:
     """The mesh that `param` is sharded over, and the dimension of it that is cut."""
-    has_rows = param.ndim > 0 and (not nf4.holds(param) or nf4.has_rows(param.shape))
+    has_rows = param.ndim > 0 and quantised.can_be_cut(param)
     mesh, sharded = unit.mesh, unit.storage == "sharded" and has_rows
     placement: Any = choose(param) if choose and sharded else None
     if info := getattr(placement, "mesh_info", None):  # torch's ShardPlacementResult

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsdp_impl import quantised
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.precision import torch_policy
-from fsdp_impl.quantised import nf4
 
 
 class Extension:
@@ -19,8 +19,8 @@ class Extension:
         self._local: Any = param.local
         if param.unit.offload:
             self._local = self._local.to(param.device, non_blocking=True)
-        if nf4.holds(self._local):
-            self._local = nf4.Hooks(self._local, param.layout, nf4.Spans.of_whole(param.dtensor))
+        if quantised.is_wrapped(self._local):
+            self._local = quantised.GatherHooks(self._local, param.layout, param.dtensor)
         elif _argument_count(self._local) == 1:  # not told the whole size, it cannot pad
             self._local = _padded(self._local, param.layout.piece_rows)
         pieces, self._metadata = self._local.fsdp_pre_all_gather(*self._arguments())

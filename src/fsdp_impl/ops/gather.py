@@ -88,7 +88,7 @@ def from_shown(bucket: Bucket, shown: dict[ShardedParam, Tensor]) -> Gathered:
     """The weights that the user is being shown serve a forward too, with no communication."""
     wholes = [param.whole_from(shown[param].detach()) for param in bucket.params]
     versions = internals.versions_of(bucket.dtensors)
-    dtype = bucket.kind.compute  # `to` would dequantise an NF4 weight, even to its own dtype
+    dtype = bucket.kind.compute  # `to` would dequantise a quantised weight, even to its own dtype
     wholes = [whole if whole.dtype == dtype else whole.to(dtype) for whole in wholes]
     return Gathered(wholes, versions, bucket.write_backs, shown=True)
 

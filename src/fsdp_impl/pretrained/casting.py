@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from fsdp_impl import quantised
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.quantised import bnb
 from fsdp_impl.state import huggingface
 
 DTYPES = {name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "float64")}
@@ -24,7 +24,8 @@ def dtypes_for(
     """The dtype of each tensor. Quantised ones keep theirs, as do those that `model` needs wide."""
     if dtype is None:
         return dict(stored)
-    packed = {each for name in stored if (of := bnb.weight_of_scale(name)) for each in (name, of)}
+    scales = set(filter(quantised.weight_of_scale, stored))
+    packed = scales.union(map(quantised.weight_of_scale, scales))
     kept = packed | huggingface.kept_in_float32(model, stored, dtype)
     castable = tuple(DTYPES.values())
     return {n: dtype if old in castable and n not in kept else old for n, old in stored.items()}

@@ -16,15 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl import process
+from fsdp_impl import process, quantised
 from fsdp_impl.boxes import Box, Stored, misfit, same_values
 from fsdp_impl.checkpoint import branches
 from fsdp_impl.checkpoint.storage import METADATA, Reader, unpickled
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.pretrained import casting, tensor_files
-from fsdp_impl.quantised import bnb
-from fsdp_impl.quantised import parts as nf4_parts
 from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
@@ -121,7 +119,7 @@ def _export_stored(
     if config is not None:
         texts = _read_config(as_folder(config))
     stored = {clean(name): saved[name] for name in saved} if isinstance(saved, dict) else {}
-    stored = nf4_parts.as_stored(
+    stored = quantised.as_stored(
         {n: unpickled(v) if isinstance(v, dict) else v for n, v in stored.items()}
     )
     plan = _ExportContents.make(stored, texts, max_file_size, dtype, same_values)
@@ -232,7 +230,7 @@ def _check_loadable(fresh: nn.Module, outline: dict[str, Tensor]) -> None:
     state = fresh.state_dict()
     found = huggingface.as_in_model(fresh, state, _as_stored(outline))
     ties = huggingface.tie_sources(fresh)
-    unpacked = found.keys() - map(bnb.weight_of_scale, found)
+    unpacked = found.keys() - map(quantised.weight_of_scale, found)
     problems = [
         p for name in state if name in unpacked and (p := misfit(name, found[name], state[name]))
     ]

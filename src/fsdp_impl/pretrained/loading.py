@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from fsdp_impl import quantised
 from fsdp_impl.boxes import Stored, misfit, same_values
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.pretrained import fp8, hub
 from fsdp_impl.pretrained.tensor_files import open_tensors, read_json
-from fsdp_impl.quantised.parts import read_own_part
 from fsdp_impl.state import adapters, huggingface, unfilled
 from fsdp_impl.state.folder import as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG
@@ -46,7 +46,7 @@ class Weights:
             unfilled.materialise(model, self.rebuilt, device)
             state = named_state(model)
             for name, stored in self.stored.items():
-                fill(state[name], read_own_part(name, stored, state[name]))
+                fill(state[name], quantised.read_own_part(name, stored, state[name]))
             if self.generation_config is not None:
                 adapters.body(model).generation_config = self.generation_config
 

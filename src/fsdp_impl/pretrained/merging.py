@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.quantised import bnb
 from fsdp_impl.state import adapters
 from fsdp_impl.state.model import clean
 from fsdp_impl.state.unfilled import shallow_copies
@@ -108,17 +108,17 @@ def _name_in_file(key: str, known: set[str]) -> str:
 
 
 def _unmerged(key: str, name: str, state: Mapping[str, Any]) -> Derivation:
-    if not bnb.holds(param := state[key]):
+    if not quantised.is_packed(param := state[key]):
         return Derivation([key], {name: key})
     return Derivation(
-        [key], {name: key}, lambda wholes: {name: bnb.dequantised(wholes[key], param)}
+        [key], {name: key}, lambda wholes: {name: quantised.unpacked(wholes[key], param)}
     )
 
 
 def _merged(path: str, layer: Any, state: Mapping[str, Any], plain: dict[str, str]) -> Derivation:
     inputs = [key for key in state if key.startswith(path)]
     outputs = {plain[key]: key for key in inputs if key in plain}
-    packed = {key: state[key] for key in inputs if bnb.holds(state[key])}
+    packed = {key: state[key] for key in inputs if quantised.is_packed(state[key])}
     if packed and not isinstance(layer, sys.modules["peft"].tuners.lora.LoraLayer):
         raise FSDPError(f"only LoRA can be merged into a 4-bit weight such as {min(packed)!r}")
     return Derivation(inputs, outputs, partial(_merge, path, layer, outputs, packed))
@@ -136,7 +136,7 @@ def _merge(
     for key, whole in wholes.items():
         *owners, name = key.removeprefix(path).split(".")
         owner = twin.get_submodule(".".join(owners))
-        value = bnb.dequantised(whole, packed[key]) if key in packed else whole
+        value = quantised.unpacked(whole, packed[key]) if key in packed else whole
         if name in internals.own_parameters(owner):
             internals.own_parameters(owner)[name] = nn.Parameter(value, requires_grad=False)
         else:

@@ -14,13 +14,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.team import Team
 from fsdp_impl.comm.wire import Stages, Work
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.pretrained import casting, merging
 from fsdp_impl.pretrained.merging import Derivation
-from fsdp_impl.quantised import bnb
 from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.batches import GatherInput, finish, gather_all
 from fsdp_impl.state.entry import assemble, state_call
@@ -94,7 +94,7 @@ class _StreamContents:
             name: state[derivation.outputs[name]]
             for name, derivation in self._derivation_of.items()
         }
-        stored = {n: t.quant_state.dtype if bnb.holds(t) else t.dtype for n, t in like.items()}
+        stored = {n: quantised.unpacked_dtype(t) for n, t in like.items()}
         self._dtypes = casting.dtypes_for(stored, dtype, body)
         self._made: dict[str, Tensor] = {}
 

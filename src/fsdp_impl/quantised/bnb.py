@@ -1,4 +1,4 @@
-"""bitsandbytes' 4-bit weights. Their packed values are sharded as any tensor is.
+"""Packed weights: the 4-bit ones of bitsandbytes.
 
 The scales, in the parameter's `quant_state`, stay whole on every rank.
 """
@@ -23,7 +23,7 @@ _TENSORS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 _SCALE = re.compile(rf"((?:.*\.)?weight)\.(?:{'|'.join(_TENSORS)}|quant_state\.bitsandbytes__\w+)")
 
 
-def holds(param: Tensor) -> bool:
+def is_packed(param: Tensor) -> bool:
     """Whether it is a `Params4bit`, or has taken the place of one."""
     return _PACKED in vars(param) or type(param).__name__ == "Params4bit"
 
@@ -33,7 +33,7 @@ def weight_of_scale(key: str) -> str | None:
     return found[1] if "weight." in key and (found := _SCALE.fullmatch(key)) else None
 
 
-def settle(layers: Mapping[nn.Module, str], device: torch.device) -> None:
+def prepare_layers(layers: Mapping[nn.Module, str], device: torch.device) -> None:
     """Do now what a layer would do to its parameters on reaching `device`, or in a forward."""
     for layer, prefix in layers.items():
         weight: Any = stored_parameters(layer).get("weight")
@@ -56,10 +56,10 @@ def settle(layers: Mapping[nn.Module, str], device: torch.device) -> None:
 
 def marks(param: Tensor) -> dict[str, Any]:
     """The attributes that the sharded parameter needs."""
-    return {_PACKED: (type(param), param.dtype)} if holds(param) else {}
+    return {_PACKED: (type(param), param.dtype)} if is_packed(param) else {}
 
 
-def adopt(layers: Mapping[nn.Module, str], mesh: DataMesh, *, on_meta: bool) -> None:
+def adopt_layers(layers: Mapping[nn.Module, str], mesh: DataMesh, *, on_meta: bool) -> None:
     """Give the layers whose weights are now sharded the first rank's scales, and their hooks."""
     for layer, prefix in layers.items():
         weight: Any = stored_parameters(layer).get("weight")
@@ -71,12 +71,12 @@ def adopt(layers: Mapping[nn.Module, str], mesh: DataMesh, *, on_meta: bool) -> 
         for scales in () if on_meta else (state.absmax, state.code, *nested):
             copy_first_rank(scales, mesh, f"{prefix}weight")
         _name_scales(weight)
-        layer.register_load_state_dict_pre_hook(load_scales)
+        layer.register_load_state_dict_pre_hook(_load_scales)
         layer.register_forward_hook(_save_through_hooks)
 
 
-def is_packed(name: str, param: Tensor) -> bool:
-    """`holds`, for a sharded parameter that is about to be used."""
+def check_packed(name: str, param: Tensor) -> bool:
+    """`is_packed`, for a sharded parameter that is about to be used."""
     if _PACKED in vars(param) and param.dtype != (dtype := vars(param)[_PACKED][1]):
         raise FSDPError(
             f"{name} holds packed 4-bit values, which a cast from {dtype} to {param.dtype} has "
@@ -85,25 +85,38 @@ def is_packed(name: str, param: Tensor) -> bool:
     return _PACKED in vars(param)
 
 
-def as_params4bit(weight: Tensor) -> Tensor:
+def as_packed(weight: Tensor) -> Tensor:
     """A gathered weight, in its old class: that is how peft knows to dequantise it."""
     weight.__class__ = vars(weight)[_PACKED][0]
     return weight
 
 
-def is_rewrapped(new: Any, old: Any) -> bool:
+def is_same_packed(new: Any, old: Any) -> bool:
     """Whether `new` is the gathered weight `old` once more, as its `to(device)` returns it."""
-    alike = old is not None and type(new) is type(old) and holds(old)
+    alike = old is not None and type(new) is type(old) and is_packed(old)
     return alike and new.quant_state is old.quant_state and new.data_ptr() == old.data_ptr()
 
 
-def dequantised(packed: Tensor, param: Any) -> Tensor:
+def unpacked(packed: Tensor, param: Any) -> Tensor:
     """The values of `param`, from all of its `packed` ones."""
     functional = sys.modules["bitsandbytes.functional"]
     return functional.dequantize_4bit(packed.view(torch.uint8).view(-1, 1), param.quant_state)
 
 
-def load_scales(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def unpacked_dtype(param: Any) -> torch.dtype:
+    """The dtype of the values of any parameter."""
+    return param.quant_state.dtype if is_packed(param) else param.dtype
+
+
+def load_unsharded_scales(model: nn.Module, state: dict[str, Any]) -> None:
+    """Move scales from `state` into the layers that are not sharded, and so have no hook for it."""
+    for prefix, layer in model.named_modules(remove_duplicate=False):
+        weight = stored_parameters(layer).get("weight")
+        if weight is not None and is_packed(weight) and _PACKED not in vars(weight):
+            _load_scales(layer, state, f"{prefix}.".lstrip("."))
+
+
+def _load_scales(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A pre-hook for the keys that a layer saves but cannot load. FSDP2 saves none of them."""
     weight: Any = stored_parameters(layer)["weight"]
     keys = _scale_keys(state, name := f"{prefix}weight")

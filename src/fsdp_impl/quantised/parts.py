@@ -1,4 +1,4 @@
-"""NF4 weights in checkpoints and whole state dicts: as their inner tensors, so no bit changes."""
+"""Wrapped weights in checkpoints and whole state dicts: as their parts, so that no bit changes."""
 
 from __future__ import annotations
 
@@ -7,88 +7,100 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.boxes import Box, Stored, own_box, same_bits, sharded_dim
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.quantised import nf4
-
-_SHAPE = "nf4_shape"
+from fsdp_impl.quantised import wrapped
+from fsdp_impl.quantised.wrapped import Format, format_of, is_wrapped
 
 
 def taken_apart(state: Mapping[str, Any]) -> dict[str, Any]:
-    """`state` with a dict of ordinary tensors in place of each NF4 weight."""
-    return {name: _parts(name, v) if nf4.holds(v) else v for name, v in state.items()}
+    """`state` with a dict of ordinary tensors in place of each wrapped weight."""
+    return {name: _parts(name, v) if is_wrapped(v) else v for name, v in state.items()}
 
 
 def _parts(name: str, weight: Tensor) -> dict[str, Any]:
-    parts: dict[str, Any] = nf4.to_rows(internals.local_or_plain(weight))
-    if isinstance(weight, DTensor) and nf4.has_rows(weight.shape):
+    kind = format_of(weight)
+    parts: dict[str, Any] = kind.to_rows(internals.local_or_plain(weight))
+    if isinstance(weight, DTensor) and kind.has_rows(weight.shape):
         if any(map(sharded_dim, weight.placements)):
-            raise FSDPError(f"{name!r} is an NF4 weight that is cut by columns; cut it by rows")
-        for key in nf4.BY_ROW:
-            shape = (weight.size(0), parts[key].size(1))
+            raise FSDPError(
+                f"{name!r} is a quantised weight that is cut by columns; cut it by rows"
+            )
+        for key in parts.keys() & kind.BY_ROW:
+            shape = (weight.size(0), *parts[key].shape[1:])
             parts[key] = internals.as_dtensor(
                 parts[key], weight.device_mesh, weight.placements, shape
             )
-    return {**parts, _SHAPE: list(weight.shape)}
+    return {**parts, kind.SHAPE_PART: list(weight.shape)}
 
 
-def put_together(parts: Mapping[str, Any], param: Tensor) -> Tensor:
-    """The whole of `param`, from the wholes of its parts."""
-    return nf4.from_rows(parts, internals.local_or_plain(param), nf4.Spans.of_whole(param))
+def put_together(wholes: Mapping[str, Any], state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The wrapped weights of `state`, each whole, from the wholes of what `taken_apart` gave."""
+    return {
+        name: format_of(param).from_rows(
+            wholes[name], internals.local_or_plain(param), wrapped.spans_of_whole(param)
+        )
+        for name, param in state.items()
+        if name in wholes and is_wrapped(param)
+    }
 
 
 @dataclass(frozen=True, eq=False)
 class _StoredParts(Stored):
-    """To all but an NF4 weight, it is the dequantised tensor."""
+    """To all but a wrapped weight of its format, it is the dequantised tensor."""
 
+    format: Format
     parts: Mapping[str, Any]
 
 
 def as_stored(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """`saved` with one `Stored` in place of the parts of each NF4 weight."""
+    """`saved` with one `Stored` in place of the parts of each wrapped weight."""
 
-    def joined(parts: Mapping[str, Any]) -> Stored:
-        read = partial(_read_values, parts)
-        return _StoredParts(tuple(parts[_SHAPE]), parts["nf4"].dtype, read, parts)
+    def joined(parts: Any) -> Any:
+        for kind in wrapped.FORMATS.values():
+            if isinstance(parts, dict) and kind.SHAPE_PART in parts:
+                shape, dtype = tuple(parts[kind.SHAPE_PART]), parts[kind.DTYPE_PART].dtype
+                return _StoredParts(shape, dtype, partial(_read_values, kind, parts), kind, parts)
+        return parts
 
-    return {n: joined(v) if isinstance(v, dict) and _SHAPE in v else v for n, v in saved.items()}
+    return {name: joined(value) for name, value in saved.items()}
 
 
 def read_own_part(name: str, saved: Stored, target: Tensor) -> Tensor:
-    """What this rank must hold of `target`, which may be an NF4 weight."""
-    if not nf4.holds(target):
+    """What this rank must hold of `target`, which may be a wrapped weight."""
+    if not is_wrapped(target):
         return saved.read(own_box(target))
-    if not isinstance(saved, _StoredParts):
-        return nf4.own_rows(saved.whole(), target)
-    local, parts = internals.local_or_plain(target), _read_rows(saved.parts, own_box(target))
-    own = nf4.from_rows(parts, local, nf4.Spans.of(local))
-    if saved.dtype != target.dtype or not all(
-        same_bits(part, parts[key]) for key, part in nf4.to_rows(own).items()
-    ):
-        raise FSDPError(f"{name!r} was quantised to NF4 with other block sizes or another dtype")
-    return own
+    kind, local = format_of(target), internals.local_or_plain(target)
+    if not isinstance(saved, _StoredParts) or saved.format is not kind:
+        return wrapped.own_rows(saved.whole(), target)
+    parts = _read_rows(kind, saved.parts, own_box(target))
+    if _outline(parts) == _outline(kind.to_rows(local)):
+        own = kind.from_rows(parts, local, kind.spans(local))
+        if all(same_bits(part, parts[key]) for key, part in kind.to_rows(own).items()):
+            return own
+    raise FSDPError(f"{name!r} was quantised with other block sizes or another dtype")
 
 
-def _read_rows(parts: Mapping[str, Any], box: Box) -> dict[str, Tensor]:
-    start, count = (box.offsets[0], box.sizes[0]) if nf4.has_rows(parts[_SHAPE]) else (0, 1)
-    rows = {
-        key: parts[key].read(Box((start, 0), (count, parts[key].shape[1]))) for key in nf4.BY_ROW
-    }
-    return rows | {key: parts[key].whole() for key in nf4.SHARED}
+def _outline(parts: Mapping[str, Tensor]) -> dict[str, Any]:
+    return {key: (part.shape, part.dtype) for key, part in parts.items()}
 
 
-def _read_values(parts: Mapping[str, Any], box: Box) -> Tensor:
-    """A checkpoint is read where torchao may not be installed."""
-    data, scalers, factors, mean, table = _read_rows(parts, box).values()
-    scalers = scalers.unflatten(1, (factors.size(1), -1)) / factors[..., None]
-    scalers = (scalers.to(table.dtype) + mean).flatten(1)
-    codes = torch.stack([data >> 4, data & 15], -1).flatten(1).long()
-    values = (table[codes].unflatten(1, (scalers.size(1), -1)) * scalers[..., None]).flatten(1)
-    if nf4.has_rows(parts[_SHAPE]):
-        return values[:, box.index[1]].contiguous()
-    return values.view(parts[_SHAPE])[box.index].contiguous()
+def _read_rows(kind: Format, parts: Mapping[str, Any], box: Box) -> dict[str, Tensor]:
+    def rows(key: str, part: Stored) -> Tensor:
+        if key not in kind.BY_ROW or not kind.has_rows(parts[kind.SHAPE_PART]):
+            return part.whole()
+        rest = Box.whole(part.shape[1:])
+        return part.read(Box((box.offsets[0], *rest.offsets), (box.sizes[0], *rest.sizes)))
+
+    return {key: rows(key, part) for key, part in parts.items() if key != kind.SHAPE_PART}
+
+
+def _read_values(kind: Format, parts: Mapping[str, Any], box: Box) -> Tensor:
+    values = kind.values(_read_rows(kind, parts, box))
+    if kind.has_rows(shape := parts[kind.SHAPE_PART]):
+        return values[(slice(None), *box.index[1:])].contiguous()
+    return values.view(shape)[box.index].contiguous()

@@ -13,7 +13,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from fsdp_impl import each
+from fsdp_impl import each, quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_checkpointed
 from fsdp_impl._torch.modules import stored_parameters
@@ -25,7 +25,6 @@ from fsdp_impl.model.unit import Unit, copied_along, unit_of
 from fsdp_impl.model.weight import FreedWeight, Weight, at_rest
 from fsdp_impl.nested import Copied, replace_tensors, write_back
 from fsdp_impl.precision import cast_floats
-from fsdp_impl.quantised import bnb
 from fsdp_impl.runtime import lockstep, outputs, roots
 from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.saved import SavedWeights
@@ -240,7 +239,7 @@ class UnitCall:
             for name, old in before.items():
                 if _renews(shown.get(name), old):
                     old.data, old.slot.replaced, shown[name] = shown[name], True, old
-                elif bnb.is_rewrapped(shown.get(name), old):
+                elif quantised.is_same_packed(shown.get(name), old):
                     shown[name] = old
             stored = {name: at_rest(value) for name, value in shown.items()}
             known = {*map(id, before.values()), *self._passes.structure.index.params, id(None)}

@@ -7,13 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
-from fsdp_impl.quantised import bnb
 from fsdp_impl.runtime.streams import HomeStream, Shared
 
 STANDS_IN_FOR = "_fsdp_impl_stands_in_for"  # on a shown parameter: the name of the sharded one
@@ -127,7 +127,7 @@ def _as_parameter(param: ShardedParam, whole: Tensor, take: GradientTaker) -> Te
     vars(shown).update(internals.user_attributes(param.dtensor), **{STANDS_IN_FOR: param.name})
     if shown.requires_grad:
         shown.register_post_accumulate_grad_hook(partial(_pass_gradient_on, take, param))
-    return bnb.as_params4bit(shown) if param.packed else shown
+    return quantised.as_packed(shown) if param.packed else shown
 
 
 def _pass_gradient_on(take: GradientTaker, param: ShardedParam, shown: Tensor) -> None:

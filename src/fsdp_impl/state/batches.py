@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import backend_name
 from fsdp_impl.comm import buffers
 from fsdp_impl.comm.settings import Settings, Sizes
 from fsdp_impl.comm.wire import Stages, T, Wire, Work
-from fsdp_impl.quantised.nf4 import dequantised
 
 _ALIGNMENT = 16  # bytes; every dtype can be viewed from a multiple of it
 _ALONE = Sizes().alone
@@ -88,7 +88,7 @@ def _gather_on(
     slots = tuple(mesh.get_group(axis).rank() for axis in axes)
     own = [message[slots] for message in messages]
     for gather_input, (number, start) in zip(gather_inputs, places, strict=True):
-        local = dequantised(gather_input.local)
+        local = quantised.dequantised(gather_input.local)
         room = own[number][start : start + local.numel() * gather_input.dtype.itemsize]
         room.view(gather_input.dtype).view(local.shape).copy_(local)
     for depth in reversed(range(len(axes))):

@@ -7,13 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import quantised
 from fsdp_impl._torch.checkpoint import EXTRA_STATE, WRAPPER_NAMES, compiled_original
-from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.boxes import Stored, misfit, own_box, same_bits
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
-from fsdp_impl.quantised import bnb
-from fsdp_impl.quantised import parts as nf4_parts
 from fsdp_impl.state import unfilled
 from fsdp_impl.state.shards import fill
 from fsdp_impl.state.tree import leaves, map_leaves
@@ -38,14 +36,14 @@ def named_state(model: nn.Module) -> dict[str, Any]:
 
 def is_weight(name: str, value: Any) -> bool:
     """Parameters and buffers are filled in place; all else is handed to the module whole."""
-    derived = name.rpartition(".")[2] == EXTRA_STATE or bnb.weight_of_scale(name)
+    derived = name.rpartition(".")[2] == EXTRA_STATE or quantised.weight_of_scale(name)
     return isinstance(value, Tensor) and not derived
 
 
 def frozen_names(state: Mapping[str, Any]) -> list[str]:
     """Those of the parameters that are not trained, and of their scales."""
     frozen = {n for n, v in state.items() if isinstance(v, nn.Parameter) and not v.requires_grad}
-    return [name for name in state if name in frozen or bnb.weight_of_scale(name) in frozen]
+    return [name for name in state if name in frozen or quantised.weight_of_scale(name) in frozen]
 
 
 def tie_groups(state: Mapping[str, Any]) -> list[list[str]]:
@@ -82,7 +80,7 @@ class ModelLoad:
     ) -> None:
         """Check `saved`, whose tensors are `Stored`, against the model less what is `left_out`."""
         self._model, state = unwrap(model), named_state(model)
-        saved = nf4_parts.as_stored({clean(str(name)): value for name, value in saved.items()})
+        saved = quantised.as_stored({clean(str(name)): value for name, value in saved.items()})
         left_out = {*left_out, *_unsaved_scales(state, saved)}
         self._state = {name: value for name, value in state.items() if name not in left_out}
         self._saved = {name: value for name, value in saved.items() if name not in left_out}
@@ -122,7 +120,7 @@ class ModelLoad:
             target = self._state[names[0]]
             sources = dict.fromkeys(self._saved[name] for name in names if name in self._saved)
             first, *others = [
-                nf4_parts.read_own_part(names[0], source, target) for source in sources
+                quantised.read_own_part(names[0], source, target) for source in sources
             ]
             self._parts[names[0]] = first
             if not all(same_bits(first, other) for other in others):
@@ -158,18 +156,15 @@ class ModelLoad:
     def _hand_over(self, objects: dict[str, Any], state: Any = None) -> None:
         state = self._model.state_dict() if state is None else state
         state.update({name: objects[clean(name)] for name in state if clean(name) in objects})
-        for prefix, layer in self._model.named_modules(remove_duplicate=False):
-            weight = stored_parameters(layer).get("weight")
-            if weight is not None and bnb.holds(weight) and not isinstance(weight, DTensor):
-                bnb.load_scales(layer, state, f"{prefix}.".lstrip("."))  # a sharded one has a hook
+        quantised.load_unsharded_scales(self._model, state)
         self._model.load_state_dict(state)
 
 
 def _unsaved_scales(state: Mapping[str, Any], saved: Mapping[str, Any]) -> list[str]:
     """FSDP2 saves 4-bit weights without their scales, and relies on those that the model has."""
-    if any(map(bnb.weight_of_scale, saved)):
+    if any(map(quantised.weight_of_scale, saved)):
         return []
-    return list(filter(bnb.weight_of_scale, state))
+    return list(filter(quantised.weight_of_scale, state))
 
 
 def read_whole(tree: Any) -> Any:

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import quantised
 from fsdp_impl._torch.checkpoint import local_tensor
 from fsdp_impl._torch.engine import local_of, spec_of
 from fsdp_impl.boxes import box_at, sharded_dim
 from fsdp_impl.comm.team import Team
-from fsdp_impl.quantised import nf4
 from fsdp_impl.state.batches import GatherInput, finish, gather_all
 
 _GATHERED_AT_A_TIME = 4 << 20  # bytes; a larger tensor comes by itself
@@ -23,7 +23,7 @@ _GATHERED_AT_A_TIME = 4 << 20  # bytes; a larger tensor comes by itself
 
 def plain_copy(tensor: Tensor, device: Any = "cpu") -> Tensor:
     """A contiguous copy of this rank's part, without any tensor subclass around it."""
-    local = nf4.dequantised(local_tensor(tensor))
+    local = quantised.dequantised(local_tensor(tensor))
     if local.layout != torch.strided or local.is_quantized:
         return local.to(device, copy=True)
     copy = torch.empty(local.shape, dtype=local.dtype, device=device)
@@ -33,7 +33,7 @@ def plain_copy(tensor: Tensor, device: Any = "cpu") -> Tensor:
 
 def fill(tensor: Tensor, part: Tensor) -> None:
     """Write this rank's part of `tensor`."""
-    if part.numel() or nf4.holds(part):  # an empty NF4 shard still has the scalers' mean
+    if part.numel() or quantised.is_wrapped(part):  # it has parts that are not cut
         local_tensor(tensor).copy_(part)
 
 

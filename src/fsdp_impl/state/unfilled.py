@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import quantised
 from fsdp_impl._torch.checkpoint import detach_tables, unsaved_buffer_names
 from fsdp_impl._torch.engine import as_bytes, own_buffers, own_parameters
 from fsdp_impl.boxes import own_box, same_bits
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.model.table import is_offloaded
-from fsdp_impl.quantised import nf4
 from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.shards import fill
 
@@ -177,7 +177,7 @@ def materialise(
                 replaced[id(tensor)] = tensor, torch.empty_like(tensor, device=device)
             _table(slot)[slot[1]] = replaced[id(tensor)][1]
     for slot in places:
-        nf4.give_memory(tensor_in(slot))
+        quantised.give_memory(tensor_in(slot))
     for slot, value in rebuilt.items():
         fill(tensor_in(slot), value[own_box(tensor_in(slot)).index])
         vars(tensor_in(slot)).pop(_POISONED, None)
