@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from fsdp_impl import FSDPError
 from fsdp_impl.comm import links, peer_memory
 from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.hops import Hops
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.wire import Wire
 from perf.instruments import bytes_written_by
@@ -154,7 +155,7 @@ def test_ranks_that_agree_send_no_control_message_through_gloo(ranks):
     def body():
         channel = Channel.of(DataMesh.of(None))
         assert channel.exchange(dist.get_rank()) == {rank: rank for rank in range(5)}
-        channel._pass_on = forbidden
+        Hops._pass_on = forbidden
         channel.wait_for(timedelta(days=365))
         assert channel.exchange("the same") == {}
         assert channel.largest(dist.get_rank(), -dist.get_rank()) == [4, 0]  # over two hops

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor, Placement
 
 from fsdp_impl._torch.checkpoint import split_factor
 from fsdp_impl._torch.engine import as_bytes, leaves, local_of, spec_of
-from fsdp_impl.comm.mesh import place_in
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.layout import ShardLayout
 
 _COMPARED_AT_A_TIME = 1 << 20  # elements
 
@@ -106,19 +106,18 @@ def _box_at(
                     raise FSDPError(f"shards placed as {tuple(placements)} are not contiguous")
                 order.insert(parts.index(split_factor(placements[axis])), axis)
         for axis in order:
-            chunk = -(-sizes[dim] // mesh_shape[axis])
-            skipped = min(chunk * coordinate[axis], sizes[dim])
-            offsets[dim] += skipped
-            sizes[dim] = min(chunk, sizes[dim] - skipped)
+            rows = ShardLayout((sizes[dim],), mesh_shape[axis]).rows(coordinate[axis])
+            offsets[dim], sizes[dim] = offsets[dim] + rows.start, len(rows)
     return Box(tuple(offsets), tuple(sizes))
 
 
 def box_on(like: DTensor, shape: Sequence[int], placements: Sequence[Placement]) -> Box:
     """This rank's part of a tensor with the given shape and placements, on the mesh of `like`."""
     mesh = like.device_mesh
-    coordinate = place_in(mesh)
-    if coordinate is None:
+    if mesh.get_coordinate() is None:
         raise FSDPError(f"this rank is not part of {mesh}, which holds the model")
+    # A group may sort the ranks of a permuted mesh, and collectives go by the group.
+    coordinate = [mesh.get_local_rank(axis) for axis in range(mesh.ndim)]
     return box_at(shape, placements, mesh.shape, coordinate)
 
 

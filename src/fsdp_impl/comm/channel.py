@@ -5,20 +5,18 @@ from __future__ import annotations
 import marshal
 import secrets
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl.comm.agreement import Peers, digest
 from fsdp_impl.comm.connecting import anyone_waits, cannot_connect, connect, meet
+from fsdp_impl.comm.hops import Hops
 from fsdp_impl.comm.links import connect_on_host
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError, by_rank
@@ -140,36 +138,11 @@ class Channel(Peers):
             ends = connect_on_host(self, self._me, size)
             self._on_host, self.talking = {peer.rank: end for peer, end in ends.items()}, True
 
-    def _hops(self) -> Iterator[range]:
-        """How far back the ranks are that each hop hears from: log4(ranks) hops reach them all.
-
-        Gloo's own collectives would go round a ring.
-        """
-        distance, size = 1, len(self.ranks)
-        while distance < size:
-            yield range(distance, min(size, distance * self._fan_out), distance)
-            distance *= self._fan_out
-
-    def _pass_on(self, ours: Tensor, theirs: dict[int, Tensor]) -> None:
-        """Send to the ranks so far ahead, and receive from those so far back."""
-        me, size, group = self._me, len(self.ranks), self._group
-        works = [group.recv([room], (me - far) % size, 0) for far, room in theirs.items()]
-        works += [group.send([ours[: len(t)]], (me + far) % size, 0) for far, t in theirs.items()]
-        for work in works:
-            work.wait(self._timeout)
+    def _hops(self) -> Hops:
+        return Hops(self._group, self._timeout, fan_out=self._fan_out)
 
     def largest(self, *numbers: int) -> list[int]:
-        values = list(numbers)
-        for hop in self._hops():
-            heard = (self._hear_on_host if self._on_host else self._hear)(values, hop)
-            values = list(map(max, values, *heard))
-        return values
-
-    def _hear(self, values: list[int], hop: range) -> list[list[int]]:
-        ours = torch.tensor(values, dtype=torch.int64, device="cpu")
-        theirs = {far: torch.empty_like(ours) for far in hop}
-        self._pass_on(ours, theirs)
-        return [each.tolist() for each in theirs.values()]
+        return self._hops().largest(numbers, self._hear_on_host if self._on_host else None)
 
     def _hear_on_host(self, values: list[int], hop: range) -> list[list[int]]:
         me, size, ends = self._me, len(self.ranks), self._on_host
@@ -186,13 +159,7 @@ class Channel(Peers):
             raise dist.DistNetworkError(repr(error)) from error
 
     def _collect(self, payload: bytes, longest: int) -> dict[int, bytes]:
-        size = len(self.ranks)
-        rows = torch.empty((size, longest), dtype=torch.uint8, device="cpu")  # by how far back
-        rows[0] = torch.frombuffer(bytearray(payload.ljust(longest)), dtype=torch.uint8)
-        for hop in self._hops():
-            self._pass_on(rows, {far: rows[far : far + hop.step] for far in hop})
-        data = rows.numpy()
-        return {rank: data[(self._me - at) % size].tobytes() for at, rank in enumerate(self.ranks)}
+        return dict(zip(self.ranks, self._hops().collect(payload, longest), strict=True))
 
     def _roll_call(self, statements: dict[int, str]) -> None:
         me = self.ranks[self._me]

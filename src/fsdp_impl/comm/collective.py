@@ -10,13 +10,14 @@ their memory could not be used again for as long as the host is ahead of the dev
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm.transport import Transport
+from fsdp_impl.comm.transport import Joined, Transport
 from fsdp_impl.comm.wire import Message, Stages, Wire
 from fsdp_impl.layout import Packing, ShardLayout
 
@@ -50,14 +51,12 @@ class Collective(Transport):
         small = [whole for whole in wholes if 0 < whole.nbytes < limit]
         if len(small) < 2:
             return (yield from self._all_gather(wire, wholes))
-        columns = [internals.as_bytes(whole).view(wire.size, -1) for whole in small]
-        if padding := -sum(column.size(1) for column in columns) % _ALIGNMENT:
-            columns.append(columns[0].new_zeros(wire.size, padding))
-        widths = [column.size(1) for column in columns]
-        joined = self.gather_buffer(wire, wire.size * sum(widths), torch.uint8, small[0].device)
-        torch.cat([column[wire.rank] for column in columns], out=wire.piece(joined))
-        yield from self._all_gather(wire, [*(t for t in wholes if t.nbytes >= limit), joined])
-        torch.split_with_sizes_copy(joined.view(wire.size, -1), widths, dim=1, out=columns)
+        allocate = partial(self.gather_buffer, wire, device=small[0].device)
+        joined = Joined(wire, list(map(internals.as_bytes, small)), allocate, _ALIGNMENT)
+        yield from self._all_gather(
+            wire, [*(t for t in wholes if t.nbytes >= limit), joined.message]
+        )
+        joined.split()
 
     def _all_gather(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
         yield wire.all_gather(wholes)
@@ -65,7 +64,13 @@ class Collective(Transport):
     def scatter(
         self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
     ) -> Stages[list[Tensor]]:
-        pieces = [whole.new_empty(size) for whole, size in zip(wholes, sizes, strict=True)]
+        pairs = zip(wholes, sizes, strict=True)
+        pieces = [self.scatter_buffer(wire, size, t.dtype, t.device) for t, size in pairs]
+        return self._reduce_scatter(wire, pieces, wholes)
+
+    def _reduce_scatter(
+        self, wire: Wire, pieces: list[Tensor], wholes: Sequence[Tensor]
+    ) -> Stages[list[Tensor]]:
         yield wire.reduce_scatter(pieces, wholes)
         return pieces
 

@@ -14,7 +14,7 @@ from torch.distributed import ReduceOp
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.side_streams import HIGH_PRIORITY, NORMAL_PRIORITY, SideWork
-from fsdp_impl.comm.transport import Transport
+from fsdp_impl.comm.transport import Joined, Transport
 from fsdp_impl.comm.wire import Message, Stages, Wire, Work
 from fsdp_impl.layout import Packing, ShardLayout
 
@@ -84,14 +84,13 @@ class Custom(Transport):
             given = list(filter(Tensor.numel, wholes))
             if len({whole.dtype for whole in given}) > 1:
                 given = list(map(internals.as_bytes, given))
-            if columns := [whole.view(wire.size, -1) for whole in given]:
-                widths = [column.size(1) for column in columns]
-                output = _buffer(comm, given[0], wire.size * sum(widths))
-                piece = torch.cat([column[wire.rank] for column in columns], out=wire.piece(output))
+            if given:
+                joined = Joined(wire, given, lambda numel, _: _buffer(comm, given[0], numel))
+                output, piece = joined.message, wire.piece(joined.message)
                 _wait(
                     comm(output_tensor=output, input_tensor=piece, group=wire.group, async_op=False)
                 )
-                torch.split_with_sizes_copy(output.view(wire.size, -1), widths, dim=1, out=columns)
+                joined.split()
 
         yield _beside(run, wholes[0].device, HIGH_PRIORITY)
 

@@ -51,15 +51,8 @@ def _check_is_our_mesh(mesh: object) -> None:
         )
 
 
-def place_in(mesh: DeviceMesh) -> list[int] | None:
-    """This rank's coordinate as collectives see it: groups may sort a permuted mesh's ranks."""
-    if mesh.get_coordinate() is None:
-        return None
-    return [mesh.get_local_rank(axis) for axis in range(mesh.ndim)]
-
-
 def ranks_by_place(mesh: DeviceMesh) -> list[int]:
-    """The mesh's global ranks, in the order of their `place_in`."""
+    """The mesh's global ranks, in the order in which they hold shards."""
     grid, here = mesh.mesh, mesh.get_coordinate() or ()
     for axis in range(mesh.ndim):
         along: Any = (*here[:axis], slice(None), *here[axis + 1 :])

@@ -35,14 +35,6 @@ class InGroupMemory(Collective):
 
     scatter_buffer = gather_buffer
 
-    def scatter(
-        self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
-    ) -> Stages[list[Tensor]]:
-        pairs = zip(wholes, sizes, strict=True)
-        pieces = [self.scatter_buffer(wire, size, t.dtype, t.device) for t, size in pairs]
-        yield wire.reduce_scatter(pieces, wholes)
-        return pieces
-
 
 @dataclass
 class _Slot:
@@ -112,13 +104,11 @@ class InSymmetricMemory(Collective):
             return super().scatter_buffer(wire, numel, dtype, device)
         return c10d.symmetric_empty(numel, dtype, device)
 
-    def scatter(
-        self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
+    def _reduce_scatter(
+        self, wire: Wire, pieces: list[Tensor], wholes: Sequence[Tensor]
     ) -> Stages[list[Tensor]]:
         if not self._reductions_too:
-            return (yield from super().scatter(wire, wholes, sizes, dtype))
-        pairs = zip(wholes, sizes, strict=True)
-        pieces = [self.scatter_buffer(wire, size, t.dtype, t.device) for t, size in pairs]
+            return (yield from super()._reduce_scatter(wire, pieces, wholes))
         for tensor in filter(Tensor.numel, (*wholes, *pieces)):
             c10d.rendezvous(internals.base_of(tensor), wire.group)
         yield wire.reduce_scatter(pieces, wholes)

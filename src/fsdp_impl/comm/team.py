@@ -21,9 +21,10 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import as_bytes
-from fsdp_impl.comm.agreement import Peers, digest
+from fsdp_impl.comm.agreement import Peers
 from fsdp_impl.comm.connecting import cannot_connect, connect, meet
-from fsdp_impl.errors import FSDPError, list_ranks, some
+from fsdp_impl.comm.hops import Hops
+from fsdp_impl.errors import FSDPError, list_ranks
 
 _CONNECT_TIMEOUT = timedelta(minutes=2)  # once all ranks are known to be there
 
@@ -146,7 +147,7 @@ class Team(Peers):
                 team = Team(self.rank, self.ranks, (group,), background_timeout=timeout)
                 # Each once, since only a peer that is connected is seen to die.
                 team.broadcast(team.gather(team.largest(0)))
-                team._largest_by_hops(0, timeout, 0)
+                Hops(group, timeout).largest([0])
             except RuntimeError as error:
                 failure = cannot_connect(error.__cause__ or error)
             if self.largest(failure is not None)[0]:
@@ -154,19 +155,6 @@ class Team(Peers):
                 process.log.warning("A slow save or load may now time out. %s", failure)
             known[self.ranks] = failure or team
         return known[self.ranks]
-
-    def _largest_by_hops(self, tag: int, timeout: timedelta, *numbers: int) -> list[int]:
-        """`largest` on a private group, in log2(ranks) hops. Each thread has a `tag` of its own."""
-        [group], me, size = self.groups, self.index, len(self.ranks)
-        ours = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        for hop in range((size - 1).bit_length()):
-            theirs = torch.empty_like(ours)
-            with _noticing_loss():
-                heard = group.recv([theirs], (me - 2**hop) % size, tag)
-                group.send([ours], (me + 2**hop) % size, tag).wait(timeout)
-                heard.wait(timeout)
-            ours = torch.maximum(ours, theirs)
-        return ours.tolist()
 
     def largest(self, *numbers: int) -> list[int]:
         if self.is_alone:
@@ -260,12 +248,15 @@ class Team(Peers):
     def insist_alike(self, task: str, what: str, items: Sequence[Any]) -> None:
         """Raise on every rank unless all have the same `items`."""
         with _losing_contact(task):
-            if not self.exchange(digest(repr(sorted(map(repr, items))).encode())):
-                return
-        with self.together(task):
-            first = self.broadcast(items)
-            if odd := sorted(set(first) ^ set(items), key=repr):
-                raise FSDPError(f"ranks differ from rank {self.ranks[0]} in {what}: {some(odd)}")
+            notes = self.exchange("\0".join(sorted(map(repr, items))))
+        held = {rank: set(note.split("\0")) for rank, note in notes.items()}
+        if ranks := [rank for rank in held if held[rank] != held[self.ranks[0]]]:
+            odd = sorted(filter(None, held[ranks[0]] ^ held[self.ranks[0]]))
+            rest = f" and {len(odd) - 6} more" if odd[6:] else ""
+            raise FSDPError(
+                f"Cannot {task}: ranks differ from rank {self.ranks[0]} in {what}: "
+                f"{', '.join(odd[:6])}{rest} (on {list_ranks(ranks)})"
+            )
 
 
 class _Block:
@@ -320,7 +311,8 @@ class _Block:
         if not isinstance(self._host, Team):
             return self._team.largest(busy, leaving)
         tag = int(self._host is self._team)  # a save in the background runs beside other calls
-        return self._host._largest_by_hops(tag, self._team.timeout, busy, leaving)
+        with _noticing_loss():
+            return Hops(self._host.groups[0], self._team.timeout, tag).largest([busy, leaving])
 
 
 @contextmanager

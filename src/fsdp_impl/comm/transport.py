@@ -1,6 +1,6 @@
 """The interface of the two ways to move flat tensors: `Direct` and `Collective`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -59,3 +59,27 @@ class Transport(Protocol):
         self, wire: Wire, sends: Sequence[Message], receives: Sequence[Message], on: torch.device
     ) -> Stages[None]:
         """Two ranks' messages pair up in order. Every rank calls it, also one that has none."""
+
+
+class Joined:
+    """Flat tensors of one dtype as one all-gather's `message`, with this rank's pieces in place."""
+
+    def __init__(
+        self,
+        wire: Wire,
+        wholes: Sequence[Tensor],
+        allocate: Callable[[int, torch.dtype], Tensor],
+        alignment: int = 1,
+    ) -> None:
+        """A rank's part of the message is padded to a multiple of `alignment` elements."""
+        columns = [whole.view(wire.size, -1) for whole in wholes]
+        if padding := -sum(column.size(1) for column in columns) % alignment:
+            columns.append(columns[0].new_zeros(wire.size, padding))
+        self._columns, self._widths = columns, [column.size(1) for column in columns]
+        self.message = allocate(wire.size * sum(self._widths), wholes[0].dtype)
+        torch.cat([column[wire.rank] for column in columns], out=wire.piece(self.message))
+
+    def split(self) -> None:
+        """Fill the tensors from the message, once it has arrived."""
+        rows = self.message.view(-1, sum(self._widths))
+        torch.split_with_sizes_copy(rows, self._widths, dim=1, out=self._columns)

@@ -4,7 +4,7 @@ Each class has a `Format`, which turns its inner tensors into *parts* that have 
 of the weight. So cutting, all-gathering and saving a weight is doing that to its parts.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.boxes import own_box
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.quantised import affine, nf4, trained_int8
-from fsdp_impl.resting.wholes import own_part, whole_of
+from fsdp_impl.resting.wholes import whole_of
 
 _SPANS = "_fsdp_impl_spans"  # on a sharded parameter: the spans of the whole
 
@@ -120,18 +121,17 @@ def shard(whole: Tensor, layout: ShardLayout, rank: int) -> Tensor:
     if not is_wrapped(whole):
         return layout.shard(whole, rank).clone(memory_format=torch.contiguous_format)
     spans = format_of(whole).spans_of_shard(spans_of_whole(whole), layout.piece_numel)
-    return _cut(whole, lambda part: layout.shard(part, rank), whole, spans)
+    rows = layout.rows(rank)
+    return _cut(whole, slice(rows.start, rows.stop), whole, spans)
 
 
-def _cut(
-    whole: Tensor, take: Callable[[Tensor], Tensor], like: Tensor, spans: Sequence[int]
-) -> Tensor:
-    """A copy of the rows that `take` would pick from a matrix."""
+def _cut(whole: Tensor, rows: slice, like: Tensor, spans: Sequence[int]) -> Tensor:
+    """A copy of some rows."""
     kind = format_of(whole)
-    parts = {
-        n: (take(t) if n in kind.BY_ROW else t).clone() for n, t in kind.to_rows(whole).items()
-    }
-    return kind.from_rows(parts, like, spans)
+    parts = kind.to_rows(whole)
+    if kind.has_rows(whole.shape):
+        parts.update({name: parts[name][rows] for name in parts.keys() & kind.BY_ROW})
+    return kind.from_rows({name: part.clone() for name, part in parts.items()}, like, spans)
 
 
 def own_rows(whole: Tensor, param: Any) -> Tensor:
@@ -140,17 +140,12 @@ def own_rows(whole: Tensor, param: Any) -> Tensor:
     Scales may depend on all rows, so a shard cannot be quantised alone.
     """
     kind, local, spans = format_of(param), internals.local_or_plain(param), spans_of_whole(param)
-    sharded = isinstance(param, DTensor)
     alike = type(whole) is type(local) and (kind.spans(whole), whole.dtype) == (spans, param.dtype)
     if not (alike and kind.to_rows(whole).keys() == kind.to_rows(local).keys()):
-        device = param.device_mesh.device_type if sharded else whole.device
+        device = param.device_mesh.device_type if isinstance(param, DTensor) else whole.device
         values = dequantised(whole).detach().to(device, param.dtype).contiguous()
         whole = kind.quantise(values, local, spans)
-
-    def take(part: Tensor) -> Tensor:
-        return own_part(part, param.device_mesh, param.placements) if sharded else part
-
-    return _cut(whole, take, local, kind.spans(local))
+    return _cut(whole, own_box(param).index[0], local, kind.spans(local))
 
 
 def shard_like(value: Tensor, param: Any) -> Tensor:
