@@ -606,3 +606,32 @@ def test_owners_and_waves_of_the_worked_example():
     assert (owners := assign(sizes, [0, 0])) == [1, 1, 0, 0, 1]
     assert waves(sizes, owners, 9) == [[2, 1, 4], [0, 3]]
     assert assign([5, 5], [20, 0, 3]) == [1, 2]
+
+
+def our_calls(action):
+    """The files of this package that `action` enters, once for each call."""
+    files = []
+
+    def note(frame, event, _):
+        if event == "call" and (name := frame.f_globals.get("__name__", "")).startswith(
+            "fsdp_impl"
+        ):
+            files.append(name)
+
+    gc.collect()
+    sys.setprofile(note)
+    action()
+    sys.setprofile(None)
+    return files
+
+
+@pytest.mark.cpu_only
+def test_the_optimizer_of_a_plain_model_is_only_looked_at(ranks):
+    def body(mesh):
+        model, plain = sharded_twins(mesh)
+        ours, theirs = (torch.optim.AdamW(each.parameters()) for each in (model, plain))
+        backward_both(model, plain, mesh=mesh)
+        ours.step()
+        return len(our_calls(theirs.step)), len(our_calls(theirs.zero_grad))
+
+    assert on_mesh(ranks, (1,), body) == [(2, 1)]  # the hook, and a look-up in each wrapper

@@ -13,10 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
@@ -50,10 +47,9 @@ _fences: list[Callable[[], None]] = []
 
 
 @cache
-def hook_optimizer_steps(before: Callable[..., Any], after: Callable[..., Any]) -> None:
-    """Have every optimizer call these around its step, from now on."""
+def hook_optimizer_steps(before: Callable[..., Any]) -> None:
+    """Have every optimizer call this before its step, from now on."""
     register_optimizer_step_pre_hook(before)
-    register_optimizer_step_post_hook(after)
 
 
 @cache

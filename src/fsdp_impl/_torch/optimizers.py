@@ -16,6 +16,8 @@ grad_of: Callable[[Tensor], Any] = Tensor.grad.__get__  # type: ignore[union-att
 # Where DTensor runs an operation on a shard: it is not recorded, and changes no version.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
+IS_SHARDED = "_fsdp_impl_is_sharded"  # on an optimizer that the wrappers below are meant for
+
 _HOOKED = Optimizer.profile_hook_step(print).__code__
 _BODY, _COLUMNS = "_fsdp_impl_body", "_fsdp_impl_columns"
 # Only speed depends on this method. Where torch lacks it, Adam steps as other optimizers do.
@@ -33,8 +35,9 @@ def is_hook_table(attribute: str) -> bool:
 def wrap_step(cls: type, around: Callable[..., Any]) -> Callable[..., Any] | None:
     """From now on, `around(body, compiling, optimizer, ...)` runs between the step hooks of `cls`.
 
-    It is put inside torch's wrapper, of which schedulers and accelerate keep copies. So a pre-hook
-    may do this for the step that it precedes. Returns the body, or None if `cls` has no hooks.
+    That holds for an optimizer with the attribute `IS_SHARDED`. It is put inside torch's wrapper,
+    of which schedulers and accelerate keep copies. So a pre-hook may do this for the step that it
+    precedes. Returns the body, or None if `cls` has no hooks.
     """
     hooked = inspect.unwrap(cls.step, stop=_runs_hooks)  # type: ignore[attr-defined]
     if not _runs_hooks(hooked):
@@ -44,8 +47,10 @@ def wrap_step(cls: type, around: Callable[..., Any]) -> Callable[..., Any] | Non
         body = cell.cell_contents
 
         @functools.wraps(body)
-        def step(*args: Any, **kwargs: Any) -> Any:
-            return around(body, torch.compiler.is_compiling(), *args, **kwargs)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if IS_SHARDED not in self.__dict__:
+                return body(self, *args, **kwargs)
+            return around(body, torch.compiler.is_compiling(), self, *args, **kwargs)
 
         cell.cell_contents, vars(hooked)[_BODY] = step, (cell, body)
     return vars(hooked)[_BODY][1]
@@ -86,12 +91,15 @@ def give_adam_lists(adam: Any, groups: list[AdamGroup]) -> None:
 
 
 def around_zero_grad(around: Callable[..., None]) -> None:
-    """From now on, an optimizer's `zero_grad` is `around(original, optimizer, set_to_none)`."""
+    """From now on, `zero_grad` is `around(original, optimizer, set_to_none)` if `IS_SHARDED`."""
     original = Optimizer.zero_grad
 
     @functools.wraps(original)
     def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
-        around(original, self, set_to_none)
+        if IS_SHARDED in self.__dict__:
+            around(original, self, set_to_none)
+        else:
+            original(self, set_to_none)
 
     Optimizer.zero_grad = zero_grad  # type: ignore[method-assign]
 

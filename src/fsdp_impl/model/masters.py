@@ -49,12 +49,11 @@ def model_dtype(param: Any) -> torch.dtype:
     return before if param.dtype == master else param.dtype
 
 
-def note_step(root: Unit, params: Iterable[Any]) -> None:
+def note_first_step(root: Unit, params: Iterable[Any]) -> None:
     """A model's first optimizer step shows that its `ShardedParam`s are trained as they are."""
-    if root not in process.stepped_roots:
-        process.stepped_roots.add(root)
-        mixed = (each for each in params if each.unit.precision.param_dtype)
-        warn_of_half_precision(((each.name, each.dtensor) for each in mixed), "an mp_policy")
+    process.stepped_roots.add(root)
+    mixed = (each for each in params if each.unit.precision.param_dtype)
+    warn_of_half_precision(((each.name, each.dtensor) for each in mixed), "an mp_policy")
 
 
 def warn_of_half_precision(params: Iterable[tuple[str, Tensor]], under: str) -> None:

@@ -3,18 +3,18 @@
 import traceback
 from collections.abc import Callable
 from itertools import chain, compress, repeat
-from operator import is_not
+from operator import is_not, itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import lost_contact
-from fsdp_impl._torch.optimizers import grad_of, wrap_step
+from fsdp_impl._torch.optimizers import IS_SHARDED, grad_of, wrap_step
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import masters
 from fsdp_impl.model.loading import refuse_foreign_shard
@@ -30,16 +30,18 @@ from fsdp_impl.state.optimizer_owners import SHARDING, Ownership, parameters
 
 Body = Callable[..., Any]  # a class's `step`, without the hooks around it
 
+_STALE = {SUCCESSOR, STANDS_IN_FOR}
+
 
 def watch_optimizers() -> None:
-    process.hook_optimizer_steps(_before_step, _after_step)
+    process.hook_optimizer_steps(_before_step)
     process.hook_optimizer_loads(_before_load)
     process.hook_zero_grad(_around_zero_grad)
 
 
 def refuse_stale(params: list[Tensor], reader: str) -> None:
     """Raise for a tensor that only looks like a parameter of a sharded model."""
-    if {SUCCESSOR, STANDS_IN_FOR}.isdisjoint(chain.from_iterable(map(vars, params))):
+    if _STALE.isdisjoint(chain.from_iterable(map(vars, params))):
         return
     for param in params:
         if SUCCESSOR in vars(param) and param.requires_grad:
@@ -73,65 +75,65 @@ def prepare_to_read_gradients(params: list[Tensor], reader: str) -> list[Passes]
 
 
 def take_over_step(optimizer: Optimizer) -> Body | None:
-    """Have its class's steps on DTensors come here. None for a class that runs no hooks."""
+    """Have its steps come here. Returns their body, or None for a class that runs no hooks."""
+    vars(optimizer)[IS_SHARDED] = True
     return wrap_step(type(optimizer), _around_step)
 
 
 @internals.outside_compiler
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    _prepare_to_step(optimizer)
-    if _are_ours(parameters(optimizer)):
+    """Every optimizer in the process calls this, so a plain model's must get through quickly."""
+    params = list(chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))
+    classes, attributes = set(map(type, params)), chain.from_iterable(map(vars, params))
+    if classes <= {nn.Parameter, Tensor} and _STALE.isdisjoint(attributes):
+        return
+    if _prepare_to_step(optimizer, params) or Resting in classes:  # not another engine's DTensors
         take_over_step(optimizer)
 
 
-def _are_ours(params: list[Tensor]) -> bool:
-    """Those of another engine's model are left alone."""
-    return Resting in map(type, params) or bool(roots.holding(params))
-
-
-@internals.outside_compiler
-def _prepare_to_step(optimizer: Optimizer) -> None:
-    reader = f"{type(optimizer).__name__}.step"
-    for passes in prepare_to_read_gradients(parameters(optimizer), reader):
+def _prepare_to_step(optimizer: Optimizer, params: list[Tensor]) -> list[Passes]:
+    found = prepare_to_read_gradients(params, f"{type(optimizer).__name__}.step")
+    for passes in found:
         for view in list(passes.views.open):
             passes.views.end(view)
         passes.residency.invalidate()
         passes.lender.close()
+    return found
 
 
 @internals.frame_outside_compiler
 def _around_step(body: Body, compiling: bool, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    if (step := _begin(optimizer, body)) is None:
-        return body(optimizer, *args, **kwargs)
-    closure = args[0] if args else kwargs.get("closure")
+    """Under `torch.compile`, the compiler sees the closure and the body, and nothing of ours."""
+    step, closure = _Step(optimizer, body), args[0] if args else kwargs.get("closure")
     if not callable(closure):
         return step.run(compiling, args, kwargs)
-    other = step.pausing_for(closure) if step.is_at_rest else None
-    args, kwargs = ((other, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": other})
-    if step.is_at_rest:
+
+    @internals.frame_outside_compiler
+    def evaluate() -> Any:
+        process.in_step.pop(step, None)
+        loss = closure()
+        step.resume()
+        return loss
+
+    given = evaluate if step.is_left_alone else None
+    args, kwargs = ((given, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": given})
+    if step.is_left_alone:
         return step.run(compiling, args, kwargs)
     with torch.enable_grad():
-        loss = closure()
-    _prepare_to_step(optimizer)
+        loss = evaluate()
     step.run(compiling, args, kwargs)
     return loss
 
 
-@internals.outside_compiler
-def _begin(optimizer: Optimizer, body: Body) -> "_HookedStep | None":
-    params = parameters(optimizer)
-    concerns_us = SHARDING in vars(optimizer) or _are_ours(params)
-    return _HookedStep(optimizer, body, params) if concerns_us else None
+class _Step:
+    """One step of an optimizer of sharded parameters."""
 
-
-class _HookedStep:
-    """The body of one step. Under `torch.compile`, that body is all that the compiler sees."""
-
-    def __init__(self, optimizer: Optimizer, body: Body, params: list[Tensor]) -> None:
-        self._optimizer, self._body, self._params = optimizer, body, params
+    @internals.outside_compiler
+    def __init__(self, optimizer: Optimizer, body: Body) -> None:
+        self._optimizer, self._body = optimizer, body
+        self._params = [param for group in optimizer.param_groups for param in group["params"]]
         self._sharding: Ownership | None = vars(optimizer).get(SHARDING)
-        self._elementwise = is_elementwise(type(optimizer), body)
-        self.is_at_rest = not (self._sharding or self._elementwise)  # on parameters as they are
+        self.is_left_alone = not (self._sharding or is_elementwise(type(optimizer), body))
         self._resting: list[Tensor] = []
 
     @internals.frame_outside_compiler
@@ -139,25 +141,24 @@ class _HookedStep:
         process.in_step[self] = self._params
         try:
             if self._sharding:
-                return self._run_sharded(args, kwargs)
-            if self._elementwise and self._try_on_shards(compiling):
-                return None
-            return self._body(self._optimizer, *args, **kwargs)
+                result = self._run_sharded(args, kwargs)
+            elif not self.is_left_alone and self._try_on_shards(compiling):
+                result = None
+            else:
+                result = self._body(self._optimizer, *args, **kwargs)
         except Exception as error:
             self._blame_shards(error)
             raise
         finally:
             self._end()
+        self._note_changes()
+        return result
 
-    def pausing_for(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        def closure_then_prepare() -> Any:
-            del process.in_step[self]
-            loss = closure()
-            _prepare_to_step(self._optimizer)
-            process.in_step[self] = self._params
-            return loss
-
-        return internals.frame_outside_compiler(closure_then_prepare)
+    @internals.outside_compiler
+    def resume(self) -> None:
+        """After a closure, whose forward and backward have gathered weights again."""
+        _prepare_to_step(self._optimizer, self._params)
+        process.in_step[self] = self._params
 
     @internals.outside_compiler
     def _run_sharded(self, args: Any, kwargs: Any) -> Any:
@@ -166,7 +167,7 @@ class _HookedStep:
 
     @internals.outside_compiler
     def _try_on_shards(self, compiling: bool) -> bool:
-        """Or else get ready for a step on plain DTensors, which cost less than those at rest."""
+        """If that cannot be done, the tensors get DTensor's own class, which is faster."""
         if not compiling and step_on_shards(self._optimizer, self._body):
             return True
         tensors = (*self._params, *(param.grad for param in self._params))
@@ -175,15 +176,10 @@ class _HookedStep:
         return False
 
     @internals.outside_compiler
-    def _end(self) -> None:
-        process.in_step.pop(self, None)
-        set_class(self._resting, Resting)
-
-    @internals.outside_compiler
     def _blame_shards(self, error: Exception) -> None:
         """Not for what the closure raised, or an optimizer's own error of a kind to be caught."""
         known = isinstance(error, FSDPError | torch.OutOfMemoryError) or lost_contact(error)
-        if known or not self.is_at_rest or self not in process.in_step:
+        if known or not self.is_left_alone or self not in process.in_step:
             return
         cls, (*_, (frame, _)) = type(self._optimizer), traceback.walk_tb(error.__traceback__)
         is_own = frame.f_globals.get("__name__") in {each.__module__ for each in cls.__mro__}
@@ -195,26 +191,30 @@ class _HookedStep:
             "after building it."
         ) from error
 
+    @internals.outside_compiler
+    def _end(self) -> None:
+        process.in_step.pop(self, None)
+        set_class(self._resting, Resting)
 
-@internals.outside_compiler
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    """A step on shards leaves a DTensor's version alone, and stale weights are told by it."""
-    params = parameters(optimizer)
-    for passes in roots.holding(params):
-        passes.count_optimizer_step()
-        sharded = passes.structure.index.params
-        with internals.without_subclass_functions():
-            ours = list(compress(params, map(sharded.__contains__, map(id, params))))
-            stepped = compress(ours, map(is_not, map(grad_of, ours), repeat(None)))
-            torch.autograd.graph.increment_version(list(stepped))
-        masters.note_step(passes.structure.root, sharded.values())
-    note_writes(params)
+    @internals.outside_compiler
+    def _note_changes(self) -> None:
+        """A step on shards leaves a DTensor's version alone, and stale weights are told by it."""
+        for passes in roots.holding(params := self._params):
+            passes.count_optimizer_step()
+            root, sharded = passes.structure.root, passes.structure.index.params
+            with internals.without_subclass_functions():
+                ours = list(compress(params, map(sharded.__contains__, map(id, params))))
+                stepped = compress(ours, map(is_not, map(grad_of, ours), repeat(None)))
+                torch.autograd.graph.increment_version(list(stepped))
+            if root not in process.stepped_roots:
+                masters.note_first_step(root, sharded.values())
+        note_writes(params)
 
 
 @internals.outside_compiler
 def _around_zero_grad(zero_grad: Body, optimizer: Optimizer, set_to_none: bool) -> None:
     """It reads `.grad` several times for each parameter, which costs more at rest."""
-    params = parameters(optimizer)
+    params = [param for group in optimizer.param_groups for param in group["params"]]
     with internals.without_subclass_functions():
         grads = [] if set_to_none else [g for g in map(grad_of, params) if g is not None]
     with as_dtensors([*params, *(grad for grad in grads if not vars(grad))]):
