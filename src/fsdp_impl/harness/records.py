@@ -29,6 +29,8 @@ CLIPPED = "clipped gradient"
 STATE = "optimizer state"
 WEIGHT = "weight"
 BUFFER = "buffer"
+# What the first forward of a script's step finds.
+START, START_BUFFER = "starting weight", "starting buffer"
 # Not compared: the optimizer's parameter groups, and which ranks own which slice of a weight.
 GROUPS = "groups"
 SLICES = "slices"
@@ -85,6 +87,10 @@ class Inconsistent:
     """Stands for a tensor on which the ranks do not agree."""
 
     reason: str
+
+
+def only_on(ranks: Iterable[int]) -> Inconsistent:
+    return Inconsistent(f"it exists only on {name_ranks(list(ranks))}")
 
 
 @dataclass(frozen=True)
@@ -185,17 +191,17 @@ def _join(values: list[Any]) -> Any:
     if len({type(value) for value in values}) > 1:
         held = [rank for rank, value in enumerate(values) if value is not None]
         if len(held) < len(values):
-            return Inconsistent(f"it exists only on {name_ranks(held)}")
+            return only_on(held)
         return Inconsistent("it is sharded on some ranks and whole on others")
     if isinstance(first, Piece):
         # Ranks on different meshes each hold the whole between them, so they are replicas too.
         meshes = {str(piece.ranks): piece for piece in values}.values()
-        whole = _agreed([(p.ranks, _assemble(values, p.ranks, p.dims)) for p in meshes])
+        whole = agreed([(p.ranks, _assemble(values, p.ranks, p.dims)) for p in meshes])
         if isinstance(whole, Tensor) and whole.shape != first.shape:
             return Inconsistent(f"its shards add up to {tuple(whole.shape)}, not {first.shape}")
         return whole
     if isinstance(first, Tensor):
-        return _agreed(list(enumerate(values)))
+        return agreed(list(enumerate(values)))
     if isinstance(first, list | tuple) and all(len(value) == len(first) for value in values):
         parts = [_join(list(column)) for column in zip(*values, strict=True)]
         return tuple(parts) if isinstance(first, tuple) else parts
@@ -207,20 +213,21 @@ def _assemble(pieces: list[Piece], ranks: Any, dims: tuple[int | None, ...]) -> 
         return pieces[ranks].local
     parts = [_assemble(pieces, row, dims[1:]) for row in ranks]
     if dims[0] is None or any(isinstance(part, Inconsistent) for part in parts):
-        return _agreed(list(zip(ranks, parts, strict=True)))
+        return agreed(list(zip(ranks, parts, strict=True)))
     try:
         return torch.cat([part for part in parts if part.numel()] or parts, dims[0])
     except RuntimeError:
         return Inconsistent(f"its shards do not fit: {[tuple(part.shape) for part in parts]}")
 
 
-def _agreed(replicas: list[tuple[Any, Any]]) -> Any:
+def agreed(replicas: list[tuple[Any, Any]]) -> Any:
+    """The value of all replicas, each given with the ranks that hold it, if they are equal."""
     for _, value in replicas:
         if isinstance(value, Inconsistent):
             return value
     holders, first = replicas[0]
     for others, value in replicas[1:]:
-        if apart := distance(value, first):
+        if value is not first and (apart := distance(value, first)):
             relative = apart / max(size_of(first), size_of(value), 1e-300)
             return Inconsistent(
                 f"the copies on {name_ranks(holders)} and on {name_ranks(others)} are "

@@ -13,7 +13,16 @@ import torch
 from torch import Tensor
 
 from fsdp_impl.harness import records
-from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, STATE, WEIGHT, Record
+from fsdp_impl.harness.records import (
+    BUFFER,
+    CLIPPED,
+    GRADIENT,
+    OUTPUT,
+    START,
+    STATE,
+    WEIGHT,
+    Record,
+)
 from fsdp_impl.harness.reports.results import Measure
 from fsdp_impl.harness.tensors import distance, size_of, widen
 from fsdp_impl.harness.training.reference import Replayer
@@ -22,21 +31,44 @@ from fsdp_impl.harness.training.trainer import TrainingStep
 # The share of a difference that a hypothesis may leave unexplained.
 _UNEXPLAINED = 0.05
 _BY_ELIMINATION = {
-    GRADIENT: "the outputs match, so look at the backward pass and the reduction",
+    START: "the last step ended alike, so look at what writes to weights between steps",
+    OUTPUT: "the weights match, so look at what the forward reads, writes or caches of them",
+    GRADIENT: "the outputs match, so look at the backward pass, its hooks and the reduction",
+    CLIPPED: "the gradients match before clipping, so look at how their norm is taken",
+    STATE: "the gradients match, so look at what the optimizer keeps, and at its use of shards",
     WEIGHT: "the gradients match, so look at the optimizer's options and its use of shards",
 }
 
 
 @dataclass(frozen=True)
 class Scene:
-    """What was compared. `before` is the state that the step began with, `earlier` the last's."""
+    """What was compared, and what else is known.
 
-    judge: Replayer
+    Attributes:
+        weights: The reference's first weights.
+        ties: The groups of names that are one parameter in the reference.
+        before, earlier: The states that this step and the last one began with.
+        replayer, step: For a job, the process that can repeat this step.
+    """
+
     seen: Record
     expected: Record
-    step: TrainingStep | None = None
+    world: int
+    weights: dict[str, Any]
+    ties: list[list[str]]
     before: Record | None = None
     earlier: Record | None = None
+    replayer: Replayer | None = None
+    step: TrainingStep | None = None
+
+    def pair(self, kind: str, name: str) -> tuple[Any, Any]:
+        """A tensor as it was seen, and as it was expected."""
+        return self.seen.get(kind, {}).get(name), self.expected.get(kind, {}).get(name)
+
+    def last_gradient(self, name: str) -> Any:
+        """What the optimizer was given in the last step."""
+        before = self.before or {}
+        return before.get(CLIPPED, {}).get(name, before.get(GRADIENT, {}).get(name))
 
 
 @dataclass(frozen=True)
@@ -65,7 +97,7 @@ def explain(scene: Scene, wrong: list[Measure]) -> str:
     """Why the first of `wrong`, which are all of one kind, differs."""
     measure = wrong[0]
     kind, name = measure.kind, measure.name
-    seen, expected = (record.get(kind, {}).get(name) for record in (scene.seen, scene.expected))
+    seen, expected = scene.pair(kind, name)
     if isinstance(seen, records.Inconsistent):
         return f"the ranks disagree: {seen.reason}"
     if seen is None and expected is not None:
@@ -83,10 +115,15 @@ def explain(scene: Scene, wrong: list[Measure]) -> str:
         return "it holds NaN or infinity, as when memory is read before it is written"
     if suspect.error == float("inf"):
         return ""
+    if measure.step == 0 and _is_another_draw(suspect.seen, suspect.expected):
+        return (
+            "it was drawn from other random numbers: ranks that build a model need the same "
+            "seed, and FSDP2 draws each shard by itself once a model is sharded"
+        )
     for hypothesis in _HYPOTHESES:
         if cause := hypothesis(suspect):
             return cause
-    return _BY_ELIMINATION.get(kind, "") if scene.step else ""
+    return _BY_ELIMINATION.get(kind, "") if scene.before else ""
 
 
 def rounded_to_bfloat16(seen: Tensor | None, expected: Tensor | None, world: int) -> bool:
@@ -99,6 +136,16 @@ def rounded_to_bfloat16(seen: Tensor | None, expected: Tensor | None, world: int
         return False
     a, b = widen(seen), widen(expected)
     return any(misfits(a * scale) == 0 and misfits(b * scale) >= 16 for scale in (1, world))
+
+
+def _is_another_draw(seen: Tensor, expected: Tensor) -> bool:
+    """Of the same spread, and unrelated in much of it, but not merely moved by some rows."""
+    size = size_of(expected)
+    if not size or seen.numel() < 16:
+        return False
+    moved = int(torch.isin(widen(seen), widen(expected), invert=True).sum()) < seen.numel() / 8
+    unrelated = 0.5 < distance(seen, expected) / size < 2
+    return unrelated and not moved and 0.7 < size_of(seen) / size < 1.4
 
 
 def _factor(seen: Tensor, expected: Tensor) -> float | None:
@@ -114,24 +161,32 @@ def _unchanged(suspect: _Suspect) -> str | None:
     if suspect.kind in (WEIGHT, STATE, BUFFER) and suspect.looks_like(suspect.previous()):
         return "the step left it unchanged"
     unclipped = suspect.scene.seen.get(GRADIENT, {}).get(suspect.name)
-    if suspect.kind == records.CLIPPED and suspect.looks_like(unclipped):
+    if suspect.kind == CLIPPED and suspect.looks_like(unclipped):
         return "it was not clipped"
     return None
 
 
+def _left_over(suspect: _Suspect) -> str | None:
+    last = suspect.scene.last_gradient(suspect.name)
+    fits = suspect.kind == GRADIENT and getattr(last, "shape", None) == suspect.seen.shape
+    if fits and suspect.looks_like(suspect.expected + last):
+        return "the last step's gradient is still in it"
+    return None
+
+
 def _stale_weights(suspect: _Suspect) -> str | None:
-    scene = suspect.scene
-    if suspect.kind == OUTPUT and scene.step and scene.before and scene.earlier:
+    scene, replayer = suspect.scene, suspect.scene.replayer
+    if suspect.kind == OUTPUT and replayer and scene.step and scene.before and scene.earlier:
         stale = {**scene.before, WEIGHT: scene.earlier[WEIGHT]}
-        if suspect.looks_like(scene.judge.replay_passes(scene.step, stale)[OUTPUT][suspect.name]):
+        if suspect.looks_like(replayer.replay_passes(scene.step, stale)[OUTPUT][suspect.name]):
             return "stale weights: the forward used those from before the last optimizer step"
     return None
 
 
 def _lost_state(suspect: _Suspect) -> str | None:
-    scene = suspect.scene
-    if suspect.kind == STATE and scene.step and scene.before and scene.before[STATE]:
-        afresh = scene.judge.replay_update(scene.step, {**scene.before, STATE: {}}, scene.seen)
+    scene, replayer = suspect.scene, suspect.scene.replayer
+    if suspect.kind == STATE and replayer and scene.step and scene.before and scene.before[STATE]:
+        afresh = replayer.replay_update(scene.step, {**scene.before, STATE: {}}, scene.seen)
         if suspect.looks_like(afresh[STATE].get(suspect.name)):
             return "the optimizer state was lost: the optimizer started afresh"
     return None
@@ -140,10 +195,8 @@ def _lost_state(suspect: _Suspect) -> str | None:
 def _untied(suspect: _Suspect) -> str | None:
     if suspect.kind != GRADIENT:
         return None
-    weights = suspect.scene.judge.process.parameters()
-    names = [name for name, weight in weights.items() if weight is weights[suspect.name]]
-    parts = [suspect.scene.seen[GRADIENT].get(name) for name in names]
-    if any(distance(part, suspect.seen) for part in parts):
+    names = next((tied for tied in suspect.scene.ties if suspect.name in tied), [])
+    if any(distance(suspect.scene.seen[GRADIENT].get(name), suspect.seen) for name in names):
         return f"a tie came apart: {' and '.join(names)} are one weight, but got unlike gradients"
     return None
 
@@ -174,7 +227,7 @@ def _constant_factor(suspect: _Suspect) -> str | None:
     if suspect.seen.numel() == 1 and not _shared_by_a_larger_tensor(suspect):
         return None
     if factor is not None:
-        world = suspect.scene.judge.config.world
+        world = suspect.scene.world
         cause = f"a constant factor of {factor:.4g}"
         if suspect.kind == GRADIENT and world > 1 and abs(factor / world - 1) < 0.02:
             return f"{cause}, the number of ranks: a sum where a mean was asked for"
@@ -192,7 +245,7 @@ def _constant_factor(suspect: _Suspect) -> str | None:
 def _slices(suspect: _Suspect) -> list[records.Slice]:
     """The shards of the suspect's parameter, if the suspect has that parameter's shape."""
     parameter = records.parameter_of(suspect.name)
-    weight = suspect.scene.judge.initial[WEIGHT].get(parameter)
+    weight = suspect.scene.weights.get(parameter)
     if weight is None or weight.shape != suspect.seen.shape:
         return []
     return suspect.scene.seen.get(records.SLICES, {}).get(parameter, [])
@@ -239,7 +292,7 @@ def _one_shard(suspect: _Suspect) -> str | None:
 
 def _rounded(suspect: _Suspect) -> str | None:
     scene = suspect.scene
-    if rounded_to_bfloat16(suspect.seen, suspect.expected, scene.judge.config.world):
+    if rounded_to_bfloat16(suspect.seen, suspect.expected, scene.world):
         verb = "added in" if suspect.kind == GRADIENT else "rounded to"
         return f"it was {verb} bfloat16, where float32 was asked for"
     return None
@@ -248,10 +301,10 @@ def _rounded(suspect: _Suspect) -> str | None:
 def _miscounted(suspect: _Suspect) -> str | None:
     """Fit the gradient as a sum of each microbatch's own, and of the last step's."""
     scene, name = suspect.scene, suspect.name
-    if suspect.kind != GRADIENT or scene.step is None or scene.before is None:
+    if suspect.kind != GRADIENT or not (scene.replayer and scene.step and scene.before):
         return None
-    process, world = scene.judge.process, scene.judge.config.world
-    scene.judge.replay_passes(scene.step, scene.before)
+    process, world = scene.replayer.process, scene.world
+    scene.replayer.replay_passes(scene.step, scene.before)
     process.load_buffers(scene.before[BUFFER])
     parts = {}
     for index in scene.step.indices(world):
@@ -259,7 +312,7 @@ def _miscounted(suspect: _Suspect) -> str | None:
         label = f"microbatch {index} (rank {(index - scene.step.first) % world})"
         parts[label] = records.snapshot(process.parameters()[name].grad)
     stale = "the last step's gradient"
-    parts[stale] = scene.before.get(records.CLIPPED, scene.before.get(GRADIENT, {})).get(name)
+    parts[stale] = scene.last_gradient(name)
     parts = {label: widen(part).flatten() for label, part in parts.items() if size_of(part)}
     target = widen(suspect.seen).flatten()
     if not 0 < 2 * len(parts) <= len(target):  # with so few elements, anything would fit
@@ -277,6 +330,7 @@ def _miscounted(suspect: _Suspect) -> str | None:
 
 
 _HYPOTHESES = (
+    _left_over,
     _lost_state,
     _unchanged,
     _stale_weights,

@@ -14,12 +14,13 @@ from torch.utils.serialization import config as serialization
 
 from fsdp_impl.comm.settings import using
 from fsdp_impl.harness import records
-from fsdp_impl.harness.checking.judge import Judge
+from fsdp_impl.harness.checking.replaying import AgainstOneProcess
 from fsdp_impl.harness.engines import Engine
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.launch.server import POLL_SECONDS, report
 from fsdp_impl.harness.records import BUFFER, GRADIENT, STATE, WEIGHT, Record
 from fsdp_impl.harness.reports.results import Result
+from fsdp_impl.harness.reports.wording import listed
 from fsdp_impl.harness.training.trainer import RunConfig, Trainer, TrainingStep
 
 _RESUMED = "resumed"
@@ -153,44 +154,45 @@ def judge_run(job: Job, run: Recording, baseline: Recording | None) -> Judgement
     """In one process, while the run goes on: judge it up to its end or its first difference."""
     mesh = run.config.mesh_name
     judged = Judgement(Result(mesh))
-    judge, result = Judge(job, run.config), judged.training
-    earlier, before, last = None, judge.initial, None
-    unused = [name for name, weight in judge.process.parameters().items() if weight.requires_grad]
+    against, result = AgainstOneProcess(job, run.config), judged.training
+    earlier, before, last = None, against.initial, None
+    unused = [name for name, weight in against.process.parameters().items() if weight.requires_grad]
     if not run.gradients_only and run.reached(0):
         before = run.read(0)
-        judge.exactly(result, 0, before, judge.initial, (WEIGHT, BUFFER))
+        against.exactly(result, 0, before, against.initial, (WEIGHT, BUFFER))
     for step in run.steps:
         if run.resumes_before(step) and not result.failed:
             result = judged.resuming = Result(mesh)
             if not run.reached(_RESUMED):
                 break
             saved, before = before, run.read(_RESUMED)
-            _judge_resuming(judge, result, step.number - 1, saved, before)
+            _judge_resuming(against, result, step.number - 1, saved, before)
         if result.failed or not run.reached(step.number):
             break
         seen, first = run.read(step.number), step.number == 1
-        holds = judge.passes(
-            result, step, judge.initial if first else before, seen, earlier=earlier
+        holds = against.passes(
+            result, step, against.initial if first else before, seen, earlier=earlier
         )
         if holds and not run.gradients_only:
-            judge.update(result, step, before, seen)
+            against.update(result, step, before, seen)
         unused = [name for name in unused if seen[GRADIENT].get(name) is None]
         earlier, before, last = before, seen, step
     if last and not judged.training.failed and baseline and baseline.reached(1):
         # The first step only: after it, two runs have rounded their weights differently.
-        judged.against_baseline = judge.first_step(run.steps[0], run.read(1), baseline.read(1))
+        judged.against_baseline = against.first_step(run.steps[0], run.read(1), baseline.read(1))
     if unused and not result.failed and last == run.steps[-1]:
-        names = ", ".join(unused[:3]) + (f" and {len(unused) - 3} more" if len(unused) > 3 else "")
-        judged.notes.append(f"No batch gave a gradient to {names}.")
-    judged.notes += judge.notes
+        judged.notes.append(f"No batch gave a gradient to {listed(unused)}.")
+    judged.notes += against.notes
     return judged
 
 
-def _judge_resuming(judge: Judge, result: Result, step: int, saved: Record, loaded: Record) -> None:
+def _judge_resuming(
+    against: AgainstOneProcess, result: Result, step: int, saved: Record, loaded: Record
+) -> None:
     # Of the buffers, a checkpoint holds the first rank's persistent ones.
-    kept = [records.buffer_key(name, 0) for name in judge.process.engine.model.state_dict()]
+    kept = [records.buffer_key(name, 0) for name in against.process.engine.model.state_dict()]
     loaded, saved = (
         {**record, BUFFER: {key: record[BUFFER][key] for key in kept if key in record[BUFFER]}}
         for record in (loaded, saved)
     )
-    judge.exactly(result, step, loaded, saved, (WEIGHT, BUFFER, STATE))
+    against.exactly(result, step, loaded, saved, (WEIGHT, BUFFER, STATE))

@@ -14,7 +14,7 @@ import torch
 
 from fsdp_impl.harness import bounds, records
 from fsdp_impl.harness.checking.blame import failure_of, try_out
-from fsdp_impl.harness.checking.judge import Judge
+from fsdp_impl.harness.checking.replaying import AgainstOneProcess
 from fsdp_impl.harness.engines import Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
@@ -91,18 +91,18 @@ def _train_alone(
 def _judge_tensors(
     job: Job, config: RunConfig, steps: list[TrainingStep], own: _Trace, others: dict[str, _Trace]
 ) -> tuple[dict[str, Result], list[str], float]:
-    judge, results = Judge(job, config), {}
+    against, results = AgainstOneProcess(job, config), {}
     for name, other in others.items():
         if config.reproducible:
             result = results[name] = Result(config.mesh_name)
-            if judge.exactly(
+            if against.exactly(
                 result, 1, own.first_step, other.first_step, (OUTPUT, BUFFER, GRADIENT)
             ):
-                judge.exactly(result, len(steps), own.last_weights, other.last_weights, (WEIGHT,))
+                against.exactly(result, len(steps), own.last_weights, other.last_weights, (WEIGHT,))
         else:
             baseline = None if name == ONE_PROCESS else other.first_step
-            results[name] = judge.first_step(steps[0], own.first_step, baseline)
-    return results, list(judge.notes), judge.process.rounding
+            results[name] = against.first_step(steps[0], own.first_step, baseline)
+    return results, list(against.notes), against.process.rounding
 
 
 def parity(

@@ -8,6 +8,10 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
 def check_verdict(report: Report) -> str:
     if report.failures:
         meshes = ", ".join(dict.fromkeys(result.mesh for result in report.failures))

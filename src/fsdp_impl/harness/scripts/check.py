@@ -13,9 +13,9 @@ from fsdp_impl.harness.records import OUTPUT
 from fsdp_impl.harness.reports import files
 from fsdp_impl.harness.reports.results import Report, Result
 from fsdp_impl.harness.scripts.hidden import Inspection
-from fsdp_impl.harness.scripts.judging import Judge
 from fsdp_impl.harness.scripts.launching import Here, ScriptRun, UnderTorchrun
 from fsdp_impl.harness.scripts.messages import FSDP2, FSDP_IMPL, NAMES, REFERENCE, Order
+from fsdp_impl.harness.scripts.rerunning import AgainstFirstRun
 from fsdp_impl.harness.training import planning
 
 HIDDEN = "what equal numbers hide"
@@ -104,14 +104,16 @@ class _Bench:
                 f"The script cannot run on the reference, so {other} is the baseline: {why_not}"
             )
             results.append(Result(self._mesh, "against the reference", "skipped", remark=remark))
-        judge = Judge(baseline, lambda n: self._follow(baseline, baseline.engine, control=n))
+        against = AgainstFirstRun(
+            baseline, lambda n: self._follow(baseline, baseline.engine, control=n)
+        )
         run = self._follow(baseline, engine)
-        result = replace(judge.compare(run), comparison=f"against {NAMES[baseline.engine]}")
+        result = replace(against.compare(run), comparison=f"against {NAMES[baseline.engine]}")
         results.append(result)
         if why_not:
             switch = _switch_between_engines(result)
         elif engine == FSDP_IMPL:
-            switch = self._ask_fsdp2(judge, run, result)
+            switch = self._ask_fsdp2(against, run, result)
         else:
             switch = 0, ""
         if run.updates and not run.error:
@@ -172,10 +174,12 @@ class _Bench:
             if first.facts.spacing == torch.finfo(dtype).eps:
                 self.report.precision = name
 
-    def _ask_fsdp2(self, judge: Judge, run: ScriptRun, result: Result) -> tuple[int, str]:
-        theirs = self._follow(judge.baseline, FSDP2)
-        own = judge.compare(theirs)
-        direct = None if theirs.error or run.error else judge.compare(run, theirs)
+    def _ask_fsdp2(
+        self, against: AgainstFirstRun, run: ScriptRun, result: Result
+    ) -> tuple[int, str]:
+        theirs = self._follow(against.baseline, FSDP2)
+        own = against.compare(theirs)
+        direct = None if theirs.error or run.error else against.compare(run, theirs)
         alike = direct is not None and not direct.failed
         if direct is None or (own.failed and not alike):
             remark = f"FSDP2 {own.verdict} against the reference. {own.account(stacks=False)}"

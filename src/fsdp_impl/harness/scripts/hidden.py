@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from fsdp_impl.harness.records import GRADIENT, WEIGHT, name_ranks
+from fsdp_impl.harness.records import GRADIENT, START, WEIGHT, name_ranks
+from fsdp_impl.harness.reports.wording import listed
 from fsdp_impl.harness.scripts.joining import parts_by_rank
 from fsdp_impl.harness.scripts.launching import ScriptRun
-from fsdp_impl.harness.scripts.messages import REFERENCE, START, STRAY
+from fsdp_impl.harness.scripts.messages import REFERENCE, STRAY
 from fsdp_impl.harness.scripts.sketches import Part
 
 _Parts = list[Part | None]  # by rank
@@ -38,7 +39,7 @@ class Inspection:
         if found:
             self.faults.append(
                 f"Equal shards after initialisation: {name_ranks(next(iter(found.values())))} hold "
-                f"the same values of {_listed(list(found))}. Each rank drew its own shard from the "
+                f"the same values of {listed(list(found))}. Each rank drew its own shard from the "
                 "same seed. Initialise before sharding, or load the weights."
             )
 
@@ -65,7 +66,7 @@ class Inspection:
             trained = {_model_of(name) for name in pushed}
             suspect = not trained or trained.intersection(map(_model_of, untrained))
             (self.faults if suspect else self.notes).append(
-                f"Weights that never move: no optimizer holds {_listed(untrained)}, in spite of "
+                f"Weights that never move: no optimizer holds {listed(untrained)}, in spite of "
                 "a gradient. Build the optimizer from the finished, sharded model, or freeze them."
             )
         if not self._run.facts.learning:
@@ -74,11 +75,11 @@ class Inspection:
             self.faults.append("Weights that never move: no optimizer step changed any weight.")
         elif stuck := [name for name in pushed if name in still]:
             self.notes.append(
-                f"Weights that never move: {_listed(stuck)}, in spite of a gradient. An update "
+                f"Weights that never move: {listed(stuck)}, in spite of a gradient. An update "
                 "that is less than half of a weight's last bit is lost, as is usual in bfloat16."
             )
         if unused := [name for name in self._gradients if name not in pushed]:
-            self.notes.append(f"No batch gave a gradient to {_listed(unused)}.")
+            self.notes.append(f"No batch gave a gradient to {listed(unused)}.")
 
     def _never_reduced(self) -> None:
         def is_copied(parts: _Parts) -> bool:
@@ -94,7 +95,7 @@ class Inspection:
         if drifting:
             self.faults.append(
                 f"Gradients that are never reduced: each rank trains a copy of its own of "
-                f"{_listed(drifting)}. Shard the root too, once all its parameters are there."
+                f"{listed(drifting)}. Shard the root too, once all its parameters are there."
             )
 
     def _shard_statistics(self) -> None:
@@ -143,7 +144,3 @@ def _is_same_whole(sharded: _Parts, plain: _Parts) -> bool:
 def _model_of(name: str) -> str:
     label = name.partition(".")[0]
     return label if "#" in label or name.startswith(STRAY) else ""
-
-
-def _listed(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

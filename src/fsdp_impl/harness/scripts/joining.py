@@ -7,11 +7,19 @@ import torch
 from torch import Tensor
 
 from fsdp_impl.harness import records
-from fsdp_impl.harness.records import BUFFER, OUTPUT, SLICES, STATE, WEIGHT, Inconsistent, Record
+from fsdp_impl.harness.records import (
+    BUFFER,
+    OUTPUT,
+    SLICES,
+    START,
+    START_BUFFER,
+    STATE,
+    WEIGHT,
+    Inconsistent,
+    Record,
+)
 from fsdp_impl.harness.scripts.launching import ScriptRun
-from fsdp_impl.harness.scripts.messages import START, START_BUFFER
 from fsdp_impl.harness.scripts.sketches import Part
-from fsdp_impl.harness.tensors import distance, size_of
 
 Key = tuple[int, str, str]  # step, kind, name
 Groups = dict[Key, list[list[int]]]  # ranks that should hold the same values
@@ -64,7 +72,7 @@ def _wholes(parts: list[Part | None], kind: str) -> list[Any]:
     def added(peers: tuple[int, ...]) -> Any:
         held = {rank: part for rank in peers if (part := parts[rank]) is not None}
         if len(held) < len(peers) and kind != STATE:
-            return Inconsistent(f"it exists only on {records.name_ranks(list(held))}")
+            return records.only_on(held)
         if len({part.values.shape for part in held.values()}) > 1:
             return Inconsistent("it has different shapes on different ranks")
         first, *others = held.values()
@@ -83,19 +91,9 @@ def _agreed(values: dict[int, Any], kind: str) -> Any:
     held = {rank: value for rank, value in values.items() if value is not None}
     if not held:
         return None
-    if broken := [value for value in held.values() if isinstance(value, Inconsistent)]:
-        return broken[0]
     if len(held) < len(values) and kind != STATE:  # state may live on its owner alone
-        return Inconsistent(f"it exists only on {records.name_ranks(list(held))}")
-    (rank, first), *others = held.items()
-    for other, value in others:
-        if value is not first and (apart := distance(value, first)):
-            return Inconsistent(
-                f"the copies on rank {rank} and on rank {other} are "
-                f"{apart / max(size_of(first), size_of(value), 1e-300):.1e} apart, so they were "
-                "not reduced or kept in step"
-            )
-    return first
+        return records.only_on(held)
+    return records.agreed(list(held.items()))
 
 
 def _slices(parts: list[Part | None]) -> list[records.Slice]:

@@ -9,8 +9,6 @@ from fsdp_impl.harness.scripts.sketches import Part
 REFERENCE, FSDP_IMPL, FSDP2 = "reference", "fsdp_impl", "fsdp2"
 NAMES = {REFERENCE: "the reference", FSDP_IMPL: "fsdp_impl", FSDP2: "FSDP2"}
 
-# Kinds of record, beside those of `records`: what a step's first forward finds.
-START, START_BUFFER = "starting weight", "starting buffer"
 # How the name of a parameter begins that is in no sharded model. Its place in an optimizer follows.
 STRAY = "optimizer's parameter"
 

@@ -21,8 +21,18 @@ from torch.optim.optimizer import (
 
 from fsdp_impl.api.module import FSDPModule
 from fsdp_impl.harness._torch.scripts import plain_local, wrap_clipping
-from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, OUTPUT, STATE, WEIGHT, state_key
-from fsdp_impl.harness.scripts.messages import START, START_BUFFER, STRAY, Facts, Order, Update
+from fsdp_impl.harness.records import (
+    BUFFER,
+    CLIPPED,
+    GRADIENT,
+    OUTPUT,
+    START,
+    START_BUFFER,
+    STATE,
+    WEIGHT,
+    state_key,
+)
+from fsdp_impl.harness.scripts.messages import STRAY, Facts, Order, Update
 from fsdp_impl.harness.scripts.models import Models
 from fsdp_impl.harness.scripts.sketches import Part, part_of
 from fsdp_impl.harness.scripts.steering import Steering
