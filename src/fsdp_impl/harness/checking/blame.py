@@ -8,9 +8,9 @@ import cloudpickle
 from fsdp_impl.harness.engines import Engine
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.launchers import Launcher
 from fsdp_impl.harness.ranks import RankError
 from fsdp_impl.harness.reports.results import RankState, Result
-from fsdp_impl.harness.spawners import Spawner
 from fsdp_impl.harness.training.reference import OneProcess
 from fsdp_impl.harness.training.trainer import RunConfig, TrainingStep
 
@@ -32,11 +32,11 @@ def failure_of(error: RankError, mesh: str, doing: dict[int, str]) -> Result:
 
 
 def try_out(
-    spawner: Spawner, job: Job, config: RunConfig, last_index: int, *engines: type[Engine]
+    launcher: Launcher, job: Job, config: RunConfig, last_index: int, *engines: type[Engine]
 ) -> float:
     """Take a step in one process, so that no engine is blamed for a broken job.
 
-    Returns the spawner's timeout, or if it has none, one that is generous for this job.
+    Returns the launcher's timeout, or if it has none, one that is generous for this job.
     """
     try:
         cloudpickle.dumps(job)
@@ -44,8 +44,8 @@ def try_out(
         raise UsageError(
             f'the job cannot be sent to its ranks ({brief(error)}): name it as "FILE.py:JOB"'
         ) from error
-    seconds = spawner.alone(_time_one_step, job, config, last_index)
-    return spawner.timeout or 60 + 30 * seconds + max(e.warm_up_seconds for e in engines)
+    seconds = launcher.alone(_time_one_step, job, config, last_index)
+    return launcher.timeout or 60 + 30 * seconds + max(e.warm_up_seconds for e in engines)
 
 
 def _time_one_step(job: Job, config: RunConfig, last_index: int) -> float:

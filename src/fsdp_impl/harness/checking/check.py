@@ -21,10 +21,10 @@ from fsdp_impl.harness.engines import DDP, Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.loading import load_job, names_a_file
+from fsdp_impl.harness.launchers import Launcher
 from fsdp_impl.harness.ranks import RankError, start_server
 from fsdp_impl.harness.reports import files
 from fsdp_impl.harness.reports.results import CheckFailed, Report, Result
-from fsdp_impl.harness.spawners import Spawner
 from fsdp_impl.harness.training import planning
 from fsdp_impl.harness.training.trainer import TrainingStep
 
@@ -97,14 +97,14 @@ def check(
     tell("trying the job in one process")
     largest = max(configs, key=lambda config: config.world)
     last_index = schedule(largest.world, steps + 1)[-1].indices(largest.world)[-1]
-    spawner = Spawner(device, timeout, reuses_memory=True)
-    spawner.timeout = try_out(spawner, job, largest, last_index, engine)
+    launcher = Launcher(device, timeout, reuses_memory=True)
+    launcher.timeout = try_out(launcher, job, largest, last_index, engine)
     found = Report(job_name, name, precision, device, seed, str(torch.__version__))
     runs = [
         Recording(engine, config, schedule(config.world, steps), Path("engine"))
         for config in configs
     ]
-    bench = _Bench(job, spawner, Progress(tell), found.notes)
+    bench = _Bench(job, launcher, Progress(tell), found.notes)
     for number, run in enumerate(runs):
         bench.progress.expect(sum(_Runs.around(later).work for later in runs[number:]))
         results = []
@@ -150,7 +150,7 @@ class _Bench:
     """Runs the comparisons of one mesh."""
 
     job: Job
-    spawner: Spawner
+    launcher: Launcher
     progress: Progress
     notes: list[str]
 
@@ -216,7 +216,7 @@ class _Bench:
 
         run.folder.mkdir()
         try:
-            self.spawner.on_ranks(run.config.world, record_run, self.job, run, on_report=on_report)
+            self.launcher.on_ranks(run.config.world, record_run, self.job, run, on_report=on_report)
         except RankError as error:
             return failure_of(error, run.config.mesh_name, doing)
         finally:
@@ -240,7 +240,7 @@ class _Bench:
                 ddp_failure = self._record(baseline, "DDP")
             self._tell(run, label, "comparing with one process")
 
-        judged: Judgement = self.spawner.alongside(record, judge_run, self.job, run, baseline)
+        judged: Judgement = self.launcher.alongside(record, judge_run, self.job, run, baseline)
         run.keep_first_step()
         self.notes.extend(note for note in judged.notes if note not in self.notes)
         if ddp_failure is not None:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
+from fsdp_impl.harness.launchers import Torchrun
 from fsdp_impl.harness.reports import terminal
 from fsdp_impl.harness.scripts.check import check_script
 from fsdp_impl.harness.scripts.launching import Here, UnderTorchrun
-from fsdp_impl.harness.spawners import Torchrun
 from fsdp_impl.harness.training import planning
 
 # Names that a file which trains by itself is likely to have.

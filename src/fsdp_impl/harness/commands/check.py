@@ -15,9 +15,9 @@ from fsdp_impl.harness.checking.check import check
 from fsdp_impl.harness.commands import _script
 from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
 from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.launchers import Torchrun
 from fsdp_impl.harness.reports import terminal
 from fsdp_impl.harness.reports.results import CheckFailed
-from fsdp_impl.harness.spawners import Torchrun
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,9 +16,9 @@ from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.demo import demo_job, read_text
 from fsdp_impl.harness.jobs.loading import load_job
 from fsdp_impl.harness.launch import devices
+from fsdp_impl.harness.launchers import Launcher, Torchrun
 from fsdp_impl.harness.parity.running import parity
 from fsdp_impl.harness.reports import files, terminal
-from fsdp_impl.harness.spawners import Spawner, Torchrun
 from fsdp_impl.harness.training import planning
 
 
@@ -99,7 +99,7 @@ def run(args: argparse.Namespace) -> int:
             config,
             steps=args.steps,
             accumulate=args.accumulate or (2 if args.reproducible else 1),
-            spawner=(Torchrun if under_torchrun else Spawner)(device, args.timeout),
+            launcher=(Torchrun if under_torchrun else Launcher)(device, args.timeout),
             on_progress=on_progress,
         )
     if folder is not None:

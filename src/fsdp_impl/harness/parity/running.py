@@ -19,10 +19,10 @@ from fsdp_impl.harness.engines import Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.launch.server import report
+from fsdp_impl.harness.launchers import Launcher
 from fsdp_impl.harness.ranks import RankError
 from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, WEIGHT, Record
 from fsdp_impl.harness.reports.results import LOSS, Finding, Measure, Parity, Result
-from fsdp_impl.harness.spawners import Spawner
 from fsdp_impl.harness.training.reference import EXACT, Control, OneProcess, controls_for
 from fsdp_impl.harness.training.trainer import RunConfig, Trainer, TrainingStep
 
@@ -113,17 +113,17 @@ def parity(
     *,
     steps: int = 100,
     accumulate: int = 1,
-    spawner: Spawner | None = None,
+    launcher: Launcher | None = None,
     on_progress: OnProgress = lambda run, done: None,
 ) -> Parity:
     """Compare first-step tensors and whole loss curves. Raises `RankError` if `engine` fails."""
     name, engine = find_engine(engine)
     baselines = {key: cls for key, cls in map(find_engine, against) if key != name}
     plan = [TrainingStep(n + 1, n * accumulate * config.world, accumulate) for n in range(steps)]
-    spawner = spawner or Spawner(config.device)
+    launcher = launcher or Launcher(config.device)
     last_index = plan[-1].indices(config.world)[-1]
-    spawner.timeout = try_out(spawner, job, config, last_index, engine, *baselines.values())
-    runner = _Runner(job, config, plan, spawner, on_progress)
+    launcher.timeout = try_out(launcher, job, config, last_index, engine, *baselines.values())
+    runner = _Runner(job, config, plan, launcher, on_progress)
     found = Parity(name, config)
 
     own = runner.on_ranks(name, engine)
@@ -139,7 +139,7 @@ def parity(
     found.curves = {key: trace.curve for key, trace in traces.items()}
     found.seconds_per_step = {key: trace.seconds_per_step for key, trace in traces.items()}
 
-    results, found.notes, rounding = spawner.alone(_judge_tensors, job, config, plan, own, others)
+    results, found.notes, rounding = launcher.alone(_judge_tensors, job, config, plan, own, others)
     found.bound = [0.0] * steps if config.reproducible else runner.measure_bound(found, rounding)
     for key, difference in found.differences().items():
         results[key].comparison = f"against {key}"
@@ -167,7 +167,7 @@ class _Runner:
     job: Job
     config: RunConfig
     plan: list[TrainingStep]
-    spawner: Spawner
+    launcher: Launcher
     on_progress: OnProgress
     doing: dict[int, str] = field(default_factory=dict)
 
@@ -186,12 +186,12 @@ class _Runner:
         if config.reduction not in engine.reductions:  # the loss is scaled to make up for it
             config = replace(config, reduction=engine.reductions[0])
         arguments = (_train_engine, self.job, engine, config, self.plan)
-        traces = self.spawner.on_ranks(config.world, *arguments, on_report=self._listener(name))
+        traces = self.launcher.on_ranks(config.world, *arguments, on_report=self._listener(name))
         return _Trace.join(traces)
 
     def _alone(self, control: Control, name: str) -> Any:
         arguments = (_train_alone, self.job, control, self.config, self.plan)
-        return self.spawner.alone(*arguments, on_report=self._listener(name))
+        return self.launcher.alone(*arguments, on_report=self._listener(name))
 
     def reference(self) -> _Trace:
         trace = self._alone(EXACT, ONE_PROCESS)

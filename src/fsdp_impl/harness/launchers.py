@@ -37,7 +37,7 @@ def _reusing_memory(function: Callable[..., Any], *args: Any) -> Any:
 
 
 @dataclass
-class Spawner:
+class Launcher:
     """Starts fresh ranks for each piece of work. `timeout` is in seconds without progress.
 
     `reuses_memory` makes work on large tensors much quicker, and its timings unlike a user's.
@@ -84,8 +84,8 @@ class Spawner:
             raise UsageError(f"in one plain process the job {what}") from error
 
 
-class Torchrun(Spawner):
-    """A spawner on torchrun's ranks: each runs the caller's code, and gets every answer."""
+class Torchrun(Launcher):
+    """A launcher on torchrun's ranks: each runs the caller's code, and gets every answer."""
 
     @staticmethod
     def world() -> int | None:
