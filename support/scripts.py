@@ -2,8 +2,8 @@
 
 import textwrap
 
+from fsdp_impl.harness.launchers import Launcher
 from fsdp_impl.harness.scripts.check import HIDDEN, check_script
-from fsdp_impl.harness.scripts.launching import Here
 
 # What a script for FSDP2 begins with. Its sizes are uneven on two and on three ranks.
 PRELUDE = """
@@ -65,8 +65,9 @@ def write(folder, body, name="train.py"):
     return path
 
 
-def judge(script, *arguments, world=2, **options):
-    return check_script([str(script), *map(str, arguments)], [Here(world)], **options)
+def judge(script, *arguments, world=2, timeout=None, **options):
+    launcher = Launcher("cpu", timeout)
+    return check_script([str(script), *map(str, arguments)], [world], launcher, **options)
 
 
 def verdicts(report):

@@ -3,6 +3,8 @@
 import re
 import traceback
 
+_LIBRARY = re.compile(r"/(site-packages|dist-packages|src/fsdp_impl|lib/python3[\d.]*)/|^<")
+
 
 class UsageError(ValueError):
     """Bad input. The command line prints the message as one line and exits with 2."""
@@ -14,10 +16,9 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
-def users_line(error: BaseException) -> str:
-    """Where the user's own code was when `error` was raised, to append to a message."""
-    library = re.compile(r"/(site-packages|dist-packages|fsdp_impl/harness|lib/python3[\d.]*)/|^<")
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not library.search(frame.filename):
-            return f" ({frame.filename}, line {frame.lineno})"
-    return ""
+def users_line(error: BaseException | str) -> str:
+    """Where the user's own code was in an error or its traceback, to append to a message."""
+    stack = error if isinstance(error, str) else "".join(traceback.format_tb(error.__traceback__))
+    frames = re.findall(r'^  File "(.+)", line (\d+), in ', stack, re.MULTILINE)
+    own = [f" ({file}, line {line})" for file, line in frames if not _LIBRARY.search(file)]
+    return own[-1] if own else ""

@@ -1,44 +1,108 @@
-"""Where the harness's work runs: on ranks that it starts, or on those that torchrun started."""
+"""Where a command's work runs: on ranks that it starts here, or on torchrun's hosts.
 
-import faulthandler
+Each piece of work gets fresh processes. So under torchrun, its own processes never compute or touch
+a GPU. The first of them runs the command, and the first on each host starts that host's ranks.
+"""
+
 import logging
 import os
-import sys
+import pickle
+import re
+import socket
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launch.heap import reuse_freed_memory
-from fsdp_impl.harness.launch.server import set_listener
-from fsdp_impl.harness.ranks import RankError, run_ranks
+from fsdp_impl.harness.launch.server import Pickler
+from fsdp_impl.harness.ranks import Outcome, RankError, run_ranks, start_ranks, values_of
 
+T = TypeVar("T")
 OnReport = Callable[[int, Any], None]
+Environs = dict[int, dict[str, str]]  # by rank
+
 # Before a job has been timed, it may be downloading its weights.
 _FIRST_TIMEOUT = 900.0
+# Waiting for other hosts is not stalling: each watches the progress of its own ranks.
+_FOR_EVER = timedelta(days=1)
+_TORCHRUNS = re.compile(r"TORCHELASTIC_|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)$")  # its variables
+_FAILED, _THROUGH = "fsdp-impl/a rank failed", "fsdp-impl/hosts that are through"
 
 
-def _prepared(device: str, function: Callable[..., Any], *args: Any) -> Any:
-    # Every rank of every run would repeat the same warnings over the verdict.
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    devices.make_deterministic(device)
-    return function(*args)
+def _ignore(rank: int, value: Any) -> None:
+    pass
 
 
-def _reusing_memory(function: Callable[..., Any], *args: Any) -> Any:
-    reuse_freed_memory()
-    return function(*args)
+@dataclass(frozen=True)
+class Host:
+    """One host's share of a piece of work.
+
+    Attributes:
+        environs: The variables that torchrun would give each of its ranks.
+        address: Of the store at which all ranks of this piece of work meet.
+        count: How many hosts take part.
+        on_report: The command's listener, which only the first host has.
+    """
+
+    device: str
+    environs: Environs
+    address: tuple[str, int]
+    count: int
+    on_report: OnReport = _ignore
+
+    def run(
+        self,
+        function: Callable[[], Any],
+        timeout: float,
+        until: Callable[[], bool] = lambda: False,
+        **options: Any,
+    ) -> dict[int, Outcome]:
+        """How this host's ranks end. They are stopped when `until()`, or any rank fails."""
+        ranks, store = list(self.environs), dist.TCPStore(*self.address, timeout=_FOR_EVER)
+
+        def on_report(index: int, value: Any) -> None:
+            self.on_report(ranks[index], value)
+
+        meeting = {"MASTER_ADDR": self.address[0], "MASTER_PORT": str(self.address[1])}
+        call = partial(_as_under_torchrun, [e | meeting for e in self.environs.values()], function)
+        options.update(device=self.device, on_report=on_report, join_group=False)
+        with start_ranks(call, len(ranks), loopback=self.count == 1, **options) as started:
+            status = started.wait(timeout, True, lambda: until() or store.check([_FAILED]))
+            outcomes = started.outcomes(status, stacks=not until())
+            if any(outcome.status in ("raised", "died") for outcome in outcomes):
+                store.set(_FAILED, "")
+            # A rank that is through must stay while those of other hosts may need it.
+            if store.add(_THROUGH, 1) == self.count:
+                store.set(f"{_THROUGH}: all", "")
+            store.wait([f"{_THROUGH}: all"])
+        return {ranks[each.rank]: replace(each, rank=ranks[each.rank]) for each in outcomes}
+
+
+def _as_under_torchrun(environs: list[dict[str, str]], function: Callable[[], T]) -> T:
+    os.environ.update(environs[int(os.environ["RANK"])], TORCHELASTIC_USE_AGENT_STORE="True")
+    return function()
+
+
+def _new_store(address: str) -> dist.TCPStore:
+    """The launcher holds it, as torchrun's agent does."""
+    options: dict[str, Any] = {"is_master": True, "wait_for_workers": False}
+    if address not in ("127.0.0.1", "localhost"):
+        return dist.TCPStore(address, 0, **options)
+    listener = socket.create_server(("127.0.0.1", 0))  # by itself, it listens on every interface
+    port = listener.getsockname()[1]
+    return dist.TCPStore("127.0.0.1", port, master_listen_fd=listener.detach(), **options)
 
 
 @dataclass
 class Launcher:
-    """Starts fresh ranks for each piece of work. `timeout` is in seconds without progress.
+    """Starts ranks on this machine, over loopback. `timeout` is in seconds without progress.
 
     `reuses_memory` makes work on large tensors much quicker, and its timings unlike a user's.
     """
@@ -47,93 +111,137 @@ class Launcher:
     timeout: float | None = None
     reuses_memory: bool = False
 
+    def on_hosts(
+        self,
+        world: int,
+        work_for: Callable[[list[int]], Callable[[Host], dict[int, T]]],
+        on_report: OnReport,
+    ) -> list[T]:
+        """Have each host do the work for its ranks. Returns what that gives, by rank."""
+        common = {
+            "GROUP_RANK": "0",
+            "GROUP_WORLD_SIZE": "1",
+            "ROLE_WORLD_SIZE": str(world),
+            "TORCHELASTIC_RUN_ID": "fsdp-impl-check",
+            "TORCHELASTIC_RESTART_COUNT": "0",
+            "TORCHELASTIC_MAX_RESTARTS": "0",
+        }
+        environs = {rank: {**common, "ROLE_RANK": str(rank)} for rank in range(world)}
+        store = _new_store("127.0.0.1")
+        host = Host(self.device, environs, (store.host, store.port), 1, on_report)
+        return list(work_for(list(environs))(host).values())
+
     def on_ranks(
-        self, world: int, function: Callable[..., Any], *args: Any, on_report: OnReport | None
-    ) -> list[Any]:
-        """What `function(*args)` returns on each of `world` ranks."""
-        timeout = self.timeout or _FIRST_TIMEOUT
-        return self._run(world, function, args, timeout=timeout, on_report=on_report)
+        self, world: int, function: Callable[..., T], *args: Any, on_report: OnReport
+    ) -> list[T]:
+        """What `function(*args)` returns on each of `world` ranks, which have a process group."""
+        call, timeout = partial(_prepared, self, function, *args), self.timeout or _FIRST_TIMEOUT
+        return run_ranks(call, world, device=self.device, timeout=timeout, on_report=on_report)
 
-    def _run(
-        self, world: int, function: Callable[..., Any], args: Any, **options: Any
-    ) -> list[Any]:
-        call = (_reusing_memory, function) if self.reuses_memory else (function,)
-        return run_ranks(_prepared, world, self.device, *call, *args, device=self.device, **options)
-
-    def alone(
-        self, function: Callable[..., Any], *args: Any, on_report: OnReport | None = None
-    ) -> Any:
+    def alone(self, function: Callable[..., T], *args: Any, **options: Any) -> T:
         """Run on one process, where what goes wrong is the job's fault and no engine's."""
-        return self._alone(function, args, on_report=on_report)
-
-    def alongside(
-        self, meanwhile: Callable[[], None], function: Callable[..., Any], *args: Any
-    ) -> Any:
-        """As `alone`, while this process calls `meanwhile`."""
-        return self._alone(function, args, meanwhile=meanwhile)
-
-    def _alone(self, function: Callable[..., Any], args: Any, **options: Any) -> Any:
         # It does the work of every rank, and in float64.
         timeout = 10 * self.timeout if self.timeout else _FIRST_TIMEOUT
+        call = partial(_prepared, self, function, *args)
         try:
-            return self._run(1, function, args, timeout=timeout, **options)[0]
+            return run_ranks(call, 1, device=self.device, timeout=timeout, **options)[0]
         except RankError as error:
             if isinstance(error.first.error, UsageError):
                 raise error.first.error from None
-            what = f"{error.first.status} {error.first.summary}".strip().splitlines()[0]
-            raise UsageError(f"in one plain process the job {what}") from error
+            raise UsageError(f"in one plain process the job {error.first.how}") from error
 
 
-class Torchrun(Launcher):
-    """A launcher on torchrun's ranks: each runs the caller's code, and gets every answer."""
+def _prepared(launcher: Launcher, function: Callable[..., T], *args: Any) -> T:
+    # Every rank of every run would repeat the same warnings over the verdict.
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    devices.make_deterministic(launcher.device)
+    if launcher.reuses_memory:
+        reuse_freed_memory()
+    if not dist.is_initialized():
+        devices.take_card(launcher.device, int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group(devices.backend(launcher.device), timeout=_FOR_EVER)
+    return function(*args)
 
-    @staticmethod
-    def world() -> int | None:
-        """How many ranks torchrun started, or None outside torchrun."""
-        return int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() else None
 
-    def __init__(self, device: str, timeout: float | None = None) -> None:
-        super().__init__(device, timeout)
-        devices.take_card(device, int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group(devices.backend(device))
-        # Waiting for answers is not stalling: whoever is working watches its own progress.
-        self._answers = dist.new_group(backend="gloo", timeout=timedelta(days=1))
+@dataclass
+class _Torchrun(Launcher):
+    """`hosts` has, by the rank of the process that starts them, the ranks of each host."""
 
-    def _watched(
-        self, function: Callable[..., Any], args: Any, on_report: OnReport | None, timeout: float
-    ) -> Any:
-        def listen(value: Any) -> None:
-            faulthandler.dump_traceback_later(timeout, exit=True, file=sys.__stderr__ or 2)
-            if on_report is not None and value is not None:
-                on_report(dist.get_rank(), value)
+    hosts: dict[int, Environs] = field(default_factory=dict)
 
-        set_listener(listen)
-        listen(None)
-        try:
-            return _prepared(self.device, function, *args)
-        finally:
-            set_listener(None)
-            faulthandler.cancel_dump_traceback_later()
+    def on_hosts(
+        self,
+        world: int,
+        work_for: Callable[[list[int]], Callable[[Host], dict[int, T]]],
+        on_report: OnReport,
+    ) -> list[T]:
+        store = _new_store(os.environ["MASTER_ADDR"])
+        shares: list[Any] = [None] * world
+        for first, environs in self.hosts.items():
+            host = Host(self.device, environs, (store.host, store.port), len(self.hosts))
+            shares[first] = Pickler.dumps((work_for(list(environs)), host))
+        by_host = _take_part(_scatter(shares), on_report)
+        found = {rank: value for each in by_host for rank, value in pickle.loads(each).items()}
+        return [found[rank] for rank in range(world)]
 
     def on_ranks(
-        self, world: int, function: Callable[..., Any], *args: Any, on_report: OnReport | None
-    ) -> list[Any]:
-        answers: list[Any] = [None] * world
-        answer = self._watched(function, args, on_report, self.timeout or _FIRST_TIMEOUT)
-        dist.all_gather_object(answers, answer, group=self._answers)
-        return answers
+        self, world: int, function: Callable[..., T], *args: Any, on_report: OnReport
+    ) -> list[T]:
+        call = partial(_prepared, Launcher(self.device), function, *args)
+        work = partial(Host.run, function=call, timeout=self.timeout or _FIRST_TIMEOUT)
+        return values_of(self.on_hosts(world, lambda ranks: work, on_report))
 
-    def alone(
-        self, function: Callable[..., Any], *args: Any, on_report: OnReport | None = None
-    ) -> Any:
-        answer: list[Any] = [None]
-        if dist.get_rank() == 0:
-            timeout = 10 * self.timeout if self.timeout else _FIRST_TIMEOUT
-            try:
-                answer[0] = self._watched(function, args, on_report, timeout)
-            except UsageError as error:
-                answer[0] = error
-        dist.broadcast_object_list(answer, src=0, group=self._answers)
-        if isinstance(answer[0], UsageError):
-            raise answer[0]
-        return answer[0]
+
+def _scatter(messages: list[Any] | None) -> Any:
+    mine: list[Any] = [None]
+    dist.scatter_object_list(mine, messages, src=0)
+    return mine[0]
+
+
+def _take_part(share: bytes | None, on_report: OnReport = _ignore) -> list[bytes]:
+    """Do a share of the work, if there is one. The first process gets what all have found."""
+    found = {}
+    if share is not None:
+        work, host = pickle.loads(share)
+        found = work(replace(host, on_report=on_report))
+    return _gather(Pickler.dumps(found))
+
+
+def _gather(value: T) -> list[T]:
+    values: list[Any] = [None] * dist.get_world_size() if dist.get_rank() == 0 else []
+    dist.gather_object(value, values or None, dst=0)
+    return values
+
+
+def torchrun_world() -> int | None:
+    """How many ranks torchrun started, or None outside torchrun."""
+    return int(os.environ["WORLD_SIZE"]) if dist.is_torchelastic_launched() else None
+
+
+def launch(command: Callable[[Launcher], int], device: str, timeout: float | None) -> int:
+    """The exit status of `command`, which is given the launcher that suits this process."""
+    if torchrun_world() is None:
+        return command(Launcher(device, timeout))
+    dist.init_process_group("gloo", timeout=_FOR_EVER)
+    hosts: dict[int, Environs] = {}
+    own = {name: value for name, value in os.environ.items() if _TORCHRUNS.match(name)}
+    for rank, environ in enumerate(_gather(own)):
+        hosts.setdefault(rank - int(environ["LOCAL_RANK"]), {})[rank] = environ
+    if dist.get_rank() != 0:
+        while not isinstance(share := _scatter(None), int):
+            _take_part(share)
+        dist.destroy_process_group()
+        return share
+    try:
+        status = command(_Torchrun(device, timeout, hosts=hosts))
+    except (UsageError, RankError):
+        _dismiss(0)  # or torchrun might end this process before it has said why
+        raise
+    return _dismiss(status)
+
+
+def _dismiss(status: int) -> int:
+    _scatter([status] * dist.get_world_size())
+    dist.destroy_process_group()
+    return status

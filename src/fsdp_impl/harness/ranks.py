@@ -13,7 +13,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Literal
@@ -40,6 +41,9 @@ _ALWAYS_PRELOADED = (
 _MIRRORED = ("torch", "fsdp_impl", "transformers", "peft", "accelerate", "pytest", "hypothesis")
 # How long the other ranks get to fail too, once one has.
 _GRACE_SECONDS = 1.0
+_LOOPBACK = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+)
 _LONGEST_WAIT = 1e8  # seconds; a process group's clock overflows in a few centuries
 
 
@@ -54,6 +58,7 @@ class Outcome:
         error: What it raised, if that could be pickled.
         summary: What happened, in brief.
         stack: The traceback, or where the rank was when it died or was ended.
+        doing: The last string that it reported.
     """
 
     rank: int
@@ -64,6 +69,12 @@ class Outcome:
     stack: str = ""
     exit_code: int | None = None
     ended_at: float = float("inf")
+    doing: str = "starting"
+
+    @property
+    def how(self) -> str:
+        """How it ended, in one line."""
+        return f"{self.status} {self.summary}".strip().splitlines()[0]
 
     def __str__(self) -> str:
         return f"rank {self.rank} {self.status} {self.summary}".rstrip()
@@ -99,7 +110,10 @@ def run_ranks(fn: Callable[..., Any], world: int, /, *args: Any, **kwargs: Any) 
 
     Takes the options of `rank_outcomes`. The first rank to fail ends the launch.
     """
-    outcomes = rank_outcomes(fn, world, *args, stop_on_failure=True, **kwargs)
+    return values_of(rank_outcomes(fn, world, *args, stop_on_failure=True, **kwargs))
+
+
+def values_of(outcomes: list[Outcome]) -> list[Any]:
     if any(outcome.status != "returned" for outcome in outcomes):
         raise RankError(outcomes)
     return [outcome.value for outcome in outcomes]
@@ -136,16 +150,64 @@ def rank_outcomes(
         stop_on_failure: End the other ranks when one fails, rather than see what they do.
         meanwhile: Called once the ranks have started. Reports and the timeout wait for its return.
     """
+    if group_timeout is None:
+        group_timeout = min(timeout + 1800, _LONGEST_WAIT)
+    with start_ranks(
+        partial(fn, *args, **kwargs),
+        world,
+        device=device,
+        join_group=join_group,
+        group_timeout=group_timeout,
+        preload=preload,
+        on_report=on_report,
+    ) as ranks:
+        meanwhile()
+        return ranks.outcomes(ranks.wait(timeout, stop_on_failure))
+
+
+@contextmanager
+def start_ranks(
+    call: Callable[[], Any],
+    world: int,
+    *,
+    device: str,
+    join_group: bool = True,
+    group_timeout: float = _LONGEST_WAIT,
+    preload: Sequence[str] = (),
+    on_report: Callable[[int, Any], None] | None = None,
+    loopback: bool = True,
+    placing: list[sharing.RankDevice] | None = None,
+) -> Iterator["Ranks"]:
+    """Ranks that make `call`, and are ended on leaving. `placing` overrides the choice of cards."""
     if world < 1:
         raise ValueError(f"world must be at least 1, not {world}")
     devices.check_device(device)
-    cards = world if device == "cpu" else devices.count(device)
-    backend = shared_card(device).backend if cards < world else devices.backend(device)
-    if group_timeout is None:
-        group_timeout = min(timeout + 1800, _LONGEST_WAIT)
-    rank_devices = sharing.rank_devices(world, cards, backend)
-    launch = _plan((fn, args, kwargs), rank_devices, device, group_timeout, preload, join_group)
-    return _carry_out(launch, timeout, stop_on_failure, on_report, meanwhile)
+    if placing is None:
+        cards = world if device == "cpu" else devices.count(device)
+        backend = shared_card(device).backend if cards < world else devices.backend(device)
+        placing = sharing.rank_devices(world, cards, backend)
+    launch = Launch(
+        call=Pickler.dumps(call),
+        rank_devices=placing,
+        device=device,
+        group_timeout=group_timeout,
+        preload=_modules_to_preload(preload, device),
+        cwd=os.getcwd(),
+        path=_import_path(),
+        environ=_environ_for(device) | (_LOOPBACK if loopback else {}),
+        folder=Path(tempfile.mkdtemp(prefix="fsdp-impl-ranks-")),
+        join_group=join_group,
+    )
+    ranks = Ranks(launch, on_report)
+    try:
+        ranks.start()
+        yield ranks
+    except RanksInterrupted:
+        raise  # those of an inner launch
+    except KeyboardInterrupt:
+        raise RanksInterrupted(ranks.outcomes("stopped")) from None
+    finally:
+        ranks.close()
 
 
 def shared_card(device: str) -> sharing.SharedCard:
@@ -156,59 +218,15 @@ def shared_card(device: str) -> sharing.SharedCard:
 def _probe(device: str) -> str | None:
     """What goes wrong when two ranks on the first card use the device's own backend."""
     backend, seconds = devices.backend(device), sharing.PROBE_SECONDS
-    rank_devices = sharing.rank_devices(2, 1, backend)
-    launch = _plan(
-        (sharing.communicate, (device,), {}), rank_devices, device, group_timeout=2 * seconds
-    )
-    outcomes = _carry_out(launch, seconds, stop_on_failure=True)
+    call, placing = partial(sharing.communicate, device), sharing.rank_devices(2, 1, backend)
+    with start_ranks(call, 2, device=device, placing=placing) as ranks:
+        outcomes = ranks.outcomes(ranks.wait(seconds, stop_on_failure=True))
     if all(outcome.status == "returned" for outcome in outcomes):
         return None
     first = RankError(outcomes).first
     if first.status == "stalled":
         return f"{backend} did not answer within {seconds:g} s"
     return " ".join(f"with {backend}, {first}".split())
-
-
-def _plan(
-    call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]],
-    rank_devices: list[sharing.RankDevice],
-    device: str,
-    group_timeout: float,
-    preload: Sequence[str] = (),
-    join_group: bool = True,
-) -> Launch:
-    return Launch(
-        call=Pickler.dumps(call),
-        rank_devices=rank_devices,
-        device=device,
-        group_timeout=group_timeout,
-        preload=_modules_to_preload(preload, device),
-        cwd=os.getcwd(),
-        path=_import_path(),
-        environ=_environ_for(device),
-        folder=Path(tempfile.mkdtemp(prefix="fsdp-impl-ranks-")),
-        join_group=join_group,
-    )
-
-
-def _carry_out(
-    launch: Launch,
-    timeout: float,
-    stop_on_failure: bool,
-    on_report: Callable[[int, Any], None] | None = None,
-    meanwhile: Callable[[], None] = lambda: None,
-) -> list[Outcome]:
-    ranks = _Ranks(launch, on_report)
-    try:
-        ranks.start()
-        meanwhile()
-        return ranks.outcomes(ranks.wait(timeout, stop_on_failure))
-    except RanksInterrupted:
-        raise  # those that `meanwhile` started
-    except KeyboardInterrupt:
-        raise RanksInterrupted(ranks.outcomes("stopped")) from None
-    finally:
-        ranks.close()
 
 
 def _modules_to_preload(asked: Sequence[str], device: str) -> list[str]:
@@ -269,11 +287,7 @@ def start_server(device: str) -> _Server:
         return _servers[key]
 
 
-def _submit(launch: Launch, channel: socket.socket) -> None:
-    socket.send_fds(start_server(launch.device).control, [b"L"], [channel.fileno(), 1, 2])
-
-
-class _Ranks:
+class Ranks:
     """The caller's view of one launch."""
 
     def __init__(self, launch: Launch, on_report: Callable[[int, Any], None] | None) -> None:
@@ -285,16 +299,21 @@ class _Ranks:
         self.pids: list[int] = []
         self.exit_codes: dict[int, int] = {}
         self.reports_read = [0] * launch.world
+        self.doing = ["starting"] * launch.world
 
     def start(self) -> None:
+        """Have the server fork the ranks."""
         with self._supervised():
             with self.far_end:
-                _submit(self.launch, self.far_end)
+                server = start_server(self.launch.device)
+                socket.send_fds(server.control, [b"L"], [self.far_end.fileno(), 1, 2])
             self.channel.send(self.launch)
             self.pids = self.channel.recv()
 
-    def wait(self, timeout: float, stop_on_failure: bool) -> Literal["stalled", "stopped"]:
-        """Wait for the ranks' end. Returns the status of any that still run."""
+    def wait(
+        self, timeout: float, stop_on_failure: bool, until: Callable[[], bool] = lambda: False
+    ) -> Literal["stalled", "stopped"]:
+        """Wait for the ranks' end, or `until()`. Returns the status of any that still run."""
         with self._supervised():
             start = time.monotonic()
             deadline, failed = start + timeout, False
@@ -309,6 +328,8 @@ class _Ranks:
                     deadline, failed = time.monotonic() + _GRACE_SECONDS, True
                 if None not in statuses or time.monotonic() > deadline:
                     return "stopped" if failed else "stalled"
+                if until():
+                    return "stopped"
                 # In a long run, looking often would only take a core from the ranks.
                 time.sleep(min(POLL_SECONDS + (time.monotonic() - start) / 100, 0.25))
 
@@ -334,8 +355,10 @@ class _Ranks:
             data = self._read("reports", rank, self.reports_read[rank])
             while len(data) >= (end := 8 + int.from_bytes(data[:8], "little")):
                 self.reports_read[rank] += end
+                if isinstance(value := pickle.loads(data[8:end]), str):
+                    self.doing[rank] = value
                 if self.on_report is not None:
-                    self.on_report(rank, pickle.loads(data[8:end]))
+                    self.on_report(rank, value)
                 data = data[end:]
         return sum(self.reports_read) > before
 
@@ -345,9 +368,13 @@ class _Ranks:
             return file.read()
         return b""
 
-    def outcomes(self, unfinished: Literal["stalled", "stopped"]) -> list[Outcome]:
+    def outcomes(
+        self, unfinished: Literal["stalled", "stopped"], stacks: bool = True
+    ) -> list[Outcome]:
+        """How each rank has ended. One that still runs is asked for its stack, if `stacks`."""
         statuses = [self._status(rank) for rank in self.ranks]
-        self._dump_stacks([rank for rank in range(len(self.pids)) if statuses[rank] is None])
+        if stacks:
+            self._dump_stacks([rank for rank in range(len(self.pids)) if statuses[rank] is None])
         outcomes = []
         for rank, status in enumerate(statuses):
             stack = self._read("stack", rank).decode(errors="replace")
@@ -366,7 +393,7 @@ class _Ranks:
                 outcome = Outcome(rank, "died", None, None, how, stack, code, order)
             else:
                 outcome = Outcome(rank, unfinished, stack=stack)
-            outcomes.append(outcome)
+            outcomes.append(replace(outcome, doing=self.doing[rank]))
         return outcomes
 
     def _dump_stacks(self, ranks: list[int]) -> None:

@@ -15,19 +15,16 @@ from fsdp_impl.harness.training.reference import OneProcess
 from fsdp_impl.harness.training.trainer import RunConfig, TrainingStep
 
 
-def failure_of(error: RankError, mesh: str, doing: dict[int, str]) -> Result:
-    """The verdict on a run that hung or crashed; `doing` has each rank's last report."""
-    ranks = [
-        RankState(o.rank, o.status, doing.get(o.rank, "starting"), o.summary, o.stack)
-        for o in error.outcomes
-    ]
-    first = ranks[error.first.rank]
+def failure_of(error: RankError, mesh: str) -> Result:
+    """The verdict on a run that hung or crashed."""
+    ranks = [RankState(o.rank, o.status, o.doing, o.summary, o.stack) for o in error.outcomes]
+    first = error.first
     if first.status == "stalled":
         remark = (
             f"No rank made progress within the timeout. Rank {first.rank} was in {first.doing}."
         )
         return Result(mesh, verdict="hung", ranks=ranks, remark=remark)
-    remark = f"In {first.doing}, rank {first.rank} {first.status} {first.summary.splitlines()[0]}"
+    remark = f"In {first.doing}, rank {first.rank} {first.how}"
     return Result(mesh, verdict="crashed", ranks=ranks, remark=remark.rstrip(".!") + ".")
 
 

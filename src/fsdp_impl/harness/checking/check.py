@@ -205,11 +205,9 @@ class _Bench:
 
     def _record(self, run: Recording, label: str) -> Result | None:
         """Returns the verdict if the run hung or crashed."""
-        doing: dict[int, str] = {}
 
         def on_report(rank: int, value: TrainingStep | str) -> None:
             if isinstance(value, str):
-                doing[rank] = value
                 self._tell(run, label, value)
             elif rank == 0:
                 self.progress.advance(work_of(run, value))
@@ -218,7 +216,7 @@ class _Bench:
         try:
             self.launcher.on_ranks(run.config.world, record_run, self.job, run, on_report=on_report)
         except RankError as error:
-            return failure_of(error, run.config.mesh_name, doing)
+            return failure_of(error, run.config.mesh_name)
         finally:
             run.end()
         return None
@@ -240,7 +238,7 @@ class _Bench:
                 ddp_failure = self._record(baseline, "DDP")
             self._tell(run, label, "comparing with one process")
 
-        judged: Judgement = self.launcher.alongside(record, judge_run, self.job, run, baseline)
+        judged = self.launcher.alone(judge_run, self.job, run, baseline, meanwhile=record)
         run.keep_first_step()
         self.notes.extend(note for note in judged.notes if note not in self.notes)
         if ddp_failure is not None:

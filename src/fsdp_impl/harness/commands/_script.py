@@ -3,15 +3,14 @@
 import argparse
 import ast
 import shlex
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
-from fsdp_impl.harness.launchers import Torchrun
+from fsdp_impl.harness.launchers import Launcher, launch, torchrun_world
 from fsdp_impl.harness.reports import terminal
 from fsdp_impl.harness.scripts.check import check_script
-from fsdp_impl.harness.scripts.launching import Here, UnderTorchrun
 from fsdp_impl.harness.training import planning
 
 # Names that a file which trains by itself is likely to have.
@@ -48,38 +47,28 @@ def run(args: argparse.Namespace) -> int:
     if args.mesh is not None or args.precision != "fp32":
         option = "precision" if args.mesh is None else "mesh"
         raise UsageError(f"--{option} is for a JOB: a script chooses its own {option}")
-    if Torchrun.world() is not None:
-        return _under_torchrun(args)
+    started = torchrun_world()
+    if started is not None:
+        if args.world not in (None, str(started)):
+            raise UsageError(f"torchrun has started {started} ranks: leave out --world")
+        device = args.device or devices.accelerator() or "cpu"
+        return launch(partial(_check, args, [started]), device, args.timeout)
     meshes = planning.parse_meshes(args.world or "2,3")
     for mesh in meshes:
         if len(mesh) > 1:
             raise UsageError("--world takes numbers of ranks: a script chooses its own mesh")
         planning.require_startable(mesh)
-    return _check(args, [Here(world) for (world,) in meshes], args.device or "cpu")
+    worlds = [world for (world,) in meshes]
+    return launch(partial(_check, args, worlds), args.device or "cpu", args.timeout)
 
 
-def _under_torchrun(args: argparse.Namespace) -> int:
-    if args.world not in (None, str(Torchrun.world())):
-        raise UsageError(f"torchrun has started {Torchrun.world()} ranks: leave out --world")
-    ranks = UnderTorchrun()
-    if ranks.rank:
-        return ranks.serve()
-    try:
-        status = _check(args, [ranks], args.device or devices.accelerator() or "cpu")
-    except UsageError:
-        ranks.dismiss(0)  # or torchrun might end this process before it has said why
-        raise
-    ranks.dismiss(status)
-    return status
-
-
-def _check(args: argparse.Namespace, launchers: Sequence[Here | UnderTorchrun], device: str) -> int:
-    options = {name: getattr(args, name) for name in ("engine", "steps", "seed", "timeout", "out")}
+def _check(args: argparse.Namespace, worlds: list[int], launcher: Launcher) -> int:
+    options = {name: getattr(args, name) for name in ("engine", "steps", "seed", "out")}
     with terminal.status() as tell:
         report = check_script(
             [args.script, *args.words],
-            launchers,
-            device=device,
+            worlds,
+            launcher,
             any_world=args.world is None,
             tell=tell,
             **options,

@@ -15,7 +15,7 @@ from fsdp_impl.harness.checking.check import check
 from fsdp_impl.harness.commands import _script
 from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.launchers import Torchrun
+from fsdp_impl.harness.launchers import torchrun_world
 from fsdp_impl.harness.reports import terminal
 from fsdp_impl.harness.reports.results import CheckFailed
 
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         with _terminating_as_on_ctrl_c():
             return _script.run(args)
     args.job, args.device = _script.job_among(args.words), args.device or "cpu"
-    if Torchrun.world() is not None:
+    if torchrun_world() is not None:
         raise UsageError("check starts its own ranks: run it without torchrun")
     names = ("world", "mesh", "engine", "steps", "precision", "seed", "device", "timeout", "out")
     options = {name: getattr(args, name) for name in names}

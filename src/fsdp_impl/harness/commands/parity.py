@@ -6,9 +6,7 @@ and whole loss curves. It also runs under torchrun.
 
 import argparse
 import math
-import os
-
-import torch.distributed as dist
+from functools import partial
 
 from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
 from fsdp_impl.harness.engines import find_engine
@@ -16,7 +14,7 @@ from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.demo import demo_job, read_text
 from fsdp_impl.harness.jobs.loading import load_job
 from fsdp_impl.harness.launch import devices
-from fsdp_impl.harness.launchers import Launcher, Torchrun
+from fsdp_impl.harness.launchers import Launcher, launch, torchrun_world
 from fsdp_impl.harness.parity.running import parity
 from fsdp_impl.harness.reports import files, terminal
 from fsdp_impl.harness.training import planning
@@ -50,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _mesh(asked: str | None, device: str) -> tuple[int, ...]:
-    started = Torchrun.world()
+    started = torchrun_world()
     if asked is None:
         # Two ranks would hide the order of a sum, and most uneven shards.
         return (started or (3 if device == "cpu" else devices.count(device)),)
@@ -77,6 +75,11 @@ def run(args: argparse.Namespace) -> int:
     planning.require_positive(steps=args.steps, accumulate=args.accumulate, timeout=args.timeout)
     device = args.device or devices.accelerator() or "cpu"
     planning.require_device(device)
+    return launch(partial(_compare, args), device, args.timeout)
+
+
+def _compare(args: argparse.Namespace, launcher: Launcher) -> int:
+    device = launcher.device
     mesh = _mesh(args.world, device)
     if args.job is not None:
         job = load_job(args.job)
@@ -87,11 +90,9 @@ def run(args: argparse.Namespace) -> int:
         key: getattr(args, key) for key in ("precision", "reduction", "reproducible", "seed")
     }
     config = planning.make_config(*find_engine(args.engine), mesh, device=device, **options)
-    under_torchrun = Torchrun.world() is not None
-    speaks = not under_torchrun or os.environ["RANK"] == "0"
-    folder = files.make_folder(args.out) if speaks else None
+    folder = files.make_folder(args.out)
 
-    with terminal.progress(args.steps, shown=speaks) as on_progress:
+    with terminal.progress(args.steps) as on_progress:
         found = parity(
             job,
             args.engine,
@@ -99,13 +100,9 @@ def run(args: argparse.Namespace) -> int:
             config,
             steps=args.steps,
             accumulate=args.accumulate or (2 if args.reproducible else 1),
-            launcher=(Torchrun if under_torchrun else Launcher)(device, args.timeout),
+            launcher=launcher,
             on_progress=on_progress,
         )
-    if folder is not None:
-        files.write_parity(found, folder)
-        terminal.print_parity(found, args.out)
-    if under_torchrun:
-        dist.barrier()  # or a rank's exit status would have torchrun end the one that reports
-        dist.destroy_process_group()
+    files.write_parity(found, folder)
+    terminal.print_parity(found, args.out)
     return 1 if found.failures else 0

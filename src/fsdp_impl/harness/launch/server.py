@@ -25,7 +25,6 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -60,7 +59,7 @@ class Launch:
     cwd: str
     path: list[str]
     environ: dict[str, str]
-    join_group: bool = True
+    join_group: bool
 
     @property
     def world(self) -> int:
@@ -71,24 +70,15 @@ class Launch:
         return self.folder / f"{kind}-{rank}"
 
 
-_listener: Callable[[Any], None] | None = None
+_reports: Path | None = None  # in a rank, where its reports go
 
 
 def report(value: Any) -> None:
     """Hand `value` to the caller's `on_report` and restart its timeout. No effect outside ranks."""
-    if _listener is not None:
-        _listener(value)
-
-
-def set_listener(listener: Callable[[Any], None] | None) -> None:
-    global _listener
-    _listener = listener
-
-
-def _append_report(path: Path, value: Any) -> None:
-    data = _HostPickler.dumps(value)
-    with path.open("ab") as file:
-        file.write(len(data).to_bytes(8, "little") + data)
+    if _reports is not None:
+        data = _HostPickler.dumps(value)
+        with _reports.open("ab") as file:
+            file.write(len(data).to_bytes(8, "little") + data)
 
 
 def serve(control_fd: int, preload: Iterable[str]) -> NoReturn:
@@ -171,16 +161,17 @@ def kill_rank(pid: int) -> None:
 
 
 def _be_rank(launch: Launch, rank: int) -> None:
-    set_listener(partial(_append_report, launch.file("reports", rank)))
+    global _reports
+    _reports = launch.file("reports", rank)
     stack_fd = os.open(launch.file("stack", rank), os.O_WRONLY | os.O_CREAT)
     faulthandler.enable(stack_fd)
     faulthandler.register(DUMP_STACK, stack_fd)
     try:
         _inherit(launch, rank)
-        function, args, kwargs = pickle.loads(launch.call)
+        call = pickle.loads(launch.call)
         if launch.join_group:
             _join_group(launch, rank)
-        answer, failed = _HostPickler.dumps(function(*args, **kwargs)), False
+        answer, failed = _HostPickler.dumps(call()), False
     except BaseException as error:
         answer, failed = _describe(error), True
     for stream in sys.stdout, sys.stderr:
@@ -201,7 +192,6 @@ def _inherit(launch: Launch, rank: int) -> None:
     os.chdir(launch.cwd)
     os.environ.clear()
     os.environ.update({k: v for k, v in launch.environ.items() if "TORCHELASTIC" not in k})
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(
         launch.rank_devices[rank].environ,  # NCCL reads its variables once, when it is first used
         RANK=str(rank),
@@ -209,8 +199,6 @@ def _inherit(launch: Launch, rank: int) -> None:
         WORLD_SIZE=str(launch.world),
         LOCAL_WORLD_SIZE=str(launch.world),
         MASTER_ADDR="127.0.0.1",
-        GLOO_SOCKET_IFNAME=loopback,
-        NCCL_SOCKET_IFNAME=loopback,
         OMP_NUM_THREADS="1",
     )
     importlib.invalidate_caches()

@@ -6,7 +6,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,7 @@ def _train(trainer: Trainer, steps: list[TrainingStep]) -> _Trace:
         trainer.step()
         seconds.append(time.perf_counter() - started)
         report(step.number)
+        report(f"step {step.number + 1}")
     last_weights = {WEIGHT: trainer.weights()} if trainer.config.reproducible else {}
     return _Trace(losses, first_step, last_weights, statistics.median(seconds))
 
@@ -72,6 +73,7 @@ def _train(trainer: Trainer, steps: list[TrainingStep]) -> _Trace:
 def _train_engine(
     job: Job, engine: type[Engine], config: RunConfig, steps: list[TrainingStep]
 ) -> _Trace:
+    report("sharding or step 1")
     return _train(Trainer(job, engine, config), steps)
 
 
@@ -132,7 +134,7 @@ def parity(
         try:
             others[key] = runner.on_ranks(key, baseline)
         except RankError as error:
-            why = failure_of(error, config.mesh_name, runner.doing).remark
+            why = failure_of(error, config.mesh_name).remark
             remark = f"{key} cannot run this job. {why}"
             skipped.append(Result(config.mesh_name, f"against {key}", "skipped", remark=remark))
     traces = {name: own, **others}
@@ -169,15 +171,12 @@ class _Runner:
     plan: list[TrainingStep]
     launcher: Launcher
     on_progress: OnProgress
-    doing: dict[int, str] = field(default_factory=dict)
 
     def _listener(self, run: str) -> Callable[[int, Any], None]:
-        def on_report(rank: int, done: int) -> None:
-            self.doing[rank] = f"step {done + 1}"
-            if rank == 0:
+        def on_report(rank: int, done: int | str) -> None:
+            if rank == 0 and isinstance(done, int):
                 self.on_progress(run, done)
 
-        self.doing = dict.fromkeys(range(self.config.world), "sharding or step 1")
         self.on_progress(run, 0)
         return on_report
 

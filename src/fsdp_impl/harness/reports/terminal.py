@@ -56,18 +56,18 @@ def status() -> Iterator[_Status]:
 
 
 @contextmanager
-def progress(steps: int, shown: bool = True) -> Iterator[Callable[[str, int], None]]:
+def progress(steps: int) -> Iterator[Callable[[str, int], None]]:
     """A bar for each run. In a log, a line as each begins."""
     console = _console(stderr=True)
     name = TextColumn("{task.description}", markup=False)
     columns = (name, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    bars = Progress(*columns, console=console, disable=not (shown and console.is_terminal))
+    bars = Progress(*columns, console=console, disable=not console.is_terminal)
     tasks: dict[str, Any] = {}
 
     def tell(run: str, done: int) -> None:
         if run not in tasks:
             tasks[run] = bars.add_task(run, total=steps)
-            if shown and bars.disable:
+            if bars.disable:
                 console.print(f"training: {run}")
         bars.update(tasks[run], completed=done)
 

@@ -1,19 +1,18 @@
 """`check --script`: which runs are made, and what is concluded from them."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.ranks import Outcome
+from fsdp_impl.harness.errors import UsageError, users_line
+from fsdp_impl.harness.launchers import Launcher
 from fsdp_impl.harness.records import OUTPUT
 from fsdp_impl.harness.reports import files
 from fsdp_impl.harness.reports.results import Report, Result
 from fsdp_impl.harness.scripts.hidden import Inspection
-from fsdp_impl.harness.scripts.launching import Here, ScriptRun, UnderTorchrun
+from fsdp_impl.harness.scripts.launching import ScriptRun, run_script
 from fsdp_impl.harness.scripts.messages import FSDP2, FSDP_IMPL, NAMES, REFERENCE, Order
 from fsdp_impl.harness.scripts.rerunning import AgainstFirstRun
 from fsdp_impl.harness.training import planning
@@ -21,7 +20,6 @@ from fsdp_impl.harness.training import planning
 HIDDEN = "what equal numbers hide"
 # Before a script has been timed, it may be downloading its weights or preparing its data.
 _FIRST_TIMEOUT = 1800.0
-_LIBRARY = re.compile(r"/(site-packages|dist-packages|fsdp_impl|lib/python3[\d.]*)/|^<")
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
 _METHOD = (
     "The script ran several times, and in each run its optimizers got the first run's gradients. "
@@ -45,18 +43,17 @@ class ScriptReport(Report):
 
 def check_script(
     argv: Sequence[str],
-    launchers: Sequence[Here | UnderTorchrun],
+    worlds: Sequence[int],
+    launcher: Launcher,
     *,
     engine: str = FSDP_IMPL,
     steps: int = 3,
     seed: int = 0,
-    device: str = "cpu",
-    timeout: float | None = None,
     out: str | Path | None = None,
     any_world: bool = False,
     tell: Callable[[str], None] = lambda doing: None,
 ) -> ScriptReport:
-    """Judge the script `argv[0]`, with its arguments, on each launcher's ranks.
+    """Judge the script `argv[0]`, with its arguments, on each number of ranks.
 
     With `any_world`, a number of ranks that the script cannot run on is skipped, if one is left.
     """
@@ -64,19 +61,19 @@ def check_script(
         raise UsageError(f"a script runs on the engine {FSDP_IMPL} or {FSDP2}, not {engine!r}")
     if not Path(argv[0]).is_file():
         raise UsageError(f"there is no file {argv[0]}")
-    planning.require_positive(steps=steps, timeout=timeout)
-    planning.require_device(device)
+    planning.require_positive(steps=steps, timeout=launcher.timeout)
+    planning.require_device(device := launcher.device)
     folder = None if out is None else files.make_folder(out)
     report = ScriptReport(" ".join(argv), engine, "fp32", device, seed, str(torch.__version__))
     order, switches = Order(list(argv), engine, seed, device, steps), []
-    for launcher in launchers:
+    for world in worlds:
         try:
-            switches.append(_Bench(order, launcher, timeout, report, tell).check())
+            switches.append(_Bench(order, world, launcher, report, tell).check())
         except CannotRun as error:
             if not (any_world and report.results):
                 raise
-            remark = f"On {launcher.world} ranks {error}."
-            report.results.append(Result(str(launcher.world), "all", "skipped", remark=remark))
+            remark = f"On {world} ranks {error}."
+            report.results.append(Result(str(world), "all", "skipped", remark=remark))
     report.switch = max(switches)[1] if engine == FSDP_IMPL else ""
     report.notes = list(dict.fromkeys(report.notes))
     if folder is not None:
@@ -89,8 +86,8 @@ class _Bench:
     """The runs on one number of ranks."""
 
     order: Order
-    launcher: Here | UnderTorchrun
-    timeout: float | None
+    world: int
+    launcher: Launcher
     report: ScriptReport
     tell: Callable[[str], None]
 
@@ -127,14 +124,15 @@ class _Bench:
 
     @property
     def _mesh(self) -> str:
-        return str(self.launcher.world)
+        return str(self.world)
 
     def _run(self, order: Order, timeout: float) -> ScriptRun:
         label = NAMES[order.engine] if order.control is None else f"control {order.control + 1}"
         topic = f"mesh {self._mesh}, {label}"
         self.tell(f"{topic}: starting")
-        return self.launcher.run(
-            order, self.timeout or timeout, lambda s: self.tell(f"{topic}: {s}")
+        timeout = self.launcher.timeout or timeout
+        return run_script(
+            self.launcher, self.world, order, timeout, lambda s: self.tell(f"{topic}: {s}")
         )
 
     def _follow(self, baseline: ScriptRun, engine: str, control: int | None = None) -> ScriptRun:
@@ -214,28 +212,16 @@ def _switch_between_engines(result: Result) -> tuple[int, str]:
 def _trouble(run: ScriptRun) -> str:
     """Why a run cannot be the baseline, if it crashed, hung or has no finite loss."""
     if error := run.error:
-        first = next(each for each in error.outcomes if _how(each) == _how(error.first))
+        first = next(each for each in error.outcomes if each.how == error.first.how)
         if isinstance(first.error, UsageError):
             raise first.error
-        doing = run.traces[first.rank].doing
-        return f"in {doing}, rank {first.rank} {_how(first)}{_scripts_line(first.stack)}"
+        return f"in {first.doing}, rank {first.rank} {first.how}{users_line(first.stack)}"
     for trace in run.traces:
         outputs = trace.updates[0].parts.get(OUTPUT, {}) if run.updates else {}
         losses = [part.values for name, part in outputs.items() if part and name.startswith("loss")]
         if losses and not torch.as_tensor(losses[-1]).isfinite().all():
             return "its first loss is NaN or infinite, as when a tensor is never filled"
     return ""
-
-
-def _how(outcome: Outcome) -> str:
-    return f"{outcome.status} {outcome.summary}".strip().splitlines()[0]
-
-
-def _scripts_line(stack: str) -> str:
-    """Where the user's own code was in a traceback, to append to a message."""
-    frames = re.findall(r'^  File "(.+)", line (\d+), in ', stack, re.MULTILINE)
-    own = [f" ({file}, line {line})" for file, line in frames if not _LIBRARY.search(file)]
-    return own[-1] if own else ""
 
 
 def _require_training(run: ScriptRun) -> None:

@@ -84,6 +84,12 @@ class Update:
 
 @dataclass(frozen=True)
 class Done:
-    """A rank has no more to record. `why` is empty if it took the steps that were asked for."""
+    """A rank has no more to record.
+
+    Attributes:
+        why: Empty if it took the steps that were asked for.
+        ends_all: Whether it was stopped midway, so that other ranks may be waiting for it in vain.
+    """
 
     why: str = ""
+    ends_all: bool = False

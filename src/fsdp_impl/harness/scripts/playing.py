@@ -1,7 +1,6 @@
 """One rank of one run: the script, as torchrun would start it, until it has taken its steps."""
 
 import functools
-import json
 import os
 import runpy
 import sys
@@ -23,22 +22,12 @@ from fsdp_impl.harness.scripts.probe import Probe
 from fsdp_impl.harness.scripts.switching import switch
 from fsdp_impl.harness.training.trainer import seed_all
 
-_OVER = "fsdp-impl check/over"
-_POLL_SECONDS = 0.2
 _FIRST_SEED = 0x5EED_0000  # unlike any that a script would choose
 
 
-def call_off(store: dist.Store, updates: int, why: str) -> None:
-    """Have every rank of a run end, once it has recorded so many updates."""
-    store.compare_set(_OVER, "", json.dumps([updates, why]))
-
-
-def play(order: Order, environ: dict[str, str], local: bool) -> NoReturn:
+def play(order: Order) -> NoReturn:
     """Never returns, so that none of the script's own cleanup runs: the caller ends the rank."""
-    if local:
-        environ = {**os.environ, **environ, "ROLE_RANK": os.environ["RANK"]}
-    os.environ.clear()
-    os.environ.update(environ, WANDB_MODE="disabled")
+    os.environ["WANDB_MODE"] = "disabled"
     with tempfile.TemporaryFile() as output:
         os.dup2(output.fileno(), 1)  # every run would repeat it
         os.dup2(output.fileno(), 2)
@@ -83,7 +72,6 @@ class _Rank:
         vars(torch.multiprocessing).update(spawn=_refuse_spawn, start_processes=_refuse_spawn)
         switch(self.order, self.probe)
         self.probe.install()
-        threading.Thread(target=self._watch, args=[self._store()], daemon=True).start()
         self.guard.install()
 
     def _noting_compile(self, compile_: Any) -> Any:
@@ -107,24 +95,13 @@ class _Rank:
                 report(message)
 
     def _stop(self, why: str) -> NoReturn:
-        """With a reason, other ranks may be waiting for this one, and must end too."""
-        if why:
-            call_off(self._store(), self.probe.updates, why)
-        self._end(why)
+        self._end(why, ends_all=bool(why))
 
-    def _end(self, why: str) -> NoReturn:
+    def _end(self, why: str, ends_all: bool = False) -> NoReturn:
         self._send(self.probe.facts)
-        self._send(Done(why))
+        self._send(Done(why, ends_all))
         while True:
             time.sleep(3600)
-
-    def _watch(self, store: dist.Store) -> None:
-        while not store.check([_OVER]):
-            time.sleep(_POLL_SECONDS)
-        updates, why = json.loads(store.get(_OVER))
-        while self.probe.updates < updates:
-            time.sleep(_POLL_SECONDS)
-        self._send(Done(why))
 
 
 def _refuse_spawn(*args: Any, **kwargs: Any) -> NoReturn:

@@ -59,7 +59,7 @@ class AgainstFirstRun:
         if result.finding:  # a difference comes before the crash that it may have led to
             return result
         if error := run.error:
-            failure = failure_of(error, result.mesh, dict(enumerate(t.doing for t in run.traces)))
+            failure = failure_of(error, result.mesh)
             return replace(failure, tensors=result.tensors, measures=result.measures)
         if run.updates < self.baseline.updates:
             result.verdict = "differs"
