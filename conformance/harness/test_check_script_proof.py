@@ -160,18 +160,21 @@ PLANTING = """
     import dataclasses, sys
     import torch, torch.distributed as dist
     from torch.distributed import fsdp
-    from fsdp_impl._torch import fsdp2
+    from fsdp_impl.harness.adapters import Fsdp2Adapter
     from fsdp_impl.harness.checking.recording import schedule
     from fsdp_impl.harness.engines import DDP, FSDP2
     from fsdp_impl.harness.training import planning, trainer
     from support import sample_jobs
     from support.planted import FAULTS
 
-    fsdp2.fully_shard = fsdp.fully_shard
+    class AsTheRunMeansIt(Fsdp2Adapter):
+        torchs_fully_shard = staticmethod(fsdp.fully_shard)
+
+    FSDP2._adapter = AsTheRunMeansIt()
     fault = FAULTS[sys.argv[1]]
     job, engine, world = fault.options["job"], fault.engine, fault.options["world"]
     if issubclass(engine, DDP):  # the same fault, in FSDP2
-        DDP.shard, DDP._undo = FSDP2.shard, []
+        DDP.shard, DDP._adapter, DDP._undo = FSDP2.shard, FSDP2._adapter, []
         DDP._forward = lambda self, batch: job.loss(self.model, batch)
     if job is sample_jobs.routed:  # FSDP2 cannot run it, so another job gets an unused layer
         spare = lambda model: model.add_module("spare", torch.nn.Linear(2, 2)) or model

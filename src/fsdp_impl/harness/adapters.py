@@ -1,12 +1,14 @@
-"""How plain torch, this package and FSDP2 each spell an operation, in their documented ways.
+"""The harness's one definition of an engine: how it spells each of this package's functions.
 
-An `Engine` trains a job through an adapter, and a scoreboard case calls one directly.
+A job's `Engine` trains through an adapter, a scoreboard case calls one directly, and
+`check --script` puts one's methods in the place of the functions that a script calls.
 """
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +17,30 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as helpers
+from torch.utils.hooks import RemovableHandle
 
 import fsdp_impl
 from fsdp_impl._torch import fsdp2
-from fsdp_impl.harness.tensors import whole
+from fsdp_impl.api.auto import choose_units
+from fsdp_impl.harness._torch.training import BatchNorm
+from fsdp_impl.harness.tensors import cast_floats, whole
+
+# Attributes that `Fsdp2Adapter` gives a unit.
+_SUMS, _CASTS_AS_ROOT = "_harness_sums", "_harness_casts_as_root"
+
+
+def members(unit: Any) -> list[Any]:
+    """The modules of what `fully_shard` is given."""
+    return list(unit) if isinstance(unit, list | tuple) else [unit]
+
+
+def is_unit(module: nn.Module) -> bool:
+    return isinstance(module, fsdp.FSDPModule)
+
+
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    """Those that are not units yet."""
+    return [m for m in model.modules() if isinstance(m, BatchNorm) and not is_unit(m)]
 
 
 class Adapter:
@@ -26,6 +48,35 @@ class Adapter:
 
     def fully_shard(self, module: Any, **options: Any) -> None:
         """Make a unit of a module, or of a list of them."""
+
+    def auto_shard(
+        self,
+        model: Any,
+        *,
+        mesh: Any = None,
+        policy: Any = None,
+        master_dtype: torch.dtype | None = None,
+        **options: Any,
+    ) -> None:
+        """This package is asked which modules are units, since a policy casts at their borders."""
+        for parameter in model.parameters():
+            if master_dtype and parameter.requires_grad and parameter.is_floating_point():
+                parameter.data = parameter.to(master_dtype)
+        units, inner = choose_units(model, policy), dict(options)
+        if isinstance(precision := options.get("mp_policy"), fsdp_impl.MixedPrecision):
+            inner["mp_policy"] = replace(precision, output_dtype=None)
+        for norm in batch_norms(model):
+            self.fully_shard(norm, mesh=mesh, ignored_params=options.get("ignored_params"))
+        for unit in (*units, model):
+            if not is_unit(unit):
+                self.fully_shard(unit, mesh=mesh, **(options if unit is model else inner))
+
+    def auto_wrap_bn(self, module: Any, *, mesh: Any = None, single_rank_pg: bool = False) -> Any:
+        """Make each BatchNorm a unit, which computes in its stored dtype."""
+        for norm in batch_norms(module):
+            ignored = set(norm.parameters()) if single_rank_pg else None
+            self.fully_shard(norm, mesh=mesh, ignored_params=ignored)
+        return module
 
     def register_method(self, model: Any, name: str) -> None:
         """Have the method `name` count as a forward."""
@@ -105,6 +156,8 @@ class FsdpImplAdapter(_FullyShardAdapter):
     """This package, which has a function for nearly every operation."""
 
     fully_shard: Callable[..., Any] = staticmethod(fsdp_impl.fully_shard)
+    auto_shard: Callable[..., Any] = staticmethod(fsdp_impl.auto_shard)
+    auto_wrap_bn: Callable[..., Any] = staticmethod(fsdp_impl.auto_wrap_bn)
     register_method: Callable[..., Any] = staticmethod(fsdp_impl.register_fsdp_forward_method)
     unsharded: Callable[..., Any] = staticmethod(fsdp_impl.unsharded)
     clip: Callable[..., Any] = staticmethod(fsdp_impl.clip_grad_norm_)
@@ -131,9 +184,36 @@ class Fsdp2Adapter(_FullyShardAdapter):
 
     _FULL = helpers.StateDictOptions(full_state_dict=True)
 
-    def fully_shard(self, module: Any, **options: Any) -> None:
-        options.setdefault("reshard_after_forward", self.reshard_after_forward)
-        fsdp2.fully_shard(module, **options)
+    def fully_shard(
+        self,
+        module: Any,
+        *,
+        mp_policy: Any = None,
+        grad_reduction: str | None = None,
+        reproducible: Any = None,
+        keep_gathered: Any = None,
+        **options: Any,
+    ) -> Any:
+        """Options that FSDP2 lacks are spelled its way, or left out if they change no result."""
+        units = [m for each in members(module) for m in each.modules() if is_unit(m)]
+        for unit in units:  # none of them is a root any more
+            if _CASTS_AS_ROOT in vars(unit):
+                vars(unit).pop(_CASTS_AS_ROOT).remove()
+        if isinstance(mp_policy, fsdp_impl.MixedPrecision):
+            mp_policy = _torchs_policy(members(module), mp_policy)
+        options = {"reshard_after_forward": self.reshard_after_forward, **options}
+        options["mp_policy"] = mp_policy
+        self.torchs_fully_shard(module, **{k: v for k, v in options.items() if v is not None})
+        if grad_reduction == "sum" or any(_SUMS in vars(unit) for unit in units):
+            for unit in (*units, *members(module)):
+                vars(unit)[_SUMS] = True
+                unit.set_gradient_divide_factor(1.0)
+                unit.set_force_sum_reduction_for_comms(True)
+        return module
+
+    def torchs_fully_shard(self, module: Any, **options: Any) -> Any:
+        """With no option spelled anew."""
+        return fsdp2.fully_shard(module, **options)
 
     def register_method(self, model: Any, name: str) -> None:
         fsdp2.register_fsdp_forward_method(model, name)
@@ -148,7 +228,7 @@ class Fsdp2Adapter(_FullyShardAdapter):
 
     @contextmanager
     def unsharded(self, model: Any) -> Iterator[None]:
-        units = [module for module in model.modules() if isinstance(module, fsdp.FSDPModule)]
+        units = list(filter(is_unit, model.modules()))
         model.set_reshard_after_forward(False)
         for unit in units:
             unit.unshard()
@@ -188,3 +268,30 @@ class Fsdp2Adapter(_FullyShardAdapter):
         model.to_empty(device=torch.get_default_device())
         self.load_full_weights(model, load_file(folder / "model.safetensors"))
         return model
+
+
+def _torchs_policy(modules: list[Any], ours: fsdp_impl.MixedPrecision) -> Any:
+    """What torch's class cannot say is done to the modules."""
+    for module in modules:
+        if ours.param_dtype and ours.cast_root_forward_inputs:
+            vars(module)[_CASTS_AS_ROOT] = cast_inputs_of(module, ours.param_dtype)
+        if ours.buffer_dtype:
+            for buffer in _own_buffers(module):
+                buffer.data = cast_floats(buffer, ours.buffer_dtype)
+    return fsdp.MixedPrecisionPolicy(
+        ours.param_dtype, ours.reduce_dtype, ours.output_dtype, ours.cast_forward_inputs
+    )
+
+
+def cast_inputs_of(module: nn.Module, dtype: torch.dtype) -> RemovableHandle:
+    hook = partial(_cast_inputs, dtype)
+    return module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+
+
+def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return cast_floats((args, kwargs), dtype)
+
+
+def _own_buffers(module: nn.Module) -> list[Any]:
+    inner = (b for child in module.children() if not is_unit(child) for b in _own_buffers(child))
+    return [*module.buffers(recurse=False), *inner]

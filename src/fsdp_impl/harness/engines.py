@@ -1,4 +1,4 @@
-"""One interface over every way to train a `Job`, and the engines that come with the harness."""
+"""How an engine trains a `Job`, and the engines that can be named on the command line."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -8,16 +8,19 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import fsdp as torch_fsdp
 
 import fsdp_impl
-from fsdp_impl._torch import fsdp2
 from fsdp_impl.api.auto import choose_units
 from fsdp_impl.harness._torch.training import BatchNorm, ddp_with_local_buffers, stand_in
-from fsdp_impl.harness.adapters import Adapter, Fsdp2Adapter, FsdpImplAdapter
+from fsdp_impl.harness.adapters import (
+    Adapter,
+    Fsdp2Adapter,
+    FsdpImplAdapter,
+    cast_inputs_of,
+    members,
+)
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job, build_optimizer
-from fsdp_impl.harness.tensors import cast_floats
 
 
 @dataclass(frozen=True)
@@ -73,14 +76,10 @@ class Engine:
             units = list(choose_units(self.model))
         else:
             units = [unit for unit in self.job.units(self.model) if unit is not self.model]
-
-        def members(unit: Any) -> list[Any]:
-            return unit if isinstance(unit, list) else [unit]
-
         inside = set(map(id, self.model.modules()))
         if strangers := [m for unit in units for m in members(unit) if id(m) not in inside]:
             kind = type(strangers[0]).__name__
-            raise UsageError(f"the job's units() gave a {kind} that is no module of the model")
+            raise UsageError(f"the job's units() lists a {kind} that is not in the model")
         return sorted(units, key=lambda unit: sum(len([*m.modules()]) for m in members(unit)))
 
     def no_sync(self) -> AbstractContextManager[Any]:
@@ -125,9 +124,7 @@ class Unsharded(Engine):
     def shard(self) -> None:
         self._undo: list[Callable[[], None]] = []
         if (dtype := self.setup.compute_dtype) is not None:
-            self.model.register_forward_pre_hook(
-                lambda _, args, kwargs: cast_floats((args, kwargs), dtype), with_kwargs=True
-            )
+            cast_inputs_of(self.model, dtype)
 
     def loss(self, batch: Any) -> Tensor:
         if (dtype := self.setup.compute_dtype) is not None:
@@ -184,82 +181,67 @@ class DDP(Unsharded):
         return self.wrapper(batch)
 
 
-class FSDP2(Engine):
-    """torch's own `fully_shard`."""
+class _FullySharded(Engine):
+    """Calls its adapter's `fully_shard` on the job's units, and then on the model."""
 
-    reductions = ("mean", "sum")
-
-    def shard(self) -> None:
-        units, dtype = self.units(), self.setup.compute_dtype
-        if dtype is not None:
-            norms = [module for module in self.model.modules() if isinstance(module, BatchNorm)]
-            units = [unit for unit in units if unit not in norms]
-            for norm in norms:
-                fsdp2.fully_shard(norm, mesh=self.setup.mesh)
-        for unit in [*units, self.model]:
-            policy = torch_fsdp.MixedPrecisionPolicy(
-                dtype, torch.float32 if dtype else None, cast_forward_inputs=unit is self.model
-            )
-            fsdp2.fully_shard(unit, mesh=self.setup.mesh, mp_policy=policy)
-        if self.setup.reduction == "sum":
-            for module in self.model.modules():
-                if isinstance(module, torch_fsdp.FSDPModule):
-                    module.set_gradient_divide_factor(1.0)
-                    module.set_force_sum_reduction_for_comms(True)
-
-    def no_sync(self) -> AbstractContextManager[Any]:
-        return self._adapter.no_sync(self.model)
-
-
-class _ThisPackage(Engine):
-    """What this package's two front ends share."""
-
-    _adapter = FsdpImplAdapter()
-
-    def _precision(self) -> fsdp_impl.MixedPrecision:
-        dtype = self.setup.compute_dtype
-        return fsdp_impl.MixedPrecision(dtype, torch.float32 if dtype else None)
-
-
-class FsdpImpl(_ThisPackage):
-    """This package's `fully_shard`."""
-
-    reductions = ("mean", "sum")
-    reproducible = True
+    reductions: ClassVar[tuple[str, ...]] = ("mean", "sum")
 
     def shard(self) -> None:
-        options: dict[str, Any] = {
-            "mesh": self.setup.mesh,
-            "mp_policy": self._precision(),
-            "grad_reduction": self.setup.reduction,
-            "reproducible": self.setup.reproducible,
-        }
-        if self.job.units is None:
-            fsdp_impl.auto_shard(self.model, **options)
-            return
         units = self.units()
         if self.setup.compute_dtype is not None:
-            fsdp_impl.auto_wrap_bn(self.model, mesh=self.setup.mesh)
+            self._adapter.auto_wrap_bn(self.model, mesh=self.setup.mesh)
             units = [unit for unit in units if not isinstance(unit, BatchNorm)]
         for unit in [*units, self.model]:
-            fsdp_impl.fully_shard(unit, **options)
+            self._adapter.fully_shard(unit, **_options(self.setup))
 
     def no_sync(self) -> AbstractContextManager[Any]:
         return self._adapter.no_sync(self.model)
 
 
-class Compiled(_ThisPackage):
+def _precision(setup: Setup) -> fsdp_impl.MixedPrecision:
+    dtype = setup.compute_dtype
+    return fsdp_impl.MixedPrecision(dtype, torch.float32 if dtype else None)
+
+
+def _options(setup: Setup) -> dict[str, Any]:
+    return {
+        "mesh": setup.mesh,
+        "mp_policy": _precision(setup),
+        "grad_reduction": setup.reduction,
+        "reproducible": setup.reproducible,
+    }
+
+
+class FSDP2(_FullySharded):
+    """torch's own `fully_shard`."""
+
+
+class FsdpImpl(_FullySharded):
+    """This package's `fully_shard`."""
+
+    reproducible = True
+    _adapter = FsdpImplAdapter()
+
+    def shard(self) -> None:
+        if self.job.units is None:
+            self._adapter.auto_shard(self.model, **_options(self.setup))
+        else:
+            super().shard()
+
+
+class Compiled(Engine):
     """This package's `data_parallel`, under `torch.compile`."""
 
     reductions = ("sum",)
     warm_up_seconds = 600.0
+    _adapter = FsdpImplAdapter()
     #: This one traces both passes but keeps torch's kernels, and so its dropout masks.
     backend: ClassVar[str] = "aot_eager"
 
     def shard(self) -> None:
         mode: Literal["hybrid_shard", "fully_shard"]
         mode = "hybrid_shard" if self.setup.mesh.ndim == 2 else "fully_shard"
-        fsdp_impl.data_parallel(self.model, self.setup.mesh, mode, mp_policy=self._precision())
+        fsdp_impl.data_parallel(self.model, self.setup.mesh, mode, mp_policy=_precision(self.setup))
         self.model.forward = torch.compile(self.model.forward, backend=self.backend)
 
 

@@ -54,11 +54,8 @@ def _time_one_step(job: Job, config: RunConfig, last_index: int) -> float:
         losses = process.backward(TrainingStep(1))
         process.step()
         doing = "units()"
-        modules = set(process.engine.model.modules())
-        for unit in job.units(process.engine.model) if job.units else ():
-            if not modules.issuperset(unit if isinstance(unit, list) else [unit]):
-                found = type(unit).__name__
-                raise UsageError(f"the job's units() lists a {found} that is not in the model")
+        if job.units is not None:
+            process.engine.units()
         doing = f"batch({last_index}), the last that this run needs"
         job.batch(last_index)
     except UsageError:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl.api.auto import choose_units
+from fsdp_impl.harness.adapters import members
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.pretrained import empty_model, load_config, model_class, pretrained_job
@@ -138,7 +139,7 @@ def _checkpoint_blocks(job: Job, model: Any) -> None:
         model.activation_checkpointing_enable({"use_reentrant": False})
         return
     units = choose_units(model) if job.units is None else job.units(model)
-    blocks = [m for unit in units for m in (unit if isinstance(unit, list) else [unit])]
+    blocks = [m for unit in units for m in members(unit)]
     for block in blocks:
         if block is not model:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)

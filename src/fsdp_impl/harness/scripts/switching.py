@@ -1,6 +1,5 @@
 """Gives torch's `fully_shard`, and this package's functions, the meaning that a run asks for."""
 
-import dataclasses
 import functools
 import os
 import sys
@@ -16,25 +15,21 @@ from torch.distributed.tensor import DTensor
 
 import fsdp_impl
 from fsdp_impl._torch import fsdp2
-from fsdp_impl.api.auto import choose_units
 from fsdp_impl.harness._torch.scripts import plain_local
-from fsdp_impl.harness._torch.training import BatchNorm
-from fsdp_impl.harness.adapters import Fsdp2Adapter
+from fsdp_impl.harness.adapters import Adapter, Fsdp2Adapter, batch_norms, members
 from fsdp_impl.harness.scripts import reference
 from fsdp_impl.harness.scripts.messages import FSDP2, REFERENCE, Order
 from fsdp_impl.harness.scripts.probe import Probe
-from fsdp_impl.harness.tensors import cast_floats, rounding_of, whole
+from fsdp_impl.harness.tensors import rounding_of, whole
 from fsdp_impl.pretrained.loading import open_weights
-
-_torchs_fully_shard = fsdp2.fully_shard
 
 
 def switch(order: Order, probe: Probe) -> None:
     """For the rest of the process. Comes before the probe is installed, which wraps it."""
     torchs: Callable[..., Any]
     if order.engine in (REFERENCE, FSDP2):
-        stand_ins = (_OnTheReference if order.engine == REFERENCE else _OnFsdp2)(order, probe)
-        functions, torchs = stand_ins.install(), stand_ins.torchs_fully_shard
+        adapter = (_Reference if order.engine == REFERENCE else _Fsdp2)(order, probe)
+        functions, torchs = _stand_ins(adapter), adapter.torchs_fully_shard
     else:
         fsdp_impl.install()
         functions, torchs = {}, fsdp_impl.fully_shard
@@ -74,28 +69,16 @@ def _watched(shard: Callable[..., Any], probe: Probe) -> Callable[..., Any]:
     @functools.wraps(shard)
     def watched(*args: Any, **options: Any) -> Any:
         target: Any = args[0] if args else options.get("module", options.get("model"))
-        modules = [module for module in _listed(target) if isinstance(module, nn.Module)]
+        modules = [module for module in members(target) if isinstance(module, nn.Module)]
         if options.get("ignored_params") is not None:  # it may be a generator
             options["ignored_params"] = set(options["ignored_params"])
         left_alone = list(options.get("ignored_params") or ())
         if options.get("single_rank_pg"):
-            left_alone = [p for norm in _batch_norms(target) for p in norm.parameters()]
+            left_alone = [p for norm in batch_norms(target) for p in norm.parameters()]
         with probe.sharding(modules, options.get("mp_policy"), left_alone):
             return shard(*args, **options)
 
     return watched
-
-
-def _listed(target: Any) -> list[Any]:
-    return list(target) if isinstance(target, list | tuple) else [target]
-
-
-def _is_unit(module: nn.Module) -> bool:
-    return isinstance(module, fsdp.FSDPModule)
-
-
-def _batch_norms(model: nn.Module) -> list[nn.Module]:
-    return [m for m in model.modules() if isinstance(m, BatchNorm) and not _is_unit(m)]
 
 
 def _device(mesh: DeviceMesh) -> torch.device:
@@ -105,103 +88,77 @@ def _device(mesh: DeviceMesh) -> torch.device:
     return torch.device(mesh.device_type, cards.current_device())
 
 
-class _StandIns:
-    """This package's functions, spelled with another `fully_shard`."""
+@functools.cache
+def _default_mesh(device: str) -> DeviceMesh:
+    return init_device_mesh(device, (int(os.environ["WORLD_SIZE"]),))
 
-    def __init__(self, order: Order, probe: Probe) -> None:
-        self.order, self.probe = order, probe
 
-    def install(self) -> dict[str, Any]:
-        """Returns what replaces each of this package's functions."""
-        vars(fsdp_impl)["FSDPModule"] = fsdp.FSDPModule  # for `isinstance`
-        names = ("fully_shard", "auto_shard", "auto_wrap_bn", "data_parallel", "clip_grad_norm_")
-        return {name: getattr(self, name) for name in names} | {"shard_optimizer": _unchanged}
+def _stand_ins(adapter: "_Reference | _Fsdp2") -> dict[str, Any]:
+    """What replaces each of this package's functions."""
 
-    def fully_shard(self, module: Any, **options: Any) -> Any:
-        raise NotImplementedError
-
-    def torchs_fully_shard(self, module: Any, **options: Any) -> Any:
-        raise NotImplementedError
-
-    def load_weights(self, model: Any, source: Any, revision: str | None, mesh: DeviceMesh) -> None:
-        raise NotImplementedError
-
-    @functools.cached_property
-    def default_mesh(self) -> DeviceMesh:
-        return init_device_mesh(self.order.device, (int(os.environ["WORLD_SIZE"]),))
-
-    def auto_shard(
-        self,
-        model: Any,
-        *,
-        mesh: DeviceMesh | None = None,
-        policy: Any = None,
-        weights: Any = None,
-        revision: str | None = None,
-        master_dtype: torch.dtype | None = None,
-        **options: Any,
-    ) -> Any:
-        """The engine is asked which modules are units, since a policy casts at their borders."""
-        for parameter in model.parameters() if master_dtype else ():
-            if parameter.requires_grad and parameter.is_floating_point():
-                parameter.data = parameter.to(master_dtype)
-        units, inner = choose_units(model, policy), dict(options)
-        if isinstance(precision := options.get("mp_policy"), fsdp_impl.MixedPrecision):
-            inner["mp_policy"] = dataclasses.replace(precision, output_dtype=None)
-        for norm in _batch_norms(model):
-            self.fully_shard(norm, mesh=mesh, ignored_params=options.get("ignored_params"))
-        for unit in (*units, model):
-            if not _is_unit(unit):
-                self.fully_shard(unit, mesh=mesh, **(options if unit is model else inner))
+    def auto_shard(model: Any, *, weights: Any = None, revision: Any = None, **options: Any) -> Any:
+        adapter.auto_shard(model, **options)
         if weights is not None:
-            self.load_weights(model, weights, revision, mesh or self.default_mesh)
+            mesh = options.get("mesh") or _default_mesh(adapter.device)
+            adapter.load_weights(model, weights, revision, mesh)
         return model
 
-    def auto_wrap_bn(self, module: Any, *, mesh: Any = None, single_rank_pg: bool = False) -> Any:
-        for norm in _batch_norms(module):
-            ignored = set(norm.parameters()) if single_rank_pg else None
-            self.fully_shard(norm, mesh=mesh, ignored_params=ignored)
-        return module
-
     def data_parallel(
-        self, model: Any, mesh: Any, mode: Any = None, mp_policy: Any = None, shard_dim: int = 0
+        model: Any, mesh: Any, mode: Any = None, mp_policy: Any = None, shard_dim: int = 0
     ) -> Any:
-        return self.fully_shard(model, mesh=mesh, mp_policy=mp_policy, grad_reduction="sum")
+        return adapter.fully_shard(model, mesh=mesh, mp_policy=mp_policy, grad_reduction="sum")
 
-    def clip_grad_norm_(self, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    def clip_grad_norm_(parameters: Any, *args: Any, **kwargs: Any) -> Any:
         parameters = [parameter for parameter in parameters if parameter.numel()]
         norm = whole(nn.utils.clip_grad_norm_(parameters, *args, **kwargs))
         return norm.to(torch.promote_types(norm.dtype, torch.float32))
 
+    vars(fsdp_impl)["FSDPModule"] = fsdp.FSDPModule  # for `isinstance`
+    return {
+        "fully_shard": adapter.fully_shard,
+        "auto_shard": auto_shard,
+        "auto_wrap_bn": adapter.auto_wrap_bn,
+        "data_parallel": data_parallel,
+        "clip_grad_norm_": clip_grad_norm_,
+        "shard_optimizer": _unchanged,
+        "register_fsdp_forward_method": adapter.register_method,
+        "unsharded": adapter.unsharded,
+    }
 
-class _OnTheReference(_StandIns):
-    def install(self) -> dict[str, Any]:
-        reference.Reducer(control=self.order.control is not None).install()
-        fsdp2.redirect("register_fsdp_forward_method", reference.register_fsdp_forward_method)
+
+class _Reference(Adapter):
+    """Making one changes autograd for the rest of the process."""
+
+    register_method: Callable[..., Any] = staticmethod(reference.register_fsdp_forward_method)
+    unsharded: Callable[..., Any] = staticmethod(reference.unsharded)
+
+    def __init__(self, order: Order, probe: Probe) -> None:
+        self.device, self.probe = order.device, probe
+        reference.Reducer(control=order.control is not None).install()
+        fsdp2.redirect("register_fsdp_forward_method", self.register_method)
         fsdp2.redirect("share_comm_ctx", lambda modules: None)
-        self.probe.before_first_use = self._join_draws
-        return super().install() | {
-            "register_fsdp_forward_method": reference.register_fsdp_forward_method,
-            "unsharded": reference.unsharded,
-        }
+        probe.before_first_use = self._join_draws
 
     def fully_shard(self, module: Any, *, mesh: Any = None, **options: Any) -> Any:
-        mesh = mesh or self.default_mesh
-        reference.fully_shard(_listed(module), mesh, _device(mesh), **options)
+        mesh = mesh or _default_mesh(self.device)
+        reference.fully_shard(members(module), mesh, _device(mesh), **options)
         return module
 
     torchs_fully_shard = fully_shard
 
-    def auto_shard(self, model: Any, **options: Any) -> Any:
+    def auto_shard(self, model: Any, **options: Any) -> None:
         """It chooses the mesh, so a script may ask a parameter which that is."""
         super().auto_shard(model, **options)
-        for parameter in model.parameters():
-            if not isinstance(parameter, DTensor):
-                parameter.device_mesh = options.get("mesh") or self.default_mesh
-        return model
+        self._tell_mesh(model, options.get("mesh") or _default_mesh(self.device))
 
     def load_weights(self, model: Any, source: Any, revision: str | None, mesh: DeviceMesh) -> None:
         reference.load_weights(model, source, revision, _device(mesh))
+        self._tell_mesh(model, mesh)  # parameters that were on the meta device are new
+
+    def _tell_mesh(self, model: Any, mesh: DeviceMesh) -> None:
+        for parameter in model.parameters():
+            if not isinstance(parameter, DTensor):
+                parameter.device_mesh = mesh
 
     def _join_draws(self, model: nn.Module) -> None:
         if reference.join_draws(model):
@@ -212,23 +169,21 @@ class _OnTheReference(_StandIns):
             self.probe.facts.notes[note] = None
 
 
-class _OnFsdp2(_StandIns):
-    def __init__(self, order: Order, probe: Probe) -> None:
-        super().__init__(order, probe)
-        self._harness_seed = torch.initial_seed()
-        self._summing: set[nn.Module] = set()
+class _Fsdp2(Fsdp2Adapter):
+    register_method: Callable[..., Any] = staticmethod(fsdp2.register_fsdp_forward_method)
 
-    def install(self) -> dict[str, Any]:
-        return super().install() | {
-            "register_fsdp_forward_method": fsdp2.register_fsdp_forward_method,
-            "unsharded": Fsdp2Adapter().unsharded,
-        }
+    def __init__(self, order: Order, probe: Probe) -> None:
+        self.device, self._harness_seed = order.device, torch.initial_seed()
+
+    def fully_shard(self, module: Any, **options: Any) -> Any:
+        fsdp.FSDPModule.no_sync = lambda model: self.no_sync(model)  # type: ignore[attr-defined]
+        return super().fully_shard(module, **options)
 
     def torchs_fully_shard(self, module: Any, **options: Any) -> Any:
         if torch.initial_seed() == self._harness_seed:
-            mesh, ignored = options.get("mesh") or self.default_mesh, options.get("ignored_params")
-            self._make_draws_alike(_listed(module), mesh, set(ignored or ()))
-        return _torchs_fully_shard(module, **options)
+            mesh = options.get("mesh") or _default_mesh(self.device)
+            self._make_draws_alike(members(module), mesh, set(options.get("ignored_params") or ()))
+        return super().torchs_fully_shard(module, **options)
 
     def _make_draws_alike(self, modules: list[Any], mesh: DeviceMesh, ignored: set[Any]) -> None:
         """With no seed, each shard is a draw of its own: as good, but impossible to compare."""
@@ -241,49 +196,5 @@ class _OnFsdp2(_StandIns):
                 dist.broadcast(first, group=mesh.get_all_groups()[-1], group_src=0)
                 local.copy_(first)
 
-    def fully_shard(
-        self,
-        module: Any,
-        *,
-        mp_policy: Any = None,
-        grad_reduction: str | None = None,
-        reproducible: Any = None,
-        keep_gathered: Any = None,
-        **options: Any,
-    ) -> Any:
-        """Options that FSDP2 lacks are spelled its way, or left out if they change no result."""
-        fsdp.FSDPModule.no_sync = lambda model: Fsdp2Adapter().no_sync(model)  # type: ignore[attr-defined]
-        if isinstance(mp_policy, fsdp_impl.MixedPrecision):
-            mp_policy = self._torchs_policy(_listed(module), mp_policy)
-        given = {k: v for k, v in (options | {"mp_policy": mp_policy}).items() if v is not None}
-        self.torchs_fully_shard(module, **given)
-        units = [inner for each in _listed(module) for inner in each.modules() if _is_unit(inner)]
-        if grad_reduction == "sum" or self._summing.intersection(units):
-            self._summing.update(units)
-            for unit in units:
-                unit.set_gradient_divide_factor(1.0)
-                unit.set_force_sum_reduction_for_comms(True)
-        return module
-
-    def _torchs_policy(self, modules: list[Any], ours: fsdp_impl.MixedPrecision) -> Any:
-        def cast_at_the_root(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            is_root = module in self.probe.models.roots and ours.cast_root_forward_inputs
-            dtype = ours.param_dtype
-            return cast_floats((args, kwargs), dtype) if is_root and dtype else None
-
-        for module in modules:
-            module.register_forward_pre_hook(cast_at_the_root, prepend=True, with_kwargs=True)
-            if ours.buffer_dtype:
-                for buffer in _own_buffers(module):
-                    buffer.data = cast_floats(buffer, ours.buffer_dtype)
-        return fsdp.MixedPrecisionPolicy(
-            ours.param_dtype, ours.reduce_dtype, ours.output_dtype, ours.cast_forward_inputs
-        )
-
     def load_weights(self, model: Any, source: Any, revision: str | None, mesh: DeviceMesh) -> None:
         open_weights(model, source, mesh, revision).load_into(model, _device(mesh))
-
-
-def _own_buffers(module: nn.Module) -> list[Any]:
-    inner = (b for child in module.children() if not _is_unit(child) for b in _own_buffers(child))
-    return [*module.buffers(recurse=False), *inner]
