@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import CustomPolicy
 from torch.nn.parallel import DistributedDataParallel
 
-from fsdp_impl import fully_shard
+from fsdp_impl import MixedPrecision, fully_shard
 from fsdp_impl.harness.engines import FSDP2, Compiled, Engine, FsdpImpl, Setup
 from perf import malloc
 
@@ -44,7 +44,9 @@ class DDP(Engine):
 
 class KeepingGathered(FsdpImpl):
     def shard(self):
-        options = {"mesh": self.setup.mesh, "mp_policy": self._precision()}
+        dtype = self.setup.compute_dtype
+        policy = MixedPrecision(dtype, dtype and torch.float32)
+        options = {"mesh": self.setup.mesh, "mp_policy": policy}
         for unit in [*self.units(), self.model]:
             fully_shard(unit, keep_gathered="auto", **options)
 
