@@ -1,31 +1,26 @@
 """How every call that saves or loads begins: at a moment when it can, and on all its ranks."""
 
 import functools
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import ParamSpec, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.modules import stored_parameters
-from fsdp_impl.comm.channel import Channel
-from fsdp_impl.comm.roll_call import absentees
 from fsdp_impl.comm.team import Team
-from fsdp_impl.errors import FSDPError, name_ranks
+from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.sharding import refuse_unplaced_experts
 from fsdp_impl.protocol import recovery
-from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
+from fsdp_impl.protocol.meeting import meet
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-_WARN_SECONDS = 30.0
 _PASS = "a forward or backward"
 
 # The names and models of the calls in progress. A signal handler or a hook may add to them.
@@ -79,8 +74,7 @@ def assemble(
         in_a_pass = not all(passes.at_rest for passes in process.running_models)
         if outer or in_a_pass or internals.graph_task() is not None:  # the collectives would mix
             raise _bad_moment(task, outer[-1][0] if outer else _PASS)
-        with _warning_of_a_long_wait(team, task):
-            _meet(team, task, call)
+        meet(team, task, f"call {call}")
     return team
 
 
@@ -107,51 +101,3 @@ def _bad_moment(task: str, running: str) -> FSDPError:
         "hook. Have that set a flag, agree on the flag with all_reduce, and make the call between "
         "steps"
     )
-
-
-def _meet(team: Team, task: str, call: str) -> None:
-    """Wait for all ranks, but not on the user's groups, where any collective would answer.
-
-    Ranks that begin a pass instead are met on its channel, so nobody waits for the timeout.
-    """
-    known = process.channels.get(dist.group.WORLD, {})
-    channels = [known[ranks] for ranks in sorted(known) if set(ranks) <= set(team.ranks)]
-    message = ControlMessage((), f"call {call}")
-
-    def talk(over: list[Channel]) -> None:
-        for channel in over:
-            channel.wait_for(team.timeout)
-            if notes := channel.exchange(message, task):
-                raise out_of_step(notes)
-
-    def in_use() -> list[Channel]:
-        return [channel for channel in channels if channel.in_use]
-
-    talk(used := in_use())
-    if any(channel.ranks == team.ranks for channel in used):
-        return
-    if absent := absentees(team, gone_on=lambda: in_use() != used):
-        talk([channel for channel in in_use() if channel not in used])
-        raise FSDPError(
-            f"Cannot {task}: {name_ranks(absent)} did not make this call, or has died. Every rank "
-            "that holds the model must make it"
-        )
-    with team.together(task):
-        notes = team.exchange(message)
-    if notes:
-        raise out_of_step(notes)
-
-
-@contextmanager
-def _warning_of_a_long_wait(team: Team, task: str) -> Iterator[None]:
-    """A rank that is late cannot be told from one that waits in a collective of the user's."""
-    text = "Rank %d has waited %g s for the other ranks to %s. Every rank must make this call."
-    timer = threading.Timer(
-        _WARN_SECONDS, process.log.warning, (text, team.rank, _WARN_SECONDS, task)
-    )
-    with suppress(RuntimeError):  # from an exit hook, Python may start no thread
-        timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()

@@ -1,0 +1,75 @@
+"""Finding out whether all ranks have come to the same call, before any collective is made."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch.distributed as dist
+
+from fsdp_impl import process
+from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.roll_call import absentees
+from fsdp_impl.comm.team import Team
+from fsdp_impl.errors import FSDPError, name_ranks
+from fsdp_impl.protocol import recovery
+from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
+
+_WARN_SECONDS = 30.0
+
+
+def meet(team: Team, task: str, doing: str, body: Any = None) -> dict[int, Any]:
+    """Wait until all ranks are `doing` the same. Returns their bodies, or nothing if all are equal.
+
+    It does not wait on the user's groups, where any collective would answer. Ranks that begin a
+    pass instead are met on its channel, so nobody waits for the timeout.
+    """
+    if team.is_alone:
+        return {}
+    recovery.wait_until_wound_down()
+    known = process.channels.get(dist.group.WORLD, {})
+    channels = [known[ranks] for ranks in sorted(known) if set(ranks) <= set(team.ranks)]
+    message = ControlMessage((), doing, body)
+
+    def bodies(notes: dict[int, ControlMessage]) -> dict[int, Any]:
+        if any(note[:2] != message[:2] for note in notes.values()):
+            raise out_of_step(notes)
+        return {rank: note.body for rank, note in notes.items()}
+
+    def talk(over: list[Channel]) -> dict[tuple[int, ...], dict[int, Any]]:
+        heard = {}
+        for channel in over:
+            channel.wait_for(team.timeout)
+            heard[channel.ranks] = bodies(channel.exchange(message, task))
+        return heard
+
+    def in_use() -> list[Channel]:
+        return [channel for channel in channels if channel.in_use]
+
+    with _warning_of_a_long_wait(team, task):
+        if team.ranks in (heard := talk(used := in_use())):
+            return heard[team.ranks]
+        if absent := absentees(team, gone_on=lambda: in_use() != used):
+            talk([channel for channel in in_use() if channel not in used])
+            raise FSDPError(
+                f"Cannot {task}: {name_ranks(absent)} did not make this call, or has died. Every "
+                "rank that holds the model must make it"
+            )
+        with team.together(task):
+            notes = team.exchange(message)
+    return bodies(notes)
+
+
+@contextmanager
+def _warning_of_a_long_wait(team: Team, task: str) -> Iterator[None]:
+    """A rank that is late cannot be told from one that waits in a collective of the user's."""
+    text = "Rank %d has waited %g s for the other ranks to %s. Every rank must make this call."
+    timer = threading.Timer(
+        _WARN_SECONDS, process.log.warning, (text, team.rank, _WARN_SECONDS, task)
+    )
+    with suppress(RuntimeError):  # from an exit hook, Python may start no thread
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
