@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from safetensors import deserialize
 from safetensors.torch import load_file, load_model
 
 from fsdp_impl import auto_shard, export_safetensors, save_checkpoint
@@ -145,3 +146,20 @@ def test_the_command_exports_torchs_checkpoints_and_explains_bad_input(tmp_path,
         (line,) = capsys.readouterr().err.splitlines()
         assert expected in line
     assert_loads_as(out, "tied")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("name", ["float8_e8m0fnu", "float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_every_kind_of_float8_is_written_and_read(ranks, tmp_path, name):
+    def make(values):
+        model = torch.nn.Linear(2, 2)
+        model.register_buffer("scale", values.to(getattr(torch, name)))
+        return model
+
+    def read():
+        return auto_shard(make(torch.ones(3)), weights=tmp_path).scale.tolist()
+
+    export_safetensors(make(torch.tensor([0.25, 2, 8])), tmp_path)
+    stored = dict(deserialize((tmp_path / "model.safetensors").read_bytes()))["scale"]
+    assert stored["dtype"] == "F8_" + name[7:].upper().removesuffix("FNU")
+    assert ranks(2, read) == [[0.25, 2, 8]] * 2

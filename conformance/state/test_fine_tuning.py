@@ -1,6 +1,7 @@
 """Master weights, exports in another dtype, and checkpoints without the frozen weights."""
 
 import copy
+import itertools
 import json
 import tempfile
 import warnings
@@ -15,6 +16,7 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.tensor import Shard
 
 from fsdp_impl import (
     CPUOffloadPolicy,
@@ -185,7 +187,8 @@ def frozen_weights_are_left_out_and_left_alone(mesh):
         for name in ("ours", "whole", "torch"):
             model = shard(net(1), mesh)
             own = {key: value for key, value in shards(model).items() if "frozen" in key}
-            load_checkpoint(folder / name, model, ignore_frozen_params=name != "ours")
+            options = {"check_frozen_params": False} if name == "ours" else {}
+            load_checkpoint(folder / name, model, ignore_frozen_params=name != "ours", **options)
             assert_same(shards(model), shards(saved) | own)
         assert "nothing was saved" in refusal(load_checkpoint, folder / "torch", model)
         with torch.device("meta"):
@@ -194,6 +197,37 @@ def frozen_weights_are_left_out_and_left_alone(mesh):
         assert empty.a.weight.is_meta
         assert main(["export", str(folder / "ours"), str(folder / "out")]) != 0
         assert not (folder / "out").exists()
+
+
+@checks
+def what_was_saved_without_its_base_loads_only_on_that_base(mesh):
+    def on_base(change=lambda weight: None, dtype=torch.float64, **options):
+        model = net(1).to(dtype)
+        model.frozen.load_state_dict(net().frozen.state_dict())
+        with torch.no_grad():
+            change(model.frozen.weight)
+        return shard(model, mesh, **options)
+
+    others = [
+        lambda weight: weight[4, 2].add_(1e-3),
+        lambda weight: weight.copy_(weight.flip(0)),
+        lambda weight: weight.copy_(weight.T.clone()),
+        lambda weight: weight.neg_(),
+        lambda weight: weight[0, 0].fill_(torch.nan),
+    ]
+    with shared_folder() as folder:
+        save_checkpoint(folder, shard(net(), mesh), ignore_frozen_params=True)
+        for change, ignore in itertools.product(others, (False, True)):
+            before = shards(model := on_base(change))["a.weight"]
+            message = refusal(load_checkpoint, folder, model, ignore_frozen_params=ignore)
+            assert "'frozen.weight' had other values" in message
+            assert_same(shards(model)["a.weight"], before)
+        assert "other values" in refusal(load_checkpoint, folder, on_base(others[1], BF16))
+        by_column = on_base(shard_placement_fn=lambda param: Shard(param.ndim - 1))
+        for model in (on_base(), on_base(dtype=BF16), by_column, net()):
+            load_checkpoint(folder, model)
+            found = full_state_dict(model)["a.weight"]
+            assert_same(found, net().a.weight.detach().to(found.dtype))
 
 
 test_on_a_mesh = checks.on((2,), slow=[(2, 2)])

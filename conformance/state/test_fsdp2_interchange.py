@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from accelerate.utils import merge_fsdp_weights
+from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard as fsdp2
@@ -91,6 +93,16 @@ def test_what_was_saved_here_resumes_under_fsdp2(ranks, tmp_path, after_four_ste
     for weights in ranks(2, resume):
         assert_same(weights, {name: after_four_steps[name] for name in weights}, 1e-12)
     assert_same(torch.load(dcp_file(tmp_path / "saved"), weights_only=False)["model"], saved)
+
+
+def test_accelerate_merges_a_checkpoint_of_a_model_alone(ranks, tmp_path):
+    def save_and_merge():
+        save_checkpoint(tmp_path / "saved", shard(net()))
+        if dist.get_rank() == 0:
+            merge_fsdp_weights(tmp_path / "saved", tmp_path / "merged")
+
+    ranks(2, save_and_merge)
+    assert_same(load_file(tmp_path / "merged/model.safetensors"), net().state_dict())
 
 
 def test_torchs_helpers_work_on_our_modules(ranks):

@@ -63,6 +63,17 @@ def test_a_stored_checkpoint_opens(ranks, version):
         assert_same(found, (*expected, (rank, random.Random(rank).random())))
 
 
+def base(first=0.0):
+    model = nn.Linear(2, 3, bias=False).requires_grad_(False)
+    model.weight.copy_(WEIGHT + first)
+    return model
+
+
+def test_a_stored_checkpoint_without_its_base_knows_that_base():
+    load_checkpoint(STORED / "without-base", base())
+    assert "other values" in refusal(load_checkpoint, STORED / "without-base", base(0.01))
+
+
 def test_a_later_version_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(storage, "FORMAT_VERSION", storage.FORMAT_VERSION + 1)
@@ -74,3 +85,5 @@ if __name__ == "__main__":
     target = STORED / f"version-{storage.FORMAT_VERSION}"
     if not target.exists():
         run_ranks(write, 2, target)
+    if not (target := STORED / "without-base").exists():
+        save_checkpoint(target, base(), ignore_frozen_params=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import Placement
 
 from fsdp_impl._torch.engine import StridedShard, local_or_plain
+from fsdp_impl._torch.pickles import load_metadata
 
 # What torch.compile and activation checkpointing put into the names of what they wrap.
 WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module"})
@@ -74,6 +75,7 @@ class Entry:
     shape: tuple[int, ...] | None = None
     dtype: torch.dtype | None = None
     records: list[Record] = field(default_factory=list)
+    is_private: bool = False  # of an object that has a place and a path, but that torch never lists
 
     @property
     def key(self) -> str:
@@ -90,7 +92,8 @@ def encode_metadata(entries: Iterable[Entry]) -> bytes:
     for entry in entries:
         paths[entry.key] = entry.path
         if entry.shape is None or entry.dtype is None:
-            kinds[entry.key] = dcp.BytesStorageMetadata()
+            if not entry.is_private:
+                kinds[entry.key] = dcp.BytesStorageMetadata()
             places[dcp.MetadataIndex(entry.key)] = _StorageInfo(*entry.records[0][:3])
             continue
         chunks = []
@@ -104,26 +107,28 @@ def encode_metadata(entries: Iterable[Entry]) -> bytes:
 
 
 def decode_metadata(data: bytes) -> list[Entry]:
-    from torch.distributed.checkpoint import metadata as dcp
-
-    metadata = pickle.loads(data)
+    metadata = load_metadata(data)
+    kinds, paths = metadata.state_dict_metadata, metadata.planner_data or {}
+    places = {(at.fqn, vars(at).get("offset")): info for at, info in metadata.storage_data.items()}
 
     def place(key: str, offsets: torch.Size | None = None) -> tuple[str, int, int]:
-        info = metadata.storage_data[dcp.MetadataIndex(key, offsets)]
+        info = places[key, offsets]
         if getattr(info, "transform_descriptors", None):
             raise ValueError(f"{key} was written through {info.transform_descriptors}")
         return info.relative_path, info.offset, info.length
 
     entries = []
-    for key, kind in metadata.state_dict_metadata.items():
-        path = tuple((metadata.planner_data or {}).get(key, (key,)))
-        if isinstance(kind, dcp.TensorStorageMetadata):
+    private = (key for key in paths if key not in kinds and (key, None) in places)
+    for key in (*kinds, *private):
+        path, kind = tuple(paths.get(key, (key,))), kinds.get(key)
+        if hasattr(kind, "chunks"):
             records = [
                 Record(*place(key, chunk.offsets), tuple(chunk.offsets), tuple(chunk.sizes))
                 for chunk in kind.chunks
                 if chunk.sizes.numel()
             ]
-            entries.append(Entry(path, tuple(kind.size), kind.properties.dtype, records))
+            dtype, *_ = vars(kind.properties).get("state") or [kind.properties.dtype]
+            entries.append(Entry(path, tuple(kind.size), dtype, records))
         else:
             entries.append(Entry(path, records=[Record(*place(key))]))
     return entries

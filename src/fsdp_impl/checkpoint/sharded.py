@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl import quantised
 from fsdp_impl._torch.checkpoint import Entry, local_tensor
 from fsdp_impl.boxes import Box, own_box, sharded_dim
-from fsdp_impl.checkpoint import background, branches, storage
+from fsdp_impl.checkpoint import background, branches, frozen, storage
 from fsdp_impl.checkpoint.optimizer import Optimizers, as_list, collect, parameter_names
 from fsdp_impl.checkpoint.optimizer_load import OptimizerLoad
 from fsdp_impl.checkpoint.storage import METADATA, OURS, Item, Reader, unpickled
@@ -24,6 +24,7 @@ from fsdp_impl.checkpoint.whole import carry_out
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, list_ranks
 from fsdp_impl.state import huggingface, randomness, tree
+from fsdp_impl.state.disk import shows_up
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
 from fsdp_impl.state.model import (
@@ -35,7 +36,7 @@ from fsdp_impl.state.model import (
     unwrap,
 )
 from fsdp_impl.state.optimizer_owners import holder_of
-from fsdp_impl.state.snapshot import MOST_OPEN, Snapshot, steadily
+from fsdp_impl.state.snapshot import MOST_OPEN, Snapshot, seen_by_all, steadily
 
 
 @state_call
@@ -54,11 +55,12 @@ def save_checkpoint(
 
     Args:
         optim: an optimizer, or a list of them.
-        extra: anything picklable, such as the step and a scheduler's state dict.
+        extra: plain data, such as the step and a scheduler's state dict. Other classes are saved
+            too, but `load_checkpoint` must be allowed to make them.
         asynchronous: return a future as soon as this rank's shards are copied to host memory,
             and write them while training goes on.
         ignore_frozen_params: leave out the parameters that need no gradient, such as the base
-            under LoRA. A load then leaves those as the model has them.
+            under LoRA. A load then needs a model that has the same values there.
     """
     team = assemble(model, task := f"save the checkpoint {path}", otherwise=Team.world)
     with team.together(task):
@@ -69,6 +71,7 @@ def save_checkpoint(
     left_out = frozen_names(state) if ignore_frozen_params else []
     team.insist_alike(task, "their arguments", [*arguments, *(f"without {n}" for n in left_out)])
 
+    sketches = frozen.sketches(team, task, state, left_out)
     for name in left_out:
         del state[name]
     state = quantised.taken_apart(state)
@@ -86,13 +89,14 @@ def save_checkpoint(
             found += [*shared_extra, ((OURS, "optim"), optimizer_notes)]
             items = [item for place, value in found if (item := _item(team, place, value))]
             own = {"random": randomness.capture(), **own_extra}
-            items.append(Item(Entry((OURS, "ranks", str(team.index))), storage.serialise(own)))
+            entry = Entry((OURS, "ranks", str(team.index)), is_private=True)
+            items.append(Item(entry, storage.serialise(own)))
             if asynchronous:
                 items = [item.frozen() for item in items]
             draft = _begin(team, folder, cleanup) if team.leads else None
             notes = _notes(team, model) if team.leads else {}
         stem = team.broadcast(draft and draft.path / draft.token)
-        notes["left_out"] = left_out
+        notes["left_out"], notes["sketches"] = left_out, sketches
         notes["extra_differs"] = bool(team.largest(bool(own_extra))[0])
         writers = team.in_background() if asynchronous else team
         close = cleanup.pop_all()
@@ -100,7 +104,7 @@ def save_checkpoint(
     def write() -> None:
         with close:
             with writers.together(task):
-                if not stem.parent.is_dir():
+                if not shows_up(stem.parent):
                     raise FSDPError("the folder is not on a file system that all ranks share")
                 receipt = storage.write_data(Path(f"{stem}-{team.index}.distcp"), items)
             with writers.together(task):
@@ -135,7 +139,8 @@ def _item(team: Team, path: tree.Path, value: Any) -> Item | None:
         if not team.leads:
             return None
         try:
-            return Item(Entry(path), storage.serialise(value))
+            is_private = path[0] == OURS or (path == ("extra",) and value is None)
+            return Item(Entry(path, is_private=is_private), storage.serialise(value))
         except Exception as error:
             raise FSDPError(f"{tree.dotted(path)!r} cannot be stored: {error}") from error
     entry, box = Entry(path, tuple(value.shape), value.dtype), own_box(value)
@@ -192,22 +197,28 @@ def load_checkpoint(
     optim: Optimizers | None = None,
     *,
     ignore_frozen_params: bool = False,
+    check_frozen_params: bool = True,
 ) -> Any:
     """Load what `save_checkpoint`, or torch's own helpers, wrote on any mesh; return its extra.
 
     Every rank calls this. If the checkpoint is missing, damaged or of another model, every rank
-    raises FSDPError and nothing is changed. Checkpoints hold pickles: load only those you trust.
+    raises FSDPError and nothing is changed. No code in the checkpoint is run: allow classes of
+    your own with `torch.serialization.add_safe_globals`, as for `torch.load`.
 
     Args:
         ignore_frozen_params: neither load nor miss the parameters that need no gradient. What
             `save_checkpoint` was told to leave out is not missed in any case.
+        check_frozen_params: raise if the model has other values for the parameters that
+            `save_checkpoint` left out. Turn it off to move adapters to another base.
     """
     team = assemble(model, task := f"load the checkpoint {path}", loads=True)
     state = agreed_state(team, task, model, filled=False)
     with team.together(task):
         background.finish()
         folder = as_folder(path)
-    frozen = frozen_names(state) if ignore_frozen_params else []
+    skipped = frozen_names(state) if ignore_frozen_params else []
+    team.insist_alike(task, "their arguments", [f"check_frozen_params={check_frozen_params}"])
+    seen_by_all(team, task, folder / METADATA)
 
     def attempt() -> Any:
         with closing(Snapshot()) as files:
@@ -217,7 +228,7 @@ def load_checkpoint(
                 if team.leads or len(reader.file_sizes) < MOST_OPEN:
                     reader.check_files()
             team.insist_alike(task, "the checkpoint they see", [f"checksum {reader.fingerprint}"])
-            return _load(team, task, reader, state, model, optim, frozen)
+            return _load(team, task, reader, state, model, optim, skipped, check_frozen_params)
 
     return steadily(team, task, folder, METADATA, attempt)
 
@@ -229,18 +240,21 @@ def _load(
     state: dict[str, Any],
     model: nn.Module,
     optim: Optimizers | None,
-    frozen: list[str],
+    skipped: list[str],
+    checks_frozen: bool,
 ) -> Any:
     with team.together(task):
         find = _our_parts if reader.manifest else _foreign_parts
         saved_model, saved_optim, notes = find(reader.tree, state, model, optim)
-        left_out = [*frozen, *(reader.manifest or {}).get("left_out", ())]
+        left_out = [*skipped, *(reader.manifest or {}).get("left_out", ())]
         model_load = ModelLoad(model, unpickled(saved_model), left_out)
         optim_load = None if optim is None else OptimizerLoad(model, optim, saved_optim, notes)
         if reader.manifest:
             extra, random_state = _own_state(team, reader.tree, reader.manifest)
         else:
             extra, random_state = read_whole(unpickled(reader.tree)) or None, {}
+    if checks_frozen and reader.manifest:
+        frozen.check(team, task, state, reader.manifest.get("sketches", {}))
     carry_out(team, task, model_load, optim_load)
     randomness.restore(random_state)
     return extra

@@ -5,6 +5,9 @@
 
 torch stops reading at the end of its pickle, so one file, replaced by one rename, commits a save
 for both readers. No save reuses the name of a data file, so none can damage the one before it.
+
+Version 2 hides the branch `OURS` from torch, whose tools take a checkpoint with one branch for a
+model. Its manifest also has the sketches of the frozen weights that were left out.
 """
 
 from __future__ import annotations
@@ -30,15 +33,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import Entry, Record, decode_metadata, encode_metadata
+from fsdp_impl._torch.pickles import load_object
 from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import tree
-from fsdp_impl.state.disk import durable_file
-from fsdp_impl.state.folder import Draft
+from fsdp_impl.state.disk import durable_file, shows_up
+from fsdp_impl.state.folder import Draft, unpublished
 from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.snapshot import Snapshot
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA = ".metadata"
 OURS = "fsdp_impl"  # the branch of the saved tree that only this package reads
 _MARK = b"fsdp_impl checkpoint"
@@ -133,7 +137,7 @@ def commit(
     """Make the written files the checkpoint, and remove those of the one before."""
     entries: dict[tree.Path, Entry] = {}
     for receipt in receipts:
-        if not (draft.path / receipt.file).is_file():
+        if not shows_up(draft.path / receipt.file):
             raise FSDPError(f"the first rank does not see {receipt.file}: the folder is not shared")
         for entry in receipt.entries:
             entries.setdefault(entry.path, replace(entry, records=[])).records += entry.records
@@ -205,6 +209,10 @@ class Pickled:
         return self.reader.load(self.entry, self.entry.records[0])
 
 
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, pickle.UnpicklingError) else repr(error)
+
+
 def unpickled(branch: Any) -> Any:
     return tree.map_leaves(lambda _, x: x.load() if isinstance(x, Pickled) else x, branch)
 
@@ -214,7 +222,9 @@ class Reader:
 
     def __init__(self, folder: Path, files: Snapshot) -> None:
         self.folder, self._files = folder, files
-        pickled, self.manifest = read_manifest(folder)
+        # Where renames fail, a first save may be whole and still lie in its draft, or partly so.
+        self._draft = None if (folder / METADATA).exists() else unpublished(folder, METADATA)
+        pickled, self.manifest = read_manifest(self._draft or folder)
         self.fingerprint = zlib.crc32(pickled)
         if self.manifest and self.manifest["version"] > FORMAT_VERSION:
             raise FSDPError(
@@ -224,7 +234,7 @@ class Reader:
         try:
             entries = decode_metadata(pickled)
         except Exception as error:
-            raise FSDPError(f"{folder / METADATA} cannot be read: {error!r}") from error
+            raise FSDPError(f"{folder / METADATA} cannot be read: {_reason(error)}") from error
         self._entries = entries
         self.file_sizes: dict[str, int] = {}
         for name, start, length, _, _ in (record for entry in entries for record in entry.records):
@@ -242,21 +252,27 @@ class Reader:
     def check_files(self) -> None:
         """That no file is missing or cut, including those that this load has no use for."""
         for name, size in self.file_sizes.items():
-            self._files.add(self.folder / name, at_least=size)
+            self._files.add(self._path(name), at_least=size)
         for entry in self._entries:
             _check_covered(entry)
 
     def load(self, entry: Entry, record: Record) -> Any:
         """The object in one record, once its checksum has matched."""
-        path = self.folder / record.file
+        path = self._path(record.file)
         data = self._files.read(path, record.start, record.length)
         if not self._intact(record, data):
             raise FSDPError(f"{path} is corrupted: the checksum of {entry.key!r} does not match")
         try:
-            is_tensor = entry.shape is not None
-            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=is_tensor)
+            if entry.shape is None:
+                return load_object(data)
+            return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         except Exception as error:
-            raise FSDPError(f"{entry.key!r} in {path} cannot be read: {error!r}") from error
+            raise FSDPError(f"{entry.key!r} in {path} cannot be read: {_reason(error)}") from error
+
+    def _path(self, name: str) -> Path:
+        return (
+            self._draft if self._draft and (self._draft / name).exists() else self.folder
+        ) / name
 
     def _intact(self, record: Record, data: bytes) -> bool:
         if self.manifest:

@@ -116,6 +116,7 @@ def _export_stored(
         )
     saved = reader.tree["model"] if reader.manifest else branches.take_model(reader.tree, None)
     texts = (reader.manifest or {}).get("config_files", {})
+    texts = {name: texts[name] for name in (CONFIG, GENERATION_CONFIG) if name in texts}
     if config is not None:
         texts = _read_config(as_folder(config))
     stored = {clean(name): saved[name] for name in saved} if isinstance(saved, dict) else {}

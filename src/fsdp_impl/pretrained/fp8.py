@@ -53,7 +53,8 @@ def refuse_full_range(stored: Mapping[str, Stored], state: Mapping[str, Any]) ->
 
 
 def _is_fp8(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize == 1
+    """Of weights: e8m0 holds only powers of two, and so only scales."""
+    return dtype.is_floating_point and dtype.itemsize == 1 and dtype != torch.float8_e8m0fnu
 
 
 def _scaled(sign: str) -> FSDPError:

@@ -24,7 +24,7 @@ from fsdp_impl.state.folder import as_folder
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG
 from fsdp_impl.state.model import clean, named_state, tie_groups, unwrap
 from fsdp_impl.state.shards import fill
-from fsdp_impl.state.snapshot import Snapshot, steadily
+from fsdp_impl.state.snapshot import Snapshot, seen_by_all, steadily
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -102,6 +102,8 @@ def open_weights(
 def _locate(team: Team, task: str, weights: str | os.PathLike[str], revision: str | None) -> Path:
     with team.together(task):
         path = as_folder(weights)
+    seen_by_all(team, task, path)
+    with team.together(task):
         is_name = isinstance(weights, str) and _HUB_NAME.fullmatch(weights)
         local = path.exists()
         if not local and (not is_name or path.suffix in (".safetensors", ".json")):

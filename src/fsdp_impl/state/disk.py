@@ -1,13 +1,16 @@
-"""Writes that outlast a crash, and locks that do not."""
+"""Writes that outlast a crash, locks that do not, and files that other hosts have made."""
 
 import errno
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from fsdp_impl.errors import FSDPError
+
+SHOWS_WITHIN_SECONDS = 15.0
 
 
 @contextmanager
@@ -28,10 +31,27 @@ def sync(folder: Path) -> None:
     try:
         os.fsync(handle)
     except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
             raise
     finally:
         os.close(handle)
+
+
+def shows_up(path: Path, *, waiting: bool = True) -> bool:
+    """Whether `path` exists, which another host may just have made.
+
+    Network mounts remember that a name was missing. NFS forgets that when the folder above is
+    listed, and mounts of object stores do after some seconds.
+    """
+    deadline = time.monotonic() + SHOWS_WITHIN_SECONDS * waiting
+    while not path.exists():
+        for folder in reversed(path.parents[:4]):  # so many may be new, for a draft's file
+            with suppress(OSError):
+                os.listdir(folder)
+        if path.exists() or time.monotonic() >= deadline:
+            return path.exists()
+        time.sleep(0.2)
+    return True
 
 
 class Lock:

@@ -1,4 +1,9 @@
-"""Writing into a folder so that readers see the old contents or the new, never half of either."""
+"""Writing into a folder so that readers see the old contents or the new, never half of either.
+
+Files are written into a draft, and published by renames. A new target is the draft itself, renamed.
+Some mounts cannot rename a folder, so there the target is made and the files are moved in. If that
+fails too, the draft is marked as whole and kept, until a later one has been published.
+"""
 
 import os
 import re
@@ -6,8 +11,8 @@ import shutil
 import socket
 import uuid
 import zlib
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +20,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import switch
 from fsdp_impl.state.disk import Lock, sync
 
-_LOCK = "lock"
+_LOCK, _WHOLE = "lock", "whole"
 # Where no lock can tell whether a writer lives, it is taken for dead after so long without a write.
 _WRITING_SECONDS = 15 * 60
 _SWITCHING_SECONDS = 10
@@ -40,6 +45,11 @@ class _Writer(NamedTuple):
     def is_switching(self) -> bool:
         """Whether its files are whole, and have begun to replace the target's."""
         return (self.home / switch.PLAN).exists()
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its files are whole, and a rename failed to publish them."""
+        return (self.home / _WHOLE).exists()
 
 
 def _mark(text: str) -> str:
@@ -66,6 +76,12 @@ def half_published(target: Path) -> Path | None:
     return next((each.home / switch.NEW for each in _writers(target) if each.is_switching), None)
 
 
+def unpublished(target: Path, index: str) -> Path | None:
+    """The newest draft that is whole, and has not yet given up its `index`."""
+    drafts = [each.home / switch.NEW for each in _writers(target) if each.is_whole]
+    return max((each for each in drafts if (each / index).exists()), key=_last_write, default=None)
+
+
 class Draft:
     """A hidden folder, one writer's own, whose files become part of `target` when published.
 
@@ -82,6 +98,8 @@ class Draft:
         host = _mark(socket.gethostname())
         self._me = _Writer(place / f"{start}-{host}-{self.token}.unfinished", host, self.token)
         self.path = self._me.home / switch.NEW
+        self._superseded: list[_Writer] = []
+        self._keep = False
         self._me.home.mkdir(parents=True)
         self._lock = Lock(self._me.home / _LOCK)
         try:
@@ -99,35 +117,57 @@ class Draft:
 
     def add(self, files: Sequence[str], index: str) -> None:
         """Publish `files`, whose names are new, and then `index`, which leads readers to them."""
-        if self._become_target():
-            return
-        for name in files:
-            (self.path / name).replace(self.target / name)
-        sync(self.target)
-        (self.path / index).replace(self.target / index)
-        sync(self.target)
+        with self._publishing():
+            if self._become_target():
+                return
+            for name in files:
+                (self.path / name).replace(self.target / name)
+            sync(self.target)
+            (self.path / index).replace(self.target / index)
+            sync(self.target)
 
     def swap(self, files: Sequence[str], gone: Sequence[str], indexes: Sequence[str]) -> None:
         """Publish `files` over their namesakes and remove those that are `gone`, all at once."""
-        if self._become_target():
-            return
-        switch.plan(self._me.home, files, gone, indexes)
-        if any(other.is_switching for other in self._others()):
-            (self._me.home / switch.PLAN).unlink()
-            _refuse_company(True)
-        switch.carry_out(self._me.home, self.target)
+        with self._publishing():
+            if self._become_target():
+                return
+            switch.plan(self._me.home, files, gone, indexes)
+            if any(other.is_switching for other in self._others()):
+                (self._me.home / switch.PLAN).unlink()
+                _refuse_company(True)
+            switch.carry_out(self._me.home, self.target)
 
     def close(self) -> None:
         """Give up the lock, and remove what was not published, unless readers depend on it."""
         self._lock.close()
-        if not self._me.is_switching:
+        if not (self._keep or self._me.is_switching):
             shutil.rmtree(self._me.home, ignore_errors=True)
+
+    @contextmanager
+    def _publishing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self._keep = True
+            with suppress(OSError):
+                (self._me.home / _WHOLE).touch()
+            raise FSDPError(
+                f"the new files are whole, but putting them in place failed ({error}). Move those "
+                f"that are left in {self.path} into {self.target}"
+            ) from error
+        for other in self._superseded:
+            shutil.rmtree(other.home, ignore_errors=True)
 
     def _become_target(self) -> bool:
         sync(self.path)
         if self.target.exists():
             return False
-        self.path.rename(self.target)
+        try:
+            self.path.rename(self.target)
+        except OSError:
+            (self._me.home / _WHOLE).touch()  # for readers, should this process die from here on
+            self.target.mkdir(exist_ok=True)
+            return False
         sync(self.target.parent)
         return True
 
@@ -145,6 +185,8 @@ class Draft:
                 switch.carry_out(other.home, self.target)
             elif not dead and idle < _WRITING_SECONDS:
                 return
+            elif other.is_whole:
+                return self._superseded.append(other)
         shutil.rmtree(other.home, ignore_errors=True)
 
 

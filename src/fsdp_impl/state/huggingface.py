@@ -87,12 +87,18 @@ def build_on_meta(config_text: str) -> Any:
         import transformers
     except ImportError as error:
         raise FSDPError("this is a transformers model: install fsdp-impl[hf]") from error
-    config = json.loads(config_text)
-    kind = getattr(transformers, (config.get("architectures") or [""])[0], None)
-    if kind is None:
+    config = json.loads(config_text, object_hook=_without_kernels)
+    kind: Any = getattr(transformers, (config.get("architectures") or [""])[0], None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         return None
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         return kind(kind.config_class.from_dict(config))
+
+
+def _without_kernels(config: dict[str, Any]) -> dict[str, Any]:
+    """Such a setting can name code on the Hub, which building the model would fetch and run."""
+    kernel = re.compile(r"_?(attn|experts)_implementation\w*")
+    return {key: value for key, value in config.items() if not kernel.fullmatch(key)}
 
 
 def may_lack(model: Any, name: str) -> bool:

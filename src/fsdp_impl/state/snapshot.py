@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fsdp_impl.comm.team import LostContact, Team
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.state.disk import shows_up
 
 T = TypeVar("T")
 
@@ -102,6 +103,15 @@ def _close_all(handles: dict[Path, int]) -> None:
 
 def _replaced(path: Path) -> FSDPError:
     return FSDPError(f"{path} was replaced while it was read; load a copy that no job writes to")
+
+
+def seen_by_all(team: Team, task: str, path: Path) -> None:
+    """If any rank sees `path`, give the mounts of the others the time to show it too."""
+    with team.together(task):
+        seen = shows_up(path, waiting=False)
+    if team.largest(seen)[0]:
+        with team.together(task):
+            shows_up(path)
 
 
 def steadily(team: Team, task: str, folder: Path, watched: str, attempt: Callable[[], T]) -> T:

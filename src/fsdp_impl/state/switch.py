@@ -14,6 +14,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from fsdp_impl.errors import FSDPError
 from fsdp_impl.state.disk import durable_file, sync
 
 NEW, PLAN = "new", "plan"
@@ -31,6 +32,8 @@ def plan(home: Path, new: Sequence[str], gone: Sequence[str], indexes: Sequence[
 def carry_out(home: Path, target: Path) -> None:
     """Do what is left of the plan, wherever an earlier try was cut short."""
     new, gone, indexes = json.loads((home / PLAN).read_bytes())
+    if any(Path(name).name != name for name in (*new, *gone, *indexes)):
+        raise FSDPError(f"{home / PLAN} is damaged: it names files outside {target}. Remove {home}")
     waiting = [name for name in new if (home / NEW / name).exists()]
     if len(changing := [*waiting, *gone]) > 1:
         try:
