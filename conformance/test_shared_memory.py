@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl import FSDPError
 from fsdp_impl.comm import links, peer_memory
+from fsdp_impl.comm.agreement import Hops
 from fsdp_impl.comm.channel import Channel
-from fsdp_impl.comm.hops import Hops
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.wire import Wire
 from perf.instruments import bytes_written_by

@@ -4,29 +4,81 @@ from __future__ import annotations
 
 import marshal
 import secrets
+import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import WeakSet
 
 import torch.distributed as dist
 
 from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
-from fsdp_impl.comm.agreement import Peers, digest
+from fsdp_impl._torch.engine import graph_task
+from fsdp_impl.comm.agreement import Hops, Peers, digest
 from fsdp_impl.comm.connecting import anyone_waits, cannot_connect, connect, meet
-from fsdp_impl.comm.hops import Hops
 from fsdp_impl.comm.links import connect_on_host
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError, by_rank
 
 T = TypeVar("T")
 
+WINDS_DOWN = "fsdp_impl recovery"  # the name of the threads that finish passes which raised
 _CONNECT_TIMEOUT = timedelta(minutes=2)  # once all ranks are known to be there
 _LONGEST_POLL = 2e6  # seconds; the system call counts milliseconds in 32 bits
 _ROLL_CALL_SECONDS = 1.0
 _ROLL_CALL_RANKS = 256  # each costs every waiting rank a request to the store
+
+
+class Turns:
+    """Keeps two threads from using the ranks' groups at once. [Note: Threads]
+
+    Messages pair up by their order, so those of two threads would cross. The *trainer* is the
+    thread that ran the last pass, and any other is a *guest*.
+
+    - A call that saves or loads holds the `lock`, and is refused while a pass is open. A pass that
+      begins meanwhile waits for it.
+    - On one rank a guest's call may come before a pass, and on another after it has begun. The two
+      then meet on the channel: the call is refused, and the pass asks again.
+    - A guest's stream of weights lasts long, so it takes no turn, and uses a `Line` instead.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.caller: threading.Thread | None = None  # the one that is saving or loading
+        self._trainer = threading.main_thread()
+
+    @property
+    def is_guest(self) -> bool:
+        """Whether this thread is one."""
+        return threading.current_thread() is not self._trainer
+
+    def take(self) -> AbstractContextManager[Any]:
+        """Around a message on a channel."""
+        thread = threading.current_thread()
+        if thread is self.caller or thread.name == WINDS_DOWN:
+            return nullcontext()  # a call waits for a pass to be wound down
+        if thread is not self._trainer and graph_task() is None:  # autograd has threads of its own
+            self._trainer = thread
+        return self.lock
+
+
+turns = Turns()
+
+
+class _OfGuest(NamedTuple):
+    """The note of a guest's call."""
+
+    note: Any
+
+
+class OpenStream(Protocol):
+    """A stream of weights that a rank may have stopped reading."""
+
+    def make_way(self) -> None:
+        """Tell the ranks that are waiting for its next batch that this one goes on."""
 
 
 class Channel(Peers):
@@ -39,6 +91,7 @@ class Channel(Peers):
         self.ranks, self._fan_out = mesh.team.ranks, fan_out
         self.failure: str | None = None  # why the ranks are out of step for good
         self.talking = False  # while an exchange is under way
+        self.streams: WeakSet[OpenStream] = WeakSet()
         self._me = mesh.team.index
         self._units_made = self._nonce = 0
         self._group: Any = None
@@ -63,6 +116,11 @@ class Channel(Peers):
         """Whether it works and is connected, or another rank has begun to connect it."""
         return self.failure is None and (self._group is not None or anyone_waits(self._store()))
 
+    @staticmethod
+    def of_ranks(ranks: tuple[int, ...]) -> Channel | None:
+        """Their channel, if a model has been sharded over just them."""
+        return process.channels.get(dist.group.WORLD, {}).get(ranks)
+
     def wait_for(self, timeout: timedelta) -> None:
         """Use this timeout until the next pass."""
         self._timeout = timeout
@@ -85,7 +143,22 @@ class Channel(Peers):
 
     def exchange(self, note: T, doing: str = "agree") -> dict[int, T]:
         """As for all `Peers`. If a rank stays away, the error says what each was `doing`."""
-        self.check()
+        with turns.take():
+            self.check()
+            for stream in list(self.streams):
+                stream.make_way()
+            is_call = turns.caller is threading.current_thread()
+            while notes := self._exchange(
+                _OfGuest(note) if is_call and turns.is_guest else note, doing
+            ):
+                if is_call:
+                    notes = {r: n.note if type(n) is _OfGuest else n for r, n in notes.items()}
+                    return notes if any(each != note for each in notes.values()) else {}
+                if _OfGuest not in map(type, notes.values()):
+                    return notes
+            return {}
+
+    def _exchange(self, note: Any, doing: str) -> dict[int, Any]:
         try:
             self.talking = True
             if self._group is None and not self._alone:
@@ -103,9 +176,12 @@ class Channel(Peers):
             self.talking = False
 
     def check(self) -> None:
-        """Raise if the ranks are out of step for good."""
-        if self.failure is not None:
-            raise FSDPError(f"The ranks lost each other earlier; restart the job. {self.failure}")
+        """Wait for this thread's turn, and raise if the ranks are out of step for good."""
+        with turns.take():
+            if self.failure is not None:
+                raise FSDPError(
+                    f"The ranks lost each other earlier; restart the job. {self.failure}"
+                )
 
     def lost(self, doing: str, cause: BaseException) -> FSDPError:
         """Give the channel up, and find out through the store what the other ranks wait for."""

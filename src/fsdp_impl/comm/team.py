@@ -21,9 +21,8 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import as_bytes
-from fsdp_impl.comm.agreement import Peers
+from fsdp_impl.comm.agreement import Hops, Peers
 from fsdp_impl.comm.connecting import cannot_connect, connect, meet
-from fsdp_impl.comm.hops import Hops
 from fsdp_impl.errors import FSDPError, list_ranks
 
 _CONNECT_TIMEOUT = timedelta(minutes=2)  # once all ranks are known to be there
@@ -50,6 +49,7 @@ class Team(Peers):
     groups: tuple[Any, ...] = ()
     device: str = "cpu"
     background_timeout: timedelta | None = None  # set by `in_background`
+    guard: Callable[[], None] | None = field(default=None, compare=False)  # ends each `together`
     _blocks: list[_Block] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @staticmethod
@@ -126,7 +126,7 @@ class Team(Peers):
     def in_background(self) -> Team:
         """The same ranks on a group of their own, which another thread may use during training."""
         if self.is_alone:
-            return self
+            return replace(self, guard=None)
         if isinstance(host := self._on_host(), FSDPError):
             raise host
         return replace(host, background_timeout=self.timeout)
@@ -219,6 +219,8 @@ class Team(Peers):
         with _losing_contact(task), _Block.of(self) as block:
             try:
                 yield
+                if self.guard is not None:
+                    self.guard()
             except LostContact:
                 raise
             except Exception as error:
@@ -311,7 +313,7 @@ class _Block:
         if not isinstance(self._host, Team):
             return self._team.largest(busy, leaving)
         tag = int(self._host is self._team)  # a save in the background runs beside other calls
-        with _noticing_loss():
+        with noticing_loss():
             return Hops(self._host.groups[0], self._team.timeout, tag).largest([busy, leaving])
 
 
@@ -324,12 +326,13 @@ def _losing_contact(task: str, cause: Exception | None = None) -> Iterator[None]
 
 
 def _finish(collective: Callable[..., Any], *args: Any) -> None:
-    with _noticing_loss():
+    with noticing_loss():
         collective(*args).wait()
 
 
 @contextmanager
-def _noticing_loss() -> Iterator[None]:
+def noticing_loss() -> Iterator[None]:
+    """Turn a backend's error about a peer into `LostContact`."""
     try:
         yield
     except RuntimeError as error:

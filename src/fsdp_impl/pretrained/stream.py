@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +18,8 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.channel import Channel, turns
+from fsdp_impl.comm.line import Line
 from fsdp_impl.comm.team import Team
 from fsdp_impl.comm.wire import Stages, Work
 from fsdp_impl.errors import FSDPError
@@ -23,7 +27,7 @@ from fsdp_impl.pretrained import casting, merging
 from fsdp_impl.pretrained.merging import Derivation
 from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.batches import GatherInput, finish, gather_all
-from fsdp_impl.state.entry import assemble, state_call
+from fsdp_impl.state.entry import Changes, assemble, state_call
 from fsdp_impl.state.huggingface import CONFIG, Conversion
 from fsdp_impl.state.model import agreed_state, is_weight, unwrap
 from fsdp_impl.state.shards import gather_input_of, join, plain_copy
@@ -40,8 +44,8 @@ def stream_weights(
     """Yield `(name, whole tensor)` on the model's device, named as in Hugging Face's files.
 
     Every rank calls this, and gets copies of the same tensors. The next batch is gathered while
-    this one is used. A rank may leave the loop early: it then serves those that go on. If it keeps
-    the generator in a variable, it must call its `close()`.
+    this one is used. A rank may leave the loop early: it then serves those that go on. Another
+    thread may read the result while forwards and backwards run, but not beyond the next step.
 
     Args:
         dtype: What floating-point tensors are cast to.
@@ -61,7 +65,7 @@ def stream_weights(
             batches = plan.batches(max_bytes // 2)
     arguments = [f"dtype={dtype}", f"max_bytes={max_bytes}", f"merge_adapters={merge_adapters}"]
     team.insist_alike(task, "their arguments", [*arguments, f"{len(batches)} batches"])
-    stream: Any = _stream(_Gathers(team, batches, state), plan, max_bytes)
+    stream: Any = _stream(_Gathers(team, batches, Changes(model)), plan, max_bytes)
     next(stream)  # from now on, closing it serves the other ranks
     return stream
 
@@ -155,81 +159,150 @@ def _conversions(config: str, names: tuple[str, ...]) -> Sequence[Conversion]:
     return huggingface.conversions_to_disk(fresh, names)
 
 
+@dataclass
+class _Flight:
+    """A batch that has been launched."""
+
+    batch: _GatherBatch
+    line: Line | None  # if it travels on one
+    stages: Stages[dict[str, Tensor]]
+    works: Sequence[Work]
+
+    @functools.cached_property
+    def wholes(self) -> dict[str, Tensor]:
+        """Wait for it."""
+        return finish(self.stages, self.works)
+
+
 class _Gathers:
-    """This rank's way through the batches. All ranks launch one if any of them wants it."""
+    """This rank's way through the batches. All ranks launch one if any of them wants it.
 
-    def __init__(self, team: Team, batches: list[_GatherBatch], state: Mapping[str, Any]) -> None:
-        self._team, self.queue = team, deque(batches)
-        self._flight: tuple[Stages[dict[str, Tensor]], Sequence[Work]] | None = None
-        self._sharded = [tensor for tensor in state.values() if isinstance(tensor, DTensor)]
-        self._versions = self._read_versions()
+    It travels on a `Line` if any rank's stream is read by a guest; see [Note: Threads].
+    """
 
-    def launch(self, *, wanted: bool = True) -> None:
-        """Start on the first batch of the queue, unless that has been done."""
-        if self.queue and self._flight is None:
-            queue, self.queue = self.queue, deque()  # after a failure, nothing more is sent
-            if self._team.largest(wanted)[0]:
-                stages = self._gather(queue[0].inputs)
-                with internals.bookkeeping():
-                    self._flight, self.queue = (stages, next(stages)), queue
+    def __init__(self, team: Team, batches: list[_GatherBatch], changes: Changes) -> None:
+        self._team, self._changes, self._todo = team, changes, deque(batches)
+        self._flight: _Flight | None = None
+        self._reader: threading.Thread | None = None  # the last thread that asked for a batch
+        self._reading, self._left = threading.RLock(), False
+        self._line: Line | FSDPError | None = None
+        if not team.is_alone:
+            try:
+                self._line = Line(team.in_background())
+            except FSDPError as error:  # the ranks cannot connect over gloo
+                self._line = error
+            if channel := Channel.of_ranks(team.ranks):
+                channel.streams.add(self)
 
-    def land(self) -> dict[str, Tensor]:
-        """The wholes of the batch that was launched, which leaves the queue."""
-        assert self._flight is not None
-        (stages, works), queue, self._flight, self.queue = self._flight, self.queue, None, deque()
-        wholes = finish(stages, works)
-        queue.popleft()
-        self.queue = queue
-        return wholes
+    def next_batch(self, max_bytes: int) -> tuple[_GatherBatch, dict[str, Tensor]] | None:
+        """A batch and its wholes. The one after it is launched, if there is room for both."""
+        with self._reading:
+            self._reader = threading.current_thread()
+            if self._left:
+                raise FSDPError(
+                    "This rank went on without finishing the stream of weights, so the other ranks "
+                    "have finished it alone. Call stream_weights again."
+                )
+            if not (self._todo or self._flight):
+                return None
+            if self._is_over():
+                raise _Changed()
+            if self._flight is None:
+                self._launch(wanted=True)
+            flight = self._land()
+            if self._todo and flight.batch.room + self._todo[0].room <= max_bytes:
+                self._launch(wanted=True)
+            return flight.batch, flight.wholes
 
-    def is_stale(self) -> bool:
-        """Whether the ranks have gone on to change the weights."""
-        return self._read_versions() != self._versions
+    def make_way(self) -> None:
+        """Before a pass or another call. If any rank is still reading, this one leaves."""
+        if self._reader is not threading.current_thread() or turns.is_guest:
+            return
+        with self._reading:
+            if self._todo and not self._is_over() and not (self._flight and self._flight.line):
+                if self._flight:
+                    _ = self._flight.wholes  # the others may need all its stages first
+                self._launch(wanted=False, pausing=True)
+                if self._left:
+                    self.close()
 
     def close(self) -> None:
         """Serve the other ranks, for as long as any wants more."""
         if sys.is_finalizing() or not dist.is_initialized():
             return
-        if self.is_stale():  # so nobody is waiting, and this may be any moment
-            for work in self._flight[1] if self._flight else ():
-                work.wait()
-            return
-        while self.queue:
-            self.launch(wanted=False)
-            if self._flight:
-                self.land()
+        with self._reading, suppress(_Changed):
+            if self._is_over():  # so nobody is waiting, and this may be any moment
+                for work in self._flight.works if self._flight else ():
+                    work.wait()
+                return
+            while self._flight or self._todo:
+                if self._flight:
+                    self._land()
+                else:
+                    self._launch(wanted=False)
 
-    def _gather(self, inputs: dict[str, GatherInput | Tensor]) -> Stages[dict[str, Tensor]]:
-        gather_inputs = {key: each for key, each in inputs.items() if isinstance(each, GatherInput)}
-        plain = {key: self._first_ranks(t) for key, t in inputs.items() if isinstance(t, Tensor)}
-        pieces = yield from gather_all(list(gather_inputs.values()))
-        wholes = [join(c, p, p.device) for c, p in zip(gather_inputs.values(), pieces, strict=True)]
+    def _is_over(self) -> bool:
+        """Whether the trainer has gone on to change the weights. Guests ask each other instead."""
+        return not (turns.is_guest and isinstance(self._line, Line)) and self._changes.found()
+
+    def _launch(self, *, wanted: bool, pausing: bool = False) -> None:
+        """Agree on the next batch. If every rank is `pausing`, nothing happens."""
+        todo, self._todo = self._todo, deque()  # after a failure, nothing more is sent
+        with nullcontext() if turns.is_guest else turns.lock:
+            if turns.is_guest and isinstance(self._line, FSDPError):
+                raise self._line
+            peers = self._line if isinstance(self._line, Line) else self._team
+            launches, goes_on, guests = peers.largest(wanted, not pausing, turns.is_guest)
+            if goes_on:
+                self._flight, self._left = None, self._left or pausing
+            if launches:
+                line = self._line if guests and isinstance(self._line, Line) else None
+                stages = self._gather((batch := todo.popleft()).inputs, line)
+                with internals.bookkeeping():
+                    self._flight = _Flight(batch, line, stages, next(stages))
+            if launches or not goes_on:
+                self._todo = todo
+
+    def _land(self) -> _Flight:
+        """Wait for the batch that was launched."""
+        assert self._flight is not None
+        flight, todo, self._flight, self._todo = self._flight, self._todo, None, deque()
+        _ = flight.wholes
+        # Beside the trainer, a step may come at any moment and on some ranks first.
+        if flight.line and flight.line.largest(self._changes.found())[0]:
+            raise _Changed()
+        self._todo = todo
+        return flight
+
+    def _gather(
+        self, inputs: dict[str, GatherInput | Tensor], line: Line | None
+    ) -> Stages[dict[str, Tensor]]:
+        sharded = {key: each for key, each in inputs.items() if isinstance(each, GatherInput)}
+        plain = {key: plain_copy(t, t.device) for key, t in inputs.items() if isinstance(t, Tensor)}
+        for key, tensor in plain.items():  # all get the first rank's
+            if line is None:
+                plain[key] = self._team.broadcast_tensor(tensor).to(tensor.device)
+            else:
+                yield from line.broadcast(tensor)
+        pieces = yield from gather_all(list(sharded.values()), line)
+        wholes = [join(c, p, p.device) for c, p in zip(sharded.values(), pieces, strict=True)]
         del pieces
         yield ()
-        return plain | dict(zip(gather_inputs, wholes, strict=True))
+        return plain | dict(zip(sharded, wholes, strict=True))
 
-    def _first_ranks(self, tensor: Tensor) -> Tensor:
-        return self._team.broadcast_tensor(plain_copy(tensor, tensor.device)).to(tensor.device)
 
-    def _read_versions(self) -> list[int]:
-        with internals.without_subclass_functions():
-            return [0 if t.is_inference() else internals.version_of(t) for t in self._sharded]
+class _Changed(FSDPError):
+    def __init__(self, *_: Any) -> None:
+        super().__init__(
+            "The weights were changed while they were being streamed, so the rest would not fit "
+            "those that came before. Finish the stream before the next step."
+        )
 
 
 def _stream(gathers: _Gathers, plan: _StreamContents, max_bytes: int) -> Iterator[Any]:
     try:
         yield None
-        while gathers.queue:
-            if gathers.is_stale():
-                raise FSDPError(
-                    "The weights were changed while they were being streamed, so the rest would "
-                    "not fit those that came before. Finish the stream before the next step."
-                )
-            batch = gathers.queue[0]
-            gathers.launch()
-            wholes = gathers.land()
-            if gathers.queue and batch.room + gathers.queue[0].room <= max_bytes:
-                gathers.launch()
-            yield from plan.run(batch, wholes)
+        while landed := gathers.next_batch(max_bytes):
+            yield from plan.run(*landed)
     finally:
         gathers.close()

@@ -17,7 +17,7 @@ import torch
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.channel import WINDS_DOWN, Channel
 from fsdp_impl.errors import FSDPError
 
 _MEMORY_RETRIES = 100
@@ -86,7 +86,7 @@ class _Server(threading.Thread):
     """The thread that winds one pass down."""
 
     def __init__(self, channel: Channel, job: tuple[Any, ...]) -> None:
-        super().__init__(name="fsdp_impl recovery", daemon=True)
+        super().__init__(name=WINDS_DOWN, daemon=True)
         self.channel, self.exception_may_go_on = channel, threading.Event()
         self.done = self.gave_up = False
         self._job = job

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -12,6 +13,8 @@ from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import backend_name
 from fsdp_impl.comm import buffers
+from fsdp_impl.comm.direct import Direct
+from fsdp_impl.comm.line import Line
 from fsdp_impl.comm.settings import Settings, Sizes
 from fsdp_impl.comm.wire import Stages, T, Wire, Work
 
@@ -43,13 +46,18 @@ class GatherInput(NamedTuple):
         return message + self.nbytes * (self.is_packed or not self.is_in_order)
 
 
-def gather_all(gather_inputs: Sequence[GatherInput]) -> Stages[list[Tensor]]:
-    """For each, a row of bytes for each shard, on its mesh's device. Most need just one stage."""
+def gather_all(
+    gather_inputs: Sequence[GatherInput], line: Line | None = None
+) -> Stages[list[Tensor]]:
+    """For each, a row of bytes for each shard, on its mesh's device. Most need just one stage.
+
+    They travel on their meshes' groups, unless a `line` is given.
+    """
     routes: dict[tuple[DeviceMesh, tuple[int, ...]], list[int]] = {}
     for index, gather_input in enumerate(gather_inputs):
         routes.setdefault((gather_input.spec.mesh, gather_input.axes), []).append(index)
     running = {
-        tuple(indices): _gather_on(*route, [gather_inputs[index] for index in indices])
+        tuple(indices): _gather_on(*route, [gather_inputs[index] for index in indices], line)
         for route, indices in routes.items()
     }
     pieces: dict[int, Tensor] = {}
@@ -78,7 +86,7 @@ def finish(stages: Stages[T], works: Sequence[Work] = ()) -> T:
 
 
 def _gather_on(
-    mesh: DeviceMesh, axes: tuple[int, ...], gather_inputs: list[GatherInput]
+    mesh: DeviceMesh, axes: tuple[int, ...], gather_inputs: list[GatherInput], line: Line | None
 ) -> Stages[list[Tensor]]:
     device = torch.device(mesh.device_type)
     places, widths = _lay_out(gather_inputs)
@@ -92,10 +100,12 @@ def _gather_on(
         room = own[number][start : start + local.numel() * gather_input.dtype.itemsize]
         room.view(gather_input.dtype).view(local.shape).copy_(local)
     for depth in reversed(range(len(axes))):
-        group, lines = mesh.get_group(axes[depth]), [each[slots[:depth]] for each in messages]
-        backend = backend_name(group, device)
-        transport = Settings().transport_on(backend, device)
-        yield from transport.gather(Wire(group, backend), [line.view(-1) for line in lines])
+        group, wholes = mesh.get_group(axes[depth]), [t[slots[:depth]].view(-1) for t in messages]
+        if line is None:
+            backend = backend_name(group, device)
+            yield from Settings().transport_on(backend, device).gather(Wire(group, backend), wholes)
+        else:
+            yield from Direct(_ALONE).gather(line.wire(dist.get_process_group_ranks(group)), wholes)
     rows = [message.view(count, message.size(-1)) for message in messages]
     given = zip(gather_inputs, places, strict=True)
     return [rows[number][:, at : at + c.piece_bytes] for c, (number, at) in given]

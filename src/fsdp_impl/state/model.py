@@ -12,6 +12,7 @@ from fsdp_impl._torch.checkpoint import EXTRA_STATE, WRAPPER_NAMES, compiled_ori
 from fsdp_impl.boxes import Stored, misfit, own_box, same_bits
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
+from fsdp_impl.model.unit import units_in
 from fsdp_impl.state import unfilled
 from fsdp_impl.state.shards import fill
 from fsdp_impl.state.tree import leaves, map_leaves
@@ -68,6 +69,9 @@ def agreed_state(team: Team, task: str, model: nn.Module, *, filled: bool) -> di
         f"{name} {tuple(value.shape)} {value.dtype}" if isinstance(value, DTensor) else name
         for name, value in state.items()
     ]
+    for unit in units_in(model)[:1]:  # a model and its reference, say, have the same outline
+        if unit.mesh.team.ranks == team.ranks:
+            outline.append(f"unit number {unit.serial[0]}{', copied' * len(unit.serial[1:])}")
     team.insist_alike(task, "the model's state", outline)
     return state
 
