@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.optimizers import is_hook_table
-from fsdp_impl.optim import libraries
+from fsdp_impl.optim import known
 from fsdp_impl.state.optimizer_owners import SHARDING
 
 _APART = ("state", "param_groups", "step", "load_state_dict", SHARDING)
@@ -67,7 +67,7 @@ class Calls:
         groups = self._groups(stand_ins, there)
         state = defaultdict(dict, there(self._shared))
         state.update({stand_ins[id(each.param)]: each.state for each in updates if each.state})
-        replaced = libraries.redirect(optimizer, stand_ins, self._places)
+        replaced = known.redirect(optimizer, stand_ins, self._places)
         attributes = {**there(attributes_of(optimizer)), **replaced}
         with showing(optimizer, attributes, [*groups.values()], state):
             self.result = self._body(optimizer)

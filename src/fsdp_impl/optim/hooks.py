@@ -19,7 +19,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import masters
 from fsdp_impl.model.loading import refuse_foreign_shard
 from fsdp_impl.model.sharding import SUCCESSOR
-from fsdp_impl.optim.elementwise import ELEMENTWISE, SCALAR_STATE, is_elementwise, step_on_shards
+from fsdp_impl.optim.shards import ELEMENTWISE, SCALAR_STATE, is_elementwise, step_on_shards
 from fsdp_impl.resting.tensor import Resting, as_dtensors, set_class
 from fsdp_impl.resting.views import note_writes
 from fsdp_impl.resting.wholes import shard_like

@@ -15,12 +15,12 @@ from torch.optim import Optimizer
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.optim import offload as host
-from fsdp_impl.optim.elementwise import is_elementwise
 from fsdp_impl.optim.hooks import refuse_stale, take_over_step, watch_optimizers
 from fsdp_impl.optim.owners import assign
-from fsdp_impl.optim.step import Assignment, OwnerStep, Ranks
+from fsdp_impl.optim.shards import is_elementwise
 from fsdp_impl.optim.transfer import OwnerGroup, ranks_of
 from fsdp_impl.optim.trial import OptimizerTraits, Unsuited, find_traits
+from fsdp_impl.optim.wholes import Assignment, OwnerStep, Ranks
 from fsdp_impl.resting.wholes import is_whole
 from fsdp_impl.state.optimizer_owners import SHARDING, parameters, sharding_of
 from fsdp_impl.state.shards import gather

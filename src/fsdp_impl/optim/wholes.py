@@ -23,7 +23,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError, by_rank
 from fsdp_impl.optim import offload, owners
 from fsdp_impl.optim.calls import Calls, Update, settings_of
-from fsdp_impl.optim.elementwise import as_stored
+from fsdp_impl.optim.shards import as_stored
 from fsdp_impl.optim.transfer import Owner, OwnerGroup, Transfer, shards_of
 from fsdp_impl.optim.trial import OptimizerTraits
 from fsdp_impl.state import randomness
