@@ -113,13 +113,16 @@ def test_prodigy_is_one_process_and_resumes(ranks, tmp_path):
         return [Prodigy(model.parameters(), d0=1e-3)]
 
     def body(mesh):
-        with pytest.warns(UserWarning, match="Prodigy couples its parameters"):
+        with pytest.warns(UserWarning, match="Prodigy may couple its parameters"):
             ours, resumed = Training(mesh, make).train(range(3)), Training(mesh, make)
         save_checkpoint(tmp_path / "saved", ours.model, ours.optimizers)
         load_checkpoint(tmp_path / "saved", resumed.model, resumed.optimizers)
         expected = Training(None, make).train(range(6)).state()
         assert expected[1]["param_groups"][0]["d"] > 1e-3
         assert_same(resumed.train(range(3, 6)).state(), expected)
+        resumed.optimizers = make(resumed.model)  # as the Trainer leaves it
+        load_checkpoint(tmp_path / "saved", resumed.model, resumed.optimizers)
+        assert_same(resumed.train(range(3, 6)).state()[0], expected[0], 1e-6)
 
     on_mesh(ranks, (3,), body)
 

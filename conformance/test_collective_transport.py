@@ -49,7 +49,7 @@ class Normalised(torch.optim.Optimizer):
 
 
 def with_owners(params):
-    return shard_optimizer(Normalised(params))
+    return shard_optimizer(Normalised(params), per_tensor=True)
 
 
 @pytest.mark.quick

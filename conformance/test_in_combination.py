@@ -1,6 +1,7 @@
 """Features that are each tested elsewhere, where they meet something ordinary."""
 
 import copy
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -56,7 +57,7 @@ class Normalised(torch.optim.Optimizer):
 def an_optimizer_that_counts_in_objects_or_steps_seldom(mesh):
     for every in (1, 4):
         model, plain = sharded_twins(mesh)
-        made = iter([shard_optimizer, lambda optimizer: optimizer])
+        made = iter([partial(shard_optimizer, per_tensor=True), lambda optimizer: optimizer])
         train_both(model, plain, 5, optimizer=lambda p: next(made)(Normalised(p, every)))  # noqa: B023
 
 

@@ -2,16 +2,26 @@
 
 import copy
 import gc
+import inspect
 import io
+import itertools
+import math
+import random
 import sys
 import warnings
 from collections import Counter
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -35,6 +45,7 @@ from support.engine import (
     LIKE_A_LARGE_MODEL,
     Block,
     Stack,
+    assert_same_gradients,
     assert_same_weights,
     backward_both,
     batch,
@@ -53,7 +64,7 @@ from support.optimizers import (
     matrices,
     muon_and_adamw,
 )
-from support.state import assert_same, refusal
+from support.state import assert_same, refusal, shared_folder
 
 check = Checks()
 ADAFACTOR = in_groups(torch.optim.Adafactor)
@@ -87,20 +98,35 @@ def plainly(update, **attributes):
     return make
 
 
+def our_calls(action):
+    """The files of this package that `action` enters, once for each call."""
+    files = []
+
+    def note(frame, event, _):
+        if event == "call" and (name := frame.f_globals.get("__name__", "")).startswith(
+            "fsdp_impl"
+        ):
+            files.append(name)
+
+    gc.collect()
+    sys.setprofile(note)
+    action()
+    sys.setprofile(None)
+    return files
+
+
 def with_gradients(params):
     return [param for param in params if param.grad is not None]
 
 
 def assert_by_owners(mesh, make, **options):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*every rank keeps")
-        return assert_one_process(mesh, make, **options)
+    return assert_one_process(mesh, make, per_tensor=True, **options)
 
 
 @check
 def muon_adafactor_and_a_users_own_are_one_process(mesh):
     with wires.using(wire=wires.HostileWire):
-        assert_by_owners(mesh, muon_and_adamw)
+        assert_one_process(mesh, muon_and_adamw)
         assert_by_owners(mesh, in_groups(torch.optim.Adafactor, foreach=True), offload=True)
         with wires.using(sizes=wires.sizes_of(LIKE_A_LARGE_MODEL)):
             ours = assert_by_owners(
@@ -153,32 +179,382 @@ def state_that_is_made_with_the_optimizer_goes_to_the_owner(mesh):
     assert_by_owners(mesh, in_groups(Eager, initial_accumulator_value=0.3))
 
 
+def clipped(self, params):
+    norm = sum(param.grad.square().sum() for param in with_gradients(params)).sqrt()
+    for param in with_gradients(params):
+        param.sub_(param.grad / norm.clamp(min=1), alpha=self.param_groups[0]["lr"])
+
+
+def by_position(self, params):
+    for index, param in enumerate(params):
+        if param.grad is not None:
+            param.sub_(param.grad, alpha=0.01 if index < 10 else 0.001)
+
+
+def descend(self, params):
+    for param in with_gradients(params):
+        param.sub_(param.grad, alpha=0.01)
+
+
+def through_the_model(self, params):
+    descend(self, self.model.parameters())
+
+
+def assert_on_every_rank(mesh, make, **options):
+    with pytest.warns(UserWarning, match="every rank keeps.*per_tensor=True") as caught:
+        training = assert_one_process(mesh, make, **options)
+    assert len(caught) == 1
+    return training
+
+
 @check
-def coupled_optimizers_are_right_and_warn_of_their_memory(mesh):
-    def clipped(self, params):
-        norm = sum(param.grad.square().sum() for param in with_gradients(params)).sqrt()
+def an_unknown_optimizer_is_right_whatever_it_couples(mesh):
+    def clipped_after_a_warm_up(self, params):
+        self.steps += 1
+        (clipped if self.steps > 3 else descend)(self, params)
+
+    def skipping_large_gradients(self, params):
+        if all(param.grad.abs().max() < 1e3 for param in with_gradients(params)):
+            descend(self, params)
+
+    def with_a_spike(model):
+        model.head.weight.register_hook(lambda grad: grad * 1e9)
+        return plainly(skipping_large_gradients)(model)
+
+    def clipping_first(step):
+        @wraps(step)
+        def clip_and_step(self):
+            nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.01, foreach=False)
+            step(self)
+
+        return clip_and_step
+
+    class Decorated(torch.optim.SGD):
+        step = clipping_first(inspect.unwrap(torch.optim.SGD.step))
+
+    Decorated.step = torch.no_grad()(Decorated.step)
+    assert_on_every_rank(mesh, plainly(clipped_after_a_warm_up, steps=lambda _: 0), steps=4)
+    for make in (with_a_spike, plainly(by_position), in_groups(Decorated)):
+        assert_on_every_rank(mesh, make, steps=1)
+
+
+@check
+def an_unknown_optimizer_may_keep_anything_anywhere(mesh):
+    def with_a_closure(model):
+        count, special = itertools.count(1), {id(model.first.weight)}
+
+        def update(self, params):
+            rate = 0.01 / next(count)
+            for param in with_gradients(params):
+                param.sub_(param.grad, alpha=rate * (3 if id(param) in special else 1))
+
+        return plainly(update)(model)
+
+    def through_aliases(self, params):
+        self.aliases = self.aliases or [param.data for param in params]
+        for param, alias in zip(params, self.aliases, strict=True):
+            alias.sub_(0 if param.grad is None else param.grad, alpha=0.01)
+
+    by_model = plainly(through_the_model, model=lambda model: model)
+    for make in (with_a_closure, by_model, plainly(through_aliases, aliases=lambda _: None)):
+        assert_on_every_rank(mesh, make, steps=2)
+
+
+@check
+def what_a_step_writes_to_gradients_is_kept(mesh):
+    def momentum_in_gradients(self, params):
         for param in with_gradients(params):
-            param.sub_(param.grad / norm.clamp(min=1), alpha=self.param_groups[0]["lr"])
+            param.sub_(param.grad, alpha=0.01)
+            param.grad = param.grad.mul_(0.5) if param.ndim == 2 else None
 
-    def by_position(self, params):
-        for index, param in enumerate(params):
-            if param.grad is not None:
-                param.sub_(param.grad, alpha=0.01 if index < 10 else 0.001)
+    def run(mesh, **options):
+        training = Training(mesh, plainly(momentum_in_gradients), **options)
+        training.backward(0)
+        for _ in range(2):
+            training.optimizers[0].step()
+        return training.state()
 
+    for options in ({}, {"per_tensor": True}):
+        assert_same(run(mesh, **options), run(None))
+
+
+@check
+def only_classes_that_are_known_get_owners(mesh):
+    class Renamed(torch.optim.Adafactor):
+        def __init__(self, params):
+            super().__init__(params, lr=0.1)
+
+    class Stepping(torch.optim.Adafactor):
+        def step(self):
+            super().step()
+
+    class Collecting(torch.optim.Adafactor):
+        def _init_group(self, *args):
+            return super()._init_group(*args)
+
+    def hooked(params):
+        optimizer = torch.optim.Adafactor(params)
+        optimizer.register_step_pre_hook(lambda *_: None)
+        return optimizer
+
+    def copies_of_state(cls, **options):
+        [optimizer] = Training(mesh, in_groups(cls), **options).train([0]).optimizers
+        return len([n for n in of_all_ranks(list(optimizer.state_dict()["state"])) if 0 in n])
+
+    assert [copies_of_state(cls) for cls in (Renamed, Stepping, Collecting, hooked)] == [
+        1,
+        *[mesh.size()] * 3,
+    ]
+    assert copies_of_state(Stepping, per_tensor=True) == 1
+    assert copies_of_state(torch.optim.Adafactor, per_tensor=False) == mesh.size()
+
+
+@check
+def a_word_that_a_trial_refutes_is_not_taken(mesh):
     def acting_late(self, params):
         self.seen += float(sum(param.grad.abs().sum() for param in with_gradients(params)))
-        self.steps += 1
-        for param in with_gradients(params):
-            param.sub_(param.grad, alpha=0.001 if self.steps < 4 else 1 / self.seen)
+        descend(self, params)
 
-    late = plainly(acting_late, seen=lambda _: 0.0, steps=lambda _: 0)
-    for make in (plainly(clipped), plainly(by_position), late):
-        with pytest.warns(UserWarning, match="couples its parameters"):
-            assert_one_process(mesh, make, steps=4 if make is late else 2)
-    [warming_up] = plainly(clipped)(sharded_twins(mesh)[0])
-    warming_up.param_groups[0]["lr"] = 0.0
-    with pytest.warns(UserWarning, match="couples its parameters"):
-        shard_optimizer(warming_up)
+    model, plain = sharded_twins(mesh)
+    backward_both(model, plain, mesh=mesh)
+    for make in (plainly(clipped), plainly(by_position), plainly(acting_late, seen=lambda _: 0.0)):
+        [optimizer] = make(model)
+        optimizer.param_groups[0]["lr"] = 0.0  # as in a warm-up
+        assert "couples its parameters" in refusal(shard_optimizer, optimizer, per_tensor=True)
+        assert not optimizer.param_groups[0]["lr"] and not vars(optimizer).get("seen")
+    assert_same_weights(model, plain)
+    assert_same_gradients(model, plain)
+
+
+@check
+def a_step_that_goes_by_one_ranks_loss_raises(mesh):
+    class Polyak(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self, closure=None, loss=None):
+            if self.defaults["habit"] == "looks ahead":
+                self.param_groups[0]["params"][0].data.add_(1)
+            if closure:
+                loss = closure() if self.defaults["habit"] != "twice" else closure() and closure()
+            if self.defaults["habit"] == "reads":
+                self.param_groups[0]["params"][0].mul_(float(loss))
+
+    model, plain = sharded_twins(mesh)
+    loss = torch.tensor(float(dist.get_rank()))
+    for habit in ("looks ahead", "twice", "reads"):
+        optimizer = shard_optimizer(Polyak(model.parameters(), {"habit": habit}))
+        assert "goes by gradients alone" in refusal(optimizer.step, lambda: loss)
+    assert "the same parameters and settings" in refusal(optimizer.step, loss=loss)
+    assert_same_weights(model, plain)
+
+
+@check
+def noise_is_the_same_on_all_ranks_that_step_a_tensor(mesh):
+    def noisy(self, params):
+        for param in params:
+            self.state[param]["noise"] = torch.randn_like(param) * (1 + random.random())
+
+    def noise(optimizer):
+        optimizer.step()
+        return sum(state["noise"].sum().item() for state in optimizer.state.values())
+
+    ours, plain = (Training(where, plainly(noisy)).optimizers[0] for where in (mesh, None))
+    found = []
+    for optimizer, seed in ((plain, 0), (ours, 0), (ours, 1 + dist.get_rank())):
+        torch.manual_seed(seed)
+        random.seed(seed)
+        found.append([noise(optimizer), noise(optimizer)])
+    assert found[0] == found[1] and found[2][0] != found[2][1]
+    assert of_all_ranks(found) == [found] * mesh.size()
+    torch.manual_seed(0)
+
+
+class TwoMethods(torch.optim.Optimizer):
+    """Its second method keeps an estimate of curvature, as Sophia's does."""
+
+    def __init__(self, params):
+        super().__init__(params, {})
+
+    @torch.no_grad()
+    def estimate(self):
+        for param in with_gradients(self.param_groups[0]["params"]):
+            if param in self.state:
+                self.state[param]["curvature"].addcmul_(param.grad, param.grad)
+            else:
+                self.state[param]["curvature"] = param.grad.square()
+
+    @torch.no_grad()
+    def step(self):
+        for param in with_gradients(self.param_groups[0]["params"]):
+            param.sub_(param.grad / (1 + self.state[param]["curvature"].norm()), alpha=0.01)
+
+
+@check
+def a_second_method_sees_all_the_state(mesh):
+    def run(mesh, **options):
+        training, states = Training(mesh, lambda m: [TwoMethods(m.parameters())], **options), []
+        for step in range(2):
+            training.backward(2 * step)
+            training.optimizers[0].estimate()
+            states.append(copy.deepcopy(training.state()))
+            training.optimizers[0].step()
+            training.model.zero_grad()
+        return states, training.state()
+
+    for options in ({}, {"per_tensor": True}):
+        assert_same(run(mesh, **options), run(None))
+
+
+@check
+def a_scheduler_reads_and_changes_the_state_of_any_parameter(mesh):
+    def run(mesh):
+        training = Training(mesh, muon_and_adamw)
+        muon, params = training.optimizers[0], matrices(training.model)
+        for step in range(2):
+            training.train([2 * step])
+            norms = [muon.state[param]["momentum_buffer"].norm().item() for param in params]
+            muon.param_groups[0]["lr"] = 0.02 / (1 + sum(norms))
+            muon.state[params[0]]["momentum_buffer"].mul_(0.5)
+            muon.state[params[1]]["momentum_buffer"] = torch.ones_like(params[1])
+        training.train([4])
+        del muon.state[params[2]]
+        for param in muon.state:  # this rank's own, for which it needs no other
+            muon.state[param]["momentum_buffer"].neg_()
+        return training.train([6]), muon, params
+
+    training, muon, params = run(mesh)
+    assert_same(training.state(), run(None)[0].state())
+    assert sum(of_all_ranks(len(muon.state))) == len(params)
+    alone = muon.step if dist.get_rank() else lambda: muon.state[params[0]]
+    assert "rank 0: waits to read the optimizer's state" in refusal(alone)
+    for param, state in muon.state.items() if dist.get_rank() == 0 else ():
+        state["momentum_buffer"] = torch.zeros_like(param)
+    assert "sharded state" in refusal(muon.step)
+
+
+@check
+def a_copy_of_a_model_and_its_optimizers_trains_on(mesh):
+    ours, plain = (Training(where, muon_and_adamw).train([0]) for where in (mesh, None))
+    twin = copy.copy(ours)
+    twin.model, twin.optimizers = copy.deepcopy((ours.model, ours.optimizers))
+    expected = plain.train([1]).state()
+    for each in (twin, ours):
+        assert_same(each.train([1]).state(), expected)
+
+
+@check
+def torchs_state_dicts_hold_the_state_of_all_owners(mesh):
+    def make(model):  # with fewer parameters than ranks
+        return [torch.optim.Adafactor([model.first.weight, model.blocks[1].up.bias])]
+
+    ours, plain = (Training(where, make).train([0]) for where in (mesh, None))
+    whole = StateDictOptions(full_state_dict=True)
+    found = get_optimizer_state_dict(ours.model, ours.optimizers, options=whole)
+    assert_same(found["state"], plain.state()[1]["state"])
+    expected = plain.train([2]).state()
+    with shared_folder() as folder:
+        dcp.save(get_optimizer_state_dict(ours.model, ours.optimizers), checkpoint_id=folder)
+        for options in (None, whole):
+            resumed = Training(mesh, make)
+            state = get_optimizer_state_dict(resumed.model, resumed.optimizers)
+            dcp.load(state, checkpoint_id=folder)
+            state = found if options else state
+            set_optimizer_state_dict(resumed.model, resumed.optimizers, state, options=options)
+            resumed.model.load_state_dict(ours.model.state_dict())
+            weights, state = resumed.train([2]).state()
+            assert_same((weights, state["state"]), (expected[0], expected[1]["state"]))
+
+
+@check
+def an_owner_that_is_out_of_memory_leaves_nobody_waiting(mesh):
+    room = [math.inf]
+
+    def allocate(numel, dtype, device):
+        if (left := room.pop() - 1) == -1:
+            room.append(math.inf)
+            raise torch.OutOfMemoryError("no room")
+        room.append(left)
+        return torch.empty(numel, dtype=dtype, device=device)
+
+    with wires.using(allocate=allocate):
+        training = Training(mesh, ADAFACTOR).train([0])
+        training.backward(0)
+        for allocations in range(7):
+            room[0] = allocations if dist.get_rank() == 1 else math.inf
+            assert "rank 1: OutOfMemoryError: no room" in refusal(training.optimizers[0].step)
+        training.train([1])
+
+
+@check
+def a_step_is_linear_in_parameter_groups(mesh):
+    def work(cls, depth, **options):
+        model = shard_blocks(Stack(depth), mesh)
+        optimizer = shard_optimizer(cls([{"params": [p]} for p in model.parameters()]), **options)
+        for param in model.parameters():
+            param.grad = torch.ones_like(param)
+        optimizer.step()
+        return len(our_calls(optimizer.step))
+
+    assert work(torch.optim.Adafactor, 24) < 4 * work(torch.optim.Adafactor, 6)
+
+
+@check
+def a_rollback_to_before_the_first_step_forgets_every_count(mesh):
+    class Counting(torch.optim.Optimizer):
+        taken = 0
+
+        def step(self):
+            self.taken += 1
+            for group in self.param_groups:
+                group["step"] = group.get("step", 0) + 1
+                for param in with_gradients(group["params"]):
+                    param.data.sub_(param.grad, alpha=0.01 / group["step"] / self.taken**0.5)
+
+        def state_dict(self):
+            return {**super().state_dict(), "taken": self.taken}
+
+        def load_state_dict(self, state):
+            self.taken = state.get("taken", self.taken)
+            super().load_state_dict(state)
+
+    make = in_groups(Counting, defaults={})
+    training, expected = Training(mesh, make), Training(None, make).train([0]).state()
+    with shared_folder() as folder:
+        save_checkpoint(folder / "first", training.model, training.optimizers)
+        load_checkpoint(folder / "first", training.train([0]).model, training.optimizers)
+    assert_same(training.train([0]).state(), expected)
+
+
+@check
+def what_owners_saved_loads_whichever_way_the_optimizer_runs(mesh):
+    class Factored(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for param in with_gradients(self.param_groups[0]["params"]):
+                if not (state := self.state[param]):
+                    state.update(mean=torch.zeros_like(param), rows=param.square().mean(1), n=0)
+                state["n"] += 1
+                state["mean"].lerp_(param.grad, 0.5)
+                state["rows"].lerp_(param.grad.square().mean(1), 1 / state["n"])
+                param.sub_(state["mean"] / (1 + state["rows"][:, None]), alpha=0.1)
+
+    def make(model):
+        return [Factored(matrices(model), {})]
+
+    owners = Training(mesh, make, per_tensor=True).train([0])
+    expected = Training(None, make).train([0, 2]).state()
+    everywhere, by_rank, left_alone = (Training(mesh, make) for _ in range(3))
+    left_alone.optimizers = make(left_alone.model)
+    with shared_folder() as folder:
+        save_checkpoint(folder / "saved", owners.model, owners.optimizers)
+        for each in (everywhere, left_alone):
+            load_checkpoint(folder / "saved", each.model, each.optimizers)
+        load_checkpoint(folder / "saved", by_rank.model)
+    own = owners.optimizers[0].state_dict()
+    by_rank.optimizers[0].load_state_dict(copy.deepcopy(own))
+    for each in (everywhere, by_rank, left_alone):
+        assert_same(each.train([2]).state(), expected, 1e-6 * (each is left_alone))
+    for optimizer in (*make(owners.model), *owners.optimizers, *by_rank.optimizers):
+        assert "another rank" in refusal(optimizer.load_state_dict, of_all_ranks(own)[0])
 
 
 @check
@@ -188,10 +564,6 @@ def what_cannot_work_is_refused_and_changes_nothing(mesh):
     shard_blocks(model, mesh)
     backward_both(model, plain, mesh=mesh)
 
-    def through_the_model(self, params):
-        for param in with_gradients(self.model.parameters()):
-            param.sub_(param.grad)
-
     def refused(update=None, **attributes):
         return refusal(shard_optimizer, *plainly(update, **attributes)(model))
 
@@ -199,12 +571,13 @@ def what_cannot_work_is_refused_and_changes_nothing(mesh):
     assert "before sharding" in refusal(shard_optimizer, early)
     assert "call it on each" in refusal(shard_optimizer, muon_and_adamw(model))
     assert "True or False" in refusal(shard_optimizer, Lamb(model.parameters()), offload="no")
-    assert "does not update" in refused(through_the_model, model=lambda model: model)
+    assert "True, False or None" in refusal(shard_optimizer, Lamb(model.parameters()), per_tensor=1)
     assert "wraps another as inner" in refused(inner=lambda model: Lamb(model.parameters()))
     assert "sharded tensors in slow" in refused(slow=lambda m: [m.head.weight.detach().clone()])
     assert "eval()" in refused(train=lambda _: print, eval=lambda _: print)
     sharded = shard_optimizer(shard_optimizer(Lamb(model.parameters())))
     assert "already" in refusal(shard_optimizer, sharded, offload=True)
+    assert "already" in refusal(shard_optimizer, sharded, per_tensor=True)
     assert_same_weights(model, plain)
     assert len(with_gradients(model.parameters())) == len(list(plain.parameters()))
 
@@ -217,7 +590,7 @@ def schedulers_closures_hooks_scalers_and_new_groups_work(mesh):
         optimizer = Lamb([(n, p) for n, p in model.named_parameters() if p.ndim == 2])
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 2)
         optimizer.register_step_post_hook(lambda own, *_: seen.append(own.param_groups[0]["lr"]))
-        training.optimizers = [shard_optimizer(optimizer) if mesh else optimizer]
+        training.optimizers = [shard_optimizer(optimizer, per_tensor=True) if mesh else optimizer]
         for step in range(2):
             assert optimizer.step(lambda step=step: training.backward(step) or "loss") == "loss"
             scheduler.step()
@@ -250,7 +623,7 @@ def state_is_balanced_and_a_wave_is_no_larger_than_the_largest_tensor(mesh):
             sizes.append(sum(param.numel() for param in self.param_groups[0]["params"]))
             super().step()
 
-    optimizer = shard_optimizer(Watched(matrices(model)))
+    optimizer = shard_optimizer(Watched(matrices(model)), per_tensor=True)
     backward_both(model, plain, mesh=mesh)
     sizes.clear()
     optimizer.step()
@@ -267,9 +640,7 @@ def owners_draw_different_noise_and_leave_the_generators_alike(mesh):
         for param in params:
             param.copy_(torch.randn_like(param))
 
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*every rank keeps")
-        training = Training(mesh, plainly(noisy), partial(Model, depth=4))
+    training = Training(mesh, plainly(noisy), partial(Model, depth=4), per_tensor=True)
     training.optimizers[0].step()
     weights = full_state_dict(training.model)
     assert len({weights[f"blocks.{n}.up.weight"].sum().item() for n in range(4)}) == 4
@@ -284,7 +655,7 @@ def ranks_that_differ_or_fail_all_raise(mesh):
                 raise ValueError("a bad gradient")
             param.sub_(param.grad, alpha=0.01)
 
-    training = Training(mesh, plainly(picky))
+    training = Training(mesh, plainly(picky), per_tensor=True)
     model, [optimizer] = training.model, training.optimizers
     training.backward(0)
     kept = model.head.weight.grad
@@ -396,7 +767,7 @@ RESUMED = {"muon": muon_and_adamw, "own": in_groups(Lamb)}
 def test_state_resumes_on_another_mesh_and_in_one_process(ranks, tmp_path, offload):
     def first(mesh):
         for name, make in RESUMED.items():
-            training = Training(mesh, make, offload=offload).train(range(2))
+            training = Training(mesh, make, offload=offload, per_tensor=True).train(range(2))
             save_checkpoint(tmp_path / name, training.model, training.optimizers, asynchronous=True)
             state = optim_state_dict(training.model, training.optimizers, rank0_only=True)
             if state:
@@ -408,7 +779,7 @@ def test_state_resumes_on_another_mesh_and_in_one_process(ranks, tmp_path, offlo
         for name, make in RESUMED.items():
             expected = Training(None, make).train(range(4)).state()
             for where, from_file in ((mesh, False), (mesh, True), (None, False)):
-                training = Training(where, make, offload=offload)
+                training = Training(where, make, offload=offload, per_tensor=from_file)
                 model, optimizers = training.model, training.optimizers
                 load_checkpoint(tmp_path / name, model, None if from_file else optimizers)
                 if from_file:
@@ -606,23 +977,6 @@ def test_owners_and_waves_of_the_worked_example():
     assert (owners := assign(sizes, [0, 0])) == [1, 1, 0, 0, 1]
     assert waves(sizes, owners, 9) == [[2, 1, 4], [0, 3]]
     assert assign([5, 5], [20, 0, 3]) == [1, 2]
-
-
-def our_calls(action):
-    """The files of this package that `action` enters, once for each call."""
-    files = []
-
-    def note(frame, event, _):
-        if event == "call" and (name := frame.f_globals.get("__name__", "")).startswith(
-            "fsdp_impl"
-        ):
-            files.append(name)
-
-    gc.collect()
-    sys.setprofile(note)
-    action()
-    sys.setprofile(None)
-    return files
 
 
 @pytest.mark.cpu_only

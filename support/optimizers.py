@@ -68,13 +68,14 @@ def in_groups(cls, **options):
 class Training:
     """With a mesh, sharded in reproducible mode. Without, one plain process."""
 
-    def __init__(self, mesh, make, model=Model, offload=False, **options):
+    def __init__(self, mesh, make, model=Model, offload=False, per_tensor=None, **options):
         self.model, self.mesh = seeded(model), mesh
         if mesh:
             shard_blocks(self.model, mesh, grad_reduction="sum", reproducible=True, **options)
         self.optimizers = make(self.model)
+        vouched = {} if per_tensor is None else {"per_tensor": per_tensor}
         for optimizer in self.optimizers if mesh else ():
-            assert shard_optimizer(optimizer, offload=offload) is optimizer
+            assert shard_optimizer(optimizer, offload=offload, **vouched) is optimizer
 
     def backward(self, step, scale=lambda loss: loss):
         """Every other step leaves a block without gradients."""

@@ -1,5 +1,9 @@
 """A small model with every awkward kind of parameter, and ways to train and compare it."""
 
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -116,6 +120,14 @@ def assert_same(actual, expected, tolerance=0.0):
         assert actual == pytest.approx(expected, rel=0, abs=tolerance)
     else:
         assert actual == expected
+
+
+@contextmanager
+def shared_folder():
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(first := [own])
+        yield Path(first[0])
+        dist.barrier()
 
 
 def refusal(call, *args, **kwargs):

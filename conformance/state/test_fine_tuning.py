@@ -3,10 +3,8 @@
 import copy
 import itertools
 import json
-import tempfile
 import warnings
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
@@ -33,18 +31,10 @@ from support.checks import Checks
 from support.engine import Stack, batch, seeded, sgd
 from support.huggingface_models import build
 from support.huggingface_training import arguments, train, trainer_for
-from support.state import assert_same, net, refusal, shard, shards
+from support.state import assert_same, net, refusal, shard, shards, shared_folder
 
 BF16 = torch.bfloat16
 checks = Checks()
-
-
-@contextmanager
-def shared_folder():
-    with tempfile.TemporaryDirectory() as own:
-        dist.broadcast_object_list(first := [own])
-        yield Path(first[0])
-        dist.barrier()
 
 
 @contextmanager
@@ -141,6 +131,33 @@ def the_trainer_warns_or_moves_every_weight(mesh):
     (warned, moved), (with_masters, moved_with_masters) = run(), run(master_dtype=torch.float32)
     assert (warned, with_masters) == (1, 0)
     assert moved < 0.5 and moved_with_masters > 0.99
+
+
+@checks
+def the_trainer_gives_no_owners_to_an_optimizer_that_it_does_not_know(mesh):
+    class Clipping(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self, closure=None):
+            group, params = (
+                self.param_groups[0],
+                [p for g in self.param_groups for p in g["params"]],
+            )
+            group["step"] = group.get("step", 0) + 1
+            norm = sum(param.grad.square().sum() for param in params).sqrt()
+            for param in params:
+                param.sub_(param.grad / (norm if group["step"] > 3 else 1), alpha=group["lr"])
+
+    def run(kind):
+        with shared_folder() as folder:
+            args = arguments(folder, max_steps=5, max_grad_norm=0.0)
+            optimizer = Clipping, {"defaults": {"lr": 0.1}}
+            trainer = trainer_for(kind, build("llama"), args, optimizer_cls_and_kwargs=optimizer)
+            train(trainer)
+        return trainer.model
+
+    with pytest.warns(UserWarning, match="steps on the sharded tensors.*per_tensor=True"):
+        ours = full_state_dict(run(Trainer))
+    assert_same(ours, run(hf.Trainer).state_dict(), 1e-5)
 
 
 @checks

@@ -2,12 +2,18 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _foreach_supported_types
+from torch.utils import _foreach_utils
 
 # A group's settings, and its weights, gradients, moments and step counts.
 AdamGroup = tuple[dict[str, Any], list[list[Tensor]]]
@@ -62,7 +68,11 @@ def _runs_hooks(function: Any) -> bool:
 
 def step_methods(cls: type, body: Callable[..., Any]) -> tuple[Any, Any]:
     """All the code of a class that one of torch's steps runs."""
-    return inspect.unwrap(body), _collector_of(cls)
+    return body, getattr(cls, "_init_group", None)
+
+
+def has_own_collector(optimizer: Optimizer) -> bool:
+    return "_init_group" in vars(optimizer)
 
 
 def _collector_of(cls: type) -> Any:
@@ -102,6 +112,58 @@ def around_zero_grad(around: Callable[..., None]) -> None:
             original(self, set_to_none)
 
     Optimizer.zero_grad = zero_grad  # type: ignore[method-assign]
+
+
+class _Plain(Tensor):
+    """A sharded parameter inside `as_plain`. An object can only take a class with its slots."""
+
+    __slots__ = DTensor.__slots__
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+PLAIN_CLASSES = frozenset({Tensor, nn.Parameter, _Plain})
+
+
+@contextmanager
+def as_plain(param: Tensor, values: Tensor) -> Iterator[None]:
+    """Have the object `param` be the plain tensor `values`, which must not be used meanwhile.
+
+    A stand-in would not do: an optimizer may know a parameter by its identity, from anywhere.
+    """
+    cls, slots = type(param), DTensor.__slots__ if isinstance(param, DTensor) else ()
+    inner = {name: getattr(param, name) for name in slots}
+    torch._C._swap_tensor_impl(param, values.requires_grad_(param.requires_grad))
+    try:
+        param.__class__ = _Plain if slots else nn.Parameter
+        for name in slots:
+            delattr(param, name)
+        yield
+    finally:
+        param.__class__ = cls
+        for name, value in inner.items():
+            setattr(param, name, value)
+        torch._C._swap_tensor_impl(param, values)
+
+
+@contextmanager
+def batching_plain() -> Iterator[None]:
+    """Optimizers and clipping choose their batched kernels by a tensor's exact type."""
+    lists = _foreach_supported_types, _foreach_utils._foreach_supported_types
+    for each in lists:
+        each.append(_Plain)
+    try:
+        yield
+    finally:
+        for each in lists:
+            each.remove(_Plain)
+
+
+def is_in_torchs_state_dict() -> bool:
+    """Whether `get_state_dict` or one of its kin is calling, which every rank does."""
+    callers = (
+        frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    return "torch.distributed.checkpoint.state_dict" in callers
 
 
 def take_apart(wrapper: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:

@@ -23,9 +23,9 @@ from fsdp_impl.checkpoint.storage import flatten
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, list_ranks
 from fsdp_impl.state.model import clean, unwrap
-from fsdp_impl.state.optimizer_owners import Held, keeps_whole, sharding_of, split_subclasses
+from fsdp_impl.state.optimizer_owners import OWNED, Held, keeps_whole, sharding_of, split_subclasses
 from fsdp_impl.state.shards import plain_copy
-from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
+from fsdp_impl.state.tree import Path, contains, dotted, leaves, map_leaves
 
 Optimizers = Optimizer | Sequence[Optimizer]
 
@@ -104,7 +104,14 @@ def collect(team: Team, task: str, model: nn.Module, optim: Optimizers) -> dict[
             for p in group["params"]
         }
     membership = [f"{name} in group {i}" for i, g in enumerate(groups) for name in g["params"]]
+    to_join = [
+        n for n, (p, o) in held.items() if keeps_whole(o) and contains(o.state.get(p), DTensor)
+    ]
+    membership += [f"{name} has sharded state" for name in to_join]
     team.insist_alike(task, "the optimizer's parameters", membership)
+    for optimizer in optimizers if to_join else ():  # which a method other than `step` has made
+        if sharding := sharding_of(optimizer):
+            sharding.settle(optimizer)
 
     parts: dict[Path, Any] = {}
     with team.together(task):
@@ -133,9 +140,22 @@ def collect(team: Team, task: str, model: nn.Module, optim: Optimizers) -> dict[
                 forms.update({p: (None, (), t.dtype != parameter.dtype) for p, t in tensors})
             if state:
                 result["state"][name] = state
+        extra = list(map(_extra_entries, optimizers))
     unnamed = [{k: v for k, v in o.state.items() if not isinstance(k, Tensor)} for o in optimizers]
-    result._metadata = {"forms": forms, "unnamed": map_leaves(_on_host, unnamed)}
+    result._metadata = {"forms": forms, "unnamed": map_leaves(_on_host, unnamed), "extra": extra}
     return result
+
+
+def _extra_entries(optimizer: Optimizer) -> dict[str, Any]:
+    """What its class or its hooks add to a state dict, such as a count that is an attribute."""
+    usual, saved = ("state", "param_groups", OWNED), optimizer.state_dict()
+    extra = {key: value for key, value in saved.items() if key not in usual and "state" in saved}
+    if contains(extra, DTensor):
+        raise FSDPError(
+            f"{type(optimizer).__name__} has sharded tensors in its state dict that are outside "
+            "its state. Keep them in optimizer.state, under their parameters"
+        )
+    return map_leaves(_on_host, extra)
 
 
 def _on_host(_: Path, leaf: Any) -> Any:

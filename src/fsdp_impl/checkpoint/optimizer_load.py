@@ -23,6 +23,7 @@ from fsdp_impl.checkpoint.optimizer import (
     parameter_names,
 )
 from fsdp_impl.errors import FSDPError, some
+from fsdp_impl.resting.tensor import put_to_rest
 from fsdp_impl.state.model import clean, read_whole
 from fsdp_impl.state.optimizer_owners import (
     join_subclasses,
@@ -55,6 +56,7 @@ class OptimizerLoad:
         self._by_name = {name: p for p, names in self._names.items() for name in names}
         self._forms = (notes or {}).get("forms", {})
         self._unnamed = (notes or {}).get("unnamed", [])
+        self._extra = dict(enumerate((notes or {}).get("extra", [])))
         self._groups = self._match_groups(saved["param_groups"])
         self._before: list[tuple[Optimizer, Any, Any]] = []
         owner = {p: o for o in self._optimizers for g in o.param_groups for p in g["params"]}
@@ -94,7 +96,8 @@ class OptimizerLoad:
             matched.append([])
             for index, group in enumerate(optimizer.param_groups):
                 mine = set(group["params"])
-                left.sort(key=lambda entry: len(entry[0] ^ mine))
+                if left and left[0][0] != mine:
+                    left.sort(key=lambda entry: len(entry[0] ^ mine))
                 if not left or left[0][0] != mine:
                     odd = sorted(self._names[p][0] for p in (left[0][0] ^ mine if left else mine))
                     raise FSDPError(
@@ -167,9 +170,12 @@ class OptimizerLoad:
             groups: list[dict[str, Any]] = []
             parameters: list[Tensor] = []
             for group, saved in zip(optimizer.param_groups, self._groups[number], strict=True):
-                settings = {**group, **{k: v for k, v in saved.items() if k != "param_names"}}
+                # Any other key that was not saved, such as a count of steps, has come since.
+                lasting = group.keys() & {*optimizer.defaults, *_SET_BY_SCHEDULERS}
+                settings = {key: value for key, value in group.items() if key in lasting}
+                settings.update({k: v for k, v in saved.items() if k != "param_names"})
                 for key, value in group.items():
-                    if isinstance(value, Tensor) and isinstance(settings[key], Tensor):
+                    if isinstance(value, Tensor) and isinstance(settings.get(key), Tensor):
                         settings[key] = settings[key].to(value.device)
                 settings["params"] = []
                 for parameter in group["params"]:
@@ -183,10 +189,11 @@ class OptimizerLoad:
                 index: _small_part(state) if self._is_offloaded(parameters[index]) else state
                 for index, state in states.items()
             }
-            optimizer.load_state_dict({"state": shown, "param_groups": groups})
+            extra = copy.deepcopy(self._extra.get(number, {}))
+            optimizer.load_state_dict({**extra, "state": shown, "param_groups": groups})
             # That cast every tensor to its parameter's dtype, and took strings for sequences.
             for index, state in states.items():
-                loaded = optimizer.state[parameters[index]]
+                loaded = optimizer.state.setdefault(parameters[index], {})
                 unwanted = (shown[index].keys() - loaded.keys()) | {"step"}
                 loaded.update({key: value for key, value in state.items() if key not in unwanted})
             if sharding:
@@ -229,8 +236,8 @@ class OptimizerLoad:
             if form == LIKE_PARAMETER and not parameter.is_contiguous():
                 laid_out = torch.empty_like(parameter, dtype=dtype, device=to)
                 local_tensor(laid_out).copy_(tensor)
-                return laid_out
-            return as_dtensor(tensor, parameter.device_mesh, placements, leaf.shape)
+                return put_to_rest(laid_out)
+            return put_to_rest(as_dtensor(tensor, parameter.device_mesh, placements, leaf.shape))
 
         name, state = self._states.pop(parameter)
         return join_subclasses(map_leaves(place, state, (name,)))

@@ -20,7 +20,7 @@ from fsdp_impl.integrations._arguments import join_ranks, refuse_unsupported
 from fsdp_impl.integrations._checkpoints import Checkpointing
 from fsdp_impl.model.masters import warn_of_half_precision
 from fsdp_impl.model.unit import unit_of, units_in
-from fsdp_impl.optim.sharding import shard_if_suited
+from fsdp_impl.optim.sharding import shard_if_known
 from fsdp_impl.state.huggingface import architecture
 
 __all__ = ["Seq2SeqTrainer", "Trainer"]
@@ -169,7 +169,7 @@ class _Accelerator(accelerate.Accelerator):
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         """Every optimizer comes this way, whoever has built it."""
-        shard_if_suited(optimizer)
+        shard_if_known(optimizer)
         return super().prepare_optimizer(optimizer, device_placement)
 
     def clip_grad_norm_(

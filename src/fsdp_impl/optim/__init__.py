@@ -1,1 +1,1 @@
-"""An optimizer's step on sharded parameters: on the shards, or on whole tensors at owners."""
+"""An optimizer's step on sharded parameters. See [Note: How an optimizer steps] in `hooks.py`."""

@@ -1,4 +1,23 @@
-"""What happens around every optimizer step, by torch's global step hooks."""
+"""What happens around the step of an optimizer that holds sharded parameters.
+
+[Note: How an optimizer steps]
+Before any step, gradients that `no_sync` left are reduced, and gathered weights are let go. Then
+the optimizer's own code runs in one of three ways. They differ in what it finds in `param_groups`.
+
+- *On shards* (`shards.py`). It finds this rank's rows, as plain tensors, and no rank talks to
+  another. That is right if each element is updated by itself, so only torch's element-wise
+  optimizers, such as AdamW and SGD, take this way. With `offload`, they get a few shards at a time.
+- *On DTensors* (this file). It finds the parameters as they are, and each operation communicates
+  if it must. That is right for any code that can take them, and slow. It is the way of any other
+  optimizer by default, and of an element-wise one that is compiled or has unusual tensors.
+- *On whole tensors* (`wholes.py`). It finds whole weights and gradients, so it gives one process's
+  bits. `shard_optimizer` asks for this way. If the optimizer works tensor by tensor, each parameter
+  has one *owner* rank, which alone keeps its state and updates it. If not, every rank is the owner
+  of all of them, which is right whatever the code couples.
+
+Only `known.py`, or the user's `per_tensor=True`, says that an optimizer works tensor by tensor.
+A trial (`trial.py`) can refute the user's word. It cannot prove it.
+"""
 
 import traceback
 from collections.abc import Callable
@@ -7,26 +26,35 @@ from operator import is_not, itemgetter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import lost_contact
-from fsdp_impl._torch.optimizers import IS_SHARDED, grad_of, wrap_step
+from fsdp_impl._torch.optimizers import IS_SHARDED, PLAIN_CLASSES, grad_of, wrap_step
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import masters
 from fsdp_impl.model.loading import refuse_foreign_shard
 from fsdp_impl.model.sharding import SUCCESSOR
-from fsdp_impl.optim.shards import ELEMENTWISE, SCALAR_STATE, is_elementwise, step_on_shards
+from fsdp_impl.optim.calls import EvaluatedClosure
+from fsdp_impl.optim.known import ELEMENTWISE, is_elementwise
+from fsdp_impl.optim.shards import SCALAR_STATE, step_on_shards
 from fsdp_impl.resting.tensor import Resting, as_dtensors, set_class
 from fsdp_impl.resting.views import note_writes
 from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.views import STANDS_IN_FOR
-from fsdp_impl.state.optimizer_owners import SHARDING, Ownership, parameters
+from fsdp_impl.state.optimizer_owners import (
+    OF_ANOTHER_RANK,
+    OWNED,
+    SHARDING,
+    Ownership,
+    keeps_whole,
+    parameters,
+)
 
 Body = Callable[..., Any]  # a class's `step`, without the hooks around it
 
@@ -85,8 +113,10 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Every optimizer in the process calls this, so a plain model's must get through quickly."""
     params = list(chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))
     classes, attributes = set(map(type, params)), chain.from_iterable(map(vars, params))
-    if classes <= {nn.Parameter, Tensor} and _STALE.isdisjoint(attributes):
+    if classes <= PLAIN_CLASSES and _STALE.isdisjoint(attributes):
         return
+    if SHARDING in vars(optimizer) and IS_SHARDED not in vars(optimizer):
+        return  # its code calls `super().step()`
     if _prepare_to_step(optimizer, params) or Resting in classes:  # not another engine's DTensors
         take_over_step(optimizer)
 
@@ -115,7 +145,7 @@ def _around_step(body: Body, compiling: bool, optimizer: Any, *args: Any, **kwar
         step.resume()
         return loss
 
-    given = evaluate if step.is_left_alone else None
+    given = evaluate if step.is_left_alone else step.evaluated
     args, kwargs = ((given, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": given})
     if step.is_left_alone:
         return step.run(compiling, args, kwargs)
@@ -126,7 +156,7 @@ def _around_step(body: Body, compiling: bool, optimizer: Any, *args: Any, **kwar
 
 
 class _Step:
-    """One step of an optimizer of sharded parameters."""
+    """One step of an optimizer of sharded parameters. See [Note: How an optimizer steps]."""
 
     @internals.outside_compiler
     def __init__(self, optimizer: Optimizer, body: Body) -> None:
@@ -134,6 +164,7 @@ class _Step:
         self._params = [param for group in optimizer.param_groups for param in group["params"]]
         self._sharding: Ownership | None = vars(optimizer).get(SHARDING)
         self.is_left_alone = not (self._sharding or is_elementwise(type(optimizer), body))
+        self.evaluated = EvaluatedClosure() if self._sharding else None  # in a closure's place
         self._resting: list[Tensor] = []
 
     @internals.frame_outside_compiler
@@ -163,7 +194,7 @@ class _Step:
     @internals.outside_compiler
     def _run_sharded(self, args: Any, kwargs: Any) -> Any:
         assert self._sharding
-        return self._sharding.step(self._optimizer, lambda each: self._body(each, *args, **kwargs))
+        return self._sharding.step(self._optimizer, self._body, args, kwargs)
 
     @internals.outside_compiler
     def _try_on_shards(self, compiling: bool) -> bool:
@@ -225,8 +256,11 @@ def _around_zero_grad(zero_grad: Body, optimizer: Optimizer, set_to_none: bool) 
 def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     """Shard state that is given whole, and refuse another rank's shards."""
     keys = (key for group in saved["param_groups"] for key in group["params"])
-    state, cuts = dict(saved["state"]), isinstance(optimizer, ELEMENTWISE)
-    for key, param in zip(keys, parameters(optimizer), strict=False):
+    state = dict(saved["state"])
+    cuts = isinstance(optimizer, ELEMENTWISE) and not keeps_whole(optimizer)
+    if len(saved.get(OWNED, params := parameters(optimizer))) < len(params):
+        raise FSDPError(OF_ANOTHER_RANK)
+    for key, param in zip(keys, params, strict=False):
         if isinstance(param, DTensor) and isinstance(state.get(key), dict):
             entries = state[key] = dict(state[key])
             for name, value in entries.items():

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,7 +16,6 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import lost_contact
 from fsdp_impl.boxes import Box, box_at, own_box, sharded_dim
 from fsdp_impl.comm.agreement import first_difference
@@ -26,10 +27,11 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.optim.calls import Update
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
+from fsdp_impl.state.optimizer_owners import join_subclasses, split_subclasses
 from fsdp_impl.state.shards import plain_copy
+from fsdp_impl.state.tree import Path, map_leaves
 
 Parcels = dict[int, list[Tensor]]  # by peer
-Owner = int | None  # a global rank. None: every rank is one
 
 
 def ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
@@ -67,7 +69,14 @@ class OwnerGroup:
         self._mesh = DataMesh.of(_flattened(mesh))
         group, settings = self._mesh.groups[0], settings_for(self._mesh)
         self._wire = settings.wire(group, self._mesh.backend, settings.allocate)
-        self._device = self._mesh.device
+        # With this wire, a transport allocates its buffers and then yields the launch, undone.
+        self._deferring: Any = SimpleNamespace(
+            size=self._wire.size,
+            allocate=self._wire.allocate,
+            exchange=partial(partial, self._wire.exchange),
+            all_to_all=partial(partial, self._wire.all_to_all),
+        )
+        self.ranks, self._device = ranks_of(mesh), self._mesh.device
         self._transport = settings.transport_on(self._mesh.backend, self._device)
         self._peers = {rank: at for at, rank in enumerate(dist.get_process_group_ranks(group))}
         self._me = dist.get_rank()
@@ -91,37 +100,48 @@ class OwnerGroup:
                 "the same parameters and settings on every rank, and drop gradients alike."
             )
 
-    def fetch(self, wave: Sequence[tuple[DTensor, Owner]]) -> tuple[Transfer, list[Update]]:
-        """Begin to bring weights and gradients to their owners. These are this rank's."""
+    def broadcast(self, state: Any, rank: int) -> Any:
+        """A copy in host memory of the `state` that `rank` has."""
+
+        def on_host(_: Path, leaf: Any) -> Any:
+            return plain_copy(leaf) if isinstance(leaf, Tensor) else leaf
+
+        box = [map_leaves(on_host, split_subclasses(state)) if rank == self._me else None]
+        with torch.device("cpu"):
+            dist.broadcast_object_list(box, rank, self._mesh.groups[0])
+        return join_subclasses(box[0])
+
+    def fetch(self, wave: Sequence[Update]) -> Transfer:
+        """Bring the shards to their owners, whose updates get `wholes` if they lack them."""
         sends: Parcels = defaultdict(list)
         receives: Parcels = defaultdict(list)
-        updates = []
-        for param, owner in wave:
-            layout, shards = self._layout(param), shards_of(param)
+        for update in wave:
+            layout, owner = self._layout(update.param), update.owner
             for rank in layout.boxes if owner is None else [owner]:
                 if layout.feeds(self._me, rank):
-                    sends[rank] += shards
+                    sends[rank] += update.shards
             if owner in (None, self._me):
-                wholes = [self._allocate(param.shape, shard.dtype) for shard in shards]
+                shape, lacking = update.param.shape, update.shards[len(update.wholes) :]
+                update.wholes += [self._allocate(shape, shard.dtype) for shard in lacking]
+                update.own_part = layout.boxes[self._me].index
                 for rank, box in layout.boxes.items():
                     if layout.feeds(rank, self._me):
-                        receives[rank] += [whole[box.index] for whole in wholes]
-                updates.append(Update(param, wholes[0], wholes[1] if wholes[1:] else None, None))
-        return self._exchange(sends, receives), updates
+                        receives[rank] += [whole.data[box.index] for whole in update.wholes]
+        return self._exchange(sends, receives)
 
-    def deliver(self, wave: Sequence[tuple[DTensor, Owner]], wholes: dict[int, Tensor]) -> Transfer:
-        """Begin to write the owners' `wholes`, by their parameters' ids, to all shards."""
+    def deliver(self, wave: Sequence[Update]) -> Transfer:
+        """Write the owners' `wholes` to every rank's `shards`."""
         sends: Parcels = defaultdict(list)
         receives: Parcels = defaultdict(list)
-        for param, owner in wave:
-            boxes = self._layout(param).boxes
-            for rank in [self._me] if owner is None else boxes if owner == self._me else ():
+        for update in wave:
+            boxes, owner = self._layout(update.param).boxes, update.owner
+            pairs = zip(update.wholes, update.shards, strict=False)
+            wholes = [whole.data.to(shard.dtype) for whole, shard in pairs]
+            for rank in [self._me] if owner is None else boxes:
                 if boxes[rank].numel:
-                    sends[rank].append(wholes[id(param)][boxes[rank].index])
+                    sends[rank] += [whole[boxes[rank].index] for whole in wholes]
             if boxes[self._me].numel:
-                receives[self._me if owner is None else owner].append(
-                    internals.local_of(param).data
-                )
+                receives[self._me if owner is None else owner] += update.shards
         return self._exchange(sends, receives)
 
     def _layout(self, param: DTensor) -> _Layout:
@@ -131,7 +151,8 @@ class OwnerGroup:
         return self._layouts[key]
 
     def _allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self._wire.allocate(torch.Size(shape).numel(), dtype, self._device).view(shape)
+        flat = self._wire.allocate(torch.Size(shape).numel(), dtype, self._device)
+        return flat.view(shape).data  # not a view, whose base would count as an alias
 
     def _exchange(self, sends: Parcels, receives: Parcels) -> Transfer:
         own = list(zip(receives.pop(self._me, ()), sends.pop(self._me, ()), strict=True))
@@ -147,11 +168,8 @@ class OwnerGroup:
                 if not self._travels_as_it_is(room):
                     copies.append((room, room := self._allocate(room.shape, room.dtype)))
                 incoming.append((self._peers[rank], room.view(-1)))
-        stages = self._transport.exchange(self._wire, outgoing, incoming, self._device)
-        transfer = Transfer(self._channel, stages, next(stages), copies)
-        for target, source in own:
-            target.copy_(source)
-        return transfer
+        stages: Any = self._transport.exchange(self._deferring, outgoing, incoming, self._device)
+        return Transfer(self._channel, stages, next(stages), own, copies)
 
     def _travels_as_it_is(self, tensor: Tensor) -> bool:
         return type(tensor) is Tensor and tensor.is_contiguous() and tensor.device == self._device
@@ -163,12 +181,21 @@ class OwnerGroup:
 
 @dataclass
 class Transfer:
-    """An exchange in flight, and the copies that put what it brings in place."""
+    """An exchange that has all its memory, and the copies that put what it brings in place."""
 
     channel: Channel
     stages: Stages[None]
-    works: Sequence[Work]
+    launch: Callable[[], Sequence[Work]] | None
+    own_copies: list[tuple[Tensor, Tensor]]
     copies: list[tuple[Tensor, Tensor]]
+    works: Sequence[Work] = ()
+
+    def start(self) -> None:
+        assert self.launch
+        self.works = self.launch()
+        for target, source in self.own_copies:
+            target.copy_(source)
+        self.launch, self.own_copies = None, []
 
     def finish(self) -> None:
         try:
@@ -182,14 +209,6 @@ class Transfer:
         for target, source in self.copies:
             target.copy_(source)
         self.works, self.copies = (), []
-
-
-def shards_of(param: DTensor) -> list[Tensor]:
-    """This rank's part of the weight, and of the gradient if there is one."""
-    grad: Any = param.grad
-    if grad is not None and grad.placements != param.placements:
-        grad = grad.redistribute(placements=param.placements)
-    return [internals.local_of(each).data for each in (param, grad) if each is not None]
 
 
 def _flattened(mesh: DeviceMesh) -> DeviceMesh:

@@ -19,6 +19,12 @@ from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.tree import Path, map_leaves
 
 SHARDING = "_fsdp_impl_sharding"  # the attribute of an optimizer that holds its `Ownership`
+OWNED = "fsdp_impl_owned"  # in an owner's `state_dict()`, the parameters whose state it can hold
+OF_ANOTHER_RANK = (
+    "This is the optimizer state of another rank, or of another mesh: with owners, state_dict() "
+    "holds only what the rank that calls it owns. Use fsdp_impl.save_checkpoint, or save "
+    "fsdp_impl.optim_state_dict(model, optimizer)."
+)
 _HOLDER = "_fsdp_impl_holder"
 _OUTLINE = "__tensor_subclass__"  # stored, so its value is fixed
 
@@ -37,7 +43,7 @@ class Ownership(Protocol):
     def settle(self, optimizer: Optimizer) -> None:
         """Bring state that is new or was loaded to where it is kept."""
 
-    def step(self, optimizer: Optimizer, body: Callable[[Optimizer], Any]) -> Any:
+    def step(self, optimizer: Optimizer, body: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Take a step, of which `body` is the class's own code."""
 
 

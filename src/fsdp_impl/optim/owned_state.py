@@ -1,0 +1,150 @@
+"""`optimizer.state` and its state dicts, where each parameter's state is at one owner."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from fsdp_impl._torch.optimizers import is_in_torchs_state_dict
+from fsdp_impl.errors import FSDPError
+from fsdp_impl.optim import offload
+from fsdp_impl.optim.transfer import OwnerGroup
+from fsdp_impl.optim.wholes import Assignment, Ranks
+from fsdp_impl.resting.wholes import shard_like
+from fsdp_impl.state.optimizer_owners import OF_ANOTHER_RANK, OWNED, parameters
+from fsdp_impl.state.tree import Path, contains, map_leaves
+
+
+class Owners(Protocol):
+    """Who owns what. See `sharding.py`."""
+
+    assignments: dict[int, Assignment]
+
+    def groups(self) -> dict[Ranks, OwnerGroup]: ...
+
+    def offloads(self, param: Tensor) -> bool: ...
+
+    def owns(self, optimizer: Optimizer, param: Tensor) -> bool: ...
+
+
+class OwnedState(defaultdict[Any, Any]):
+    """It holds what this rank owns. `state[param]` works for any parameter if all ranks ask.
+
+    The others then have a copy until the next step, so all make the same changes to it. A rank
+    that has found the parameter with `in`, or by iterating, needs no other.
+    """
+
+    def __init__(self, owners: Owners, state: dict[Any, Any]) -> None:
+        super().__init__(dict, state)
+        self._owners = owners
+        self.at_hand: set[int] = set()  # the ids of parameters that need no communication
+
+    def share(self, param: Any) -> None:
+        """Have every rank hold the owner's state of `param`. All of them call this."""
+        assignment = self._owners.assignments.get(id(param))
+        if assignment is None or assignment.owner is None:
+            return
+        group, own = self._owners.groups()[assignment.ranks], self.get(param)
+        doing = "read the optimizer's state[param], which works if every rank does"
+        position = list(self._owners.assignments).index(id(param))
+        group.insist_alike(doing, [f"parameter {position}, sharded: {contains(own, DTensor)}"])
+        if not contains(own, DTensor):  # or else all ranks have made it
+            state = group.broadcast(own, assignment.owner)
+            if state is not None and not assignment.is_mine:
+                rests_on_host = self._owners.offloads(param)
+                self[param] = (
+                    state if rests_on_host else offload.to_device(state, assignment.device)
+                )
+        self.at_hand.add(id(param))
+
+    def __getitem__(self, param: Any) -> Any:
+        if id(param) not in self.at_hand:
+            self.share(param)
+        return super().__getitem__(param)
+
+    def __delitem__(self, param: Any) -> None:
+        self.pop(param, None)
+
+    def __contains__(self, param: Any) -> bool:
+        if found := super().__contains__(param):
+            self.at_hand.add(id(param))
+        return found
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.keys())
+
+    def keys(self) -> Any:
+        self.at_hand.update(map(id, super().keys()))
+        return super().keys()
+
+    def __bool__(self) -> bool:
+        """torch's `get_state_dict` takes a step to make state, unless it finds some."""
+        found = len(self) > 0
+        for group in self._owners.groups().values() if is_in_torchs_state_dict() else ():
+            found |= bool(group.compare("call torch's get_state_dict", [str(found)]))
+        return found
+
+    def __reduce__(self) -> Any:
+        return defaultdict, (dict,), None, None, iter(self.items())
+
+    def copy(self) -> Any:
+        return defaultdict(dict, self.items())
+
+    __copy__ = copy
+
+
+def complete_state_dict(owners: Owners, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """A post-hook. The dict says whose it is, or for torch's checkpoints gets everyone's state."""
+    params, state = parameters(optimizer), optimizer.state
+    owned = [at for at, param in enumerate(params) if owners.owns(optimizer, param)]
+    elsewhere = {
+        at: p for at, p in enumerate(params) if owners.assignments[id(p)].owner is not None
+    }
+    if not (elsewhere and isinstance(state, OwnedState)):
+        return
+    if not is_in_torchs_state_dict():
+        saved[OWNED] = owned
+        return
+    for at, param in elsewhere.items():
+
+        def cut(_: Path, leaf: Any, param: Any = param) -> Any:
+            is_whole = type(leaf) is Tensor and leaf.shape == param.shape
+            return shard_like(leaf, param) if is_whole else leaf
+
+        state.share(param)
+        if entries := state.get(param):
+            saved["state"][at] = map_leaves(cut, entries)
+        if not owners.owns(optimizer, param) and not contains(entries, DTensor):
+            state.pop(param, None)
+        state.at_hand.discard(id(param))
+    saved["state"] = dict(sorted(saved["state"].items(), key=lambda item: str(item[0])))
+
+
+def own_share(owners: Owners, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """What this rank loads of one process's state dict, or of those that the owners have saved."""
+    saved, states = dict(saved), dict(saved["state"])
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    assignments = [owners.assignments[id(param)] for param in parameters(optimizer)]
+    pairs = list(zip(keys, assignments, strict=False))
+    if OWNED in saved:
+        held = {keys[at] for at in saved.pop(OWNED)}
+        lacking = {key for key, each in pairs if each.is_mine and key not in held}
+        for ranks, group in owners.groups().items():
+            group.insist_alike(doing := "load the optimizer's state_dict()", [])
+            wanted = {key for key, each in pairs if each.ranks == ranks and each.owner is None}
+            for rank in ranks if wanted else ():  # it was saved by owners, and has none now
+                theirs = group.broadcast({key: states.get(key) for key in wanted & held}, rank)
+                states.update({key: state for key, state in theirs.items() if state})
+                lacking -= theirs.keys()
+        is_lacking = bool(lacking)
+        for group in owners.groups().values():
+            is_lacking |= bool(group.compare(doing, [str(is_lacking)]))
+        if is_lacking:
+            raise FSDPError(OF_ANOTHER_RANK)
+    for key, assignment in pairs:
+        if not (assignment.is_mine or contains(states.get(key), DTensor)):  # all join those
+            states.pop(key, None)
+    return {**saved, "state": states}
