@@ -23,6 +23,7 @@ from fsdp_impl import (
     export_safetensors,
     full_state_dict,
     load_checkpoint,
+    optim_state_dict,
     save_checkpoint,
 )
 from fsdp_impl.harness.cli import main
@@ -97,6 +98,39 @@ def masters_get_every_digit_of_the_files(mesh):
         expected = {n: t.to(BF16) if n.startswith("first") else t for n, t in wide.items()}
         assert_same(full_state_dict(model), expected)
         assert torch.equal(model(batch(0, BF16)), seeded(Stack).to(BF16)(batch(0, BF16)))
+
+
+@checks
+def a_weight_that_is_unfrozen_assigned_or_cast_later_has_a_master_too(mesh):
+    def start(frozen=False):
+        model = seeded(Stack).to(BF16)
+        model.blocks[0].requires_grad_(not frozen)
+        auto_shard(model, mesh=mesh, master_dtype=torch.float32)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+        model(batch(0, BF16)).sum().backward()
+        optimizer.zero_grad()
+        return model, optimizer
+
+    def finish(model, optimizer):
+        step(model, optimizer)
+        return full_state_dict(model), optim_state_dict(model, optimizer)
+
+    def assign(model):
+        model.load_state_dict(seeded(Stack).to(BF16).state_dict(), assign=True)
+
+    def cast(model):
+        assert model.to(BF16).state_dict()["head.weight"].dtype == BF16
+
+    expected = finish(*(usual := start()))
+    for frozen, change in ((True, nn.Module.requires_grad_), (False, assign), (False, cast)):
+        model, optimizer = start(frozen)
+        change(model)
+        assert_same(finish(model, optimizer), expected)
+    model, optimizer = start(frozen=True)
+    with shared_folder() as folder:
+        save_checkpoint(folder / "saved", *usual)
+        load_checkpoint(folder / "saved", model.requires_grad_(), optimizer)
+    assert_same(finish(model, optimizer), finish(*usual))
 
 
 @checks

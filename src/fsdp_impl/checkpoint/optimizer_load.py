@@ -23,6 +23,7 @@ from fsdp_impl.checkpoint.optimizer import (
     parameter_names,
 )
 from fsdp_impl.errors import FSDPError, some
+from fsdp_impl.model import masters
 from fsdp_impl.resting.tensor import put_to_rest
 from fsdp_impl.state.model import clean, read_whole
 from fsdp_impl.state.optimizer_owners import (
@@ -61,6 +62,7 @@ class OptimizerLoad:
         self._before: list[tuple[Optimizer, Any, Any]] = []
         owner = {p: o for o in self._optimizers for g in o.param_groups for p in g["params"]}
         self._optimizer_of = owner
+        masters.restore(owner, only_unfrozen=True)  # state is cast to its parameter's dtype
         self._states: dict[Tensor, tuple[str, Any]] = {}
         self._layouts: dict[Path, tuple[str, tuple[Placement, ...]]] = {}
         for name, state in (saved.get("state") or {}).items():

@@ -260,6 +260,7 @@ def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     cuts = isinstance(optimizer, ELEMENTWISE) and not keeps_whole(optimizer)
     if len(saved.get(OWNED, params := parameters(optimizer))) < len(params):
         raise FSDPError(OF_ANOTHER_RANK)
+    masters.restore(params, only_unfrozen=True)  # state is cast to its parameter's dtype
     for key, param in zip(keys, params, strict=False):
         if isinstance(param, DTensor) and isinstance(state.get(key), dict):
             entries = state[key] = dict(state[key])
