@@ -14,6 +14,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_replicated
 from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import masters
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.table import Origin, ParameterTable
 from fsdp_impl.model.unit import Unit, unit_of
@@ -89,6 +90,7 @@ class ModelIndex:
         self._contents = self._list_contents()  # held, so that no id is used again
         self._ids = list(map(id, self._contents))
         self.dtensors = [param.dtensor for param in self.params.values()]
+        self.has_masters = any(masters.DTYPES in vars(each) for each in self.dtensors)
         self._resting = {id(each): each for each in self.dtensors if can_rest(each)}
         self._storages_and_grad_dtypes = self._list_storages_and_grad_dtypes()
         self._specs = list(map(internals.spec_of, self.dtensors))

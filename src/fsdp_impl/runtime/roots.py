@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model import masters
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.protocol import recovery
@@ -48,6 +50,10 @@ def up_to_date(unit: Unit) -> Passes:
     root, passes = unit.root, passes_of(unit)
     try:
         if passes is None or not (passes.views.open or passes.structure.index.is_current()):
+            passes = _rebuild(root, passes)
+        index, evaluates = passes.structure.index, not torch.is_grad_enabled()
+        may_change = index.has_masters and passes.at_rest and not passes.views.open
+        if may_change and masters.restore(index.dtensors, only_unfrozen=evaluates):
             passes = _rebuild(root, passes)
     except FSDPError as error:
         _tell_other_ranks(root, error)
