@@ -27,6 +27,8 @@ auto& pools = *new std::map<PoolKey, Pool>;
 // For each stream, the freed blocks that were recorded on it, with its clock when they were freed.
 auto& held_back = *new std::map<StreamKey, std::deque<std::pair<Clock, Block*>>>;
 thread_local uint64_t allocating_group = 0;
+// As on a GPU, a tensor knows only its address, which lets torch mark its memory as copy-on-write.
+auto& device_blocks = *new std::map<const void*, Block*>;
 auto& pinned_blocks = *new std::map<const char*, Block*>;
 uint64_t buffers_named = 0;
 
@@ -55,7 +57,7 @@ Block* block_of(const at::Tensor& tensor) {
     return nullptr;
   }
   const auto& memory = tensor.storage().data_ptr();
-  if (tensor.is_privateuseone()) return static_cast<Block*>(memory.get_context());
+  if (tensor.is_privateuseone()) return memory ? device_blocks.at(memory.get()) : nullptr;
   return tensor.is_cpu() ? pinned_block_at(memory.get()) : nullptr;
 }
 
@@ -160,12 +162,14 @@ class CachingAllocator final : public c10::DeviceAllocator {
     }
     std::memset(block->data(), kPoison, size);
     allocated(device.index()).increase(size);
-    return {block->data(), block, release, device};
+    device_blocks[block->data()] = block;
+    return {block->data(), block->data(), release, device};
   }
 
+  // Like CUDA's, it ignores memory that has another deleter, as copy-on-write memory does.
   void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
     Lock lock;
-    auto* block = memory.cast_context<Block>(release);
+    Block* block = memory && memory.get_deleter() == release ? device_blocks.at(memory.get()) : nullptr;
     if (block && key_of(stream) != block->pool->stream) block->recorded.insert(key_of(stream));
   }
 
@@ -234,7 +238,7 @@ class CachingAllocator final : public c10::DeviceAllocator {
   static void release(void* context) {
     if (!context) return;
     Lock lock;
-    auto* block = static_cast<Block*>(context);
+    Block* block = device_blocks.extract(context).mapped();
     Pool& pool = pools[*block->pool];
     for (const Access& access : block->accesses) {
       // The allocator holds a block back until its recorded streams have come as far as now.
