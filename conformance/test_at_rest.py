@@ -5,7 +5,9 @@ property_tests/sequences has the everyday operations. These are the ones that in
 
 import copy
 import io
+import itertools
 import warnings
+from math import inf
 
 import pytest
 import torch
@@ -13,11 +15,11 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.utils import prune
 from torch.overrides import TorchFunctionMode
 
-from fsdp_impl import FSDPError, fully_shard
+from fsdp_impl import FSDPError, fully_shard, unsharded
 from support.allocations import Allocations
 from support.checks import Checks
 from support.engine import (
@@ -180,52 +182,121 @@ def an_initialiser_holds_one_whole_tensor_at_a_time(mesh):
 
 
 @check
-def one_rank_alone_reads_numbers_and_is_warned_of_its_shards(mesh):
+def a_number_is_the_wholes(mesh):
     model, plain = sharded_twins(mesh, small)
     backward_both(model, plain)
-    grad, row = model.first.weight.grad, model.first.weight.detach()[0]
     reads = [
-        lambda: grad.norm().item(),
-        lambda: f"{grad.norm():.5f}",
-        lambda: float(grad.abs().max()),
+        lambda grad: grad.norm().item(),
+        lambda grad: float(f"{grad.norm():.5f}"),
+        lambda grad: float(grad.abs().max()),
+        lambda grad: int(grad.gt(0).sum()),
+        lambda grad: bool(grad.eq(grad.max()).any()),
+        lambda grad: grad.sum(0).tolist(),
+        lambda grad: grad.flatten().tolist(),
+        *(lambda grad, order=order: grad.norm(order).item() for order in (-inf, -1, 0, 1, inf)),
     ]
-    if torch.__version__ < "2.16":
-        reads += [lambda: bool(grad.isnan().any()), lambda: 0.0 in grad]
-    else:  # DTensor's own any() is a collective there
-        assert whole(grad)[0, 0].item() in grad
-    if dist.get_rank() == 0:
-        for read in reads:
-            with pytest.warns(UserWarning, match="this rank's shard alone"):
-                read()
-        with pytest.raises(FSDPError, match="holds only a part"):
-            grad.tolist()
-        assert "DTensor" in f"{grad} {model.first.weight!r}"
-        assert row.tolist() == plain.first.weight[0].tolist()
-    expected = plain.first.weight.grad.norm().item()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert grad.norm().full_tensor().item() == pytest.approx(expected, rel=1e-12)
+    for read, layer in itertools.product(reads, ("first", "head")):  # some ranks have no head
+        ours, theirs = (getattr(each, layer).weight.grad for each in (model, plain))
+        assert read(ours) == pytest.approx(read(theirs), rel=1e-9)
 
 
 @check
-def one_rank_alone_reads_stale_rows_and_is_warned(mesh):
+def one_rank_alone_reads_what_it_holds_whole(mesh):
     model, plain = sharded_twins(mesh, small)
     row = model.first.weight.detach()[0]
-    train_both(model, plain, steps=1)
-    backward_both(model, plain)
-    of_gradient = model.first.weight.grad[0]
-    backward_both(model, plain)
-    for each in (row, of_gradient) if dist.get_rank() == 0 else ():
-        with pytest.warns(UserWarning, match="keep their old values"):
-            each.sum()
+    if dist.get_rank() == 0:
+        assert "DTensor" in f"{model.first.weight} {model.first.weight!r}"
+        assert row.tolist() == plain.first.weight[0].tolist()
 
 
 @check
-def torchs_own_clipping_is_right_and_its_norm_says_what_it_is(mesh):
+def a_number_that_one_rank_alone_reads_is_refused_on_all(mesh):
+    model, plain = sharded_twins(mesh, small)
+    backward_both(model, plain)
+    if mesh.size() > 1:
+        with pytest.raises(FSDPError, match=r"(?s)test_at_rest\.py:\d+.*on every rank"):
+            model.first.weight.grad.norm().item() if dist.get_rank() == 0 else model(batch(0))
+    train_both(model, plain, 1)
+
+
+@check
+def batched_calls_that_dtensor_lacks(mesh):
+    model, plain = sharded_twins(mesh, small)
+    for each in model, plain:
+        params = list(each.parameters())
+        with torch.no_grad():
+            torch._foreach_copy_(params, torch._foreach_mul(params, 0.5))
+            torch._foreach_zero_([params[0][1]])
+            torch._foreach_copy_([p.data for p in params], [p.detach() + 1 for p in params])
+    assert_same_weights(model, plain)
+
+
+@check
+def a_gradient_may_be_assigned_in_any_placement(mesh):
+    model, plain = sharded_twins(mesh, small)
+    values = batch(0, shape=plain.first.weight.shape)
+    for places in ([Replicate()] * mesh.ndim, [Replicate()] * (mesh.ndim - 1) + [Shard(1)], None):
+        given = distribute_tensor(values, mesh, places) if places else values
+        model.first.weight.grad, plain.first.weight.grad = given, values.clone()
+        train_both(model, plain, 1)
+
+
+@check
+def state_dicts_are_at_rest(mesh):
+    model, plain = sharded_twins(mesh, small)
+    found = []
+    for state in model.state_dict(), plain.state_dict():
+        torch.manual_seed(1)
+        state["first.weight"][4].zero_(), state["first.bias"].normal_()
+        found.append(state["first.weight"].norm().item())
+    assert found[0] == pytest.approx(found[1], rel=1e-9)
+    assert_same_weights(model, plain)
+
+
+@check
+def a_write_through_a_state_dict_from_before_sharding_is_refused_unless_it_is_loaded(mesh):
+    model, plain = twins(small)
+    state = model.state_dict()
+    shard_blocks(model, mesh)
+    state["first.weight"].zero_(), plain.first.weight.data.zero_()
+    model.load_state_dict(state)
+    train_both(model, plain, 1)
+    state["first.bias"].zero_()
+    with pytest.raises(FSDPError, match=r"first\.bias .*before sharding"):
+        model(batch(0))
+
+
+@check
+def a_load_inside_unsharded_is_kept(mesh):
+    model, plain = sharded_twins(mesh, small)
+    state = {name: value + 1 for name, value in plain.state_dict().items() if "first" in name}
+    plain.load_state_dict(state, strict=False)
+    with unsharded(model):
+        model.load_state_dict(state, strict=False)
+        model.head.weight.data.zero_()
+    assert_same_weights(model, plain)
+
+
+@check
+def rows_follow_the_tensor_that_they_were_taken_from(mesh):
+    model, plain = sharded_twins(mesh, small)
+    rows = [each.first.weight.detach()[0] for each in (model, plain)]
+    train_both(model, plain, steps=1)
+    backward_both(model, plain)
+    of_gradients = [each.first.weight.grad[0] for each in (model, plain)]
+    backward_both(model, plain)
+    for ours, theirs in rows, of_gradients:
+        assert ours.sum().item() == pytest.approx(theirs.sum().item(), rel=1e-9)
+
+
+@check
+def torchs_own_clipping_is_right_and_one_rank_alone_logs_its_norm(mesh):
     model, plain = sharded_twins(mesh, small)
     backward_both(model, plain)
     ours, theirs = (nn.utils.clip_grad_norm_(each.parameters(), 0.01) for each in (model, plain))
     assert_same_gradients(model, plain)
+    if dist.get_rank() == 0:
+        assert ours.item() == pytest.approx(theirs.item(), rel=1e-12)
     assert ours.full_tensor().item() == pytest.approx(theirs.item(), rel=1e-12)
 
 
@@ -260,10 +331,16 @@ def offloaded_shards_take_the_same_writes(mesh):
 @check
 def a_write_between_a_forward_and_its_backward_is_refused(mesh):
     model, _ = sharded_twins(mesh, small)
+    shard = model.first.weight
     loss = squared(model, 0)
     with torch.no_grad():
-        model.first.weight[1].zero_()
+        shard[1].zero_()
     with pytest.raises(FSDPError, match="between a forward and its backward"):
+        loss.backward()
+    loss = squared(model, 0)
+    with torch.no_grad():
+        model.head.weight[0].zero_()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
 
@@ -275,8 +352,6 @@ def what_cannot_be_written_is_refused_and_changes_nothing(mesh):
         weight[0] = 0
     with pytest.raises(FSDPError, match="resize_token_embeddings"):
         weight.data = batch(0, shape=(WIDTH + 1, WIDTH))
-    with pytest.raises(FSDPError, match="in a loop"):
-        torch._foreach_zero_([weight.detach()[0]])
     with pytest.raises(FSDPError, match="would resize"):
         weight.detach().resize_(WIDTH + 1, WIDTH)
     assert_same_weights(model, plain)
@@ -403,11 +478,11 @@ def the_first_ranks_file_is_refused_where_other_shards_belong(mesh):
 
 
 @check
-def state_dicts_and_files_hold_plain_dtensors(mesh):
+def files_hold_plain_dtensors(mesh):
     model, plain = sharded_twins(mesh, small)
     backward_both(model, plain)
     weight = model.first.weight
-    found = [*model.state_dict().values(), *loaded(saved([weight, weight.grad, weight.data[0]]))]
+    found = loaded(saved([*model.state_dict().values(), weight, weight.grad, weight.data[0]]))
     assert {type(each) for each in found} == {DTensor}
 
 

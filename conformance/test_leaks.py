@@ -58,7 +58,7 @@ def test_a_deleted_model_is_freed(ranks):
         model, _ = sharded_twins()
         model(batch(0)).sum().backward()
         model(batch(0))
-        shard = weakref.ref(model.first.weight._local_tensor)
+        shard = weakref.ref(next(model.first.parameters())._local_tensor)
         del model
         gc.collect()
         assert shard() is None

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.autograd import Function
 from torch.nn import functional as F
 
@@ -23,6 +24,7 @@ from support.engine import (
     assert_same_gradients,
     backward_both,
     batch,
+    shard_blocks,
     sharded_twins,
     squared,
     whole,
@@ -134,8 +136,8 @@ def tiles_are_reduced_once_and_before_the_backward_ends(mesh):
         model, _ = sharded_twins(mesh, of(block), reshard_after_forward=False)
         squared(model, 0).backward()
         model.zero_grad()
-        loss, reduced = squared(model, 0), []
         last = model.blocks[-1].up.weight
+        loss, reduced = squared(model, 0), []
         with wires.recording() as log:
             loss.backward()
         hook = model.first.register_forward_hook(
@@ -404,6 +406,27 @@ def compiled_autograd(mesh):
         loss.backward()
     (sum(squared(plain, rank) for rank in range(mesh.size())) / mesh.size()).backward()
     assert_same_gradients(model, plain)
+
+
+@check
+def inside_unsharded_a_model_can_be_exported_and_traced(mesh):
+    model, plain = sharded_twins(mesh)
+    with unsharded(model):
+        exported = torch.export.export(model, (batch(0),)).module()
+        traced = torch.jit.trace(model, (batch(0),))
+    for each in exported, traced, model:
+        torch.testing.assert_close(each(batch(1)), plain(batch(1)))
+
+
+@check
+def sharding_and_steps_run_on_fake_tensors(mesh):
+    with FakeTensorMode():
+        model = shard_blocks(Stack(), mesh)
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(2):
+            model(torch.randn(4, WIDTH)).sum().backward()
+            optimizer.step()
+    assert all(param.grad.shape == param.shape for param in model.parameters())
 
 
 test_check = check.on((2,), slow=[(3,), (2, 2)])

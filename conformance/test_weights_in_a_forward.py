@@ -348,7 +348,7 @@ def test_a_kept_weight_is_current_before_its_unit_runs(ranks):
     ranks(2, body)
 
 
-@pytest.mark.parametrize(("audit", "found_in"), [("always", 3), ("sampled", 4), ("off", None)])
+@pytest.mark.parametrize(("audit", "found_in"), [("always", 3), ("sampled", 3), ("off", None)])
 def test_the_audit_is_an_option(ranks, monkeypatch, audit, found_in):
     def body():
         model, _ = sharded_twins()

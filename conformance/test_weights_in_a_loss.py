@@ -2,12 +2,13 @@
 
 import ctypes
 import functools
+import itertools
 from contextlib import nullcontext
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd import Function
 from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -25,6 +26,7 @@ from support.engine import (
     batch,
     each_path,
     make_mesh,
+    sgd,
     shard_blocks,
     sharded_twins,
     train_both,
@@ -175,7 +177,7 @@ AS_ON_FSDP2 = {
     "multiplier": lambda h, w: h.sum() + (w.exp() * h.detach().mean()).sum(),
     "multiplier, guarded": lambda h, w: h.sum() + full((w.exp() * h.detach().mean()).sum()),
     "count": lambda h, w: h.sum() + w.square().sum() * len(h),
-    "some rows": lambda h, w: h.sum() + sum(w[row].square().sum() for row in range(len(h))),
+    "own row": lambda h, w: h.sum() + w[len(h)].square().sum(),
     "in place": in_place_sum,
     "baseline": lambda h, w: (h * (h.detach()[:1].expand_as(w) - w.detach()).sum(0)).sum(),
     "number": lambda h, w: product(h, w) / w.norm().item() * w.detach().tolist()[-1][0],
@@ -205,17 +207,26 @@ def of_dtensors(h, w):
     return (DTensor.from_local(h[:2], mesh, cut) @ w.T).redistribute(placements=cut).to_local()
 
 
-def on_head(loss):
-    return lambda model, index: loss(hidden(model, index), model.head.weight)
+def by_name(model):
+    """After a forward, the root's weight."""
+    return model.head.weight
 
 
-def require_right(mesh, losses, **options):
+def sharded(model):
+    return next(model.head.parameters())
+
+
+def on_head(loss, read=by_name):
+    return lambda model, index: loss(hidden(model, index), read(model))
+
+
+def require_right(mesh, losses, reads=(by_name, sharded), **options):
     model, plain = sharded_twins(mesh, Headless, **options)
-    for name, loss in losses.items():
+    for (name, loss), read in itertools.product(losses.items(), reads):
         try:
-            train_both(model, plain, 1, on_head(loss))
+            train_both(model, plain, 1, on_head(loss, read))
         except Exception as error:
-            raise AssertionError(name) from error
+            raise AssertionError(f"{name}, {read.__name__}") from error
 
 
 @check
@@ -341,7 +352,7 @@ def hooks_and_autograd_grad_see_the_whole_gradient_once(mesh):
         seen = []
         model.head.weight.register_hook(seen.append)
         backward_both(model, plain, 0, on_head(loss))
-        [returned] = torch.autograd.grad(on_head(loss)(model, dist.get_rank()), model.head.weight)
+        [returned] = torch.autograd.grad(on_head(loss)(model, dist.get_rank()), sharded(model))
         assert len(seen) == 2
         for gradient in (*seen, returned, model.head.weight.grad):
             torch.testing.assert_close(whole(gradient), plain.head.weight.grad, rtol=1e-9, atol=0)
@@ -372,7 +383,7 @@ def reproducible_gradients_have_the_same_bits_on_another_mesh(mesh):
 def summed_gradients_count_a_penalty_once(mesh):
     for loss in (product, OTHERS["full_tensor"], OTHERS["normalised"]):
         model, plain = sharded_twins(mesh, Headless, grad_reduction="sum")
-        (on_head(loss)(model, dist.get_rank()) + full(model.head.weight.norm())).backward()
+        (on_head(loss)(model, dist.get_rank()) + full(sharded(model).norm())).backward()
         total = sum(on_head(loss)(plain, rank) for rank in range(mesh.size()))
         (total + plain.head.weight.norm()).backward()
         assert_same_gradients(model, plain)
@@ -421,7 +432,7 @@ def adding_a_ranks_own_gradient_to_the_shards_is_refused(mesh):
 
     model, plain = sharded_twins(mesh, Headless)
     backward_both(model, plain, 0, on_head(product))
-    loss = score(AddsItself.apply(hidden(model, 0)[:, :5], model.head.weight))
+    loss = score(AddsItself.apply(hidden(model, 0)[:, :5], sharded(model)))
     with pytest.raises(FSDPError, match="this rank's own results"):
         loss.backward()
     assert_same_gradients(model, plain)
@@ -430,6 +441,161 @@ def adding_a_ranks_own_gradient_to_the_shards_is_refused(mesh):
 @check
 def the_roots_weights_meet_a_ranks_own_numbers(mesh):
     require_right(mesh, AS_ON_FSDP2)
+
+
+class Boxed(Product):
+    boxed_grads_call = True
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return Product.backward(ctx, gradient[0] if isinstance(gradient, list) else gradient)
+
+
+class KeepsAClone(Function):
+    @staticmethod
+    def forward(ctx, h, weight):
+        ctx.h, ctx.weight = h.detach(), weight.clone()
+        return h @ weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient @ ctx.weight, gradient.T @ ctx.h
+
+
+@check
+def functions_that_box_their_gradients_or_keep_a_clone(mesh):
+    losses = {
+        "boxed": lambda h, w: score(Boxed.apply(h, w.T)),
+        "clone": lambda h, w: score(KeepsAClone.apply(h, w)),
+    }
+    require_right(mesh, losses)
+
+
+@check
+def by_name_the_roots_weight_is_as_free_as_on_fsdp2(mesh):
+    script = torch.jit.CompilationUnit("def product(h, w):\n    return h @ w.t()\n").product
+    losses = {
+        "some rows": lambda h, w: h.sum() + sum(w[row].square().sum() for row in range(len(h))),
+        "guarded, in chunks": in_chunks(lambda h, w: product(h, full(w))),
+        "unguarded, in chunks": in_chunks(
+            lambda h, w: product(h, w.full_tensor() if hasattr(w, "full_tensor") else w)
+        ),
+        "TorchScript": lambda h, w: score(script(h, w)),
+        "one rank's penalty": lambda h, w: h.sum() + (w.norm() if len(h) == 2 else 0),
+    }
+    require_right(mesh, losses, [by_name])
+
+
+@check
+def by_name_a_weight_is_whole_from_a_forward_until_its_backward(mesh):
+    model, plain = twins(Headless)
+    fully_shard(model.blocks[0].up, mesh=mesh, reshard_after_forward=False)
+    block = shard_blocks(model, mesh).blocks[0]
+    for end in (Tensor.backward, lambda _: sgd(model.parameters()).step()):
+        loss = hidden(model, 0).sum()
+        assert torch.equal(model.head.weight, plain.head.weight)
+        kinds = [isinstance(m.weight, DTensor) for m in (model.head, block.up, block.down)]
+        assert kinds == [False, False, True]
+        assert all(isinstance(param, DTensor) for param in model.parameters())
+        end(loss)
+        assert model.head.weight is sharded(model)
+        model.zero_grad()
+
+
+@check
+def what_full_tensor_gave_does_not_follow_later_steps(mesh):
+    model, plain = sharded_twins(mesh, Headless)
+    hidden(model, 0)
+    then, expected = model.head.weight.full_tensor(), plain.head.weight.detach().clone()
+    train_both(model, plain, 2, on_head(product))
+    assert torch.equal(then, expected)
+
+
+@check
+def autograd_grad_of_the_weight_by_name_is_this_ranks_own(mesh):
+    found = []
+    for model in sharded_twins(mesh, Headless):
+        loss = on_head(product)(model, dist.get_rank())
+        found += torch.autograd.grad(loss, model.head.weight)
+        dist.all_reduce(found[-1])
+    torch.testing.assert_close(*found, rtol=1e-9, atol=0)
+
+
+@check
+def a_write_by_name_after_a_forward_is_kept(mesh):
+    for write in (nn.init.zeros_, lambda w: w.data.mul_(2), lambda w: w.detach()[-1].fill_(3)):
+        for then in (lambda m: m.state_dict(), lambda m: sgd(m.parameters()).step(), id):
+            model, plain = sharded_twins(mesh, Headless)
+            for each in model, plain:
+                hidden(each, 0)
+                write(each.head.weight)
+                then(each)
+            train_both(model, plain, 1, on_head(product))
+
+
+@check
+def zero_grad_discards_what_a_loss_alone_has_given_the_weight(mesh):
+    model, plain = sharded_twins(mesh, Headless)
+    for owner in (model, sgd(model.parameters())):
+        product(hidden(model, 0).detach(), model.head.weight).backward()
+        owner.zero_grad()
+        train_both(model, plain, 1, on_head(product))
+
+
+@check
+def an_optimizer_that_is_given_the_weight_by_name_is_refused(mesh):
+    model, _ = sharded_twins(mesh, Headless)
+    loss = hidden(model, 0).sum()
+    optimizer = sgd([model.head.weight])
+    loss.backward()
+    with pytest.raises(FSDPError, match=r"gathered copy of head\.weight"):
+        optimizer.step()
+
+
+@check
+def one_rank_alone_logs_the_roots_weight_after_an_evaluation(mesh):
+    model, plain = sharded_twins(mesh, Headless)
+    reads = [
+        lambda w: w.norm(),
+        lambda w: w.data.float().abs().max(),
+        lambda w: (w * w).mean(),
+        torch.std,
+    ]
+    with torch.no_grad():
+        hidden(model, 0)
+        for read in reads if dist.get_rank() == 0 else ():
+            assert read(model.head.weight).item() == read(plain.head.weight).item()
+        assert model.head.weight is sharded(model)
+        model.state_dict()["head.weight"].to_local().data.mul_(2)  # which nothing sees
+        assert model.head.weight.norm().item() == pytest.approx(2 * plain.head.weight.norm().item())
+
+
+@check
+def an_inner_units_weight_meets_a_ranks_own_numbers(mesh):
+    def times(count):
+        return torch.tensor(count, dtype=torch.float64)
+
+    penalties = {
+        "count": lambda n, w, b: w.square().sum() * n,
+        "count as a tensor": lambda n, w, b: w.square().sum() * times(n),
+        "inside": lambda n, w, b: (w * n).square().sum() + 0.1 * b.norm(),
+        "sum, divided": lambda n, w, b: full(sum(p.square().sum() for p in (w, b)) / n),
+        "own row": lambda n, w, b: w[n].square().sum(),
+    }
+    for reduction, (name, penalty) in itertools.product(("mean", "sum"), penalties.items()):
+        model, plain = sharded_twins(mesh, Headless, grad_reduction=reduction)
+
+        def loss(model, index, penalty=penalty):
+            h, up = hidden(model, index), model.blocks[0].up
+            return (h.sum() + penalty(len(h), up.weight, up.bias)) / len(h)
+
+        loss(model, dist.get_rank()).backward()
+        total = sum(loss(plain, rank) for rank in range(mesh.size()))
+        (total / (mesh.size() if reduction == "mean" else 1)).backward()
+        try:
+            assert_same_gradients(model, plain)
+        except AssertionError as error:
+            raise AssertionError(f"{name}, {reduction}") from error
 
 
 @check
@@ -443,7 +609,8 @@ def a_kernel_gets_the_address_of_the_whole(mesh):
     if mesh.device_type == "cpu":
         model, plain = sharded_twins(mesh, Headless)
         hidden(model, 0)
-        assert torch.equal(Kernel.apply(model.head.weight), Kernel.apply(plain.head.weight))
+        for read in by_name, sharded:
+            assert torch.equal(Kernel.apply(read(model)), Kernel.apply(plain.head.weight))
 
 
 @check

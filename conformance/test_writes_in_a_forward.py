@@ -232,3 +232,55 @@ def test_a_write_to_a_rounded_copy_is_found_in_any_forward_whoever_makes_it(rank
             model.state_dict()
 
     ranks(2, body)
+
+
+def through_numpy(weight):
+    weight.detach().numpy()[-1, -1] += 1
+
+
+def through_a_views_data(weight):
+    torch.narrow(weight, 0, 0, 1).data.neg_()
+
+
+def through_dlpack(weight):
+    torch.from_dlpack(weight.detach())[3, 3] = 0
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_write_that_leaves_no_trace_is_found_in_any_pass(ranks, in_backward):
+    def body():
+        on_cpu = torch.get_default_device().type == "cpu"
+        for write in [through_a_views_data, *[through_numpy, through_dlpack] * on_cpu]:
+            model, _ = sharded_twins()
+            for index in range(4):
+                model(batch(index)).sum().backward()
+
+            def hook(layer, _, output, write=write):
+                weight = layer.weight
+                output.register_hook(lambda _: write(weight)) if in_backward else write(weight)
+
+            model.blocks[1].up.register_forward_hook(hook)
+            with pytest.raises(FSDPError) as raised:
+                model(batch(0)).sum().backward()  # the fifth, which is not among those sampled
+                model(batch(0))
+                model.state_dict()
+            yield str(raised.value)
+
+    for messages in zip(*ranks(2, lambda: list(body())), strict=True):
+        assert any("wrote to blocks.1.up.weight" in message for message in messages)
+
+
+def test_writes_in_a_backward_that_differ_between_ranks_are_refused_on_all(ranks):
+    def body():
+        def hook(layer, _, output):
+            bias = layer.bias
+            output.register_hook(lambda _: bias.data.add_(dist.get_rank()) is None or None)
+
+        model, _ = sharded_twins()
+        model.blocks[1].up.register_forward_hook(hook)
+        model(batch(0)).sum().backward()
+        with pytest.raises(FSDPError, match="not the same on every rank"):
+            model(batch(0))
+            model.state_dict()
+
+    ranks(2, body)

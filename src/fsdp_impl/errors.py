@@ -1,7 +1,9 @@
 """The one exception that this package raises, and how its messages name ranks."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
+from traceback import walk_stack
 from typing import Any
 
 
@@ -38,3 +40,11 @@ def some(names: Iterable[Any], limit: int = 6) -> str:
 def list_ranks(ranks: Sequence[int]) -> str:
     """'rank 3', or the first few of 'ranks 0, 1, 2'."""
     return f"rank{'s' if len(ranks) > 1 else ''} {some(ranks, 8)}"
+
+
+def users_line() -> str:
+    """'train.py:12': the innermost caller that is neither torch nor this package."""
+    for frame, line in walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "fsdp_impl"):
+            return f"{frame.f_code.co_filename}:{line}"
+    return ""

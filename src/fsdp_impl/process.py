@@ -36,8 +36,6 @@ backwards: dict[Any, Any] = {}  # in progress; see `recovery.after_backward`
 wind_downs: list[Any] = []  # threads that finish passes which raised
 abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still write to their buffers
 background_saves: list[Any] = []
-copied_shards: WeakValueDictionary[Any, Any] = WeakValueDictionary()  # see `resting/views.py`
-lenders: WeakSet[Any] = WeakSet()  # those that are open; see `runtime/lending.py`
 stepped_roots: WeakSet[Any] = WeakSet()  # see `model/masters.py`
 in_step: dict[Any, list[Any]] = {}  # the parameters of each optimizer step that is updating now
 

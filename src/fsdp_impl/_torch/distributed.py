@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import AllgatherOptions, _ProcessGroupWrapper
+from torch.distributed.device_mesh import DeviceMesh
 
 # A call into torch's C++ that runs no Python, and returns a work handle or None.
 Call = Callable[[], Any]
@@ -37,7 +38,20 @@ def _backend(group: dist.ProcessGroup, device: torch.device) -> Any:
     return backend.wrapped_pg if isinstance(backend, _ProcessGroupWrapper) else backend
 
 
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def ranks_of(mesh: DeviceMesh) -> list[int]:
+    """Its global ranks, row by row. It keeps them in a tensor, which no mode is to see."""
+    with torch._C._DisableTorchDispatch():
+        return mesh.mesh.flatten().tolist()
+
+
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    """Under `FakeTensorMode` no backend carries anything."""
+    if is_faking():
+        return "fake"
     config = dist.get_backend_config(group)
     backends = dict(entry.split(":") for entry in config.split(",") if ":" in entry)
     return backends.get(device.type, str(dist.get_backend(group)))

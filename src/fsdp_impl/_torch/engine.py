@@ -4,8 +4,8 @@ import functools
 import sys
 import threading
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from operator import attrgetter
@@ -47,6 +47,7 @@ concatenate_flat = torch._C._nn.flatten_dense_tensors
 add_each = torch._foreach_add_
 copy_each = torch._foreach_copy_
 scale_each = torch._foreach_mul_
+subtract_each = torch._foreach_sub_
 divide_each = torch._foreach_div_
 norm_each = torch._foreach_norm
 # On `Partial` DTensors, torch 2.13 raises for the first, and 2.11 silently skips the others.
@@ -141,6 +142,29 @@ def without_memory(like: Tensor, message: str) -> Tensor:
             element.fill_(torch.nan if like.is_floating_point() or like.is_complex() else 0)
             torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def mark_untouched(tensors: Iterable[Tensor]) -> bool:
+    """Have `is_untouched` hold for each, until anything asks for its address in order to write.
+
+    The mark is torch's for copy-on-write. With no second owner, a write removes it and copies
+    nothing. False if their memory cannot bear it, as that of a pluggable allocator cannot.
+    """
+    try:
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            deque(map(torch._lazy_clone, tensors), maxlen=0)
+    except RuntimeError:
+        return False
+    return True
+
+
+is_untouched: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def record_stream(tensor: Tensor, stream: Any) -> None:
+    """The allocator would not know memory that has the mark for its own."""
+    tensor.data_ptr()
+    Tensor.record_stream(tensor, stream)
 
 
 def has_plain_memory(tensor: Tensor) -> bool:
@@ -385,8 +409,20 @@ def outside_compiler(function: F) -> F:
 
 
 def frame_outside_compiler(function: F) -> F:
-    """The same for this function's own code alone: what it calls is still compiled."""
-    return cast(F, torch._disable_dynamo(function, recursive=False))
+    """The same for this function's own code alone: what it calls is still compiled.
+
+    torch's wrapper for that would refuse `torch.export`, and cost two more calls.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_recursive=False)
+    return function
+
+
+def is_recording_a_graph() -> bool:
+    """Under `torch.export` or `jit.trace`, whose graphs must hold nothing of the engine's."""
+    return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None
 
 
 def bookkeeping(*, grad: bool = False) -> AbstractContextManager[Any]:

@@ -12,13 +12,15 @@ from torch._subclasses.fake_tensor import UnsupportedOperatorException
 from torch.autograd.function import BackwardCFunction
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer, optimizer
-from torch.utils import _foreach_utils
+from torch.utils import _foreach_utils, _pytree
 
 from fsdp_impl._torch.engine import Spec, frame_outside_compiler
 
 # (function, (), args): calls it as if no tensor subclass had a `__torch_function__`.
 call_directly: Callable[..., Any] = torch._C._disabled_torch_function_impl
 replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication
+with_subclass_functions: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
+flatten_call, unflatten_call = _pytree.tree_flatten, _pytree.tree_unflatten
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
 FOREACH = "_foreach_"
 BATCHED_PREFIXES = (FOREACH, "_fused_", "_amp_")
@@ -75,11 +77,13 @@ def filter_custom_gradients(change: Callable[[Any, Sequence[Any]], Sequence[Any]
     original = BackwardCFunction.apply
 
     @frame_outside_compiler
-    def apply(node: Any, *args: Any) -> Any:
+    def apply(node: Any, *args: Any, original: Any = original) -> Any:
         gradients = original(node, *args)
         return tuple(change(node, gradients if isinstance(gradients, tuple) else (gradients,)))
 
     BackwardCFunction.apply = apply  # type: ignore[method-assign]
+    if boxed := getattr(BackwardCFunction, "apply_boxed", None):  # from torch 2.13
+        BackwardCFunction.apply_boxed = functools.partialmethod(apply, original=boxed)  # type: ignore
 
 
 def offer_truncated_normal(cls: Any) -> None:

@@ -58,6 +58,9 @@ class WriteProbe:
     def __init__(self, tensor: Tensor) -> None:
         self._alias = tensor.detach()  # shares the version counter, and keeps it past `.data =`
         self._alias.data = tensor.new_empty(0)
+        self.reset()
+
+    def reset(self) -> None:
         self._version = self._alias._version
 
     def written(self) -> bool:

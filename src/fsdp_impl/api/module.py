@@ -29,6 +29,7 @@ from fsdp_impl.model.table import ParameterTable
 from fsdp_impl.model.unit import UNIT, Unit, unit_of, units_in
 from fsdp_impl.ops.offload import pin_shards
 from fsdp_impl.precision import has_own_grad_dtype
+from fsdp_impl.resting import running
 from fsdp_impl.runtime.call import SubmoduleEntry, current_passes, run_unit
 from fsdp_impl.runtime.roots import passes_of
 from fsdp_impl.state.unfilled import rebuilding_buffers
@@ -167,6 +168,7 @@ class FSDPModule(fsdp.FSDPModule):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Gradients stay with the shards, also while whole parameters are shown."""
+        running.settle()
         modules = cast(nn.Module, self).modules()
         params = [param for module in modules for param in stored_parameters(module).values()]
         if set_to_none:
@@ -243,6 +245,7 @@ class FSDPModule(fsdp.FSDPModule):
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """Conversions swap a DTensor with a new one, and the user's attributes with it."""
+        running.settle()
         self.reshard()
         if passes := passes_of(_unit(self)):
             passes.residency.invalidate()

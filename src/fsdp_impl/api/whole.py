@@ -6,8 +6,11 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.errors import FSDPError
+from fsdp_impl.errors import FSDPError, by_rank, some
+from fsdp_impl.model.loading import LOADED
+from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.unit import Unit, units_in
+from fsdp_impl.protocol.meeting import meet
 from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.call import current_passes, enclosing_unit
 from fsdp_impl.runtime.passes import Passes
@@ -19,7 +22,7 @@ def unsharded(model: nn.Module, *, writeback: bool = False) -> Iterator[None]:
 
     Inside, ranks need not wait for each other: each may run any number of forwards and backwards.
     Gradients are reduced on leaving. Changes to the parameters are dropped, or with `writeback`
-    the first rank's are kept.
+    the first rank's are kept. What `load_state_dict` loads is kept either way.
     """
     by_root = _units_by_root(model)
     if writeback:
@@ -37,16 +40,32 @@ def unsharded(model: nn.Module, *, writeback: bool = False) -> Iterator[None]:
         yield
         for passes, view in views.items():
             if writeback:
-                passes.views.write_back(view)
+                passes.views.write_back(view.params)
             elif passes.structure.index.restructured():
                 raise FSDPError(
                     f"Modules of {passes.structure.name} were added, removed or replaced inside "
                     "unsharded(). That stays, while changes to the weights are dropped, so a merge "
                     "of adapters is lost. Pass writeback=True."
                 )
+            else:
+                passes.views.write_back(_loaded(passes, view.params))
     for passes in by_root:
         if not passes.views.solo_units:
             passes.reduce_unsynced("the exit from unsharded()", force_sync=False)
+
+
+def _loaded(passes: Passes, params: list[ShardedParam]) -> list[ShardedParam]:
+    """Those that the first rank has loaded. No other rank may have loaded more."""
+    ours = {param.name for param in params if vars(passes.views.shown[param]).pop(LOADED, False)}
+    team, doing = passes.structure.mesh.team, "leave unsharded()"
+    theirs = meet(team, doing, doing, sorted(ours))
+    first = set(theirs.get(team.ranks[0], ours))
+    if more := {rank: some(lost) for rank, names in theirs.items() if (lost := set(names) - first)}:
+        raise FSDPError(
+            f"Inside unsharded(), some ranks have loaded what the first has not:{by_rank(more)}\n"
+            "Only the first rank's values can be kept. Load there, or on every rank."
+        )
+    return [param for param in params if param.name in first]
 
 
 def _units_by_root(model: nn.Module) -> dict[Passes, list[Unit]]:

@@ -102,8 +102,9 @@ class Channel(Peers):
     def of(cls, mesh: DataMesh) -> Channel:
         """The channel of the mesh's ranks."""
         of_this_world = process.channels.setdefault(dist.group.WORLD, {})
-        if (channel := of_this_world.get(mesh.team.ranks)) is None:
-            channel = of_this_world[mesh.team.ranks] = cls(mesh)
+        key = () if mesh.backend == "fake" else mesh.team.ranks  # one rank alone may rehearse
+        if (channel := of_this_world.get(key)) is None:
+            channel = of_this_world[key] = cls(mesh)
         channel.follow(mesh)
         return channel
 

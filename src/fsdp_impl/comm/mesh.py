@@ -151,7 +151,7 @@ class DataMesh:
     def of(cls, mesh: DeviceMesh | None, dp_mesh_dims: Any = None) -> DataMesh:
         """The one for `mesh`. Units share it, so that set-up does not cost units times ranks."""
         full = None if dp_mesh_dims is None else FullMesh.of(mesh, dp_mesh_dims)
-        key = id(dist.group.WORLD), id(mesh), full and full[1:]
+        key = id(dist.group.WORLD), id(mesh), full and full[1:], c10d.is_faking()
         if (made := process.meshes.get(key)) is not None:
             return made
         device_mesh = full.data_parallel() if full else default_mesh() if mesh is None else mesh
@@ -214,7 +214,7 @@ class DataMesh:
     @cached_property
     def ranks(self) -> tuple[int, ...]:
         """Global ranks in data-parallel order."""
-        return tuple(self.device_mesh.mesh.flatten().tolist())
+        return tuple(c10d.ranks_of(self.device_mesh))
 
     @cached_property
     def size(self) -> int:

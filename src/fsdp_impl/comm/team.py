@@ -80,10 +80,8 @@ class Team(Peers):
     @staticmethod
     def on(meshes: Collection[DeviceMesh]) -> Team:
         """The ranks of `meshes`."""
-        largest = max(
-            meshes, key=lambda mesh: (mesh.size(), mesh.mesh.flatten().tolist(), mesh.shape)
-        )
-        held = {rank for mesh in meshes for rank in mesh.mesh.flatten().tolist()}
+        largest = max(meshes, key=lambda mesh: (mesh.size(), c10d.ranks_of(mesh), mesh.shape))
+        held = {rank for mesh in meshes for rank in c10d.ranks_of(mesh)}
         if len(held) > largest.size() or len(held) == dist.get_world_size():
             return Team.world()
         if dist.get_rank() not in held:

@@ -19,7 +19,6 @@ from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.table import Origin, ParameterTable
 from fsdp_impl.model.unit import Unit, unit_of
 from fsdp_impl.model.weight import at_rest
-from fsdp_impl.resting.tensor import Resting, can_rest, set_class
 
 
 @dataclass(eq=False)
@@ -91,7 +90,6 @@ class ModelIndex:
         self._ids = list(map(id, self._contents))
         self.dtensors = [param.dtensor for param in self.params.values()]
         self.has_masters = any(masters.DTYPES in vars(each) for each in self.dtensors)
-        self._resting = {id(each): each for each in self.dtensors if can_rest(each)}
         self._storages_and_grad_dtypes = self._list_storages_and_grad_dtypes()
         self._specs = list(map(internals.spec_of, self.dtensors))
         self._refuse_outsiders()
@@ -117,15 +115,6 @@ class ModelIndex:
         return self._list_storages_and_grad_dtypes() == self._storages_and_grad_dtypes and (
             list(map(internals.spec_of, self.dtensors)) == self._specs
         )
-
-    def set_at_rest(self, at_rest: bool) -> None:
-        """During a pass the parameters are plain DTensors, which are faster to read."""
-        set_class(self._resting.values(), Resting if at_rest else DTensor)
-
-    def keep_at_rest(self, dtensor: Tensor) -> None:
-        """A loss reads this one, and may do so again in its backward."""
-        if self._resting.pop(id(dtensor), None) is not None:
-            dtensor.__class__ = Resting
 
     def _list_storages_and_grad_dtypes(self) -> list[Any]:
         with internals.without_subclass_functions():

@@ -16,6 +16,8 @@ from fsdp_impl.resting.tensor import can_rest
 from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.resting.writes import assign_data
 
+LOADED = "_fsdp_impl_loaded"  # on a parameter that `unsharded` shows, which keeps a load
+
 
 def shard_loaded_tensors(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
@@ -24,6 +26,8 @@ def shard_loaded_tensors(
     stored = stored_parameters(module)
     for name, param in internals.own_parameters(module).items():
         key, value = prefix + name, state.get(prefix + name)
+        if isinstance(value, Tensor) and param is not stored.get(name) and param is not None:
+            vars(param)[LOADED] = True
         if not (isinstance(param, DTensor) and isinstance(value, Tensor)):
             continue
         if value.shape != param.shape:

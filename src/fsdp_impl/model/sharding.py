@@ -10,11 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 
 from fsdp_impl import process, quantised
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
@@ -24,7 +23,8 @@ from fsdp_impl.model.placement import ModelParallel, Storage
 from fsdp_impl.model.table import Origin, ParameterTable
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.precision import has_own_grad_dtype, keeps_dtype
-from fsdp_impl.resting.tensor import Resting, put_to_rest, set_class
+from fsdp_impl.resting import old_aliases
+from fsdp_impl.resting.tensor import Resting, put_to_rest
 
 PlacementFn = Callable[[nn.Parameter], Any]
 
@@ -112,7 +112,6 @@ def install(module: nn.Module, name: str, sharded: Tensor, origin: Origin) -> No
     ):
         module.register_load_state_dict_pre_hook(shard_loaded_tensors)
         module.register_state_dict_pre_hook(_refuse_lost_writes)
-        module.register_state_dict_post_hook(hand_out_dtensors)
     process.introduce_tensor_class(Resting)
     table = ParameterTable.of(module)
     table[name], table.origins[name] = put_to_rest(sharded), origin
@@ -182,10 +181,4 @@ def _check_gather_hooks(local: Any, name: str, shard_dim: int) -> None:
 def _refuse_lost_writes(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     if isinstance(table := internals.own_parameters(module), ParameterTable):
         table.refuse_lost_writes(prefix)
-
-
-def hand_out_dtensors(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    """Other libraries, and files, expect DTensor's own class."""
-    for name, param in stored_parameters(module).items():
-        if type(value := state.get(prefix + name)) is Resting and value is not param:
-            set_class([value], DTensor)
+        old_aliases.refuse_lost_writes(list(map(id, dict.values(table))))

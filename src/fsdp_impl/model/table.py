@@ -18,6 +18,8 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.placement import ModelParallel
 from fsdp_impl.model.weight import at_rest
 
+SHOWN_FOR = "_fsdp_impl_shown_for"  # on a parameter that `unsharded` shows: its shard's id
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -64,9 +66,10 @@ class ParameterTable(dict[str, Any]):
         return param if self.read is None else self.read(param, True)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        """A running model that swaps a parameter back in has only its weight to give."""
+        """Code that swaps a parameter back in may have read it in an unsharded form."""
         resident = self.residents.get(name)
-        super().__setitem__(name, resident if at_rest(value) is resident else value)
+        is_same = at_rest(value) is resident or getattr(value, SHOWN_FOR, None) == id(resident)
+        super().__setitem__(name, resident if is_same else value)
 
     def items(self) -> Any:
         return self._as_read().items()

@@ -29,7 +29,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, Protocol
 
@@ -53,6 +53,10 @@ class WeightSource(Protocol):
 
     def fill(self) -> Tensor:
         """Gather the weight unless it is there, and return it."""
+
+    @property
+    def in_forward(self) -> bool:
+        """Whether the model is being called."""
 
     def exact_data(self) -> Tensor | None:
         """What `.data` and `detach()` give, if not the weight's own values."""
@@ -85,6 +89,7 @@ class Weight(nn.Parameter):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        self.slot.gave_data += 1
         internals.set_data(self, value)
 
     def detach(self) -> Tensor:
@@ -102,6 +107,23 @@ class Weight(nn.Parameter):
             internals.set_requires_grad(self, mode)
             self.slot.source.set_trainable(mode)
         return self
+
+    @property
+    def full_tensor(self) -> Callable[..., Tensor]:
+        """For a loss that was written for a DTensor. A layer must not take the weight for one."""
+        if not torch.compiler.is_compiling() and self.slot.source.in_forward:
+            raise AttributeError("full_tensor")
+        return self._full_tensor
+
+    def _full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        shard: Any = self.slot.dtensor
+        if grad_placements is None and self.dtype == shard.dtype:
+            return self.clone()  # an alias would follow later steps
+        return shard.full_tensor(grad_placements=grad_placements)
+
+    def record_stream(self, stream: Any) -> None:
+        """As for any tensor."""
+        internals.record_stream(self, stream)
 
     def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         """Setting it to itself, as registering a parametrization does, is no write."""

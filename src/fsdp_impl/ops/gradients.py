@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl import each, process
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.optimizers import grad_of
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops.unreduced import Unreduced
-from fsdp_impl.resting.views import note_writes
+from fsdp_impl.resting.views import any_copies, note_writes
 
 
 class Pending(IntEnum):
@@ -100,7 +100,7 @@ def take_unreduced(param: ShardedParam) -> Tensor | None:
 
 
 def _note_write(grad: Tensor | None) -> None:
-    if process.copied_shards:
+    if any_copies():
         note_writes([grad])
 
 

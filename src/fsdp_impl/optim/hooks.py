@@ -38,9 +38,11 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import masters
 from fsdp_impl.model.loading import refuse_foreign_shard
 from fsdp_impl.model.sharding import SUCCESSOR
+from fsdp_impl.model.weight import FreedWeight, Weight
 from fsdp_impl.optim.calls import EvaluatedClosure
 from fsdp_impl.optim.known import ELEMENTWISE, is_elementwise
 from fsdp_impl.optim.shards import SCALAR_STATE, step_on_shards
+from fsdp_impl.resting import running
 from fsdp_impl.resting.tensor import Resting, as_dtensors, set_class
 from fsdp_impl.resting.views import note_writes
 from fsdp_impl.resting.wholes import shard_like
@@ -69,9 +71,15 @@ def watch_optimizers() -> None:
 
 def refuse_stale(params: list[Tensor], reader: str) -> None:
     """Raise for a tensor that only looks like a parameter of a sharded model."""
-    if _STALE.isdisjoint(chain.from_iterable(map(vars, params))):
+    attributes, classes = chain.from_iterable(map(vars, params)), map(type, params)
+    if _STALE.isdisjoint(attributes) and {Weight, FreedWeight}.isdisjoint(classes):
         return
     for param in params:
+        if isinstance(param, Weight) and param.requires_grad:
+            raise FSDPError(
+                f"{reader} was given a gathered copy of {param.slot.name}, as a module gives it "
+                "between a forward and its backward. Take it from model.parameters()."
+            )
         if SUCCESSOR in vars(param) and param.requires_grad:
             raise FSDPError(
                 f"{reader} was given {vars(param)[SUCCESSOR][0]} as it was before sharding, which "
@@ -92,6 +100,7 @@ def prepare_to_read_gradients(params: list[Tensor], reader: str) -> list[Passes]
     refuse_stale(params, reader)
     found = roots.holding(params)
     for passes in found:
+        passes.lender.settle()
         if passes.views.solo_units:
             raise FSDPError(
                 f"{reader} was called inside unsharded(), where gradients are not reduced yet and "
@@ -245,6 +254,8 @@ class _Step:
 @internals.outside_compiler
 def _around_zero_grad(zero_grad: Body, optimizer: Optimizer, set_to_none: bool) -> None:
     """It reads `.grad` several times for each parameter, which costs more at rest."""
+    if running.unsettled:
+        running.settle()
     params = [param for group in optimizer.param_groups for param in group["params"]]
     with internals.without_subclass_functions():
         grads = [] if set_to_none else [g for g in map(grad_of, params) if g is not None]

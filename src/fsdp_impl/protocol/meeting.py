@@ -6,19 +6,20 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl import process
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.roll_call import absentees
 from fsdp_impl.comm.team import Team
-from fsdp_impl.errors import FSDPError, name_ranks
+from fsdp_impl.errors import FSDPError, name_ranks, users_line
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
 
-_WARN_SECONDS = 30.0
+_WARN_SECONDS = 10.0
 
 
-def meet(team: Team, task: str, doing: str, body: Any = None) -> dict[int, Any]:
+def meet(team: Team, task: str, doing: str, body: Any = None, line: str = "") -> dict[int, Any]:
     """Wait until all ranks are `doing` the same. Returns their bodies, or nothing if all are equal.
 
     It does not wait on the user's groups, where any collective would answer. Ranks that begin a
@@ -29,12 +30,13 @@ def meet(team: Team, task: str, doing: str, body: Any = None) -> dict[int, Any]:
     recovery.wait_until_wound_down()
     known = process.channels.get(dist.group.WORLD, {})
     channels = [known[ranks] for ranks in sorted(known) if set(ranks) <= set(team.ranks)]
-    message = ControlMessage((), doing, body)
+    message = ControlMessage((), doing, body, line)
 
     def bodies(notes: dict[int, ControlMessage]) -> dict[int, Any]:
         if any(note[:2] != message[:2] for note in notes.values()):
             raise out_of_step(notes)
-        return {rank: note.body for rank, note in notes.items()}
+        agree = all(note.body == body for note in notes.values())
+        return {} if agree else {rank: note.body for rank, note in notes.items()}
 
     def talk(over: list[Channel]) -> dict[tuple[int, ...], dict[int, Any]]:
         heard = {}
@@ -58,6 +60,12 @@ def meet(team: Team, task: str, doing: str, body: Any = None) -> dict[int, Any]:
         with team.together(task):
             notes = team.exchange(message)
     return bodies(notes)
+
+
+def meet_at_users_line(mesh: DeviceMesh, doing: str, body: Any = None) -> dict[int, Any]:
+    """The same for an operation on a tensor, which does not look like a collective."""
+    line = users_line()
+    return meet(Team.on([mesh]), f"{doing}, at {line}", doing, body, line)
 
 
 @contextmanager

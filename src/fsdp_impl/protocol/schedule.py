@@ -26,6 +26,7 @@ class ControlMessage(NamedTuple):
     model: tuple[int, ...]
     doing: str
     body: Any = None
+    line: str = ""  # of the user's code, for an error
 
 
 @dataclass(frozen=True)
@@ -314,11 +315,14 @@ def out_of_step(notes: dict[int, ControlMessage]) -> FSDPError:
     if refusals := {rank: note.body for rank, note in notes.items() if note.doing == REFUSE}:
         return FSDPError(f"The model cannot run on every rank:{by_rank(refusals)}")
     if not all(note.model for note in notes.values()):  # a message of no model is of no pass
-        doing = by_rank({rank: f"waits to {note.doing}" for rank, note in notes.items()})
-        return FSDPError(
-            f"The ranks are out of step:{doing}\nEvery rank must save and load alike, and take the "
-            "same optimizer steps."
-        )
+        calls = {
+            rank: f"waits to {note.doing}" + (note.line and f", at {note.line}")
+            for rank, note in notes.items()
+        }
+        advice = "Every rank must save and load alike, and take the same optimizer steps."
+        if any(note.line for note in notes.values()):
+            advice = "Run that line on every rank. One alone may then log or use its result."
+        return FSDPError(f"The ranks are out of step:{by_rank(calls)}\n{advice}")
     several = len({note.model for note in notes.values()}) > 1
     where = {
         rank: f"waits to {note.doing}" + (f" (made by sharding call {note.model[0]})" * several)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,12 +15,13 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.resting import scratch, views
+from fsdp_impl._torch.resting import outside_transforms
+from fsdp_impl.resting import running, scratch, views
 from fsdp_impl.resting.calls import in_custom_function, is_tracked
-from fsdp_impl.resting.owners import Memory, memory_of, owner_of, shadow_of
+from fsdp_impl.resting.formulas import Formula
+from fsdp_impl.resting.running import Memory, memory_of, param_in
 from fsdp_impl.resting.wholes import is_block, is_whole, own_part, reduced, whole_of
 
-CAST = "_fsdp_impl_cast_of"
 _LAID_OUT = (__name__, "laid out")
 SUMMED = "_fsdp_impl_summed_over"  # on a parameter of `data_parallel`: so many mesh dimensions
 
@@ -30,60 +31,82 @@ def gather(tensor: DTensor, *, counts_once: bool = False) -> Tensor:
 
     `counts_once` is for a penalty that all ranks add alike: its gradient is always their mean.
     """
-    view = views.view_of(tensor)
-    if is_tracked(tensor) and view.steps and view.attached and not is_whole(tensor):
-        return view.cut(gather(view.base))  # so that the gradient has the base's layout
-    whole = whole_of(tensor)
-    _note_reader(tensor)
     if not is_tracked(tensor):
-        return whole
-    return _Gather.apply(tensor, [whole], _Reduction.of(tensor, counts_once=counts_once))
+        return whole_of(tensor)
+    if (own := own_value(tensor)) is not None:
+        return own
+    view = views.view_of(tensor)
+    if view.steps and view.attached and not is_whole(tensor):
+        return view.cut(gather(view.base))  # so that the gradient has the base's layout
+    reduction = _Reduction.of(tensor, counts_once=counts_once)
+    return _Gather.apply(tensor, [whole_of(tensor)], reduction)
+
+
+def own_value(tensor: DTensor) -> Tensor | None:
+    """The whole, if the ranks have computed it with different numbers. See [Note: Formulas]."""
+    formula = Formula(tensor)
+    if not formula.has_numbers:
+        return None
+    return formula.own_value("use a tensor that is computed from sharded weights", gather)
 
 
 def borrow(tensor: DTensor) -> Tensor | None:
-    """The same from the model's own copy, if it is a parameter or a view or cast of one.
+    """The same from the last forward's wholes, so that ranks may ask any number of times.
 
-    So ranks may read it any number of times, as when their losses have different numbers of chunks.
+    That is for a parameter's views and casts, and for all that is made of weights which are there.
     """
-    view, tracked = views.view_of(tensor), is_tracked(tensor)
-    if shadow := shadow_of(tensor):
-        return shadow.whole if tracked else shadow.whole.detach()
-    base = view.base
-    if tracked and not view.attached:
+    formula = Formula(tensor)
+    if (params := formula.params()) is None:
         return None
-    with torch.set_grad_enabled(tracked):
-        if (cast := vars(base).get(CAST)) and cast.still_holds(base):
-            whole = borrow(cast.source)
-            return None if whole is None else view.cut(whole.to(base.dtype))
-        owner = owner_of(memory_of(base))
-        if owner is None or internals.spec_of(base) != internals.spec_of(owner.parameter):
+    if not (formula.only_rearranges or all(param.is_gathered for param in params)):
+        return None
+    if any(param.whole() is None for param in params):
+        return None
+    with torch.set_grad_enabled(is_tracked(tensor)), outside_transforms():
+        return _from_last_forward(formula)
+
+
+def exact_whole_at_hand(tensor: DTensor) -> Tensor | None:
+    """The whole, to be logged, if this rank has all that it is made of, and up to date."""
+    formula = Formula(tensor)
+    params = formula.params() if running.after_forward else None
+    if params is None or not all(param.is_gathered and not param.is_rounded for param in params):
+        return None
+    for param in params:  # not every write to a shard shows
+        shard, whole = cast(DTensor, param.parameter), cast(Tensor, param.whole())
+        rows = own_part(whole, shard.device_mesh, shard.placements)
+        if not torch.equal(rows, internals.local_of(shard).to(rows.device)):
             return None
-        owner.keep_at_rest()
-        if (whole := owner.lend()) is None:
-            return None
-        if tracked:
-            whole = _Gather.apply(base, [whole], _Reduction.of(base, lent=True))
-        return view.cut(whole)
+    with torch.no_grad():
+        return _from_last_forward(formula)
 
 
-@dataclass(frozen=True, eq=False)
-class _Cast:
-    source: DTensor
-    period: object
-    version: int
+def _from_last_forward(formula: Formula) -> Tensor:
+    """Views and casts keep the forward's precision. Arithmetic is done in the stored dtype."""
 
-    def still_holds(self, result: DTensor) -> bool:
-        owner = owner_of(memory_of(views.view_of(self.source).base))
-        unchanged = internals.version_of(result) == self.version
-        return unchanged and owner is not None and owner.period is self.period
+    def read(source: DTensor) -> Tensor:
+        view = views.view_of(source)
+        param: Any = param_in(memory_of(view.base))
+        whole = param.whole()
+        if is_tracked(source):
+            whole = _Gather.apply(view.base, [whole], _Reduction.of(view.base, lent=True))
+        return view.cut(whole if formula.only_rearranges else whole.to(source.dtype))
+
+    return formula.compute(read)
 
 
-def note_cast(source: DTensor, result: Any) -> None:
-    """Let `borrow` see through `weight.float()` and the like."""
-    if isinstance(result, DTensor) and result is not source and not result.is_inference():
-        owner = owner_of(memory_of(views.view_of(source).base))
-        if owner and owner.period and result.device == source.device:
-            vars(result)[CAST] = _Cast(source, owner.period, internals.version_of(result))
+def is_whole_on_fsdp2(tensor: DTensor) -> bool:
+    """Whether it is made of the root's weights before their backward, which FSDP2 leaves whole.
+
+    Programs mix those with a rank's own values. A rounded copy will do only for a loss.
+    """
+    params = Formula(tensor).params() if running.after_forward else None
+    return params is not None and all(
+        param.is_gathered
+        and param.model.awaits_backward
+        and (is_tracked(tensor) or not param.is_rounded)
+        for param in params
+    )
 
 
 def keep_layout_of_gradient(param: DTensor) -> None:
@@ -104,8 +127,14 @@ def _lay_out(placements: Sequence[Placement], gradients: Any) -> Any:
 
 def is_for_a_loss(tensor: DTensor) -> bool:
     """Whether it is a weight that is read, with its gradient, after a forward."""
-    owner = owner_of(memory_of(views.view_of(tensor).base))
-    return bool(owner and owner.period) and (is_tracked(tensor) or in_custom_function())
+    param = param_in(memory_of(views.view_of(tensor).base))
+    return bool(param and param.model.last_forward) and (is_tracked(tensor) or in_custom_function())
+
+
+def is_averaged(tensor: DTensor) -> bool:
+    """Whether the gradients of the weights that it is made of are averaged over the ranks."""
+    params = Formula(tensor).params() or []
+    return all(param.reduction()[1] == tensor.device_mesh.size() for param in params)
 
 
 def is_penalty(tensor: DTensor) -> bool:
@@ -116,7 +145,6 @@ def is_penalty(tensor: DTensor) -> bool:
 def expect_whole_gradient(tensor: DTensor) -> None:
     """A custom Function has been given `tensor`, and may return this rank's whole gradient."""
     if tensor.requires_grad and (tensor.grad_fn or views.VIEW not in vars(tensor)):
-        _note_reader(tensor)
         edge: Any = get_gradient_edge(tensor)
         if (key := (__name__, edge.output_nr)) not in edge.node.metadata:
             edge.node.metadata[key] = _Reduction.of(tensor, lent=True)
@@ -135,11 +163,6 @@ def _reduce_whole_gradients(node: Any, gradients: Sequence[Any]) -> Sequence[Any
         if isinstance(gradient, Tensor) and (reduction := source.metadata.get((__name__, number))):
             gradients[index] = reduction.apply(gradient)
     return gradients
-
-
-def _note_reader(tensor: DTensor) -> None:
-    if owner := owner_of(memory_of(views.view_of(tensor).base)):
-        owner.keep_at_rest()
 
 
 def _leaves(tensor: Tensor) -> list[Tensor]:
@@ -180,14 +203,14 @@ class _Reduction:
     def apply(self, gradient: Tensor) -> DTensor | None:
         """None if the model has taken it over."""
         mesh, shape, placements = self.spec.mesh, self.spec.shape, reduced(self.spec.placements)
-        owner = next(filter(None, map(owner_of, self.memories)), None)
+        param = next(filter(None, map(param_in, self.memories)), None)
         differentiable = is_tracked(gradient)
-        is_parameter = owner is not None and id(owner.parameter) == self.tensor_id
-        if owner and is_parameter and not differentiable and owner.take(gradient, lent=self.lent):
+        is_parameter = param is not None and id(param.parameter) == self.tensor_id
+        if param and is_parameter and not differentiable and param.take(gradient, lent=self.lent):
             return None
         axes, divisor = tuple(range(mesh.ndim)), float(mesh.size())
-        if owner and not self.counts_once:
-            axes, divisor = owner.reduction()
+        if param and not self.counts_once:
+            axes, divisor = param.reduction()
         elif self.summed_over and not self.counts_once:
             axes, divisor = tuple(range(self.summed_over)), 1
         terms: list[Placement] = [Partial() if d in axes else Replicate() for d in range(mesh.ndim)]

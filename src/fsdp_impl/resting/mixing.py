@@ -9,11 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import outside_transforms
-from fsdp_impl.resting import shadows
 from fsdp_impl.resting.calls import Call, Kind, in_custom_function, is_distributed, is_tracked
-from fsdp_impl.resting.gathering import borrow, gather, is_penalty
-from fsdp_impl.resting.numbers import warn_if_stale
-from fsdp_impl.resting.owners import shadow_of
+from fsdp_impl.resting.gathering import borrow, gather, is_averaged, is_penalty, is_whole_on_fsdp2
+from fsdp_impl.resting.views import bring_up_to_date
 from fsdp_impl.resting.wholes import is_offloaded, own_part, reduced
 
 _SUMS = {"add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__"}
@@ -22,18 +20,22 @@ _SUMS = {"add", "add_", "sub", "sub_", "__add__", "__radd__", "__iadd__", "__sub
 def mix(call: Call) -> Any:
     """On shards where the plain tensors are like masks, and on wholes where they are data."""
     plain = (each for each in call.tensors if not isinstance(each, DTensor))
-    is_loss = call.kind is Kind.PRODUCT or any(map(is_tracked, plain)) or in_custom_function()
-    is_loss = is_loss or all(map(_is_as_on_fsdp2, filter(is_distributed, call.tensors)))
+    has_data = (
+        call.kind is Kind.PRODUCT
+        or any(map(is_tracked, plain))
+        or in_custom_function()
+        or all(map(is_whole_on_fsdp2, filter(is_distributed, call.tensors)))  # type: ignore[arg-type]
+    )
     # A sum that begins with a plain tensor, such as an average of weights, stays plain.
     stays_plain = call.name in (*_SUMS, "lerp") and not is_distributed(call.tensors[0])
-    if call.kind is Kind.POINTWISE and call.target is None and not (is_loss or stays_plain):
+    if call.kind is Kind.POINTWISE and call.target is None and not (has_data or stays_plain):
         shape = torch.broadcast_shapes(*(each.shape for each in call.tensors))
         like = next(each for each in call.tensors if isinstance(each, DTensor))
         weights = any(is_tracked(each) or isinstance(each, nn.Parameter) for each in call.tensors)
         if like.shape == shape and not weights:
-            warn_if_stale(call.tensors)
+            bring_up_to_date(call.tensors)
             return cut_like(call, like).run()
-    return call.changing(partial(_whole_for, call, is_loss), is_distributed).run()
+    return call.changing(partial(_whole_for, call, has_data), is_distributed).run()
 
 
 def cut_like(call: Call, like: DTensor) -> Call:
@@ -54,21 +56,16 @@ def whole_for_a_transform(tensor: DTensor) -> Tensor:
         return gather(tensor) if whole is None else whole
 
 
-def _is_as_on_fsdp2(tensor: Tensor) -> bool:
-    """Whether its whole is at hand, and not rounded unless it goes into a loss."""
-    whole = shadows.at_hand(tensor)
-    return whole is not None and (is_tracked(tensor) or whole.dtype == tensor.dtype)
-
-
-def _whole_for(call: Call, is_loss: bool, tensor: DTensor) -> Tensor:
-    is_term = call.name in _SUMS and not call.plain and is_tracked(tensor)
-    counts_once, shadow = is_term and is_penalty(tensor), shadow_of(tensor)
-    if counts_once and shadow and not (shadow.has_data or shadow.period.averages):
-        is_loss = False
+def _whole_for(call: Call, has_data: bool, tensor: DTensor) -> Tensor:
+    counts_once = (
+        call.name in _SUMS and not call.plain and is_tracked(tensor) and is_penalty(tensor)
+    )
+    # A borrowed weight's gradient joins the model's, so it would count once for each rank.
+    borrows = has_data and (not counts_once or is_averaged(tensor))
     with outside_transforms():
-        whole = lent = borrow(tensor) if is_loss else None
+        whole = lent = borrow(tensor) if borrows else None
         if whole is None:
-            warn_if_stale([tensor])
+            bring_up_to_date([tensor])
             whole = gather(tensor, counts_once=counts_once)
     if not call.plain:
         return whole

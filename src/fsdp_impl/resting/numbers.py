@@ -1,7 +1,6 @@
-"""Reading values on the host. Scripts log on one rank alone, so that must not communicate."""
+"""Reading values on the host, as `item()` does. They are the whole's, so all ranks must ask."""
 
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,13 +10,14 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.resting import scratch, shadows, tracing, views
-from fsdp_impl.resting.owners import shadow_of
-from fsdp_impl.resting.wholes import is_partial, is_whole, whole_of
+from fsdp_impl.resting import scratch, tracing, views
+from fsdp_impl.resting.formulas import Formula
+from fsdp_impl.resting.gathering import exact_whole_at_hand
+from fsdp_impl.resting.wholes import is_whole, whole_of
 
 
 def reading(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A method like `Tensor.item`, which says so when this rank alone cannot answer."""
+    """A method like `Tensor.item`, for tensors at rest."""
 
     def read(self: DTensor, *args: Any, **kwargs: Any) -> Any:
         with internals.without_subclass_functions():
@@ -25,45 +25,24 @@ def reading(method: Callable[..., Any]) -> Callable[..., Any]:
                 return object.__format__(self, *args)  # DTensor's own text, which says what it is
             if tracing.is_stand_in(self):
                 return method(self, *args, **kwargs)
-            if scratch.is_own(self):
-                return method(scratch.values_of(self), *args, **kwargs)
-            if (whole := _whole_without_waiting(self)) is not None:
-                return method(whole, *args, **kwargs)
-            warn_if_stale([self])
-            local = internals.local_of(self)
-            if local.shape != self.shape or not (is_whole(self) or self.numel() == 1):
+            if method is Tensor.numpy and self.numel() > 1 and not is_whole(self):
                 raise FSDPError(
-                    "This rank holds only a part of the tensor's values. Call full_tensor() first, "
-                    "on every rank."
+                    "An array shares its tensor's memory, and this rank holds only a part of that. "
+                    "Call full_tensor() first, on every rank."
                 )
-            if is_partial(self):
-                warnings.warn(
-                    "This number comes from this rank's shard alone, not from the whole tensor. "
-                    "For the whole's, call full_tensor() first, on every rank, as in "
-                    "grad.norm().full_tensor().item().",
-                    stacklevel=2,
-                )
-            return method(local, *args, **kwargs)
+            with torch.no_grad():
+                values = _values(self)
+            return method(values, *args, **kwargs)
 
     return read
 
 
-def _whole_without_waiting(tensor: DTensor) -> Tensor | None:
-    """From the forward's weights, or in an optimizer's step, where all ranks are known to ask."""
-    if is_whole(tensor) and not shadow_of(tensor):
-        return None
-    with torch.no_grad():
-        whole = shadows.at_hand(tensor)
-    if whole is None and process.in_step:
+def _values(tensor: DTensor) -> Tensor:
+    if scratch.is_own(tensor):
+        return scratch.values_of(tensor)
+    views.bring_up_to_date([tensor])
+    if is_whole(tensor) or process.in_step:  # in an optimizer's step, all ranks are known to ask
         return whole_of(tensor)
-    return whole
-
-
-def warn_if_stale(tensors: Iterable[Tensor]) -> None:
-    for tensor in tensors:
-        if not views.catch_up(tensor):
-            warnings.warn(
-                "These rows of a sharded tensor were gathered before it last changed, and keep "
-                "their old values. Index the tensor again, or clone() them if you want those.",
-                stacklevel=1,
-            )
+    if (whole := exact_whole_at_hand(tensor)) is None:
+        whole = Formula(tensor).own_value("read a number from a sharded tensor", whole_of)
+    return whole_of(tensor) if whole is None else whole

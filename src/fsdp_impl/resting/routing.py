@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine
 from fsdp_impl._torch import resting as internals
 from fsdp_impl.errors import FSDPError
@@ -24,12 +23,13 @@ from fsdp_impl.resting.calls import (
     writes_in_place,
 )
 from fsdp_impl.resting.mixing import mix
-from fsdp_impl.resting.numbers import warn_if_stale
-from fsdp_impl.resting.wholes import has_empty_shard, is_offloaded, run_on_replicas
+from fsdp_impl.resting.wholes import has_empty_shard, is_offloaded, replicated, run_on_replicas
 
 # Reductions that raise on an empty shard, with a value that cannot win them.
 _EXTREMES = {"max": -math.inf, "amax": -math.inf, "min": math.inf, "amin": math.inf}
 _EXTREMES |= dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), 0)
+# Reductions for which DTensor may communicate, though one rank alone often logs them.
+_STATISTICS = {"histc", "mean", "median", "quantile", "std", "std_mean", "var", "var_mean"}
 
 
 def route(call: Call) -> Any:
@@ -66,10 +66,8 @@ def route(call: Call) -> Any:
     result = call.run() if kind is Kind.FRESH else _compute(call)
     if kind is Kind.FRESH:
         scratch.offer(call, result)
-    elif kind is Kind.CAST:
-        gathering.note_cast(first, result)
-        if first.dtype is torch.bool and isinstance(result, DTensor) and result is not first:
-            _keep_as_any(result)
+    elif kind is Kind.CAST and first.dtype is torch.bool and result is not first:
+        _keep_as_any(result)
     return result
 
 
@@ -88,8 +86,12 @@ def _compute(call: Call) -> Any:
         is_product = call.kind is Kind.PRODUCT
         if call.target is not None or is_product or (refused and call.kind is Kind.POINTWISE):
             return mix(call)
-    warn_if_stale(call.tensors)
+    views.bring_up_to_date(call.tensors)
     first = call.tensors[0]
+    if call.name in _STATISTICS and len(call.tensors) == 1 and not is_tracked(first):
+        whole = gathering.exact_whole_at_hand(first)  # type: ignore[arg-type]
+        if whole is not None:
+            return replicated(call.with_tensor(first, whole).run(), first)  # type: ignore[arg-type]
     if call.name == "equal" and first.shape != call.tensors[1].shape:
         return False  # DTensor would try to shard them alike
     if call.name in ("argmax", "argmin"):
@@ -112,8 +114,10 @@ def _compute(call: Call) -> Any:
         raise
 
 
-def _keep_as_any(tensor: DTensor) -> None:
+def _keep_as_any(tensor: Tensor) -> None:
     """The sum of the ranks' truth values is their maximum, but no longer once they are numbers."""
+    if not isinstance(tensor, DTensor):
+        return
     places = [Partial("max") if each == Partial("sum") else each for each in tensor.placements]
     spec = replace(engine.spec_of(tensor), placements=tuple(places))
     internals.set_local(tensor, engine.local_of(tensor), spec)
@@ -121,6 +125,9 @@ def _keep_as_any(tensor: DTensor) -> None:
 
 def _reduce_empty_shard(call: Call, tensor: Tensor) -> Any:
     local, loser = engine.local_of(tensor), _EXTREMES[call.name]
+    orders = (*call.args[1:2], call.kwargs.get("p"), call.kwargs.get("ord"))
+    if not loser and any(isinstance(order, int | float) and order < 0 for order in orders):
+        loser = math.inf  # such a norm is ruled by the smallest element
     if not tensor.numel() or not tensor.is_floating_point():
         return call.run()
     shape = [max(size, 1) for size in local.shape]
@@ -131,27 +138,27 @@ def _reduce_empty_shard(call: Call, tensor: Tensor) -> Any:
         internals.set_local(tensor, local)
 
 
-def _mixes_lists(call: Call) -> bool:
-    lists = [each for each in call.args if isinstance(each, list | tuple)]
-    is_mixed = any(not is_distributed(each) and each.ndim for each in tensors_in(lists))
-    return is_mixed and hasattr(Tensor, call.name.removeprefix(internals.FOREACH))
-
-
 def _run_batched(call: Call) -> Any:
-    """An optimizer's kind of call, which costs little for each tensor unless copies are about."""
-    if _mixes_lists(call):  # such as an average in a plain model
-        method = getattr(Tensor, call.name.removeprefix(internals.FOREACH))
-        count = len(call.args[0])
-        columns = [each if isinstance(each, list | tuple) else [each] * count for each in call.args]
-        rows = zip(*columns, strict=True)
-        calls = [Call(method, row, call.kwargs) for row in rows]
-        return [route(c) if any(map(is_distributed, c.tensors)) else c.run() for c in calls]
+    """An optimizer's kind of call. It goes tensor by tensor if DTensor cannot do it at once."""
+    method = getattr(Tensor, call.name.removeprefix(internals.FOREACH), None)
     written = tensors_in(call.args[0]) if writes_in_place(call.name) else []
-    if process.copied_shards:
-        if any(views.view_of(each).copied for each in written):
+    listed = tensors_in([each for each in call.args if isinstance(each, list | tuple)])
+    is_mixed = any(not is_distributed(each) and each.ndim for each in listed)
+    writes_to_rows = views.any_copies() and any(views.view_of(each).copied for each in written)
+    if method is None or not (is_mixed or writes_to_rows):
+        if writes_to_rows:
             raise FSDPError(
                 f"{call.name} cannot write to rows of a sharded tensor. Write to each in a loop."
             )
-        warn_if_stale(call.tensors)
-    views.note_writes(written)
-    return call.run()
+        if views.any_copies():
+            views.bring_up_to_date(call.tensors)
+        views.note_writes(written)
+        try:
+            return call.run()
+        except (RuntimeError, ValueError) as error:
+            if method is None or not internals.lacks_sharding_rule(error):
+                raise
+    count = len(call.args[0])
+    columns = [each if isinstance(each, list | tuple) else [each] * count for each in call.args]
+    calls = [Call(method, row, call.kwargs) for row in zip(*columns, strict=True)]
+    return [route(each) if any(map(is_distributed, each.tensors)) else each.run() for each in calls]

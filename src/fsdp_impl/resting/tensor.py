@@ -1,8 +1,4 @@
-"""`Resting`: the class of a sharded parameter, of its gradient and of what is computed from them.
-
-A `__torch_function__` is called for every attribute that is read. So for the length of a pass,
-parameters are given DTensor's own class back, and cost what those cost.
-"""
+"""`Resting`: the class of a sharded parameter, its gradient, and what is computed from them."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -16,12 +12,11 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import call_directly, in_custom_forward, lacks_sharding_rule
 from fsdp_impl.each import assign
 from fsdp_impl.nested import replace_tensors
-from fsdp_impl.resting import gathering, scratch, shadows, tracing, views
+from fsdp_impl.resting import formulas, gathering, running, scratch, tracing, views
 from fsdp_impl.resting.calls import (
     Call,
     Kind,
@@ -33,17 +28,16 @@ from fsdp_impl.resting.calls import (
     writes_in_place,
 )
 from fsdp_impl.resting.mixing import whole_for_a_transform
-from fsdp_impl.resting.numbers import reading, warn_if_stale
-from fsdp_impl.resting.owners import shadow_of
+from fsdp_impl.resting.numbers import reading
 from fsdp_impl.resting.routing import route
 from fsdp_impl.resting.wholes import is_offloaded, is_whole
-from fsdp_impl.resting.writes import assign_data
+from fsdp_impl.resting.writes import as_gradient_of, assign_data
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _READ_NO_VALUE = """
     __len__ dim element_size is_complex is_contiguous is_floating_point numel size stride"""
 _NUMBERS = (int, float, bool, type(None))
-_MARKS = (views.VIEW, scratch.SCRATCH, gathering.CAST)
+_MARKS = (views.VIEW, scratch.SCRATCH, views.FORMULA)
 _GRAD: Any = Tensor.grad
 _get_grad, _set_grad, _delete_grad = _GRAD.__get__, _GRAD.__set__, _GRAD.__delete__
 
@@ -70,12 +64,16 @@ class Resting(DTensor):
     @property
     def grad(self) -> Any:
         """The gradient, which is at rest too."""
+        if running.unsettled:
+            running.settle()
         grad = call_directly(_get_grad, (), (self,))
         return put_to_rest(grad) if type(grad) is DTensor else grad
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        call_directly(_set_grad, (), (self, value))
+        running.settle()
+        with internals.without_subclass_functions():
+            _set_grad(self, None if value is None else as_gradient_of(self, value))
 
     @grad.deleter
     def grad(self) -> None:
@@ -110,7 +108,7 @@ class Resting(DTensor):
                 gathering.expect_whole_gradient(self)
                 device = torch.device(self.device_mesh.device_type)
                 owned = scratch.is_own(self) or scratch.claim(self, device)
-                whole = scratch.values_of(self) if owned else shadows.at_hand(self)
+                whole = scratch.values_of(self) if owned else gathering.borrow(self)
             fits = whole is not None and whole.dtype == self.dtype  # a kernel goes by the latter
             return Tensor.data_ptr(whole if fits else self)  # type: ignore[arg-type]
 
@@ -205,6 +203,8 @@ def _run_on_shards(function: Any, args: Any, kwargs: Any, writes: bool) -> Any:
         return NotImplemented
     set_class(tensors, DTensor)
     try:
+        if any(map(is_tracked, tensors)):  # its result needs a formula
+            return NotImplemented
         result = function(*args, **kwargs)
     except (RuntimeError, ValueError) as error:
         if lacks_sharding_rule(error):
@@ -239,7 +239,8 @@ def _lay_out_gradients(operands: list[Tensor], results: list[Tensor]) -> None:
 def _compute(
     function: Any, types: Any, args: Any, kwargs: Any, is_pointwise: bool, writes: bool
 ) -> Any:
-    is_simple = is_pointwise and not any(lender.has_weights_at_hand for lender in process.lenders)
+    running.settle()
+    is_simple = is_pointwise and not running.after_forward
     result = _run_on_shards(function, args, kwargs, writes) if is_simple else NotImplemented
     if result is not NotImplemented:
         return result
@@ -263,7 +264,7 @@ def _compute(
                 gathering.expect_whole_gradient(each)
         set_class(resting, DTensor)
         try:
-            result = shadows.run(call, route) if process.lenders and not foreign else route(call)
+            result = route(call) if foreign else formulas.recording(call, route)
         finally:
             set_class(resting, Resting)
         for tensor in tensors_in(result):
@@ -278,7 +279,7 @@ _run_outside_compiler = internals.outside_compiler(_run)
 def _run_backward(call: Call) -> Any:
     """Parameters stay at rest meanwhile, for the hooks and Functions that it runs."""
     args, kwargs = list(call.args), dict(call.kwargs)
-    args[0] = replace_tensors(args[0], _has_data, shadows.in_place_of)  # type: ignore[arg-type]
+    args[0] = replace_tensors(args[0], lambda each: type(each) is Resting, _own_or_same)
     if call.function is not torch.autograd.grad:
         if kwargs.get("inputs") is not None:
             kwargs["inputs"] = _edges(kwargs["inputs"])
@@ -294,9 +295,10 @@ def _run_backward(call: Call) -> Any:
     )
 
 
-def _has_data(tensor: Tensor) -> bool:
-    shadow = shadow_of(tensor)
-    return shadow is not None and shadow.has_data and is_tracked(tensor)
+def _own_or_same(output: Any) -> Tensor:
+    with internals.without_subclass_functions():
+        own = gathering.own_value(output)
+    return output if own is None else own
 
 
 def _edges(inputs: Any) -> tuple[Any, ...]:
@@ -308,7 +310,8 @@ def _edges(inputs: Any) -> tuple[Any, ...]:
 @contextmanager
 def _reading(tensor: Resting) -> Iterator[None]:
     with internals.without_subclass_functions():
-        warn_if_stale([tensor])
+        running.settle()
+        views.bring_up_to_date([tensor])
         if in_custom_forward():
             gathering.expect_whole_gradient(tensor)
         yield
@@ -322,8 +325,6 @@ def _full_tensor(tensor: Resting, grad_placements: Any) -> Tensor:
     with _reading(tensor), as_dtensors([tensor]):
         if scratch.is_own(tensor):
             return scratch.values_of(tensor)
-        if grad_placements is None and (shadow := shadows.in_place_of(tensor)) is not None:
-            return shadow
         if grad_placements is None and (is_tracked(tensor) or is_offloaded(tensor)):
             whole = gathering.gather(tensor, counts_once=gathering.is_penalty(tensor))
             return whole if gathering.is_for_a_loss(tensor) else whole.to(tensor.device)

@@ -10,19 +10,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import lacks_sharding_rule, set_local
-from fsdp_impl.resting import owners
+from fsdp_impl.protocol.meeting import meet_at_users_line
+from fsdp_impl.resting import running
 from fsdp_impl.resting.calls import Call, tensors_in
 from fsdp_impl.resting.wholes import blank_whole, is_offloaded, own_part, run_on_replicas, whole_of
 
 VIEW = "_fsdp_impl_view"
+FORMULA = "_fsdp_impl_formula"  # see `formulas.py`
 
 
 @dataclass(eq=False)
@@ -32,6 +34,9 @@ class _Copied:
     writes: int = 0  # versions miss a write through `.data`, and a batched one
     whole: Tensor | None = None  # what the last write gathered, if it did
     whole_at: tuple[int, int] | None = None
+
+
+_copied_shards: WeakValueDictionary[running.Memory, _Copied] = WeakValueDictionary()
 
 
 @dataclass(eq=False)
@@ -80,6 +85,14 @@ def catch_up(tensor: Tensor, *, may_gather: bool = False) -> bool:
     return view.copied_at == view.now()
 
 
+def bring_up_to_date(tensors: Iterable[Any]) -> None:
+    """Before a read, gather again the copies whose base has changed. Every rank must ask."""
+    for tensor in tensors:
+        if not catch_up(tensor):
+            meet_at_users_line(tensor.device_mesh, "read rows of a sharded tensor that has changed")
+            catch_up(tensor, may_gather=True)
+
+
 def gather_base(view: View) -> Tensor:
     """The whole of the base, in memory of its own that is laid out as in one process."""
     base, whole = view.base, whole_of(view.base)
@@ -97,12 +110,19 @@ def share_whole(view: View, whole: Tensor) -> None:
 
 def note_writes(tensors: Iterable[Any]) -> None:
     """Make gathered copies of these stale, the model's own included."""
-    if process.copied_shards or process.lenders:
-        bases = (view_of(each).base for each in tensors if isinstance(each, DTensor))
-        memories = list(map(owners.memory_of, bases))
-        for copied in filter(None, map(process.copied_shards.get, memories)):
+    if _copied_shards or running.after_forward:
+        bases = [view_of(each).base for each in tensors if isinstance(each, DTensor)]
+        memories = list(map(running.memory_of, bases))
+        for copied in filter(None, map(_copied_shards.get, memories)):
             copied.writes, copied.whole = copied.writes + 1, None
-        owners.note_writes(memories)
+        for base in filter(Tensor.is_inference, bases):  # which has no version to tell
+            vars(base).pop(FORMULA, None)
+        running.note_writes(memories)
+
+
+def any_copies() -> bool:
+    """Whether a gathered copy of any shard's rows is alive."""
+    return bool(_copied_shards)
 
 
 def make_alias(call: Call) -> Any:
@@ -143,7 +163,7 @@ def make_view(call: Call, source: Any) -> Any:
 
 def _remember(tensor: Tensor, source: Tensor, view: View) -> None:
     if not view.copied and not shares_storage(tensor, source):
-        view.copied = process.copied_shards.setdefault(owners.memory_of(view.base), _Copied())
+        view.copied = _copied_shards.setdefault(running.memory_of(view.base), _Copied())
         view.copied_at = view.now()
     vars(tensor)[VIEW] = view
 

@@ -117,15 +117,21 @@ def run_on_replicas(call: Call) -> Any:
             return DTensor.to_local(DTensor.redistribute(tensor, placements=everywhere))
         return whole_of(tensor).to(tensor.device)
 
-    def replicated(tensor: Tensor) -> DTensor:
+    everywhere = [Replicate()] * like.device_mesh.ndim
+    return replicated(call.changing(whole, is_distributed).run(), like)
+
+
+def replicated(result: Any, like: DTensor) -> Any:
+    """`result`, which every rank of the mesh of `like` has, with DTensors for its tensors."""
+
+    def wrap(tensor: Tensor) -> DTensor:
         if tensor.requires_grad:
             return DTensor.from_local(tensor, like.device_mesh)
+        everywhere = [Replicate()] * like.device_mesh.ndim
         spec = internals.make_spec(like.device_mesh, everywhere, tensor.shape, tensor.dtype)
         meta = spec.tensor_meta._replace(stride=tensor.stride())  # type: ignore[union-attr]
         return internals.wrap(tensor, replace(spec, tensor_meta=meta))
 
-    everywhere = [Replicate()] * like.device_mesh.ndim
-    result = call.changing(whole, is_distributed).run()
     if isinstance(result, tuple):  # also torch's named ones, such as that of `sort`
-        return type(result)([replicated(t) if isinstance(t, Tensor) else t for t in result])
-    return replace_tensors(result, lambda _: True, replicated)
+        return type(result)([wrap(each) if isinstance(each, Tensor) else each for each in result])
+    return replace_tensors(result, lambda _: True, wrap)

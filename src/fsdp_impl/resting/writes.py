@@ -66,6 +66,18 @@ def assign_data(target: Any, value: Any) -> None:
     vars(target).pop(views.VIEW, None)
 
 
+def as_gradient_of(param: DTensor, value: Any) -> Any:
+    """`value`, cut as `param` is. A sum that is pending stays so, to be reduced with the others."""
+    if not isinstance(value, Tensor) or value.shape != param.shape:
+        return value  # torch reports it
+    if not isinstance(value, DTensor):
+        wholes.even_out(value := wholes.shard_like(value, param))
+        return value
+    if value.placements == param.placements or Partial("sum") in value.placements:
+        return value
+    return wholes.shard_like(wholes.whole_of(value), param)
+
+
 def _form(tensor: DTensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.device_mesh, tensor.placements
 

@@ -11,6 +11,7 @@ A bucket *waits* instead where more may be to come:
 - The arrivals are of an inner backward. A reentrant checkpoint runs one, and a tiled layer runs
   one for each tile.
 - The model has hooks of its own on the weights, which may still look at `.grad`.
+- They come from a loss, before the model's backward has begun; see [Note: Weights in a loss].
 - Some weights are frozen, and may be needed for the gradient of the unit's input.
 
 It waits until the backward is seen in another unit, or ends. A gradient that comes even later is
@@ -43,6 +44,9 @@ class Listener(Protocol):
 
     def current_backward(self) -> Backward:
         """The open backward, which begins now if there is none."""
+
+    def postpones(self, param: ShardedParam) -> bool:
+        """Whether the gradient of `param` opens no backward."""
 
     def finish_with(self, bucket: Bucket) -> None:
         """Free a bucket and start to reduce its gradients."""
@@ -111,7 +115,8 @@ class Arrivals:
             return
         try:
             self._refuse_second_order(param)
-            backward = self._listener.current_backward()
+            listener = self._listener
+            backward = None if listener.postpones(param) else listener.current_backward()
             if key not in self._missing:
                 self._missing[key] = _count_reached(bucket)
                 self._find_stale(bucket)
@@ -125,6 +130,9 @@ class Arrivals:
         self._missing[key] -= 1
         if not self._missing[key]:
             del self._missing[key]
+            if backward is None:
+                self._waiting[bucket] = None
+                return
             with internals.bookkeeping():
                 self._through(bucket, is_outermost=key[0] == backward.task)
 

@@ -1,6 +1,8 @@
-"""Finding the writes of a forward that leave no trace, and those that differ between ranks."""
+"""Finding the writes to weights that leave no trace, and those that differ between ranks."""
 
 from collections import deque
+from itertools import product, zip_longest
+from math import inf
 
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
+from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.runtime.streams import HomeStream
 from fsdp_impl.runtime.views import Views
 
@@ -17,13 +20,15 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NO_CHECKSUM = -1  # lower than any checksum
 _HIGHEST = 2**63 - 1
 
+_Column = tuple[bool, ShardedParam]  # of the findings: whether in a forward, and which
+
 
 class Audit:
     """Compares weights with their shards and between ranks, without making the host wait.
 
-    When it samples, a weight that has given out its `.data` is compared in every forward, and the
-    others in forwards 1, 2, 4, 8 and so on. A later forward picks up a device's verdict, or else
-    `state_dict` does.
+    A weight that shows a sign of a write is compared in every pass, and the others in forwards 1,
+    2, 4, 8 and so on. The ranks join their findings at the end of a forward. A later forward picks
+    up a device's verdict, or else `state_dict` does.
     """
 
     def __init__(self, structure: Structure, home: HomeStream, views: Views) -> None:
@@ -32,9 +37,11 @@ class Audit:
         self._forwards = 0
         self._may_talk = self._looks_at_suspects = self._looks_at_all = False  # in this forward
         self._deferred = self._capturing = False
-        self._lost: dict[ShardedParam, Tensor] = {}  # whether rows of this rank have changed
-        self._kept: dict[ShardedParam, Tensor] = {}  # the same, where the shard has followed
-        self._checksums: dict[ShardedParam, Tensor] = {}
+        self._in_forward = False  # a write in one and a write before it are compared separately
+        self._columns = list(product((False, True), self._params))
+        self._lost: dict[ShardedParam, list[Tensor]] = {}  # whether rows of this rank have changed
+        self._kept: dict[_Column, Tensor] = {}  # the same, where the shard has followed
+        self._checksums: dict[_Column, Tensor] = {}
         self._findings: Tensor | None = None  # of the last forward, for the other ranks
         self._verdicts: deque[tuple[torch.Event, Tensor]] = deque()  # on their way to the host
 
@@ -42,7 +49,7 @@ class Audit:
         """Choose what to compare."""
         on_device, always = self._home.stream is not None, self._mode == "always"
         self._forwards += 1
-        self._deferred, self._lost, self._kept, self._checksums = on_device and not solo, {}, {}, {}
+        self._deferred, self._in_forward = on_device and not solo, True
         self._capturing = on_device and internals.is_capturing(self._home.device)
         static = on_device and self._forwards > 1 and self._structure.options.static_graph()
         self._may_talk = not self._capturing and (always or not static)
@@ -54,13 +61,28 @@ class Audit:
         return self._looks_at_suspects if suspected else self._looks_at_all
 
     def compare(
-        self, param: ShardedParam, whole: Tensor, rows: Tensor | None, version: int
+        self,
+        params: list[ShardedParam],
+        gathered: Gathered,
+        rows: dict[ShardedParam, Tensor],
+        *,
+        exactly: bool,
     ) -> None:
-        """Note whether this rank's rows of `whole` differ from its shard, or from `rows`."""
-        updated = internals.version_of(param.dtensor) != version
-        if not (updated or param.extended or param in self._views.shown or whole.is_meta):
-            with internals.bookkeeping(), self._home.entered():
-                self._lost[param] = _differs(param, whole, rows) | self._lost.get(param, False)
+        """Note whether this rank's rows of the wholes differ from its shards, or from `rows`."""
+        wholes = {
+            param: gathered.wholes[param.position]
+            for param in params
+            if internals.version_of(param.dtensor) == gathered.versions[param.position]
+            and not (param.extended or param in self._views.shown or param.dtensor.is_meta)
+            and param.local.numel()
+        }
+        with internals.bookkeeping(), self._home.entered():
+            if wholes and not exactly and all(map(Tensor.is_floating_point, wholes.values())):
+                found = _differ_in_few_kernels(wholes, rows)
+            else:
+                found = [_differs(param, wholes[param], rows.get(param)) for param in wholes]
+        for param, differs in zip(wholes, found, strict=True):
+            self._lost.setdefault(param, []).append(differs)
 
     def compare_assigned(
         self, param: ShardedParam, new: Tensor, old: Tensor, roundings: int
@@ -70,7 +92,7 @@ class Audit:
             with internals.bookkeeping(), self._home.entered():
                 eps = torch.finfo(old.dtype).eps if old.is_floating_point() else 0
                 differs = (new.to(old) - old).abs().max() > roundings * eps * old.abs().max()
-                self._lost[param] = differs | self._lost.get(param, False)
+                self._lost.setdefault(param, []).append(differs)
 
     def compare_between_ranks(
         self, param: ShardedParam, whole: Tensor, gathers: int, written: bool
@@ -81,20 +103,21 @@ class Audit:
         """
         is_everywhere = not whole.is_meta and param.mesh.size == self._structure.mesh.size
         if is_everywhere and (self._may_talk if written else self._looks_at_suspects):
-            self._kept[param] = _differs(param, whole) | self._kept.get(param, False) | written
+            column = self._in_forward, param
+            self._kept[column] = _differs(param, whole) | self._kept.get(column, False) | written
             checksum = _checksum(whole)
-            self._checksums[param] = torch.stack([checksum, torch.full_like(checksum, gathers)])
+            self._checksums[column] = torch.stack([checksum, torch.full_like(checksum, gathers)])
 
     def end_forward(self) -> bool:
         """Raise for any write that is known by now. True if the ranks have findings to join."""
         while self._verdicts and not self._capturing and self._verdicts[0][0].query():
             self._judge(self._verdicts.popleft()[1])
-        for param, lost in () if self._deferred else self._lost.items():
-            if lost:
-                raise written_in_forward(param.name)
-        joining = bool(self._checksums or (self._deferred and self._lost))
+        if not self._deferred:
+            self._raise_if_lost()
+        joining = bool(self._checksums or self._lost)
         # Now, since running out of memory later would strand the other ranks.
         self._findings = self._tabulate() if joining or self._deferred else None
+        self.forget()
         return joining
 
     def join_findings(self) -> None:
@@ -114,19 +137,32 @@ class Audit:
             arrival, verdict = self._verdicts.popleft()
             arrival.synchronize()
             self._judge(verdict)
+        self._raise_if_lost()
+
+    def forget(self) -> None:
+        """Drop the findings that the ranks have not joined."""
+        self._in_forward, self._lost, self._kept, self._checksums = False, {}, {}, {}
+
+    def _raise_if_lost(self) -> None:
+        lost, self._lost = self._lost, {}
+        for param, found in lost.items():
+            if any(found):
+                raise written_in_forward(param.name)
 
     def _tabulate(self) -> Tensor:
         """A column for each parameter, such that a maximum over the ranks loses nothing."""
-        shape, device = (7, len(self._params)), self._home.device
+        shape, device = (7, len(self._columns)), self._home.device
         table = torch.full(shape, _NO_CHECKSUM, dtype=torch.int64, device=device)
         table[2] = 1  # this rank has no checksum
-        for row, found in enumerate((self._lost, self._kept)):
-            if found:
-                no = table[2, 0] < 0
-                table[row] = torch.stack([found.get(param, no) for param in self._params])
-        for column, param in enumerate(self._params if self._checksums else ()):
-            if (sums := self._checksums.get(param)) is not None:
-                table[2:, column] = torch.cat([sums.new_zeros(1), sums, _HIGHEST - sums])
+        if self._lost or self._kept:
+            no = table[2, 0] < 0
+            looks = zip_longest(*(self._lost.get(p, ()) for p in self._params), fillvalue=no)
+            for look in looks:
+                table[0, : len(look)].clamp_(min=torch.stack(look).long())
+            table[1] = torch.stack([self._kept.get(column, no) for column in self._columns])
+        for index, column in enumerate(self._columns if self._checksums else ()):
+            if (sums := self._checksums.get(column)) is not None:
+                table[2:, index] = torch.cat([sums.new_zeros(1), sums, _HIGHEST - sums])
         return table
 
     def _judge(self, table: Tensor) -> None:
@@ -137,7 +173,7 @@ class Audit:
         for found, error in (lost, written_in_forward), (uneven, _written_differently):
             if found.any():
                 self._verdicts.clear()
-                raise error(self._params[found.tolist().index(True)].name)
+                raise error(self._columns[found.tolist().index(True)][1].name)
 
 
 def _differs(param: ShardedParam, whole: Tensor, rows: Tensor | None = None) -> Tensor:
@@ -145,6 +181,17 @@ def _differs(param: ShardedParam, whole: Tensor, rows: Tensor | None = None) -> 
     shard = param.local if rows is None else rows
     shard = shard.to(whole.device, non_blocking=True).to(whole.dtype)
     return ours.ne(shard).logical_and_(shard.eq(shard)).any()  # NaN equals nothing
+
+
+def _differ_in_few_kernels(
+    wholes: dict[ShardedParam, Tensor], rows: dict[ShardedParam, Tensor]
+) -> list[Tensor]:
+    """`_differs` for a bucket that is compared in every pass. It misses what a NaN hides."""
+    ours = [param.layout.shard(whole, param.rank) for param, whole in wholes.items()]
+    differences = list(map(torch.empty_like, ours))
+    internals.copy_each(differences, [rows.get(p, p.local) for p in wholes], non_blocking=True)
+    internals.subtract_each(differences, ours)
+    return list(torch.stack(internals.norm_each(differences, inf)) > 0)
 
 
 def _checksum(whole: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.weight import Weight
+from fsdp_impl.resting import running
 from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.rounded import Rounded
 
@@ -19,6 +20,10 @@ def read(passes: Passes, dtensor: Any, by_name: bool) -> Any:
         return dtensor
     if passes.depth or (internals.in_gradient_formula() and (by_name or torch.is_grad_enabled())):
         return cast(WeightSource, param.slot.source).lend()
+    if passes.lender.awaits_backward and param not in passes.views.shown:
+        if by_name:
+            return passes.lender.by_name(param)
+        running.settle()
     if passes.views.shown and not torch.compiler.is_compiling():
         passes.views.use_on_current_stream()
     return passes.views.shown.get(param, dtensor)
@@ -40,6 +45,11 @@ class WeightSource:
         tracked = weight.requires_grad and torch.is_grad_enabled()
         rounded = None if tracked else self._rounded()
         return weight if rounded is None else rounded
+
+    @property
+    def in_forward(self) -> bool:
+        """Whether the model is being called."""
+        return self._passes.depth > 0
 
     def exact_data(self) -> Tensor | None:
         """The values with their exact rows, if the weight is rounded and its unit rests."""

@@ -40,6 +40,9 @@ def run_unit(
     called: bool = False,
 ) -> Any:
     """Run `function` inside `unit`. `called` is False for a method or a submodule of it."""
+    if internals.is_recording_a_graph():
+        _require_unsharded(unit)
+        return function(*args, **kwargs)
     # Threads take turns with a root. A backward's thread is working for the one whose turn it is.
     takes_turn = called and unit.parent is None and internals.graph_task() is None
     with unit.turn if takes_turn else nullcontext():
@@ -51,6 +54,15 @@ def run_unit(
             call.abandon()
             raise
         return call.leave(output)
+
+
+def _require_unsharded(unit: Unit) -> None:
+    passes = roots.passes_of(unit)
+    if passes is None or unit not in passes.views.solo_units:
+        raise FSDPError(
+            "torch.export and jit.trace need whole weights. Call them inside "
+            "fsdp_impl.unsharded(model), which every rank must enter."
+        )
 
 
 def current_passes(unit: Unit) -> Passes:

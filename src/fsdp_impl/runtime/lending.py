@@ -1,7 +1,16 @@
 """A root's side of a loss that reads its weights after the forward, as fused cross-entropy does.
 
-The loss is lent the forward's gathered copy, and its gradient joins the model's backward. So a rank
-may read a weight more often than another, and `no_sync` holds for that gradient too.
+[Note: Weights in a loss]
+FSDP2 leaves the root's weights whole from a forward until its backward, and programs rely on that.
+So in that time a module gives, by name, the `Weight` of such a parameter. The loss then uses a real
+leaf, and autograd brings its gradient to the model's backward. `parameters()` still yields shards.
+
+A loss may have backwards of its own, one for each chunk, and ranks may have different numbers of
+chunks. So a gradient that reaches such a weight opens no pass. It stays in the weight's `.grad`
+until the model's backward takes it, or until the shards are looked at.
+
+A loss can also be given a *shard*: that of another unit, or any after a forward under `no_grad`.
+Where that meets data, `resting/gathering.py` borrows the forward's whole through a `_Param`.
 """
 
 from __future__ import annotations
@@ -13,57 +22,78 @@ from typing import Any
 
 from torch import Tensor
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.resting.owners import Memory, Period, memory_of
+from fsdp_impl.resting import running
 from fsdp_impl.resting.tensor import can_rest
 
 
 class Lender:
-    """Finds the `Owner` of a parameter's memory, for `resting/owners.py`."""
+    """A `RunningModel`. See [Note: Weights in a loss]."""
 
     def __init__(self, passes: Any) -> None:
-        self._passes, self.serial = weakref.proxy(passes), passes.structure.root.serial
-        self.period: Period | None = None
+        self.passes, self.serial = weakref.proxy(passes), passes.structure.root.serial
+        self.last_forward: object | None = None
+        self.awaits_backward = False
+        self._hears_of_backward = False  # whether a hook on the forward's output will open it
+        self._lent: set[ShardedParam] = set()  # by name
+        running.models.add(self)
 
-    def open(self) -> None:
-        """A forward has ended."""
-        structure = self._passes.structure
-        self.close()
-        factor = structure.options.divide_factors().get(structure.root)
-        self.period = Period(factor in (None, structure.root.mesh.size))
-        process.lenders.add(self)
+    def open(self, *, differentiable: bool, hooked: bool) -> None:
+        """A forward has ended. One with no graph leaves an earlier one waiting for its backward."""
+        self.last_forward = object()
+        if differentiable:
+            self.awaits_backward, self._hears_of_backward = True, hooked
+        running.after_forward.add(self)
 
     def close(self) -> None:
-        """Its gathered copies are gone, or may be out of date."""
-        if self.period is not None:
-            self.period.shadows.clear()
-        self.period = None
-        process.lenders.discard(self)
+        """Take the last forward's wholes for out of date."""
+        self.last_forward, self.awaits_backward, self._lent = None, False, set()
+        running.after_forward.discard(self)
 
-    @property
-    def has_weights_at_hand(self) -> bool:
-        """Whether the forward may have left the root's weights gathered."""
-        return self._passes.awaits_backward
+    @internals.outside_compiler
+    def by_name(self, param: ShardedParam) -> Tensor:
+        """What a module gives for `param` while a backward is awaited."""
+        unit, bucket = param.unit, self.passes.structure.part_of[param].bucket
+        choice = unit.reshard_after_forward
+        stays_whole = choice is False or (choice is None and unit.parent is None)
+        if not (stays_whole and self.passes.residency.has(bucket, param)):
+            return param.dtensor
+        self._lent.add(param)
+        running.unsettled.add(weakref.ref(self))
+        with internals.bookkeeping():
+            return self.passes.residency.weight_for_loss(bucket, param)
 
-    def owner_of(self, memory: Memory) -> _Loan | None:
-        """That of this root's parameter whose shard lies in `memory`."""
+    def postpones(self, param: ShardedParam) -> bool:
+        """Whether a gradient that has reached the weight can wait for the model's backward."""
+        if param not in self._lent or not self._hears_of_backward:
+            return False
+        running.unsettled.add(weakref.ref(self))
+        return param.layout.world > 1 and not internals.needs_autograd(param.dtensor)
+
+    def settle(self) -> None:
+        """Bring to the shards what a loss has written to the weights, and their gradients."""
+        if self._lent and self.passes.at_rest:
+            self.passes.residency.settle_writes()
+            self.passes.take_stray_gradients()
+
+    def find(self, memory: running.Memory) -> _Param | None:
+        """This root's parameter whose shard lies in `memory`."""
         param = self._by_memory.get(memory)
-        found = param is not None and memory_of(param.dtensor) == memory
-        return _Loan(self._passes, param) if param and found else None
+        found = param is not None and running.memory_of(param.dtensor) == memory
+        return _Param(self, param) if param and found else None
 
     @cached_property
-    def _by_memory(self) -> dict[Memory, ShardedParam]:
-        params = self._passes.structure.params
-        return {memory_of(param.dtensor): param for param in params if can_rest(param.dtensor)}
+    def _by_memory(self) -> dict[running.Memory, ShardedParam]:
+        params = self.passes.structure.params
+        return {running.memory_of(p.dtensor): p for p in params if can_rest(p.dtensor)}
 
 
 @dataclass(frozen=True)
-class _Loan:
-    """An `Owner`."""
+class _Param:
+    """A `RunningParam`."""
 
-    passes: Any
+    model: Lender
     param: ShardedParam
 
     @property
@@ -71,28 +101,25 @@ class _Loan:
         return self.param.dtensor
 
     @property
-    def period(self) -> Period | None:
-        return self.passes.lender.period
+    def is_gathered(self) -> bool:
+        passes, param = self.model.passes, self.param
+        is_the_roots = self._can_lend and param.unit is passes.structure.root
+        return is_the_roots and passes.residency.has(passes.structure.part_of[param].bucket, param)
 
     @property
-    def is_at_hand(self) -> bool:
-        structure, param = self.passes.structure, self.param
-        is_the_roots = self.period is not None and param.unit is structure.root and self._is_plain
-        return is_the_roots and self.passes.residency.has(structure.part_of[param].bucket, param)
+    def is_rounded(self) -> bool:
+        return self.param.compute_dtype != self.param.dtensor.dtype
 
     def reduction(self) -> tuple[tuple[int, ...], float]:
         param = self.param
         if param.unit.storage == "per_rank":
             return (), 1
-        factor = self.passes.structure.options.divide_factors().get(param.unit)
+        factor = self.model.passes.structure.options.divide_factors().get(param.unit)
         return param.data_dims, factor or param.mesh.size
 
-    def keep_at_rest(self) -> None:
-        self.passes.structure.index.keep_at_rest(self.param.dtensor)
-
-    def lend(self) -> Tensor | None:
-        passes, param = self.passes, self.param
-        if self.period is None or not self._is_plain:
+    def whole(self) -> Tensor | None:
+        passes, param = self.model.passes, self.param
+        if not self._can_lend:
             return None
         bucket, clock = passes.structure.part_of[param].bucket, passes.residency.clock
         with internals.bookkeeping():
@@ -101,13 +128,14 @@ class _Loan:
         return wholes[param.position].detach() if is_current else None
 
     def take(self, gradient: Tensor, *, lent: bool) -> bool:
-        passes, param = self.passes, self.param
-        if not (self._is_plain and passes.awaits_backward):
+        passes, param = self.model.passes, self.param
+        if param.model_parallel or not passes.awaits_backward:
             return False
         bucket = passes.structure.part_of[param].bucket
         if passes.backward_is_open or passes.arrivals.is_reached():
-            if not (lent or gradient.dtype == bucket.kind.compute or self._is_reproducible):
-                return False  # rounding it would lose what the caller has paid for
+            may_round = lent or passes.structure.options.reproducible
+            if gradient.dtype != bucket.kind.compute and not may_round:
+                return False  # it would lose what the caller has paid for
             with internals.bookkeeping():
                 own = gradient.to(bucket.device, bucket.kind.compute, copy=True)
                 passes.current_backward().receive(bucket, [param], [own])
@@ -120,10 +148,6 @@ class _Loan:
         return True
 
     @property
-    def _is_plain(self) -> bool:
-        """Not tensor-parallel, so that the forward's whole is the whole parameter."""
-        return self.param.model_parallel is None
-
-    @property
-    def _is_reproducible(self) -> bool:
-        return self.passes.structure.options.reproducible
+    def _can_lend(self) -> bool:
+        """Under tensor parallelism, a forward has only a part of the parameter."""
+        return self.model.last_forward is not None and self.param.model_parallel is None

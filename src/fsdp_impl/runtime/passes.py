@@ -198,14 +198,12 @@ class Passes:
         plans = PlanBook() if solo else self.history.plans
         schedule = Schedule(info, self.channel, plans, trusting=trusting)
         self.phase, self._schedule, self._backward = phase, schedule, backward
-        structure.index.set_at_rest(False)
         return schedule
 
     def _leave(self) -> Schedule | None:
         """From any phase to IDLE. Returns the schedule, which the caller closes or winds down."""
         schedule = self._schedule
         self.phase, self._schedule, self._backward = Phase.IDLE, None, None
-        self.structure.index.set_at_rest(True)
         return schedule
 
     def _close(self, report: _Report | None = None) -> dict[int, Any]:
@@ -220,6 +218,8 @@ class Passes:
 
     def _suspend(self) -> None:
         """Make way for another root's pass. All ranks switch between roots in one order."""
+        if self._schedule is None and not self.awaits_backward:
+            self.residency.end_pass(keep=False)  # what a forward under `no_grad` has left
         if self._schedule is None or self._schedule.trusting:
             return
         if (backward := self._backward) is None:
@@ -260,11 +260,10 @@ class Passes:
         """Close the forward. Returns `output`, whose backward will find its way here."""
         with self._abandoning_on_error():
             self.structure.index.put_weights_to_rest()
-            self.residency.end_pass(keep=grad_enabled)
+            self.residency.end_pass(keep=grad_enabled, keep_root=True)
             self.arrivals.end_forward()
             audited = self.audit.end_forward()
-            for bucket in self.structure.buckets:  # what the forward itself has put in `.grad`
-                each.call(self.add_unreduced, *take_gradients(bucket))
+            self.take_stray_gradients()
             self._resume_forward()
         self._forward = None
         trains = grad_enabled and any(each.read(self.structure.buckets, "trainable"))
@@ -289,7 +288,8 @@ class Passes:
         self.views.after_pass(backward=False)
         if all(each.read(reports, "last")) and any(each.read(reports, "audited")):
             self.audit.join_findings()
-        self.lender.open()
+        differentiable = any(each.read(reports, "differentiable"))
+        self.lender.open(differentiable=differentiable, hooked=bool(nodes))
         return output
 
     def _open_forward(self, forward: _Forward) -> Schedule:
@@ -360,6 +360,15 @@ class Passes:
             divisor = divisor_of(param, self.structure.options.divide_factors())
             gradients.add(param, whole, gradients.Pending.ALL, 1 / divisor)
         self.history.has_unreduced = True
+
+    def take_stray_gradients(self) -> None:
+        """Take over what a forward or a loss has put in the weights' `.grad`."""
+        for bucket in self.structure.buckets:
+            each.call(self.add_unreduced, *take_gradients(bucket))
+
+    def postpones(self, param: ShardedParam) -> bool:
+        """Whether the gradient of `param` opens no backward. See [Note: Weights in a loss]."""
+        return self.phase is Phase.IDLE and self.lender.postpones(param)
 
     @contextmanager
     def handing_over_to(self, taker: Callable[[Finished], None]) -> Iterator[None]:
@@ -466,6 +475,7 @@ class Passes:
         missing = {param for param in view.params if param not in self.views.shown}
         wholes: dict[ShardedParam, Tensor] = {}
         with internals.bookkeeping():
+            self.lender.settle()
             self.residency.invalidate()
             with self._unsharding() if missing else nullcontext():
                 for bucket in (b for b in view.buckets if not missing.isdisjoint(b.params)):
@@ -524,6 +534,8 @@ class Passes:
     def abandon(self) -> None:
         """Leave the pass that an exception has cut short."""
         self._forward = self.unfinished = None
+        self.audit.forget()
+        self.lender.close()
         self.structure.index.put_weights_to_rest()
         self._abandon_backward()
         self._wind_down(self._leave())

@@ -114,7 +114,7 @@ class Residency:
         if not copy.weights:
             self._fill(copy)
             copy.weights = dict(zip(bucket.params, bucket.weights(), strict=True))
-            self._writes.watch(bucket, copy.gathered, copy.weights, audited=not recomputing)
+            self._writes.watch(bucket, copy.gathered, copy.weights, sampled=not recomputing)
         if not copy.keys and (self.saving or internals.current_saved_tensor_hooks()):
             self._index(bucket, copy)
         copy.saved_directly |= grad_enabled and not copy.keys
@@ -166,6 +166,21 @@ class Residency:
     def has(self, bucket: Bucket, param: ShardedParam) -> bool:
         """Whether `param` is gathered, and its shard has not changed since."""
         return bucket in self._copies and not self._copies[bucket].is_stale(_span_of(param))
+
+    def weight_for_loss(self, bucket: Bucket, param: ShardedParam) -> Tensor:
+        """The weight of `param`, which is gathered, for use between passes."""
+        copy = self._copies[bucket]
+        if not copy.filled:
+            self._fill(copy)
+        self._writes.watch_again(bucket, copy.gathered)
+        if copy.shared:
+            copy.saved_directly = True
+            copy.shared.use_on_current_stream()
+        return param.slot.weight
+
+    def settle_writes(self) -> None:
+        """Bring to the shards what has been written to the weights so far."""
+        self._writes.settle()
 
     def release(self, bucket: Bucket) -> None:
         """Let a bucket go, unless a running unit uses it."""
@@ -224,12 +239,13 @@ class Residency:
             if bucket.tail is not None and bucket.tail not in self._kept:
                 self.release(bucket.tail)
 
-    def end_pass(self, *, keep: bool) -> None:
-        """Let copies go. With `keep`, a backward may follow, which starts with the last used."""
+    def end_pass(self, *, keep: bool, keep_root: bool = False) -> None:
+        """Let copies go. With `keep` a backward may follow, and with `keep_root` a loss."""
         self._writes.end_pass()
         for bucket, copy in list(self._copies.items()):
             self._detach(copy)
-            if not self._is_retained(bucket) and (not keep or bucket.reshard):
+            is_wanted = keep or (keep_root and any(unit.parent is None for unit in bucket.units))
+            if not self._is_retained(bucket) and (not is_wanted or bucket.reshard):
                 self.release(bucket)
         self._free_lingering()
 

@@ -15,6 +15,7 @@ from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
+from fsdp_impl.resting import old_aliases, running
 from fsdp_impl.runtime import autograd_calls, borrowing, saved
 from fsdp_impl.runtime.passes import History, Passes
 from fsdp_impl.runtime.split_backward import backward_to_inputs, backward_to_weights
@@ -55,6 +56,7 @@ def up_to_date(unit: Unit) -> Passes:
         may_change = index.has_masters and passes.at_rest and not passes.views.open
         if may_change and masters.restore(index.dtensors, only_unfrozen=evaluates):
             passes = _rebuild(root, passes)
+        old_aliases.refuse_lost_writes(passes.structure.index.params)
     except FSDPError as error:
         _tell_other_ranks(root, error)
         raise
@@ -63,6 +65,7 @@ def up_to_date(unit: Unit) -> Passes:
 
 def _rebuild(root: Unit, old: Passes | None) -> Passes:
     if old is not None:
+        old.lender.settle()
         old.abandon()
     slots = {key: param.slot for key, param in old.structure.index.params.items()} if old else {}
     with internals.bookkeeping():
@@ -75,9 +78,10 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
             holder.table.read = partial(borrowing.read, passes)
     vars(root.modules[0])[_PASSES] = passes
     process.running_models.add(passes)
-    process.running_models -= {
-        p for p in process.running_models if passes_of(p.structure.root) is not p
-    }
+    for replaced in [p for p in process.running_models if passes_of(p.structure.root) is not p]:
+        replaced.lender.close()
+        running.models.discard(replaced.lender)
+        process.running_models.discard(replaced)
     process.hook_backwards(autograd_calls.run_backward)
     process.hook_saved_tensors(saved.with_weights)
     process.hook_transforms(saved.are_ours)

@@ -21,6 +21,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.sharding import Sharding
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.precision import cast_floats
+from fsdp_impl.resting import old_aliases
 from fsdp_impl.resting.replaced import refuse_writes
 from fsdp_impl.runtime import roots
 
@@ -99,7 +100,9 @@ class Draft(ABC):
         unit, shardings = self.unit, self.shardings.values()
         shards = [sharding.cut(unit, from_first_rank=not on_meta) for sharding in shardings]
         placed = {id(site.tensor): self._place(site, on_meta) for site in self.buffers}
-        for sharding, shard in zip(shardings, shards, strict=True):
+        pairs = list(zip(shardings, shards, strict=True))
+        old_aliases.watch([(sharding.name, sharding.param, shard) for sharding, shard in pairs])
+        for sharding, shard in pairs:
             sharding.succeed(shard)
             if sharding.param.requires_grad:
                 sharding.param.register_hook(partial(_refuse_gradient, sharding.name, shard))

@@ -79,7 +79,7 @@ def _protect(tensors: Iterable[Tensor | None], reader: torch.Stream) -> None:
     for tensor in tensors:
         for leaf in () if tensor is None else internals.leaves(tensor):
             if not leaf.is_cpu and leaf.layout is torch.strided:
-                leaf.record_stream(reader)
+                internals.record_stream(leaf, reader)
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
+from fsdp_impl.model.table import SHOWN_FOR
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.runtime.streams import HomeStream, Shared
 
@@ -79,10 +80,10 @@ class Views:
         for shared in filter(None, self._shared.values()):
             shared.use_on_current_stream()
 
-    def write_back(self, view: UnshardedView) -> None:
+    def write_back(self, params: list[ShardedParam]) -> None:
         """Copy the first rank's values into the shards, as sharding a model does."""
         with internals.bookkeeping():
-            for param in view.params:
+            for param in params:
                 whole = param.whole_from(self.shown[param].detach())
                 if param.unit.storage != "per_rank":
                     copy_first_rank(whole, param.mesh, param.name)
@@ -124,7 +125,8 @@ def _was_written(param: ShardedParam, shown: Tensor, at_start: _AtStart, compare
 def _as_parameter(param: ShardedParam, whole: Tensor, take: GradientTaker) -> Tensor:
     weight = param.weight_from(whole.clone() if whole is param.local else whole)
     shown = nn.Parameter(weight, requires_grad=param.dtensor.requires_grad)
-    vars(shown).update(internals.user_attributes(param.dtensor), **{STANDS_IN_FOR: param.name})
+    marks = {STANDS_IN_FOR: param.name, SHOWN_FOR: id(param.dtensor)}
+    vars(shown).update(internals.user_attributes(param.dtensor), **marks)
     if shown.requires_grad:
         shown.register_post_accumulate_grad_hook(partial(_pass_gradient_on, take, param))
     return quantised.as_packed(shown) if param.packed else shown

@@ -15,7 +15,7 @@ from fsdp_impl._torch.versions import warn_if_untested
 from fsdp_impl.comm.mesh import DataMesh, check_mesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.loading import shard_loaded_tensors
-from fsdp_impl.model.sharding import SUCCESSOR, Sharding, hand_out_dtensors
+from fsdp_impl.model.sharding import SUCCESSOR, Sharding
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.optim.hooks import watch_optimizers
 from fsdp_impl.precision import MixedPrecision, reduce_dtype, resolve
@@ -97,7 +97,6 @@ class _Draft(Draft):
         process.introduce_tensor_class(Resting)
         for module in dict.fromkeys(site.module for site in self.params):
             module.register_load_state_dict_pre_hook(shard_loaded_tensors)
-            module.register_state_dict_post_hook(hand_out_dtensors)
             if unit.precision.param_dtype is not None:
                 bridge_precision(module, unit.precision.param_dtype)
         gather_in_calls(unit.modules[0])

@@ -1,0 +1,86 @@
+"""What a tensor at rest may ask of the model that it belongs to. `runtime/lending.py` answers."""
+
+import weakref
+from collections.abc import Collection
+from typing import Protocol
+
+from torch import Tensor
+
+from fsdp_impl._torch import engine as internals
+
+Memory = tuple[int, int]  # where a shard begins: its storage, and its offset in that
+
+
+class RunningParam(Protocol):
+    """One parameter of a model that has run."""
+
+    @property
+    def parameter(self) -> Tensor:
+        """The parameter itself, of which a tensor on its memory may be only an alias."""
+
+    @property
+    def model(self) -> "RunningModel":
+        """The model."""
+
+    @property
+    def is_gathered(self) -> bool:
+        """Whether it is the root's own, and every rank still has the last forward's whole of it."""
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether a forward has it in another dtype than the stored one."""
+
+    def reduction(self) -> tuple[tuple[int, ...], float]:
+        """The mesh dimensions that gradients are summed over, and their divisor."""
+
+    def whole(self) -> Tensor | None:
+        """The whole as the last forward had it. Only the first call after that may communicate."""
+
+    def take(self, gradient: Tensor, *, lent: bool) -> bool:
+        """Have this rank's whole gradient reduced with the model's own, if that can be done."""
+
+
+class RunningModel(Protocol):
+    """A root that has run."""
+
+    serial: tuple[int, ...]  # the same on every rank
+    last_forward: object | None  # a token of it, until a backward or a write makes it out of date
+    awaits_backward: bool
+
+    def find(self, memory: Memory) -> RunningParam | None:
+        """Its parameter whose shard lies in `memory`."""
+
+    def settle(self) -> None:
+        """Bring to the shards what a loss has done to the weights."""
+
+    def close(self) -> None:
+        """Take the last forward's wholes for out of date."""
+
+
+models: weakref.WeakSet[RunningModel] = weakref.WeakSet()
+after_forward: weakref.WeakSet[RunningModel] = weakref.WeakSet()  # those with a `last_forward`
+unsettled: set[weakref.ref[RunningModel]] = set()  # a plain set, since every `.grad` looks at it
+
+
+def memory_of(tensor: Tensor) -> Memory:
+    local = internals.local_of(tensor)
+    return internals.storage_key(local), int(local.storage_offset())
+
+
+def param_in(memory: Memory) -> RunningParam | None:
+    """Two models may share a parameter, and all ranks must choose the same."""
+    ordered = sorted(models, key=lambda model: (model.last_forward is None, model.serial))
+    return next(filter(None, (model.find(memory) for model in ordered)), None)
+
+
+def settle() -> None:
+    """Call it before shards or their gradients are looked at."""
+    while unsettled and internals.graph_task() is None:
+        if model := unsettled.pop()():
+            model.settle()
+
+
+def note_writes(memories: Collection[Memory]) -> None:
+    for model in list(after_forward):
+        if any(map(model.find, memories)):
+            model.close()
