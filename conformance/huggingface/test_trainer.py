@@ -115,7 +115,6 @@ def from_model_init(kind, folder):
 REFUSALS = {
     "fsdp": {"fsdp": True},
     "auto_find_batch_size": {"auto_find_batch_size": True},
-    "enable_jit_checkpoint": {"enable_jit_checkpoint": True},
     "save_on_each_node": {"save_on_each_node": True},
     "use_liger_kernel": {"use_liger_kernel": True},
     "ddp_broadcast_buffers": {"ddp_broadcast_buffers": True},

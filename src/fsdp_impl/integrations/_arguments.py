@@ -15,8 +15,6 @@ REFUSED = {
     "parallelism_config": _OTHER_ENGINE,
     "auto_find_batch_size": "would start again on the one rank that ran out of memory, while the "
     "others wait. Set per_device_train_batch_size",
-    "enable_jit_checkpoint": "saves when a signal reaches each rank, but all must save at the same "
-    "step. Set save_steps",
     "save_on_each_node": "would leave each node a part of a checkpoint. Give an output_dir that "
     "all ranks share",
     "use_liger_kernel": "patches the model after it is sharded. Apply the kernels to the model "

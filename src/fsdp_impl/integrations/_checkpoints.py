@@ -4,6 +4,8 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ import transformers
 from torch import nn
 from transformers.trainer import OPTIMIZER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 
+from fsdp_impl.api.whole import unsharded
 from fsdp_impl.checkpoint.sharded import load_checkpoint, save_checkpoint
 from fsdp_impl.checkpoint.whole import load_optim_state_dict
 from fsdp_impl.comm.team import Team
@@ -20,6 +23,7 @@ from fsdp_impl.pretrained.export import export_safetensors
 from fsdp_impl.pretrained.loading import open_weights
 from fsdp_impl.state.adapters import is_adapted
 from fsdp_impl.state.entry import assemble, state_call
+from fsdp_impl.state.snapshot import seen_by_all
 
 SHARDS = "sharded_state"  # in a Trainer's checkpoint, the folder that `save_checkpoint` writes
 
@@ -27,20 +31,46 @@ SHARDS = "sharded_state"  # in a Trainer's checkpoint, the folder that `save_che
 class Checkpointing(transformers.Trainer):
     """The stock folder layout, with the optimizer in a checkpoint that loads on any mesh."""
 
+    _is_unsharded = False  # as it is for a subclass's `_save`
+
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint:
             team = Team.world()
             with team.together("resume"):
                 found = _to_resume(resume_from_checkpoint, self.args.output_dir)
             resume_from_checkpoint = team.broadcast(str(found))
+            seen_by_all(team, "resume", Path(resume_from_checkpoint, SHARDS))
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        raise FSDPError("One rank cannot save a sharded model. Call save_model on every rank.")
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        if not self._is_unsharded:
+            raise FSDPError("One rank cannot save a sharded model. Call save_model on every rank.")
+        super()._save(*args, **kwargs)
+
+    @property
+    def _has_own_save(self) -> bool:
+        """Whether a subclass overrides `_save`, as sentence-transformers' trainer does."""
+        others = set(type(self).__mro__) - {Checkpointing, transformers.Trainer}
+        return any("_save" in vars(cls) for cls in others)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write a folder that `from_pretrained` loads. Every rank calls this."""
         folder = self.args.output_dir if output_dir is None else output_dir
+        if self._has_own_save:
+            save_whole(self.model, folder, partial(self._save_as_stock, folder))
+        else:
+            self._export(folder)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_as_stock(self, folder: str) -> None:
+        self._is_unsharded = True
+        try:
+            transformers.Trainer.save_model(self, folder, _internal_call=True)
+        finally:
+            self._is_unsharded = False
+
+    def _export(self, folder: str) -> None:
         if is_adapted(self.model):
             save_adapters(self.model, folder, writes=self.args.should_save)
         else:
@@ -53,8 +83,6 @@ class Checkpointing(transformers.Trainer):
                 if processor is not None:
                     processor.save_pretrained(folder)
                 torch.save(self.args, Path(folder, TRAINING_ARGS_NAME))
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         super()._save_checkpoint(*args, **kwargs)
@@ -76,7 +104,11 @@ class Checkpointing(transformers.Trainer):
             self._load_weights(resume_from_checkpoint)
 
     def _load_best_model(self) -> None:
-        self._load_weights(self.state.best_model_checkpoint)
+        shards = Path(self.state.best_model_checkpoint, SHARDS)
+        if self._has_own_save and Team.world().largest(shards.exists())[0]:  # its layout is unknown
+            load_checkpoint(shards, self.model, ignore_frozen_params=is_adapted(self.model))
+        else:
+            self._load_weights(self.state.best_model_checkpoint)
 
     def _load_weights(self, folder: str) -> None:
         if is_adapted(self.model):
@@ -137,6 +169,14 @@ def save_adapters(model: Any, folder: str, *, writes: bool) -> None:
     assemble(model, task := f"save to {folder}", otherwise=Team.world)
     with Team.world().together(task):
         model.save_pretrained(folder, is_main_process=writes)
+
+
+@state_call
+def save_whole(model: nn.Module, folder: str, save: Callable[[], None]) -> None:
+    """Call `save`, which is the user's code, while every rank holds the whole model."""
+    team = assemble(model, task := f"save to {folder}", otherwise=Team.world)
+    with unsharded(model), team.together(task):
+        save()
 
 
 def _to_resume(wanted: bool | str | os.PathLike[str], output_dir: str) -> Path:

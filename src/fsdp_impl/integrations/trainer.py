@@ -18,6 +18,7 @@ from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.integrations._arguments import join_ranks, refuse_unsupported
 from fsdp_impl.integrations._checkpoints import Checkpointing
+from fsdp_impl.integrations._preemption import Preemptible
 from fsdp_impl.model.masters import warn_of_half_precision
 from fsdp_impl.model.unit import unit_of, units_in
 from fsdp_impl.optim.sharding import shard_if_known
@@ -26,7 +27,7 @@ from fsdp_impl.state.huggingface import architecture
 __all__ = ["Seq2SeqTrainer", "Trainer"]
 
 
-class Trainer(Checkpointing):
+class Trainer(Preemptible, Checkpointing):
     """Takes the stock Trainer's arguments, and gives the results that it gives under DDP.
 
     Every rank calls `train`, `evaluate`, `predict` and `save_model`.
