@@ -317,6 +317,22 @@ def what_cannot_be_done_to_a_quantised_weight_is_refused(mesh):
         fsdp_impl.fully_shard(layer, mesh=mesh)
 
 
+@checks
+def the_8_bit_layers_of_bitsandbytes_must_stay_whole(mesh):
+    def make():
+        torch.manual_seed(0)
+        layer = bnb.nn.Linear8bitLt(16, 16, has_fp16_weights=False).to("cpu")
+        return nn.Sequential(nn.Linear(16, 16), layer)
+
+    model, plain, x = make(), make(), torch.ones(2, 16)
+    with pytest.raises(FSDPError, match=r"1\.weight is an 8-bit weight"):
+        auto_shard(model, mesh=mesh)
+    auto_shard(model, mesh=mesh, ignored_params={model[1].weight})
+    for each in (model, plain) * 2:
+        each(x).sum().backward()
+    torch.testing.assert_close(whole(model[0].weight.grad), plain[0].weight.grad)
+
+
 def pretrained_under_lora():
     return {
         f"base_model.model.{name}".replace("proj.", "proj.base_layer."): value

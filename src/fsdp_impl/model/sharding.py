@@ -52,7 +52,7 @@ class Sharding:
             raise FSDPError(f"{name} is sparse. Make it dense, or pass it in ignored_params.")
         data, dim = _choose(name, param, unit, choose)
         whole = internals.local_or_plain(param).detach()
-        quantised.check_format(name, whole, dim)
+        quantised.check_format(name, param, dim)
         _check_gather_hooks(whole, name, dim or 0)
         split = ModelParallel.of(name, param, data.full)
         mesh, placements, data_dims = Storage.of(name, data, split, dim)

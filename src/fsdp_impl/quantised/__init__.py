@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fsdp_impl._torch.engine import local_or_plain
 from fsdp_impl.quantised import bnb, wrapped
 from fsdp_impl.quantised.bnb import (
     adopt_layers,
@@ -29,7 +30,6 @@ from fsdp_impl.quantised.parts import as_stored, put_together, read_own_part, ta
 from fsdp_impl.quantised.wrapped import (
     GatherHooks,
     can_be_cut,
-    check_format,
     dequantised,
     give_memory,
     is_wrapped,
@@ -64,6 +64,12 @@ __all__ = [
     "unpacked_dtype",
     "weight_of_scale",
 ]
+
+
+def check_format(name: str, param: Tensor, shard_dim: int | None) -> None:
+    """Refuse a quantised weight that cannot be sharded, while nothing has been changed."""
+    bnb.refuse_8_bit(name, param)
+    wrapped.check_format(name, local_or_plain(param), shard_dim)
 
 
 def marks(param: Tensor) -> dict[str, Any]:

@@ -54,6 +54,15 @@ def prepare_layers(layers: Mapping[nn.Module, str], device: torch.device) -> Non
             bias.data = bias.data.to(dtype)
 
 
+def refuse_8_bit(name: str, param: Tensor) -> None:
+    """Its layer computes with a second reference to the values, which no shard or load reaches."""
+    if type(param).__name__ == "Int8Params":
+        raise FSDPError(
+            f"{name} is an 8-bit weight of bitsandbytes, whose layer keeps all of it. Pass such "
+            "weights in ignored_params, or quantise to 4 bits or with torchao."
+        )
+
+
 def marks(param: Tensor) -> dict[str, Any]:
     """The attributes that the sharded parameter needs."""
     return {_PACKED: (type(param), param.dtype)} if is_packed(param) else {}

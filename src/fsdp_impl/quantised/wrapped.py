@@ -74,7 +74,7 @@ def format_of(tensor: Any) -> Format:
 
 
 def check_format(name: str, local: Tensor, shard_dim: int | None) -> None:
-    """Refuse a quantised weight that cannot be sharded, while nothing has been changed."""
+    """Refuse a cut by columns, and the classes of torchao that have no `Format`."""
     if is_wrapped(local):
         if shard_dim:
             raise FSDPError(
