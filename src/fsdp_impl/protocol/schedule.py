@@ -42,6 +42,7 @@ class PassInfo:
     launch: Callable[[Op], Stages[Any]]
     launch_pair: Callable[[list[Op]], Stages[dict[Op, Any]]]
     subject: Callable[[Op], str]
+    note: Any = None  # for the other ranks to read; it may differ too
     vote: Callable[[], list[Op]] = list
     lookahead: Lookahead = Lookahead()  # noqa: RUF009 (a tuple)
 
@@ -148,18 +149,20 @@ class Schedule:
         self._voted: list[Op] = []  # chosen by all ranks, and not launched yet
         self._over = False  # all ranks have said that they are done, and will not talk again
 
-        ours = (info.settings, info.steps), info.hint, info.lookahead.depths
-        notes = self.share(f"start {info.title}", ours).values() or [ours]
-        if any(settings != ours[0] for settings, _, _ in notes):
+        ours = (info.settings, info.steps), info.hint, info.lookahead.depths, info.note
+        differing = self.share(f"start {info.title}", ours)
+        self.notes = {rank: note for rank, (*_, note) in differing.items()}  # empty if all agree
+        openings = differing.values() or [ours]
+        if any(settings != ours[0] for settings, *_ in openings):
             difference = first_difference(self.share("compare settings", info.explain()))
             raise FSDPError(
                 f"The ranks disagree at the start of {info.title}:{difference}\n"
                 "Every rank must make the same changes to the model, its options and its weights."
             )
-        self.hints: frozenset[Any] = frozenset(hint for _, hint, _ in notes)  # of all ranks
+        self.hints: frozenset[Any] = frozenset(hint for _, hint, *_ in openings)  # of all ranks
         self.key = (info.title, info.settings, self.hints)
         # All must launch in one order, so the deepest wish of any rank holds.
-        depths = tuple(sorted({pair for _, _, wishes in notes for pair in wishes}))
+        depths = tuple(sorted({pair for _, _, wishes, _ in openings for pair in wishes}))
         self._plan = plans.open(self.key, info.lookahead._replace(depths=depths))
 
     def share(self, doing: str, body: Any, waiting_to: str | None = None) -> dict[int, Any]:

@@ -1,10 +1,21 @@
-"""One backward pass of one root: from whole gradients to `.grad`."""
+"""One backward pass of one root: from whole gradients to `.grad`.
+
+[Note: Replicas hold the same bits]
+Each reduction gives all replicas the same bits, and reductions end in one order on all ranks. But
+on different paths a gradient comes in several *pieces*, and each rank gets them at another point
+of its own backward. A sum depends on its order, so nothing that only this rank knows may pick it:
+
+- A piece that cannot go to `.grad` yet is held, and later pieces join it there.
+- A term that autograd brings to a shard meanwhile, such as a penalty's, is added last.
+- The ranks tell each other which parameters have hooks or unreduced gradients. All then treat
+  those alike.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from itertools import compress, repeat
 from operator import is_not, or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,6 +39,14 @@ from fsdp_impl.runtime.streams import HomeStream
 Finished = dict[ShardedParam, Tensor]  # reduced gradients that autograd must hand to parameters
 
 _CARRY = "carry"  # a reduction that takes along what earlier backwards left unreduced
+
+
+class Irregular(NamedTuple):
+    """Masks of the parameters of a bucket that a rank cannot simply add reduced pieces to."""
+
+    unreduced: int = 0  # `Pending.ALL`
+    half_reduced: int = 0  # `Pending.REPLICAS`
+    hooked: int = 0
 
 
 class Backward:
@@ -62,15 +81,14 @@ class Backward:
         self._held: Finished = {}  # reduced, but not for `.grad`, or not yet
         self._offloaded = OffloadedGradients(home.stream, structure.settings.sizes.staged)
         self._done = self._failed = False
+        self._hooked = [0] * len(structure.buckets)  # on any replica
+        self._late: Finished = {}  # from autograd, for shards that have replicas
+        self._watches: list[Any] = []  # the handles of the hooks that fill `_late`
         self._leftovers: set[Bucket] = set()
-        for bucket in structure.buckets if has_unreduced and not self._returning else ():
-            for param in bucket.params:
-                if state := gradients.pending(param):
-                    self._mark_used(bucket, 1 << param.position)
-                    if state > self._targets[bucket.index]:
-                        self._leftovers.add(bucket)
-            if bucket.kind.in_lockstep and bucket.trainable and not self._targets[bucket.index]:
-                self._leftovers.add(bucket)  # ranks with other experts may have some
+        self.irregular: dict[int, Irregular] = {}  # by bucket; the other ranks are told
+        if not self._returning:
+            for bucket in structure.buckets:
+                self._inspect(bucket, has_unreduced)
         self.lockstep: list[Bucket] = []  # of the unit that it is in; see `lockstep.py`
         _refuse_new_collectives(structure)
 
@@ -98,6 +116,22 @@ class Backward:
             ),
             *(f"gradients of {bucket.name} are {syncs[target]}" for bucket, target in pairs),
         ]
+
+    def begin(self, schedule: Schedule) -> None:
+        """Start on the pass that the ranks have opened. See [Note: Replicas hold the same bits]."""
+        self.schedule = schedule
+        for rank, of_rank in schedule.notes.items():
+            for index, irregular in of_rank.items():
+                bucket = self._structure.buckets[index]
+                if bucket.replica_wires and rank in bucket.kind.mesh.ranks:
+                    self._allow_for(bucket, irregular)
+        if self.task is None or self._returning:
+            return
+        for bucket in self._structure.buckets:
+            if bucket.replica_wires:
+                for position, node in internals.live_accumulators(bucket.dtensors):
+                    postpone = partial(self._postpone, bucket.params[position])
+                    self._watches.append(node.register_prehook(postpone))
 
     def receive(
         self, bucket: Bucket, params: list[ShardedParam], of_weights: Sequence[Tensor | None]
@@ -156,6 +190,7 @@ class Backward:
     def finish(self) -> Finished:
         """End the pass on all ranks."""
         self._done = True
+        self._stop_watching()
         for bucket in self._structure.buckets:
             self.receive(bucket, *take_gradients(bucket))
         for bucket in sorted({*self._fresh, *self._leftovers}, key=lambda one: -one.index):
@@ -169,11 +204,11 @@ class Backward:
                 theirs = (reports[rank][bucket.index] for rank in bucket.kind.mesh.ranks)
                 self._used[bucket.index] = reduce(or_, theirs)
                 self._match_other_ranks(bucket)
-        finished: Finished = {}
+        finished, self._late = self._late, {}
         for param, shard in self._held.items():
             if self._is_used(bucket := self._structure.part_of[param].bucket, param):
                 if self._returning or internals.needs_autograd(param.dtensor):
-                    finished[param] = internals.wrap(shard, param.grad_spec)
+                    _accumulate(finished, param, internals.wrap(shard, param.grad_spec))
                 else:
                     self._add(bucket, [param], [shard])
         self._held = {}
@@ -183,7 +218,44 @@ class Backward:
         """From now on this rank sends zeros, and leaves `.grad` alone."""
         self._failed = self._done = True
         each.call(take_gradients, self._structure.buckets)
-        self._fresh, self._held, self._offloaded = {}, {}, OffloadedGradients(None, 0)
+        self._stop_watching()
+        self._fresh, self._held, self._late = {}, {}, {}
+        self._offloaded = OffloadedGradients(None, 0)
+
+    def _inspect(self, bucket: Bucket, has_unreduced: bool) -> None:
+        masks, hooked = dict.fromkeys(Pending, 0), 0
+        if has_unreduced:
+            for param in bucket.params:
+                masks[gradients.pending(param)] |= param.bit
+            if bucket.kind.in_lockstep and bucket.trainable and not self._targets[bucket.index]:
+                self._leftovers.add(bucket)  # ranks with other experts may have some
+        if bucket.replica_wires and internals.any_needs_autograd(bucket.dtensors):
+            hooked = sum(p.bit for p in bucket.params if internals.needs_autograd(p.dtensor))
+        if any(irregular := Irregular(masks[Pending.ALL], masks[Pending.REPLICAS], hooked)):
+            self._allow_for(bucket, irregular)
+            if bucket.replica_wires:
+                self.irregular[bucket.index] = irregular
+
+    def _allow_for(self, bucket: Bucket, irregular: Irregular) -> None:
+        """Treat the parameters as those of the rank which `irregular` is from."""
+        self._hooked[bucket.index] |= irregular.hooked
+        pending = (Pending.ALL, irregular.unreduced), (Pending.REPLICAS, irregular.half_reduced)
+        for state, mask in pending:
+            self._mark_used(bucket, mask)
+            if mask and state > self._targets[bucket.index]:
+                self._leftovers.add(bucket)
+            for param in bucket.params:
+                if mask & param.bit and gradients.pending(param) < state:
+                    gradients.hold_as(param, state)
+
+    def _postpone(self, param: ShardedParam, terms: Sequence[Tensor | None]) -> tuple[None]:
+        if terms[0] is not None:
+            _accumulate(self._late, param, terms[0])
+        return (None,)
+
+    def _stop_watching(self) -> None:
+        while self._watches:
+            self._watches.pop().remove()
 
     def _target(self, bucket: Bucket, force_sync: bool) -> Pending:
         """Not syncing only saves messages, so it gives way wherever it would change a result."""
@@ -238,7 +310,8 @@ class Backward:
 
     def _goes_to_grad(self, bucket: Bucket, param: ShardedParam) -> bool:
         """Zeros must not become the gradient of a parameter that no rank turns out to have used."""
-        if self._returning or internals.needs_autograd(param.dtensor):
+        hooked = self._hooked[bucket.index] & param.bit or internals.needs_autograd(param.dtensor)
+        if self._returning or hooked or param in self._held:
             return False
         return self._is_used(bucket, param) or param.dtensor.grad is not None
 
@@ -248,7 +321,9 @@ class Backward:
 
     def _take(self, reducer: Reducer, shards: list[Tensor]) -> None:
         bucket, all_used = reducer.bucket, not reducer.mask & ~self._used[reducer.bucket.index]
-        if all_used and not (self._returning or internals.any_needs_autograd(reducer.dtensors)):
+        holds = self._returning or self._hooked[bucket.index]
+        holds = holds or (self._held and not self._held.keys().isdisjoint(reducer.params))
+        if all_used and not (holds or internals.any_needs_autograd(reducer.dtensors)):
             return self._add(bucket, reducer.params, shards)
         now = {}
         for param, shard in zip(reducer.params, shards, strict=True):
@@ -341,6 +416,11 @@ def take_gradients(bucket: Bucket) -> tuple[list[ShardedParam], list[Tensor]]:
         given = list(map(is_not, found, repeat(None)))
         each.call(internals.set_grad, compress(weights, given), repeat(None))
     return list(compress(bucket.params, given)), list(compress(found, given))
+
+
+def _accumulate(totals: Finished, param: ShardedParam, term: Tensor) -> None:
+    with internals.without_subclass_functions():
+        totals[param] = totals[param] + term if param in totals else term
 
 
 def _has_own_all_reduce(bucket: Bucket) -> bool:

@@ -186,6 +186,7 @@ class Passes:
             launch=partial(self._launch, backward),
             launch_pair=self._launch_pair,
             subject=self._subject,
+            note=backward.irregular if backward else None,
             vote=backward.vote if backward else list,
             lookahead=Lookahead(
                 structure.prefetch_depths(backward=backward is not None),
@@ -407,7 +408,7 @@ class Passes:
         self._close(_Report())  # suspends the forward that this backward was called in
         large = self.residency.large_activations, self.residency.large_output
         hint = (self._forwards_pending, backward.hint, len(self._suspended), large)
-        backward.schedule = self._open(Phase.BACKWARD, title, hint, solo, backward)
+        backward.begin(self._open(Phase.BACKWARD, title, hint, solo, backward))
         self.residency.begin_backward()
         return backward
 

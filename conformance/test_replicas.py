@@ -1,0 +1,153 @@
+"""Ranks that hold copies of a shard hold the same bits, whatever paths the ranks take."""
+
+import contextlib
+import random
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy
+
+from fsdp_impl import save_checkpoint, unsharded
+from support import wires
+from support.checks import Checks
+from support.engine import (
+    LIKE_A_LARGE_MODEL,
+    Block,
+    Stack,
+    assert_same_gradients,
+    batch,
+    on_mesh,
+    sharded_twins,
+)
+
+check = Checks()
+
+
+class Gained(Block):
+    """A scalar is replicated on every rank, also on a 1-D mesh."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor(0.7))
+
+    def forward(self, x):
+        return x + self.gain * self.branch(x)
+
+
+def twins(mesh, block=Gained, **options):
+    wires.use_sizes(LIKE_A_LARGE_MODEL)
+    return sharded_twins(mesh, lambda: Stack(3, block), **options)
+
+
+def assert_same_bits(mesh, model):
+    """Of weights and gradients, between all ranks that hold the same part."""
+    held = {}
+    for name, param in model.named_parameters():
+        part = () if param.ndim == 0 else (mesh.get_coordinate()[-1],)
+        for what, tensor in (name, param), (f"the gradient of {name}", param.grad):
+            if tensor is not None:
+                held[what, *part] = tensor.detach().to_local().cpu().numpy().tobytes()
+    dist.all_gather_object(everyone := [None] * mesh.size(), held)
+    for key in {key for theirs in everyone for key in theirs}:
+        assert len({theirs[key] for theirs in everyone if key in theirs}) == 1, key
+
+
+def assert_right_on_all_ranks(model, plain):
+    """All raise if any does, so that none is left waiting in the next step."""
+    try:
+        found = assert_same_gradients(model, plain)
+    except AssertionError as error:
+        found = str(error)
+    dist.all_gather_object(everyone := [None] * dist.get_world_size(), found)
+    assert not any(everyone), everyone
+
+
+def on_its_own_path(model, index):
+    """The terms of a loss, for which blocks are skipped, repeated and reordered."""
+    draw = random.Random(index)
+    return [model(batch(index), draw.choices(range(3), k=draw.randrange(5))).square().mean()]
+
+
+def penalty(model):
+    return [block.up.weight.square().sum() / 100 for block in model.blocks]
+
+
+def train(mesh, model, plain, loss=on_its_own_path, early=(), steps=4):
+    """Each context of `early` is around one more microbatch, before the step's last."""
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.05) for each in (model, plain)]
+    world, first = mesh.size(), 0
+    for _ in range(steps):
+        for context in (*early, contextlib.nullcontext):
+            with context(model):
+                torch.autograd.backward(loss(model, first + dist.get_rank()))
+            for index in range(first, first := first + world):
+                (sum(loss(plain, index)) / world).backward()
+        assert_same_bits(mesh, model)
+        assert_right_on_all_ranks(model, plain)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@contextlib.contextmanager
+def no_all_reduce(model):
+    model.set_requires_all_reduce(False)
+    yield
+    model.set_requires_all_reduce(True)
+
+
+def no_sync(model):
+    return model.no_sync()
+
+
+@check
+def blocks_are_skipped_repeated_and_reordered(mesh):
+    train(mesh, *twins(mesh), steps=8)
+    train(mesh, *twins(mesh, offload_policy=CPUOffloadPolicy()))
+
+
+@check
+def gradients_accumulate(mesh):
+    train(mesh, *twins(mesh), early=(contextlib.nullcontext, no_sync, no_all_reduce), steps=2)
+
+
+@check
+def a_penalty_reaches_the_shards_before_or_after_the_blocks(mesh):
+    for loss in (
+        lambda model, index: penalty(model) + on_its_own_path(model, index),
+        lambda model, index: on_its_own_path(model, index) + penalty(model),
+    ):
+        for early in contextlib.nullcontext, no_sync:
+            train(mesh, *twins(mesh), loss, [early], steps=2)
+
+
+@check
+def one_rank_logs_gradients_from_hooks(mesh):
+    model, plain = twins(mesh)
+    for param in model.parameters() if dist.get_rank() == 0 else ():
+        param.register_hook(lambda gradient: None)
+    train(mesh, model, plain, early=[contextlib.nullcontext])
+
+
+@check
+def only_some_ranks_have_unreduced_gradients(mesh):
+    for early in (), (contextlib.nullcontext,), (contextlib.nullcontext, unsharded):
+        train(mesh, *twins(mesh), early=(*early, unsharded), steps=2)
+
+
+def test_a_run_that_drops_layers_can_be_saved(ranks, tmp_path):
+    def job(mesh):
+        model, _ = twins(mesh)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in range(8):
+            torch.autograd.backward(on_its_own_path(model, 4 * step + dist.get_rank()))
+            optimizer.step()
+            optimizer.zero_grad()
+        save_checkpoint(tmp_path / "saved", model, optimizer)
+        assert_same_bits(mesh, model)
+
+    on_mesh(ranks, (2, 2), job)
+
+
+test_check = check.on((2, 2), slow=[(3,), (3, 1)])
