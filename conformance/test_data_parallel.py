@@ -451,6 +451,52 @@ def test_ranks_on_different_paths_are_told(ranks, mode, paths, message):
     ranks(2, job)
 
 
+class Chooses(Experts):
+    """Runs both experts, and drops one's output or only its gradient."""
+
+    def forward(self, x, chosen):
+        outputs = [expert(x) for expert in self]
+        return outputs[chosen[0]] + sum(outputs[index].detach() for index in chosen[1:])
+
+
+def test_compiled_ranks_on_different_paths_are_told(ranks):
+    def job():
+        mesh, x = make_mesh(), torch.ones(2, requires_grad=True)
+        for build, mode, paths, message in [
+            (Experts, "fully_shard", ([0], [1]), r"0 gathers 0\.weight while rank 1 gathers 1\."),
+            (Experts, "fully_shard", ([0, 1, 0], [0, 1]), r"1 ends its forward while rank 0 gath"),
+            (Experts, "fully_shard", ([], [0]), r"0 ends its forward while rank 1 gathers 0\."),
+            (Experts, "replicate", ([0], [1]), r"0 reduces the gradient of 0\.weight while"),
+            (Chooses, "fully_shard", ([0], [1]), r"0 gathers 0\.weight while rank 1 gathers 1\."),
+            (Chooses, "fully_shard", ([0, 1], [1, 0]), r"0 reduces the gradient of 0\.weight"),
+        ]:
+            torch.compiler.reset()
+            model = build([nn.Linear(2, 2, bias=False) for _ in range(2)])
+            data_parallel(model, mesh, mode).compile(fullgraph=True, backend="aot_eager")
+            with pytest.raises(FSDPError, match=message):
+                model(x * 2, paths[dist.get_rank()]).sum().backward()
+            assert all(param.grad is None for param in model.parameters())
+
+    ranks(2, job, timeout=120, group_timeout=60, preload=COMPILER)
+
+
+def test_blocks_that_share_compiled_code_are_told_apart(ranks):
+    def job():
+        plain, model = pair(lambda: Experts([Checkpointed() for _ in range(2)]))
+        data_parallel(model, make_mesh())
+        for block in model:
+            block.compile(fullgraph=True, backend="aot_eager")
+        x = floats(4, 5)(0)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            for index in 0, 1:
+                assert_close(model(x, [index]), plain(x, [index]), **EXACT)
+            model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+            with pytest.raises(FSDPError, match=r"0\.first\.weight while rank 1 gathers 1\.first"):
+                model(x, [dist.get_rank()])
+
+    ranks(2, job, timeout=120, group_timeout=60, preload=COMPILER)
+
+
 def test_paths_are_told_apart_across_calls(ranks):
     def job():
         mesh = make_mesh()
@@ -473,15 +519,15 @@ def test_one_rank_may_evaluate_a_replicated_model_alone(ranks):
 
 
 @pytest.mark.parametrize(
-    "write",
+    ("write", "when_compiled"),
     [
-        lambda layer: layer.weight.copy_(layer.weight / 2),
-        lambda layer: layer.weight.data[0].zero_(),
-        lambda layer: setattr(layer.weight, "data", layer.weight / 2),
+        (lambda layer: layer.weight.copy_(layer.weight / 2), "the write would be lost"),
+        (lambda layer: layer.weight.data[0].zero_(), "the write would be lost"),
+        (lambda layer: setattr(layer.weight, "data", layer.weight / 2), "mutate tensor data"),
     ],
     ids=["in place", "through data", "to data"],
 )
-def test_a_write_during_forward_is_refused(ranks, write):
+def test_a_write_during_forward_is_refused(ranks, write, when_compiled):
     class Writes(nn.Linear):
         def forward(self, x):
             with torch.no_grad():
@@ -491,8 +537,11 @@ def test_a_write_during_forward_is_refused(ranks, write):
     def job():
         with pytest.raises(FSDPError, match="the write would be lost"):
             data_parallel(Writes(2, 2), make_mesh())(torch.ones(2))
+        model = data_parallel(Writes(2, 2), make_mesh())
+        with pytest.raises(RuntimeError, match=when_compiled):
+            torch.compile(model, fullgraph=True, backend="aot_eager")(torch.ones(2))
 
-    ranks(2, job)
+    ranks(2, job, preload=COMPILER)
 
 
 def test_a_parameter_added_later_is_refused(ranks):

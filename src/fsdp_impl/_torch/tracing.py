@@ -1,10 +1,20 @@
 """Private torch names that the traceable front end needs."""
 
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
 import torch
 import torch.distributed._functional_collectives  # registers the operators' tracing rules
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch._subclasses import FakeTensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_leaves
+
+T = TypeVar("T")
+Wrapper = TypeVar("Wrapper", bound=Callable[..., Any])
+
+_AUGMENTED = (operator.iadd, operator.isub, operator.imul, operator.itruediv)
 
 # In the backward of `to_local`. Some ranks alone then gather the gradient, to lay it out again.
 MISJUDGES_UNEVEN_STRIDES = torch.__version__ < "2.13"
@@ -28,6 +38,89 @@ def all_reduce(part: Tensor, group: str) -> Tensor:
 def own_parameters(module: nn.Module) -> dict[str, Tensor | None]:
     """A plain function, because the compiler traces it."""
     return module._parameters  # type: ignore[return-value]
+
+
+def at_trace_time(function: Callable[..., T]) -> Callable[..., T]:
+    """Have the compiler call `function` once, with real tensors, and leave it out of the graph."""
+    # What `torch.compiler.assume_constant_result` does, which would import the compiler now.
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def watched_in_graph(tensor: Tensor) -> Tensor:
+    """`tensor`, which the compiler is tracing. `GraphFacts.written` will have an entry for it."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_watch)
+    return tensor
+
+
+def _watch(context: Any) -> None:
+    fake = context.get_local("tensor").as_proxy().node.meta["example_value"]
+    _traced_graph().fsdp_impl_watched.append(getattr(fake, "_local_tensor", fake))
+
+
+class GraphFacts(NamedTuple):
+    """What a traced graph does."""
+
+    inputs: Sequence[Any]
+    needed: list[bool]  # for each input: whether an output or an effect depends on it
+    tracked: list[bool]  # and whether it gets a gradient
+    written: list[bool]  # for each tensor given to `watched_in_graph`
+
+
+def _traced_graph() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
+
+
+def wrapper_of_graph(make: Callable[[], Wrapper]) -> Wrapper:
+    """That of the graph being traced. It gets the compiled function and the `GraphFacts`."""
+    output = _traced_graph()
+    if not hasattr(output, "fsdp_impl_wrapper"):
+        compile_graph, wrapper = output.call_user_compiler, make()
+        watched = output.fsdp_impl_watched = []
+
+        def compile_and_wrap(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+            # First, since a backend may change the graph.
+            facts = GraphFacts(inputs, *_uses(graph.graph), _written(graph, watched))
+            return wrapper(compile_graph(graph, inputs), facts)
+
+        output.call_user_compiler, output.fsdp_impl_wrapper = compile_and_wrap, wrapper
+    return output.fsdp_impl_wrapper
+
+
+def _uses(graph: fx.Graph) -> tuple[list[bool], list[bool]]:
+    inputs = graph.find_nodes(op="placeholder")
+    needed = {node for node in graph.nodes if node.op != "placeholder" and _has_effect(node)}
+    tracked = set(needed)
+    for node in reversed(graph.nodes):
+        if node in needed:
+            needed.update(node.all_input_nodes)
+        if node in tracked:
+            tracked.update(filter(_requires_grad, node.all_input_nodes))
+    return [node in needed for node in inputs], [node in tracked for node in inputs]
+
+
+def _written(graph: fx.GraphModule, watched: list[Tensor]) -> list[bool]:
+    """Tracing moves the versions of fake tensors. `.data` has its own, on the same storage."""
+    parts = (each for each in graph.modules() if isinstance(each, fx.GraphModule))
+    values = tree_leaves([n.meta.get("example_value") for g in parts for n in g.graph.nodes])
+    fakes = (each for each in values if isinstance(each, FakeTensor) and not each.is_inference())
+    changed = {id(t.untyped_storage()) for t in fakes if t.layout is torch.strided and t._version}
+    return [id(fake.untyped_storage()) in changed for fake in watched]
+
+
+def _has_effect(node: fx.Node) -> bool:
+    name = getattr(node.target, "__name__", str(node.target))
+    in_place = name == "setitem" or name.endswith("_") or node.target in _AUGMENTED
+    return in_place or node.is_impure()
+
+
+def _requires_grad(node: fx.Node) -> bool:
+    values = tree_leaves(node.meta.get("example_value"))
+    return any(getattr(value, "requires_grad", False) for value in values)
 
 
 def are_disjoint_slices(one: DeviceMesh, other: DeviceMesh) -> bool:

@@ -27,7 +27,7 @@ from fsdp_impl.precision import MixedPrecision, resolve
 from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.call import add_submodule_entries
 from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up
-from fsdp_impl.traceable.reading import routes_of
+from fsdp_impl.traceable.gather import routes_of
 
 M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
 

@@ -12,8 +12,10 @@ from torch import nn
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import ParameterTable
 from fsdp_impl.precision import MixedPrecision, cast_floats
+from fsdp_impl.traceable import compiled
+from fsdp_impl.traceable.gather import routes_of
 from fsdp_impl.traceable.guards import Guard
-from fsdp_impl.traceable.reading import computing, routes_of
+from fsdp_impl.traceable.reading import computing
 
 _BOUNDARY = "_data_parallel_boundary"
 
@@ -54,6 +56,8 @@ class Boundary:
         """Check the forward that ends, and cast the output."""
         if not torch.compiler.is_compiling():
             self.guard.end_forward()
+        elif torch.compiler.is_dynamo_compiling() and self.guard.sharded:
+            compiled.note_end(next(model.parameters()))
         dtype = self.policy.output_dtype
         return output if dtype is None else cast_floats(output, dtype)
 

@@ -22,9 +22,9 @@ from fsdp_impl.precision import MixedPrecision, reduce_dtype, resolve
 from fsdp_impl.resting.tensor import Resting, put_to_rest
 from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up
 from fsdp_impl.traceable.boundary import Boundary, boundary_of
-from fsdp_impl.traceable.gather import Cut, Route, TensorParallel
+from fsdp_impl.traceable.gather import Cut, Route, TensorParallel, routes_of
 from fsdp_impl.traceable.guards import Guard
-from fsdp_impl.traceable.reading import gather_in_calls, gather_on_read, routes_of
+from fsdp_impl.traceable.reading import gather_in_calls, gather_on_read
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -11,13 +11,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.utils.checkpoint import checkpoint
 
 from fsdp_impl._torch import tracing
-from fsdp_impl.traceable.guards import Guard
+from fsdp_impl.traceable.guards import GATHERS, Guard
+
+ROUTES = "_data_parallel_routes"
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,16 @@ class Route:
     guard: Guard
     watch_writes: bool
 
+    @property
+    def number(self) -> int:
+        """What names the weight between ranks."""
+        return self.guard.first + self.index
+
+
+def routes_of(module: nn.Module) -> dict[str, Route]:
+    """The routes of the module's own parameters, by attribute name."""
+    return vars(module).get(ROUTES, {})
+
 
 def gather(param: DTensor, route: Route) -> Tensor:
     """The weight that a forward computes with."""
@@ -82,7 +94,7 @@ def _join(piece: Tensor, route: Route) -> Tensor:
     if (cut := route.cut) is None:
         return whole.view_as(whole)
     if not torch.compiler.is_compiling():
-        route.guard.agree("gathers", route.index)
+        route.guard.agree(GATHERS, [route.number])
     padded = _pad(whole.movedim(cut.dim, 0), cut.chunk)
     gathered = tracing.all_gather(padded, cut.size, cut.group)
     return gathered[: cut.length].movedim(0, cut.dim).contiguous()

@@ -1,8 +1,10 @@
-"""Checks that turn a silent difference or a hang into an error. Compiled code runs none of them."""
+"""Checks that turn a silent difference or a hang into an error."""
 
 from collections import deque
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,7 +17,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
 
-_ACTIONS = ("ends its forward", "gathers", "reduces the gradient of")
+ENDS, GATHERS, REDUCES = _ACTIONS = ("ends its forward", "gathers", "reduces the gradient of")
 _WRITE_FIX = (
     "What a forward reads is a gathered copy, so the write would be lost. "
     "Change the parameter outside the forward, or make it a buffer."
@@ -35,14 +37,14 @@ class _Gathered(tracing.PlainSubclass):
 
 
 class Guard:
-    """Watches the eager reads of the weights that one `data_parallel` call placed."""
+    """Watches the reads of the weights that one `data_parallel` call placed."""
 
     def __init__(self, mesh: DataMesh, names: list[str], *, sharded: bool) -> None:
-        self._names, self._sharded, self._device_mesh = names, sharded, mesh.device_mesh
+        self._names, self.sharded, self._device_mesh = names, sharded, mesh.device_mesh
         # Calls on one mesh share its collectives, so their weights are numbered on.
-        self._first = process.weights_numbered[mesh.ranks]
+        self.first = process.weights_numbered[mesh.ranks]
         process.weights_numbered[mesh.ranks] += len(names)
-        self._alone = mesh.team.is_alone
+        self.ranks, self._alone = mesh.ranks, mesh.team.is_alone
         # Bounded, for callers who only ever run submodules and so never end a forward.
         self._probes: deque[tuple[int, tracing.WriteProbe]] = deque(maxlen=16 * len(names))
 
@@ -54,8 +56,8 @@ class Guard:
         """Process groups cannot be pickled."""
         return {name: value for name, value in vars(self).items() if name != "_mesh"}
 
-    def agree(self, action: str, index: int = 0) -> None:
-        """Raise on every rank unless all are about to do the same thing.
+    def agree(self, action: str, numbers: Sequence[int]) -> None:
+        """Raise on every rank unless all are about to do the same to the weights so numbered.
 
         Collectives pair up by order alone, so two ranks that chose different experts of one shape
         would otherwise join each other's shards.
@@ -63,14 +65,16 @@ class Guard:
         if self._alone:
             return
         recovery.wait_until_wound_down()
-        step = (self._first + index) * len(_ACTIONS) + _ACTIONS.index(action)
-        note = ControlMessage((0,), "go on under data_parallel", step)
+        steps = [number * len(_ACTIONS) + _ACTIONS.index(action) for number in numbers]
+        note = ControlMessage((0,), "go on under data_parallel", steps)
         notes = Channel.of(self._mesh).exchange(note, note.doing)
         if not notes:
             return
         if any(each.doing != note.doing for each in notes.values()):
             raise out_of_step(notes)
-        (one, one_rank), *_, (other, other_rank) = sorted((n.body, r) for r, n in notes.items())
+        columns = zip_longest(*(each.body for each in notes.values()), fillvalue=0)  # 0: it ends
+        first_difference = next(column for column in columns if len(set(column)) > 1)
+        (one, one_rank), *_, (other, other_rank) = sorted(zip(first_difference, notes, strict=True))
         raise FSDPError(
             f"Ranks take different paths: rank {one_rank} {self._describe(one)} while rank "
             f"{other_rank} {self._describe(other)}. Under data_parallel every rank must use "
@@ -79,7 +83,7 @@ class Guard:
 
     def _describe(self, step: int) -> str:
         number, action = divmod(step, len(_ACTIONS))
-        name = dict(enumerate(self._names, self._first)).get(number, "another module's weight")
+        name = dict(enumerate(self._names, self.first)).get(number, "another module's weight")
         return f"{_ACTIONS[action]} {name}" if action else _ACTIONS[action]
 
     def watch(self, weight: Tensor, index: int, *, is_copy: bool) -> Tensor:
@@ -91,13 +95,13 @@ class Guard:
 
     def end_forward(self) -> None:
         """Raise if the ranks took different paths, or a weight was written to."""
-        if self._sharded:  # or one rank may evaluate alone
-            self.agree("ends its forward")
+        if self.sharded:  # or one rank may evaluate alone
+            self.agree(ENDS, [])
         self._refuse_writes()
 
     def before_reduction(self, grad: Tensor, index: int) -> None:
         """Raise unless this gradient can be summed now, and on every rank."""
-        self.agree("reduces the gradient of", index)
+        self.agree(REDUCES, [self.first + index])
         self._refuse_writes()
         if grad.requires_grad and torch.is_grad_enabled():
             raise FSDPError(
@@ -109,4 +113,8 @@ class Guard:
         written = [index for index, probe in self._probes if probe.written()]
         self._probes.clear()
         if written:
-            raise FSDPError(f"A forward wrote to {self._names[written[0]]} in place. {_WRITE_FIX}")
+            self.refuse_write(written[0])
+
+    def refuse_write(self, index: int) -> NoReturn:
+        """Raise for a write to a gathered copy."""
+        raise FSDPError(f"A forward wrote to {self._names[index]} in place. {_WRITE_FIX}")

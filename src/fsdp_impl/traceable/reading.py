@@ -12,22 +12,18 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import tracing
 from fsdp_impl.resting.gathering import SUMMED
-from fsdp_impl.traceable.gather import Route, gather
+from fsdp_impl.traceable import compiled
+from fsdp_impl.traceable.gather import ROUTES, Route, gather, routes_of
 
-_ROUTES = "_data_parallel_routes"
 _BASE = "_data_parallel_base"
 
 _computing = ContextVar("inside a model under data_parallel", default=False)
 
 
-def routes_of(module: nn.Module) -> dict[str, Route]:
-    """The routes of the module's own parameters, by attribute name."""
-    return vars(module).get(_ROUTES, {})
-
-
 def gather_on_read(module: nn.Module, name: str, route: Route) -> None:
-    setattr(module, _ROUTES, routes_of(module) | {name: route})
+    setattr(module, ROUTES, routes_of(module) | {name: route})
     _give_reading_class(module)
+    compiled.modules.add(module)
 
 
 def gather_in_calls(model: nn.Module) -> None:
@@ -73,7 +69,8 @@ def _reading_class(base: Any, names: tuple[str, ...]) -> type[nn.Module]:
 
 
 def _blank(base: type, names: tuple[str, ...]) -> nn.Module:
-    return object.__new__(_reading_class(base, names))
+    compiled.modules.add(module := object.__new__(_reading_class(base, names)))
+    return module
 
 
 def _reader(name: str) -> property:
@@ -84,12 +81,11 @@ def _reader(name: str) -> property:
         param = stored[name]
         if not isinstance(param, DTensor):
             return param
-        route = getattr(module, _ROUTES)[name]
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or _computing.get()
-            or internals.in_gradient_formula()
-        ):
+        route = getattr(module, ROUTES)[name]
+        if torch.compiler.is_dynamo_compiling():
+            compiled.note_read(param)
+            return tracing.watched_in_graph(gather(param, route))
+        if _computing.get() or internals.in_gradient_formula():
             return gather(param, route)
         split = route.tensor_parallel
         vars(param)[SUMMED] = param.device_mesh.ndim - (split.mesh.ndim if split else 0)
