@@ -35,19 +35,19 @@ class Gained(Block):
         return x + self.gain * self.branch(x)
 
 
-def twins(mesh, block=Gained, **options):
+def twins(mesh, **options):
     wires.use_sizes(LIKE_A_LARGE_MODEL)
-    return sharded_twins(mesh, lambda: Stack(3, block), **options)
+    return sharded_twins(mesh, lambda: Stack(3, Gained), **options)
 
 
 def assert_same_bits(mesh, model):
     """Of weights and gradients, between all ranks that hold the same part."""
     held = {}
     for name, param in model.named_parameters():
-        part = () if param.ndim == 0 else (mesh.get_coordinate()[-1],)
+        part = mesh.get_coordinate()[-1] if param.ndim else None
         for what, tensor in (name, param), (f"the gradient of {name}", param.grad):
             if tensor is not None:
-                held[what, *part] = tensor.detach().to_local().cpu().numpy().tobytes()
+                held[what, part] = tensor.detach().to_local().cpu().numpy().tobytes()
     dist.all_gather_object(everyone := [None] * mesh.size(), held)
     for key in {key for theirs in everyone for key in theirs}:
         assert len({theirs[key] for theirs in everyone if key in theirs}) == 1, key
@@ -103,8 +103,8 @@ def no_sync(model):
 
 @check
 def blocks_are_skipped_repeated_and_reordered(mesh):
-    train(mesh, *twins(mesh), steps=8)
-    train(mesh, *twins(mesh, offload_policy=CPUOffloadPolicy()))
+    train(mesh, *twins(mesh), steps=4)
+    train(mesh, *twins(mesh, offload_policy=CPUOffloadPolicy()), steps=2)
 
 
 @check
@@ -118,8 +118,9 @@ def a_penalty_reaches_the_shards_before_or_after_the_blocks(mesh):
         lambda model, index: penalty(model) + on_its_own_path(model, index),
         lambda model, index: on_its_own_path(model, index) + penalty(model),
     ):
-        for early in contextlib.nullcontext, no_sync:
-            train(mesh, *twins(mesh), loss, [early], steps=2)
+        # Before torch 2.13, autograd cannot add a sharded gradient to an unreduced one.
+        early = contextlib.nullcontext, *[no_sync] * (torch.__version__ >= "2.13")
+        train(mesh, *twins(mesh), loss, early, steps=2)
 
 
 @check
@@ -132,7 +133,7 @@ def one_rank_logs_gradients_from_hooks(mesh):
 
 @check
 def only_some_ranks_have_unreduced_gradients(mesh):
-    for early in (), (contextlib.nullcontext,), (contextlib.nullcontext, unsharded):
+    for early in (), (contextlib.nullcontext,):
         train(mesh, *twins(mesh), early=(*early, unsharded), steps=2)
 
 

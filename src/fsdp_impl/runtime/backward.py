@@ -321,8 +321,8 @@ class Backward:
 
     def _take(self, reducer: Reducer, shards: list[Tensor]) -> None:
         bucket, all_used = reducer.bucket, not reducer.mask & ~self._used[reducer.bucket.index]
-        holds = self._returning or self._hooked[bucket.index]
-        holds = holds or (self._held and not self._held.keys().isdisjoint(reducer.params))
+        any_held = self._held and not self._held.keys().isdisjoint(reducer.params)
+        holds = self._returning or self._hooked[bucket.index] or any_held
         if all_used and not (holds or internals.any_needs_autograd(reducer.dtensors)):
             return self._add(bucket, reducer.params, shards)
         now = {}

@@ -51,8 +51,8 @@ class _Graph:
         speakers: dict[tuple[int, ...], Guard] = {}  # one message for each set of ranks
         gathers: Places = {}
         reductions: Places = {}
-        for route in filter(None, map(routes.get, map(id, self.ended))):
-            gathers.setdefault(speakers.setdefault(route.guard.ranks, route.guard), [])
+        for guard in (routes[id(param)].guard for param in self.ended if id(param) in routes):
+            gathers.setdefault(speakers.setdefault(guard.ranks, guard), [])
         lost: list[Route] = []  # writes to copies
         for param, written in zip(self.reads, facts.written, strict=False):
             route, place = routes.get(id(param)), places.get(id(param))
