@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -100,30 +101,6 @@ def test_a_fault_of_fsdp2_is_placed_and_what_numbers_hide_is_flagged(folder, cap
     assert ElementTree.parse(folder / "o/junit.xml").find("testsuite").get("failures") == "2"
 
 
-def test_the_users_files_are_kept_and_the_scripts_own_are_removed(folder):
-    (folder / "best.pt").write_text("a week of training")
-    body = """
-        def save(step):
-            os.makedirs("run/logs", exist_ok=True)
-            os.system("echo unseen > run/logs/native")
-            torch.save(step, f"run/{rank}.tmp")
-            os.replace(f"run/{rank}.tmp", "run/latest.pt")
-            if step == 1 and rank == 0:
-                torch.save(step, "best.pt")
-
-        assert not os.path.exists("run")
-        try:
-            train(shard(Net()), after_step=save)
-        finally:
-            os.system("rm best.pt")
-    """
-    report = judge(write(folder, body), engine="fsdp2")
-    assert not report.failures, told(report)
-    assert f"up to step 2: then it was about to write over {folder / 'best.pt'}" in told(report)
-    assert (folder / "best.pt").read_text() == "a week of training"
-    assert sorted(path.name for path in folder.iterdir()) == ["best.pt", "train.py"]
-
-
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -152,30 +129,6 @@ UNUSABLE = [
 def test_a_script_that_cannot_be_judged_is_told_why(folder, body, words):
     with pytest.raises(UsageError, match=words):
         judge(write(folder, body), steps=1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "act",
-    [
-        "open('kept/model.bin', 'w')",
-        "open('link', 'r+b')",
-        "shutil.rmtree('kept')",
-        "os.rename('kept', 'old')",
-        "os.remove('kept/model.bin')",
-        "shutil.copy('train.py', 'kept/model.bin')",
-        "safetensors.torch.save_file({}, 'kept/model.bin')",
-    ],
-)
-def test_no_usual_way_to_lose_a_file_gets_through(folder, act):
-    (folder / "kept").mkdir()
-    (folder / "kept/model.bin").write_text("mine")
-    (folder / "link").symlink_to("kept/model.bin")
-    with pytest.raises(UsageError, match=r"about to .*kept/model\.bin first; give it a new folder"):
-        judge(
-            write(folder, f"import shutil, safetensors.torch\nif rank == 1: {act}\ntime.sleep(99)")
-        )
-    assert (folder / "kept/model.bin").read_text() == "mine"
 
 
 @pytest.mark.parametrize(
@@ -422,3 +375,47 @@ def test_under_torchrun(folder, monkeypatch):
     """
     run = under_torchrun(write(folder, body), "--engine", "fsdp2")
     assert run.returncode == 1 and "rank 1 raised KeyError: 'on this rank alone'" in run.stdout
+
+
+def on_two_hosts(*arguments):
+    """Two torchruns of two ranks each. Returns the first one's status and output."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    torchrun = f"torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-port {port}".split()
+    hosts = [
+        subprocess.Popen(
+            [sys.executable, "-m", *torchrun, f"--node-rank={n}", "-m", "fsdp_impl", *arguments],
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for n in range(2)
+    ]
+    first, _ = (host.communicate(timeout=500)[0] for host in hosts)
+    return hosts[0].returncode, first
+
+
+@pytest.mark.slow
+def test_on_two_hosts_that_share_a_folder(folder, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    (folder / "best.pt").write_text("mine")
+    body = """
+        import torch.distributed.checkpoint as dcp
+
+        def save(step):
+            dcp.save(model.state_dict(), checkpoint_id=f"run/{step}.tmp")
+            if rank == 0:
+                os.rename(f"run/{step}.tmp", f"run/{step}")
+            torch.save(step, f"run/rank{rank}.pt")
+            if (step, rank) == (1, 3):
+                os.system("rm best.pt")
+
+        assert not os.path.exists("run")
+        train(model := shard(Net()), after_step=save)
+    """
+    status, printed = on_two_hosts("check", "--script", write(folder, body))
+    assert status == 0 and "up to step 2: then it was about to delete" in printed, printed
+    assert sorted(p.name for p in folder.iterdir()) == ["best.pt", "fsdp-impl-check", "train.py"]
+
+    status, printed = on_two_hosts("parity", "--steps", "3")
+    assert status == 0 and "Parity holds" in printed and "4 ranks" in printed

@@ -21,7 +21,7 @@ import torch.distributed as dist
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launch.heap import reuse_freed_memory
-from fsdp_impl.harness.launch.server import Pickler
+from fsdp_impl.harness.launch.server import Overseer, Pickler
 from fsdp_impl.harness.ranks import Outcome, RankError, run_ranks, start_ranks, values_of
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ _FIRST_TIMEOUT = 900.0
 # Waiting for other hosts is not stalling: each watches the progress of its own ranks.
 _FOR_EVER = timedelta(days=1)
 _TORCHRUNS = re.compile(r"TORCHELASTIC_|((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)$")  # its variables
-_FAILED, _THROUGH = "fsdp-impl/a rank failed", "fsdp-impl/hosts that are through"
+_FAILED = "fsdp-impl/a rank failed"
 
 
 def _ignore(rank: int, value: Any) -> None:
@@ -47,42 +47,51 @@ class Host:
     Attributes:
         environs: The variables that torchrun would give each of its ranks.
         address: Of the store at which all ranks of this piece of work meet.
-        count: How many hosts take part.
         on_report: The command's listener, which only the first host has.
+        group: Of the processes that start ranks, if there are several hosts.
     """
 
     device: str
     environs: Environs
     address: tuple[str, int]
-    count: int
     on_report: OnReport = _ignore
+    group: Any = None
 
     def run(
         self,
         function: Callable[[], Any],
         timeout: float,
         until: Callable[[], bool] = lambda: False,
-        **options: Any,
-    ) -> dict[int, Outcome]:
-        """How this host's ranks end. They are stopped when `until()`, or any rank fails."""
-        ranks, store = list(self.environs), dist.TCPStore(*self.address, timeout=_FOR_EVER)
+        overseer: Overseer | None = None,
+    ) -> tuple[dict[int, Outcome], Any]:
+        """How this host's ranks end, and what `overseer` returns.
+
+        They are stopped when `until()`, or when a rank of any host fails.
+        """
+        ranks, store = list(self.environs), dist.TCPStore(*self.address)
 
         def on_report(index: int, value: Any) -> None:
             self.on_report(ranks[index], value)
 
         meeting = {"MASTER_ADDR": self.address[0], "MASTER_PORT": str(self.address[1])}
         call = partial(_as_under_torchrun, [e | meeting for e in self.environs.values()], function)
-        options.update(device=self.device, on_report=on_report, join_group=False)
-        with start_ranks(call, len(ranks), loopback=self.count == 1, **options) as started:
+        with start_ranks(
+            call,
+            len(ranks),
+            device=self.device,
+            join_group=False,
+            on_report=on_report,
+            loopback=self.group is None,
+            overseer=overseer,
+        ) as started:
             status = started.wait(timeout, True, lambda: until() or store.check([_FAILED]))
             outcomes = started.outcomes(status, stacks=not until())
             if any(outcome.status in ("raised", "died") for outcome in outcomes):
                 store.set(_FAILED, "")
-            # A rank that is through must stay while those of other hosts may need it.
-            if store.add(_THROUGH, 1) == self.count:
-                store.set(f"{_THROUGH}: all", "")
-            store.wait([f"{_THROUGH}: all"])
-        return {ranks[each.rank]: replace(each, rank=ranks[each.rank]) for each in outcomes}
+            if self.group is not None:  # a rank must stay while those of other hosts may need it
+                dist.barrier(self.group)
+        by_rank = {ranks[each.rank]: replace(each, rank=ranks[each.rank]) for each in outcomes}
+        return by_rank, started.last_word
 
 
 def _as_under_torchrun(environs: list[dict[str, str]], function: Callable[[], T]) -> T:
@@ -128,21 +137,21 @@ class Launcher:
         }
         environs = {rank: {**common, "ROLE_RANK": str(rank)} for rank in range(world)}
         store = _new_store("127.0.0.1")
-        host = Host(self.device, environs, (store.host, store.port), 1, on_report)
+        host = Host(self.device, environs, (store.host, store.port), on_report)
         return list(work_for(list(environs))(host).values())
 
     def on_ranks(
         self, world: int, function: Callable[..., T], *args: Any, on_report: OnReport
     ) -> list[T]:
         """What `function(*args)` returns on each of `world` ranks, which have a process group."""
-        call, timeout = partial(_prepared, self, function, *args), self.timeout or _FIRST_TIMEOUT
+        call, timeout = self._prepared(function, args), self.timeout or _FIRST_TIMEOUT
         return run_ranks(call, world, device=self.device, timeout=timeout, on_report=on_report)
 
     def alone(self, function: Callable[..., T], *args: Any, **options: Any) -> T:
         """Run on one process, where what goes wrong is the job's fault and no engine's."""
         # It does the work of every rank, and in float64.
         timeout = 10 * self.timeout if self.timeout else _FIRST_TIMEOUT
-        call = partial(_prepared, self, function, *args)
+        call = self._prepared(function, args)
         try:
             return run_ranks(call, 1, device=self.device, timeout=timeout, **options)[0]
         except RankError as error:
@@ -150,18 +159,21 @@ class Launcher:
                 raise error.first.error from None
             raise UsageError(f"in one plain process the job {error.first.how}") from error
 
+    def _prepared(self, function: Callable[..., T], args: Any) -> Callable[[], T]:
+        return partial(_prepare_and_call, self.device, self.reuses_memory, partial(function, *args))
 
-def _prepared(launcher: Launcher, function: Callable[..., T], *args: Any) -> T:
+
+def _prepare_and_call(device: str, reuses_memory: bool, call: Callable[[], T]) -> T:
     # Every rank of every run would repeat the same warnings over the verdict.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    devices.make_deterministic(launcher.device)
-    if launcher.reuses_memory:
+    devices.make_deterministic(device)
+    if reuses_memory:
         reuse_freed_memory()
     if not dist.is_initialized():
-        devices.take_card(launcher.device, int(os.environ["LOCAL_RANK"]))
-        dist.init_process_group(devices.backend(launcher.device), timeout=_FOR_EVER)
-    return function(*args)
+        devices.take_card(device, int(os.environ["LOCAL_RANK"]))
+        dist.init_process_group(devices.backend(device), timeout=_FOR_EVER)
+    return call()
 
 
 @dataclass
@@ -169,6 +181,7 @@ class _Torchrun(Launcher):
     """`hosts` has, by the rank of the process that starts them, the ranks of each host."""
 
     hosts: dict[int, Environs] = field(default_factory=dict)
+    group: Any = None  # as for a `Host`
 
     def on_hosts(
         self,
@@ -179,17 +192,21 @@ class _Torchrun(Launcher):
         store = _new_store(os.environ["MASTER_ADDR"])
         shares: list[Any] = [None] * world
         for first, environs in self.hosts.items():
-            host = Host(self.device, environs, (store.host, store.port), len(self.hosts))
+            host = Host(self.device, environs, (store.host, store.port))
             shares[first] = Pickler.dumps((work_for(list(environs)), host))
-        by_host = _take_part(_scatter(shares), on_report)
+        by_host = _take_part(_scatter(shares), self.group, on_report)
         found = {rank: value for each in by_host for rank, value in pickle.loads(each).items()}
         return [found[rank] for rank in range(world)]
 
     def on_ranks(
         self, world: int, function: Callable[..., T], *args: Any, on_report: OnReport
     ) -> list[T]:
-        call = partial(_prepared, Launcher(self.device), function, *args)
-        work = partial(Host.run, function=call, timeout=self.timeout or _FIRST_TIMEOUT)
+        call = self._prepared(function, args)
+        timeout = self.timeout or _FIRST_TIMEOUT
+
+        def work(host: Host) -> dict[int, Outcome]:
+            return host.run(call, timeout)[0]
+
         return values_of(self.on_hosts(world, lambda ranks: work, on_report))
 
 
@@ -199,18 +216,14 @@ def _scatter(messages: list[Any] | None) -> Any:
     return mine[0]
 
 
-def _take_part(share: bytes | None, on_report: OnReport = _ignore) -> list[bytes]:
+def _take_part(share: bytes | None, group: Any, on_report: OnReport = _ignore) -> list[bytes]:
     """Do a share of the work, if there is one. The first process gets what all have found."""
     found = {}
     if share is not None:
         work, host = pickle.loads(share)
-        found = work(replace(host, on_report=on_report))
-    return _gather(Pickler.dumps(found))
-
-
-def _gather(value: T) -> list[T]:
+        found = work(replace(host, on_report=on_report, group=group))
     values: list[Any] = [None] * dist.get_world_size() if dist.get_rank() == 0 else []
-    dist.gather_object(value, values or None, dst=0)
+    dist.gather_object(Pickler.dumps(found), values or None, dst=0)
     return values
 
 
@@ -226,15 +239,18 @@ def launch(command: Callable[[Launcher], int], device: str, timeout: float | Non
     dist.init_process_group("gloo", timeout=_FOR_EVER)
     hosts: dict[int, Environs] = {}
     own = {name: value for name, value in os.environ.items() if _TORCHRUNS.match(name)}
-    for rank, environ in enumerate(_gather(own)):
+    environs: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(environs, own)
+    for rank, environ in enumerate(environs):
         hosts.setdefault(rank - int(environ["LOCAL_RANK"]), {})[rank] = environ
+    group = dist.new_group(list(hosts), timeout=_FOR_EVER) if len(hosts) > 1 else None
     if dist.get_rank() != 0:
         while not isinstance(share := _scatter(None), int):
-            _take_part(share)
+            _take_part(share, group)
         dist.destroy_process_group()
         return share
     try:
-        status = command(_Torchrun(device, timeout, hosts=hosts))
+        status = command(_Torchrun(device, timeout, hosts=hosts, group=group))
     except (UsageError, RankError):
         _dismiss(0)  # or torchrun might end this process before it has said why
         raise

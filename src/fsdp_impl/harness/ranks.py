@@ -24,6 +24,7 @@ from fsdp_impl.harness.launch.server import (
     DUMP_STACK,
     POLL_SECONDS,
     Launch,
+    Overseer,
     Pickler,
     kill_rank,
     report,
@@ -176,6 +177,7 @@ def start_ranks(
     preload: Sequence[str] = (),
     on_report: Callable[[int, Any], None] | None = None,
     loopback: bool = True,
+    overseer: Overseer | None = None,
     placing: list[sharing.RankDevice] | None = None,
 ) -> Iterator["Ranks"]:
     """Ranks that make `call`, and are ended on leaving. `placing` overrides the choice of cards."""
@@ -188,6 +190,7 @@ def start_ranks(
         placing = sharing.rank_devices(world, cards, backend)
     launch = Launch(
         call=Pickler.dumps(call),
+        overseer=Pickler.dumps(overseer),
         rank_devices=placing,
         device=device,
         group_timeout=group_timeout,
@@ -207,7 +210,7 @@ def start_ranks(
     except KeyboardInterrupt:
         raise RanksInterrupted(ranks.outcomes("stopped")) from None
     finally:
-        ranks.close()
+        ranks.close(None if overseer else 30)
 
 
 def shared_card(device: str) -> sharing.SharedCard:
@@ -297,6 +300,7 @@ class Ranks:
         self.socket, self.far_end = socket.socketpair()
         self.channel = Connection(os.dup(self.socket.fileno()))
         self.pids: list[int] = []
+        self.last_word: Any = None  # of the supervisor: in the end, what the overseer returned
         self.exit_codes: dict[int, int] = {}
         self.reports_read = [0] * launch.world
         self.doing = ["starting"] * launch.world
@@ -407,10 +411,10 @@ class Ranks:
             if all(sizes) and sizes == before:
                 return
 
-    def close(self) -> None:
+    def close(self, patience: float | None) -> None:
         """Have the supervisor end the ranks, and wait until it has."""
         with self.socket, self.channel, self.far_end, suppress(EOFError, OSError):
             self.socket.shutdown(socket.SHUT_WR)
-            while self.pids and self.channel.poll(30):
-                self.channel.recv()
+            while self.pids and self.channel.poll(patience):
+                self.last_word = self.channel.recv()
         shutil.rmtree(self.launch.folder, ignore_errors=True)

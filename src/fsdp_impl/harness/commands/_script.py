@@ -71,6 +71,7 @@ def _check(args: argparse.Namespace, worlds: list[int], launcher: Launcher) -> i
             launcher,
             any_world=args.world is None,
             tell=tell,
+            warn=tell.warn,
             **options,
         )
     terminal.print_check(report, args.out)

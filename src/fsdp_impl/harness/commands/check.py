@@ -34,15 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def _terminating_as_on_ctrl_c() -> Iterator[None]:
-    """A time limit in CI would otherwise leave gigabytes of records in the temporary folder."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    """A time limit or a closed terminal would otherwise leave gigabytes of records behind."""
+    before = {}
+    if threading.current_thread() is threading.main_thread():
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        endings = [signal.SIGTERM] if under_nohup else [signal.SIGTERM, signal.SIGHUP]
+        before = {each: signal.signal(each, signal.default_int_handler) for each in endings}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for ending, handler in before.items():
+            signal.signal(ending, handler)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -28,7 +28,7 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import cloudpickle
 import numpy
@@ -46,11 +46,28 @@ DUMP_STACK = signal.SIGUSR1
 _LINGER_SECONDS = 2.0
 
 
+class Overseer(Protocol):
+    """Watches a launch from its supervisor, which outlives both the ranks and a killed caller."""
+
+    def prepare(self) -> None:
+        """Before the ranks are forked."""
+
+    def enter(self, rank: int) -> None:
+        """In each rank, before its call."""
+
+    def start(self, report: Callable[[int, Any], None]) -> None:
+        """Once they are forked. `report` speaks for a rank."""
+
+    def finish(self) -> Any:
+        """Once they are dead. The caller gets what it returns."""
+
+
 @dataclass(frozen=True)
 class Launch:
     """All that the ranks of one launch inherit from the caller."""
 
     call: bytes
+    overseer: bytes
     rank_devices: list[RankDevice]
     device: str
     group_timeout: float
@@ -76,9 +93,13 @@ _reports: Path | None = None  # in a rank, where its reports go
 def report(value: Any) -> None:
     """Hand `value` to the caller's `on_report` and restart its timeout. No effect outside ranks."""
     if _reports is not None:
-        data = _HostPickler.dumps(value)
-        with _reports.open("ab") as file:
-            file.write(len(data).to_bytes(8, "little") + data)
+        _append_report(_reports, value)
+
+
+def _append_report(path: Path, value: Any) -> None:
+    data = _HostPickler.dumps(value)
+    with path.open("ab") as file:
+        file.write(len(data).to_bytes(8, "little") + data)
 
 
 def serve(control_fd: int, preload: Iterable[str]) -> NoReturn:
@@ -129,17 +150,25 @@ def _run_and_exit(function: Callable[..., None], *args: Any) -> NoReturn:
 def _supervise(launch: Launch, channel: Connection) -> None:
     pids: list[int] = []
     running: dict[int, int] = {}
+    overseer: Overseer | None = pickle.loads(launch.overseer)
     try:
+        if overseer:
+            overseer.prepare()
         for rank in range(launch.world):
             pid = os.fork()
             if pid == 0:
                 os.setpgid(0, 0)  # so that what a rank starts, such as data workers, ends with it
                 channel.close()
-                _run_and_exit(_be_rank, launch, rank)
+                _run_and_exit(_be_rank, launch, rank, overseer)
             with suppress(OSError):
                 os.setpgid(pid, pid)
             pids.append(pid)
             running[pid] = rank
+        # A scheduler signals every process of a job, and this one has to clear up.
+        for ending in signal.SIGHUP, signal.SIGINT, signal.SIGTERM:
+            signal.signal(ending, signal.SIG_IGN)
+        if overseer:
+            overseer.start(lambda rank, value: _append_report(launch.file("reports", rank), value))
         with suppress(ConnectionError):
             channel.send(pids)
             while not channel.poll(POLL_SECONDS):
@@ -153,6 +182,9 @@ def _supervise(launch: Launch, channel: Connection) -> None:
         for pid in running:
             os.waitpid(pid, 0)
         shutil.rmtree(launch.folder, ignore_errors=True)
+        if overseer:
+            with suppress(ConnectionError):
+                channel.send(overseer.finish())
 
 
 def kill_rank(pid: int) -> None:
@@ -160,7 +192,7 @@ def kill_rank(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _be_rank(launch: Launch, rank: int) -> None:
+def _be_rank(launch: Launch, rank: int, overseer: Overseer | None) -> None:
     global _reports
     _reports = launch.file("reports", rank)
     stack_fd = os.open(launch.file("stack", rank), os.O_WRONLY | os.O_CREAT)
@@ -171,6 +203,8 @@ def _be_rank(launch: Launch, rank: int) -> None:
         call = pickle.loads(launch.call)
         if launch.join_group:
             _join_group(launch, rank)
+        if overseer:
+            overseer.enter(rank)
         answer, failed = _HostPickler.dumps(call()), False
     except BaseException as error:
         answer, failed = _describe(error), True

@@ -40,6 +40,10 @@ class _Status:
             self._topic = topic
             _say(self._console, doing)
 
+    def warn(self, notice: str) -> None:
+        """Show it above the spinner."""
+        _say(self._console, notice, "yellow")
+
     def verdict(self, result: Result) -> None:
         """Show a result above the spinner."""
         line = f"Mesh {result.mesh}, {result.comparison}: {result.verdict}"

@@ -1,5 +1,6 @@
 """`check --script`: which runs are made, and what is concluded from them."""
 
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,9 +12,11 @@ from fsdp_impl.harness.launchers import Launcher
 from fsdp_impl.harness.records import OUTPUT
 from fsdp_impl.harness.reports import files
 from fsdp_impl.harness.reports.results import Report, Result
+from fsdp_impl.harness.reports.wording import listed
+from fsdp_impl.harness.scripts.guard import kernel_intercepts
 from fsdp_impl.harness.scripts.hidden import Inspection
 from fsdp_impl.harness.scripts.launching import ScriptRun, run_script
-from fsdp_impl.harness.scripts.messages import FSDP2, FSDP_IMPL, NAMES, REFERENCE, Order
+from fsdp_impl.harness.scripts.messages import ABOUT_TO, FSDP2, FSDP_IMPL, NAMES, REFERENCE, Order
 from fsdp_impl.harness.scripts.rerunning import AgainstFirstRun
 from fsdp_impl.harness.training import planning
 
@@ -26,6 +29,16 @@ _METHOD = (
     "A difference is the L2 norm of the error, relative to the tensor's, or for a large tensor "
     "of its sketch. Its bound is measured, from how far that tensor moves when the first run is "
     "repeated with sums in another precision, or with other last bits."
+)
+_NEW_FOLDER = "give it a new folder for its output, or move that file away"
+_NOTICE = (
+    "The script will really run, several times. It is stopped before it writes over, moves or "
+    "deletes a file that it did not make, and those that it makes are moved to {aside}.\n"
+    "Not guarded: uploads, whatever it asks of a server, and appending to a file."
+)
+_WITHOUT_THE_KERNEL = (
+    " Nor, since this system hands over no system calls: programs that it starts, truncate() on "
+    "a file that it appends to, and native code other than torch.save and safetensors."
 )
 
 
@@ -52,10 +65,12 @@ def check_script(
     out: str | Path | None = None,
     any_world: bool = False,
     tell: Callable[[str], None] = lambda doing: None,
+    warn: Callable[[str], None] = lambda notice: None,
 ) -> ScriptReport:
     """Judge the script `argv[0]`, with its arguments, on each number of ranks.
 
     With `any_world`, a number of ranks that the script cannot run on is skipped, if one is left.
+    `warn` is told, before the script starts, what can still happen to the user's files.
     """
     if engine not in (FSDP_IMPL, FSDP2):
         raise UsageError(f"a script runs on the engine {FSDP_IMPL} or {FSDP2}, not {engine!r}")
@@ -65,7 +80,12 @@ def check_script(
     planning.require_device(device := launcher.device)
     folder = None if out is None else files.make_folder(out)
     report = ScriptReport(" ".join(argv), engine, "fp32", device, seed, str(torch.__version__))
-    order, switches = Order(list(argv), engine, seed, device, steps), []
+    aside = str(
+        ((folder or Path(tempfile.gettempdir(), "fsdp-impl-check")) / "set-aside").absolute()
+    )
+    in_the_kernel = kernel_intercepts(launcher, worlds[0])
+    warn(_NOTICE.format(aside=aside) + _WITHOUT_THE_KERNEL * (not in_the_kernel))
+    order, switches = Order(list(argv), engine, seed, device, steps, in_the_kernel, aside), []
     for world in worlds:
         try:
             switches.append(_Bench(order, world, launcher, report, tell).check())
@@ -131,9 +151,23 @@ class _Bench:
         topic = f"mesh {self._mesh}, {label}"
         self.tell(f"{topic}: starting")
         timeout = self.launcher.timeout or timeout
-        return run_script(
+        run = run_script(
             self.launcher, self.world, order, timeout, lambda s: self.tell(f"{topic}: {s}")
         )
+        leftovers = [trace.leftovers for trace in run.traces if trace.leftovers]
+        if any(each.moved for each in leftovers):
+            self.report.notes.append(f"The files that the script made were moved to {order.aside}.")
+        if staying := sorted({path for each in leftovers for path in each.staying}):
+            self.report.notes.append(
+                f"Files that another program may have written, or that cannot be moved, stay where "
+                f"they are: {listed(staying)}. See that no run resumes from them."
+            )
+        if run.updates < (order.updates or 0) and run.why_it_ended.startswith(ABOUT_TO):
+            raise UsageError(
+                f"on {label} the script was stopped earlier than in its first run, because "
+                f"{run.why_it_ended}; {_NEW_FOLDER}"
+            )
+        return run
 
     def _follow(self, baseline: ScriptRun, engine: str, control: int | None = None) -> ScriptRun:
         guides = {
@@ -228,8 +262,8 @@ def _require_training(run: ScriptRun) -> None:
     if not run.updates:
         why = run.why_it_ended
         advice = "only steps of a torch.optim.Optimizer can be judged"
-        if why.startswith("it was about to"):
-            advice = "give it a new folder for its output"
+        if why.startswith(ABOUT_TO):
+            advice = _NEW_FOLDER
         raise UsageError(f"the script never takes an optimizer step: {why} first; {advice}")
     if not any(trace.facts.sharded for trace in run.traces):
         raise UsageError(

@@ -1,148 +1,220 @@
-"""Stops a script before it changes a file that was there before, and lists those that it makes.
+"""Stops a script before it changes a file that is not its own, and then moves its own aside.
 
-It sees what Python's own file functions, `torch.save` and safetensors do. It does not see other
-native code, other programs, or anything remote. Caches are left to the script, and so is appending.
+The guard is a thread of the process that forked a host's ranks. That process outlives them, and
+the command too if that is killed. `intercepting` tells it of each change, and `made` keeps count.
 """
 
 import os
+import pickle
+import re
+import select
+import socket
+import stat
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NoReturn
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-import safetensors.torch
-from torch.distributed import Store
+import torch.distributed as dist
 
-from fsdp_impl.harness._torch.scripts import before_torch_saves
+from fsdp_impl.harness.launchers import Host, Launcher
+from fsdp_impl.harness.scripts import intercepting
+from fsdp_impl.harness.scripts.intercepting import DELETE, MAKE, MOVE, OPEN, Change
+from fsdp_impl.harness.scripts.made import Leftovers, MadeFiles, entry
+from fsdp_impl.harness.scripts.messages import ABOUT_TO, Done
 
-_CACHES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
-_WRITING = os.O_WRONLY | os.O_RDWR
-# By audit event, where its folder's descriptor is among the arguments.
-_DIR_FD = {"os.remove": 1, "os.rmdir": 1, "os.mkdir": 2, "os.rename": 2, "os.symlink": 2}
+_DYING_SECONDS = 2.0  # that a killed rank's children get to close their files
 
 
 class Guard:
-    """`store()` is the run's, through which a rank knows what the others have made."""
+    """The `Overseer` of a host's ranks.
 
-    def __init__(self, store: Callable[[], Any], rank: int, stop: Callable[[str], NoReturn]):
-        self._store, self._rank, self._stop = store, rank, stop
-        self._thread = threading.local()
-        self.active, self._started = True, time.time()
-        caches = ["~/.cache", "~/.triton", "/proc", *filter(None, map(os.environ.get, _CACHES))]
-        self._free = tuple(os.path.realpath(os.path.expanduser(path)) + os.sep for path in caches)
+    Args:
+        in_the_kernel: Whether the kernel intercepts, or else Python.
+        aside: The folder that takes what they made.
+    """
 
-    def install(self) -> None:
-        """For the rest of the process, and its forks."""
-        sys.addaudithook(self._audit)
-        before_torch_saves(self._saving)
-        serialize = safetensors.torch.serialize_file
+    def __init__(self, host: Host, in_the_kernel: bool, aside: str) -> None:
+        self._address = None if host.group is None else host.address
+        self._in_the_kernel, self._aside, self._cwd = in_the_kernel, aside, os.getcwd()
+        self._downloads, self._started = _downloads(), time.time()
+        self._ranks = range(len(host.environs))
 
-        def serialize_file(tensors: Any, filename: Any, *args: Any, **kwargs: Any) -> Any:
-            self._saving(filename)
-            return serialize(tensors, filename, *args, **kwargs)
+    def prepare(self) -> None:
+        """Before the ranks are forked."""
+        self._sockets = [socket.socketpair(type=socket.SOCK_DGRAM) for _ in self._ranks]
 
-        vars(safetensors.torch)["serialize_file"] = serialize_file
-
-    def _saving(self, path: Any) -> None:
-        self._audit("open", (path, "w", os.O_WRONLY | os.O_CREAT))
-
-    def _audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event == "open":
-            if not args[2] & _WRITING:
-                return
-        elif event not in (*_DIR_FD, "os.link", "os.truncate", "shutil.rmtree"):
-            return
-        # Names within an open folder come from `rmtree`, which has been looked at as a whole.
-        elsewhere = event in _DIR_FD and args[_DIR_FD[event]] not in (None, -1)
-        busy = getattr(self._thread, "busy", False)
-        if self.active and not (busy or elsewhere or isinstance(args[0], int)):
-            self._thread.busy = True
-            try:
-                self._look_at(event, args)
-            finally:
-                self._thread.busy = False
-
-    def _look_at(self, event: str, args: tuple[Any, ...]) -> None:
-        path = _entry(args[0])
-        if event in ("open", "os.truncate"):
-            path = os.path.realpath(path)
-            if event != "open" or args[2] & os.O_TRUNC or not args[2] & (os.O_APPEND | os.O_EXCL):
-                self._protect([path], "write over")
-            self._making(path)
-        elif event == "os.mkdir":
-            self._making(path)
-        elif event in ("os.link", "os.symlink"):
-            self._making(_entry(args[1]))
-        elif event == "os.rename":
-            target, moved = _entry(args[1]), _tree(path)
-            self._protect(moved, "move")
-            self._protect([target], "write over")
-            for each in moved:
-                self._making(target + each.removeprefix(path))
+    def enter(self, rank: int) -> None:
+        """In a rank."""
+        # Python and CUDA write over their old caches of compiled code.
+        os.environ.update(PYTHONDONTWRITEBYTECODE="1", CUDA_CACHE_DISABLE="1")
+        sys.dont_write_bytecode = True
+        if self._in_the_kernel:
+            intercepting.intercept_in_the_kernel(self._sockets[rank][1])
         else:
-            self._protect(_tree(path) if event == "shutil.rmtree" else [path], "delete")
+            intercepting.intercept_in_python(self._sockets[rank][1])
 
-    def _is_free(self, path: str) -> bool:
-        folders = path.split(os.sep)
-        return path.startswith(self._free) or "__pycache__" in folders or path.endswith(".lock")
+    def start(self, report: Callable[[int, Any], None]) -> None:
+        """Once they are forked."""
+        store = dist.TCPStore(*self._address) if self._address else None
+        self._made, self._report = MadeFiles(store, self._started), report
+        self._deadline = float("inf")
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
 
-    def _is_made(self, path: str) -> bool:
-        """Native code, such as a tokenizer's, writes unseen into folders that the script made."""
-        if self._store().check([_key(path)]):
-            return True
-        return _is_new(path, self._started) and self._store().check([_key(os.path.dirname(path))])
+    def finish(self) -> Leftovers:
+        """Once they are dead."""
+        self._deadline = time.monotonic() + _DYING_SECONDS
+        self._thread.join()
+        return self._made.set_aside(self._aside, self._cwd, self._downloads)
 
-    def _protect(self, paths: list[str], verb: str) -> None:
-        for path in paths:
-            is_file = os.path.isfile(path) or os.path.islink(path)
-            if is_file and not self._is_free(path) and not self._is_made(path):
-                self._stop(f"it was about to {verb} {path}")
+    def _serve(self) -> None:
+        sockets = {ours.fileno(): rank for rank, (ours, _) in enumerate(self._sockets)}
+        listeners: dict[int, int] = {}
+        waiting = select.poll()
+        for descriptor in sockets:
+            waiting.register(descriptor, select.POLLIN)
+        while self._deadline == float("inf") or (listeners and time.monotonic() < self._deadline):
+            ready = waiting.poll(20)
+            self._made.catch_up()
+            for descriptor, events in ready:
+                if descriptor in sockets:
+                    rank = sockets[descriptor]
+                    message, [sent], _, _ = socket.recv_fds(self._sockets[rank][0], 1 << 16, 1)
+                    if (change := pickle.loads(message)) is None:
+                        listeners[sent] = rank
+                        waiting.register(sent, select.POLLIN)
+                        continue
+                    with suppress(OSError), open(sent, "wb") as answer:
+                        answer.write(b"y" * self._allows(rank, change))
+                elif events & select.POLLIN:
+                    allows = partial(self._allows, listeners[descriptor])
+                    intercepting.answer_the_kernel(descriptor, allows)
+                else:  # all processes under its filter have ended
+                    waiting.unregister(descriptor)
+                    del listeners[descriptor]
 
-    def _making(self, path: str) -> None:
-        if not os.path.lexists(path) and not self._is_free(path):
-            self._store().set(_key(path), "")
-            self._store().append(_list_key(self._rank), os.fsencode(path).hex() + " ")
+    def _allows(self, rank: int, change: Change) -> bool:
+        self._made.catch_up()
+        try:
+            harm = self._harm_of(change)
+        except OSError as error:
+            harm = f"change {change.paths[0]}, which cannot be looked at ({error.strerror})"
+        if harm:
+            self._report(rank, Done(f"{ABOUT_TO} {harm}", ends_all=True))
+        return not harm
+
+    def _harm_of(self, change: Change) -> str | None:
+        """What it would do to a file that is not the run's own. If nothing, it is counted."""
+        path = entry(change.paths[0])
+        if change.action == MAKE:
+            if _can_be_made(path):
+                self._made.add(path, 0)
+            return None
+        if change.action == DELETE:
+            return None if _is_full_folder(path) or self._may_go(path) else f"delete {path}"
+        if change.action == MOVE:
+            return self._harm_of_moving(path, entry(change.paths[1]))
+        return self._harm_of_writing(
+            change.paths[0], change.flags if change.action == OPEN else None
+        )
+
+    def _may_go(self, path: str) -> bool:
+        return not os.path.lexists(path) or self._made.owns(path) or _is_empty_lock(path)
+
+    def _harm_of_moving(self, source: str, target: str) -> str | None:
+        if not os.path.lexists(source) or _is_full_folder(target):
+            return None  # it will fail
+        walked = () if os.path.islink(source) else os.walk(source, topdown=False)
+        inside = [os.path.join(top, name) for top, dirs, files in walked for name in files + dirs]
+        for path in *inside, source:
+            if not self._made.owns(path):
+                return f"move {path}"
+        if os.path.isdir(target) and not os.path.islink(target) and not os.path.isdir(source):
+            return None  # it will fail too
+        if not self._may_go(target):
+            return f"write over {target}"
+        self._made.move([*inside, source], target)
+        return None
+
+    def _harm_of_writing(self, name: str, flags: int | None) -> str | None:
+        """`flags` are those of an opening. With None, the contents are changed at once."""
+        path, opens_to_write = os.path.realpath(name), bool((flags or 0) & os.O_ACCMODE)
+        appends = bool((flags or 0) & os.O_APPEND)
+        try:
+            file = os.stat(name)
+        except OSError:
+            if (flags or 0) & os.O_CREAT and _can_be_made(path):
+                self._made.add(path, opens_to_write, appends)
+            return None
+        is_stored = file.st_nlink and not path.startswith(("/proc/", "/sys/"))
+        if not stat.S_ISREG(file.st_mode) or not is_stored or (flags or 0) & os.O_EXCL:
+            return None
+        overwrites = flags is None or flags & os.O_TRUNC or (opens_to_write and not appends)
+        # A new name may be a hard link to an old file.
+        is_own = self._made.owns(path) and file.st_nlink == 1
+        if overwrites and not is_own and not _is_empty_lock(path):
+            return f"write over {path}"
+        if opens_to_write and path in self._made:
+            self._made.add(path, 1, appends)
+        return None
 
 
-def _entry(path: Any) -> str:
-    """The absolute path of a name itself, even if that is a link."""
-    folder, name = os.path.split(os.path.abspath(os.fsdecode(path)))
-    return os.path.join(os.path.realpath(folder), name)
+def _can_be_made(path: str) -> bool:
+    return not os.path.lexists(path) and os.access(os.path.dirname(path), os.W_OK)
 
 
-def _tree(path: str) -> list[str]:
-    walked = () if os.path.islink(path) else os.walk(path)
-    inside = [os.path.join(top, name) for top, folders, files in walked for name in folders + files]
-    return [path, *inside]
+def _is_full_folder(path: str) -> bool:
+    """No single call deletes or replaces one."""
+    return os.path.isdir(path) and not os.path.islink(path) and bool(os.listdir(path))
 
 
-def _is_new(path: str | bytes, started: float) -> bool:
-    """A file that another program moved there has kept its old time."""
-    with suppress(OSError):
-        return os.lstat(path).st_mtime >= started
-    return True  # it is gone
+def _is_empty_lock(path: str) -> bool:
+    """Libraries open and delete theirs all the time, and such a file holds nothing to lose."""
+    return path.endswith(".lock") and os.path.isfile(path) and not os.path.getsize(path)
 
 
-def _key(path: str) -> str:
-    return f"fsdp-impl check/made/{os.fsencode(path).hex()}"
+def _downloads() -> re.Pattern[str]:
+    """Finds what libraries download or compile, which stays so that it is needed only once."""
+    cache = os.environ.get("XDG_CACHE_HOME", "~/.cache")
+    hugging_face = os.environ.get("HF_HOME", f"{cache}/huggingface")
+    folders = [
+        *(f"{hugging_face}/{name}" for name in ("hub", "modules", "xet")),
+        os.environ.get("TORCH_HOME", f"{cache}/torch") + "/hub",
+        f"{cache}/torch_extensions",
+        os.environ.get("HF_DATASETS_CACHE") or f"{hugging_face}/datasets",
+        "~/.triton",
+    ]
+    real = [os.path.realpath(os.path.expanduser(folder)) for folder in folders]
+    real = [re.escape(folder) for folder in real if not Path.cwd().is_relative_to(folder)]
+    anywhere = r"/(models--|datasets--|torchinductor_|\.locks(/|$))"
+    return re.compile("|".join([*(f"^{folder}(/|$)" for folder in real), anywhere]))
 
 
-def _list_key(rank: int) -> str:
-    return f"fsdp-impl check/made by rank {rank}"
+def kernel_intercepts(launcher: Launcher, world: int) -> bool:
+    """Whether that works on every host. It takes Linux 5.5, and some containers forbid it."""
+    return all(launcher.on_hosts(world, lambda ranks: _try_on_host, lambda rank, value: None))
 
 
-def remove_made(store: Store, ranks: Iterable[int], started: float) -> None:
-    """Or the next run, or the user's own, would resume from this one's checkpoint."""
-    keys = [key for key in map(_list_key, ranks) if store.check([key])]
-    made = {bytes.fromhex(word) for key in keys for word in store.get(key).decode().split()}
-    for path in sorted(made, reverse=True):  # a folder after its files
-        with suppress(OSError):  # gone already, or a folder that holds someone else's file
-            if os.path.islink(path) or not os.path.isdir(path):
-                os.remove(path)
-                continue
-            for entry in list(os.scandir(path)):
-                if entry.is_file() and _is_new(entry.path, started):
-                    os.remove(entry.path)
-            os.rmdir(path)
+class _Trial(Guard):
+    """Its ranks put only one thread under the filter, and so can still answer if that fails."""
+
+    def enter(self, rank: int) -> None:
+        def try_it() -> None:
+            Guard.enter(self, rank)
+            os.mkdir(os.sep)
+
+        with ThreadPoolExecutor(1) as thread:
+            works = isinstance(thread.submit(try_it).exception(), FileExistsError)
+        if not works:
+            os._exit(1)
+
+
+def _try_on_host(host: Host) -> dict[int, bool]:
+    outcomes, _ = host.run(int, 600, overseer=_Trial(host, True, ""))
+    return {rank: outcome.status == "returned" for rank, outcome in outcomes.items()}

@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from fsdp_impl.harness.launchers import Host, Launcher
 from fsdp_impl.harness.ranks import Outcome, RankError
-from fsdp_impl.harness.scripts.guard import remove_made
+from fsdp_impl.harness.scripts.guard import Guard
+from fsdp_impl.harness.scripts.made import Leftovers
 from fsdp_impl.harness.scripts.messages import Done, Facts, Order, Update
 from fsdp_impl.harness.scripts.playing import play
 
@@ -27,6 +28,7 @@ class Trace:
     updates: list[Update] = field(default_factory=list)
     done: Done | None = None
     outcome: Outcome | None = None
+    leftovers: Leftovers | None = None  # of its host
 
     def take(self, message: Any) -> None:
         """Add a message of the rank's."""
@@ -35,7 +37,7 @@ class Trace:
         elif isinstance(message, Update):
             self.updates.append(message)
         elif isinstance(message, Done):
-            self.done = self.done or message
+            self.done = message if message.ends_all else self.done or message
 
 
 @dataclass
@@ -59,7 +61,8 @@ class ScriptRun:
     @property
     def why_it_ended(self) -> str:
         """Empty if it took its steps."""
-        return next((t.done.why for t in self.traces if t.done and t.done.why), "")
+        ends = [trace.done for trace in self.traces if trace.done and trace.done.why]
+        return max(ends, key=lambda done: done.ends_all, default=Done()).why
 
     @property
     def error(self) -> RankError | None:
@@ -90,8 +93,10 @@ def run_script(
 def _run_on_host(order: Order, timeout: float, host: Host) -> dict[int, Trace]:
     store, traces = dist.TCPStore(*host.address), {rank: Trace() for rank in host.environs}
 
+    tell = host.on_report
+
     def on_report(rank: int, message: Any) -> None:
-        host.on_report(rank, message)
+        tell(rank, message)
         traces[rank].take(message)
         if isinstance(message, Done) and message.ends_all:
             store.compare_set(_OVER, "", json.dumps([len(traces[rank].updates), message.why]))
@@ -104,9 +109,6 @@ def _run_on_host(order: Order, timeout: float, host: Host) -> dict[int, Trace]:
                     trace.take(Done(why))
         return all(trace.done for trace in traces.values())
 
-    started = time.time()
-    try:
-        outcomes = replace(host, on_report=on_report).run(partial(play, order), timeout, all_done)
-    finally:
-        remove_made(store, traces, started)
-    return {rank: replace(trace, outcome=outcomes[rank]) for rank, trace in traces.items()}
+    host, guard = replace(host, on_report=on_report), Guard(host, order.in_the_kernel, order.aside)
+    outcomes, leftovers = host.run(partial(play, order), timeout, all_done, guard)
+    return {r: replace(t, outcome=outcomes[r], leftovers=leftovers) for r, t in traces.items()}

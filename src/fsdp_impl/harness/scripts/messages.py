@@ -9,6 +9,8 @@ from fsdp_impl.harness.scripts.sketches import Part
 REFERENCE, FSDP_IMPL, FSDP2 = "reference", "fsdp_impl", "fsdp2"
 NAMES = {REFERENCE: "the reference", FSDP_IMPL: "fsdp_impl", FSDP2: "FSDP2"}
 
+# How the reason begins for which the guard ends a run.
+ABOUT_TO = "it was about to"
 # How the name of a parameter begins that is in no sharded model. Its place in an optimizer follows.
 STRAY = "optimizer's parameter"
 
@@ -22,6 +24,7 @@ class Order:
 
     Attributes:
         steps: How many steps each optimizer should take.
+        in_the_kernel, aside: As for the `Guard`.
         updates: How many calls of `step` that came to in the first run. None in the first run.
         guides: By rank, the first run's.
         control: 0 adds in another precision. Higher numbers change last bits too.
@@ -33,6 +36,8 @@ class Order:
     seed: int
     device: str
     steps: int
+    in_the_kernel: bool
+    aside: str
     updates: int | None = None
     guides: dict[int, Guide] = field(default_factory=dict)
     control: int | None = None

@@ -10,13 +10,11 @@ import time
 from typing import IO, Any, NoReturn
 
 import torch
-import torch.distributed as dist
 import torch.multiprocessing
 
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launch.server import report
-from fsdp_impl.harness.scripts.guard import Guard
 from fsdp_impl.harness.scripts.messages import Done, Order
 from fsdp_impl.harness.scripts.probe import Probe
 from fsdp_impl.harness.scripts.switching import switch
@@ -37,11 +35,8 @@ def play(order: Order) -> NoReturn:
 class _Rank:
     def __init__(self, order: Order) -> None:
         self.order, self.rank = order, int(os.environ["RANK"])
-        self._address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        self._stores: dict[int, dist.Store] = {}
         self._sending, self._pid = threading.Lock(), os.getpid()
         self.probe = Probe(order, self.rank, self._send, self._stop)
-        self.guard = Guard(self._store, self.rank, self._stop)
 
     def play(self, output: IO[bytes]) -> NoReturn:
         self._send("the script's start")
@@ -51,12 +46,8 @@ class _Rank:
         sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
         try:
             runpy.run_path(script, run_name="__main__")
-        except BaseException as error:
-            if not isinstance(error, SystemExit):
-                self.guard.active = False
-                raise
+        except SystemExit as error:
             if error.code:
-                self.guard.active = False
                 output.seek(max(0, output.seek(0, os.SEEK_END) - 2000))
                 last = output.read().decode(errors="replace").strip().splitlines()[-1:]
                 said = error.code if isinstance(error.code, str) else "".join(last)
@@ -72,7 +63,6 @@ class _Rank:
         vars(torch.multiprocessing).update(spawn=_refuse_spawn, start_processes=_refuse_spawn)
         switch(self.order, self.probe)
         self.probe.install()
-        self.guard.install()
 
     def _noting_compile(self, compile_: Any) -> Any:
         @functools.wraps(compile_)
@@ -82,12 +72,6 @@ class _Rank:
             return compile_(*args, **kwargs)
 
         return noted
-
-    def _store(self) -> dist.Store:
-        """A fork, such as a data loader's worker, needs a connection of its own."""
-        if os.getpid() not in self._stores:
-            self._stores[os.getpid()] = dist.TCPStore(*self._address)
-        return self._stores[os.getpid()]
 
     def _send(self, message: Any) -> None:
         if os.getpid() == self._pid:
