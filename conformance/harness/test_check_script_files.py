@@ -4,8 +4,10 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -117,6 +119,8 @@ def test_no_name_is_exempt(folder, name):
 def test_a_runs_own_files_are_set_aside_and_downloads_stay(folder, watched, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(folder))
     (folder / "log").write_text("earlier\n")
+    (folder / "hub/models--a/refs").mkdir(parents=True)
+    (folder / "hub/models--a/refs/main").write_text("0" * 40)
     body = """
         import filelock
 
@@ -132,7 +136,8 @@ def test_a_runs_own_files_are_set_aside_and_downloads_stay(folder, watched, monk
         model = shard(Net())
         assert not os.path.exists("run")
         dist.barrier()
-        os.makedirs("run", exist_ok=True), os.makedirs("hub", exist_ok=True)
+        os.makedirs("run", exist_ok=True)
+        open("hub/models--a/refs/main", "w").write("0" * 40)
         log = open("run/log", "a")
         with filelock.FileLock("hub/weights.lock"), open("log", "a") as old:
             if not os.path.exists("hub/weights"):
@@ -156,14 +161,29 @@ def test_a_runs_own_files_are_set_aside_and_downloads_stay(folder, watched, monk
 
 def test_what_native_code_and_other_programs_make_is_set_aside(folder):
     body = """
+        import multiprocessing
+
         os.system(f"mkdir -p run/{rank} && echo >file{rank} && mv file{rank} run/{rank}")
         os.system(f"ln -s {rank} run/link{rank}; echo >/dev/stdout; (sleep 600 >run/held{rank} &)")
+        with multiprocessing.Manager(), multiprocessing.Pool(1) as pool:  # sockets, semaphores
+            pool.apply(int)
         train(shard(Net()))
     """
     report = judge(write(folder, body), engine="fsdp2", steps=1, out="out")
     assert not report.failures, told(report)
     assert sorted(os.listdir(folder)) == ["kept", "out", "train.py"]
     assert len(list(folder.glob("out/set-aside/*/run/1/file1"))) == 2
+
+
+def test_files_go_to_another_disk_or_stay_if_they_cannot(folder):
+    script = write(folder, "open(f'rank{rank}', 'w').write('new'); train(shard(Net()))")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as out:
+        judge(script, engine="fsdp2", steps=1, out=out)
+        assert [each.read_text() for each in Path(out).glob("set-aside/*/rank1")] == ["new"] * 2
+    (folder / "set-aside").write_text("no folder")
+    with pytest.raises(UsageError, match=r"about to write over .*rank\d.* stay where they are"):
+        judge(script, engine="fsdp2", steps=1, out=folder)
+    assert (folder / "rank1").read_text() == "new"
 
 
 def wait_for(path):

@@ -31,6 +31,9 @@ _METHOD = (
     "repeated with sums in another precision, or with other last bits."
 )
 _NEW_FOLDER = "give it a new folder for its output, or move that file away"
+_STAYING = (
+    "Files that another program may have written, or that cannot be moved, stay where they are"
+)
 _NOTICE = (
     "The script will really run, several times. It is stopped before it writes over, moves or "
     "deletes a file that it did not make, and those that it makes are moved to {aside}.\n"
@@ -89,8 +92,10 @@ def check_script(
     for world in worlds:
         try:
             switches.append(_Bench(order, world, launcher, report, tell).check())
-        except CannotRun as error:
-            if not (any_world and report.results):
+        except UsageError as error:
+            if not (isinstance(error, CannotRun) and any_world and report.results):
+                if staying := [note for note in report.notes if note.startswith(_STAYING)]:
+                    raise UsageError(f"{error}. {staying[-1]}") from error
                 raise
             remark = f"On {world} ranks {error}."
             report.results.append(Result(str(world), "all", "skipped", remark=remark))
@@ -158,10 +163,8 @@ class _Bench:
         if any(each.moved for each in leftovers):
             self.report.notes.append(f"The files that the script made were moved to {order.aside}.")
         if staying := sorted({path for each in leftovers for path in each.staying}):
-            self.report.notes.append(
-                f"Files that another program may have written, or that cannot be moved, stay where "
-                f"they are: {listed(staying)}. See that no run resumes from them."
-            )
+            note = f"{_STAYING}: {listed(staying)}. See that no run resumes from them."
+            self.report.notes.append(note)
         if run.updates < (order.updates or 0) and run.why_it_ended.startswith(ABOUT_TO):
             raise UsageError(
                 f"on {label} the script was stopped earlier than in its first run, because "

@@ -125,7 +125,7 @@ class Guard:
         )
 
     def _may_go(self, path: str) -> bool:
-        return not os.path.lexists(path) or self._made.owns(path) or _is_empty_lock(path)
+        return not os.path.lexists(path) or self._made.owns(path) or _holds_no_data(path)
 
     def _harm_of_moving(self, source: str, target: str) -> str | None:
         if not os.path.lexists(source) or _is_full_folder(target):
@@ -133,7 +133,7 @@ class Guard:
         walked = () if os.path.islink(source) else os.walk(source, topdown=False)
         inside = [os.path.join(top, name) for top, dirs, files in walked for name in files + dirs]
         for path in *inside, source:
-            if not self._made.owns(path):
+            if not self._may_go(path):
                 return f"move {path}"
         if os.path.isdir(target) and not os.path.islink(target) and not os.path.isdir(source):
             return None  # it will fail too
@@ -158,7 +158,7 @@ class Guard:
         overwrites = flags is None or flags & os.O_TRUNC or (opens_to_write and not appends)
         # A new name may be a hard link to an old file.
         is_own = self._made.owns(path) and file.st_nlink == 1
-        if overwrites and not is_own and not _is_empty_lock(path):
+        if overwrites and not is_own and not _holds_no_data(path):
             return f"write over {path}"
         if opens_to_write and path in self._made:
             self._made.add(path, 1, appends)
@@ -174,9 +174,16 @@ def _is_full_folder(path: str) -> bool:
     return os.path.isdir(path) and not os.path.islink(path) and bool(os.listdir(path))
 
 
-def _is_empty_lock(path: str) -> bool:
-    """Libraries open and delete theirs all the time, and such a file holds nothing to lose."""
-    return path.endswith(".lock") and os.path.isfile(path) and not os.path.getsize(path)
+def _holds_no_data(path: str) -> bool:
+    """Whether it is of a kind that libraries write over, or delete, just to read something.
+
+    Those are sockets, pipes, empty lock files, and the Hub cache's note of a branch's commit.
+    """
+    file = os.lstat(path)
+    if stat.S_ISREG(file.st_mode):
+        is_commit = file.st_size in (0, 40) and re.search("/(models|datasets)--[^/]+/refs/", path)
+        return bool(is_commit) or (path.endswith(".lock") and not file.st_size)
+    return stat.S_ISSOCK(file.st_mode) or stat.S_ISFIFO(file.st_mode)
 
 
 def _downloads() -> re.Pattern[str]:
