@@ -12,7 +12,7 @@ from fsdp_impl.harness.engines import DDP, FsdpImpl
 from fsdp_impl.harness.jobs.demo import ByteTransformer, demo_job
 from fsdp_impl.harness.records import GRADIENT, join
 from fsdp_impl.harness.tensors import distance, size_of
-from fsdp_impl.harness.training.trainer import RunConfig, Trainer, TrainingStep, seed_all
+from fsdp_impl.harness.training.trainer import JobTrainer, RunConfig, TrainingStep, seed_all
 
 TRANSPORTS = ("direct", "collective")
 PER_RANK = 2
@@ -44,7 +44,7 @@ def gradients_of_engines(mesh, device):
         os.environ["FSDP_IMPL_TRANSPORT"] = name if name != "ddp" else TRANSPORTS[0]
         for precision in "fp32", "fp64":
             config = RunConfig(mesh, precision, device=device)
-            trainer = Trainer(JOB, DDP if name == "ddp" else FsdpImpl, config)
+            trainer = JobTrainer(JOB, DDP if name == "ddp" else FsdpImpl, config)
             for schedule, step in STEPS.items():
                 trainer.backward(step)
                 found[name, precision, schedule] = {GRADIENT: trainer.gradients()}

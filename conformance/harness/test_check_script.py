@@ -166,7 +166,7 @@ def parts_and_noise():
         for layout in LAYOUTS:
             sharded = distribute_tensor(tensor.clone(), mesh, layout, src_data_rank=None)
             part = sketches.part_of(sharded)
-            sketches.Shard.of(sharded).fill_with_noise(3.0, "a label")
+            sketches.LocalShard.of(sharded).fill_with_noise(3.0, "a label")
             found.append((part, sharded.full_tensor()))
     return found
 
@@ -178,7 +178,7 @@ def test_records_and_noise_do_not_depend_on_the_layout(ranks, monkeypatch):
     for whole, found in zip(wholes, zip(*by_rank, strict=True), strict=True):
         added = sum(found[rank][0].values for rank in found[3][0].peers)
         np.testing.assert_allclose(added, sketches.part_of(whole).values, rtol=0, atol=1e-11)
-        sketches.Shard.of(noise := torch.empty_like(whole)).fill_with_noise(3.0, "a label")
+        sketches.LocalShard.of(noise := torch.empty_like(whole)).fill_with_noise(3.0, "a label")
         assert torch.equal(found[3][1], noise) and 1 < noise.norm() < 6
 
 
@@ -198,7 +198,7 @@ def test_a_sketch_has_a_fixed_size_and_keeps_distances(shape, monkeypatch):
 def test_last_bits_are_flipped_and_come_back(dtype, monkeypatch):
     monkeypatch.setenv("RANK", "0")
     before = torch.tensor([[0.0, torch.inf, *range(1, 99)]] * 2, dtype=dtype).T
-    shard = sketches.Shard.of(flipped := before.clone())
+    shard = sketches.LocalShard.of(flipped := before.clone())
     shard.flip_last_bits(2**-7, "a label")
     moved = (flipped / before - 1)[2:].abs()
     assert torch.equal(flipped[:2], before[:2])

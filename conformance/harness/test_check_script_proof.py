@@ -185,7 +185,7 @@ PLANTING = """
     )
     if not hasattr(fsdp.fully_shard(torch.nn.Linear(4, 4)).weight, "to_local"):
         engine = FSDP2
-    running = trainer.Trainer(job, engine, config)
+    running = trainer.JobTrainer(job, engine, config)
     for step in schedule(config.world, 9):
         running.backward(step)
         if step.max_norm:

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fsdp_impl.harness.checking.check import _Bench
+from fsdp_impl.harness.checking.check import _MeshCheck
 from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.jobs.demo import read_text
 from fsdp_impl.harness.jobs.loading import load_job
@@ -96,7 +96,7 @@ def test_a_terminated_check_removes_its_records(monkeypatch):
         folders.append(run.folder.parent)
         signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(_Bench, "check", terminated)
+    monkeypatch.setattr(_MeshCheck, "check", terminated)
     before = signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that a failure spares pytest
     try:
         assert fsdp_impl("check my-job.py") == 130

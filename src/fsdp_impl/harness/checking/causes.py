@@ -41,7 +41,7 @@ _BY_ELIMINATION = {
 
 
 @dataclass(frozen=True)
-class Scene:
+class Evidence:
     """What was compared, and what else is known.
 
     Attributes:
@@ -75,7 +75,7 @@ class Scene:
 class _Suspect:
     """The first tensor that differs."""
 
-    scene: Scene
+    evidence: Evidence
     kind: str
     name: str
     seen: Tensor
@@ -90,14 +90,14 @@ class _Suspect:
         return distance(self.seen, candidate) <= _UNEXPLAINED * self.error
 
     def previous(self) -> Any:
-        return (self.scene.before or {}).get(self.kind, {}).get(self.name)
+        return (self.evidence.before or {}).get(self.kind, {}).get(self.name)
 
 
-def explain(scene: Scene, wrong: list[Measure]) -> str:
+def explain(evidence: Evidence, wrong: list[Measure]) -> str:
     """Why the first of `wrong`, which are all of one kind, differs."""
     measure = wrong[0]
     kind, name = measure.kind, measure.name
-    seen, expected = scene.pair(kind, name)
+    seen, expected = evidence.pair(kind, name)
     if isinstance(seen, records.Inconsistent):
         return f"the ranks disagree: {seen.reason}"
     if seen is None and expected is not None:
@@ -110,7 +110,7 @@ def explain(scene: Scene, wrong: list[Measure]) -> str:
         return ""
     if seen.shape != expected.shape:
         return f"its shape is {tuple(seen.shape)}, not {tuple(expected.shape)}"
-    suspect = _Suspect(scene, kind, name, seen.to_dense(), expected.to_dense(), wrong[1:])
+    suspect = _Suspect(evidence, kind, name, seen.to_dense(), expected.to_dense(), wrong[1:])
     if (~suspect.seen.isfinite() & suspect.expected.isfinite()).any():
         return "it holds NaN or infinity, as when memory is read before it is written"
     if suspect.error == float("inf"):
@@ -123,7 +123,7 @@ def explain(scene: Scene, wrong: list[Measure]) -> str:
     for hypothesis in _HYPOTHESES:
         if cause := hypothesis(suspect):
             return cause
-    return _BY_ELIMINATION.get(kind, "") if scene.before else ""
+    return _BY_ELIMINATION.get(kind, "") if evidence.before else ""
 
 
 def rounded_to_bfloat16(seen: Tensor | None, expected: Tensor | None, world: int) -> bool:
@@ -160,14 +160,14 @@ def _factor(seen: Tensor, expected: Tensor) -> float | None:
 def _unchanged(suspect: _Suspect) -> str | None:
     if suspect.kind in (WEIGHT, STATE, BUFFER) and suspect.looks_like(suspect.previous()):
         return "the step left it unchanged"
-    unclipped = suspect.scene.seen.get(GRADIENT, {}).get(suspect.name)
+    unclipped = suspect.evidence.seen.get(GRADIENT, {}).get(suspect.name)
     if suspect.kind == CLIPPED and suspect.looks_like(unclipped):
         return "it was not clipped"
     return None
 
 
 def _left_over(suspect: _Suspect) -> str | None:
-    last = suspect.scene.last_gradient(suspect.name)
+    last = suspect.evidence.last_gradient(suspect.name)
     fits = suspect.kind == GRADIENT and getattr(last, "shape", None) == suspect.seen.shape
     if fits and suspect.looks_like(suspect.expected + last):
         return "the last step's gradient is still in it"
@@ -175,18 +175,32 @@ def _left_over(suspect: _Suspect) -> str | None:
 
 
 def _stale_weights(suspect: _Suspect) -> str | None:
-    scene, replayer = suspect.scene, suspect.scene.replayer
-    if suspect.kind == OUTPUT and replayer and scene.step and scene.before and scene.earlier:
-        stale = {**scene.before, WEIGHT: scene.earlier[WEIGHT]}
-        if suspect.looks_like(replayer.replay_passes(scene.step, stale)[OUTPUT][suspect.name]):
+    evidence, replayer = suspect.evidence, suspect.evidence.replayer
+    if (
+        suspect.kind == OUTPUT
+        and replayer
+        and evidence.step
+        and evidence.before
+        and evidence.earlier
+    ):
+        stale = {**evidence.before, WEIGHT: evidence.earlier[WEIGHT]}
+        if suspect.looks_like(replayer.replay_passes(evidence.step, stale)[OUTPUT][suspect.name]):
             return "stale weights: the forward used those from before the last optimizer step"
     return None
 
 
 def _lost_state(suspect: _Suspect) -> str | None:
-    scene, replayer = suspect.scene, suspect.scene.replayer
-    if suspect.kind == STATE and replayer and scene.step and scene.before and scene.before[STATE]:
-        afresh = replayer.replay_update(scene.step, {**scene.before, STATE: {}}, scene.seen)
+    evidence, replayer = suspect.evidence, suspect.evidence.replayer
+    if (
+        suspect.kind == STATE
+        and replayer
+        and evidence.step
+        and evidence.before
+        and evidence.before[STATE]
+    ):
+        afresh = replayer.replay_update(
+            evidence.step, {**evidence.before, STATE: {}}, evidence.seen
+        )
         if suspect.looks_like(afresh[STATE].get(suspect.name)):
             return "the optimizer state was lost: the optimizer started afresh"
     return None
@@ -195,8 +209,8 @@ def _lost_state(suspect: _Suspect) -> str | None:
 def _untied(suspect: _Suspect) -> str | None:
     if suspect.kind != GRADIENT:
         return None
-    names = next((tied for tied in suspect.scene.ties if suspect.name in tied), [])
-    if any(distance(suspect.scene.seen[GRADIENT].get(name), suspect.seen) for name in names):
+    names = next((tied for tied in suspect.evidence.ties if suspect.name in tied), [])
+    if any(distance(suspect.evidence.seen[GRADIENT].get(name), suspect.seen) for name in names):
         return f"a tie came apart: {' and '.join(names)} are one weight, but got unlike gradients"
     return None
 
@@ -211,10 +225,10 @@ def _norm(suspect: _Suspect) -> str | None:
 
 def _shared_by_a_larger_tensor(suspect: _Suspect) -> bool:
     for other in suspect.others:
-        expected: Any = suspect.scene.expected.get(other.kind, {}).get(other.name)
+        expected: Any = suspect.evidence.expected.get(other.kind, {}).get(other.name)
         larger = isinstance(expected, Tensor) and expected.numel() > 1
         if larger and math.isfinite(other.difference):
-            factor = _factor(suspect.scene.seen[other.kind][other.name], expected)
+            factor = _factor(suspect.evidence.seen[other.kind][other.name], expected)
             return factor is not None and suspect.looks_like(factor * suspect.expected)
     return False
 
@@ -227,7 +241,7 @@ def _constant_factor(suspect: _Suspect) -> str | None:
     if suspect.seen.numel() == 1 and not _shared_by_a_larger_tensor(suspect):
         return None
     if factor is not None:
-        world = suspect.scene.world
+        world = suspect.evidence.world
         cause = f"a constant factor of {factor:.4g}"
         if suspect.kind == GRADIENT and world > 1 and abs(factor / world - 1) < 0.02:
             return f"{cause}, the number of ranks: a sum where a mean was asked for"
@@ -245,10 +259,10 @@ def _constant_factor(suspect: _Suspect) -> str | None:
 def _slices(suspect: _Suspect) -> list[records.Slice]:
     """The shards of the suspect's parameter, if the suspect has that parameter's shape."""
     parameter = records.parameter_of(suspect.name)
-    weight = suspect.scene.weights.get(parameter)
+    weight = suspect.evidence.weights.get(parameter)
     if weight is None or weight.shape != suspect.seen.shape:
         return []
-    return suspect.scene.seen.get(records.SLICES, {}).get(parameter, [])
+    return suspect.evidence.seen.get(records.SLICES, {}).get(parameter, [])
 
 
 def _shifted(suspect: _Suspect) -> str | None:
@@ -291,8 +305,8 @@ def _one_shard(suspect: _Suspect) -> str | None:
 
 
 def _rounded(suspect: _Suspect) -> str | None:
-    scene = suspect.scene
-    if rounded_to_bfloat16(suspect.seen, suspect.expected, scene.world):
+    evidence = suspect.evidence
+    if rounded_to_bfloat16(suspect.seen, suspect.expected, evidence.world):
         verb = "added in" if suspect.kind == GRADIENT else "rounded to"
         return f"it was {verb} bfloat16, where float32 was asked for"
     return None
@@ -300,19 +314,19 @@ def _rounded(suspect: _Suspect) -> str | None:
 
 def _miscounted(suspect: _Suspect) -> str | None:
     """Fit the gradient as a sum of each microbatch's own, and of the last step's."""
-    scene, name = suspect.scene, suspect.name
-    if suspect.kind != GRADIENT or not (scene.replayer and scene.step and scene.before):
+    evidence, name = suspect.evidence, suspect.name
+    if suspect.kind != GRADIENT or not (evidence.replayer and evidence.step and evidence.before):
         return None
-    process, world = scene.replayer.process, scene.world
-    scene.replayer.replay_passes(scene.step, scene.before)
-    process.load_buffers(scene.before[BUFFER])
+    process, world = evidence.replayer.process, evidence.world
+    evidence.replayer.replay_passes(evidence.step, evidence.before)
+    process.load_buffers(evidence.before[BUFFER])
     parts = {}
-    for index in scene.step.indices(world):
-        process.backward(scene.step, only=index)
-        label = f"microbatch {index} (rank {(index - scene.step.first) % world})"
+    for index in evidence.step.indices(world):
+        process.backward(evidence.step, only=index)
+        label = f"microbatch {index} (rank {(index - evidence.step.first) % world})"
         parts[label] = records.snapshot(process.parameters()[name].grad)
     stale = "the last step's gradient"
-    parts[stale] = scene.last_gradient(name)
+    parts[stale] = evidence.last_gradient(name)
     parts = {label: widen(part).flatten() for label, part in parts.items() if size_of(part)}
     target = widen(suspect.seen).flatten()
     if not 0 < 2 * len(parts) <= len(target):  # with so few elements, anything would fit

@@ -104,9 +104,9 @@ def check(
         Recording(engine, config, schedule(config.world, steps), Path("engine"))
         for config in configs
     ]
-    bench = _Bench(job, launcher, Progress(tell), found.notes)
+    bench = _MeshCheck(job, launcher, Progress(tell), found.notes)
     for number, run in enumerate(runs):
-        bench.progress.expect(sum(_Runs.around(later).work for later in runs[number:]))
+        bench.progress.expect(sum(_MeshRecordings.around(later).work for later in runs[number:]))
         results = []
         with tempfile.TemporaryDirectory(prefix="fsdp-impl-check-") as scratch:
             for result in bench.check(replace(run, folder=scratch / run.folder)):
@@ -122,7 +122,7 @@ def check(
 
 
 @dataclass(frozen=True)
-class _Runs:
+class _MeshRecordings:
     """The runs of one mesh: the engine's, DDP's first step, and the engine's other reduction."""
 
     own: Recording
@@ -130,7 +130,7 @@ class _Runs:
     other: Recording | None
 
     @classmethod
-    def around(cls, run: Recording) -> "_Runs":
+    def around(cls, run: Recording) -> "_MeshRecordings":
         ddp = replace(run.variant("ddp", DDP, "mean"), steps=run.steps[:1], gradients_only=True)
         other = run.variant("other", run.engine, run.engine.reductions[-1])
         return cls(
@@ -146,7 +146,7 @@ class _Runs:
 
 
 @dataclass(frozen=True)
-class _Bench:
+class _MeshCheck:
     """Runs the comparisons of one mesh."""
 
     job: Job
@@ -156,7 +156,7 @@ class _Bench:
 
     def check(self, run: Recording) -> Iterator[Result]:
         """Each comparison's result, as soon as it is known."""
-        runs = _Runs.around(run)
+        runs = _MeshRecordings.around(run)
 
         def skipped(comparison: str, why: str) -> Result:
             return Result(run.config.mesh_name, comparison, "skipped", remark=why)

@@ -90,32 +90,34 @@ class Expected:
 def judge(
     result: Result,
     expected: Expected,
-    scene: causes.Scene,
+    evidence: causes.Evidence,
     add_control: Callable[[Measure], bool] | None,
     *,
     sums_in_float32: bool = False,
 ) -> bool:
-    """Add the comparison of the scene's two records to `result`, and return whether it holds.
+    """Add the comparison of the evidence's two records to `result`, and return whether it holds.
 
     Args:
         add_control: Called while a tensor is outside its bound, with the first such. It widens the
             bounds of `expected`, or returns False. With None, no difference is allowed.
         sums_in_float32: Whether gradients that were added in bfloat16 count as wrong.
     """
-    other = None if scene.expected is expected.record else scene.expected
-    apart = expected.distances(scene.seen, other)
+    other = None if evidence.expected is expected.record else evidence.expected
+    apart = expected.distances(evidence.seen, other)
     while True:
         measures = expected.measures(apart, expected.bounds() if add_control else {})
         first = next((measure for measure in measures if not measure.holds), None)
         if first is None or add_control is None or not add_control(first):
             break
-    if not _conclude(result, measures, scene):
+    if not _conclude(result, measures, evidence):
         return False
     _refuse_loose_bounds(expected, apart)
-    return not sums_in_float32 or _conclude(result, _added_in_bfloat16(measures, scene), scene)
+    return not sums_in_float32 or _conclude(
+        result, _added_in_bfloat16(measures, evidence), evidence
+    )
 
 
-def _conclude(result: Result, measures: list[Measure], scene: causes.Scene) -> bool:
+def _conclude(result: Result, measures: list[Measure], evidence: causes.Evidence) -> bool:
     by_kind: dict[str, list[Measure]] = {}
     for measure in measures:
         by_kind.setdefault(measure.kind, []).append(measure)
@@ -123,7 +125,7 @@ def _conclude(result: Result, measures: list[Measure], scene: causes.Scene) -> b
         result.tensors += len(group)
         result.measures.append(nearest_to_bound(group))
         if wrong := [measure for measure in group if not measure.holds]:
-            cause = causes.explain(scene, wrong)
+            cause = causes.explain(evidence, wrong)
             result.finding = Finding(wrong[0], cause, len(wrong), len(group))
             result.verdict = "differs"
             return False
@@ -140,12 +142,12 @@ def _refuse_loose_bounds(expected: Expected, apart: Distances) -> None:
         )
 
 
-def _added_in_bfloat16(measures: list[Measure], scene: causes.Scene) -> list[Measure]:
+def _added_in_bfloat16(measures: list[Measure], evidence: causes.Evidence) -> list[Measure]:
     """The first such gradient. Its sum hides within bfloat16's noise, but has empty low bits."""
     for measure in measures:
         if measure.kind == GRADIENT:
-            seen, theirs = scene.pair(GRADIENT, measure.name)
-            if causes.rounded_to_bfloat16(seen, theirs, scene.world):
+            seen, theirs = evidence.pair(GRADIENT, measure.name)
+            if causes.rounded_to_bfloat16(seen, theirs, evidence.world):
                 bound = MARGIN * rounding_of(theirs)
                 return [Measure(measure.step, GRADIENT, measure.name, measure.difference, bound)]
     return []

@@ -21,7 +21,7 @@ from fsdp_impl.harness.launch.server import POLL_SECONDS, report
 from fsdp_impl.harness.records import BUFFER, GRADIENT, STATE, WEIGHT, Record
 from fsdp_impl.harness.reports.results import Result
 from fsdp_impl.harness.reports.wording import listed
-from fsdp_impl.harness.training.trainer import RunConfig, Trainer, TrainingStep
+from fsdp_impl.harness.training.trainer import JobTrainer, RunConfig, TrainingStep
 
 _RESUMED = "resumed"
 _ENDED = "ended"
@@ -109,7 +109,7 @@ class Recording:
 def record_run(job: Job, run: Recording) -> None:
     """On each of the engine's ranks. It reports each phase as it begins, and each step done."""
     report("sharding")
-    trainer = Trainer(job, run.engine, run.config)
+    trainer = JobTrainer(job, run.engine, run.config)
     if not run.gradients_only:
         run.write(0, trainer.state(copy=False))
     for step in run.steps:
@@ -120,14 +120,14 @@ def record_run(job: Job, run: Recording) -> None:
             report("loading")
             del trainer
             gc.collect()  # a sharded model has cycles
-            trainer = Trainer(job, run.engine, run.config)
+            trainer = JobTrainer(job, run.engine, run.config)
             trainer.engine.load(run.folder / "checkpoint")
             run.write(_RESUMED, trainer.state(copy=False))
         run.write(step.number, _take_step(trainer, run, step))
         report(step)
 
 
-def _take_step(trainer: Trainer, run: Recording, step: TrainingStep) -> Record:
+def _take_step(trainer: JobTrainer, run: Recording, step: TrainingStep) -> Record:
     report(f"step {step.number}, forward and backward")
     record = trainer.passes(step)
     if run.gradients_only and step == run.steps[-1]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from fsdp_impl.harness.checking.causes import Scene
+from fsdp_impl.harness.checking.causes import Evidence
 from fsdp_impl.harness.checking.judge import Expected, judge
 from fsdp_impl.harness.errors import UsageError, brief
 from fsdp_impl.harness.jobs.job import Job
@@ -51,7 +51,7 @@ class AgainstOneProcess(Replayer):
         self, result: Result, step: int, seen: Record, expected: Record, kinds: Sequence[str]
     ) -> bool:
         """Compare the tensors of these kinds, with no difference allowed."""
-        return judge(result, Expected(step, expected, kinds), self._scene(seen, expected), None)
+        return judge(result, Expected(step, expected, kinds), self._evidence(seen, expected), None)
 
     def passes(
         self,
@@ -69,10 +69,10 @@ class AgainstOneProcess(Replayer):
             replay = partial(self.replay_passes, step, before)
             kept[step] = _HalfStep(step.number, (OUTPUT, BUFFER, GRADIENT), replay)
         half = kept[step]
-        scene = self._scene(
+        evidence = self._evidence(
             seen, baseline or half.record, before=before, earlier=earlier, step=step
         )
-        return self._judge(result, half, scene, self.config.precision == "bf16" and not baseline)
+        return self._judge(result, half, evidence, self.config.precision == "bf16" and not baseline)
 
     def first_step(self, step: TrainingStep, seen: Record, baseline: Record | None) -> Result:
         """The first forward and backward, against another engine's or else one process's."""
@@ -88,24 +88,28 @@ class AgainstOneProcess(Replayer):
 
         def holds(kinds: Sequence[str], replay: Callable[[Control], Record]) -> bool:
             half = _HalfStep(step.number, kinds, replay)
-            scene = self._scene(seen, half.record, before=before, step=step)
-            return self._judge(result, half, scene)
+            evidence = self._evidence(seen, half.record, before=before, step=step)
+            return self._judge(result, half, evidence)
 
         clipping = partial(self.replay_clipping, step, seen)
         if step.max_norm is not None and not holds((NORM, CLIPPED), clipping):
             return False
         return holds((STATE, WEIGHT), partial(self.replay_update, step, before, seen))
 
-    def _scene(self, seen: Record, expected: Record, **history: Any) -> Scene:
+    def _evidence(self, seen: Record, expected: Record, **history: Any) -> Evidence:
         names: dict[int, list[str]] = {}
         for name, weight in self.process.parameters().items():
             names.setdefault(id(weight), []).append(name)
         ties, weights = list(names.values()), self.initial[WEIGHT]
-        return Scene(seen, expected, self.config.world, weights, ties, replayer=self, **history)
+        return Evidence(seen, expected, self.config.world, weights, ties, replayer=self, **history)
 
-    def _judge(self, result: Result, half: _HalfStep, scene: Scene, in_bf16: bool = False) -> bool:
+    def _judge(
+        self, result: Result, half: _HalfStep, evidence: Evidence, in_bf16: bool = False
+    ) -> bool:
         report(None)
-        return judge(result, half, scene, partial(self._add_control, half), sums_in_float32=in_bf16)
+        return judge(
+            result, half, evidence, partial(self._add_control, half), sums_in_float32=in_bf16
+        )
 
     def _add_control(self, half: _HalfStep, first: Measure) -> bool:
         report(None)

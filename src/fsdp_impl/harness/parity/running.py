@@ -24,7 +24,7 @@ from fsdp_impl.harness.ranks import RankError
 from fsdp_impl.harness.records import BUFFER, GRADIENT, OUTPUT, WEIGHT, Record
 from fsdp_impl.harness.reports.results import LOSS, Finding, Measure, Parity, Result
 from fsdp_impl.harness.training.reference import EXACT, Control, OneProcess, controls_for
-from fsdp_impl.harness.training.trainer import RunConfig, Trainer, TrainingStep
+from fsdp_impl.harness.training.trainer import JobTrainer, RunConfig, TrainingStep
 
 ONE_PROCESS = EXACT.name
 # Is told the run's name, and how many of its steps are done.
@@ -32,7 +32,7 @@ OnProgress = Callable[[str, int], None]
 
 
 @dataclass
-class _Trace:
+class _TrainingLog:
     """What a whole run leaves to be compared. `losses` is by step and microbatch."""
 
     losses: list[dict[int, float]]
@@ -41,9 +41,9 @@ class _Trace:
     seconds_per_step: float
 
     @staticmethod
-    def join(traces: list[_Trace]) -> _Trace:
+    def join(traces: list[_TrainingLog]) -> _TrainingLog:
         by_step = zip(*(trace.losses for trace in traces), strict=True)
-        return _Trace(
+        return _TrainingLog(
             [{k: v for part in parts for k, v in part.items()} for parts in by_step],
             records.join([trace.first_step for trace in traces]),
             records.join([trace.last_weights for trace in traces]),
@@ -55,7 +55,7 @@ class _Trace:
         return [sum(step[index] for index in sorted(step)) / len(step) for step in self.losses]
 
 
-def _train(trainer: Trainer, steps: list[TrainingStep]) -> _Trace:
+def _train(trainer: JobTrainer, steps: list[TrainingStep]) -> _TrainingLog:
     losses, seconds = [], []
     for step in steps:
         started = time.perf_counter()
@@ -67,19 +67,19 @@ def _train(trainer: Trainer, steps: list[TrainingStep]) -> _Trace:
         report(step.number)
         report(f"step {step.number + 1}")
     last_weights = {WEIGHT: trainer.weights()} if trainer.config.reproducible else {}
-    return _Trace(losses, first_step, last_weights, statistics.median(seconds))
+    return _TrainingLog(losses, first_step, last_weights, statistics.median(seconds))
 
 
 def _train_engine(
     job: Job, engine: type[Engine], config: RunConfig, steps: list[TrainingStep]
-) -> _Trace:
+) -> _TrainingLog:
     report("sharding or step 1")
-    return _train(Trainer(job, engine, config), steps)
+    return _train(JobTrainer(job, engine, config), steps)
 
 
 def _train_alone(
     job: Job, control: Control, config: RunConfig, steps: list[TrainingStep]
-) -> _Trace | None:
+) -> _TrainingLog | None:
     try:
         process = OneProcess(job, config, control)
         process.nudge()
@@ -91,7 +91,11 @@ def _train_alone(
 
 
 def _judge_tensors(
-    job: Job, config: RunConfig, steps: list[TrainingStep], own: _Trace, others: dict[str, _Trace]
+    job: Job,
+    config: RunConfig,
+    steps: list[TrainingStep],
+    own: _TrainingLog,
+    others: dict[str, _TrainingLog],
 ) -> tuple[dict[str, Result], list[str], float]:
     against, results = AgainstOneProcess(job, config), {}
     for name, other in others.items():
@@ -180,19 +184,19 @@ class _Runner:
         self.on_progress(run, 0)
         return on_report
 
-    def on_ranks(self, name: str, engine: type[Engine]) -> _Trace:
+    def on_ranks(self, name: str, engine: type[Engine]) -> _TrainingLog:
         config = self.config
         if config.reduction not in engine.reductions:  # the loss is scaled to make up for it
             config = replace(config, reduction=engine.reductions[0])
         arguments = (_train_engine, self.job, engine, config, self.plan)
         traces = self.launcher.on_ranks(config.world, *arguments, on_report=self._listener(name))
-        return _Trace.join(traces)
+        return _TrainingLog.join(traces)
 
     def _alone(self, control: Control, name: str) -> Any:
         arguments = (_train_alone, self.job, control, self.config, self.plan)
         return self.launcher.alone(*arguments, on_report=self._listener(name))
 
-    def reference(self) -> _Trace:
+    def reference(self) -> _TrainingLog:
         trace = self._alone(EXACT, ONE_PROCESS)
         for number, loss in enumerate(trace.curve, 1):
             if not math.isfinite(loss):

@@ -16,7 +16,7 @@ from fsdp_impl.harness.timeline.replay import replay
 _POINTS = 600  # of the curve
 
 
-class Curve(NamedTuple):
+class MemoryCurve(NamedTuple):
     """Memory over a step of at most two microbatches: the fullest moment of each short span."""
 
     seconds: list[float]
@@ -57,7 +57,7 @@ class Estimate:
 
     costs: Costs
     step: StepEstimate | None = None
-    curve: Curve | None = None
+    curve: MemoryCurve | None = None
     fit: Fit | None = None
 
 
@@ -106,7 +106,7 @@ def _step(rehearsal: Rehearsal, cluster: Cluster) -> StepEstimate:
     return StepEstimate(rehearsal.run, rehearsal.memory, seconds, seconds - computing)
 
 
-def _curve(rehearsal: Rehearsal, cluster: Cluster) -> Curve:
+def _curve(rehearsal: Rehearsal, cluster: Cluster) -> MemoryCurve:
     entries = rehearsal.entries
     timeline = replay(entries, cluster)
     width = timeline.seconds / _POINTS
@@ -116,7 +116,7 @@ def _curve(rehearsal: Rehearsal, cluster: Cluster) -> Curve:
         if span not in fullest or sum(held.values()) > sum(fullest[span].values()):
             fullest[span] = dict(held)
     marks = zip(entries, timeline.ends, strict=True)
-    return Curve(
+    return MemoryCurve(
         [span * width for span in fullest],
         {kind: [held[kind] for held in fullest.values()] for kind in trace.KINDS},
         [(entry.name, time) for entry, time in marks if isinstance(entry, trace.Mark)],

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_impl.harness.plan.advice import MOST_ROWS, USABLE, most_padded
-from fsdp_impl.harness.plan.planning import Curve, Estimate, Fit, StepEstimate
+from fsdp_impl.harness.plan.planning import Estimate, Fit, MemoryCurve, StepEstimate
 from fsdp_impl.harness.plan.rehearsal import Costs, UnitCost
 from fsdp_impl.harness.plan.workload import Workload
 from fsdp_impl.harness.reports.plots import ALARM, COLOURS, picture
@@ -123,7 +123,7 @@ def _memory(step: StepEstimate) -> str:
     )
 
 
-def _chart(curve: Curve) -> str:
+def _chart(curve: MemoryCurve) -> str:
     """Plain characters, which every terminal and log can hold."""
     totals = list(map(sum, zip(*curve.held.values(), strict=True)))
     width = curve.seconds[-1] / _COLUMNS or 1

@@ -16,7 +16,14 @@ from fsdp_impl.harness.reports.wording import listed
 from fsdp_impl.harness.scripts.guard import kernel_intercepts
 from fsdp_impl.harness.scripts.hidden import Inspection
 from fsdp_impl.harness.scripts.launching import ScriptRun, run_script
-from fsdp_impl.harness.scripts.messages import ABOUT_TO, FSDP2, FSDP_IMPL, NAMES, REFERENCE, Order
+from fsdp_impl.harness.scripts.messages import (
+    ABOUT_TO,
+    FSDP2,
+    FSDP_IMPL,
+    NAMES,
+    REFERENCE,
+    RunRequest,
+)
 from fsdp_impl.harness.scripts.rerunning import AgainstFirstRun
 from fsdp_impl.harness.training import planning
 
@@ -88,10 +95,10 @@ def check_script(
     )
     in_the_kernel = kernel_intercepts(launcher, worlds[0])
     warn(_NOTICE.format(aside=aside) + _WITHOUT_THE_KERNEL * (not in_the_kernel))
-    order, switches = Order(list(argv), engine, seed, device, steps, in_the_kernel, aside), []
+    order, switches = RunRequest(list(argv), engine, seed, device, steps, in_the_kernel, aside), []
     for world in worlds:
         try:
-            switches.append(_Bench(order, world, launcher, report, tell).check())
+            switches.append(_WorldCheck(order, world, launcher, report, tell).check())
         except UsageError as error:
             if not (isinstance(error, CannotRun) and any_world and report.results):
                 if staying := [note for note in report.notes if note.startswith(_STAYING)]:
@@ -107,10 +114,10 @@ def check_script(
 
 
 @dataclass
-class _Bench:
+class _WorldCheck:
     """The runs on one number of ranks."""
 
-    order: Order
+    order: RunRequest
     world: int
     launcher: Launcher
     report: ScriptReport
@@ -151,7 +158,7 @@ class _Bench:
     def _mesh(self) -> str:
         return str(self.world)
 
-    def _run(self, order: Order, timeout: float) -> ScriptRun:
+    def _run(self, order: RunRequest, timeout: float) -> ScriptRun:
         label = NAMES[order.engine] if order.control is None else f"control {order.control + 1}"
         topic = f"mesh {self._mesh}, {label}"
         self.tell(f"{topic}: starting")

@@ -7,9 +7,9 @@ from fsdp_impl.harness.reports.wording import listed
 from fsdp_impl.harness.scripts.joining import parts_by_rank
 from fsdp_impl.harness.scripts.launching import ScriptRun
 from fsdp_impl.harness.scripts.messages import REFERENCE, STRAY
-from fsdp_impl.harness.scripts.sketches import Part
+from fsdp_impl.harness.scripts.sketches import RankShare
 
-_Parts = list[Part | None]  # by rank
+_Shares = list[RankShare | None]  # by rank
 
 
 class Inspection:
@@ -82,7 +82,7 @@ class Inspection:
             self.notes.append(f"No batch gave a gradient to {listed(unused)}.")
 
     def _never_reduced(self) -> None:
-        def is_copied(parts: _Parts) -> bool:
+        def is_copied(parts: _Shares) -> bool:
             return all(part and not part.sharded and _is_same(part, parts[0]) for part in parts)
 
         drifting = [
@@ -107,24 +107,24 @@ class Inspection:
             )
 
 
-def _by_name(run: ScriptRun, *kinds: str) -> dict[str, list[_Parts]]:
+def _by_name(run: ScriptRun, *kinds: str) -> dict[str, list[_Shares]]:
     """Each tensor's records of these kinds, from the earliest."""
-    found: dict[str, list[_Parts]] = {}
+    found: dict[str, list[_Shares]] = {}
     for (_, kind, name), parts in parts_by_rank(run).items():
         if kind in kinds:
             found.setdefault(name, []).append(parts)
     return found
 
 
-def _is_same(a: Part | None, b: Part | None) -> bool:
+def _is_same(a: RankShare | None, b: RankShare | None) -> bool:
     return a is b if a is None or b is None else np.array_equal(a.values, b.values, equal_nan=True)
 
 
-def _ever_changes(moments: list[_Parts]) -> bool:
+def _ever_changes(moments: list[_Shares]) -> bool:
     return not all(all(map(_is_same, parts, moments[0])) for parts in moments[1:])
 
 
-def _ranks_with_equal_shards(parts: _Parts) -> list[int]:
+def _ranks_with_equal_shards(parts: _Shares) -> list[int]:
     first = parts[0]
     if first is None or not first.head:
         return []
@@ -132,8 +132,8 @@ def _ranks_with_equal_shards(parts: _Parts) -> list[int]:
     return ranks if len(ranks) > 1 else []
 
 
-def _is_same_whole(sharded: _Parts, plain: _Parts) -> bool:
-    def whole(parts: _Parts) -> np.ndarray:
+def _is_same_whole(sharded: _Shares, plain: _Shares) -> bool:
+    def whole(parts: _Shares) -> np.ndarray:
         peers = parts[0].peers if parts[0] else ()
         return np.sum([part.values for rank in peers if (part := parts[rank])], axis=0)
 

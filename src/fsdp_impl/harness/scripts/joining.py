@@ -19,14 +19,14 @@ from fsdp_impl.harness.records import (
     Record,
 )
 from fsdp_impl.harness.scripts.launching import ScriptRun
-from fsdp_impl.harness.scripts.sketches import Part
+from fsdp_impl.harness.scripts.sketches import RankShare
 
 Key = tuple[int, str, str]  # step, kind, name
 Groups = dict[Key, list[list[int]]]  # ranks that should hold the same values
 
 
-def parts_by_rank(run: ScriptRun) -> dict[Key, list[Part | None]]:
-    parts: dict[Key, list[Part | None]] = {}
+def parts_by_rank(run: ScriptRun) -> dict[Key, list[RankShare | None]]:
+    parts: dict[Key, list[RankShare | None]] = {}
     for rank, trace in enumerate(run.traces):
         for update in trace.updates[: run.updates]:
             for kind, named in update.parts.items():
@@ -65,7 +65,7 @@ def join(run: ScriptRun, groups: Groups) -> list[Record]:
     return steps
 
 
-def _wholes(parts: list[Part | None], kind: str) -> list[Any]:
+def _wholes(parts: list[RankShare | None], kind: str) -> list[Any]:
     """The tensor as each rank has it, together with its peers."""
 
     @functools.cache
@@ -96,7 +96,7 @@ def _agreed(values: dict[int, Any], kind: str) -> Any:
     return records.agreed(list(held.items()))
 
 
-def _slices(parts: list[Part | None]) -> list[records.Slice]:
+def _slices(parts: list[RankShare | None]) -> list[records.Slice]:
     owners: dict[tuple[int, int, int], list[int]] = {}
     for rank, part in enumerate(parts):
         if part and part.rows:

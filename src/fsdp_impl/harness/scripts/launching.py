@@ -13,7 +13,7 @@ from fsdp_impl.harness.launchers import Host, Launcher
 from fsdp_impl.harness.ranks import Outcome, RankError
 from fsdp_impl.harness.scripts.guard import Guard
 from fsdp_impl.harness.scripts.made import Leftovers
-from fsdp_impl.harness.scripts.messages import Done, Facts, Order, Update
+from fsdp_impl.harness.scripts.messages import Done, Facts, RunRequest, UpdateRecord
 from fsdp_impl.harness.scripts.playing import play
 
 # In the run's store: after how many updates every rank is to end, and why.
@@ -21,11 +21,11 @@ _OVER = "fsdp-impl check/over"
 
 
 @dataclass
-class Trace:
+class RankLog:
     """All that one rank said."""
 
     facts: Facts = field(default_factory=Facts)
-    updates: list[Update] = field(default_factory=list)
+    updates: list[UpdateRecord] = field(default_factory=list)
     done: Done | None = None
     outcome: Outcome | None = None
     leftovers: Leftovers | None = None  # of its host
@@ -34,7 +34,7 @@ class Trace:
         """Add a message of the rank's."""
         if isinstance(message, Facts):
             self.facts = message
-        elif isinstance(message, Update):
+        elif isinstance(message, UpdateRecord):
             self.updates.append(message)
         elif isinstance(message, Done):
             self.done = message if message.ends_all else self.done or message
@@ -45,7 +45,7 @@ class ScriptRun:
     """One run of the script, by rank."""
 
     engine: str
-    traces: list[Trace]
+    traces: list[RankLog]
     seconds: float
 
     @property
@@ -73,11 +73,11 @@ class ScriptRun:
 
 
 def run_script(
-    launcher: Launcher, world: int, order: Order, timeout: float, tell: Callable[[str], None]
+    launcher: Launcher, world: int, order: RunRequest, timeout: float, tell: Callable[[str], None]
 ) -> ScriptRun:
     """`timeout` is in seconds without progress. `tell` hears what the first rank is doing."""
 
-    def work_for(ranks: list[int]) -> Callable[[Host], dict[int, Trace]]:
+    def work_for(ranks: list[int]) -> Callable[[Host], dict[int, RankLog]]:
         guides = {rank: order.guides[rank] for rank in ranks if rank in order.guides}
         return partial(_run_on_host, replace(order, guides=guides), timeout)
 
@@ -90,8 +90,8 @@ def run_script(
     return ScriptRun(order.engine, traces, time.monotonic() - started)
 
 
-def _run_on_host(order: Order, timeout: float, host: Host) -> dict[int, Trace]:
-    store, traces = dist.TCPStore(*host.address), {rank: Trace() for rank in host.environs}
+def _run_on_host(order: RunRequest, timeout: float, host: Host) -> dict[int, RankLog]:
+    store, traces = dist.TCPStore(*host.address), {rank: RankLog() for rank in host.environs}
 
     tell = host.on_report
 

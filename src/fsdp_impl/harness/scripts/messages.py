@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from fsdp_impl.harness.scripts.sketches import Part
+from fsdp_impl.harness.scripts.sketches import RankShare
 
 REFERENCE, FSDP_IMPL, FSDP2 = "reference", "fsdp_impl", "fsdp2"
 NAMES = {REFERENCE: "the reference", FSDP_IMPL: "fsdp_impl", FSDP2: "FSDP2"}
@@ -19,7 +19,7 @@ Guide = dict[tuple[int, str], Tensor | float]
 
 
 @dataclass(frozen=True)
-class Order:
+class RunRequest:
     """One run of a script.
 
     Attributes:
@@ -72,17 +72,17 @@ class Facts:
 
 
 @dataclass
-class Update:
+class UpdateRecord:
     """One rank's record of one call of an optimizer's `step`, and of what led to it.
 
     Calls with no forward or backward between them belong to the same step.
     """
 
     step: int
-    parts: dict[str, dict[str, Part | None]] = field(default_factory=dict)  # by kind and name
+    parts: dict[str, dict[str, RankShare | None]] = field(default_factory=dict)  # by kind and name
     guide: Guide = field(default_factory=dict)
 
-    def of(self, kind: str) -> dict[str, Part | None]:
+    def of(self, kind: str) -> dict[str, RankShare | None]:
         """The parts of that kind, to add to."""
         return self.parts.setdefault(kind, {})
 

@@ -15,7 +15,7 @@ import torch.multiprocessing
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launch.server import report
-from fsdp_impl.harness.scripts.messages import Done, Order
+from fsdp_impl.harness.scripts.messages import Done, RunRequest
 from fsdp_impl.harness.scripts.probe import Probe
 from fsdp_impl.harness.scripts.switching import switch
 from fsdp_impl.harness.training.trainer import seed_all
@@ -23,7 +23,7 @@ from fsdp_impl.harness.training.trainer import seed_all
 _FIRST_SEED = 0x5EED_0000  # unlike any that a script would choose
 
 
-def play(order: Order) -> NoReturn:
+def play(order: RunRequest) -> NoReturn:
     """Never returns, so that none of the script's own cleanup runs: the caller ends the rank."""
     os.environ["WANDB_MODE"] = "disabled"
     with tempfile.TemporaryFile() as output:
@@ -33,7 +33,7 @@ def play(order: Order) -> NoReturn:
 
 
 class _Rank:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: RunRequest) -> None:
         self.order, self.rank = order, int(os.environ["RANK"])
         self._sending, self._pid = threading.Lock(), os.getpid()
         self.probe = Probe(order, self.rank, self._send, self._stop)

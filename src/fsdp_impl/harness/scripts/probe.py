@@ -32,9 +32,9 @@ from fsdp_impl.harness.records import (
     WEIGHT,
     state_key,
 )
-from fsdp_impl.harness.scripts.messages import STRAY, Facts, Order, Update
+from fsdp_impl.harness.scripts.messages import STRAY, Facts, RunRequest, UpdateRecord
 from fsdp_impl.harness.scripts.models import Models
-from fsdp_impl.harness.scripts.sketches import Part, part_of
+from fsdp_impl.harness.scripts.sketches import RankShare, part_of
 from fsdp_impl.harness.scripts.steering import Steering
 from fsdp_impl.harness.tensors import named_tensors, rounding_of
 from fsdp_impl.resting.tensor import Resting
@@ -46,22 +46,26 @@ _PATIENCE = 4
 
 
 class Probe:
-    """Sends `Facts`, an `Update` for each optimizer step, and a phrase for what is being done."""
+    """Sends `Facts`, an `UpdateRecord` for each optimizer step, and what is being done."""
 
     def __init__(
-        self, order: Order, rank: int, send: Callable[[Any], None], stop: Callable[[str], NoReturn]
+        self,
+        order: RunRequest,
+        rank: int,
+        send: Callable[[Any], None],
+        stop: Callable[[str], NoReturn],
     ) -> None:
         self.models, self.facts, self.updates = Models(), Facts(), 0
         self.before_first_use: Callable[[nn.Module], None] = lambda model: None
         self.owners_keep_state = False  # whole, as under `shard_optimizer`
         self._order, self._send, self._stop = order, send, stop
         self._steering = Steering(order, rank)
-        self._update = Update(1)
+        self._update = UpdateRecord(1)
         self._in_step: dict[Any, None] = {}  # models that have run, and names that are recorded
         self._stepped: list[Optimizer] = []  # in this step
         self._calls: Counter[str] = Counter()  # in this step
         self._used: set[nn.Module] = set()
-        self._unclipped: dict[int, Part | None] = {}
+        self._unclipped: dict[int, RankShare | None] = {}
         self._steps_of: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
         self._numbers: dict[Optimizer, int] = {}
         self._computing = False
@@ -179,7 +183,7 @@ class Probe:
 
     def _go_on(self, doing: str, next_step: bool | None = None) -> None:
         if self._stepped if next_step is None else next_step:
-            self._update = Update(self._update.step + 1)
+            self._update = UpdateRecord(self._update.step + 1)
             self._in_step, self._stepped, self._calls = {}, [], Counter()
         self._send(f"step {self._update.step}, {doing}")
 
@@ -320,7 +324,7 @@ class Probe:
         self.facts.left_alone = self.models.left_alone()
         self._send(self.facts)
         self._send(self._update)
-        self._update = Update(self._update.step)
+        self._update = UpdateRecord(self._update.step)
         self._stepped.append(optimizer)
         self._steps_of[optimizer] = self._steps_of.get(optimizer, 0) + 1
         self.updates += 1
@@ -348,7 +352,7 @@ def _held_by(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _state_parts(name: str, state: dict[Any, Any], cut_like: Any) -> dict[str, Part | None]:
+def _state_parts(name: str, state: dict[Any, Any], cut_like: Any) -> dict[str, RankShare | None]:
     """Plain state with the shape of the shard of `cut_like` is taken for a shard."""
     local = plain_local(cut_like) if isinstance(cut_like, DTensor) else None
     parts = {}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fsdp_impl.harness.checking.blame import failure_of
-from fsdp_impl.harness.checking.causes import Scene
+from fsdp_impl.harness.checking.causes import Evidence
 from fsdp_impl.harness.checking.judge import Expected, judge
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.records import (
@@ -47,8 +47,8 @@ class AgainstFirstRun:
             seen = seen[: self.baseline.traces[0].updates[run.updates].step]
         in_float32 = not self.baseline.facts.sums_in_half
         for expected in self._steps[: min(len(seen), len(theirs))]:
-            scene = self._scene(expected.step, seen, theirs)
-            if not judge(result, expected, scene, self._add_control, sums_in_float32=in_float32):
+            evidence = self._evidence(expected.step, seen, theirs)
+            if not judge(result, expected, evidence, self._add_control, sums_in_float32=in_float32):
                 break
         if result.finding and (strays := _strays(seen) - _strays(theirs)):
             cause = (
@@ -69,13 +69,13 @@ class AgainstFirstRun:
             )
         return result
 
-    def _scene(self, step: int, seen: list[Record], theirs: list[Record]) -> Scene:
+    def _evidence(self, step: int, seen: list[Record], theirs: list[Record]) -> Evidence:
         before = None
         if step:
             start = seen[step].get(START) or seen[step - 1].get(WEIGHT, {})
             before = {**seen[step - 1], WEIGHT: start}
         world, weights = len(self.baseline.traces), self._steps[0].record.get(WEIGHT, {})
-        return Scene(seen[step], theirs[step], world, weights, self.baseline.facts.ties, before)
+        return Evidence(seen[step], theirs[step], world, weights, self.baseline.facts.ties, before)
 
     def _add_control(self, first: Measure) -> bool:
         if self._controls >= _controls_worth_running(first):

@@ -22,12 +22,12 @@ from fsdp_impl.harness._torch.scripts import plain_local
 MOST_WHOLE = 1 << 14  # elements
 _SIDE = 16
 _CHUNK = 1 << 20  # elements that are held in 64 bits at a time
-_NOISE_SPREAD = 74  # of `Shard.fill_with_noise`, before it is scaled
+_NOISE_SPREAD = 74  # of `LocalShard.fill_with_noise`, before it is scaled
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
-class Part:
+class RankShare:
     """One rank's share of a record.
 
     Attributes:
@@ -47,7 +47,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Shard:
+class LocalShard:
     """What this rank holds of a tensor. `index` has, by dimension, its places in the whole."""
 
     local: Tensor
@@ -58,7 +58,7 @@ class Shard:
     share: float = 1.0  # of an unreduced mean
 
     @classmethod
-    def of(cls, tensor: Tensor, cut_like: Tensor | None = None) -> "Shard | None":
+    def of(cls, tensor: Tensor, cut_like: Tensor | None = None) -> "LocalShard | None":
         """None if the values cannot be read. A plain `tensor` may be a shard of `cut_like`."""
         local = plain_local(tensor)
         if local is None or local.is_meta or local.is_nested or local.is_quantized:
@@ -87,7 +87,7 @@ class Shard:
         """Whether it is recorded whole."""
         return math.prod(self.shape) <= MOST_WHOLE
 
-    def part(self) -> Part:
+    def part(self) -> RankShare:
         """This rank's share of the record."""
         dtype = self.local.dtype
         if not dtype.is_floating_point or dtype.itemsize == 1:
@@ -105,7 +105,7 @@ class Shard:
         if self.is_small and len(cuts) == 1 and len(places := self.index[cuts[0]]):
             rows = (cuts[0], int(places[0]), len(places))
         head = self._head() if cuts else ()
-        return Part((values * self.share).numpy(), dtype, self.peers, self.sharded, rows, head)
+        return RankShare((values * self.share).numpy(), dtype, self.peers, self.sharded, rows, head)
 
     def fill_from(self, whole: Tensor) -> None:
         """Take this rank's places of `whole`."""
@@ -177,8 +177,8 @@ class Shard:
         return head if len(set(head)) >= max(4, 0.75 * len(head)) else ()
 
 
-def part_of(tensor: Tensor | None, cut_like: Tensor | None = None) -> Part | None:
-    shard = None if tensor is None else Shard.of(tensor, cut_like)
+def part_of(tensor: Tensor | None, cut_like: Tensor | None = None) -> RankShare | None:
+    shard = None if tensor is None else LocalShard.of(tensor, cut_like)
     return None if shard is None else shard.part()
 
 

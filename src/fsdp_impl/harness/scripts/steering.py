@@ -13,22 +13,22 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from fsdp_impl.harness.scripts.messages import Guide, Order
-from fsdp_impl.harness.scripts.sketches import Shard
+from fsdp_impl.harness.scripts.messages import Guide, RunRequest
+from fsdp_impl.harness.scripts.sketches import LocalShard
 from fsdp_impl.harness.tensors import rounding_of, whole
 
 
 class Steering:
     """Also makes a control's changes to last bits, which draw all rounding errors anew."""
 
-    def __init__(self, order: Order, rank: int) -> None:
+    def __init__(self, order: RunRequest, rank: int) -> None:
         self._guide = order.guides.get(rank)
         self._nudges = order.control or 0
         self._flipped: dict[int, tuple[Tensor, float, str]] = {}
 
     def steer(self, step: int, name: str, gradient: Tensor) -> Guide:
         """Overwrite a gradient. The first run returns what the others need to do the same."""
-        shard = None if gradient.is_sparse or gradient.is_complex() else Shard.of(gradient)
+        shard = None if gradient.is_sparse or gradient.is_complex() else LocalShard.of(gradient)
         if shard is None:
             return {}
         if self._guide is None:
@@ -64,7 +64,7 @@ class Steering:
 
 
 def _flip(tensor: Tensor, spacing: float, label: str) -> None:
-    if shard := Shard.of(tensor):
+    if shard := LocalShard.of(tensor):
         shard.flip_last_bits(spacing, label)
 
 

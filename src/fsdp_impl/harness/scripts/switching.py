@@ -18,13 +18,13 @@ from fsdp_impl._torch import fsdp2
 from fsdp_impl.harness._torch.scripts import plain_local
 from fsdp_impl.harness.adapters import Adapter, Fsdp2Adapter, batch_norms, members
 from fsdp_impl.harness.scripts import reference
-from fsdp_impl.harness.scripts.messages import FSDP2, REFERENCE, Order
+from fsdp_impl.harness.scripts.messages import FSDP2, REFERENCE, RunRequest
 from fsdp_impl.harness.scripts.probe import Probe
 from fsdp_impl.harness.tensors import rounding_of, whole
 from fsdp_impl.pretrained.loading import open_weights
 
 
-def switch(order: Order, probe: Probe) -> None:
+def switch(order: RunRequest, probe: Probe) -> None:
     """For the rest of the process. Comes before the probe is installed, which wraps it."""
     torchs: Callable[..., Any]
     if order.engine in (REFERENCE, FSDP2):
@@ -132,7 +132,7 @@ class _Reference(Adapter):
     register_method: Callable[..., Any] = staticmethod(reference.register_fsdp_forward_method)
     unsharded: Callable[..., Any] = staticmethod(reference.unsharded)
 
-    def __init__(self, order: Order, probe: Probe) -> None:
+    def __init__(self, order: RunRequest, probe: Probe) -> None:
         self.device, self.probe = order.device, probe
         reference.Reducer(control=order.control is not None).install()
         fsdp2.redirect("register_fsdp_forward_method", self.register_method)
@@ -172,7 +172,7 @@ class _Reference(Adapter):
 class _Fsdp2(Fsdp2Adapter):
     register_method: Callable[..., Any] = staticmethod(fsdp2.register_fsdp_forward_method)
 
-    def __init__(self, order: Order, probe: Probe) -> None:
+    def __init__(self, order: RunRequest, probe: Probe) -> None:
         self.device, self._harness_seed = order.device, torch.initial_seed()
 
     def fully_shard(self, module: Any, **options: Any) -> Any:

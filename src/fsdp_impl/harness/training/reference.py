@@ -13,7 +13,7 @@ from fsdp_impl.harness.engines import Unsharded
 from fsdp_impl.harness.jobs.job import Job, Optimizers, build_optimizer
 from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, WEIGHT, Record, snapshot
 from fsdp_impl.harness.tensors import map_tensors, rounding_of
-from fsdp_impl.harness.training.trainer import RunConfig, Trainer, TrainingStep
+from fsdp_impl.harness.training.trainer import JobTrainer, RunConfig, TrainingStep
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class _NudgedSums(TorchFunctionMode):
         return result
 
 
-class OneProcess(Trainer):
+class OneProcess(JobTrainer):
     """The reference: all ranks' microbatches in index order, with a set of buffers per rank."""
 
     def __init__(self, job: Job, config: RunConfig, control: Control = EXACT) -> None:

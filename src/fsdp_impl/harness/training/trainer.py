@@ -84,7 +84,7 @@ def make_mesh(shape: tuple[int, ...], device: str | None = None) -> DeviceMesh:
     return init_device_mesh(device or torch.get_default_device().type, shape, mesh_dim_names=names)
 
 
-class Trainer:
+class JobTrainer:
     """One rank's share of a run."""
 
     def __init__(self, job: Job, engine: type[Engine], config: RunConfig) -> None:
