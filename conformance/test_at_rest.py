@@ -242,13 +242,18 @@ def a_gradient_may_be_assigned_in_any_placement(mesh):
 
 
 @check
-def state_dicts_are_at_rest(mesh):
+def state_dicts_and_optimizer_state_are_at_rest(mesh):
     model, plain = sharded_twins(mesh, small)
+    backward_both(model, plain)
     found = []
-    for state in model.state_dict(), plain.state_dict():
+    for each in model, plain:
+        (optimizer := torch.optim.Adam(each.parameters())).step()
+        weight, average = each.state_dict()["first.weight"], optimizer.state[each.first.weight]
         torch.manual_seed(1)
-        state["first.weight"][4].zero_(), state["first.bias"].normal_()
-        found.append(state["first.weight"].norm().item())
+        weight[4].zero_(), average["exp_avg"][1:].zero_(), each.state_dict()["first.bias"].normal_()
+        optimizer.state_dict()["state"][1]["exp_avg_sq"].uniform_()
+        found.append([weight.norm().item(), average["exp_avg_sq"].sum().item()])
+        optimizer.step()
     assert found[0] == pytest.approx(found[1], rel=1e-9)
     assert_same_weights(model, plain)
 

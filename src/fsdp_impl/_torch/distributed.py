@@ -196,22 +196,3 @@ def batch_brackets(group: dist.ProcessGroup, device: torch.device) -> tuple[Call
     if type(group) is dist.ProcessGroup and group._get_backend(device).supports_coalescing:
         return partial(group._start_coalescing, device), partial(group._end_coalescing, device)
     return None
-
-
-def before_every_collective(hook: Callable[[], None]) -> Callable[[], None]:
-    """Have every process group's operations call `hook` first, until the result is called.
-
-    All of them pass through the dispatcher, also those that C++ issues for DTensor or DDP.
-    """
-    library, key = torch.library.Library("c10d", "IMPL"), torch._C.DispatchKey.BackendSelect
-    below = torch._C._dispatch_keyset_full_after(key)
-
-    def kernel(operator: Any, keys: Any, *args: Any) -> Any:
-        hook()
-        return operator.redispatch(keys & below, *args)
-
-    for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("c10d::"):
-            operator = getattr(torch.ops.c10d, name.removeprefix("c10d::")).default
-            library.impl(name, partial(kernel, operator), key.name, with_keyset=True)
-    return library._destroy

@@ -1,8 +1,6 @@
 """What the engine needs of torch's internals."""
 
-import functools
 import sys
-import threading
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -229,15 +227,6 @@ def in_custom_function() -> bool:
     return isinstance(torch._C._current_autograd_node(), BackwardCFunction)
 
 
-def filter_saved_tensors(change: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> None:
-    """From now on, a custom Function's `ctx.saved_tensors` pass through `change`.
-
-    Under saved-tensor hooks autograd makes those anew, and has no hook that sees the result.
-    """
-    unpack = torch._C._FunctionBase.saved_tensors.__get__  # type: ignore[attr-defined]
-    BackwardCFunction.saved_tensors = property(lambda ctx: change(unpack(ctx)))  # type: ignore[assignment]
-
-
 class _Edges(torch.autograd.Function):
     """A node with an edge to each input: the cheapest way to the accumulators of many leaves."""
 
@@ -282,20 +271,6 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def around_backward(wrapper: Callable[..., Any]) -> None:
-    """From now on, each call of autograd's engine is `wrapper(run_backward, *arguments)`.
-
-    Autograd has no hook for its calls, so its Python front is replaced by a subclass.
-    """
-
-    class Engine(type(torch.autograd.Variable._execution_engine)):  # type: ignore[misc]
-        @outside_compiler
-        def run_backward(self, *args: Any, **kwargs: Any) -> Any:
-            return wrapper(super().run_backward, *args, **kwargs)
-
-    torch.autograd.Variable._execution_engine = Engine()
-
-
 def without_compiled_autograd(wanted: bool) -> AbstractContextManager[Any]:
     """It would trace the engine's hooks instead of running them."""
     module: Any = sys.modules.get("torch._dynamo.compiled_autograd")
@@ -309,14 +284,6 @@ def wait_for_autograd_thread(device: torch.device) -> None:
         torch._C._ImperativeEngine().run_backward(
             (nothing,), (nothing.detach(),), False, False, (), True, True
         )
-
-
-def split_pipeline_backwards(to_inputs: Callable[..., Any], to_weights: Callable[..., Any]) -> None:
-    """Have pipeline stages call these for the halves of a backward, with torch's own to fall to."""
-    stages: Any = sys.modules.get("torch.distributed.pipelining.stage")
-    if stages and not isinstance(stages.stage_backward_input, partial):
-        stages.stage_backward_input = partial(to_inputs, stages.stage_backward_input)
-        stages.stage_backward_weight = partial(to_weights, stages.stage_backward_weight)
 
 
 def gradient_hooks(params: Sequence[Tensor]) -> list[dict[int, Callable[..., Any]]]:
@@ -365,32 +332,6 @@ def unwrapped(tensor: Tensor) -> Tensor:
 
 def saved_tensor_hooks_allowed() -> bool:
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
-
-
-def set_hooks_aside_for_transforms(are_ours: Callable[[SavedTensorHooks], bool]) -> None:
-    """From now on, hooks that `are_ours` make way for `torch.func.grad`, which refuses any."""
-    autograd: Any = torch._C._autograd
-    disable, enable = autograd._saved_tensors_hooks_disable, autograd._saved_tensors_hooks_enable
-    aside = threading.local()
-
-    def put_back() -> None:
-        for hooks in reversed(vars(aside).pop("hooks", ())):
-            autograd._push_saved_tensors_default_hooks(*hooks)
-
-    @functools.wraps(disable)
-    def disabling(*args: Any, **kwargs: Any) -> None:
-        while (hooks := current_saved_tensor_hooks()) and are_ours(hooks):
-            vars(aside).setdefault("hooks", []).append(hooks)
-            autograd._pop_saved_tensors_default_hooks()
-        disable(*args, **kwargs)
-
-    @functools.wraps(enable)
-    def enabling() -> None:
-        enable()
-        put_back()
-
-    autograd._saved_tensors_hooks_disable = disabling
-    autograd._saved_tensors_hooks_enable = enabling
 
 
 def current_saved_tensor_hooks() -> SavedTensorHooks | None:

@@ -1,7 +1,5 @@
-"""torch's own FSDP2 functions, which stay its own after `install()`, and how those are replaced."""
+"""torch's own FSDP2 functions, which stay its own after `install()`."""
 
-import inspect
-from collections.abc import Callable
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -9,32 +7,6 @@ import torch
 from torch.distributed import fsdp
 
 REDUCES_IN_STORED_DTYPE = torch.__version__ >= "2.15"  # where a policy has no reduce_dtype
-
-# A function can only be given code with as many free variables as it had. It also keeps its
-# globals, so the target comes as a default.
-_FORWARDER = """
-def enclosing({free}):
-    def forwarder(*args, _target, **kwargs):
-        {use_free}
-        return _target(*args, **kwargs)
-    return forwarder.__code__
-"""
-
-
-def redirect(name: str, target: Callable[..., Any]) -> None:
-    """Have torch's function `name` call `target`.
-
-    The function itself changes, not the names that are bound to it. So every import path, alias,
-    `partial` and default argument follows, and attributes such as `fully_shard.state` stay.
-    """
-    function = getattr(fsdp, name)
-    free = function.__code__.co_freevars
-    source = _FORWARDER.format(free=", ".join(free), use_free=f"[{', '.join(free)}]")
-    namespace: dict[str, Any] = {}
-    exec(compile(source, "<fsdp_impl.install>", "exec"), namespace)
-    function.__signature__ = inspect.signature(function)
-    function.__kwdefaults__ = {"_target": target}
-    function.__code__ = namespace["enclosing"](*free).replace(co_name=name)
 
 
 def _copy_of(name: str) -> Any:

@@ -1,6 +1,5 @@
 """What optimizers on sharded parameters need of torch's internals."""
 
-import functools
 import inspect
 import sys
 import traceback
@@ -22,10 +21,14 @@ grad_of: Callable[[Tensor], Any] = Tensor.grad.__get__  # type: ignore[union-att
 # Where DTensor runs an operation on a shard: it is not recorded, and changes no version.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
-IS_SHARDED = "_fsdp_impl_is_sharded"  # on an optimizer that the wrappers below are meant for
+IS_SHARDED = (
+    "_fsdp_impl_is_sharded"  # on an optimizer that `patches.py` is meant for
+)
 
-_HOOKED = Optimizer.profile_hook_step(print).__code__
-_BODY, _COLUMNS = "_fsdp_impl_body", "_fsdp_impl_columns"
+# Optimizers and clipping choose their batched kernels by a tensor's exact type, from these lists.
+BATCHED_CLASSES = _foreach_supported_types, _foreach_utils._foreach_supported_types
+
+_COLUMNS = "_fsdp_impl_columns"
 # Only speed depends on this method. Where torch lacks it, Adam steps as other optimizers do.
 _ADAM_COLLECTS: Any = inspect.unwrap(getattr(torch.optim.Adam, "_init_group", None))  # type: ignore[arg-type]
 _ADAM_LISTS = "params_with_grad grads exp_avgs exp_avg_sqs max_exp_avg_sqs state_steps"
@@ -36,34 +39,6 @@ _ADAM_IS_KNOWN = _ADAM_COLLECTS is not None and (
 
 def is_hook_table(attribute: str) -> bool:
     return attribute.startswith("_optimizer_") and attribute.endswith("_hooks")
-
-
-def wrap_step(cls: type, around: Callable[..., Any]) -> Callable[..., Any] | None:
-    """From now on, `around(body, compiling, optimizer, ...)` runs between the step hooks of `cls`.
-
-    That holds for an optimizer with the attribute `IS_SHARDED`. It is put inside torch's wrapper,
-    of which schedulers and accelerate keep copies. So a pre-hook may do this for the step that it
-    precedes. Returns the body, or None if `cls` has no hooks.
-    """
-    hooked = inspect.unwrap(cls.step, stop=_runs_hooks)  # type: ignore[attr-defined]
-    if not _runs_hooks(hooked):
-        return None
-    cell = hooked.__closure__[_HOOKED.co_freevars.index("func")]
-    if _BODY not in vars(hooked) or vars(hooked)[_BODY][0] is not cell:
-        body = cell.cell_contents
-
-        @functools.wraps(body)
-        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if IS_SHARDED not in self.__dict__:
-                return body(self, *args, **kwargs)
-            return around(body, torch.compiler.is_compiling(), self, *args, **kwargs)
-
-        cell.cell_contents, vars(hooked)[_BODY] = step, (cell, body)
-    return vars(hooked)[_BODY][1]
-
-
-def _runs_hooks(function: Any) -> bool:
-    return getattr(function, "__code__", None) is _HOOKED
 
 
 def step_methods(cls: type, body: Callable[..., Any]) -> tuple[Any, Any]:
@@ -100,20 +75,6 @@ def give_adam_lists(adam: Any, groups: list[AdamGroup]) -> None:
     adam._init_group = collect
 
 
-def around_zero_grad(around: Callable[..., None]) -> None:
-    """From now on, `zero_grad` is `around(original, optimizer, set_to_none)` if `IS_SHARDED`."""
-    original = Optimizer.zero_grad
-
-    @functools.wraps(original)
-    def zero_grad(self: Optimizer, set_to_none: bool = True) -> None:
-        if IS_SHARDED in self.__dict__:
-            around(original, self, set_to_none)
-        else:
-            original(self, set_to_none)
-
-    Optimizer.zero_grad = zero_grad  # type: ignore[method-assign]
-
-
 class _Plain(Tensor):
     """A sharded parameter inside `as_plain`. An object can only take a class with its slots."""
 
@@ -147,14 +108,13 @@ def as_plain(param: Tensor, values: Tensor) -> Iterator[None]:
 
 @contextmanager
 def batching_plain() -> Iterator[None]:
-    """Optimizers and clipping choose their batched kernels by a tensor's exact type."""
-    lists = _foreach_supported_types, _foreach_utils._foreach_supported_types
-    for each in lists:
+    """Let parameters inside `as_plain` have the batched kernels."""
+    for each in BATCHED_CLASSES:
         each.append(_Plain)
     try:
         yield
     finally:
-        for each in lists:
+        for each in BATCHED_CLASSES:
             each.remove(_Plain)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 from torch.distributed import fsdp
 
-from fsdp_impl._torch import fsdp2
+from fsdp_impl._torch import fsdp2, patches
 from fsdp_impl.api.module import FSDPModule, register_fsdp_forward_method, share_comm_ctx
 from fsdp_impl.api.shard import fully_shard
 from fsdp_impl.process import log
@@ -27,9 +27,9 @@ def install() -> None:
 
 @cache
 def _install_once() -> None:
-    fsdp2.redirect("fully_shard", fully_shard)
-    fsdp2.redirect("register_fsdp_forward_method", _register_fsdp_forward_method)
-    fsdp2.redirect("share_comm_ctx", _share_comm_ctx)
+    patches.redirect("fully_shard", fully_shard)
+    patches.redirect("register_fsdp_forward_method", _register_fsdp_forward_method)
+    patches.redirect("share_comm_ctx", _share_comm_ctx)
     level = logging.WARNING if _speaks_for_the_job() else logging.INFO
     log.log(level, "torch's fully_shard is now fsdp_impl's.")
 

@@ -12,7 +12,6 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cache
 
-from fsdp_impl import process
 from fsdp_impl.errors import FSDPError
 
 
@@ -31,6 +30,9 @@ class _Save(Future[None]):
         return error
 
 
+running_saves: list[_Save] = []
+
+
 def start(work: Callable[[], None]) -> Future[None]:
     save = _Save()
     save.set_running_or_notify_cancel()
@@ -46,7 +48,7 @@ def start(work: Callable[[], None]) -> Future[None]:
 
     # Not a daemon: a script that ends waits for its last checkpoint.
     threading.Thread(target=run, name="fsdp_impl checkpoint", daemon=False).start()
-    process.background_saves.append(save)
+    running_saves.append(save)
     _watch_the_exit(os.getpid())
     return save
 
@@ -58,9 +60,9 @@ def finish() -> None:
 
 
 def _unseen_error() -> BaseException | None:
-    while process.background_saves:
-        wait(process.background_saves)
-        save = process.background_saves.pop()
+    while running_saves:
+        wait(running_saves)
+        save = running_saves.pop()
         if not save.asked and (error := save.exception()):
             return error
     return None

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch.distributed as dist
 
@@ -54,6 +54,11 @@ class Turns:
     def is_guest(self) -> bool:
         """Whether this thread is one."""
         return threading.current_thread() is not self._trainer
+
+    @property
+    def may_meet_a_pass(self) -> bool:
+        """Whether this thread is a guest, beside a trainer that may begin a pass at any time."""
+        return self.is_guest and self._trainer.is_alive() and graph_task() is None
 
     def take(self) -> AbstractContextManager[Any]:
         """Around a message on a channel."""
@@ -101,7 +106,7 @@ class Channel(Peers):
     @classmethod
     def of(cls, mesh: DataMesh) -> Channel:
         """The channel of the mesh's ranks."""
-        of_this_world = process.channels.setdefault(dist.group.WORLD, {})
+        of_this_world = channels.setdefault(dist.group.WORLD, {})
         key = () if mesh.backend == "fake" else mesh.team.ranks  # one rank alone may rehearse
         if (channel := of_this_world.get(key)) is None:
             channel = of_this_world[key] = cls(mesh)
@@ -120,7 +125,7 @@ class Channel(Peers):
     @staticmethod
     def of_ranks(ranks: tuple[int, ...]) -> Channel | None:
         """Their channel, if a model has been sharded over just them."""
-        return process.channels.get(dist.group.WORLD, {}).get(ranks)
+        return channels.get(dist.group.WORLD, {}).get(ranks)
 
     def wait_for(self, timeout: timedelta) -> None:
         """Use this timeout until the next pass."""
@@ -250,3 +255,7 @@ class Channel(Peers):
             for rank in [rank for rank in silent if store.check([f"waiting/{rank}"])]:
                 statements[rank] = store.get(f"waiting/{rank}").decode()
                 silent.remove(rank)
+
+
+# By the default group, then by ranks. One that outlived its group would keep the store alive.
+channels: WeakKeyDictionary[Any, dict[tuple[int, ...], Channel]] = WeakKeyDictionary()

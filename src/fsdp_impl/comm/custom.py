@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm.side_streams import HIGH_PRIORITY, NORMAL_PRIORITY, SideWork
+from fsdp_impl.comm.side_streams import HIGH_PRIORITY, NORMAL_PRIORITY, SideWork, side_stream
 from fsdp_impl.comm.transport import Joined, Transport
 from fsdp_impl.comm.wire import Message, Stages, Wire, Work
 from fsdp_impl.layout import Packing, ShardLayout
@@ -161,4 +160,4 @@ def _beside(
     if (home := internals.current_stream(device)) is None:
         run()
         return []
-    return [SideWork(run, stream or process.side_stream(home.device, priority), home)]
+    return [SideWork(run, stream or side_stream(home.device, priority), home)]

@@ -73,10 +73,10 @@ def link_up(mesh: DataMesh, *others: dist.ProcessGroup | None) -> None:
     if (mesh.backend, mesh.device.type) != ("gloo", "cpu"):
         return
     for group in (*mesh.groups, *others):
-        if group is not None and group.size() > 1 and group not in process.links:
+        if group is not None and group.size() > 1 and group not in linked:
             ends = connect_on_host(Team.over([group]), group.rank(), group.size())
             links = {peer.rank: _start(end, peer, group.rank()) for peer, end in ends.items()}
-            process.links[group] = links
+            linked[group] = links
             for link in links.values():
                 weakref.finalize(group, link.put, None).atexit = False
 
@@ -174,3 +174,7 @@ def _carry_out(swap: Swap, connection: Connection, pid: int, speaks_first: bool)
 
 def _spans(tensors: Sequence[Tensor]) -> list[Span]:
     return [(tensor.data_ptr(), tensor.nbytes) for tensor in tensors]
+
+
+# By group, then by peer.
+linked: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[int, Link]] = weakref.WeakKeyDictionary()

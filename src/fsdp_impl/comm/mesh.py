@@ -10,12 +10,12 @@ from datetime import timedelta
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import digest
@@ -102,7 +102,7 @@ def own_group(
     """A group of the engine's, with the backend and timeout of `like`. Only `ranks` take part."""
     backend = dist.get_backend(like)
     name = f"fsdp_impl_{purpose}_{digest(repr((backend, *ranks)).encode()):x}"
-    made = process.own_groups.setdefault(dist.group.WORLD, {})
+    made = _own_groups.setdefault(dist.group.WORLD, {})
     if name not in made:
         made[name] = c10d.group_of_members(ranks, name, backend, c10d.group_timeout(like, device))
         # NCCL connects at the first collective, and gives out no registered memory before that.
@@ -152,7 +152,7 @@ class DataMesh:
         """The one for `mesh`. Units share it, so that set-up does not cost units times ranks."""
         full = None if dp_mesh_dims is None else FullMesh.of(mesh, dp_mesh_dims)
         key = id(dist.group.WORLD), id(mesh), full and full[1:], c10d.is_faking()
-        if (made := process.meshes.get(key)) is not None:
+        if (made := _meshes.get(key)) is not None:
             return made
         device_mesh = full.data_parallel() if full else default_mesh() if mesh is None else mesh
         check_mesh(device_mesh)
@@ -161,7 +161,7 @@ class DataMesh:
             device = torch.device(device.type, torch.get_device_module(device).current_device())
         made = cls(device_mesh, device, dist.group.WORLD, full)
         made._refuse_crossed_replicas()
-        process.meshes[key] = made  # it holds the world and the mesh, so the ids stay theirs
+        _meshes[key] = made  # it holds the world and the mesh, so the ids stay theirs
         return made
 
     def _refuse_crossed_replicas(self) -> None:
@@ -248,3 +248,8 @@ class DataMesh:
 
     def __deepcopy__(self, memo: dict[int, object]) -> DataMesh:
         return self
+
+
+_meshes: WeakValueDictionary[tuple[Any, ...], DataMesh] = WeakValueDictionary()  # by ids
+# By the default group, then by name.
+_own_groups: WeakKeyDictionary[Any, dict[str, dist.ProcessGroup]] = WeakKeyDictionary()

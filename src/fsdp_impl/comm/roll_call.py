@@ -9,11 +9,11 @@ from typing import Any
 
 import torch.distributed as dist
 
-from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.checkpoint import probe_connection
 from fsdp_impl.comm.agreement import digest
 from fsdp_impl.comm.team import Team
+from fsdp_impl.comm.wire import abandoned_works
 
 _PROBE_SECONDS = 1.0
 _PROBED_RANKS = 4  # each probe leaves a receive pending for good
@@ -35,7 +35,7 @@ def _has_ended(team: Team, rank: int) -> bool:
     for group in team.groups:
         if rank in (members := dist.get_process_group_ranks(group)):
             try:
-                process.abandoned_works += probe_connection(group, members.index(rank))
+                abandoned_works.extend(probe_connection(group, members.index(rank)))
             except RuntimeError:
                 return True
     return False

@@ -6,11 +6,18 @@ Its buffers still belong to the caller's stream, and are held until that has wai
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
 
 HIGH_PRIORITY, NORMAL_PRIORITY = -1, 0
+
+
+@cache
+def side_stream(device: torch.device, priority: int, group: str = "") -> torch.Stream:
+    """Where the collectives of the group with this name run, or the user's own."""
+    return torch.Stream(device, priority=priority)
 
 
 class SideWork:

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -133,7 +134,7 @@ class Team(Peers):
         """The same ranks on a private gloo group, or on every rank the reason why there is none."""
         if self.background_timeout is not None:
             return self
-        known = process.background_teams.setdefault(self.groups[0], {})
+        known = _on_hosts.setdefault(self.groups[0], {})
         if self.ranks not in known:
             [name], size = self.largest(secrets.randbits(62)), len(self.ranks)
             # A rank that fails at once waits on the user's groups for those that keep trying.
@@ -347,3 +348,7 @@ def _decode(data: Tensor) -> Any:
 
 def _reason(error: Exception) -> str:
     return str(error) if isinstance(error, FSDPError) else f"{type(error).__name__}: {error}"
+
+
+# By a team's first group, then by its ranks: what `Team._on_host` has found.
+_on_hosts: WeakKeyDictionary[Any, dict[tuple[int, ...], Team | FSDPError]] = WeakKeyDictionary()

@@ -11,12 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import as_bytes, current_stream
 from fsdp_impl.comm import buffers
-from fsdp_impl.comm.links import Link, Swap
-from fsdp_impl.comm.side_streams import HIGH_PRIORITY, NORMAL_PRIORITY, SideWork
+from fsdp_impl.comm.links import Link, Swap, linked
+from fsdp_impl.comm.side_streams import HIGH_PRIORITY, NORMAL_PRIORITY, SideWork, side_stream
 
 T = TypeVar("T")
 Message = tuple[int, Tensor]  # a peer's rank in the group, and a flat tensor
@@ -61,7 +60,7 @@ class Wire:
         """Send and receive. Two ranks' calls pair up, and so do their messages, in order."""
         if self.backend == "gloo" and any(not t.is_cpu for _, t in (*sends, *receives)):
             return self._post_through_host(sends, receives)
-        if links := process.links.get(self.group):
+        if links := linked.get(self.group):
             return self._hand_to(links, sends, receives)
         return self._post(sends, receives)
 
@@ -114,7 +113,7 @@ class Wire:
             for work in filter(None, _launch(ready)):  # NCCL returns none, but others may
                 work.wait()
 
-        stream = process.side_stream(home.device, priority, self.group.group_name)
+        stream = side_stream(home.device, priority, self.group.group_name)
         return [SideWork(run, stream, home, [*chain.from_iterable(chain(*calls))])]
 
     def _hand_to(
@@ -179,7 +178,7 @@ def _launch(calls: Sequence[c10d.Call], close_batch: c10d.Call | None = None) ->
         if close_batch and 0 < len(results) < len(calls):
             # If only the opening call went through, nothing was sent.
             results = [close_batch()][: len(results) - 1]
-        process.abandoned_works.extend(results)
+        abandoned_works.extend(results)
         vars(error)[_SENT] = bool(results)
         raise
     return results[-1:] if close_batch else results
@@ -191,3 +190,6 @@ def _has_data(message: Message) -> bool:
 
 def _as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor).view(-1) if tensor.is_complex() else tensor
+
+
+abandoned_works: list[Any] = []  # nobody waits for them, but gloo may still write to their buffers

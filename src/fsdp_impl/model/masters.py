@@ -3,11 +3,11 @@
 import warnings
 from collections.abc import Iterable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl._torch.resting import set_local
@@ -87,7 +87,7 @@ def model_dtype(param: Any) -> torch.dtype:
 
 def note_first_step(root: Unit, params: Iterable[Any]) -> None:
     """A model's first optimizer step shows that its `ShardedParam`s are trained as they are."""
-    process.stepped_roots.add(root)
+    stepped_roots.add(root)
     mixed = (each for each in params if each.unit.precision.param_dtype)
     warn_of_half_precision(((each.name, each.dtensor) for each in mixed), "an mp_policy")
 
@@ -104,3 +104,6 @@ def warn_of_half_precision(params: Iterable[tuple[str, Tensor]], under: str) -> 
                 stacklevel=2,
             )
             return
+
+
+stepped_roots: WeakSet[Unit] = WeakSet()  # those that `note_first_step` has seen

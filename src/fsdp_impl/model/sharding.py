@@ -12,8 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import Replicate, Shard
 
-from fsdp_impl import process, quantised
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch import patches
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
@@ -112,7 +113,7 @@ def install(module: nn.Module, name: str, sharded: Tensor, origin: Origin) -> No
     ):
         module.register_load_state_dict_pre_hook(shard_loaded_tensors)
         module.register_state_dict_pre_hook(_refuse_lost_writes)
-    process.introduce_tensor_class(Resting)
+    patches.introduce_tensor_class(Resting)
     table = ParameterTable.of(module)
     table[name], table.origins[name] = put_to_rest(sharded), origin
     table.refuse_lost_writes("")

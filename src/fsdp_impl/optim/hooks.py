@@ -30,10 +30,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from fsdp_impl import process
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch import patches
 from fsdp_impl._torch.distributed import lost_contact
-from fsdp_impl._torch.optimizers import IS_SHARDED, PLAIN_CLASSES, grad_of, wrap_step
+from fsdp_impl._torch.optimizers import IS_SHARDED, PLAIN_CLASSES, grad_of
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import masters
 from fsdp_impl.model.loading import refuse_foreign_shard
@@ -43,8 +44,8 @@ from fsdp_impl.optim.calls import EvaluatedClosure
 from fsdp_impl.optim.known import ELEMENTWISE, is_elementwise
 from fsdp_impl.optim.shards import SCALAR_STATE, step_on_shards
 from fsdp_impl.resting import running
-from fsdp_impl.resting.tensor import Resting, as_dtensors, set_class
-from fsdp_impl.resting.views import note_writes
+from fsdp_impl.resting.tensor import Resting, as_dtensors, put_to_rest, set_class
+from fsdp_impl.resting.views import any_copies, note_writes
 from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.passes import Passes
@@ -64,9 +65,9 @@ _STALE = {SUCCESSOR, STANDS_IN_FOR}
 
 
 def watch_optimizers() -> None:
-    process.hook_optimizer_steps(_before_step)
-    process.hook_optimizer_loads(_before_load)
-    process.hook_zero_grad(_around_zero_grad)
+    patches.before_optimizer_steps(_before_step)
+    patches.before_optimizer_loads(_before_load)
+    patches.around_zero_grad(_around_zero_grad)
 
 
 def refuse_stale(params: list[Tensor], reader: str) -> None:
@@ -114,7 +115,7 @@ def prepare_to_read_gradients(params: list[Tensor], reader: str) -> list[Passes]
 def take_over_step(optimizer: Optimizer) -> Body | None:
     """Have its steps come here. Returns their body, or None for a class that runs no hooks."""
     vars(optimizer)[IS_SHARDED] = True
-    return wrap_step(type(optimizer), _around_step)
+    return patches.wrap_step(type(optimizer), _around_step)
 
 
 @internals.outside_compiler
@@ -149,7 +150,7 @@ def _around_step(body: Body, compiling: bool, optimizer: Any, *args: Any, **kwar
 
     @internals.frame_outside_compiler
     def evaluate() -> Any:
-        process.in_step.pop(step, None)
+        running.in_step.pop(step, None)
         loss = closure()
         step.resume()
         return loss
@@ -178,7 +179,7 @@ class _Step:
 
     @internals.frame_outside_compiler
     def run(self, compiling: bool, args: Any, kwargs: Any) -> Any:
-        process.in_step[self] = self._params
+        running.in_step[self] = self._params
         try:
             if self._sharding:
                 result = self._run_sharded(args, kwargs)
@@ -198,7 +199,7 @@ class _Step:
     def resume(self) -> None:
         """After a closure, whose forward and backward have gathered weights again."""
         _prepare_to_step(self._optimizer, self._params)
-        process.in_step[self] = self._params
+        running.in_step[self] = self._params
 
     @internals.outside_compiler
     def _run_sharded(self, args: Any, kwargs: Any) -> Any:
@@ -210,7 +211,7 @@ class _Step:
         """If that cannot be done, the tensors get DTensor's own class, which is faster."""
         if not compiling and step_on_shards(self._optimizer, self._body):
             return True
-        tensors = (*self._params, *(param.grad for param in self._params))
+        tensors = (*self._params, *(param.grad for param in self._params), *self._state())
         self._resting = [tensor for tensor in tensors if type(tensor) is Resting]
         set_class(self._resting, DTensor)
         return False
@@ -219,7 +220,7 @@ class _Step:
     def _blame_shards(self, error: Exception) -> None:
         """Not for what the closure raised, or an optimizer's own error of a kind to be caught."""
         known = isinstance(error, FSDPError | torch.OutOfMemoryError) or lost_contact(error)
-        if known or not self.is_left_alone or self not in process.in_step:
+        if known or not self.is_left_alone or self not in running.in_step:
             return
         cls, (*_, (frame, _)) = type(self._optimizer), traceback.walk_tb(error.__traceback__)
         is_own = frame.f_globals.get("__name__") in {each.__module__ for each in cls.__mro__}
@@ -233,8 +234,14 @@ class _Step:
 
     @internals.outside_compiler
     def _end(self) -> None:
-        process.in_step.pop(self, None)
-        set_class(self._resting, Resting)
+        running.in_step.pop(self, None)
+        if self._resting:
+            set_class(self._resting, Resting)
+            each.call(put_to_rest, self._state())  # the step may have made some
+
+    def _state(self) -> list[Any]:
+        state = self._optimizer.state  # as a plain dictionary, or owners would be asked
+        return internals.flatten(list(dict.values(state))) if isinstance(state, dict) else []
 
     @internals.outside_compiler
     def _note_changes(self) -> None:
@@ -246,9 +253,9 @@ class _Step:
                 ours = list(compress(params, map(sharded.__contains__, map(id, params))))
                 stepped = compress(ours, map(is_not, map(grad_of, ours), repeat(None)))
                 torch.autograd.graph.increment_version(list(stepped))
-            if root not in process.stepped_roots:
+            if root not in masters.stepped_roots:
                 masters.note_first_step(root, sharded.values())
-        note_writes(params)
+        note_writes([*params, *self._state()] if any_copies() else params)
 
 
 @internals.outside_compiler
@@ -279,5 +286,6 @@ def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
                 refuse_foreign_shard(f"The optimizer's {name}", value, param)
                 is_whole = type(value) is Tensor and value.shape == param.shape
                 if cuts and is_whole and name not in SCALAR_STATE:
-                    entries[name] = shard_like(value, param)
+                    value = shard_like(value, param)
+                entries[name] = put_to_rest(value)
     return {**saved, "state": state}

@@ -29,6 +29,7 @@ from fsdp_impl._torch.optimizers import (
 from fsdp_impl._torch.resting import set_local
 from fsdp_impl.each import read
 from fsdp_impl.layout import merge_neighbours
+from fsdp_impl.resting.tensor import put_to_rest
 
 SCALAR_STATE = frozenset({"step", "mu_product", "eta", "mu"})
 Columns = list[list[Tensor]]  # shards of the weights, gradients and moments; then the step counts
@@ -77,7 +78,7 @@ def _has_special_settings(group: dict[str, Any]) -> bool:
 def as_stored(name: str, value: Any, param: Tensor) -> Any:
     """An entry of a shard's state, in the form that a step on DTensors gives it."""
     if isinstance(value, Tensor) and isinstance(param, DTensor) and name not in SCALAR_STATE:
-        return internals.wrap(value, spec_of(param))
+        return put_to_rest(internals.wrap(value, spec_of(param)))
     return value
 
 

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl import process, quantised
+from fsdp_impl import quantised
 from fsdp_impl.boxes import Box, Stored, misfit, same_values
 from fsdp_impl.checkpoint import branches
+from fsdp_impl.checkpoint.background import running_saves
 from fsdp_impl.checkpoint.storage import METADATA, Reader, unpickled
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, some
@@ -54,7 +55,7 @@ def export_safetensors(
     state = agreed_state(team, task, model, filled=True)
     with ExitStack() as cleanup:
         with team.together(task):
-            wait(process.background_saves)  # one may hold this folder
+            wait(running_saves)  # one may hold this folder
             adapters.refuse_adapters(unwrap(model), ())
             if team.leads:
                 texts = huggingface.config_files(unwrap(model))

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl import process
-from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.channel import Channel, channels, turns
 from fsdp_impl.comm.roll_call import absentees
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, name_ranks, users_line
@@ -28,8 +28,8 @@ def meet(team: Team, task: str, doing: str, body: Any = None, line: str = "") ->
     if team.is_alone:
         return {}
     recovery.wait_until_wound_down()
-    known = process.channels.get(dist.group.WORLD, {})
-    channels = [known[ranks] for ranks in sorted(known) if set(ranks) <= set(team.ranks)]
+    known = channels.get(dist.group.WORLD, {})
+    within = [known[ranks] for ranks in sorted(known) if set(ranks) <= set(team.ranks)]
     message = ControlMessage((), doing, body, line)
 
     def bodies(notes: dict[int, ControlMessage]) -> dict[int, Any]:
@@ -46,7 +46,7 @@ def meet(team: Team, task: str, doing: str, body: Any = None, line: str = "") ->
         return heard
 
     def in_use() -> list[Channel]:
-        return [channel for channel in channels if channel.in_use]
+        return [channel for channel in within if channel.in_use]
 
     with _warning_of_a_long_wait(team, task):
         if team.ranks in (heard := talk(used := in_use())):
@@ -64,7 +64,12 @@ def meet(team: Team, task: str, doing: str, body: Any = None, line: str = "") ->
 
 def meet_at_users_line(mesh: DeviceMesh, doing: str, body: Any = None) -> dict[int, Any]:
     """The same for an operation on a tensor, which does not look like a collective."""
-    line = users_line()
+    line, known = users_line(), channels.get(dist.group.WORLD, {}).values()
+    if turns.may_meet_a_pass and any(channel.in_use for channel in known):
+        raise FSDPError(
+            f"Cannot {doing}, at {line}: that takes messages, which would cross those of the "
+            "thread that trains. Do it on that thread, and hand this one the result."
+        )
     return meet(Team.on([mesh]), f"{doing}, at {line}", doing, body, line)
 
 

@@ -15,12 +15,17 @@ from typing import Any
 
 import torch
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch import patches
 from fsdp_impl.comm.channel import WINDS_DOWN, Channel
 from fsdp_impl.errors import FSDPError
 
 _MEMORY_RETRIES = 100
+
+# The backwards in progress, by their last callbacks: the device, and how to abandon each.
+_backwards: dict[weakref.ref[Any], tuple[torch.device, Callable[[], None]]] = {}
+wind_downs: list["_Server"] = []  # the thread that is finishing a pass which raised, if any
+_fences: list[Callable[[], None]] = []  # what lifts the fence, if one is up
 
 
 def after_backward(
@@ -30,20 +35,20 @@ def after_backward(
 
     def last_callback() -> None:
         finish()
-        del process.backwards[key]
+        del _backwards[key]
 
-    process.backwards[key := weakref.ref(last_callback)] = device, abandon
+    _backwards[key := weakref.ref(last_callback)] = device, abandon
     internals.after_backward(last_callback)
 
 
 def abandon_failed_backwards() -> None:
     """Call it when a backward has raised. Autograd has dropped its last callback uncalled."""
-    for device in {device for device, _ in list(process.backwards.values())}:
+    for device in {device for device, _ in list(_backwards.values())}:
         if device.type not in ("cpu", "meta"):
             internals.wait_for_autograd_thread(device)
-    for key in list(process.backwards):
+    for key in list(_backwards):
         if key() is None:
-            process.backwards.pop(key)[1]()
+            _backwards.pop(key)[1]()
 
 
 def wind_down(
@@ -57,26 +62,27 @@ def wind_down(
 
     It empties `weights` once the device is idle: a forked stream may still be reading them.
     """
-    earlier = next(iter(process.wind_downs), None)
+    earlier = next(iter(wind_downs), None)
     server = _Server(channel, (serve, stream, weights or [], earlier))
-    process.wind_downs[:] = [server]  # it waits for the earlier one
+    wind_downs[:] = [server]  # it waits for the earlier one
     server.start()
     try:
         server.exception_may_go_on.wait(patience)
     finally:
-        if not server.done:
-            process.fence_collectives(_wait_at_fence)
+        if not (server.done or _fences):
+            _fences.append(patches.before_every_collective(_wait_at_fence))
 
 
 def wait_until_wound_down() -> None:
-    if process.wind_downs:
-        process.wind_downs[0].join()
-        process.wind_downs.clear()
-        process.lift_fence()
+    if wind_downs:
+        wind_downs[0].join()
+        wind_downs.clear()
+        while _fences:
+            _fences.pop()()
 
 
 def _wait_at_fence() -> None:
-    for server in () if isinstance(threading.current_thread(), _Server) else process.wind_downs:
+    for server in () if isinstance(threading.current_thread(), _Server) else wind_downs:
         server.join()
         if server.gave_up:  # the others wait in an operation that this one would be paired with
             server.channel.check()

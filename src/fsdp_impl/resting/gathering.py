@@ -13,8 +13,8 @@ from torch.autograd import Function
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch import patches
 from fsdp_impl._torch.resting import outside_transforms
 from fsdp_impl.resting import running, scratch, views
 from fsdp_impl.resting.calls import in_custom_function, is_tracked
@@ -148,7 +148,7 @@ def expect_whole_gradient(tensor: DTensor) -> None:
         edge: Any = get_gradient_edge(tensor)
         if (key := (__name__, edge.output_nr)) not in edge.node.metadata:
             edge.node.metadata[key] = _Reduction.of(tensor, lent=True)
-            process.hook_custom_gradients(_reduce_whole_gradients)
+            patches.filter_custom_gradients(_reduce_whole_gradients)
 
 
 @internals.outside_compiler

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.channel import turns
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.resting import scratch, tracing, views
+from fsdp_impl.resting import running, scratch, tracing, views
 from fsdp_impl.resting.formulas import Formula
 from fsdp_impl.resting.gathering import exact_whole_at_hand
 from fsdp_impl.resting.wholes import is_whole, whole_of
@@ -41,7 +41,7 @@ def _values(tensor: DTensor) -> Tensor:
     if scratch.is_own(tensor):
         return scratch.values_of(tensor)
     views.bring_up_to_date([tensor])
-    if is_whole(tensor) or process.in_step:  # in an optimizer's step, all ranks are known to ask
+    if is_whole(tensor) or (running.in_step and not turns.is_guest):  # where all ranks ask
         return whole_of(tensor)
     if (whole := exact_whole_at_hand(tensor)) is None:
         whole = Formula(tensor).own_value("read a number from a sharded tensor", whole_of)

@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Collection
 from typing import Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
 
@@ -47,6 +47,13 @@ class RunningModel(Protocol):
     last_forward: object | None  # a token of it, until a backward or a write makes it out of date
     awaits_backward: bool
 
+    @property
+    def at_rest(self) -> bool:
+        """Whether no pass is running or opening."""
+
+    def put_to_rest(self, modules: set[nn.Module]) -> bool:
+        """Have those of `modules` that are its own hold their shards. False if a pass is open."""
+
     def find(self, memory: Memory) -> RunningParam | None:
         """Its parameter whose shard lies in `memory`."""
 
@@ -60,6 +67,7 @@ class RunningModel(Protocol):
 models: weakref.WeakSet[RunningModel] = weakref.WeakSet()
 after_forward: weakref.WeakSet[RunningModel] = weakref.WeakSet()  # those with a `last_forward`
 unsettled: set[weakref.ref[RunningModel]] = set()  # a plain set, since every `.grad` looks at it
+in_step: dict[object, list[Tensor]] = {}  # the parameters of each optimizer that is updating now
 
 
 def memory_of(tensor: Tensor) -> Memory:

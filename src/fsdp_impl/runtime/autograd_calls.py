@@ -21,7 +21,6 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.weight import slot_of
@@ -29,7 +28,7 @@ from fsdp_impl.protocol import recovery
 from fsdp_impl.resting.tensor import as_dtensors, put_to_rest
 from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.runtime.backward import Finished
-from fsdp_impl.runtime.passes import Passes
+from fsdp_impl.runtime.passes import Passes, running_roots
 
 
 class BackwardCall(NamedTuple):
@@ -46,7 +45,7 @@ class BackwardCall(NamedTuple):
 
 def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for the engine's method. See [Note: Sharded parameters are not in the graph]."""
-    models: list[Passes] = list(process.running_models)
+    models: list[Passes] = list(running_roots)
     try:
         if not models:
             return run(*args, **kwargs)

@@ -18,21 +18,57 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.model.structure import Structure
 from fsdp_impl.resting import running
 from fsdp_impl.resting.tensor import can_rest
+from fsdp_impl.runtime.arrivals import Arrivals
+from fsdp_impl.runtime.backward import Backward
+from fsdp_impl.runtime.residency import Residency
+from fsdp_impl.runtime.views import Views
+
+
+class Root(Protocol):
+    """What a `Lender` needs of `Passes`."""
+
+    structure: Structure
+    residency: Residency
+    arrivals: Arrivals
+    views: Views
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether no pass is running or opening."""
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether a forward's backward is still to come, or under way."""
+
+    @property
+    def backward_is_open(self) -> bool:
+        """Whether gradients that are received now will be reduced."""
+
+    def current_backward(self) -> Backward:
+        """The open backward, which begins now if there is none."""
+
+    def add_unreduced(self, param: ShardedParam, gradient: Tensor) -> None:
+        """Add this rank's whole gradient to `.grad`."""
+
+    def take_stray_gradients(self) -> None:
+        """Do so with what is in the weights' `.grad`."""
 
 
 class Lender:
     """A `RunningModel`. See [Note: Weights in a loss]."""
 
-    def __init__(self, passes: Any) -> None:
-        self.passes, self.serial = weakref.proxy(passes), passes.structure.root.serial
+    def __init__(self, passes: Root) -> None:
+        self.passes: Root = weakref.proxy(passes)
+        self.serial = passes.structure.root.serial
         self.last_forward: object | None = None
         self.awaits_backward = False
         self._hears_of_backward = False  # whether a hook on the forward's output will open it
@@ -76,6 +112,22 @@ class Lender:
         if self._lent and self.passes.at_rest:
             self.passes.residency.settle_writes()
             self.passes.take_stray_gradients()
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether no pass is running or opening."""
+        return self.passes.at_rest
+
+    def put_to_rest(self, modules: set[nn.Module]) -> bool:
+        """Have those of `modules` that are its own hold their shards. False if a pass is open."""
+        by_unit = self.passes.structure.index.modules
+        if all(map(modules.isdisjoint, by_unit.values())):
+            return True
+        if self.at_rest:
+            self.settle()
+            for unit in by_unit if self.passes.views.shown else ():
+                unit.modules[0].reshard()  # type: ignore[operator]
+        return self.at_rest
 
     def find(self, memory: running.Memory) -> _Param | None:
         """This root's parameter whose shard lies in `memory`."""

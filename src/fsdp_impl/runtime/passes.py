@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, partial
 from typing import Any, NamedTuple
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from fsdp_impl import each, process
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import describe
 from fsdp_impl.comm.channel import Channel
@@ -138,7 +139,7 @@ class Passes:
     @property
     def at_rest(self) -> bool:
         """Whether no pass is running or opening, which a signal handler may have interrupted."""
-        opening = self.channel.talking and not process.wind_downs
+        opening = self.channel.talking and not recovery.wind_downs
         return self.phase is Phase.IDLE and not (self.computing or opening)
 
     @property
@@ -170,7 +171,7 @@ class Passes:
         if not solo:
             self.history.steps = 0
             # Models on the same ranks share groups, so only one has a pass open at a time.
-            last, process.last_to_run[self.channel] = process.last_to_run.get(self.channel), self
+            last, _last_to_run[self.channel] = _last_to_run.get(self.channel), self
             if last not in (None, self):
                 last._suspend()
         recovery.wait_until_wound_down()
@@ -570,6 +571,10 @@ class Passes:
             serve, patience = partial(schedule.close, failed=True), self.structure.settings.patience
             recovery.wind_down(serve, self.channel, patience, self.home.stream, weights)
         self.home.wait_for_host_copies()
+
+
+running_roots: WeakSet[Passes] = WeakSet()  # those of each root that has run
+_last_to_run: WeakValueDictionary[Channel, Passes] = WeakValueDictionary()
 
 
 def _accumulate_through_autograd(finished: Finished) -> None:

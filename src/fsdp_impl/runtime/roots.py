@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch import patches
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import masters
@@ -17,7 +17,7 @@ from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
 from fsdp_impl.resting import old_aliases, running
 from fsdp_impl.runtime import autograd_calls, borrowing, saved
-from fsdp_impl.runtime.passes import History, Passes
+from fsdp_impl.runtime.passes import History, Passes, running_roots
 from fsdp_impl.runtime.split_backward import backward_to_inputs, backward_to_weights
 
 _PASSES = "_fsdp_impl_passes"  # on a root's first module, so that they live as long as the model
@@ -31,13 +31,13 @@ def passes_of(unit: Unit) -> Passes | None:
 def holding(dtensors: Iterable[Tensor]) -> list[Passes]:
     """Those of every root with one of these parameters, in the same order on every rank."""
     ids = set(map(id, dtensors))
-    found = [each for each in process.running_models if _holds(each, ids)]
+    found = [each for each in running_roots if _holds(each, ids)]
     return sorted(found, key=lambda passes: passes.structure.root.serial)
 
 
 def outdate_all() -> None:
     """Have every root look at its model again, since a new unit may have joined it."""
-    for passes in process.running_models:
+    for passes in running_roots:
         passes.structure.index.outdate()
 
 
@@ -77,15 +77,15 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
         for holder in holders:
             holder.table.read = partial(borrowing.read, passes)
     vars(root.modules[0])[_PASSES] = passes
-    process.running_models.add(passes)
-    for replaced in [p for p in process.running_models if passes_of(p.structure.root) is not p]:
+    running_roots.add(passes)
+    for replaced in [p for p in running_roots if passes_of(p.structure.root) is not p]:
         replaced.lender.close()
         running.models.discard(replaced.lender)
-        process.running_models.discard(replaced)
-    process.hook_backwards(autograd_calls.run_backward)
-    process.hook_saved_tensors(saved.with_weights)
-    process.hook_transforms(saved.are_ours)
-    internals.split_pipeline_backwards(backward_to_inputs, backward_to_weights)
+        running_roots.discard(replaced)
+    patches.around_backward(autograd_calls.run_backward)
+    patches.filter_saved_tensors(saved.with_weights)
+    patches.set_hooks_aside_for_transforms(saved.are_ours)
+    patches.split_pipeline_backwards(backward_to_inputs, backward_to_weights)
     return passes
 
 

@@ -21,10 +21,9 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.weight import WeightSlot, slot_of
-from fsdp_impl.runtime.passes import Passes
+from fsdp_impl.runtime.passes import Passes, running_roots
 
 Gradients = Sequence[Tensor | None]
 
@@ -52,7 +51,7 @@ def backward_to_inputs(
     starts = _starts(outputs, gradients)
     parents = _parents([edge.node for edge, _ in starts])
     shards = {id(slot.dtensor) for slot in map(_slot_at, parents) if slot}
-    models = [m for m in process.running_models if not shards.isdisjoint(m.structure.index.params)]
+    models = [m for m in running_roots if not shards.isdisjoint(m.structure.index.params)]
     if not models:
         return torchs(outputs, gradients, inputs, weights)
     models.sort(key=lambda passes: passes.structure.root.serial)

@@ -11,7 +11,6 @@ from typing import NamedTuple, ParamSpec, TypeVar
 import torch
 from torch import nn
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.comm.channel import turns
@@ -20,6 +19,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.sharding import refuse_unplaced_experts
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.meeting import meet
+from fsdp_impl.resting import running
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -91,16 +91,18 @@ def _at_rest(
         if any(not holders.isdisjoint(each.modules()) for each in call.models):
             raise _bad_moment(task, call.name)
     refuse_unplaced_experts((p for m in holders for p in stored_parameters(m).values()), task)
-    _put_to_rest(holders, task)
+    for root in list(running.models):
+        if not root.put_to_rest(holders):
+            raise _bad_moment(task, _PASS)
     if not loads and Changes(model).found():
         raise _bad_moment(task, _STEP)
     team = Team.of(model, otherwise=otherwise)
     if not team.is_alone:  # the collectives would mix
         recovery.wait_until_wound_down()
-        in_a_pass = not all(passes.at_rest for passes in process.running_models)
+        in_a_pass = not all(root.at_rest for root in running.models)
         if outer or in_a_pass or internals.graph_task() is not None:
             raise _bad_moment(task, outer[-1].name if outer else _PASS)
-        if process.in_step and turns.is_guest:
+        if running.in_step and turns.is_guest:
             raise _bad_moment(task, _STEP)
     return team
 
@@ -115,7 +117,7 @@ class Changes:
 
     def found(self) -> bool:
         """Whether one has been written to, or an optimizer is updating it."""
-        stepped = (id(param) for params in list(process.in_step.values()) for param in params)
+        stepped = (id(param) for params in list(running.in_step.values()) for param in params)
         return (
             not self._params.keys().isdisjoint(stepped) or self._read_versions() != self._versions
         )
@@ -131,18 +133,6 @@ class Changes:
     def _read_versions(self) -> list[int]:
         with internals.without_subclass_functions():
             return [internals.version_of(p) for p in self._params.values() if not p.is_inference()]
-
-
-def _put_to_rest(holders: set[nn.Module], task: str) -> None:
-    """Modules that show gathered weights, in the dtype of computing, hide the stored ones."""
-    for passes in list(process.running_models):
-        if not passes.at_rest or passes.views.shown:
-            modules = passes.structure.index.modules
-            if any(not holders.isdisjoint(each) for each in modules.values()):
-                if not passes.at_rest:
-                    raise _bad_moment(task, _PASS)
-                for unit in modules:  # also those around a model that is a part of a unit
-                    unit.modules[0].reshard()
 
 
 def _bad_moment(task: str, running: str) -> FSDPError:

@@ -8,9 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Shard
 
-from fsdp_impl import process
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch import tracing
+from fsdp_impl._torch import patches, tracing
 from fsdp_impl._torch.versions import warn_if_untested
 from fsdp_impl.comm.mesh import DataMesh, check_mesh
 from fsdp_impl.errors import FSDPError
@@ -94,7 +93,7 @@ class _Draft(Draft):
                 old[_ROUTE] = _route(numbers[key], site, self.shardings[key], unit, guard)
             setattr(site.module, site.attribute, put_to_rest(old[SUCCESSOR][1]))
             gather_on_read(site.module, site.attribute, old[_ROUTE])
-        process.introduce_tensor_class(Resting)
+        patches.introduce_tensor_class(Resting)
         for module in dict.fromkeys(site.module for site in self.params):
             module.register_load_state_dict_pre_hook(shard_loaded_tensors)
             if unit.precision.param_dtype is not None:

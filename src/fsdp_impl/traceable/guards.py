@@ -1,6 +1,6 @@
 """Checks that turn a silent difference or a hang into an error."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import zip_longest
@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fsdp_impl import process
 from fsdp_impl._torch import tracing
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.mesh import DataMesh
@@ -42,8 +41,8 @@ class Guard:
     def __init__(self, mesh: DataMesh, names: list[str], *, sharded: bool) -> None:
         self._names, self.sharded, self._device_mesh = names, sharded, mesh.device_mesh
         # Calls on one mesh share its collectives, so their weights are numbered on.
-        self.first = process.weights_numbered[mesh.ranks]
-        process.weights_numbered[mesh.ranks] += len(names)
+        self.first = _weights_numbered[mesh.ranks]
+        _weights_numbered[mesh.ranks] += len(names)
         self.ranks, self._alone = mesh.ranks, mesh.team.is_alone
         # Bounded, for callers who only ever run submodules and so never end a forward.
         self._probes: deque[tuple[int, tracing.WriteProbe]] = deque(maxlen=16 * len(names))
@@ -118,3 +117,6 @@ class Guard:
     def refuse_write(self, index: int) -> NoReturn:
         """Raise for a write to a gathered copy."""
         raise FSDPError(f"A forward wrote to {self._names[index]} in place. {_WRITE_FIX}")
+
+
+_weights_numbered: Counter[tuple[int, ...]] = Counter()  # so far, for each mesh's ranks

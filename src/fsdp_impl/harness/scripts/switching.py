@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import fsdp_impl
-from fsdp_impl._torch import fsdp2
+from fsdp_impl._torch import fsdp2, patches
 from fsdp_impl.harness._torch.scripts import plain_local
 from fsdp_impl.harness.adapters import Adapter, Fsdp2Adapter, batch_norms, members
 from fsdp_impl.harness.scripts import reference
@@ -46,7 +46,7 @@ def switch(order: RunRequest, probe: Probe) -> None:
         functions[name] = _watched(chosen(name), probe)
     functions["clip_grad_norm_"] = probe.watching_clips(chosen("clip_grad_norm_"))
     functions |= {"shard_optimizer": shard_optimizer, "install": lambda: None}
-    fsdp2.redirect("fully_shard", _watched(torchs, probe))
+    patches.redirect("fully_shard", _watched(torchs, probe))
     for name, function in functions.items():
         _rebind(name, function)
 
@@ -135,8 +135,8 @@ class _Reference(Adapter):
     def __init__(self, order: RunRequest, probe: Probe) -> None:
         self.device, self.probe = order.device, probe
         reference.Reducer(control=order.control is not None).install()
-        fsdp2.redirect("register_fsdp_forward_method", self.register_method)
-        fsdp2.redirect("share_comm_ctx", lambda modules: None)
+        patches.redirect("register_fsdp_forward_method", self.register_method)
+        patches.redirect("share_comm_ctx", lambda modules: None)
         probe.before_first_use = self._join_draws
 
     def fully_shard(self, module: Any, *, mesh: Any = None, **options: Any) -> Any:
