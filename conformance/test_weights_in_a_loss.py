@@ -623,4 +623,16 @@ def a_penalty_on_a_weight_with_one_row(mesh):
     train_both(*sharded_twins(mesh), loss=loss, mesh=mesh, optimizer=adam)
 
 
+@check
+def a_penalty_from_before_the_forward_with_ranks_on_different_paths(mesh):
+    def loss(model, index):
+        penalty = sum(param.square().sum() for param in model.parameters()) / 100
+        return penalty + model(batch(index), [0, 1, 2, 1][: 1 + 3 * (index % 2)]).square().mean()
+
+    for _ in each_path():
+        train_both(*sharded_twins(mesh), 2, loss)
+    wires.use(wire=wires.WatchedWire)
+    wires.use_sizes()
+
+
 test_check = check.on((2,), slow=[(1,), (3,), (2, 2)])

@@ -1,6 +1,7 @@
 """Mixed-precision policies, and casting the values that cross a unit's border."""
 
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any
 
 import torch
@@ -115,6 +116,7 @@ def cast_floats(value: Any, dtype: torch.dtype, copied: list[Copied] | None = No
     )
 
 
+@cache
 def narrowest_exact(gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
     """What a gradient travels as if its receiver adds it. Widening on arrival loses nothing."""
     return gradient if torch.promote_types(gradient, reduce) == reduce else reduce

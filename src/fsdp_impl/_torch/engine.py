@@ -28,6 +28,7 @@ SavedTensorHooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 Spec = DTensorSpec
 StridedShard = _StridedShard
 local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
+local_of_param: Callable[[Any], Tensor] = attrgetter("dtensor._local_tensor")
 spec_of: Callable[[Tensor], Spec] = attrgetter("_spec")
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 # As torch has them, whatever a subclass says.
@@ -265,6 +266,9 @@ def _will_run_or_is_asked_for(node: Any) -> bool:
 def backward_fills_every_grad() -> bool:
     """False under `autograd.grad` and `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()
+
+
+backward_keeps_graph: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 def after_backward(callback: Callable[[], None]) -> None:

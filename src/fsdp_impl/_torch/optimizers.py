@@ -21,9 +21,7 @@ grad_of: Callable[[Tensor], Any] = Tensor.grad.__get__  # type: ignore[union-att
 # Where DTensor runs an operation on a shard: it is not recorded, and changes no version.
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 
-IS_SHARDED = (
-    "_fsdp_impl_is_sharded"  # on an optimizer that `patches.py` is meant for
-)
+IS_SHARDED = "_fsdp_impl_is_sharded"  # on an optimizer that `patches.py` is meant for
 
 # Optimizers and clipping choose their batched kernels by a tensor's exact type, from these lists.
 BATCHED_CLASSES = _foreach_supported_types, _foreach_utils._foreach_supported_types

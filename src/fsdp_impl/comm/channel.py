@@ -132,9 +132,9 @@ class Channel(Peers):
         self._timeout = timeout
 
     def follow(self, mesh: DataMesh) -> None:
-        """Take on the timeout that `mesh` has now, and note where it computes."""
-        self._timeout, self._trains_on_cpu = mesh.timeout, mesh.device.type == "cpu"
-        self._alone = mesh.team.is_alone
+        """Take on the timeout that `mesh` has now, which scripts shorten after the first step."""
+        self._timeout = c10d.group_timeout(mesh.groups[-1], mesh.device)
+        self._trains_on_cpu, self._alone = mesh.device.type == "cpu", mesh.team.is_alone
 
     def count_unit(self, mesh: DataMesh) -> int:
         """A number for a new unit. Every rank calls it, and gets the same."""

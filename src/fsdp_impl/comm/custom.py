@@ -37,7 +37,8 @@ class Collectives:
 
     def call_hook(self, shards: Sequence[Tensor]) -> Stages[None]:
         """Let the hook change `shards` in place."""
-        for each in shards if self.hook else ():
+        assert self.hook
+        for each in shards:
             yield _beside(partial(self.hook, each), each.device, NORMAL_PRIORITY, self.hook_stream)
 
 

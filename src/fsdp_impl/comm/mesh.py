@@ -6,7 +6,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from datetime import timedelta
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
@@ -240,11 +239,6 @@ class DataMesh:
     def backend(self) -> str:
         """The name of the backend that carries tensors of `device`, such as "nccl"."""
         return c10d.backend_name(self.groups[-1], self.device)
-
-    @property
-    def timeout(self) -> timedelta:
-        """The group's timeout now: training scripts shorten it once the first step is through."""
-        return c10d.group_timeout(self.groups[-1], self.device)
 
     def __deepcopy__(self, memo: dict[int, object]) -> DataMesh:
         return self

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -101,7 +102,7 @@ class Team(Peers):
             device,
         )
 
-    @property
+    @cached_property
     def is_alone(self) -> bool:
         return not self.groups
 

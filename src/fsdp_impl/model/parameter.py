@@ -1,6 +1,7 @@
 """One sharded parameter, however many modules hold it."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,10 +60,7 @@ class ShardedParam:
         copies = mesh.replica_rank or (self.replicated and mesh.shard_rank)
         self.is_copy = bool(copies) and unit.storage != "per_rank"
 
-    @property
-    def local(self) -> Tensor:
-        """This rank's shard."""
-        return internals.local_of(self.dtensor)
+    local: Any = property(internals.local_of_param, doc="This rank's shard.")
 
     @property
     def compute_dtype(self) -> torch.dtype:

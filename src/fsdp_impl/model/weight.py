@@ -64,9 +64,6 @@ class WeightSource(Protocol):
     def set_trainable(self, mode: bool) -> None:
         """Freeze or unfreeze the sharded parameter."""
 
-    def gradient_arrived(self) -> None:
-        """Autograd is through with the weight, in the backward call that is running."""
-
 
 class Weight(nn.Parameter):
     """An unsharded parameter. It shares its attributes with the sharded one.
@@ -182,6 +179,7 @@ class WeightSlot:
     """
 
     source: WeightSource
+    gradient_arrived: Callable[[], None]  # autograd is through with it, in the running backward
 
     def __init__(self, name: str, dtensor: Tensor) -> None:
         self.name, self.dtensor = name, dtensor
@@ -194,9 +192,10 @@ class WeightSlot:
         self._shard_version = 0  # at the last fill
         self._no_memory: Tensor | None = None
 
-    def take_over(self, name: str, source: WeightSource) -> None:
+    def take_over(self, name: str, source: WeightSource, arrived: Callable[[], None]) -> None:
         """Serve a new `Structure`, in which the parameter may have another dtype or device."""
         self.name, self.source, self._no_memory = name, source, None
+        self.gradient_arrived = arrived
         if isinstance(self.weight, Weight):
             self.weight.__dict__ = vars(self.dtensor)
 
@@ -289,7 +288,7 @@ class _ArrivalHook:
 
     def __call__(self, _: Tensor) -> None:
         if slot := self.slot():
-            slot.source.gradient_arrived()
+            slot.gradient_arrived()
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:

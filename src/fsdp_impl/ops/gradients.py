@@ -16,7 +16,7 @@ from fsdp_impl._torch.optimizers import grad_of
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops.unreduced import Unreduced
-from fsdp_impl.resting.views import any_copies, note_writes
+from fsdp_impl.resting.views import copied_shards, note_writes
 
 
 class Pending(IntEnum):
@@ -100,7 +100,7 @@ def take_unreduced(param: ShardedParam) -> Tensor | None:
 
 
 def _note_write(grad: Tensor | None) -> None:
-    if any_copies():
+    if copied_shards:
         note_writes([grad])
 
 

@@ -29,8 +29,6 @@ class OffloadedGradients:
         self, bucket: Bucket, gradients: list[Tensor], then: Callable[[list[Tensor]], None]
     ) -> None:
         """Start `gradients` on their way, and call `then` with them on arrival, in order."""
-        if not bucket.kind.offload:
-            return then(gradients)
         if not bucket.kind.pinned or self._stream is None:
             return then([gradient.cpu() for gradient in gradients])
         copies = [gradient.to("cpu", non_blocking=True) for gradient in gradients]

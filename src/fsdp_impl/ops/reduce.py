@@ -74,7 +74,7 @@ class Reducer:
             # A narrow dtype is divided in float32 anyway, so it is widened only if it stays so.
             pieces = [piece.to(torch.promote_types(piece.dtype, kind.gradient)) for piece in pieces]
             internals.divide_each(pieces, divisor)
-        if across_replicas:
+        if across_replicas and self._custom.hook:
             yield from self._custom.call_hook(pieces)
         return self._unpack(pieces)
 

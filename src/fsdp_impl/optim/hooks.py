@@ -45,7 +45,7 @@ from fsdp_impl.optim.known import ELEMENTWISE, is_elementwise
 from fsdp_impl.optim.shards import SCALAR_STATE, step_on_shards
 from fsdp_impl.resting import running
 from fsdp_impl.resting.tensor import Resting, as_dtensors, put_to_rest, set_class
-from fsdp_impl.resting.views import any_copies, note_writes
+from fsdp_impl.resting.views import copied_shards, note_writes
 from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.passes import Passes
@@ -255,7 +255,8 @@ class _Step:
                 torch.autograd.graph.increment_version(list(stepped))
             if root not in masters.stepped_roots:
                 masters.note_first_step(root, sharded.values())
-        note_writes([*params, *self._state()] if any_copies() else params)
+        if copied_shards or running.after_forward:
+            note_writes([*params, *self._state()])
 
 
 @internals.outside_compiler
@@ -265,7 +266,9 @@ def _around_zero_grad(zero_grad: Body, optimizer: Optimizer, set_to_none: bool) 
         running.settle()
     params = [param for group in optimizer.param_groups for param in group["params"]]
     with internals.without_subclass_functions():
-        grads = [] if set_to_none else [g for g in map(grad_of, params) if g is not None]
+        if set_to_none:
+            return each.call(internals.set_grad, params, repeat(None))
+        grads = [grad for grad in map(grad_of, params) if grad is not None]
     with as_dtensors([*params, *(grad for grad in grads if not vars(grad))]):
         zero_grad(optimizer, set_to_none)
     note_writes(grads)

@@ -8,47 +8,20 @@ program's own collectives wait instead: on every rank they must come after the p
 
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 
-from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import patches
 from fsdp_impl.comm.channel import WINDS_DOWN, Channel
 from fsdp_impl.errors import FSDPError
 
 _MEMORY_RETRIES = 100
 
-# The backwards in progress, by their last callbacks: the device, and how to abandon each.
-_backwards: dict[weakref.ref[Any], tuple[torch.device, Callable[[], None]]] = {}
 wind_downs: list["_Server"] = []  # the thread that is finishing a pass which raised, if any
 _fences: list[Callable[[], None]] = []  # what lifts the fence, if one is up
-
-
-def after_backward(
-    device: torch.device, finish: Callable[[], None], abandon: Callable[[], None]
-) -> None:
-    """Call `finish` when this backward ends, or `abandon` before its caller sees it raise."""
-
-    def last_callback() -> None:
-        finish()
-        del _backwards[key]
-
-    _backwards[key := weakref.ref(last_callback)] = device, abandon
-    internals.after_backward(last_callback)
-
-
-def abandon_failed_backwards() -> None:
-    """Call it when a backward has raised. Autograd has dropped its last callback uncalled."""
-    for device in {device for device, _ in list(_backwards.values())}:
-        if device.type not in ("cpu", "meta"):
-            internals.wait_for_autograd_thread(device)
-    for key in list(_backwards):
-        if key() is None:
-            _backwards.pop(key)[1]()
 
 
 def wind_down(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
@@ -190,6 +190,7 @@ class _Reduction:
     counts_once: bool
     lent: bool
     summed_over: int | None
+    made_at_rest: bool = field(default_factory=lambda: all(m.at_rest for m in running.models))
 
     @classmethod
     def of(cls, tensor: DTensor, *, counts_once: bool = False, lent: bool = False) -> _Reduction:
@@ -208,6 +209,8 @@ class _Reduction:
         is_parameter = param is not None and id(param.parameter) == self.tensor_id
         if param and is_parameter and not differentiable and param.take(gradient, lent=self.lent):
             return None
+        if self.made_at_rest:
+            running.make_way()
         axes, divisor = tuple(range(mesh.ndim)), float(mesh.size())
         if param and not self.counts_once:
             axes, divisor = param.reduction()

@@ -21,7 +21,7 @@ class _OldMemory:
 
     def __init__(self, name: str, old: Tensor, sharded: Tensor) -> None:
         key = id(sharded)
-        self.name, self.sharded = name, weakref.ref(sharded, lambda _: _watched.pop(key, None))
+        self.name, self.sharded = name, weakref.ref(sharded, lambda _: watched.pop(key, None))
         self.memory, self.probe = weakref.ref(old.untyped_storage()), WriteProbe(old)
         self._dtype, self._geometry = old.dtype, (old.storage_offset(), old.shape, old.stride())
         self._shard_version = internals.versions_of([sharded])
@@ -44,23 +44,23 @@ class _OldMemory:
         return torch.allclose(rows, shard, 0, 0, equal_nan=True)
 
 
-_watched: dict[int, _OldMemory] = {}  # by the id of the sharded parameter
+watched: dict[int, _OldMemory] = {}  # by the id of the sharded parameter
 
 
 def watch(replacements: list[tuple[str, Tensor, Tensor]]) -> None:
     """Each is a name, an old parameter and its shard. One that was moved has lost its aliases."""
-    for earlier in list(_watched.values()):
+    for earlier in list(watched.values()):
         earlier.probe.reset()  # sharding has written to the old ones, which may share a version
     for name, old, sharded in replacements:
         stays = type(old) is nn.Parameter and old.device == sharded.device and not old.is_meta
         if stays and not old.is_inference() and internals.has_aliases(old, but=None):
-            _watched[id(sharded)] = _OldMemory(name, old, sharded)
+            watched[id(sharded)] = _OldMemory(name, old, sharded)
 
 
 def refuse_lost_writes(ids: Collection[int]) -> None:
     """Raise for a write to the old memory of the sharded parameters with these ids."""
-    for key in filter(_watched.__contains__, ids) if _watched else ():
-        old = _watched.pop(key) if _watched[key].memory() is None else _watched[key]
+    for key in filter(watched.__contains__, ids):
+        old = watched.pop(key) if watched[key].memory() is None else watched[key]
         if old.has_lost_a_write():
             raise FSDPError(
                 f"{old.name} was written to through a tensor from before sharding, such as one of "

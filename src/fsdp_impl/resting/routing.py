@@ -144,13 +144,13 @@ def _run_batched(call: Call) -> Any:
     written = tensors_in(call.args[0]) if writes_in_place(call.name) else []
     listed = tensors_in([each for each in call.args if isinstance(each, list | tuple)])
     is_mixed = any(not is_distributed(each) and each.ndim for each in listed)
-    writes_to_rows = views.any_copies() and any(views.view_of(each).copied for each in written)
+    writes_to_rows = views.copied_shards and any(views.view_of(each).copied for each in written)
     if method is None or not (is_mixed or writes_to_rows):
         if writes_to_rows:
             raise FSDPError(
                 f"{call.name} cannot write to rows of a sharded tensor. Write to each in a loop."
             )
-        if views.any_copies():
+        if views.copied_shards:
             views.bring_up_to_date(call.tensors)
         views.note_writes(written)
         try:

@@ -60,6 +60,9 @@ class RunningModel(Protocol):
     def settle(self) -> None:
         """Bring to the shards what a loss has done to the weights."""
 
+    def make_way(self) -> None:
+        """Suspend its backward, if that is under way."""
+
     def close(self) -> None:
         """Take the last forward's wholes for out of date."""
 
@@ -86,6 +89,13 @@ def settle() -> None:
     while unsettled and internals.graph_task() is None:
         if model := unsettled.pop()():
             model.settle()
+
+
+@internals.outside_compiler
+def make_way(*_: object) -> None:
+    """Call it in a backward before a collective. Other ranks may wait for this one in a pass."""
+    for model in sorted(models, key=lambda model: model.serial):
+        model.make_way()
 
 
 def note_writes(memories: Collection[Memory]) -> None:

@@ -224,16 +224,21 @@ def _run(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     result = _compute(function, types, args, kwargs, is_pointwise, writes)
     if torch.is_grad_enabled():
         with internals.without_subclass_functions():
-            _lay_out_gradients(tensors_in((*args, *kwargs.values())), tensors_in(result))
+            _prepare_backward(tensors_in((*args, *kwargs.values())), tensors_in(result))
     return result
 
 
-def _lay_out_gradients(operands: list[Tensor], results: list[Tensor]) -> None:
-    if any(isinstance(each, DTensor) and each.grad_fn for each in results):
-        for each in operands:
-            is_parameter = type(each) is Resting and each.is_leaf and each.requires_grad
-            if is_parameter and 1 in each.shape and not tracing.is_stand_in(each):
-                gathering.keep_layout_of_gradient(each)  # type: ignore[arg-type]
+def _prepare_backward(operands: list[Tensor], results: list[Tensor]) -> None:
+    """DTensor's own backward may communicate, and may give a gradient another layout."""
+    nodes = [each.grad_fn for each in results if isinstance(each, DTensor) and each.grad_fn]
+    if not nodes or any(map(tracing.is_stand_in, operands)):
+        return
+    if all(model.at_rest for model in running.models):
+        for node in nodes:
+            node.register_prehook(running.make_way)
+    for each in operands:
+        if type(each) is Resting and each.is_leaf and each.requires_grad and 1 in each.shape:
+            gathering.keep_layout_of_gradient(each)
 
 
 def _compute(

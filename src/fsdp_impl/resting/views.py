@@ -36,7 +36,7 @@ class _Copied:
     whole_at: tuple[int, int] | None = None
 
 
-_copied_shards: WeakValueDictionary[running.Memory, _Copied] = WeakValueDictionary()
+copied_shards: WeakValueDictionary[running.Memory, _Copied] = WeakValueDictionary()
 
 
 @dataclass(eq=False)
@@ -110,19 +110,14 @@ def share_whole(view: View, whole: Tensor) -> None:
 
 def note_writes(tensors: Iterable[Any]) -> None:
     """Make gathered copies of these stale, the model's own included."""
-    if _copied_shards or running.after_forward:
+    if copied_shards or running.after_forward:
         bases = [view_of(each).base for each in tensors if isinstance(each, DTensor)]
         memories = list(map(running.memory_of, bases))
-        for copied in filter(None, map(_copied_shards.get, memories)):
+        for copied in filter(None, map(copied_shards.get, memories)):
             copied.writes, copied.whole = copied.writes + 1, None
         for base in filter(Tensor.is_inference, bases):  # which has no version to tell
             vars(base).pop(FORMULA, None)
         running.note_writes(memories)
-
-
-def any_copies() -> bool:
-    """Whether a gathered copy of any shard's rows is alive."""
-    return bool(_copied_shards)
 
 
 def make_alias(call: Call) -> Any:
@@ -163,7 +158,7 @@ def make_view(call: Call, source: Any) -> Any:
 
 def _remember(tensor: Tensor, source: Tensor, view: View) -> None:
     if not view.copied and not shares_storage(tensor, source):
-        view.copied = _copied_shards.setdefault(running.memory_of(view.base), _Copied())
+        view.copied = copied_shards.setdefault(running.memory_of(view.base), _Copied())
         view.copied_at = view.now()
     vars(tensor)[VIEW] = view
 

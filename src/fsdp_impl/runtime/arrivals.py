@@ -95,6 +95,11 @@ class Arrivals:
         """The backward has reached the output of the forward that had these `versions`."""
         self._joined.append(versions)
 
+    @property
+    def has_joined(self) -> bool:
+        """Whether the backward has reached the output of any forward."""
+        return bool(self._joined)
+
     def end_backward(self, *, suspended: bool = False) -> None:
         """Forget the pass. One that is only `suspended` goes on counting when it resumes."""
         self._waiting.clear()

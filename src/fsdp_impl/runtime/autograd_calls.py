@@ -14,6 +14,7 @@ need not: reduced gradients are put straight into their `.grad`. Two things do n
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -24,11 +25,13 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.weight import slot_of
-from fsdp_impl.protocol import recovery
+from fsdp_impl.resting import running
 from fsdp_impl.resting.tensor import as_dtensors, put_to_rest
 from fsdp_impl.resting.wholes import shard_like
-from fsdp_impl.runtime.backward import Finished
-from fsdp_impl.runtime.passes import Passes, running_roots
+from fsdp_impl.runtime.backward import Finished, abandon_failed_backwards
+from fsdp_impl.runtime.passes import Passes, live_graphs, running_roots
+
+_AWAITS_BACKWARD = attrgetter("awaits_backward")
 
 
 class BackwardCall(NamedTuple):
@@ -45,19 +48,20 @@ class BackwardCall(NamedTuple):
 
 def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for the engine's method. See [Note: Sharded parameters are not in the graph]."""
-    models: list[Passes] = list(running_roots)
     try:
-        if not models:
-            return run(*args, **kwargs)
         call = BackwardCall(*args, **kwargs)
-        with internals.without_compiled_autograd(any(each.awaits_backward for each in models)):
+        may_reach = live_graphs or any(map(_AWAITS_BACKWARD, running.after_forward))
+        if not (may_reach or call.inputs):
+            return run(*args, **kwargs)
+        models = list(running_roots)
+        with internals.without_compiled_autograd(bool(may_reach)):
             asked = _asked_for(models, call.inputs)
             hooked = _hooked(models) if asked or not call.inputs else []
             return (
                 _Handover(models, asked, hooked).run(run, call) if asked or hooked else run(*call)
             )
     except BaseException:
-        recovery.abandon_failed_backwards()
+        abandon_failed_backwards()
         raise
 
 
@@ -179,7 +183,7 @@ def _accumulate_by_hand(weight: Tensor, is_wanted_too: bool, gradient: Tensor | 
     if gradient is not None:
         weight.grad = gradient.clone()
     if slot := slot_of(weight):
-        slot.source.gradient_arrived()
+        slot.gradient_arrived()
     if type(gradient) is Tensor and gradient.layout is torch.strided and not is_wanted_too:
         return gradient.new_zeros(()).expand_as(gradient)
     return None

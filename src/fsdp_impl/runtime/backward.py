@@ -11,6 +11,7 @@ of its own backward. A sum depends on its order, so nothing that only this rank 
   those alike.
 """
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from itertools import compress, repeat
@@ -79,7 +80,7 @@ class Backward:
         self._masks = [bucket.trainable for bucket in structure.buckets]
         self._used = [0] * len(structure.buckets)
         self._held: Finished = {}  # reduced, but not for `.grad`, or not yet
-        self._offloaded = OffloadedGradients(home.stream, structure.settings.sizes.staged)
+        self._offloaded: OffloadedGradients | None = None  # until a bucket needs it
         self._done = self._failed = False
         self._hooked = [0] * len(structure.buckets)  # on any replica
         self._late: Finished = {}  # from autograd, for shards that have replicas
@@ -164,7 +165,7 @@ class Backward:
         if self._targets[bucket.index] == Pending.ALL:
             if fresh := self._fresh.pop(bucket, None):
                 add = partial(self._add_unreduced, [*fresh])
-                self._offloaded.send(bucket, [*fresh.values()], add)
+                self._send(bucket, [*fresh.values()], add)
         elif self._fresh.get(bucket) or bucket in self._leftovers or forced:
             self._request(bucket)
 
@@ -198,7 +199,8 @@ class Backward:
         reports = self.schedule.close(tuple(self._used))
         del self.schedule  # it refers back to this, and may hold weights that nobody claimed
         self._home.wait_for_host_copies()
-        self._offloaded.hand_over_all()
+        if self._offloaded:
+            self._offloaded.hand_over_all()
         for bucket in self._structure.buckets if reports else ():
             if not bucket.kind.per_rank:
                 theirs = (reports[rank][bucket.index] for rank in bucket.kind.mesh.ranks)
@@ -220,7 +222,7 @@ class Backward:
         each.call(take_gradients, self._structure.buckets)
         self._stop_watching()
         self._fresh, self._held, self._late = {}, {}, {}
-        self._offloaded = OffloadedGradients(None, 0)
+        self._offloaded = None
 
     def _inspect(self, bucket: Bucket, has_unreduced: bool) -> None:
         masks, hooked = dict.fromkeys(Pending, 0), 0
@@ -315,9 +317,19 @@ class Backward:
             return False
         return self._is_used(bucket, param) or param.dtensor.grad is not None
 
+    def _send(
+        self, bucket: Bucket, gradients: list[Tensor], then: Callable[[list[Tensor]], None]
+    ) -> None:
+        """Call `then` with `gradients`, once they are where the shards are."""
+        if not bucket.kind.offload:
+            return then(gradients)
+        staged = self._structure.settings.sizes.staged
+        self._offloaded = self._offloaded or OffloadedGradients(self._home.stream, staged)
+        self._offloaded.send(bucket, gradients, then)
+
     def _deliver(self, reducer: Reducer, shards: list[Tensor]) -> None:
         if not self._failed:
-            self._offloaded.send(reducer.bucket, shards, partial(self._take, reducer))
+            self._send(reducer.bucket, shards, partial(self._take, reducer))
 
     def _take(self, reducer: Reducer, shards: list[Tensor]) -> None:
         bucket, all_used = reducer.bucket, not reducer.mask & ~self._used[reducer.bucket.index]
@@ -401,6 +413,33 @@ class ReproducibleBackward(Backward):
         elif bucket not in self._recomputed and not self._done:
             self._ready.add(bucket)
             self.schedule.request(Op(VOTE))
+
+
+# The backwards in progress, by their last callbacks: the device, and how to abandon each.
+_backwards: dict[weakref.ref[Any], tuple[torch.device, Callable[[], None]]] = {}
+
+
+def after_backward(
+    device: torch.device, finish: Callable[[], None], abandon: Callable[[], None]
+) -> None:
+    """Call `finish` when this backward ends, or `abandon` before its caller sees it raise."""
+
+    def last_callback() -> None:
+        finish()
+        del _backwards[key]
+
+    _backwards[key := weakref.ref(last_callback)] = device, abandon
+    internals.after_backward(last_callback)
+
+
+def abandon_failed_backwards() -> None:
+    """Call it when a backward has raised. Autograd has dropped its last callback uncalled."""
+    for device in {device for device, _ in list(_backwards.values())}:
+        if device.type not in ("cpu", "meta"):
+            internals.wait_for_autograd_thread(device)
+    for key in list(_backwards):
+        if key() is None:
+            _backwards.pop(key)[1]()
 
 
 def divisor_of(param: ShardedParam, factors: dict[Unit, float]) -> float:

@@ -34,7 +34,6 @@ class WeightSource:
 
     def __init__(self, passes: Passes, param: ShardedParam) -> None:
         self._passes, self._param = passes, param
-        self._bucket = passes.structure.part_of[param].bucket
         self._lends_rounded = False
 
     @internals.outside_compiler
@@ -60,10 +59,6 @@ class WeightSource:
     def set_trainable(self, mode: bool) -> None:
         """Freeze or unfreeze the sharded parameter."""
         self._passes.structure.set_trainable(self._param, mode)
-
-    def gradient_arrived(self) -> None:
-        """Autograd is through with the weight, in the backward call that is running."""
-        self._passes.arrivals.arrive(self._bucket, self._param)
 
     def _rounded(self) -> Rounded | None:
         passes, param = self._passes, self._param

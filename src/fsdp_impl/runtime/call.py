@@ -131,8 +131,9 @@ class UnitCall:
         is_last = self._module is unit.modules[-1]
         try:
             self._keep_assignments()
-            write_back(self._copied)
-            if self._opens_pass:
+            if self._copied:
+                write_back(self._copied)
+            if self._opens_pass and type(output) is not Tensor:
                 output = self._with_aliases_for_weights(output)
             buckets = self._undo()
             if is_last and not passes.recomputing:
@@ -226,7 +227,7 @@ class UnitCall:
         """
         if not torch.is_grad_enabled() or not internals.saved_tensor_hooks_allowed():
             return
-        if self._called and is_checkpointed(self._module) and self._passes.recomputing:
+        if self._called and self._passes.recomputing and is_checkpointed(self._module):
             return  # the first time, its checkpoint began inside this call
         enclosing = internals.current_saved_tensor_hooks()
         if enclosing is None:

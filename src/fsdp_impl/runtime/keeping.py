@@ -131,9 +131,9 @@ class Keeper:
     def offer(self, inputs: Any, grad_enabled: bool, *, overlaps: bool) -> Offer | None:
         """For a forward that is about to open. None if nothing is ever kept."""
         structure = self._structure
-        if not (budget := structure.options.keep_gathered) or not self._buckets:
+        if not self._buckets:
             return None
-        copies = self._residency.kept_copies()
+        budget, copies = structure.options.keep_gathered, self._residency.kept_copies()
         if isinstance(budget, str):
             held, most = (sum(b.nbytes for b in each) for each in (copies, self._buckets))
             batch = sum(t.numel() for t in internals.flatten(inputs) if isinstance(t, Tensor))

@@ -56,6 +56,9 @@ class Root(Protocol):
     def current_backward(self) -> Backward:
         """The open backward, which begins now if there is none."""
 
+    def suspend(self) -> None:
+        """Close the open pass, which goes on when it is needed again."""
+
     def add_unreduced(self, param: ShardedParam, gradient: Tensor) -> None:
         """Add this rank's whole gradient to `.grad`."""
 
@@ -128,6 +131,12 @@ class Lender:
             for unit in by_unit if self.passes.views.shown else ():
                 unit.modules[0].reshard()  # type: ignore[operator]
         return self.at_rest
+
+    def make_way(self) -> None:
+        """Suspend its backward, if autograd has come to the model."""
+        if self.passes.backward_is_open and self.passes.arrivals.has_joined:
+            with internals.bookkeeping():
+                self.passes.suspend()
 
     def find(self, memory: running.Memory) -> _Param | None:
         """This root's parameter whose shard lies in `memory`."""

@@ -38,6 +38,7 @@ from fsdp_impl.runtime.backward import (
     Backward,
     Finished,
     ReproducibleBackward,
+    after_backward,
     divisor_of,
     take_gradients,
 )
@@ -77,6 +78,13 @@ class _Forward:
     task: int | None  # the backward call that it runs in, if any
     offer: Offer | None
     turns: int = 0  # how often it has opened a schedule
+
+
+@dataclass(eq=False)
+class _Graph:
+    """That of one forward. The hooks on its output hold this."""
+
+    versions: Versions
 
 
 class _Report(NamedTuple):
@@ -173,8 +181,9 @@ class Passes:
             # Models on the same ranks share groups, so only one has a pass open at a time.
             last, _last_to_run[self.channel] = _last_to_run.get(self.channel), self
             if last not in (None, self):
-                last._suspend()
-        recovery.wait_until_wound_down()
+                last.suspend()
+        if recovery.wind_downs:
+            recovery.wait_until_wound_down()
         self.channel.follow(structure.mesh)
         trainable = tuple(bucket.trainable for bucket in structure.buckets)
         info = PassInfo(
@@ -218,7 +227,7 @@ class Passes:
         finally:
             self._leave()
 
-    def _suspend(self) -> None:
+    def suspend(self) -> None:
         """Make way for another root's pass. All ranks switch between roots in one order."""
         if self._schedule is None and not self.awaits_backward:
             self.residency.end_pass(keep=False)  # what a forward under `no_grad` has left
@@ -239,7 +248,9 @@ class Passes:
         self._start_afresh()
         self._suspended.clear()
         solo, graphs_alive = entry in self.views.solo_units, self._forwards_pending[0] > 0
-        offer = None if solo else self._keeper.offer(inputs, grad_enabled, overlaps=graphs_alive)
+        offer = None
+        if self.structure.options.keep_gathered and not solo:
+            offer = self._keeper.offer(inputs, grad_enabled, overlaps=graphs_alive)
         number = self.structure.number_of[entry]
         forward = _Forward(number, grad_enabled, solo, internals.graph_task(), offer)
         schedule, self._forward = self._open_forward(forward), forward
@@ -283,11 +294,14 @@ class Passes:
         if trains and not nodes and any(each.read(reports, "differentiable")):
             output = outputs.depending_on(self.arrivals.token, output)
             nodes = outputs.nodes_of(output)
-        for node in nodes:
-            node.register_prehook(partial(self._join_from_output, self.arrivals.versions))
+        if nodes:
+            live_graphs.add(graph := _Graph(self.arrivals.versions))
+            for node in nodes:
+                node.register_prehook(partial(self._join_from_output, graph))
         if not self._forwards_pending[0]:
             self.residency.drop_near_copies()
-        self.views.after_pass(backward=False)
+        if self.views.open:
+            self.views.after_pass(backward=False)
         if all(each.read(reports, "last")) and any(each.read(reports, "audited")):
             self.audit.join_findings()
         differentiable = any(each.read(reports, "differentiable"))
@@ -324,10 +338,12 @@ class Passes:
                 self.current_backward()
 
     @internals.outside_compiler
-    def _join_from_output(self, versions: Versions, gradients: Any) -> None:
+    def _join_from_output(self, graph: _Graph, gradients: Any) -> None:
+        if not internals.backward_keeps_graph():
+            live_graphs.discard(graph)
         self.join_backward()
         if self.backward_is_open:
-            self.arrivals.join(versions)
+            self.arrivals.join(graph.versions)
 
     def enter_in_backward(self, unit: Unit) -> None:
         """Note that a backward, if one is running, has come to `unit`."""
@@ -344,7 +360,7 @@ class Passes:
         with self.home.entered():
             backward = self._begin_backward("a backward", solo=solo, force_sync=False)
             ends = (partial(end, backward) for end in (self._after_autograd, self._after_failure))
-            recovery.after_backward(structure.device, *ends)
+            after_backward(structure.device, *ends)
             backward.schedule.prefetch()
         return backward
 
@@ -431,7 +447,8 @@ class Passes:
         self._forwards_pending = (0, None)
         self.arrivals.end_backward(suspended=suspended)
         self.residency.drop_near_copies()
-        self.views.after_pass(backward=True)
+        if self.views.open:
+            self.views.after_pass(backward=True)
         self.lender.close()
         if not suspended:
             self._resume_forward()
@@ -574,6 +591,7 @@ class Passes:
 
 
 running_roots: WeakSet[Passes] = WeakSet()  # those of each root that has run
+live_graphs: WeakSet[_Graph] = WeakSet()  # that a backward may yet run through
 _last_to_run: WeakValueDictionary[Channel, Passes] = WeakValueDictionary()
 
 

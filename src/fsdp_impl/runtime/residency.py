@@ -208,7 +208,8 @@ class Residency:
                 if type(whole) is Tensor and whole._base is not None:  # the base is an alias
                     whole = wholes[param.position] = internals.data_of(whole)
                 param.slot.owns_memory = not shown and whole is not param.local
-                param.slot.fill(param.values_for_weight(whole), version)
+                is_plain = type(whole) is Tensor and bucket.entire.is_plain
+                param.slot.fill(whole if is_plain else param.values_for_weight(whole), version)
         copy.filled = True
         self._lingering.pop(bucket, None)
 

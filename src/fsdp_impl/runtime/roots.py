@@ -56,7 +56,8 @@ def up_to_date(unit: Unit) -> Passes:
         may_change = index.has_masters and passes.at_rest and not passes.views.open
         if may_change and masters.restore(index.dtensors, only_unfrozen=evaluates):
             passes = _rebuild(root, passes)
-        old_aliases.refuse_lost_writes(passes.structure.index.params)
+        if old_aliases.watched:
+            old_aliases.refuse_lost_writes(passes.structure.index.params)
     except FSDPError as error:
         _tell_other_ranks(root, error)
         raise
@@ -71,7 +72,8 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
     with internals.bookkeeping():
         passes = Passes(Structure(root, slots), old.history if old else History())
     for param in passes.structure.params:
-        param.slot.take_over(param.name, borrowing.WeightSource(passes, param))
+        arrive = partial(passes.arrivals.arrive, passes.structure.part_of[param].bucket, param)
+        param.slot.take_over(param.name, borrowing.WeightSource(passes, param), arrive)
     for unit, holders in passes.structure.index.holders.items():
         vars(unit.modules[0]).pop(_PASSES, None)  # it may have been a root itself
         for holder in holders:

@@ -56,11 +56,7 @@ class Views:
         self._shared: dict[UnshardedView, Shared | None] = {}
         self.shown: dict[ShardedParam, Tensor] = {}
         self.open: dict[UnshardedView, dict[ShardedParam, _AtStart]] = {}
-
-    @property
-    def solo_units(self) -> set[Unit]:
-        """Those inside `unsharded`, which need no other rank."""
-        return {unit for view in self.open if view.scoped for unit in view.units}
+        self.solo_units: set[Unit] = set()  # those inside `unsharded`, which need no other rank
 
     def show(
         self, view: UnshardedView, wholes: dict[ShardedParam, Tensor], take: GradientTaker
@@ -74,6 +70,10 @@ class Views:
             param: _AtStart(version(each), version(param.dtensor), each.requires_grad)
             for param, each in shown.items()
         }
+        self._find_solo_units()
+
+    def _find_solo_units(self) -> None:
+        self.solo_units = {unit for view in self.open if view.scoped for unit in view.units}
 
     def use_on_current_stream(self) -> None:
         """Make it safe for the current stream to read what is shown."""
@@ -99,7 +99,9 @@ class Views:
         """Close `view`. `compare` finds writes through `.data` too, and waits for the device."""
         written = []
         del self._shared[view]
-        for param, at_start in self.open.pop(view).items():
+        at_starts = self.open.pop(view)
+        self._find_solo_units()
+        for param, at_start in at_starts.items():
             shown = self.shown.pop(param)
             if shown.requires_grad != at_start.trainable:
                 param.dtensor.requires_grad_(shown.requires_grad)
