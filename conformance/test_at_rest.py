@@ -535,4 +535,15 @@ def conversions_and_copies_stay_at_rest(mesh):
     train_both(model, plain, steps=1)
 
 
+@check
+def a_write_through_data_reaches_weights_that_are_kept_after_a_backward(mesh):
+    model, plain = sharded_twins(mesh, small, reshard_after_forward=False)
+    model.set_reshard_after_backward(False)
+    for step in range(2):
+        backward_both(model, plain, step)
+        for each in model, plain:
+            each.head.weight.data.mul_(2)
+    assert_same_gradients(model, plain)
+
+
 test_check = check.on((2, 2), slow=[(2,), (3,)])

@@ -63,8 +63,9 @@ class Square(torch.autograd.Function):
 def print_changes():
     def changed():
         """torch imports some under longer names too."""
-        names = {n.rpartition(".")[2]: v for n, v in attributes_of_torch().items() if is_ours(v)}
-        return list({id(names[n]): n for n in sorted(names, key=len, reverse=True)}.values())
+        found = attributes_of_torch().items()
+        pairs = [(id(value), name.rpartition(".")[2]) for name, value in found if is_ours(value)]
+        return list(dict(sorted(pairs, key=lambda pair: -len(pair[1]))).values())
 
     import torch.distributed.pipelining
 

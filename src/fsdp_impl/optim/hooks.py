@@ -255,7 +255,7 @@ class _Step:
                 torch.autograd.graph.increment_version(list(stepped))
             if root not in masters.stepped_roots:
                 masters.note_first_step(root, sharded.values())
-        if copied_shards or running.after_forward:
+        if copied_shards or running.with_wholes:
             note_writes([*params, *self._state()])
 
 

@@ -83,7 +83,7 @@ def recording(call: Call, run: Callable[[Call], Any]) -> Any:
     """`run(call)`, whose results remember the call if they may need it."""
     sharded, target = [each for each in call.tensors if isinstance(each, DTensor)], call.target
     tracked = call.kind is not Kind.ALIAS and any(map(is_tracked, sharded))
-    if call.kind in _NOT_REPEATABLE or not (tracked or (running.after_forward and target is None)):
+    if call.kind in _NOT_REPEATABLE or not (tracked or (running.with_wholes and target is None)):
         return run(call)
     formulas = {id(each): _formula_of(each) for each in sharded}
     if not tracked:

@@ -69,7 +69,7 @@ def borrow(tensor: DTensor) -> Tensor | None:
 def exact_whole_at_hand(tensor: DTensor) -> Tensor | None:
     """The whole, to be logged, if this rank has all that it is made of, and up to date."""
     formula = Formula(tensor)
-    params = formula.params() if running.after_forward else None
+    params = formula.params() if running.with_wholes else None
     if params is None or not all(param.is_gathered and not param.is_rounded for param in params):
         return None
     for param in params:  # not every write to a shard shows
@@ -100,7 +100,7 @@ def is_whole_on_fsdp2(tensor: DTensor) -> bool:
 
     Programs mix those with a rank's own values. A rounded copy will do only for a loss.
     """
-    params = Formula(tensor).params() if running.after_forward else None
+    params = Formula(tensor).params() if running.with_wholes else None
     return params is not None and all(
         param.is_gathered
         and param.model.awaits_backward

@@ -36,6 +36,9 @@ class RunningParam(Protocol):
     def whole(self) -> Tensor | None:
         """The whole as the last forward had it. Only the first call after that may communicate."""
 
+    def note_write(self) -> None:
+        """Its shard has changed, so the model's wholes are out of date."""
+
     def take(self, gradient: Tensor, *, lent: bool) -> bool:
         """Have this rank's whole gradient reduced with the model's own, if that can be done."""
 
@@ -63,12 +66,10 @@ class RunningModel(Protocol):
     def make_way(self) -> None:
         """Suspend its backward, if that is under way."""
 
-    def close(self) -> None:
-        """Take the last forward's wholes for out of date."""
-
 
 models: weakref.WeakSet[RunningModel] = weakref.WeakSet()
-after_forward: weakref.WeakSet[RunningModel] = weakref.WeakSet()  # those with a `last_forward`
+# Those that have a `last_forward`, or have kept wholes after a backward.
+with_wholes: weakref.WeakSet[RunningModel] = weakref.WeakSet()
 unsettled: set[weakref.ref[RunningModel]] = set()  # a plain set, since every `.grad` looks at it
 in_step: dict[object, list[Tensor]] = {}  # the parameters of each optimizer that is updating now
 
@@ -99,6 +100,6 @@ def make_way(*_: object) -> None:
 
 
 def note_writes(memories: Collection[Memory]) -> None:
-    for model in list(after_forward):
-        if any(map(model.find, memories)):
-            model.close()
+    for model in list(with_wholes):
+        for param in filter(None, map(model.find, memories)):
+            param.note_write()

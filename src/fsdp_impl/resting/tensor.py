@@ -245,7 +245,7 @@ def _compute(
     function: Any, types: Any, args: Any, kwargs: Any, is_pointwise: bool, writes: bool
 ) -> Any:
     running.settle()
-    is_simple = is_pointwise and not running.after_forward
+    is_simple = is_pointwise and not running.with_wholes
     result = _run_on_shards(function, args, kwargs, writes) if is_simple else NotImplemented
     if result is not NotImplemented:
         return result

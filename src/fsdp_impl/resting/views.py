@@ -110,7 +110,7 @@ def share_whole(view: View, whole: Tensor) -> None:
 
 def note_writes(tensors: Iterable[Any]) -> None:
     """Make gathered copies of these stale, the model's own included."""
-    if copied_shards or running.after_forward:
+    if copied_shards or running.with_wholes:
         bases = [view_of(each).base for each in tensors if isinstance(each, DTensor)]
         memories = list(map(running.memory_of, bases))
         for copied in filter(None, map(copied_shards.get, memories)):

@@ -50,7 +50,7 @@ def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for the engine's method. See [Note: Sharded parameters are not in the graph]."""
     try:
         call = BackwardCall(*args, **kwargs)
-        may_reach = live_graphs or any(map(_AWAITS_BACKWARD, running.after_forward))
+        may_reach = live_graphs or any(map(_AWAITS_BACKWARD, running.with_wholes))
         if not (may_reach or call.inputs):
             return run(*args, **kwargs)
         models = list(running_roots)

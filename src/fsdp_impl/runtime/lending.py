@@ -83,12 +83,13 @@ class Lender:
         self.last_forward = object()
         if differentiable:
             self.awaits_backward, self._hears_of_backward = True, hooked
-        running.after_forward.add(self)
+        running.with_wholes.add(self)
 
     def close(self) -> None:
         """Take the last forward's wholes for out of date."""
         self.last_forward, self.awaits_backward, self._lent = None, False, set()
-        running.after_forward.discard(self)
+        if not self.passes.residency.has_copies():
+            running.with_wholes.discard(self)
 
     @internals.outside_compiler
     def by_name(self, param: ShardedParam) -> Tensor:
@@ -187,6 +188,12 @@ class _Param:
             wholes, versions, *_ = passes.residency.gathered_again(bucket, clock, clock)
         is_current = versions[param.position] == internals.version_of(param.dtensor)
         return wholes[param.position].detach() if is_current else None
+
+    def note_write(self) -> None:
+        passes = self.model.passes
+        if passes.at_rest and not passes.awaits_backward:
+            passes.residency.release(passes.structure.part_of[self.param].bucket)
+        self.model.close()
 
     def take(self, gradient: Tensor, *, lent: bool) -> bool:
         passes, param = self.model.passes, self.param

@@ -554,7 +554,6 @@ class Passes:
         """Leave the pass that an exception has cut short."""
         self._forward = self.unfinished = None
         self.audit.forget()
-        self.lender.close()
         self.structure.index.put_weights_to_rest()
         self._abandon_backward()
         self._wind_down(self._leave())
@@ -582,6 +581,7 @@ class Passes:
 
     def _wind_down(self, schedule: Schedule | None) -> None:
         weights = self.residency.invalidate()
+        self.lender.close()
         if self.home.stream is None or internals.is_capturing(self.home.device):
             weights.clear()  # there is no device to wait for, or waiting is forbidden
         if schedule is not None:

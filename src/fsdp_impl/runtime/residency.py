@@ -167,6 +167,10 @@ class Residency:
         """Whether `param` is gathered, and its shard has not changed since."""
         return bucket in self._copies and not self._copies[bucket].is_stale(_span_of(param))
 
+    def has_copies(self) -> bool:
+        """Whether any bucket is gathered."""
+        return bool(self._copies)
+
     def weight_for_loss(self, bucket: Bucket, param: ShardedParam) -> Tensor:
         """The weight of `param`, which is gathered, for use between passes."""
         copy = self._copies[bucket]
