@@ -79,7 +79,8 @@ def told(report):
     return "\n".join([*(r.account() for r in report.results), *report.notes, report.switch])
 
 
-def assert_all_hold(report):
+def assert_all_hold(report, proviso=""):
     expected = dict.fromkeys(["against the reference", "against FSDP2", HIDDEN], "holds")
     assert verdicts(report) == expected, told(report)
-    assert report.switch == "Safe to switch: fsdp_impl and FSDP2 both match the reference."
+    safe = "Safe to switch: fsdp_impl and FSDP2 both match the reference."
+    assert report.switch == safe + proviso

@@ -270,7 +270,9 @@ RIGHT = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_right_script_raises_no_alarm(folder, name):
-    assert_all_hold(judge(write(folder, RIGHT[name]), world=4 if "(2, 2)" in RIGHT[name] else 3))
+    report = judge(write(folder, RIGHT[name]), world=4 if "(2, 2)" in RIGHT[name] else 3)
+    uncompiled = " That holds without torch.compile, which was not judged."
+    assert_all_hold(report, uncompiled if "compile" in name else "")
     assert [path.name for path in folder.iterdir()] == ["train.py"]
 
 

@@ -22,6 +22,7 @@ from fsdp_impl.harness.scripts.messages import (
     FSDP_IMPL,
     NAMES,
     REFERENCE,
+    UNCOMPILED,
     RunRequest,
 )
 from fsdp_impl.harness.scripts.rerunning import AgainstFirstRun
@@ -107,6 +108,8 @@ def check_script(
             remark = f"On {world} ranks {error}."
             report.results.append(Result(str(world), "all", "skipped", remark=remark))
     report.switch = max(switches)[1] if engine == FSDP_IMPL else ""
+    if report.switch.startswith("Safe") and UNCOMPILED in report.notes:
+        report.switch += " That holds without torch.compile, which was not judged."
     report.notes = list(dict.fromkeys(report.notes))
     if folder is not None:
         files.write_check(report, folder)

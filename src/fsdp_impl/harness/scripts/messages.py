@@ -11,6 +11,7 @@ NAMES = {REFERENCE: "the reference", FSDP_IMPL: "fsdp_impl", FSDP2: "FSDP2"}
 
 # How the reason begins for which the guard ends a run.
 ABOUT_TO = "it was about to"
+UNCOMPILED = "The script calls torch.compile, which had no effect: all runs were eager."
 # How the name of a parameter begins that is in no sharded model. Its place in an optimizer follows.
 STRAY = "optimizer's parameter"
 

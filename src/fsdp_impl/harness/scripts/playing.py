@@ -15,7 +15,7 @@ import torch.multiprocessing
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launch.server import report
-from fsdp_impl.harness.scripts.messages import Done, RunRequest
+from fsdp_impl.harness.scripts.messages import UNCOMPILED, Done, RunRequest
 from fsdp_impl.harness.scripts.probe import Probe
 from fsdp_impl.harness.scripts.switching import switch
 from fsdp_impl.harness.training.trainer import seed_all
@@ -67,8 +67,7 @@ class _Rank:
     def _noting_compile(self, compile_: Any) -> Any:
         @functools.wraps(compile_)
         def noted(*args: Any, **kwargs: Any) -> Any:
-            note = "The script calls torch.compile, which had no effect: all runs were eager."
-            self.probe.facts.notes[note] = None
+            self.probe.facts.notes[UNCOMPILED] = None
             return compile_(*args, **kwargs)
 
         return noted
