@@ -101,6 +101,16 @@ def test_a_fault_of_fsdp2_is_placed_and_what_numbers_hide_is_flagged(folder, cap
     assert ElementTree.parse(folder / "o/junit.xml").find("testsuite").get("failures") == "2"
 
 
+def test_a_number_of_the_whole_is_no_statistic_of_one_shard(folder):
+    body = """
+        def log(step):  # some rank's shard has the largest value
+            print(model.head.weight.grad.abs().max().item(), float(model.head.weight.max()))
+
+        train(model := shard(Net()), before_step=log)
+    """
+    assert_all_hold(judge(write(folder, body), steps=1))
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 

@@ -37,7 +37,6 @@ from fsdp_impl.harness.scripts.models import Models
 from fsdp_impl.harness.scripts.sketches import RankShare, part_of
 from fsdp_impl.harness.scripts.steering import Steering
 from fsdp_impl.harness.tensors import named_tensors, rounding_of
-from fsdp_impl.resting.tensor import Resting
 
 _MOST_CALLS = 8  # whose outputs are recorded in a step, with gradients and without
 _MOST_BACKWARDS = 1024  # in one step
@@ -81,9 +80,8 @@ class Probe:
         wrap_clipping(self.watching_clips)
         for name in ("to", "to_empty", "load_state_dict"):  # each can undo a tie
             setattr(nn.Module, name, self._noting_ties(getattr(nn.Module, name)))
-        for kind in DTensor, Resting:
-            for name in ("item", "__float__"):
-                setattr(kind, name, self._watching_numbers(getattr(kind, name)))
+        for name in ("item", "__float__"):  # this package's subclass has its own, for the whole
+            setattr(DTensor, name, self._watching_numbers(getattr(DTensor, name)))
         add_group = Optimizer.add_param_group
 
         def add_param_group(optimizer: Optimizer, param_group: Any) -> None:
@@ -232,8 +230,7 @@ class Probe:
             number, local = read(tensor), plain_local(tensor)
             sizes = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
             unreduced = any(placement.is_partial() and size > 1 for placement, size in sizes)
-            knows_better = isinstance(tensor, Resting) and self._open_steps
-            if unreduced and not knows_better and rounding_of(local) and number == local:
+            if unreduced and rounding_of(local) and number == local:
                 caller = sys._getframe(1)
                 line = f"{caller.f_code.co_filename}, line {caller.f_lineno}"
                 self.facts.shard_statistics[line] = None
