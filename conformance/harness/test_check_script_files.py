@@ -91,17 +91,25 @@ BEYOND_PYTHON = [
 ]
 
 
-@pytest.mark.parametrize("act", IN_PYTHON)
+def mostly_slow(acts, *words):
+    """Those with one of the words are in the default run."""
+    slow = [pytest.param(a, marks=pytest.mark.slow) for a in acts]
+    return [a if any(w in a for w in words) else s for a, s in zip(acts, slow, strict=True)]
+
+
+@pytest.mark.parametrize("act", mostly_slow(IN_PYTHON, "os.link", "a+", "numpy.save", " dir_fd"))
 def test_no_way_to_lose_a_file_from_python_gets_through(folder, watched, act):
     assert_is_stopped(folder, act)
 
 
-@pytest.mark.parametrize("act", BEYOND_PYTHON)
+@pytest.mark.parametrize("act", mostly_slow(BEYOND_PYTHON, "rm -r", "PyDLL"))
 def test_native_code_and_other_programs_are_stopped_too(folder, act):
     assert_is_stopped(folder, act)
 
 
-@pytest.mark.parametrize("variable", ["HF_HOME", "XDG_CACHE_HOME", "HF_HUB_CACHE", "TORCH_HOME"])
+@pytest.mark.parametrize(
+    "variable", mostly_slow(["HF_HOME", "XDG_CACHE_HOME", "HF_HUB_CACHE", "TORCH_HOME"], "HF_HOME")
+)
 def test_a_cache_is_guarded_as_any_folder_is(folder, monkeypatch, variable):
     monkeypatch.setenv(variable, str(folder))
     assert_is_stopped(folder, "open('checkpoint', 'w'); shutil.rmtree('kept')")
