@@ -23,6 +23,7 @@ from fsdp_impl import (
     load_optim_state_dict,
     optim_state_dict,
     save_checkpoint,
+    unsharded,
 )
 from fsdp_impl.checkpoint import storage
 from fsdp_impl.comm import roll_call
@@ -126,6 +127,20 @@ def on_a_part_of_a_unit_after_unshard(path):
     assert_same(full_state_dict(model.b[0]), net().float().b[0].state_dict())
 
 
+def inside_unsharded(path):
+    model = shard(net())
+    save_checkpoint(path, shard(net(2)))
+    loads = {
+        1: partial(load_full_state_dict, model, None if dist.get_rank() else net(1).state_dict()),
+        2: partial(load_checkpoint, path, model),
+    }
+    for seed, load in loads.items():
+        with unsharded(model):
+            load()
+            assert_same(model.a.weight.detach(), net(seed).a.weight.detach())
+        assert_same(full_state_dict(model), net(seed).state_dict())
+
+
 def in_one_launch(ranks, world, root, *checks):
     def run():
         for check in checks:
@@ -136,7 +151,7 @@ def in_one_launch(ranks, world, root, *checks):
 
 def test_only_weights_at_rest_are_saved_and_training_goes_on(ranks, tmp_path):
     checks = in_a_pass, in_a_load, in_a_step, in_a_hook_after_a_step
-    in_one_launch(ranks, 2, tmp_path, *checks, on_a_part_of_a_unit_after_unshard)
+    in_one_launch(ranks, 2, tmp_path, *checks, on_a_part_of_a_unit_after_unshard, inside_unsharded)
 
 
 def while_the_other_begins_a_pass(path):

@@ -135,7 +135,9 @@ def ranks_stop_wherever_they_like(mesh):
 def a_stream_that_is_kept_over_a_step_neither_goes_on_nor_communicates(mesh):
     model, plain = sharded_twins(mesh)
     kept, resumed = (stream_weights(model, max_bytes=3000) for _ in range(2))
-    next(kept), next(resumed)
+    others = [stream_weights(model, max_bytes=3000) for _ in range(4)]
+    for each in (kept, resumed, *others):
+        next(each)
     train_both(model, plain, steps=1)
     with pytest.raises(FSDPError, match="changed while they were being streamed"):
         list(resumed)

@@ -9,8 +9,7 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Callable
-from functools import cache, partial
-from multiprocessing.process import BaseProcess
+from functools import partial
 from typing import Any
 
 from torch.utils.data._utils import signal_handling
@@ -18,27 +17,21 @@ from torch.utils.data._utils import signal_handling
 _NOTICES = "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP"
 
 
-@cache
-def shield_workers() -> None:
-    """From now on. torchdata's loader starts its workers in the same way as torch's."""
-    original = BaseProcess.start
-
-    def start(process: Any) -> None:
-        target: Any = getattr(process, "_target", None)
-        if getattr(target, "__name__", "") != "_worker_loop" or not (handled := _handled()):
-            return original(process)
-        process._target = partial(_run_worker, handled, target)
-        # A new process inherits the mask. So would a fork server, and hand it to all its children.
-        method = process._start_method or multiprocessing.get_start_method()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, () if method == "forkserver" else handled)
-        try:
-            original(process)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        process.terminate = partial(process._popen._send_signal, signal.SIGVTALRM)
-
-    if os.name == "posix":
-        BaseProcess.start = start  # type: ignore[method-assign, assignment]
+def start_shielded(start: Callable[[Any], None], process: Any) -> None:
+    """In place of `start(process)`. torchdata's loader names its workers' loop as torch's does."""
+    target: Any = getattr(process, "_target", None)
+    is_worker = os.name == "posix" and getattr(target, "__name__", "") == "_worker_loop"
+    if not is_worker or not (handled := _handled()):
+        return start(process)
+    process._target = partial(_run_worker, handled, target)
+    # A new process inherits the mask. So would a fork server, and hand it to all its children.
+    method = process._start_method or multiprocessing.get_start_method()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, () if method == "forkserver" else handled)
+    try:
+        start(process)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    process.terminate = partial(process._popen._send_signal, signal.SIGVTALRM)
 
 
 def _handled() -> list[int]:

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from torch.distributed import fsdp
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fsdp_impl._torch.data_loader import start_shielded
 from fsdp_impl._torch.engine import (
     SavedTensorHooks,
     current_saved_tensor_hooks,
@@ -216,6 +218,19 @@ def before_optimizer_loads(hook: Callable[..., Any]) -> None:
             original(self, state_dict)
 
     Optimizer.load_state_dict = load_state_dict  # type: ignore[method-assign]
+
+
+# Data loaders
+
+
+@cache
+def shield_loader_workers() -> None:
+    """From now on, a data loader's workers outlive the signals that their rank handles.
+
+    A loader's only hook, `worker_init_fn`, is the user's to set.
+    """
+    start = BaseProcess.start
+    BaseProcess.start = lambda self: start_shielded(start, self)  # type: ignore[method-assign]
 
 
 # Collectives, and FSDP2 itself

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol, TypeVar
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch.distributed as dist
 
@@ -96,7 +96,8 @@ class Channel(Peers):
         self.ranks, self._fan_out = mesh.team.ranks, fan_out
         self.failure: str | None = None  # why the ranks are out of step for good
         self.talking = False  # while an exchange is under way
-        self.streams: WeakSet[OpenStream] = WeakSet()
+        # By id, and in the order of their making, which is the same on every rank.
+        self.streams: WeakValueDictionary[int, OpenStream] = WeakValueDictionary()
         self._me = mesh.team.index
         self._units_made = self._nonce = 0
         self._group: Any = None
@@ -151,7 +152,7 @@ class Channel(Peers):
         """As for all `Peers`. If a rank stays away, the error says what each was `doing`."""
         with turns.take():
             self.check()
-            for stream in list(self.streams):
+            for stream in list(self.streams.values()):
                 stream.make_way()
             is_call = turns.caller is threading.current_thread()
             while notes := self._exchange(

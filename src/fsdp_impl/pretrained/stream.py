@@ -192,7 +192,7 @@ class _Gathers:
             except FSDPError as error:  # the ranks cannot connect over gloo
                 self._line = error
             if channel := Channel.of_ranks(team.ranks):
-                channel.streams.add(self)
+                channel.streams[id(self)] = self
 
     def next_batch(self, max_bytes: int) -> tuple[_GatherBatch, dict[str, Tensor]] | None:
         """A batch and its wholes. The one after it is launched, if there is room for both."""

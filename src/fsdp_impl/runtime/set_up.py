@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.data_loader import shield_workers
 from fsdp_impl._torch.modules import stored_parameters
+from fsdp_impl._torch.patches import shield_loader_workers
 from fsdp_impl.comm.agreement import describe
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.handshake import agreeing, copy_first_rank, waiting
@@ -114,7 +114,7 @@ class Draft(ABC):
             unit.serial, unit.born_on_meta = (Channel.of(unit.mesh).count_unit(unit.mesh),), on_meta
             for mesh in (unit.mesh, *self.other_meshes()):
                 link_up(mesh, unit.near_group(mesh))
-        shield_workers()
+        shield_loader_workers()
         self._install()
 
     @abstractmethod

@@ -10,6 +10,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.modules import stored_parameters
@@ -96,6 +97,9 @@ def _at_rest(
             raise _bad_moment(task, _PASS)
     if not loads and Changes(model).found():
         raise _bad_moment(task, _STEP)
+    stored = (param for module in holders for param in stored_parameters(module).values())
+    if loads and (meshes := {p.device_mesh for p in stored if isinstance(p, DTensor)}):
+        otherwise = functools.partial(Team.on, meshes)  # `unsharded` shows no DTensor
     team = Team.of(model, otherwise=otherwise)
     if not team.is_alone:  # the collectives would mix
         recovery.wait_until_wound_down()
