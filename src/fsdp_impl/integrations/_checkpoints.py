@@ -4,8 +4,6 @@ import json
 import os
 import re
 import warnings
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,16 +55,18 @@ class Checkpointing(transformers.Trainer):
         """Write a folder that `from_pretrained` loads. Every rank calls this."""
         folder = self.args.output_dir if output_dir is None else output_dir
         if self._has_own_save:
-            save_whole(self.model, folder, partial(self._save_as_stock, folder))
+            self._save_as_stock(folder)
         else:
             self._export(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_as_stock(self, folder: str) -> None:
+        team = meet_to_save(self.model, task := f"save to {folder}")
         self._is_unsharded = True
         try:
-            transformers.Trainer.save_model(self, folder, _internal_call=True)
+            with unsharded(self.model), team.together(task):
+                transformers.Trainer.save_model(self, folder, _internal_call=True)
         finally:
             self._is_unsharded = False
 
@@ -172,11 +172,9 @@ def save_adapters(model: Any, folder: str, *, writes: bool) -> None:
 
 
 @state_call
-def save_whole(model: nn.Module, folder: str, save: Callable[[], None]) -> None:
-    """Call `save`, which is the user's code, while every rank holds the whole model."""
-    team = assemble(model, task := f"save to {folder}", otherwise=Team.world)
-    with unsharded(model), team.together(task):
-        save()
+def meet_to_save(model: nn.Module, task: str) -> Team:
+    """Only meets the other ranks: the user's code that follows may make such calls itself."""
+    return assemble(model, task, otherwise=Team.world)
 
 
 def _to_resume(wanted: bool | str | os.PathLike[str], output_dir: str) -> Path:
