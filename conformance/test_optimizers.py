@@ -432,6 +432,21 @@ def a_scheduler_reads_and_changes_the_state_of_any_parameter(mesh):
 
 
 @check
+def a_hook_that_is_added_later_sees_all_the_state(mesh):
+    def damp(optimizer, *_):
+        total = sum(sorted(s["momentum_buffer"].norm().item() for s in optimizer.state.values()))
+        for param in with_gradients(optimizer.param_groups[0]["params"]):
+            param.grad.div_(1 + total)
+
+    def run(mesh):
+        training = Training(mesh, muon_and_adamw)
+        training.optimizers[0].register_step_pre_hook(damp)
+        return training.train(range(2)).state()
+
+    assert_same(run(mesh), run(None))
+
+
+@check
 def a_copy_of_a_model_and_its_optimizers_trains_on(mesh):
     ours, plain = (Training(where, muon_and_adamw).train([0]) for where in (mesh, None))
     twin = copy.copy(ours)
@@ -553,8 +568,10 @@ def what_owners_saved_loads_whichever_way_the_optimizer_runs(mesh):
     by_rank.optimizers[0].load_state_dict(copy.deepcopy(own))
     for each in (everywhere, by_rank, left_alone):
         assert_same(each.train([2]).state(), expected, 1e-6 * (each is left_alone))
+    torch.save(own, file := io.BytesIO())
+    first = torch.load(io.BytesIO(of_all_ranks(file.getvalue())[0]))
     for optimizer in (*make(owners.model), *owners.optimizers, *by_rank.optimizers):
-        assert "another rank" in refusal(optimizer.load_state_dict, of_all_ranks(own)[0])
+        assert "another rank" in refusal(optimizer.load_state_dict, first)
 
 
 @check

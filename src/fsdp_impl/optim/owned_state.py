@@ -1,7 +1,7 @@
 """`optimizer.state` and its state dicts, where each parameter's state is at one owner."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -30,6 +30,16 @@ class Owners(Protocol):
     def owns(self, optimizer: Optimizer, param: Tensor) -> bool: ...
 
 
+def _showing_all(method: Callable[..., Any]) -> Callable[..., Any]:
+    def show(self: "OwnedState", *args: Any) -> Any:
+        params, self.to_share = self.to_share, []
+        for param in params:
+            self.share(param)
+        return method(self, *args)
+
+    return show
+
+
 class OwnedState(defaultdict[Any, Any]):
     """It holds what this rank owns. `state[param]` works for any parameter if all ranks ask.
 
@@ -41,24 +51,26 @@ class OwnedState(defaultdict[Any, Any]):
         super().__init__(dict, state)
         self._owners = owners
         self.at_hand: set[int] = set()  # the ids of parameters that need no communication
+        self.to_share: list[Tensor] = []  # at the first look; see `with_all_state`
 
     def share(self, param: Any) -> None:
         """Have every rank hold the owner's state of `param`. All of them call this."""
         assignment = self._owners.assignments.get(id(param))
         if assignment is None or assignment.owner is None:
             return
-        group, own = self._owners.groups()[assignment.ranks], self.get(param)
-        doing = "read the optimizer's state[param], which works if every rank does"
+        group, own = self._owners.groups()[assignment.ranks], super().get(param)
+        doing = "read the optimizer's state, which works if every rank does"
         position = list(self._owners.assignments).index(id(param))
         group.insist_alike(doing, [f"parameter {position}, sharded: {contains(own, DTensor)}"])
         if not contains(own, DTensor):  # or else all ranks have made it
             state = group.broadcast(own, assignment.owner)
             if state is not None and not assignment.is_mine:
-                rests_on_host = self._owners.offloads(param)
-                self[param] = (
-                    state if rests_on_host else offload.to_device(state, assignment.device)
-                )
+                device = None if self._owners.offloads(param) else assignment.device
+                self[param] = offload.to_device(state, device) if device else state
         self.at_hand.add(id(param))
+
+    get, items = _showing_all(dict.get), _showing_all(dict.items)
+    values, __len__ = _showing_all(dict.values), _showing_all(dict.__len__)
 
     def __getitem__(self, param: Any) -> Any:
         if id(param) not in self.at_hand:
@@ -69,7 +81,7 @@ class OwnedState(defaultdict[Any, Any]):
         self.pop(param, None)
 
     def __contains__(self, param: Any) -> bool:
-        if found := super().__contains__(param):
+        if found := self.get(param) is not None:
             self.at_hand.add(id(param))
         return found
 
@@ -77,7 +89,7 @@ class OwnedState(defaultdict[Any, Any]):
         return iter(self.keys())
 
     def keys(self) -> Any:
-        self.at_hand.update(map(id, super().keys()))
+        self.at_hand.update(id(key) for key, _ in self.items())
         return super().keys()
 
     def __bool__(self) -> bool:
@@ -94,6 +106,18 @@ class OwnedState(defaultdict[Any, Any]):
         return defaultdict(dict, self.items())
 
     __copy__ = copy
+
+
+def with_all_state(function: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    """Run a method or a hook that knows nothing of owners, and that every rank runs."""
+    state = optimizer.state  # inside a step, it is a plain dict
+    if not isinstance(state, OwnedState):
+        return function(optimizer, *args, **kwargs)
+    state.to_share = parameters(optimizer)
+    try:
+        return function(optimizer, *args, **kwargs)
+    finally:
+        state.to_share = []
 
 
 def complete_state_dict(owners: Owners, optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -120,6 +144,7 @@ def complete_state_dict(owners: Owners, optimizer: Optimizer, saved: dict[str, A
         if not owners.owns(optimizer, param) and not contains(entries, DTensor):
             state.pop(param, None)
         state.at_hand.discard(id(param))
+    # With `full_state_dict`, torch gathers them in this order.
     saved["state"] = dict(sorted(saved["state"].items(), key=lambda item: str(item[0])))
 
 

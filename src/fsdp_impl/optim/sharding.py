@@ -21,7 +21,7 @@ from fsdp_impl.optim import known
 from fsdp_impl.optim import offload as host
 from fsdp_impl.optim.calls import KNOWN, EvaluatedClosure, Traits, shared_state
 from fsdp_impl.optim.hooks import refuse_stale, take_over_step, watch_optimizers
-from fsdp_impl.optim.owned_state import OwnedState, complete_state_dict, own_share
+from fsdp_impl.optim.owned_state import OwnedState, complete_state_dict, own_share, with_all_state
 from fsdp_impl.optim.owners import assign
 from fsdp_impl.optim.transfer import OwnerGroup, ranks_of
 from fsdp_impl.optim.trial import try_by_tensor
@@ -139,11 +139,12 @@ class _Sharding:
         optimizer.register_state_dict_post_hook(partial(complete_state_dict, self))
         reference, cls = weakref.ref(optimizer), type(optimizer)
         wrappers: dict[str, Any] = {"load_state_dict": self._load, "__reduce_ex__": self._reduce}
-        if self.traits.per_tensor and not self.traits.is_known:
-            for name, method in inspect.getmembers(cls, inspect.isfunction):
-                is_added = not (name.startswith("_") or hasattr(Optimizer, name))
-                if is_added and "state" in inspect.unwrap(method).__code__.co_names:
-                    wrappers[name] = partial(_with_all_state, method)
+        if isinstance(optimizer.state, OwnedState):
+            for name in ("register_step_pre_hook", "register_step_post_hook"):
+                wrappers[name] = partial(_register, getattr(cls, name))
+            for name in () if self.traits.is_known else set(dir(cls)) - set(dir(Optimizer)):
+                if name[0] != "_" and inspect.isfunction(inspect.getattr_static(cls, name)):
+                    wrappers[name] = partial(with_all_state, getattr(cls, name))
         vars(optimizer).update({n: partial(_on, reference, each) for n, each in wrappers.items()})
         vars(optimizer)[SHARDING] = self
 
@@ -264,12 +265,8 @@ def _on(reference: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -
     return method(reference(), *args, **kwargs)
 
 
-def _with_all_state(method: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-    """A class's second method, which knows nothing of owners. Inside a step, state is plain."""
-    if isinstance(optimizer.state, OwnedState):
-        for param in parameters(optimizer):
-            optimizer.state.share(param)
-    return method(optimizer, *args, **kwargs)
+def _register(register: Any, optimizer: Optimizer, hook: Any) -> Any:
+    return register(optimizer, partial(with_all_state, hook))
 
 
 def _nbytes(param: Tensor) -> int:
