@@ -1,10 +1,12 @@
 """What layers of real models do with their weights. Each is right in one process.
 
 A habit takes a layer and its input. The layer's `w` and `gain` are open to all habits. A weight
-with the name of a habit is for that habit alone.
+with the name of a habit is for that habit alone. Some are right in one process only for a single
+use in a backward. Unless `layer.shared` is given, those take the plain way to the same value.
 """
 
 import copy
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +29,7 @@ def once(layer, name, make):
     return layer.notes[name]
 
 
-class _Product(Function):
+class Product(Function):
     """`x @ weight.T`. `deliver` says what becomes of the weight's gradient."""
 
     @staticmethod
@@ -50,22 +52,22 @@ def linear(layer, x):
 
 @habit
 def function_saves_it(layer, x):
-    return _Product.apply(x, layer.w, True, lambda weight, gradient: gradient)
+    return Product.apply(x, layer.w, True, lambda weight, gradient: gradient)
 
 
 @habit
 def function_keeps_it(layer, x):
-    return _Product.apply(x, layer.w, False, lambda weight, gradient: gradient)
+    return Product.apply(x, layer.w, False, lambda weight, gradient: gradient)
 
 
 @habit
 def function_fills_a_shared_buffer(layer, x):
     def deliver(weight, gradient):
-        if layer.shared is None:  # one process is right with the buffer only for a single use
+        if layer.shared is None:
             return gradient
         return layer.shared.setdefault("buffer", gradient.clone()).copy_(gradient)
 
-    return _Product.apply(x, layer.function_fills_a_shared_buffer, True, deliver)
+    return Product.apply(x, layer.function_fills_a_shared_buffer, True, deliver)
 
 
 @habit
@@ -73,7 +75,84 @@ def function_adds_to_grad(layer, x):
     def deliver(weight, gradient):
         weight.grad = gradient if weight.grad is None else weight.grad + gradient
 
-    return _Product.apply(x, layer.function_adds_to_grad, False, deliver)
+    return Product.apply(x, layer.function_adds_to_grad, False, deliver)
+
+
+class _Extension(Function):
+    """Hands the weight on `ctx` to C++, which knows no `__torch_function__`."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.x, ctx.weight = x.detach(), weight
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch._C.DisableTorchFunction():
+            return gradient @ ctx.weight, gradient.T @ ctx.x
+
+
+@habit
+def extension_keeps_it(layer, x):
+    return _Extension.apply(x, layer.w)
+
+
+class _InTiles(Function):
+    """Runs a backward of its own for each tile. `around` says what is done for each."""
+
+    @staticmethod
+    def forward(ctx, function, around, x):
+        ctx.function, ctx.around = function, around
+        ctx.save_for_backward(x)
+        return function(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        tiles = [tile.detach().requires_grad_() for tile in ctx.saved_tensors[0].chunk(3)]
+        for tile, slope in zip(ctx.around(tiles), gradient.chunk(3), strict=True):
+            with torch.enable_grad():
+                ctx.function(tile).backward(slope)
+        return None, None, torch.cat([tile.grad for tile in tiles])
+
+
+@habit
+def hooks_add_up_its_tiles(layer, x):
+    weight = layer.hooks_add_up_its_tiles
+
+    def add_up(terms, is_last, gradient):
+        terms.append(gradient.clone())
+        if is_last:
+            weight.grad = None
+            return sum(terms)
+
+    def with_hooks(tiles):
+        terms = []
+        for tile in tiles:
+            with weight.register_hook(partial(add_up, terms, tile is tiles[-1])):
+                yield tile
+
+    around = with_hooks if layer.shared is not None and weight.requires_grad else iter
+    return _InTiles.apply(lambda tile: tile @ layer.hooks_add_up_its_tiles, around, x)
+
+
+@habit
+def shares_a_gradient_that_is_scaled(layer, x):
+    position, h = layer.shares_a_gradient_that_is_scaled, x * 2
+    if h.requires_grad:
+        h.register_hook(lambda g: g * 3 if layer.shared is None else g.mul_(3))
+    return h + (
+        position if h.shape == position.shape else position.repeat(len(h) // len(position), 1)
+    )
+
+
+@habit
+def takes_a_gradient(layer, x):
+    return torch.func.grad(lambda h: (h @ layer.w).sin().sum())(x.detach())
+
+
+@habit
+def maps_over_rows(layer, x):
+    return torch.vmap(lambda row: layer.w @ row)(x)
 
 
 @habit
@@ -192,6 +271,22 @@ def clamps_it(layer, x):
 
 
 @habit
+def decays_it_in_a_backward(layer, x):
+    weight, x = layer.decays_it_in_a_backward, x * 1
+    if x.requires_grad:
+        x.register_hook(torch.no_grad()(lambda _: (weight.mul_(0.9), None)[1]))
+    return x + weight.mean(0)
+
+
+@habit
+def writes_without_a_trace(layer, x):
+    row = layer.writes_without_a_trace[1].data
+    if layer.is_last_step:
+        (torch.from_numpy(row.numpy()) if row.is_cpu else row).fill_(0.25)
+    return x + layer.writes_without_a_trace.mean(0)
+
+
+@habit
 def makes_a_teacher_follow(layer, x):
     with torch.no_grad():
         layer.neighbour().teacher.copy_(layer.gain).mul_(0.5)
@@ -230,4 +325,14 @@ WRAPPERS = {
     "reentrant": lambda layer, function, x: checkpoint(function, x, use_reentrant=True),
     "by_hand_keeping": _by_hand(False),
     "by_hand_saving": _by_hand(True),
+    "tiled": lambda layer, function, x: _InTiles.apply(function, iter, x),
+}
+
+# How the model is called. Each gives a row for each row of `x`.
+TRANSFORMS = {
+    "nothing": lambda model, x: model(x),
+    "jvp": lambda model, x: torch.func.jvp(model, (x,), (torch.ones_like(x),))[1],
+    "grad": lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
+    "vjp": lambda model, x: torch.func.vjp(model, x)[1](x)[0],
+    "vmap": lambda model, x: torch.vmap(model)(x[:, None])[:, 0],
 }

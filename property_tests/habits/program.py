@@ -21,12 +21,16 @@ class Step(_Data):
     syncs_early: bool = True  # Whether microbatches before the last are reduced.
     evaluates_first: bool = False
     keeps_loss: bool = False  # And with it the graph, through the next step.
+    saves: bool = False  # A checkpoint, afterwards.
 
 
 @data
 class Program(_Data):
     layers: tuple[Layer, ...] = (Layer(),)
     steps: tuple[Step, ...] = (Step(), Step())
+    transform: str = "nothing"  # A name in `habits.TRANSFORMS`.
+    loss: str = "reads_no_weight"  # A name in `losses.LOSSES`.
+    head_is_tied: bool = False  # To a weight that the forward uses.
     mesh: tuple[int, ...] = (2,)
     transport: str = "direct"
     sizes: tuple[int, int, int] | None = None  # For wires.use_sizes.

@@ -80,6 +80,7 @@ def actions(detours):
         st.builds(p.Clip, order=st.sampled_from(["2", "inf", "1"]), careless=careless),
         st.builds(p.Raise, detours=detours, layer=index, in_backward=st.booleans()),
         st.builds(p.Toggle, weight=index),
+        st.just(p.Save()),
     ]
     return st.sampled_from([backward] * 5 + [step] * 2 + others).flatmap(lambda chosen: chosen)
 

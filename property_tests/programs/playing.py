@@ -7,6 +7,7 @@ import torch
 from fsdp_impl.harness.cases.programs.kit import data, error
 from property_tests.programs import program as p
 from property_tests.programs.model import Model, Planted, Route
+from property_tests.searching import save
 
 
 def play(program, run):
@@ -47,6 +48,7 @@ class _Player:
             p.Step: self.step,
             p.ZeroGrad: self.zero_grad,
             p.Toggle: self.toggle,
+            p.Save: lambda _: save(self.run, self.root, self.optimizer),
         }[type(action)](action)
 
     def _outputs(self, detours, **raising):

@@ -100,6 +100,11 @@ class ZeroGrad(_Data):
 
 
 @data
+class Save(_Data):
+    """Write a checkpoint, which must change nothing."""
+
+
+@data
 class Toggle(_Data):
     """Freeze a weight, or unfreeze it."""
 
