@@ -1,0 +1,3 @@
+"""Combinations that once went wrong."""
+
+FOUND = {}
