@@ -5,7 +5,7 @@ A job's `Engine` trains through an adapter, a scoreboard case calls one directly
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -111,6 +111,14 @@ class Adapter:
         parameters = [p for p in parameters if p.numel()]  # torch has no infinity norm for these.
         return whole(nn.utils.clip_grad_norm_(parameters, limit, order))
 
+    def shard_optimizer(self, optimizer: Any, **options: Any) -> Any:
+        """Have an optimizer's own code run on whole tensors. Returns the optimizer."""
+        return optimizer
+
+    def stream_weights(self, model: Any, **options: Any) -> Generator[Any, None, None]:
+        """Copies of the whole weights, by name."""
+        return (pair for pair in copy.deepcopy(self.full_weights(model)).items())
+
     def save(self, path: Path, model: Any, optimizer: Any) -> None:
         """Write a checkpoint."""
         torch.save((model.state_dict(), optimizer.state_dict()), path)
@@ -161,6 +169,8 @@ class FsdpImplAdapter(_FullyShardAdapter):
     register_method: Callable[..., Any] = staticmethod(fsdp_impl.register_fsdp_forward_method)
     unsharded: Callable[..., Any] = staticmethod(fsdp_impl.unsharded)
     clip: Callable[..., Any] = staticmethod(fsdp_impl.clip_grad_norm_)
+    shard_optimizer: Callable[..., Any] = staticmethod(fsdp_impl.shard_optimizer)
+    stream_weights: Callable[..., Any] = staticmethod(fsdp_impl.stream_weights)
     save: Callable[..., Any] = staticmethod(fsdp_impl.save_checkpoint)
     load: Callable[..., Any] = staticmethod(fsdp_impl.load_checkpoint)
     optimizer_state: Callable[..., Any] = staticmethod(fsdp_impl.optim_state_dict)
