@@ -17,6 +17,7 @@ GROUPS = {
     "parameters": "Parameters that are not plain",
     "habits": "Layers with habits",
     "resting": "Weights and gradients between passes",
+    "optimizers": "Optimizers and their state",
     "mistakes": "Mistakes",
     "saved": "Saved state",
     "interrupted": "Saving and loading gone wrong",

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -39,13 +39,102 @@ def plain_tensors_are_copied_in_and_mask_a_gradient(run: CaseRun, model: Any) ->
     train(run, model)
 
 
-@kit.case_on_net()
+@kit.case_on_net(refused="Run that line on every rank")
 def first_rank_alone_logs_a_norm(run: CaseRun, model: Any) -> None:
     def log(step: int) -> None:
         if run.rank == 0:
-            model.head.weight.grad.norm().item()
+            run.record(f"norm {step}", torch.tensor(model.head.weight.grad.norm().item()))
 
     train(run, model, before_step=log)
+
+
+@kit.case_on_net()
+def first_rank_alone_logs_the_norm_from_clipping(run: CaseRun, model: Any) -> None:
+    def clip(step: int) -> None:
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        if run.rank == 0:
+            run.record(f"norm {step}", torch.tensor(norm.item()))
+
+    train(run, model, before_step=clip)
+
+
+@kit.case_on_net()
+def every_rank_clips_by_hand(run: CaseRun, model: Any) -> None:
+    def clip(step: int) -> None:
+        norm = sum(param.grad.norm().item() ** 2 for param in model.parameters()) ** 0.5
+        for param in model.parameters():
+            param.grad.mul_(0.1 / norm)
+
+    train(run, model, before_step=clip)
+
+
+@case()
+def smallest_magnitude_where_a_shard_is_empty(run: CaseRun) -> None:
+    model = shard(run, net(head=nn.Linear(kit.WIDTH, 1)))
+    run.record("smallest magnitude", _whole(model.head.weight.detach().norm(-torch.inf)))
+
+
+@kit.case_on_net()
+def write_to_a_row_of_a_state_dict(run: CaseRun, model: Any) -> None:
+    model.state_dict()["a.0.weight"][4].zero_()
+    train(run, model)
+
+
+@kit.case_on_net()
+def number_and_random_draw_on_a_state_dict(run: CaseRun, model: Any) -> None:
+    state = model.state_dict()
+    run.record("norm", torch.tensor(state["head.weight"].norm().item()))
+    torch.manual_seed(1)
+    state["head.weight"].normal_()
+    train(run, model)
+
+
+@case(refused="before sharding")
+def write_through_a_state_dict_from_before_sharding(run: CaseRun) -> None:
+    state = (model := net()).state_dict()
+    shard(run, model)
+    state["head.weight"].zero_()
+    train(run, model)
+
+
+@kit.case_on_net()
+def state_dict_loaded_while_unsharded(run: CaseRun, model: Any) -> None:
+    state = net().state_dict()
+    with run.adapter.unsharded(model):
+        model.load_state_dict(state)
+    train(run, model)
+
+
+@kit.case_on_net()
+def moving_average_copied_in_by_a_batched_call(run: CaseRun, model: Any) -> None:
+    average = [param.detach().clone() for param in model.parameters()]
+    train(run, model)
+    params = [param.data for param in model.parameters()]
+    torch._foreach_lerp_(average, params, 0.5)
+    torch._foreach_copy_(params, average)
+    kit.evaluate(run, model, "with the average")
+
+
+@kit.case_on_net()
+def gradient_assigned_in_another_placement(run: CaseRun, model: Any) -> None:
+    optimizer = kit.sgd(model)
+    for step in range(kit.STEPS):
+        run.loss(fit(model), step).backward()
+        gradient = data(0, step, kit.WIDTH)
+        if run.mesh is not None:
+            gradient = DTensor.from_local(gradient, run.mesh, [Replicate()] * run.mesh.ndim)
+        model.head.weight.grad = gradient
+        optimizer.step()
+    run.record_weights(model)
+
+
+@kit.case_on_net()
+def penalty_scaled_by_a_ranks_own_count(run: CaseRun, model: Any) -> None:
+    def loss(rank: int, step: int) -> Tensor:
+        x = data(rank, step, 2 + rank)
+        return error(model(x)) + model.a[0].weight.square().sum() * len(x)
+
+    train(run, model, loss)
 
 
 @case()

@@ -1,6 +1,7 @@
 """Saving and loading, which must leave the run as it would have been."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -9,15 +10,18 @@ from torch import Tensor
 from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs import kit
 from fsdp_impl.harness.cases.programs.kit import data, error, fit, net, shard, train
+from fsdp_impl.harness.cases.programs.paths import SAME_ORDER
 from fsdp_impl.harness.cases.run import CaseRun
 
 
-def _resume(run: CaseRun, build: Callable[[], Any], loss: Callable[[Any], Any] = fit) -> None:
-    model = shard(run, build())
+def _resume(
+    run: CaseRun, build: Callable[[], Any], loss: Callable[[Any], Any] = fit, **options: Any
+) -> None:
+    model = shard(run, build(), **options)
     optimizer = kit.adamw(model)
     train(run, model, loss(model), optimizer=optimizer, steps=range(2))
     run.adapter.save(run.folder / "checkpoint", model, optimizer)
-    model = shard(run, build())
+    model = shard(run, build(), **options)
     optimizer = kit.adamw(model)
     run.adapter.load(run.folder / "checkpoint", model, optimizer)
     train(run, model, loss(model), optimizer=optimizer, steps=range(2, 4))
@@ -39,6 +43,28 @@ def resume_before_a_unit_first_runs(run: CaseRun) -> None:
         return lambda rank, step: error(model(data(rank, step), "a" if step < 2 else "ab"))
 
     _resume(run, lambda: net(kit.routed), late_b)
+
+
+@case(fsdp2_limit=SAME_ORDER)
+def resume_after_ranks_skip_repeat_and_reorder_units(run: CaseRun) -> None:
+    """On a 2-D mesh the save fails if the replicas have drifted by a bit."""
+    routes = ("abc", "cba", "b", "cabca", "ac")
+
+    def dropping(model: Any) -> Callable[[int, int], Tensor]:
+        run.adapter.allow_unused(model)
+        return lambda rank, step: error(model(data(rank, step), routes[(rank + step) % 5]))
+
+    _resume(run, lambda: net(kit.routed, c=kit.block()), dropping, reshard_after_forward=True)
+
+
+@kit.case_on_net()
+def a_thread_reads_the_weights_while_the_model_runs(run: CaseRun, model: Any) -> None:
+    with ThreadPoolExecutor(1) as thread:
+        weights = thread.submit(list, run.adapter.stream_weights(model, max_bytes=1))
+        for number in range(5):
+            kit.evaluate(run, model, f"in forward {number}")
+    for name, tensor in weights.result():
+        run.record(f"whole {name}", tensor)
 
 
 @kit.case_on_net()
