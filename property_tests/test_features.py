@@ -3,7 +3,6 @@
 import pytest
 import torch.distributed as dist
 
-import fsdp_impl
 from fsdp_impl.harness.adapters import FsdpImplAdapter
 from property_tests.features import program as p
 from property_tests.features.found import FOUND
@@ -47,11 +46,10 @@ def test_replicas_that_differ_in_the_last_bits_fail(outcome):
 
 
 class MissesAMistake(FsdpImplAdapter):
-    """An engine whose streams never notice a step. Its ranks are replaced afterwards."""
+    """An engine whose streams never notice a step."""
 
-    def auto_shard(self, model, **options):
-        fsdp_impl.stream_weights = lambda model, **_: iter(model.state_dict().items())
-        return super().auto_shard(model, **options)
+    def stream_weights(self, model, **options):
+        return iter(model.state_dict().items())
 
 
 def test_a_mistake_that_is_not_refused_fails(outcome):

@@ -99,10 +99,10 @@ class _Player:
         options |= {"policy": Block, "reshard_after_forward": program.reshard}
         adapter.auto_shard(self.model, mesh=self.run.mesh, **options)
         self.optimizer = OPTIMIZERS[program.optimizer](self.model.parameters())
-        if program.shard_optimizer and not self.is_plain:
+        if program.shard_optimizer:
             vouches = program.shard_optimizer != "plain" and program.optimizer not in COUPLED
             offload = program.shard_optimizer == "offloaded"
-            fsdp_impl.shard_optimizer(self.optimizer, offload=offload, per_tensor=vouches or None)
+            adapter.shard_optimizer(self.optimizer, offload=offload, per_tensor=vouches or None)
 
     def act(self, action):
         {
@@ -166,13 +166,9 @@ class _Player:
             ranks = [rank for rank in self.run.ranks if not (action.alone and rank)]
             self.record("output of rank", [(r, self.output(r, action.paths)) for r in ranks])
 
-    def open_stream(self, max_bytes):
-        if self.is_plain:
-            return (pair for pair in copy.deepcopy(self.model.state_dict()).items())
-        return fsdp_impl.stream_weights(self.model, max_bytes=max_bytes)
-
     def stream(self, action):
-        with contextlib.closing(self.open_stream(action.max_bytes)) as stream:
+        stream = self.run.adapter.stream_weights(self.model, max_bytes=action.max_bytes)
+        with contextlib.closing(stream):
             read = []
             if action.how == "beside_a_backward":
                 with ThreadPoolExecutor(1) as thread:
@@ -234,7 +230,7 @@ class _Player:
             self.step(p.Step())
             return self.run.record(f"action {self.now} was refused", True)
         if action.name == "a_stream_is_read_after_a_step":
-            next(stream := self.open_stream(max_bytes=1))
+            next(stream := self.run.adapter.stream_weights(self.model, max_bytes=1))
             go_on = lambda: list(stream)  # noqa: E731
         else:
             go_on = kit.error(self.output(self.run.rank, None)).backward
