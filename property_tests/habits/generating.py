@@ -46,6 +46,13 @@ def _right_in_one_process(layer):
     return replace(layer, habits=habits or ("linear",))
 
 
+def _without_known_gaps(program):
+    """After a forward under `no_grad` the head is a DTensor, which TorchScript cannot take."""
+    if program.loss != "torchscript_takes_it":
+        return program
+    return replace(program, steps=tuple(replace(s, evaluates_first=False) for s in program.steps))
+
+
 def _layers(habits, wrappers):
     return st.builds(
         p.Layer,
@@ -84,7 +91,7 @@ def programs(mesh, device="cpu"):
             transport=st.sampled_from(["direct", "collective"]),
             sizes=st.sampled_from(SIZES),
             offload=sometimes,
-        )
+        ).map(_without_known_gaps)
 
     wrappers = st.just("nothing") | st.sampled_from(list(WRAPPERS))
     called = of(_layers(list(HABITS), wrappers), ["nothing"])

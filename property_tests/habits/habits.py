@@ -280,8 +280,9 @@ def decays_it_in_a_backward(layer, x):
 
 @habit
 def writes_without_a_trace(layer, x):
-    row = layer.writes_without_a_trace[1].data
-    if layer.is_last_step:
+    """Only in a forward after the training, which must raise."""
+    if layer.is_trained:
+        row = layer.writes_without_a_trace[1].data
         (torch.from_numpy(row.numpy()) if row.is_cpu else row).fill_(0.25)
     return x + layer.writes_without_a_trace.mean(0)
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy
 
+from fsdp_impl import FSDPError
 from fsdp_impl.harness.cases.programs import kit
 from property_tests.habits.habits import HABITS, TRANSFORMS, WRAPPERS
 from property_tests.habits.losses import LOSSES
@@ -37,7 +38,7 @@ class _Layer(nn.Module):
         super().__init__()
         self.spec, self.neighbour, self.shared, self.notes = spec, neighbour, shared, {}
         self.w, self.gain, self.teacher = _matrix(), kit.weight(kit.WIDTH), kit.ones()
-        self.storages, self.is_last_step = {}, False
+        self.storages, self.is_trained = {}, False
         for name, rows in _OWN_WEIGHTS.items():
             if name in spec.habits:
                 setattr(self, name, _matrix(rows))
@@ -122,8 +123,6 @@ def play(program, run):
         return LOSSES[program.loss](model, y, run, seed)
 
     for number, step in enumerate(program.steps):
-        for layer in model.layers:
-            layer.is_last_step = number == len(program.steps) - 1
         if step.evaluates_first:
             with torch.no_grad():
                 loss_of_a_forward()
@@ -141,4 +140,18 @@ def play(program, run):
         if step.saves:
             save(run, model, optimizer)
     run.record_weights(model)
+    if program.mesh[-1] > 1 and any("writes_without_a_trace" in s.habits for s in program.layers):
+        run.record("a write that would be lost raises", run.mesh is None or _raises(model, run))
     run.record(LEFT_WHOLE, left_whole)  # last, so that it hides no wrong value
+
+
+def _raises(model, run):
+    """The first rank holds the row that is written to, so it must name the weight."""
+    for layer in model.layers:
+        layer.is_trained = True
+    try:
+        model(kit.data(run.rank))
+        model.state_dict()  # where a device's verdict arrives
+    except FSDPError as error:
+        return run.rank > 0 or "writes_without_a_trace" in str(error)
+    return False
