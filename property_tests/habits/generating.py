@@ -19,7 +19,7 @@ _NOT_IN = {
     "takes_a_gradient": {"checkpoint"},  # torch.func.grad refuses saved-tensor hooks
     "hooks_add_up_its_tiles": {"tiled"},
     "shares_a_gradient_that_is_scaled": {"tiled", *_BY_HAND},
-    "decays_it_in_a_backward": {"tiled"},
+    "decays_it_in_a_backward": {"tiled", "by_hand_saving"},
 }
 
 # Those that `torch.func` can transform.
@@ -47,8 +47,8 @@ def _right_in_one_process(layer):
 
 
 def _without_known_gaps(program):
-    """After a forward under `no_grad` the head is a DTensor, which TorchScript cannot take."""
-    if program.loss != "torchscript_takes_it":
+    """After a forward under `no_grad` the head is a shard, which these losses cannot take."""
+    if program.loss not in ("torchscript_takes_it", "ranks_take_it_whole_unequally_often"):
         return program
     return replace(program, steps=tuple(replace(s, evaluates_first=False) for s in program.steps))
 
