@@ -150,11 +150,11 @@ class _Player:
     def step(self, action):
         gradients = [param.grad for param in self.model.parameters() if param.grad is not None]
         if action.clip == "engine" and gradients:
-            self.record("clipped", [("norm", self.run.adapter.clip(self.model.parameters(), 0.5))])
+            self.record("clipped", [("norm", self.run.adapter.clip(self.model.parameters(), 0.05))])
         if action.clip == "by_hand":
             norm = sum(gradient.norm().item() ** 2 for gradient in gradients) ** 0.5
             for gradient in gradients:
-                gradient.mul_(0.5 / max(norm, 0.5))
+                gradient.mul_(0.05 / max(norm, 0.05))
         self.optimizer.step()
         self.record("stepped", self.model.named_parameters())
         if action.zero_grad:
