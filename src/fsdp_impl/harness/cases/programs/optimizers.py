@@ -111,7 +111,7 @@ def rows_of_the_optimizers_state_are_reset(run: CaseRun, model: Any) -> None:
 
 def _with_masters(run: CaseRun, model: Any) -> Any:
     """A float32 model with float64 masters, so that a weight which lacks one is rounded."""
-    options = {"master_dtype": torch.float64, "mp_policy": MixedPrecisionPolicy(torch.float64)}
+    options: Any = {"master_dtype": torch.float64, "mp_policy": MixedPrecisionPolicy(torch.float64)}
     run.adapter.auto_shard(model.float(), mesh=run.mesh, policy=nn.Sequential, **options)
     return model
 
