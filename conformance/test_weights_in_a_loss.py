@@ -484,6 +484,22 @@ def by_name_the_roots_weight_is_as_free_as_on_fsdp2(mesh):
         "one rank's penalty": lambda h, w: h.sum() + (w.norm() if len(h) == 2 else 0),
     }
     require_right(mesh, losses, [by_name])
+    model, plain = sharded_twins(mesh, Headless)
+    for loss, mode in itertools.product(losses.values(), (torch.no_grad, torch.inference_mode)):
+        with mode():
+            found = [on_head(loss)(each, dist.get_rank()) for each in (model, plain)]
+        torch.testing.assert_close(*found, rtol=1e-9, atol=0)
+
+
+@check
+def after_an_evaluation_a_module_gives_shards_again(mesh):
+    model, _ = sharded_twins(mesh, Headless)
+    with torch.no_grad():
+        output = hidden(model, 0)
+    assert model.head.weight is sharded(model)
+    del output
+    with torch.no_grad():
+        assert model.head.weight is sharded(model)
 
 
 @check

@@ -43,8 +43,9 @@ def list_ranks(ranks: Sequence[int]) -> str:
 
 
 def users_line() -> str:
-    """'train.py:12': the innermost caller that is neither torch nor this package."""
+    """'train.py:12': the innermost caller that is neither torch nor the engine."""
     for frame, line in walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "fsdp_impl"):
+        package, _, inside = frame.f_globals.get("__name__", "").partition(".")
+        if package not in ("torch", "fsdp_impl") or inside.startswith("harness."):
             return f"{frame.f_code.co_filename}:{line}"
     return ""

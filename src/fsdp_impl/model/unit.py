@@ -64,6 +64,12 @@ class Unit:
         return self if self.parent is None else self.parent.root
 
     @property
+    def stays_whole(self) -> bool:
+        """Whether FSDP2 would leave its weights gathered after a forward, for a loss to read."""
+        choice = self.reshard_after_forward
+        return choice is False or (choice is None and self.parent is None)
+
+    @property
     def pins_shards(self) -> bool:
         """Whether its shards are offloaded into pinned memory."""
         return self.pin_memory and self.mesh.device.type != "cpu"

@@ -20,9 +20,10 @@ def read(passes: Passes, dtensor: Any, by_name: bool) -> Any:
         return dtensor
     if passes.depth or (internals.in_gradient_formula() and (by_name or torch.is_grad_enabled())):
         return cast(WeightSource, param.slot.source).lend()
-    if passes.lender.awaits_backward and param not in passes.views.shown:
+    lender = passes.lender
+    if (lender.awaits_backward or lender.evaluated) and param not in passes.views.shown:
         if by_name:
-            return passes.lender.by_name(param)
+            return lender.by_name(param)
         running.settle()
     if passes.views.shown and not torch.compiler.is_compiling():
         passes.views.use_on_current_stream()

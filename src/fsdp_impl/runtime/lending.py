@@ -4,13 +4,14 @@
 FSDP2 leaves the root's weights whole from a forward until its backward, and programs rely on that.
 So in that time a module gives, by name, the `Weight` of such a parameter. The loss then uses a real
 leaf, and autograd brings its gradient to the model's backward. `parameters()` still yields shards.
+An evaluation has no backward, so there that time ends with its output, or with `no_grad`.
 
 A loss may have backwards of its own, one for each chunk, and ranks may have different numbers of
 chunks. So a gradient that reaches such a weight opens no pass. It stays in the weight's `.grad`
 until the model's backward takes it, or until the shards are looked at.
 
-A loss can also be given a *shard*: that of another unit, or any after a forward under `no_grad`.
-Where that meets data, `resting/gathering.py` borrows the forward's whole through a `_Param`.
+A loss can also be given a *shard*: that of another unit, or one from `parameters()`. Where that
+meets data, `resting/gathering.py` borrows the forward's whole through a `_Param`.
 """
 
 from __future__ import annotations
@@ -18,8 +19,9 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
@@ -74,30 +76,38 @@ class Lender:
         self.serial = passes.structure.root.serial
         self.last_forward: object | None = None
         self.awaits_backward = False
+        self.evaluated: list[weakref.ref[Any]] = []  # the memory of an evaluation's output
         self._hears_of_backward = False  # whether a hook on the forward's output will open it
         self._lent: set[ShardedParam] = set()  # by name
         running.models.add(self)
 
-    def open(self, *, differentiable: bool, hooked: bool) -> None:
+    def open(self, output: Any, *, differentiable: bool, hooked: bool) -> None:
         """A forward has ended. One with no graph leaves an earlier one waiting for its backward."""
         self.last_forward = object()
         if differentiable:
             self.awaits_backward, self._hears_of_backward = True, hooked
+        else:
+            tensors = (each for each in internals.flatten(output) if type(each) is Tensor)
+            with_memory = filter(internals.has_storage, tensors)
+            self.evaluated = [weakref.ref(each.untyped_storage()) for each in with_memory]
         running.with_wholes.add(self)
 
     def close(self) -> None:
         """Take the last forward's wholes for out of date."""
-        self.last_forward, self.awaits_backward, self._lent = None, False, set()
+        self.last_forward, self.awaits_backward = None, False
+        self.evaluated, self._lent = [], set()
         if not self.passes.residency.has_copies():
             running.with_wholes.discard(self)
 
     @internals.outside_compiler
     def by_name(self, param: ShardedParam) -> Tensor:
-        """What a module gives for `param` while a backward is awaited."""
-        unit, bucket = param.unit, self.passes.structure.part_of[param].bucket
-        choice = unit.reshard_after_forward
-        stays_whole = choice is False or (choice is None and unit.parent is None)
-        if not (stays_whole and self.passes.residency.has(bucket, param)):
+        """What a module gives for `param` after a forward."""
+        bucket = self.passes.structure.part_of[param].bucket
+        evaluates = not torch.is_grad_enabled() and any(m() is not None for m in self.evaluated)
+        loss_may_follow = self.awaits_backward or evaluates
+        if not (
+            loss_may_follow and param.unit.stays_whole and self.passes.residency.has(bucket, param)
+        ):
             return param.dtensor
         self._lent.add(param)
         running.unsettled.add(weakref.ref(self))

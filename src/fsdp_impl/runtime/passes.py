@@ -273,7 +273,7 @@ class Passes:
         """Close the forward. Returns `output`, whose backward will find its way here."""
         with self._abandoning_on_error():
             self.structure.index.put_weights_to_rest()
-            self.residency.end_pass(keep=grad_enabled, keep_root=True)
+            self.residency.end_pass(keep=grad_enabled, for_loss=True)
             self.arrivals.end_forward()
             audited = self.audit.end_forward()
             self.take_stray_gradients()
@@ -305,7 +305,7 @@ class Passes:
         if all(each.read(reports, "last")) and any(each.read(reports, "audited")):
             self.audit.join_findings()
         differentiable = any(each.read(reports, "differentiable"))
-        self.lender.open(differentiable=differentiable, hooked=bool(nodes))
+        self.lender.open(output, differentiable=differentiable, hooked=bool(nodes))
         return output
 
     def _open_forward(self, forward: _Forward) -> Schedule:

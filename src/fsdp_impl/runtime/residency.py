@@ -244,12 +244,12 @@ class Residency:
             if bucket.tail is not None and bucket.tail not in self._kept:
                 self.release(bucket.tail)
 
-    def end_pass(self, *, keep: bool, keep_root: bool = False) -> None:
-        """Let copies go. With `keep` a backward may follow, and with `keep_root` a loss."""
+    def end_pass(self, *, keep: bool, for_loss: bool = False) -> None:
+        """Let copies go. With `keep` a backward may follow, and with `for_loss` a loss."""
         self._writes.end_pass()
         for bucket, copy in list(self._copies.items()):
             self._detach(copy)
-            is_wanted = keep or (keep_root and any(unit.parent is None for unit in bucket.units))
+            is_wanted = keep or (for_loss and any(unit.stays_whole for unit in bucket.units))
             if not self._is_retained(bucket) and (not is_wanted or bucket.reshard):
                 self.release(bucket)
         self._free_lingering()

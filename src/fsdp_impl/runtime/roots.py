@@ -81,7 +81,7 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
     vars(root.modules[0])[_PASSES] = passes
     running_roots.add(passes)
     for replaced in [p for p in running_roots if passes_of(p.structure.root) is not p]:
-        replaced.lender.close()
+        running.with_wholes.discard(replaced.lender)
         running.models.discard(replaced.lender)
         running_roots.discard(replaced)
     patches.around_backward(autograd_calls.run_backward)
