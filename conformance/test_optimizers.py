@@ -1,4 +1,4 @@
-"""`shard_optimizer`: any optimizer gives one process's bits, or is refused."""
+"""`shard_optimizer`: an optimizer gives one process's bits, or every rank raises."""
 
 import copy
 import gc
@@ -501,15 +501,16 @@ def an_owner_that_is_out_of_memory_leaves_nobody_waiting(mesh):
 
 @check
 def a_step_is_linear_in_parameter_groups(mesh):
-    def work(cls, depth, **options):
+    def work(depth):
         model = shard_blocks(Stack(depth), mesh)
-        optimizer = shard_optimizer(cls([{"params": [p]} for p in model.parameters()]), **options)
+        groups = [{"params": [param]} for param in model.parameters()]
+        optimizer = shard_optimizer(torch.optim.Adafactor(groups))
         for param in model.parameters():
             param.grad = torch.ones_like(param)
         optimizer.step()
         return len(our_calls(optimizer.step))
 
-    assert work(torch.optim.Adafactor, 24) < 4 * work(torch.optim.Adafactor, 6)
+    assert work(24) < 4 * work(6)
 
 
 @check
