@@ -142,3 +142,15 @@ def test_the_int8_example_sends_fewer_bytes(ranks):
         assert sent[0] / sent[1] == (256 + 4) / 512
 
     ranks(2, body)
+
+
+def test_a_number_from_the_gradient_of_a_subclass_is_the_wholes(ranks):
+    def body():
+        model, plain = extended_twins(SendsItself)
+        shard_blocks(model)
+        for step in range(2):
+            backward_both(model, plain, step)
+            ours, theirs = (each.first.weight.grad.norm().item() for each in (model, plain))
+            assert ours == pytest.approx(theirs, rel=1e-9)
+
+    ranks(2, body)

@@ -72,8 +72,10 @@ def wrap(local: Tensor, spec: Spec, cls: type[DTensor] = DTensor) -> DTensor:
     return DTensor.__new__(cls, local, spec, requires_grad=False)
 
 
-def wrap_each(shards: Sequence[Tensor], specs: Sequence[Spec]) -> Iterator[DTensor]:
-    return map(partial(DTensor.__new__, DTensor, requires_grad=False), shards, specs)
+def wrap_each(
+    shards: Sequence[Tensor], specs: Sequence[Spec], cls: type[DTensor]
+) -> Iterator[DTensor]:
+    return map(partial(DTensor.__new__, cls, requires_grad=False), shards, specs)
 
 
 def as_dtensor(

@@ -16,6 +16,7 @@ from fsdp_impl._torch.optimizers import grad_of
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops.unreduced import Unreduced
+from fsdp_impl.resting.tensor import Resting, put_to_rest
 from fsdp_impl.resting.views import copied_shards, note_writes
 
 
@@ -49,13 +50,14 @@ def add_reduced(params: list[ShardedParam], shards: list[Tensor]) -> None:
     dtensors = each.read(params, "dtensor")
     with internals.without_subclass_functions():
         if not each.any_given(map(grad_of, dtensors)):
-            grads = internals.wrap_each(shards, each.read(params, "grad_spec"))
+            cls = Resting if set(map(type, shards)) == {Tensor} else DTensor  # they may be fake
+            grads = internals.wrap_each(shards, each.read(params, "grad_spec"), cls)
             return each.call(internals.set_grad, dtensors, grads)
     totals, addends = [], []
     for param, shard in zip(params, shards, strict=True):
         grad = param.dtensor.grad
         if grad is None:
-            param.dtensor.grad = internals.wrap(shard, param.grad_spec)
+            param.dtensor.grad = put_to_rest(internals.wrap(shard, param.grad_spec))
         elif pending(param):
             add(param, shard, Pending.NONE)
         else:
