@@ -420,13 +420,14 @@ def inside_unsharded_a_model_can_be_exported_and_traced(mesh):
 
 @check
 def sharding_and_steps_run_on_fake_tensors(mesh):
-    with FakeTensorMode():
-        model = shard_blocks(Stack(), mesh)
-        optimizer = torch.optim.Adam(model.parameters())
-        for _ in range(2):
-            model(torch.randn(4, WIDTH)).sum().backward()
-            optimizer.step()
-    assert all(param.grad.shape == param.shape for param in model.parameters())
+    for _ in each_size():
+        with FakeTensorMode():
+            model = shard_blocks(Stack(), mesh)
+            optimizer = torch.optim.Adam(model.parameters())
+            for _ in range(2):
+                model(torch.randn(4, WIDTH)).sum().backward()
+                optimizer.step()
+        assert all(param.grad.shape == param.shape for param in model.parameters())
 
 
 test_check = check.on((2,), slow=[(3,), (2, 2)])

@@ -95,7 +95,8 @@ class Wire:
 
     def _coalesce(self, operands: Sequence[Operands]) -> list[Sequence[Operands]]:
         """Gloo coalesces by copying, and crashes on device memory."""
-        several = len(operands) > 1 and self.backend != "gloo"
+        # Fake tensors have no coalesced collectives.
+        several = len(operands) > 1 and self.backend != "gloo" and not c10d.is_faking()
         if several and c10d.can_coalesce(self.group, operands[0][0].device):
             return [operands]
         return [[each] for each in operands]

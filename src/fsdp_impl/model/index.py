@@ -18,7 +18,7 @@ from fsdp_impl.model import masters
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.table import Origin, ParameterTable
 from fsdp_impl.model.unit import Unit, unit_of
-from fsdp_impl.model.weight import at_rest
+from fsdp_impl.model.weight import Weight, at_rest
 
 
 @dataclass(eq=False)
@@ -40,12 +40,20 @@ def walk(
     stack.reverse()
     while stack:
         path, module = stack.pop()
+        _tie_assigned_weights(module)
         inner = None if module in modules else unit_of(module)
         yield path, module, inner
         if inner is None:
             children = [(f"{path}{n}.", c) for n, c in module.named_children() if c not in seen]
             seen.update(child for _, child in children)
             stack += (each for each in reversed(children) if not is_replicated(each[1]))
+
+
+def _tie_assigned_weights(module: nn.Module) -> None:
+    """`a.weight = b.weight` after a forward assigns the weight, and means its parameter."""
+    for name, param in stored_parameters(module).items():
+        if isinstance(param, Weight) and not param.slot.source.in_forward:
+            internals.own_parameters(module)[name] = at_rest(param)
 
 
 def is_sharded(param: Tensor, unit: Unit, origin: Origin | None) -> bool:

@@ -98,6 +98,10 @@ class Weight(nn.Parameter):
         internals.requires_grad_of, lambda self, mode: self.requires_grad_(mode)
     )
 
+    grad_dtype: Any = property(
+        internals.grad_dtype_of, lambda self, dtype: setattr(self.slot.dtensor, "grad_dtype", dtype)
+    )
+
     def requires_grad_(self, mode: bool = True) -> Weight:
         """Freeze or unfreeze the parameter."""
         if mode != self.requires_grad:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.nested import replace_tensors
 
+OUTPUT = "fsdp_impl output"  # in the metadata of a node that makes a root's output
 _OBJECTS_DEEP = 3
 
 

@@ -298,6 +298,7 @@ class Passes:
             live_graphs.add(graph := _Graph(self.arrivals.versions))
             for node in nodes:
                 node.register_prehook(partial(self._join_from_output, graph))
+                node.metadata[outputs.OUTPUT] = True
         if not self._forwards_pending[0]:
             self.residency.drop_near_copies()
         if self.views.open:

@@ -23,6 +23,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.weight import WeightSlot, slot_of
+from fsdp_impl.runtime.outputs import OUTPUT
 from fsdp_impl.runtime.passes import Passes, running_roots
 
 Gradients = Sequence[Tensor | None]
@@ -72,7 +73,9 @@ def backward_to_inputs(
     # The schedule is about to detach the stage's output, which a loss's own forks may have saved.
     to_weights = _ancestors([node for node in parents if _slot_at(node)], parents)
     for fork in list(later.at_forks):
-        if not any(edge.node in to_weights for edge in _branches(fork, later.on_the_way)):
+        reads_output = any(child and OUTPUT in child.metadata for child, _ in fork.next_functions)
+        branches = (edge.node for edge in _branches(fork, later.on_the_way))
+        if reads_output or to_weights.isdisjoint(branches):
             later.at_branches += _at_branches(fork, later.at_forks.pop(fork), later.on_the_way)
     for tensor in needed:
         if (gradient := found[id(tensor)]) is not None:
