@@ -3,6 +3,7 @@
 import contextlib
 import random
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -19,6 +20,7 @@ from support.engine import (
     batch,
     on_mesh,
     sharded_twins,
+    squared,
 )
 
 check = Checks()
@@ -135,6 +137,26 @@ def one_rank_logs_gradients_from_hooks(mesh):
 def only_some_ranks_have_unreduced_gradients(mesh):
     for early in (), (contextlib.nullcontext,):
         train(mesh, *twins(mesh), early=(*early, unsharded), steps=2)
+
+
+@check
+def a_backward_raises_on_one_rank_and_nobody_zeroes_the_gradients(mesh):
+    def fail(gradient):
+        raise torch.OutOfMemoryError
+
+    def failing(module, args):
+        if dist.get_rank() == 1:
+            args[0].register_hook(fail)
+
+    model, _ = twins(mesh)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    for goes_on in lambda: None, lambda: squared(model, dist.get_rank()).backward():
+        with model.blocks[1].register_forward_pre_hook(failing), pytest.raises(RuntimeError):
+            squared(model, dist.get_rank()).backward()
+        goes_on()
+        optimizer.step()
+        assert_same_bits(mesh, model)
+        optimizer.zero_grad()
 
 
 def test_a_run_that_drops_layers_can_be_saved(ranks, tmp_path):

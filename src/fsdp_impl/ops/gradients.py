@@ -91,6 +91,16 @@ def hold_as(param: ShardedParam, state: Pending) -> Tensor:
     return total
 
 
+def keep_first_replica(param: ShardedParam) -> None:
+    """Make a reduced `.grad`, in place, a sum over the replicas to which only the first adds."""
+    grad = param.dtensor.grad
+    if isinstance(grad, DTensor) and internals.spec_of(grad).placements == param.spec.placements:
+        local = internals.local_of(grad)
+        state = Pending.ALL if param.layout.world == 1 else Pending.REPLICAS
+        term = local.zero_() if param.is_copy else local
+        param.dtensor.grad = internals.wrap(term, param.specs[state], Unreduced)
+
+
 def take_unreduced(param: ShardedParam) -> Tensor | None:
     """Remove a gradient that is not fully reduced, as this rank's whole term of it."""
     if not pending(param):

@@ -9,6 +9,8 @@ of its own backward. A sum depends on its order, so nothing that only this rank 
 - A term that autograd brings to a shard meanwhile, such as a penalty's, is added last.
 - The ranks tell each other which parameters have hooks or unreduced gradients. All then treat
   those alike.
+- An exception stops the ranks at different points. What it leaves in `.grad` counts as unreduced,
+  with zeros on all replicas but the first, until it is discarded or reduced.
 """
 
 import weakref
@@ -217,12 +219,16 @@ class Backward:
         return finished
 
     def abandon(self) -> None:
-        """From now on this rank sends zeros, and leaves `.grad` alone."""
+        """From now on this rank sends zeros, and adds nothing to `.grad`."""
         self._failed = self._done = True
         each.call(take_gradients, self._structure.buckets)
         self._stop_watching()
         self._fresh, self._held, self._late = {}, {}, {}
         self._offloaded = None
+        for bucket in self._structure.buckets:
+            if bucket.replica_wires and not (self._solo or self._returning):
+                each.call(gradients.keep_first_replica, bucket.params)
+                self.leaves_unreduced = True
 
     def _inspect(self, bucket: Bucket, has_unreduced: bool) -> None:
         masks, hooked = dict.fromkeys(Pending, 0), 0
