@@ -88,7 +88,7 @@ class Lender:
             self.awaits_backward, self._hears_of_backward = True, hooked
         else:
             tensors = (each for each in internals.flatten(output) if type(each) is Tensor)
-            with_memory = filter(internals.has_storage, tensors)
+            with_memory = filter(internals.has_storage, map(internals.unwrapped, tensors))
             self.evaluated = [weakref.ref(each.untyped_storage()) for each in with_memory]
         running.with_wholes.add(self)
 
