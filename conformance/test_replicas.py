@@ -72,7 +72,7 @@ def on_its_own_path(model, index):
 
 
 def penalty(model):
-    return [block.up.weight.square().sum() / 100 for block in model.blocks]
+    return [param.square().sum() / 100 for param in model.parameters()]
 
 
 def train(mesh, model, plain, loss=on_its_own_path, early=(), steps=4):

@@ -25,6 +25,12 @@ FOUND = {
         mesh=(3,),
         sizes=(0, 0, 0),
     ),
+    "TorchScript takes the head after an evaluation under vmap": Program(
+        steps=(Step(evaluates_first=True),), transform="vmap", loss="torchscript_takes_it"
+    ),
+    "ranks take the head whole unequally often in an evaluation": Program(
+        steps=(Step(evaluates_first=True),), loss="ranks_take_it_whole_unequally_often"
+    ),
     "one gradient is copied and another is asked for": Program(
         (Layer(("linear", "function_fills_a_shared_buffer"), inside="by_hand_saving"),),
         (Step(microbatches=2), Step()),

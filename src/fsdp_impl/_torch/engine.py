@@ -247,17 +247,6 @@ def count_reached(leaves: Sequence[Tensor]) -> int:
     return sum(map(_will_run_or_is_asked_for, nodes))
 
 
-def live_accumulators(leaves: Sequence[Tensor]) -> list[tuple[int, Any]]:
-    """The places of the leaves that some graph may hold, with the nodes that fill their `.grad`."""
-    with without_subclass_functions(), bookkeeping(grad=True):
-        held = [place for place, count in enumerate(map(holders_of, leaves)) if count > 1]
-        if not held:
-            return []
-        output = _Edges.apply(*(leaves[place] for place in held))
-    edges = zip(held, output.grad_fn.next_functions, strict=True) if output.grad_fn else ()
-    return [(place, node) for place, (node, _) in edges if hasattr(node, "variable")]
-
-
 def _will_run_or_is_asked_for(node: Any) -> bool:
     try:
         return will_run(node)

@@ -6,7 +6,7 @@ on different paths a gradient comes in several *pieces*, and each rank gets them
 of its own backward. A sum depends on its order, so nothing that only this rank knows may pick it:
 
 - A piece that cannot go to `.grad` yet is held, and later pieces join it there.
-- A term that autograd brings to a shard meanwhile, such as a penalty's, is added last.
+- A term that autograd brings to the shards, such as a penalty's, first suspends the backward.
 - The ranks tell each other which parameters have hooks or unreduced gradients. All then treat
   those alike.
 - An exception stops the ranks at different points. What it leaves in `.grad` counts as unreduced,
@@ -85,8 +85,6 @@ class Backward:
         self._offloaded: OffloadedGradients | None = None  # until a bucket needs it
         self._done = self._failed = False
         self._hooked = [0] * len(structure.buckets)  # on any replica
-        self._late: Finished = {}  # from autograd, for shards that have replicas
-        self._watches: list[Any] = []  # the handles of the hooks that fill `_late`
         self._leftovers: set[Bucket] = set()
         self.irregular: dict[int, Irregular] = {}  # by bucket; the other ranks are told
         if not self._returning:
@@ -128,13 +126,6 @@ class Backward:
                 bucket = self._structure.buckets[index]
                 if bucket.replica_wires and rank in bucket.kind.mesh.ranks:
                     self._allow_for(bucket, irregular)
-        if self.task is None or self._returning:
-            return
-        for bucket in self._structure.buckets:
-            if bucket.replica_wires:
-                for position, node in internals.live_accumulators(bucket.dtensors):
-                    postpone = partial(self._postpone, bucket.params[position])
-                    self._watches.append(node.register_prehook(postpone))
 
     def receive(
         self, bucket: Bucket, params: list[ShardedParam], of_weights: Sequence[Tensor | None]
@@ -193,7 +184,6 @@ class Backward:
     def finish(self) -> Finished:
         """End the pass on all ranks."""
         self._done = True
-        self._stop_watching()
         for bucket in self._structure.buckets:
             self.receive(bucket, *take_gradients(bucket))
         for bucket in sorted({*self._fresh, *self._leftovers}, key=lambda one: -one.index):
@@ -208,11 +198,11 @@ class Backward:
                 theirs = (reports[rank][bucket.index] for rank in bucket.kind.mesh.ranks)
                 self._used[bucket.index] = reduce(or_, theirs)
                 self._match_other_ranks(bucket)
-        finished, self._late = self._late, {}
+        finished: Finished = {}
         for param, shard in self._held.items():
             if self._is_used(bucket := self._structure.part_of[param].bucket, param):
                 if self._returning or internals.needs_autograd(param.dtensor):
-                    _accumulate(finished, param, internals.wrap(shard, param.grad_spec))
+                    finished[param] = internals.wrap(shard, param.grad_spec)
                 else:
                     self._add(bucket, [param], [shard])
         self._held = {}
@@ -222,9 +212,7 @@ class Backward:
         """From now on this rank sends zeros, and adds nothing to `.grad`."""
         self._failed = self._done = True
         each.call(take_gradients, self._structure.buckets)
-        self._stop_watching()
-        self._fresh, self._held, self._late = {}, {}, {}
-        self._offloaded = None
+        self._fresh, self._held, self._offloaded = {}, {}, None
         for bucket in self._structure.buckets:
             if bucket.replica_wires and not (self._solo or self._returning):
                 each.call(gradients.keep_first_replica, bucket.params)
@@ -255,15 +243,6 @@ class Backward:
             for param in bucket.params:
                 if mask & param.bit and gradients.pending(param) < state:
                     gradients.hold_as(param, state)
-
-    def _postpone(self, param: ShardedParam, terms: Sequence[Tensor | None]) -> tuple[None]:
-        if terms[0] is not None:
-            _accumulate(self._late, param, terms[0])
-        return (None,)
-
-    def _stop_watching(self) -> None:
-        while self._watches:
-            self._watches.pop().remove()
 
     def _target(self, bucket: Bucket, force_sync: bool) -> Pending:
         """Not syncing only saves messages, so it gives way wherever it would change a result."""
@@ -461,11 +440,6 @@ def take_gradients(bucket: Bucket) -> tuple[list[ShardedParam], list[Tensor]]:
         given = list(map(is_not, found, repeat(None)))
         each.call(internals.set_grad, compress(weights, given), repeat(None))
     return list(compress(bucket.params, given)), list(compress(found, given))
-
-
-def _accumulate(totals: Finished, param: ShardedParam, term: Tensor) -> None:
-    with internals.without_subclass_functions():
-        totals[param] = totals[param] + term if param in totals else term
 
 
 def _has_own_all_reduce(bucket: Bucket) -> bool:
