@@ -2,6 +2,7 @@
 
 from functools import cache
 
+import torch
 from hypothesis import strategies as st
 
 from property_tests.features import program as p
@@ -10,7 +11,13 @@ from property_tests.features.playing import REFUSALS, WRITES
 from property_tests.programs.generating import SIZES, mostly, some, sometimes
 
 paths = st.none() | st.integers(0, 99)
-backward = st.builds(p.Backward, paths=paths, sync=mostly("on", "off", "off", "no_all_reduce"))
+backward = st.builds(
+    p.Backward,
+    paths=paths,
+    sync=mostly("on", "off", "off", "no_all_reduce"),
+    # Older torch cannot add a penalty's gradient to an unreduced one.
+    penalty=mostly(None, "before", "after") if torch.__version__ >= "2.13" else st.none(),
+)
 step = st.builds(p.Step, clip=mostly(None, "engine", "by_hand"), zero_grad=mostly(True, False))
 streams = ["drained", "left_early", "around_a_backward", "beside_a_backward"]
 others = [
@@ -20,6 +27,7 @@ others = [
     *[st.builds(p.RollBack, save=st.integers(0, 2), anew=sometimes)] * 2,
     st.builds(p.Write, st.sampled_from(list(WRITES)), st.integers(0, 1)),
     st.just(p.Unfreeze()),
+    st.builds(p.Raise, st.booleans()),
     st.builds(p.Mistake, st.sampled_from(list(REFUSALS))),
 ]
 actions = st.sampled_from([backward] * 5 + [step] * 3 + others).flatmap(lambda chosen: chosen)

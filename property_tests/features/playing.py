@@ -107,6 +107,7 @@ class _Player:
     def act(self, action):
         {
             p.Backward: self.backward,
+            p.Raise: self.fail,
             p.Step: self.step,
             p.Evaluate: self.evaluate,
             p.Stream: self.stream,
@@ -142,10 +143,41 @@ class _Player:
         adapter.set_sync(model, action.sync != "off")
         adapter.set_all_reduce(model, action.sync == "on")
         for rank in self.run.ranks:
-            kit.error(self.output(rank, action.paths)).backward()
+            terms = [self.penalty()] if action.penalty == "before" else []
+            terms.append(kit.error(self.output(rank, action.paths)))
+            terms += [self.penalty()] if action.penalty == "after" else []
+            sum(terms).backward()
         adapter.set_sync(model, True)
         if action.sync == "on":
             self.record("gradient of", ((name, w.grad) for name, w in model.named_parameters()))
+
+    def penalty(self):
+        """Each rank's is the same, and counts once."""
+        params = *self.model.parameters(recurse=False), *self.model.blocks[1].parameters()
+        return sum(param.square().sum() for param in params) / 100 / len(self.run.ranks)
+
+    def fail(self, action):
+        heard = self.is_plain or self.hears_of_an_exception(action.in_backward)
+        self.run.record(f"action {self.now} raised", heard)
+        self.optimizer.zero_grad()
+
+    def hears_of_an_exception(self, in_backward):
+        def run_out(*_):
+            if is_last:
+                raise torch.OutOfMemoryError
+
+        def on_exit(block, args, output):
+            if not in_backward:
+                run_out()
+            output.register_hook(run_out)
+
+        is_last = self.run.rank == self.run.world - 1
+        try:
+            with self.model.blocks[1].register_forward_hook(on_exit):
+                kit.error(self.output(self.run.rank, None)).backward()
+        except torch.OutOfMemoryError if is_last else fsdp_impl.FSDPError:
+            return True
+        return False
 
     def step(self, action):
         gradients = [param.grad for param in self.model.parameters() if param.grad is not None]

@@ -7,6 +7,14 @@ from property_tests.programs.program import _Data, data
 class Backward(_Data):
     paths: int | None = None  # A seed for each rank's way through the blocks. None: all, in order.
     sync: str = "on"  # on, off or no_all_reduce
+    penalty: str | None = None  # On shards, and computed before or after the forward.
+
+
+@data
+class Raise(_Data):
+    """The last rank runs out of memory in a pass. All must hear of it, and drop their gradients."""
+
+    in_backward: bool = False
 
 
 @data
