@@ -172,10 +172,11 @@ class _Player:
             output.register_hook(run_out)
 
         is_last = self.run.rank == self.run.world - 1
+        expected = torch.OutOfMemoryError if is_last else fsdp_impl.FSDPError
         try:
             with self.model.blocks[1].register_forward_hook(on_exit):
                 kit.error(self.output(self.run.rank, None)).backward()
-        except torch.OutOfMemoryError if is_last else fsdp_impl.FSDPError:
+        except expected:
             return True
         return False
 
