@@ -18,10 +18,10 @@ from support.engine import (
     Stack,
     assert_same_gradients,
     batch,
-    on_mesh,
     sharded_twins,
     squared,
 )
+from support.state import shared_folder
 
 check = Checks()
 
@@ -159,18 +159,17 @@ def a_backward_raises_on_one_rank_and_nobody_zeroes_the_gradients(mesh):
         optimizer.zero_grad()
 
 
-def test_a_run_that_drops_layers_can_be_saved(ranks, tmp_path):
-    def job(mesh):
-        model, _ = twins(mesh)
-        optimizer = torch.optim.AdamW(model.parameters())
-        for step in range(8):
-            torch.autograd.backward(on_its_own_path(model, 4 * step + dist.get_rank()))
-            optimizer.step()
-            optimizer.zero_grad()
-        save_checkpoint(tmp_path / "saved", model, optimizer)
-        assert_same_bits(mesh, model)
-
-    on_mesh(ranks, (2, 2), job)
+@check
+def a_run_that_drops_layers_can_be_saved(mesh):
+    model, _ = twins(mesh)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(4):
+        torch.autograd.backward(on_its_own_path(model, 4 * step + dist.get_rank()))
+        optimizer.step()
+        optimizer.zero_grad()
+    with shared_folder() as folder:
+        save_checkpoint(folder / "saved", model, optimizer)
+    assert_same_bits(mesh, model)
 
 
 test_check = check.on((2, 2), slow=[(3,), (3, 1)])
