@@ -544,6 +544,23 @@ def test_a_write_during_forward_is_refused(ranks, write, when_compiled):
     ranks(2, job, preload=COMPILER)
 
 
+def test_a_write_after_a_graph_break_is_refused(ranks):
+    class Writes(nn.Linear):
+        def forward(self, x):
+            y, weight = super().forward(x), self.weight
+            torch._dynamo.graph_break()
+            with torch.no_grad():
+                weight.mul_(2)
+            return y
+
+    def job():
+        compiled = torch.compile(data_parallel(Writes(2, 2), make_mesh()), backend="aot_eager")
+        with pytest.raises(FSDPError, match="the write would be lost"):
+            compiled(torch.ones(2)).sum().backward()
+
+    ranks(2, job, preload=COMPILER)
+
+
 def test_a_parameter_added_later_is_refused(ranks):
     def job():
         model = data_parallel(nn.Sequential(nn.Linear(2, 2)), make_mesh())

@@ -1,6 +1,7 @@
 """Private torch names that the traceable front end needs."""
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -67,6 +68,7 @@ class GraphFacts(NamedTuple):
     needed: list[bool]  # for each input: whether an output or an effect depends on it
     tracked: list[bool]  # and whether it gets a gradient
     written: list[bool]  # for each tensor given to `watched_in_graph`
+    returned: list[list[int]]  # and the places among the outputs that are on its memory
 
 
 def _traced_graph() -> Any:
@@ -84,7 +86,12 @@ def wrapper_of_graph(make: Callable[[], Wrapper]) -> Wrapper:
 
         def compile_and_wrap(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
             # First, since a backend may change the graph.
-            facts = GraphFacts(inputs, *_uses(graph.graph), _written(graph, watched))
+            facts = GraphFacts(
+                inputs,
+                *_uses(graph.graph),
+                _written(graph, watched),
+                _returned(graph.graph, watched),
+            )
             return wrapper(compile_graph(graph, inputs), facts)
 
         output.call_user_compiler, output.fsdp_impl_wrapper = compile_and_wrap, wrapper
@@ -110,6 +117,15 @@ def _written(graph: fx.GraphModule, watched: list[Tensor]) -> list[bool]:
     fakes = (each for each in values if isinstance(each, FakeTensor) and not each.is_inference())
     changed = {id(t.untyped_storage()) for t in fakes if t.layout is torch.strided and t._version}
     return [id(fake.untyped_storage()) in changed for fake in watched]
+
+
+def _returned(graph: fx.Graph, watched: list[Tensor]) -> list[list[int]]:
+    places = defaultdict(list)
+    for place, node in enumerate(graph.output_node().args[0]):  # type: ignore[arg-type]
+        value = getattr(node, "meta", {}).get("example_value")
+        if isinstance(value, FakeTensor) and value.layout is torch.strided:
+            places[id(value.untyped_storage())].append(place)
+    return [places[id(fake.untyped_storage())] for fake in watched]
 
 
 def _has_effect(node: fx.Node) -> bool:

@@ -54,7 +54,10 @@ class _Graph:
         for guard in (routes[id(param)].guard for param in self.ended if id(param) in routes):
             gathers.setdefault(speakers.setdefault(guard.ranks, guard), [])
         lost: list[Route] = []  # writes to copies
-        for param, written in zip(self.reads, facts.written, strict=False):
+        escaping: dict[int, Route] = {}  # copies among the outputs, as where the graph breaks
+        for param, written, returned in zip(
+            self.reads, facts.written, facts.returned, strict=False
+        ):
             route, place = routes.get(id(param)), places.get(id(param))
             if route is None or place is None:
                 continue
@@ -63,8 +66,9 @@ class _Graph:
                 gathers.setdefault(guard, []).append(place)
             if facts.tracked[place]:
                 reductions.setdefault(guard, []).append(place)
-            if written and (route.cut or route.param_dtype not in (None, param.dtype)):
-                lost.append(route)
+            if route.cut or route.param_dtype not in (None, param.dtype):
+                lost += [route] * written
+                escaping |= dict.fromkeys(returned if route.watch_writes else (), route)
         self.reads, self.ended = [], []
 
         def checked(*args: Any) -> Any:
@@ -75,6 +79,8 @@ class _Graph:
             if made := [t for t in outputs if isinstance(t, Tensor) and t.grad_fn and reductions]:
                 numbers = _numbers(reductions, args)
                 register_multi_grad_hook(made, lambda _: _agree(REDUCES, numbers), mode="any")
+            for place, route in escaping.items():
+                route.guard.probe(outputs[place], route.index)
             return outputs
 
         return checked
@@ -83,6 +89,8 @@ class _Graph:
 def _agree(action: str, numbers: dict[Guard, list[int]]) -> None:
     for guard, of_guard in numbers.items():
         guard.agree(action, of_guard)
+        if action == REDUCES:
+            guard.refuse_writes()
 
 
 def _numbers(places: Places, args: Sequence[Any]) -> dict[Guard, list[int]]:

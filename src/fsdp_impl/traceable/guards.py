@@ -88,27 +88,33 @@ class Guard:
     def watch(self, weight: Tensor, index: int, *, is_copy: bool) -> Tensor:
         """`weight` in a form that shows writes to it."""
         weight = _Gathered.of(weight)
-        if is_copy and not weight.is_inference():  # an inference tensor counts no writes
-            self._probes.append((index, tracing.WriteProbe(weight)))
+        if is_copy:
+            self.probe(weight, index)
         return weight
+
+    def probe(self, copy: Tensor, index: int) -> None:
+        """Have `refuse_writes` look at the version of a gathered copy."""
+        if not copy.is_inference():  # an inference tensor counts no writes
+            self._probes.append((index, tracing.WriteProbe(copy)))
 
     def end_forward(self) -> None:
         """Raise if the ranks took different paths, or a weight was written to."""
         if self.sharded:  # or one rank may evaluate alone
             self.agree(ENDS, [])
-        self._refuse_writes()
+        self.refuse_writes()
 
     def before_reduction(self, grad: Tensor, index: int) -> None:
         """Raise unless this gradient can be summed now, and on every rank."""
         self.agree(REDUCES, [self.first + index])
-        self._refuse_writes()
+        self.refuse_writes()
         if grad.requires_grad and torch.is_grad_enabled():
             raise FSDPError(
                 f"The summed gradient of {self._names[index]} cannot be differentiated again. "
                 "With create_graph=True, ask torch.autograd.grad for the inputs' gradients only."
             )
 
-    def _refuse_writes(self) -> None:
+    def refuse_writes(self) -> None:
+        """Raise if a watched weight has been written to."""
         written = [index for index, probe in self._probes if probe.written()]
         self._probes.clear()
         if written:
