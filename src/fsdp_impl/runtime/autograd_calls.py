@@ -23,6 +23,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.tracing import MISJUDGES_UNEVEN_STRIDES
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.weight import slot_of
 from fsdp_impl.resting import running
@@ -175,6 +176,13 @@ class _Handover:
             return None
         shards, totals = zip(*map(self._totals.pop, keys), strict=True)
         inputs = () if call.accumulate_grad else shards
+        if call.accumulate_grad and MISJUDGES_UNEVEN_STRIDES:
+            # Autograd's copy of a first gradient would gather it, though other ranks may have no
+            # hook. Adding to minus zero changes no bit.
+            for shard, total in zip(shards, totals, strict=True):
+                if shard.is_leaf and shard.grad is None:
+                    zeros = torch.full_like(internals.local_of(total), -0.0)
+                    shard.grad = internals.wrap(zeros, internals.spec_of(total))
         return run(*call._replace(tensors=shards, grad_tensors=totals, inputs=inputs))
 
 
