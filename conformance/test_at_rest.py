@@ -192,6 +192,7 @@ def a_number_is_the_wholes(mesh):
         lambda grad: int(grad.gt(0).sum()),
         lambda grad: bool(grad.eq(grad.max()).any()),
         lambda grad: grad.sum(0).tolist(),
+        lambda grad: torch.tensor([grad.norm(), grad.sum()], dtype=grad.dtype).tolist(),
         lambda grad: grad.flatten().tolist(),
         *(lambda grad, order=order: grad.norm(order).item() for order in (-inf, -1, 0, 1, inf)),
     ]
@@ -276,10 +277,11 @@ def a_load_inside_unsharded_is_kept(mesh):
     model, plain = sharded_twins(mesh, small)
     state = {name: value + 1 for name, value in plain.state_dict().items() if "first" in name}
     plain.load_state_dict(state, strict=False)
-    with unsharded(model):
-        model.load_state_dict(state, strict=False)
-        model.head.weight.data.zero_()
-    assert_same_weights(model, plain)
+    for assign in True, False:
+        with unsharded(model):
+            model.load_state_dict(state, strict=False, assign=assign)
+            model.head.weight.data.zero_()
+        assert_same_weights(model, plain)
 
 
 @check

@@ -492,14 +492,152 @@ def by_name_the_roots_weight_is_as_free_as_on_fsdp2(mesh):
 
 
 @check
-def after_an_evaluation_a_module_gives_shards_again(mesh):
-    model, _ = sharded_twins(mesh, Headless)
+def after_an_evaluation_a_module_gives_its_weight_under_no_grad_alone(mesh):
+    (model, plain), (other, _) = sharded_twins(mesh, Headless), sharded_twins(mesh, Headless)
     with torch.no_grad():
-        output = hidden(model, 0)
+        kept = [hidden(model, 0), hidden(other, 0)][: dist.get_rank()]  # noqa: F841
+        for row in range(dist.get_rank() + 1):
+            assert torch.equal(model.head.weight[row], plain.head.weight[row])
+        assert torch.equal(model.head.weight.full_tensor(), plain.head.weight)
     assert model.head.weight is sharded(model)
-    del output
-    with torch.no_grad():
-        assert model.head.weight is sharded(model)
+
+
+@check
+def ranks_call_the_head_once_for_each_of_their_chunks(mesh):
+    def loss(model, index):
+        return sum(score(model.head(chunk)) for chunk in hidden(model, index).split(1))
+
+    for is_unit in False, True:
+        model, plain = twins(Headless)
+        if is_unit:
+            fully_shard(model.head, mesh=mesh, reshard_after_forward=False)
+        train_both(shard_blocks(model, mesh), plain, 2, loss)
+        with torch.no_grad():
+            torch.testing.assert_close(*(loss(each, dist.get_rank()) for each in (model, plain)))
+            sharded(model).to_local().mul_(2), plain.head.weight.mul_(2)
+            torch.testing.assert_close(model.head(batch(0)), plain.head(batch(0)))
+
+
+class InTiles(Function):
+    """Has a backward for each row in its forward, as DeepSpeed's fused loss does."""
+
+    @staticmethod
+    def forward(ctx, h, head, scale):
+        ctx.rows = [row.detach().requires_grad_() for row in h.split(1)]
+        with torch.enable_grad():
+            losses = [score(head(row)) for row in ctx.rows]
+            for loss in losses:
+                (loss * scale).backward()
+        return sum(losses)
+
+    @staticmethod
+    def backward(ctx, _):
+        return torch.cat([row.grad for row in ctx.rows]), None, None
+
+
+@check
+def a_forward_has_a_backward_for_each_of_a_ranks_tiles(mesh):
+    class WithLoss(Headless):
+        scale = 1
+
+        def forward(self, x):
+            return InTiles.apply(super().forward(x), self.head, self.scale)
+
+    model, plain = sharded_twins(mesh, WithLoss)
+    plain.scale = 1 / mesh.size()
+    train_both(model, plain, 2, hidden)
+
+
+@check
+def a_penalty_leaves_out_a_weight_by_its_identity(mesh):
+    def loss(model, index):
+        h = hidden(model, index)
+        return h.sum() + sum(
+            p.square().sum() for p in model.parameters() if p is not by_name(model)
+        )
+
+    train_both(*sharded_twins(mesh, Headless), 2, loss)
+
+
+@check
+def a_weight_that_was_read_by_name_has_the_shards_gradient_afterwards(mesh):
+    model, plain = sharded_twins(mesh, Headless)
+    backward_both(model, plain, 0, on_head(product))
+    kept = []
+
+    def loss(model, index):
+        h = hidden(model, index)
+        model.head.weight.grad = None
+        kept.append(model.head.weight)
+        return product(h, kept[-1])
+
+    backward_both(model, plain, 1, loss)
+    assert_same_gradients(model, plain)
+    assert kept[0].grad is sharded(model).grad is not None
+
+
+@check
+def under_mixed_precision_edits_after_an_evaluation_are_exact(mesh):
+    policy = MixedPrecision(param_dtype=torch.bfloat16)
+    model, plain = sharded_twins(mesh, Headless, torch.float32, mp_policy=policy)
+
+    def restore(weight):
+        backup = weight.clone()
+        weight.zero_()
+        weight.copy_(backup)
+
+    def by_a_shard(weight):
+        weight.copy_(average.pop(0).lerp_(weight, 0.3))
+
+    average = [sharded(each).detach().clone() for each in (model, plain)]
+    edits = [
+        restore,
+        by_a_shard,
+        lambda w: w.data.mul_(3),
+        lambda w: w.__setitem__(1, 0.1),
+        nn.init.normal_,
+    ]
+    for edit, each in itertools.product(edits, (model, plain)):
+        with torch.no_grad():
+            each(batch(0, torch.float32))
+            torch.manual_seed(1)
+            edit(each.head.weight)
+        if each is plain:
+            assert torch.equal(whole(sharded(model)), plain.head.weight)
+
+
+@check
+def a_loss_in_one_graph_reads_the_weight_from_its_module(mesh):
+    def loss(model, h):
+        return product(h[:2], model.head.weight)
+
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=False)
+    model, plain = sharded_twins(mesh, Headless)
+    train_both(model, plain, 2, lambda m, i: (compiled if m is model else loss)(m, hidden(m, 0)))
+
+
+@check
+def a_function_takes_rows_of_a_shard_for_each_of_its_chunks(mesh):
+    class ByRows(Product):
+        @staticmethod
+        def forward(ctx, h, weight):
+            ctx.save_for_backward(h, weight)
+            return torch.cat(
+                [row[:, :2] @ weight[:2] + row[:, 2:] @ weight[2:] for row in h.split(1)]
+            )
+
+    require_right(mesh, {"rows": lambda h, w: score(ByRows.apply(h[:, :5], w))})
+
+
+@check
+def ranks_that_gather_a_shard_unequally_often_are_refused(mesh):
+    model, _ = sharded_twins(mesh, Headless)
+    if mesh.size() > 1:
+        with pytest.raises(FSDPError, match="Run that line on every rank"):
+            h = hidden(model, 0)
+            for _ in range(1 + (dist.get_rank() == 0)):
+                loss = product(h, sharded(model).full_tensor())
+            loss.backward()
 
 
 @check
@@ -581,9 +719,11 @@ def one_rank_alone_logs_the_roots_weight_after_an_evaluation(mesh):
         hidden(model, 0)
         for read in reads if dist.get_rank() == 0 else ():
             assert read(model.head.weight).item() == read(plain.head.weight).item()
-        assert model.head.weight is sharded(model)
-        model.state_dict()["head.weight"].to_local().data.mul_(2)  # which nothing sees
-        assert model.head.weight.norm().item() == pytest.approx(2 * plain.head.weight.norm().item())
+    if dist.get_rank() == 0:
+        for read in reads:
+            assert read(model.head.weight).item() == read(plain.head.weight).item()
+    model.state_dict()["head.weight"].to_local().data.mul_(2)  # which nothing sees
+    assert model.head.weight.norm().item() == pytest.approx(2 * plain.head.weight.norm().item())
 
 
 @check

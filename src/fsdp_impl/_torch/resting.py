@@ -1,7 +1,7 @@
 """What a parameter at rest needs of torch's internals."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, cast
 
 import torch
@@ -64,6 +64,15 @@ def declared_as_written(function: Any, args: Sequence[Any], kwargs: Any) -> list
 def graph_break(operation: str) -> Exception:
     """Raised from an operation on the compiler's stand-ins, it has that run eagerly instead."""
     return UnsupportedOperatorException(operation)  # type: ignore[arg-type]
+
+
+@contextmanager
+def with_subclass_dispatch() -> Iterator[None]:
+    """`torch.tensor` turns it off while it reads a list, and a DTensor has no memory without it."""
+    keys = torch._C.DispatchKey
+    excluding: Any = torch._C._SetExcludeDispatchKeyGuard
+    with excluding(keys.Python, False), excluding(keys.PythonTLSSnapshot, False):
+        yield
 
 
 def outside_transforms() -> AbstractContextManager[Any]:

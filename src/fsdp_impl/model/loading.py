@@ -27,7 +27,7 @@ def shard_loaded_tensors(
     for name, param in internals.own_parameters(module).items():
         key, value = prefix + name, state.get(prefix + name)
         if isinstance(value, Tensor) and param is not stored.get(name) and param is not None:
-            vars(param)[LOADED] = True
+            vars(param)[LOADED], metadata["assign_to_params_buffers"] = True, False
         if not (isinstance(param, DTensor) and isinstance(value, Tensor)):
             continue
         if value.shape != param.shape:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -17,6 +18,7 @@ from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.placement import ModelParallel
 from fsdp_impl.model.weight import at_rest
+from fsdp_impl.resting import running
 
 SHOWN_FOR = "_fsdp_impl_shown_for"  # on a parameter that `unsharded` shows: its shard's id
 
@@ -36,6 +38,13 @@ class Origin:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Origin:
         return self
+
+
+class _Listing(dict[str, Any]):
+    """A module's parameters, for as long as a loop runs over them."""
+
+
+listings: weakref.WeakValueDictionary[int, _Listing] = weakref.WeakValueDictionary()
 
 
 class ParameterTable(dict[str, Any]):
@@ -79,7 +88,11 @@ class ParameterTable(dict[str, Any]):
 
     def _as_read(self) -> dict[str, Any]:
         read = self.read or (lambda param, by_name: param)
-        return {name: read(param, False) for name, param in super().items()}
+        found = {name: read(param, False) for name, param in super().items()}
+        if not torch.compiler.is_dynamo_compiling() and running.with_wholes:
+            found = _Listing(found)
+            listings[id(found)] = found
+        return found
 
     def refuse_lost_writes(self, prefix: str) -> None:
         """Raise if `p.data = x` was used: a DTensor then has new storage and its old values."""

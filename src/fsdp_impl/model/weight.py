@@ -58,6 +58,14 @@ class WeightSource(Protocol):
     def in_forward(self) -> bool:
         """Whether the model is being called."""
 
+    @property
+    def is_between_passes(self) -> bool:
+        """Whether the caller is outside the model, any backward and any autograd Function."""
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether a loss may yet give the weight a gradient."""
+
     def exact_data(self) -> Tensor | None:
         """What `.data` and `detach()` give, if not the weight's own values."""
 
@@ -88,6 +96,28 @@ class Weight(nn.Parameter):
     def data(self, value: Tensor) -> None:
         self.slot.gave_data += 1
         internals.set_data(self, value)
+
+    @property
+    def grad(self) -> Any:
+        """What autograd has left here. Once the engine has taken that, the sharded parameter's."""
+        source = None if torch.compiler.is_compiling() else self.slot.source
+        if source and source.is_between_passes and not source.awaits_backward:
+            return self.slot.dtensor.grad
+        with internals.without_subclass_functions():
+            return internals.grad_of_weight(self)
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        source = self.slot.source
+        is_for_shard = source.is_between_passes and (value is None or not source.awaits_backward)
+        with internals.without_subclass_functions():
+            internals.set_grad(self, None if is_for_shard else value)
+        if is_for_shard:
+            self.slot.dtensor.grad = value
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     def detach(self) -> Tensor:
         """The values, outside the graph."""

@@ -64,13 +64,23 @@ def meet(team: Team, task: str, doing: str, body: Any = None, line: str = "") ->
 
 def meet_at_users_line(mesh: DeviceMesh, doing: str, body: Any = None) -> dict[int, Any]:
     """The same for an operation on a tensor, which does not look like a collective."""
-    line, known = users_line(), channels.get(dist.group.WORLD, {}).values()
-    if turns.may_meet_a_pass and any(channel.in_use for channel in known):
+    line = users_line()
+    if turns.may_meet_a_pass and _passes_talk():
         raise FSDPError(
             f"Cannot {doing}, at {line}: that takes messages, which would cross those of the "
             "thread that trains. Do it on that thread, and hand this one the result."
         )
     return meet(Team.on([mesh]), f"{doing}, at {line}", doing, body, line)
+
+
+def meet_unless_trusted(mesh: DeviceMesh, doing: str) -> None:
+    """Only so that a rank which goes on to a pass is noticed. A static graph's sends nothing."""
+    if _passes_talk():
+        meet_at_users_line(mesh, doing)
+
+
+def _passes_talk() -> bool:
+    return any(channel.in_use for channel in channels.get(dist.group.WORLD, {}).values())
 
 
 @contextmanager

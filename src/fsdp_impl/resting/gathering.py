@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import patches
 from fsdp_impl._torch.resting import outside_transforms
+from fsdp_impl.protocol.meeting import meet_unless_trusted
 from fsdp_impl.resting import running, scratch, views
 from fsdp_impl.resting.calls import in_custom_function, is_tracked
 from fsdp_impl.resting.formulas import Formula
@@ -38,6 +39,8 @@ def gather(tensor: DTensor, *, counts_once: bool = False) -> Tensor:
     view = views.view_of(tensor)
     if view.steps and view.attached and not is_whole(tensor):
         return view.cut(gather(view.base))  # so that the gradient has the base's layout
+    if any(model.awaits_backward and model.at_rest for model in running.with_wholes):
+        meet_unless_trusted(tensor.device_mesh, "gather a weight for its loss")
     reduction = _Reduction.of(tensor, counts_once=counts_once)
     return _Gather.apply(tensor, [whole_of(tensor)], reduction)
 
@@ -66,18 +69,22 @@ def borrow(tensor: DTensor) -> Tensor | None:
         return _from_last_forward(formula)
 
 
-def exact_whole_at_hand(tensor: DTensor) -> Tensor | None:
+def whole_at_hand(tensor: DTensor) -> Tensor | None:
     """The whole, to be logged, if this rank has all that it is made of, and up to date."""
     formula = Formula(tensor)
     params = formula.params() if running.with_wholes else None
-    if params is None or not all(param.is_gathered and not param.is_rounded for param in params):
+    if params is None or not all(param.is_gathered for param in params):
         return None
+    if any(param.is_rounded and not param.model.awaits_backward for param in params):
+        return None
+    if is_tracked(tensor) and not is_averaged(tensor):
+        return None  # its gradient would count once for each rank
     for param in params:  # not every write to a shard shows
         shard, whole = cast(DTensor, param.parameter), cast(Tensor, param.whole())
         rows = own_part(whole, shard.device_mesh, shard.placements)
-        if not torch.equal(rows, internals.local_of(shard).to(rows.device)):
+        if not torch.equal(rows, internals.local_of(shard).to(rows)):
             return None
-    with torch.no_grad():
+    with torch.set_grad_enabled(is_tracked(tensor)):
         return _from_last_forward(formula)
 
 
@@ -211,6 +218,7 @@ class _Reduction:
             return None
         if self.made_at_rest:
             running.make_way()
+            meet_unless_trusted(mesh, "reduce the gradient of a sharded tensor")
         axes, divisor = tuple(range(mesh.ndim)), float(mesh.size())
         if param and not self.counts_once:
             axes, divisor = param.reduction()

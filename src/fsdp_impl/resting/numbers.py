@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import with_subclass_dispatch
 from fsdp_impl.comm.channel import turns
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.resting import running, scratch, tracing, views
 from fsdp_impl.resting.formulas import Formula
-from fsdp_impl.resting.gathering import exact_whole_at_hand
+from fsdp_impl.resting.gathering import whole_at_hand
 from fsdp_impl.resting.wholes import is_whole, whole_of
 
 
@@ -30,7 +31,7 @@ def reading(method: Callable[..., Any]) -> Callable[..., Any]:
                     "An array shares its tensor's memory, and this rank holds only a part of that. "
                     "Call full_tensor() first, on every rank."
                 )
-            with torch.no_grad():
+            with torch.no_grad(), with_subclass_dispatch():
                 values = _values(self)
             return method(values, *args, **kwargs)
 
@@ -43,6 +44,6 @@ def _values(tensor: DTensor) -> Tensor:
     views.bring_up_to_date([tensor])
     if is_whole(tensor) or (running.in_step and not turns.is_guest):  # where all ranks ask
         return whole_of(tensor)
-    if (whole := exact_whole_at_hand(tensor)) is None:
+    if (whole := whole_at_hand(tensor)) is None:
         whole = Formula(tensor).own_value("read a number from a sharded tensor", whole_of)
     return whole_of(tensor) if whole is None else whole

@@ -17,6 +17,7 @@ from fsdp_impl.resting.calls import (
     RESHAPE_IN_PLACE,
     Call,
     Kind,
+    in_custom_function,
     is_distributed,
     is_tracked,
     tensors_in,
@@ -52,7 +53,9 @@ def route(call: Call) -> Any:
     if not isinstance(first, DTensor) or target is not None:
         return _compute(call)
     if kind is Kind.VIEW and (call.name != "__getitem__" or views.is_basic_index(call.args[1])):
-        result = views.make_view(call, first)
+        # A fused loss may take rows for each of this rank's chunks, and DTensor would gather.
+        borrows = call.name == "__getitem__" and in_custom_function() and not is_tracked(first)
+        result = views.make_view(call, first, gathering.borrow(first) if borrows else None)
         return _copy(call, first) if result is None else result
     if call.name == "contiguous" and (view := views.view_of(first)).copied:
         is_same = call.with_tensor(first, outline := view.outline()).run() is outline
@@ -88,8 +91,8 @@ def _compute(call: Call) -> Any:
             return mix(call)
     views.bring_up_to_date(call.tensors)
     first = call.tensors[0]
-    if call.name in _STATISTICS and len(call.tensors) == 1 and not is_tracked(first):
-        whole = gathering.exact_whole_at_hand(first)  # type: ignore[arg-type]
+    if call.name in _STATISTICS and len(call.tensors) == 1:
+        whole = gathering.whole_at_hand(first)  # type: ignore[arg-type]
         if whole is not None:
             return replicated(call.with_tensor(first, whole).run(), first)  # type: ignore[arg-type]
     if call.name == "equal" and first.shape != call.tensors[1].shape:

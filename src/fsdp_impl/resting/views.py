@@ -21,7 +21,14 @@ from fsdp_impl._torch.resting import lacks_sharding_rule, set_local
 from fsdp_impl.protocol.meeting import meet_at_users_line
 from fsdp_impl.resting import running
 from fsdp_impl.resting.calls import Call, tensors_in
-from fsdp_impl.resting.wholes import blank_whole, is_offloaded, own_part, run_on_replicas, whole_of
+from fsdp_impl.resting.wholes import (
+    blank_whole,
+    is_offloaded,
+    own_part,
+    replicated,
+    run_on_replicas,
+    whole_of,
+)
 
 VIEW = "_fsdp_impl_view"
 FORMULA = "_fsdp_impl_formula"  # see `formulas.py`
@@ -129,8 +136,11 @@ def make_alias(call: Call) -> Any:
     return alias
 
 
-def make_view(call: Call, source: Any) -> Any:
-    """Run a call whose views of `source` remember how they were made. None if it would copy."""
+def make_view(call: Call, source: Any, whole: Tensor | None = None) -> Any:
+    """Run a call whose views of `source` remember how they were made. None if it would copy.
+
+    With the `whole` of `source`, it needs no other rank.
+    """
     parent, step = view_of(source), _on_outline(call, source)
     outline = parent.outline()
     expected = tensors_in(_take(step, None, outline))
@@ -139,7 +149,11 @@ def make_view(call: Call, source: Any) -> Any:
         return None
     catch_up(source)
     try:
-        result = _squeeze(source, expected[0]) if call.name == "squeeze" else call.run()
+        if whole is not None:
+            cut = call.with_tensor(source, whole).run()
+            result = replicated(cut.to(source.dtype, copy=True), source)
+        else:
+            result = _squeeze(source, expected[0]) if call.name == "squeeze" else call.run()
     except (RuntimeError, ValueError) as error:
         # The outline has shown that the call is sound. Gather, if every rank has failed alike.
         is_cut = any(hasattr(place, "dim") for place in source.placements)

@@ -435,11 +435,13 @@ def divisor_of(param: ShardedParam, factors: dict[Unit, float]) -> float:
 def take_gradients(bucket: Bucket) -> tuple[list[ShardedParam], list[Tensor]]:
     """Remove what is in the `.grad` of a bucket's weights. Returns it with their parameters."""
     weights = each.read(bucket.slots, "weight")
+    exists = list(map(is_not, weights, repeat(None)))
+    weights, params = list(compress(weights, exists)), compress(bucket.params, exists)
     with internals.without_subclass_functions():
-        found: list[Any] = list(map(getattr, weights, repeat("grad"), repeat(None)))
+        found: list[Any] = list(map(internals.grad_of_weight, weights))
         given = list(map(is_not, found, repeat(None)))
         each.call(internals.set_grad, compress(weights, given), repeat(None))
-    return list(compress(bucket.params, given)), list(compress(found, given))
+    return list(compress(params, given)), list(compress(found, given))
 
 
 def _has_own_all_reduce(bucket: Bucket) -> bool:

@@ -1,15 +1,19 @@
 """Reading a weight from outside its unit, which gathers it on demand."""
 
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import in_custom_forward
+from fsdp_impl._torch.tracing import at_trace_time
 from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.model.table import listings
 from fsdp_impl.model.weight import Weight
 from fsdp_impl.resting import running
-from fsdp_impl.runtime.passes import Passes
+from fsdp_impl.runtime.passes import Passes, running_roots
 from fsdp_impl.runtime.rounded import Rounded
 
 
@@ -20,14 +24,34 @@ def read(passes: Passes, dtensor: Any, by_name: bool) -> Any:
         return dtensor
     if passes.depth or (internals.in_gradient_formula() and (by_name or torch.is_grad_enabled())):
         return cast(WeightSource, param.slot.source).lend()
-    lender = passes.lender
-    if (lender.awaits_backward or lender.evaluated) and param not in passes.views.shown:
+    if passes.lender.loss_may_follow and param not in passes.views.shown:
         if by_name:
-            return lender.by_name(param)
+            return _for_loss(passes, param)
         running.settle()
     if passes.views.shown and not torch.compiler.is_compiling():
         passes.views.use_on_current_stream()
     return passes.views.shown.get(param, dtensor)
+
+
+def _for_loss(passes: Passes, param: ShardedParam) -> Tensor:
+    """See [Note: Weights in a loss]."""
+    if torch.compiler.is_dynamo_compiling():
+        if not (param.unit.stays_whole and type(param.slot.weight) is Weight):
+            return param.dtensor
+        _note_compiled_read(id(param.dtensor))
+        return param.slot.weight
+    if listings:  # a loop over `parameters()` may compare its shards with this one
+        return param.dtensor
+    weight = passes.lender.weight_of(param)
+    rounded = None if torch.is_grad_enabled() else param.slot.source.exact_data()
+    return weight if rounded is None else rounded
+
+
+@at_trace_time
+def _note_compiled_read(key: int) -> None:
+    for passes in running_roots:
+        if param := passes.structure.index.params.get(key):
+            passes.lender.note_compiled_read(param)
 
 
 class WeightSource:
@@ -51,6 +75,16 @@ class WeightSource:
         """Whether the model is being called."""
         return self._passes.depth > 0
 
+    @property
+    def is_between_passes(self) -> bool:
+        """Whether the caller is outside the model, any backward and any autograd Function."""
+        return not (self._passes.depth or in_custom_forward()) and internals.graph_task() is None
+
+    @property
+    def awaits_backward(self) -> bool:
+        """Whether a loss may yet give the weight a gradient."""
+        return self._passes.lender.awaits_backward
+
     def exact_data(self) -> Tensor | None:
         """The values with their exact rows, if the weight is rounded and its unit rests."""
         rounded = self._rounded()
@@ -63,6 +97,15 @@ class WeightSource:
 
     def _rounded(self) -> Rounded | None:
         passes, param = self._passes, self._param
+        if passes.lender.last_forward and self.is_between_passes and passes.lender.has(param):
+            is_rounded = (
+                type(param.slot.weight) is Weight and param.compute_dtype != param.dtensor.dtype
+            )
+            return (
+                Rounded.weight(param, partial(passes.lender.weight_of, param))
+                if is_rounded
+                else None
+            )
         if not self._lends_rounded or not passes.depth or param.unit.active or passes.views.shown:
             return None
         return Rounded.weight(param, lambda: self.fill() if passes.computing else param.dtensor)

@@ -21,7 +21,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.index import Holder
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.model.unit import Unit, copied_along, unit_of
+from fsdp_impl.model.unit import Unit, copied_along, unit_of, units_in
 from fsdp_impl.model.weight import FreedWeight, Weight, at_rest
 from fsdp_impl.nested import Copied, replace_tensors, write_back
 from fsdp_impl.precision import cast_floats
@@ -84,7 +84,11 @@ class UnitCall:
         self._unit, self._module, self._called = unit, module, called
         self._grad_enabled = torch.is_grad_enabled()
         passes = roots.passes_of(unit)
-        self._opens_pass = passes is None or not passes.computing
+        is_outside = passes is None or not passes.computing
+        self._is_in_loss = (
+            is_outside and passes is not None and _is_left_whole(passes, unit, module)
+        )
+        self._opens_pass = is_outside and not self._is_in_loss
         self._passes = passes = passes if passes and not self._opens_pass else current_passes(unit)
         self._hooks: SavedWeights | None = None
         # For each holder: its attributes, and its parameters at rest, now, and as they were shown.
@@ -193,6 +197,8 @@ class UnitCall:
 
     def _gather(self) -> dict[ShardedParam, Tensor]:
         residency, parts = self._passes.residency, self._passes.structure.parts_of[self._unit]
+        if self._is_in_loss:
+            return {p: self._passes.lender.weight_of(p) for part in parts for p in part.params}
         self._buckets = [part.bucket for part in parts]
         residency.enter(self._buckets)  # first, or fetching one would evict another
         found = [residency.weights(part, self._grad_enabled) for part in parts]
@@ -225,7 +231,9 @@ class UnitCall:
         Calls of a unit are repeated as calls. Other ways in may lead into a running unit the
         first time and into a resting one the second, so under foreign hooks they add none.
         """
-        if not torch.is_grad_enabled() or not internals.saved_tensor_hooks_allowed():
+        if self._is_in_loss or not (
+            torch.is_grad_enabled() and internals.saved_tensor_hooks_allowed()
+        ):
             return
         if self._called and self._passes.recomputing and is_checkpointed(self._module):
             return  # the first time, its checkpoint began inside this call
@@ -282,6 +290,17 @@ class UnitCall:
         self._states = self._resting = self._shown = self._as_shown = self._recurrent = []
         self._counted = False
         return buckets
+
+
+def _is_left_whole(passes: Passes, unit: Unit, module: nn.Module) -> bool:
+    """Whether a loss calls a layer whose weights are there, as it may for each of its chunks."""
+    if module in unit.root.modules or not (unit.stays_whole and passes.lender.loss_may_follow):
+        return False
+    if passes.views.open or not passes.structure.index.is_current():
+        return False
+    params = (param for part in passes.structure.parts_of.get(unit, ()) for param in part.params)
+    has_inner_units = any(inner is not unit for inner in units_in(module))
+    return not has_inner_units and all(map(passes.lender.has, params))
 
 
 @internals.outside_compiler

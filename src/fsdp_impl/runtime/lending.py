@@ -4,11 +4,12 @@
 FSDP2 leaves the root's weights whole from a forward until its backward, and programs rely on that.
 So in that time a module gives, by name, the `Weight` of such a parameter. The loss then uses a real
 leaf, and autograd brings its gradient to the model's backward. `parameters()` still yields shards.
-An evaluation has no backward, so there that time ends with its output, or with `no_grad`.
+After an evaluation, which has no backward, the same holds under `no_grad` alone.
 
 A loss may have backwards of its own, one for each chunk, and ranks may have different numbers of
 chunks. So a gradient that reaches such a weight opens no pass. It stays in the weight's `.grad`
-until the model's backward takes it, or until the shards are looked at.
+until the model's backward takes it, or until the shards are looked at. It cannot wait if the shard
+has hooks, or if the model's output is of a kind whose backward would go unnoticed.
 
 A loss can also be given a *shard*: that of another unit, or one from `parameters()`. Where that
 meets data, `resting/gathering.py` borrows the forward's whole through a `_Param`.
@@ -19,11 +20,12 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
@@ -76,50 +78,67 @@ class Lender:
         self.serial = passes.structure.root.serial
         self.last_forward: object | None = None
         self.awaits_backward = False
-        self.evaluated: list[weakref.ref[Any]] = []  # the memory of an evaluation's output
         self._hears_of_backward = False  # whether a hook on the forward's output will open it
         self._lent: set[ShardedParam] = set()  # by name
+        # After an evaluation. They show a write through `to_local()`, which the DTensor's do not.
+        self._shard_versions: dict[ShardedParam, int] = {}
+        self._read_by_compiled: set[ShardedParam] = set()
         running.models.add(self)
 
-    def open(self, output: Any, *, differentiable: bool, hooked: bool) -> None:
+    def open(self, *, differentiable: bool, hooked: bool) -> None:
         """A forward has ended. One with no graph leaves an earlier one waiting for its backward."""
         self.last_forward = object()
         if differentiable:
             self.awaits_backward, self._hears_of_backward = True, hooked
-        else:
-            tensors = (each for each in internals.flatten(output) if type(each) is Tensor)
-            with_memory = filter(internals.has_storage, map(internals.unwrapped, tensors))
-            self.evaluated = [weakref.ref(each.untyped_storage()) for each in with_memory]
+        params = [] if self.awaits_backward else self.passes.structure.params
+        versions = internals.versions_of(each.read(params, "local"))
+        self._shard_versions = dict(zip(params, versions, strict=True))
         running.with_wholes.add(self)
+        for param in self._read_by_compiled:
+            self.weight_of(param)
 
     def close(self) -> None:
         """Take the last forward's wholes for out of date."""
-        self.last_forward, self.awaits_backward = None, False
-        self.evaluated, self._lent = [], set()
+        self.last_forward, self.awaits_backward, self._lent = None, False, set()
         if not self.passes.residency.has_copies():
             running.with_wholes.discard(self)
 
-    @internals.outside_compiler
-    def by_name(self, param: ShardedParam) -> Tensor:
-        """What a module gives for `param` after a forward."""
+    @property
+    def loss_may_follow(self) -> bool:
+        """Whether this is a time at which modules give their weights. It is so on all ranks."""
+        evaluates = self.last_forward is not None and not torch.is_grad_enabled()
+        return self.awaits_backward or evaluates
+
+    def has(self, param: ShardedParam) -> bool:
+        """Whether the last forward has left the weight of `param` for a loss."""
         bucket = self.passes.structure.part_of[param].bucket
-        evaluates = not torch.is_grad_enabled() and any(m() is not None for m in self.evaluated)
-        loss_may_follow = self.awaits_backward or evaluates
-        if not (
-            loss_may_follow and param.unit.stays_whole and self.passes.residency.has(bucket, param)
-        ):
+        if not (param.unit.stays_whole and self.passes.residency.has(bucket, param)):
+            return False
+        return self._shard_versions.get(param) in (None, internals.version_of(param.local))
+
+    @internals.outside_compiler
+    def weight_of(self, param: ShardedParam) -> Tensor:
+        """The weight, for a loss. If that is not there, the shard."""
+        if self.last_forward is None or not self.has(param):
             return param.dtensor
         self._lent.add(param)
         running.unsettled.add(weakref.ref(self))
         with internals.bookkeeping():
-            return self.passes.residency.weight_for_loss(bucket, param)
+            return self.passes.residency.weight_for_loss(
+                self.passes.structure.part_of[param].bucket, param
+            )
+
+    def note_compiled_read(self, param: ShardedParam) -> None:
+        """Compiled code will read the weight unseen, so lend it after every forward."""
+        self._read_by_compiled.add(param)
+        self.weight_of(param)
 
     def postpones(self, param: ShardedParam) -> bool:
         """Whether a gradient that has reached the weight can wait for the model's backward."""
         if param not in self._lent or not self._hears_of_backward:
             return False
         running.unsettled.add(weakref.ref(self))
-        return param.layout.world > 1 and not internals.needs_autograd(param.dtensor)
+        return True
 
     def settle(self) -> None:
         """Bring to the shards what a loss has written to the weights, and their gradients."""

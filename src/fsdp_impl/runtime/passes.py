@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import in_custom_forward
 from fsdp_impl.comm.agreement import describe
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.wire import Stages
@@ -229,8 +230,6 @@ class Passes:
 
     def suspend(self) -> None:
         """Make way for another root's pass. All ranks switch between roots in one order."""
-        if self._schedule is None and not self.awaits_backward:
-            self.residency.end_pass(keep=False)  # what a forward under `no_grad` has left
         if self._schedule is None or self._schedule.trusting:
             return
         if (backward := self._backward) is None:
@@ -306,7 +305,7 @@ class Passes:
         if all(each.read(reports, "last")) and any(each.read(reports, "audited")):
             self.audit.join_findings()
         differentiable = any(each.read(reports, "differentiable"))
-        self.lender.open(output, differentiable=differentiable, hooked=bool(nodes))
+        self.lender.open(differentiable=differentiable, hooked=bool(nodes))
         return output
 
     def _open_forward(self, forward: _Forward) -> Schedule:
@@ -387,6 +386,10 @@ class Passes:
 
     def postpones(self, param: ShardedParam) -> bool:
         """Whether the gradient of `param` opens no backward. See [Note: Weights in a loss]."""
+        if param.layout.world == 1 or internals.needs_autograd(param.dtensor):
+            return False
+        if self.phase is Phase.FORWARD:  # a fused loss, which may have a backward for each tile
+            return in_custom_forward() and internals.backward_fills_every_grad()
         return self.phase is Phase.IDLE and self.lender.postpones(param)
 
     @contextmanager
@@ -428,6 +431,9 @@ class Passes:
         hint = (self._forwards_pending, backward.hint, len(self._suspended), large)
         backward.begin(self._open(Phase.BACKWARD, title, hint, solo, backward))
         self.residency.begin_backward()
+        for other in list(running_roots):  # such as a teacher, whose loss has been computed
+            if other.lender.last_forward and other.at_rest and not other.awaits_backward:
+                other.residency.end_pass(keep=False)
         return backward
 
     def _end_backward(self, *, suspended: bool = False) -> Finished:

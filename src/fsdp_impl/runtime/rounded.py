@@ -15,6 +15,8 @@ from torch import Tensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.nested import replace_tensors
+from fsdp_impl.resting.calls import Call, is_distributed
+from fsdp_impl.resting.tensor import put_to_rest
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "neg", "lerp", "clamp", "addcmul", "clone")
 _WRITES = {
@@ -66,10 +68,22 @@ class Rounded(Tensor):
         vars(twin).update(vars(self), _values=lambda: Tensor.detach(self._values()))
         return twin if self._rows is None else self
 
+    def full_tensor(self, **options: Any) -> Tensor:
+        """For a loss that was written for a DTensor."""
+        return self._values().full_tensor(**options)  # type: ignore[attr-defined]
+
     def _exact_rows(self) -> Tensor | None:
         if self._rows is None:
             return self._param.local
         return self._rows if internals.version_of(self._values()) == self._seen else None
+
+    def _as_dtensor(self) -> Tensor:
+        if self._rows is None:
+            return self._param.dtensor.detach()
+        rows = self._exact_rows()
+        return (
+            self._values() if rows is None else put_to_rest(internals.wrap(rows, self._param.spec))
+        )
 
     @classmethod
     @internals.outside_compiler
@@ -89,11 +103,24 @@ class Rounded(Tensor):
                     run(Rounded._exact_rows)
                     torch.autograd.graph.increment_version([t._param.dtensor for t in targets])
                 return args[0]
+        if _is_for_shards(on := Call(function, args, kwargs or {})):
+            result = run(Rounded._as_dtensor)
+            return on.target if type(on.target) is Rounded and result is not None else result
         result = run(lambda each: each._values())
         if name in _READS and _on_like_shards(name, call) and not result.requires_grad:
             with internals.bookkeeping():
                 return cls._of(args[0]._param, run(Rounded._exact_rows), lambda: result)
         return result
+
+
+def _is_for_shards(call: Call) -> bool:
+    """Whether it writes to a weight or meets a shard, between passes. Shards take any call."""
+    target: Any = call.target
+    concerns = (type(target) is Rounded and target._rows is None) or any(
+        map(is_distributed, call.tensors)
+    )
+    rounded = (each for each in call.tensors if type(each) is Rounded)
+    return concerns and all(each._param.slot.source.is_between_passes for each in rounded)
 
 
 def _on_like_shards(name: str, call: Any) -> bool:
