@@ -10,13 +10,15 @@ from property_tests.features.optimizers import OPTIMIZERS
 from property_tests.features.playing import REFUSALS, WRITES
 from property_tests.programs.generating import SIZES, mostly, some, sometimes
 
+_OLDER_TORCH = torch.__version__ < "2.13"
+
 paths = st.none() | st.integers(0, 99)
 backward = st.builds(
     p.Backward,
     paths=paths,
     sync=mostly("on", "off", "off", "no_all_reduce"),
     # Older torch cannot add a penalty's gradient to an unreduced one.
-    penalty=mostly(None, "before", "after") if torch.__version__ >= "2.13" else st.none(),
+    penalty=st.none() if _OLDER_TORCH else mostly(None, "before", "after"),
 )
 step = st.builds(p.Step, clip=mostly(None, "engine", "by_hand"), zero_grad=mostly(True, False))
 streams = ["drained", "left_early", "around_a_backward", "beside_a_backward"]
@@ -31,6 +33,11 @@ others = [
     st.builds(p.Mistake, st.sampled_from(list(REFUSALS))),
 ]
 actions = st.sampled_from([backward] * 5 + [step] * 3 + others).flatmap(lambda chosen: chosen)
+
+
+def _is_not_due_a_refusal(program):
+    """The DTensors of older torch cannot run Adafactor, which then asks for `shard_optimizer`."""
+    return not (_OLDER_TORCH and program.optimizer == "adafactor" and not program.shard_optimizer)
 
 
 @cache
@@ -50,4 +57,4 @@ def programs(mesh):
         mesh=st.just(mesh),
         transport=st.sampled_from(["direct", "collective"]),
         sizes=st.sampled_from(SIZES),
-    )
+    ).filter(_is_not_due_a_refusal)
