@@ -389,7 +389,10 @@ class Passes:
         if param.layout.world == 1 or internals.needs_autograd(param.dtensor):
             return False
         if self.phase is Phase.FORWARD:  # a fused loss, which may have a backward for each tile
-            return in_custom_forward() and internals.backward_fills_every_grad()
+            may_wait = (
+                internals.backward_fills_every_grad() and not self.structure.options.reproducible
+            )
+            return may_wait and in_custom_forward()
         return self.phase is Phase.IDLE and self.lender.postpones(param)
 
     @contextmanager
