@@ -31,6 +31,22 @@ FOUND = {
     "ranks take the head whole unequally often in an evaluation": Program(
         steps=(Step(evaluates_first=True),), loss="ranks_take_it_whole_unequally_often"
     ),
+    "a transform saves a weight that has no gradient accumulator": Program(
+        (Layer(("keeps_a_reference",), reshard=True),),
+        (Step(evaluates_first=True),),
+        transform="vjp",
+    ),
+    "a freed weight is read in an autograd.grad that is given another": Program(
+        (
+            Layer(
+                ("function_adds_to_grad", "hooks_add_up_its_tiles"),
+                inside="by_hand_keeping",
+                frozen=True,
+            ),
+            Layer(("linear",)),
+        ),
+        sizes=(0, 0, 0),
+    ),
     "one gradient is copied and another is asked for": Program(
         (Layer(("linear", "function_fills_a_shared_buffer"), inside="by_hand_saving"),),
         (Step(microbatches=2), Step()),

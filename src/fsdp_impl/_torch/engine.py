@@ -120,6 +120,15 @@ def _storage_holders(tensor: Tensor) -> int:
 _ONE_TENSOR = _storage_holders(torch.empty(0, device="cpu"))
 
 
+def has_holders_beside_its_accumulator(leaf: Tensor) -> bool:
+    """Exact, but slow: it makes the accumulator, in case there is none."""
+    if not requires_grad_of(leaf) or holders_of(leaf) != 2:
+        return holders_of(leaf) > 1
+    with bookkeeping(grad=True):
+        _keeps_the_accumulator = leaf.view_as(leaf).grad_fn
+    return holders_of(leaf) > 2
+
+
 def has_aliases(tensor: Tensor, *, but: Tensor | None) -> bool:
     """Whether another tensor is on its storage, apart from `but`."""
     known = but is not None and but.untyped_storage() is tensor.untyped_storage()
@@ -393,12 +402,23 @@ def _outside_modes(grad: bool) -> Iterator[None]:
     with (
         _python_dispatch._pop_mode_temporarily() if meddles else _NOTHING,
         torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING,
-        temporarily_clear_interpreter_stack() if under_function_transform() else _NOTHING,
+        _outside_transforms() if under_function_transform() else _NOTHING,
         torch.set_grad_enabled(grad),
     ):
         yield
 
 
+@contextmanager
+def _outside_transforms() -> Iterator[None]:
+    with temporarily_clear_interpreter_stack() as stack:
+        hidden_transforms.append(stack)
+        try:
+            yield
+        finally:
+            hidden_transforms.pop()
+
+
+hidden_transforms: list[Any] = []  # those of `torch.func` that `bookkeeping` has set aside
 _NOTHING = nullcontext()
 
 

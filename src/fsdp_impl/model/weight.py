@@ -259,6 +259,9 @@ class WeightSlot:
         weight = self.weight
         # Beside Python, its gradient accumulator holds a trainable weight.
         in_graph = internals.holders_of(weight) > 1 + internals.requires_grad_of(weight)
+        if not in_graph and (self.lingers or internals.hidden_transforms):
+            # Under `no_grad` it may have no accumulator, while a transform's graph holds it.
+            in_graph = internals.has_holders_beside_its_accumulator(weight)
         self.lingers = in_graph or self.is_operand
         if not isinstance(weight, Weight):
             del weight

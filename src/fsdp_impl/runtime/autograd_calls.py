@@ -23,9 +23,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import with_subclass_functions
 from fsdp_impl._torch.tracing import MISJUDGES_UNEVEN_STRIDES
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.model.weight import slot_of
+from fsdp_impl.model.weight import FreedWeight, slot_of
 from fsdp_impl.resting import running
 from fsdp_impl.resting.tensor import as_dtensors, put_to_rest
 from fsdp_impl.resting.wholes import shard_like
@@ -51,6 +52,8 @@ def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for the engine's method. See [Note: Sharded parameters are not in the graph]."""
     try:
         call = BackwardCall(*args, **kwargs)
+        if FreedWeight in map(type, call.inputs):  # its class has turned the guards off
+            run = partial(_with_freed_weights_guarded, run)
         may_reach = live_graphs or any(map(_AWAITS_BACKWARD, running.with_wholes))
         if not (may_reach or call.inputs):
             return run(*args, **kwargs)
@@ -64,6 +67,11 @@ def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     except BaseException:
         abandon_failed_backwards()
         raise
+
+
+def _with_freed_weights_guarded(run: Callable[..., Any], *args: Any) -> Any:
+    with with_subclass_functions():
+        return run(*args)
 
 
 def _asked_for(models: list[Passes], inputs: Sequence[Any]) -> dict[ShardedParam, Passes]:
