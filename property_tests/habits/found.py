@@ -47,6 +47,18 @@ FOUND = {
         ),
         sizes=(0, 0, 0),
     ),
+    "an extension holds a tied weight that a later forward has gathered": Program(
+        (
+            Layer(("linear",), reshard=True),
+            Layer(
+                ("calls_a_parametrized_child", "extension_keeps_it", "clamps_it"),
+                tied_to_first=True,
+            ),
+            Layer(("linear",), reshard=False, frozen=True, tied_to_first=True),
+        ),
+        (Step(forwards=2),),
+        sizes=(1000, 300, 0),
+    ),
     "one gradient is copied and another is asked for": Program(
         (Layer(("linear", "function_fills_a_shared_buffer"), inside="by_hand_saving"),),
         (Step(microbatches=2), Step()),

@@ -330,10 +330,11 @@ WRAPPERS = {
 }
 
 # How the model is called. Each gives a row for each row of `x`.
+# Derivatives are scaled down, or training on them would be chaotic and amplify rounding.
 TRANSFORMS = {
     "nothing": lambda model, x: model(x),
-    "jvp": lambda model, x: torch.func.jvp(model, (x,), (torch.ones_like(x),))[1],
-    "grad": lambda model, x: torch.func.grad(lambda x: model(x).sum())(x),
-    "vjp": lambda model, x: torch.func.vjp(model, x)[1](x)[0],
+    "jvp": lambda model, x: torch.func.jvp(model, (x,), (torch.ones_like(x),))[1] / 10,
+    "grad": lambda model, x: torch.func.grad(lambda x: model(x).sum())(x) / 10,
+    "vjp": lambda model, x: torch.func.vjp(model, x)[1](x)[0] / 10,
     "vmap": lambda model, x: torch.vmap(model)(x[:, None])[:, 0],
 }

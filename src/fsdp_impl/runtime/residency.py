@@ -131,8 +131,9 @@ class Residency:
     def fill_held(self, buckets: list[Bucket], since: int, clock: int) -> None:
         """Gather those of which Python holds a weight, which it may hand straight to C++."""
         for bucket in buckets:
-            is_filled = bucket in self._copies and self._copies[bucket].filled
-            if not is_filled and are_held(bucket.slots):
+            if (copy := self._copies.get(bucket)) is not None and copy.since > clock:
+                copy.since = since  # or it would be freed as one that the backward has passed
+            if not (copy and copy.filled) and are_held(bucket.slots):
                 self.gathered_again(bucket, since, clock)
                 self.weights(bucket.entire, grad_enabled=False)
 
