@@ -94,7 +94,8 @@ class _Extension(Function):
 
 @habit
 def extension_keeps_it(layer, x):
-    return _Extension.apply(x, layer.w)
+    """Outside a unit `w` may be tied to an inner unit's weight, which C++ may not be handed."""
+    return _Extension.apply(x, layer.w if layer.spec.is_unit else layer.plain.weight)
 
 
 class _InTiles(Function):
