@@ -285,6 +285,8 @@ Kernel::Kernel(const c10::Stream& stream, std::string_view name)
 
 void Kernel::touch(const at::Tensor& tensor, bool writes) {
   Block* block = block_of(tensor);
+  // A GPU's kernel asks for the address so, which ends copy-on-write.
+  if (block && writes) tensor.storage().mutable_data_ptr();
   const auto& queue = timeline.streams[moment_.stream];
   if (!block) {
     if (tensor.defined() && tensor.is_privateuseone() && tensor.numel()) {
