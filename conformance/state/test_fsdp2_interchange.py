@@ -96,12 +96,14 @@ def test_what_was_saved_here_resumes_under_fsdp2(ranks, tmp_path, after_four_ste
 
 
 def test_accelerate_merges_a_checkpoint_of_a_model_alone(ranks, tmp_path):
-    def save_and_merge():
+    def save():
         save_checkpoint(tmp_path / "saved", shard(net()))
-        if dist.get_rank() == 0:
-            merge_fsdp_weights(tmp_path / "saved", tmp_path / "merged")
 
-    ranks(2, save_and_merge)
+    def merge():  # by itself, as accelerate's command does
+        merge_fsdp_weights(tmp_path / "saved", tmp_path / "merged")
+
+    ranks(2, save)
+    ranks(1, merge)
     assert_same(load_file(tmp_path / "merged/model.safetensors"), net().state_dict())
 
 

@@ -46,14 +46,6 @@ def _right_in_one_process(layer):
     return replace(layer, habits=habits or ("linear",))
 
 
-def _without_known_gaps(program):
-    """Once an evaluation's own output is dropped, the head is a shard, which these cannot take."""
-    needs_whole = program.loss in ("torchscript_takes_it", "ranks_take_it_whole_unequally_often")
-    if not needs_whole or program.transform in ("nothing", "vmap"):
-        return program
-    return replace(program, steps=tuple(replace(s, evaluates_first=False) for s in program.steps))
-
-
 def _layers(habits, wrappers):
     return st.builds(
         p.Layer,
@@ -92,7 +84,7 @@ def programs(mesh, device="cpu"):
             transport=st.sampled_from(["direct", "collective"]),
             sizes=st.sampled_from(SIZES),
             offload=sometimes,
-        ).map(_without_known_gaps)
+        )
 
     wrappers = st.just("nothing") | st.sampled_from(list(WRAPPERS))
     called = of(_layers(list(HABITS), wrappers), ["nothing"])
