@@ -263,7 +263,7 @@ def state_dicts_and_optimizer_state_are_at_rest(mesh):
 def a_write_through_a_state_dict_from_before_sharding_is_refused_unless_it_is_loaded(mesh):
     model, plain = twins(small)
     state = model.state_dict()
-    shard_blocks(model, mesh)
+    shard_blocks(model, mesh).double()  # a conversion swaps each parameter
     state["first.weight"].zero_(), plain.first.weight.data.zero_()
     model.load_state_dict(state)
     train_both(model, plain, 1)

@@ -1,5 +1,6 @@
 """What sharding changes in torch, and how much of this package a step runs."""
 
+import gc
 import inspect
 import re
 import subprocess
@@ -118,6 +119,7 @@ def test_a_step_enters_few_files_and_a_plain_models_makes_few_calls(ranks):
         sharded, plain = (nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)) for _ in range(2))
         for module in (*sharded, sharded):
             fsdp_impl.fully_shard(module)
+        gc.collect()  # the replaced parameters, which are watched while they live
         return calls_in_a_steady_step(sharded), calls_in_a_steady_step(plain)
 
     for of_sharded, of_plain in ranks(2, body):

@@ -15,6 +15,7 @@ from torch.distributed.tensor import Replicate, Shard
 from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import patches
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
@@ -182,4 +183,4 @@ def _check_gather_hooks(local: Any, name: str, shard_dim: int) -> None:
 def _refuse_lost_writes(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     if isinstance(table := internals.own_parameters(module), ParameterTable):
         table.refuse_lost_writes(prefix)
-        old_aliases.refuse_lost_writes(list(map(id, dict.values(table))))
+        old_aliases.refuse_lost_writes(stored_parameters(module).values())

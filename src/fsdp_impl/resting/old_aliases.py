@@ -4,7 +4,8 @@ A write through one would change the model in one process, and reaches no shard 
 """
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Iterable
+from itertools import count
 from typing import Any
 
 import torch
@@ -15,25 +16,26 @@ from fsdp_impl._torch.tracing import WriteProbe
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.resting.wholes import own_part
 
+NUMBER = "_fsdp_impl_old_memory"
+_numbers = count()
+
 
 class _OldMemory:
     """That of one replaced parameter. Only the user's aliases keep it alive."""
 
     def __init__(self, name: str, old: Tensor, sharded: Tensor) -> None:
-        key = id(sharded)
-        self.name, self.sharded = name, weakref.ref(sharded, lambda _: watched.pop(key, None))
+        self.name = name
         self.memory, self.probe = weakref.ref(old.untyped_storage()), WriteProbe(old)
         self._dtype, self._geometry = old.dtype, (old.storage_offset(), old.shape, old.stride())
         self._shard_version = internals.versions_of([sharded])
 
-    def has_lost_a_write(self) -> bool:
+    def has_lost_a_write(self, sharded: Tensor) -> bool:
         """Not if the shard has been given the same values since, as by a load."""
         if not self.probe.written():
             return False
         self.probe.reset()
-        memory, sharded = self.memory(), self.sharded()
-        if memory is None:
-            return internals.versions_of([sharded]) == self._shard_version  # type: ignore[list-item]
+        if (memory := self.memory()) is None:
+            return internals.versions_of([sharded]) == self._shard_version
         return not self._equals(memory, sharded)
 
     def _equals(self, memory: torch.UntypedStorage, sharded: Any) -> bool:
@@ -44,24 +46,32 @@ class _OldMemory:
         return torch.allclose(rows, shard, 0, 0, equal_nan=True)
 
 
-watched: dict[int, _OldMemory] = {}  # by the id of the sharded parameter
+# By the number on the sharded parameter. A weak reference would keep `Module.to` from swapping it.
+watched: dict[int, _OldMemory] = {}
 
 
 def watch(replacements: list[tuple[str, Tensor, Tensor]]) -> None:
     """Each is a name, an old parameter and its shard. One that was moved has lost its aliases."""
-    for earlier in list(watched.values()):
+    for number, earlier in list(watched.items()):
         earlier.probe.reset()  # sharding has written to the old ones, which may share a version
+        if earlier.memory() is None:
+            del watched[number]
     for name, old, sharded in replacements:
         stays = type(old) is nn.Parameter and old.device == sharded.device and not old.is_meta
         if stays and not old.is_inference() and internals.has_aliases(old, but=None):
-            watched[id(sharded)] = _OldMemory(name, old, sharded)
+            number = vars(sharded)[NUMBER] = next(_numbers)
+            watched[number] = _OldMemory(name, old, sharded)
 
 
-def refuse_lost_writes(ids: Collection[int]) -> None:
-    """Raise for a write to the old memory of the sharded parameters with these ids."""
-    for key in filter(watched.__contains__, ids):
-        old = watched.pop(key) if watched[key].memory() is None else watched[key]
-        if old.has_lost_a_write():
+def refuse_lost_writes(params: Iterable[Tensor]) -> None:
+    """Raise for a write to the old memory of any of these sharded parameters."""
+    for param in params:
+        number = vars(param).get(NUMBER, -1)
+        if (old := watched.get(number)) is None:
+            continue
+        if old.memory() is None:
+            del watched[number]
+        if old.has_lost_a_write(param):
             raise FSDPError(
                 f"{old.name} was written to through a tensor from before sharding, such as one of "
                 "an earlier state_dict(), which the model no longer uses. Load that state dict "

@@ -16,7 +16,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import call_directly, in_custom_forward, lacks_sharding_rule
 from fsdp_impl.each import assign
 from fsdp_impl.nested import replace_tensors
-from fsdp_impl.resting import formulas, gathering, running, scratch, tracing, views
+from fsdp_impl.resting import formulas, gathering, old_aliases, running, scratch, tracing, views
 from fsdp_impl.resting.calls import (
     Call,
     Kind,
@@ -37,7 +37,7 @@ _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _READ_NO_VALUE = """
     __len__ dim element_size is_complex is_contiguous is_floating_point numel size stride"""
 _NUMBERS = (int, float, bool, type(None))
-_MARKS = (views.VIEW, scratch.SCRATCH, views.FORMULA)
+_MARKS = (views.VIEW, scratch.SCRATCH, views.FORMULA, old_aliases.NUMBER)
 _GRAD: Any = Tensor.grad
 _get_grad, _set_grad, _delete_grad = _GRAD.__get__, _GRAD.__set__, _GRAD.__delete__
 

@@ -57,7 +57,7 @@ def up_to_date(unit: Unit) -> Passes:
         if may_change and masters.restore(index.dtensors, only_unfrozen=evaluates):
             passes = _rebuild(root, passes)
         if old_aliases.watched:
-            old_aliases.refuse_lost_writes(passes.structure.index.params)
+            old_aliases.refuse_lost_writes(passes.structure.index.dtensors)
     except FSDPError as error:
         _tell_other_ranks(root, error)
         raise
