@@ -386,14 +386,12 @@ class Passes:
 
     def postpones(self, param: ShardedParam) -> bool:
         """Whether the gradient of `param` opens no backward. See [Note: Weights in a loss]."""
-        if param.layout.world == 1 or internals.needs_autograd(param.dtensor):
-            return False
         if self.phase is Phase.FORWARD:  # a fused loss, which may have a backward for each tile
-            may_wait = (
-                internals.backward_fills_every_grad() and not self.structure.options.reproducible
-            )
-            return may_wait and in_custom_forward()
-        return self.phase is Phase.IDLE and self.lender.postpones(param)
+            is_tile = in_custom_forward() and internals.backward_fills_every_grad()
+            may_wait = is_tile and not self.structure.options.reproducible
+        else:
+            may_wait = self.phase is Phase.IDLE and self.lender.postpones(param)
+        return may_wait and param.layout.world > 1 and not internals.needs_autograd(param.dtensor)
 
     @contextmanager
     def handing_over_to(self, taker: Callable[[Finished], None]) -> Iterator[None]:
