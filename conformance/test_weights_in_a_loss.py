@@ -1,7 +1,9 @@
 """A weight that a loss reads after the forward gets one process's gradient, however it is spelt."""
 
+import copy
 import ctypes
 import functools
+import io
 import itertools
 from contextlib import nullcontext
 
@@ -22,6 +24,7 @@ from support.engine import (
     WIDTH,
     Block,
     assert_same_gradients,
+    assert_same_weights,
     backward_both,
     batch,
     each_path,
@@ -789,6 +792,30 @@ def a_penalty_from_before_the_forward_with_ranks_on_different_paths(mesh):
         train_both(*sharded_twins(mesh), 2, loss)
     wires.use(wire=wires.WatchedWire)
     wires.use_sizes()
+
+
+@check
+def a_weight_that_was_read_by_name_takes_writes_after_the_backward(mesh):
+    writes = [lambda w: w.clamp_(-0.1, 0.1), lambda w: w[1].zero_(), lambda w: w.data.mul_(2)]
+    for write in writes:
+        model, plain = sharded_twins(mesh, Headless)
+        for each in model, plain:
+            h, weight = hidden(each, 0), each.head.weight
+            product(h, weight).backward()
+            with torch.no_grad():
+                write(weight)
+            sgd(each.parameters()).step()
+        assert_same_weights(model, plain)
+
+
+@check
+def a_rounded_weight_can_be_saved_and_copied(mesh):
+    policy = MixedPrecision(param_dtype=torch.bfloat16)
+    model, plain = sharded_twins(mesh, Headless, torch.float32, mp_policy=policy)
+    with torch.no_grad():
+        model(batch(0, torch.float32))
+        torch.save(copy.deepcopy(model.head.weight.clone()), file := io.BytesIO())
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue())), plain.head.weight.bfloat16())
 
 
 test_check = check.on((2,), slow=[(1,), (3,), (2, 2)])

@@ -38,6 +38,7 @@ from torch import Tensor, nn
 
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.resting.calls import Call
 
 # What can be asked of a freed weight. So can its attributes, but for those that are views.
 _NEED_NO_VALUES = {
@@ -180,6 +181,10 @@ class FreedWeight(Weight):
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        target = (call := Call(function, args, kwargs or {})).target
+        if type(target) is FreedWeight and target.slot.source.is_between_passes:
+            result = call.with_tensor(target, target.slot.dtensor).run()  # no gather, no rounding
+            return target if result is target.slot.dtensor else result
         if _needs_values(function):
             weights = [t for t in internals.flatten((args, kwargs)) if isinstance(t, Weight)]
             weights.sort(key=lambda weight: type(weight) is FreedWeight)

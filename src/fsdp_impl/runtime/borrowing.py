@@ -98,14 +98,9 @@ class WeightSource:
     def _rounded(self) -> Rounded | None:
         passes, param = self._passes, self._param
         if passes.lender.last_forward and self.is_between_passes and passes.lender.has(param):
-            is_rounded = (
-                type(param.slot.weight) is Weight and param.compute_dtype != param.dtensor.dtype
-            )
-            return (
-                Rounded.weight(param, partial(passes.lender.weight_of, param))
-                if is_rounded
-                else None
-            )
+            if type(param.slot.weight) is not Weight or param.compute_dtype == param.dtensor.dtype:
+                return None
+            return Rounded.weight(param, partial(passes.lender.weight_of, param))
         if not self._lends_rounded or not passes.depth or param.unit.active or passes.views.shown:
             return None
         return Rounded.weight(param, lambda: self.fill() if passes.computing else param.dtensor)
@@ -115,6 +110,8 @@ class WeightSource:
         """Gather the weight unless it is there, and return it."""
         passes, param = self._passes, self._param
         part, grad_enabled = passes.structure.part_of[param], torch.is_grad_enabled()
+        if self.is_between_passes:
+            passes.lender.note_lent(param)
         with internals.bookkeeping():
             passes.join_backward()
             return passes.residency.weights(part, grad_enabled, param)[param]

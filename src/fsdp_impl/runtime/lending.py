@@ -79,7 +79,7 @@ class Lender:
         self.last_forward: object | None = None
         self.awaits_backward = False
         self._hears_of_backward = False  # whether a hook on the forward's output will open it
-        self._lent: set[ShardedParam] = set()  # by name
+        self._lent: set[ShardedParam] = set()
         # After an evaluation. They show a write through `to_local()`, which the DTensor's do not.
         self._shard_versions: dict[ShardedParam, int] = {}
         self._read_by_compiled: set[ShardedParam] = set()
@@ -121,12 +121,16 @@ class Lender:
         """The weight, for a loss. If that is not there, the shard."""
         if self.last_forward is None or not self.has(param):
             return param.dtensor
-        self._lent.add(param)
-        running.unsettled.add(weakref.ref(self))
+        self.note_lent(param)
+        bucket = self.passes.structure.part_of[param].bucket
         with internals.bookkeeping():
-            return self.passes.residency.weight_for_loss(
-                self.passes.structure.part_of[param].bucket, param
-            )
+            return self.passes.residency.weight_for_loss(bucket, param)
+
+    def note_lent(self, param: ShardedParam) -> None:
+        """Its weight is in use between passes, where it may be written to or get a gradient."""
+        self._lent.add(param)
+        running.with_wholes.add(self)
+        running.unsettled.add(weakref.ref(self))
 
     def note_compiled_read(self, param: ShardedParam) -> None:
         """Compiled code will read the weight unseen, so lend it after every forward."""
@@ -135,7 +139,7 @@ class Lender:
 
     def postpones(self, param: ShardedParam) -> bool:
         """Whether a gradient that has reached the weight can wait for the model's backward."""
-        if param not in self._lent or not self._hears_of_backward:
+        if not (param in self._lent and self.awaits_backward and self._hears_of_backward):
             return False
         running.unsettled.add(weakref.ref(self))
         return True

@@ -68,9 +68,10 @@ class Rounded(Tensor):
         vars(twin).update(vars(self), _values=lambda: Tensor.detach(self._values()))
         return twin if self._rows is None else self
 
-    def full_tensor(self, **options: Any) -> Tensor:
-        """For a loss that was written for a DTensor."""
-        return self._values().full_tensor(**options)  # type: ignore[attr-defined]
+    @property
+    def full_tensor(self) -> Callable[..., Tensor]:
+        """The weight's own, if it has one."""
+        return self._values().full_tensor  # type: ignore[attr-defined]
 
     def _exact_rows(self) -> Tensor | None:
         if self._rows is None:
