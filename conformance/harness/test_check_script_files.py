@@ -259,7 +259,9 @@ def test_it_says_first_what_it_cannot_guard(folder, monkeypatch, capsys):
 def test_no_checkpoint_is_left_however_the_check_ends(folder, ending):
     write(folder, "torch.save(0, f'{rank}.tmp'); os.rename(f'{rank}.tmp', 'ckpt'); time.sleep(600)")
     command = [sys.executable, "-m", "fsdp_impl", "check", "--script", "train.py", "--world", "1"]
+    ignoring = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup would pass on
     with subprocess.Popen(command) as checking:
+        signal.signal(signal.SIGHUP, ignoring)
         wait_for(folder / "ckpt")
         checking.send_signal(ending)
     while ending == signal.SIGKILL and (folder / "ckpt").exists():  # it goes after the command
