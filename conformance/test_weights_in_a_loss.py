@@ -224,12 +224,13 @@ def on_head(loss, read=by_name):
 
 
 def require_right(mesh, losses, reads=(by_name, sharded), **options):
-    model, plain = sharded_twins(mesh, Headless, **options)
-    for (name, loss), read in itertools.product(losses.items(), reads):
-        try:
-            train_both(model, plain, 1, on_head(loss, read))
-        except Exception as error:
-            raise AssertionError(f"{name}, {read.__name__}") from error
+    for read in reads:
+        model, plain = sharded_twins(mesh, Headless, **options)
+        for name, loss in losses.items():
+            try:
+                train_both(model, plain, 1, on_head(loss, read))
+            except Exception as error:
+                raise AssertionError(f"{name}, {read.__name__}") from error
 
 
 @check

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from sweep.architectures import architectures
-from sweep.judging import REFUSED, UNBUILT
+from sweep.judging import UNBUILT
 from sweep.methods import methods
 
 CASES = architectures() | methods()
@@ -45,12 +45,6 @@ EXCEPTIONS = [
         UNBUILT,
         "'scipy' is not installed",
         "Needs scipy and bitsandbytes, which the sweep does not install.",
-    ),
-    Exceptional(
-        ("AdaLoRA with update_and_allocate",),
-        REFUSED,
-        "holds only a part of the tensor's values",
-        "It calls `tolist` on a score made of sharded weights. It raises under FSDP2 too.",
     ),
 ]
 BY_NAME = {name: exception for exception in EXCEPTIONS for name in exception.names}

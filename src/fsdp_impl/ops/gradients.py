@@ -5,6 +5,7 @@ it has its true value at all times, and `zero_grad` discards it like any other.
 """
 
 from enum import IntEnum
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops.unreduced import Unreduced
 from fsdp_impl.resting.tensor import Resting, put_to_rest
 from fsdp_impl.resting.views import copied_shards, note_writes
+from fsdp_impl.resting.wholes import shard_like
 
 
 class Pending(IntEnum):
@@ -29,6 +31,7 @@ class Pending(IntEnum):
 
 
 def pending(param: ShardedParam) -> Pending:
+    """The state of `.grad`, which it replaces by its shard if that is whole on every rank."""
     grad = param.dtensor.grad
     if grad is None:
         return Pending.NONE
@@ -39,6 +42,10 @@ def pending(param: ShardedParam) -> Pending:
         for state in (Pending.ALL, Pending.REPLICAS):
             if spec.placements == param.specs[state].placements:
                 return state
+        if all(place.is_replicate() for place in spec.placements):
+            # So torch 2.11 copies a transposed gradient whose shards are uneven.
+            param.dtensor.grad = shard_like(internals.local_of(grad), cast(DTensor, param.dtensor))
+            return Pending.NONE
     raise FSDPError(
         f"{param.name}.grad was set to a tensor that is not sharded like the parameter. Assign "
         "torch.zeros_like(param) or another DTensor with its placements, or None."
@@ -55,10 +62,10 @@ def add_reduced(params: list[ShardedParam], shards: list[Tensor]) -> None:
             return each.call(internals.set_grad, dtensors, grads)
     totals, addends = [], []
     for param, shard in zip(params, shards, strict=True):
-        grad = param.dtensor.grad
+        state, grad = pending(param), param.dtensor.grad
         if grad is None:
             param.dtensor.grad = put_to_rest(internals.wrap(shard, param.grad_spec))
-        elif pending(param):
+        elif state:
             add(param, shard, Pending.NONE)
         else:
             totals.append(internals.local_of(grad))
@@ -78,7 +85,7 @@ def add(param: ShardedParam, local: Tensor, state: Pending, scale: float = 1) ->
 
 def hold_as(param: ShardedParam, state: Pending) -> Tensor:
     """Give `.grad` the form of `state`, which is no more reduced than its own; zeros if None."""
-    grad, current = param.dtensor.grad, pending(param)
+    current, grad = pending(param), param.dtensor.grad
     if grad is not None and current == state:
         return internals.local_of(grad)
     layout = param.layout
