@@ -376,6 +376,7 @@ def frame_outside_compiler(function: F) -> F:
     return function
 
 
+@frame_outside_compiler  # in traced code, torch 2.11 always says that it is exporting
 def is_recording_a_graph() -> bool:
     """Under `torch.export` or `jit.trace`, whose graphs must hold nothing of the engine's."""
     return torch.compiler.is_exporting() or torch._C._get_tracing_state() is not None
