@@ -412,9 +412,10 @@ def compiled_autograd(mesh):
 def inside_unsharded_a_model_can_be_exported_and_traced(mesh):
     model, plain = sharded_twins(mesh)
     with unsharded(model):
-        exported = torch.export.export(model, (batch(0),)).module()
-        traced = torch.jit.trace(model, (batch(0),))
-    for each in exported, traced, model:
+        made = [torch.export.export(model, (batch(0),)).module()]
+        if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+            made.append(torch.jit.trace(model, (batch(0),)))
+    for each in (*made, model):
         torch.testing.assert_close(each(batch(1)), plain(batch(1)))
 
 

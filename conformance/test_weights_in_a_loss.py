@@ -477,16 +477,17 @@ def functions_that_box_their_gradients_or_keep_a_clone(mesh):
 
 @check
 def by_name_the_roots_weight_is_as_free_as_on_fsdp2(mesh):
-    script = torch.jit.CompilationUnit("def product(h, w):\n    return h @ w.t()\n").product
     losses = {
         "some rows": lambda h, w: h.sum() + sum(w[row].square().sum() for row in range(len(h))),
         "guarded, in chunks": in_chunks(lambda h, w: product(h, full(w))),
         "unguarded, in chunks": in_chunks(
             lambda h, w: product(h, w.full_tensor() if hasattr(w, "full_tensor") else w)
         ),
-        "TorchScript": lambda h, w: score(script(h, w)),
         "one rank's penalty": lambda h, w: h.sum() + (w.norm() if len(h) == 2 else 0),
     }
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript
+        script = torch.jit.CompilationUnit("def product(h, w):\n    return h @ w.t()\n").product
+        losses["TorchScript"] = lambda h, w: score(script(h, w))
     require_right(mesh, losses, [by_name])
     model, plain = sharded_twins(mesh, Headless)
     for loss, mode in itertools.product(losses.values(), (torch.no_grad, torch.inference_mode)):

@@ -50,6 +50,8 @@ class BackwardCall(NamedTuple):
 
 def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for the engine's method. See [Note: Sharded parameters are not in the graph]."""
+    for name in kwargs.keys() - BackwardCall._fields:  # options that a newer torch has added
+        run = partial(run, **{name: kwargs.pop(name)})
     try:
         call = BackwardCall(*args, **kwargs)
         if FreedWeight in map(type, call.inputs):  # its class has turned the guards off
