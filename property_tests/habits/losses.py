@@ -84,7 +84,9 @@ def torchscript_takes_it(model, y, run, seed):
     return error(_scripted()(y, model.head.weight))
 
 
-_scripted = cache(lambda: torch.jit.script(_product))
+_scripted = cache(
+    lambda: getattr(torch.jit, "script", lambda plain: plain)(_product)
+)  # gone in 2.16
 
 
 @loss

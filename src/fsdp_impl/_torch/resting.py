@@ -18,6 +18,7 @@ call_directly: Callable[..., Any] = torch._C._disabled_torch_function_impl
 replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit_replication
 with_subclass_functions: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
 flatten_call, unflatten_call = _pytree.tree_flatten, _pytree.tree_unflatten
+REDUCES_AT_ONCE = torch.__version__ >= "2.16"  # DTensor, for norms and others that it left pending
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
 FOREACH = "_foreach_"
 BATCHED_PREFIXES = (FOREACH, "_fused_", "_amp_")

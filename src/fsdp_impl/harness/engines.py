@@ -79,7 +79,10 @@ class Engine:
         inside = set(map(id, self.model.modules()))
         if strangers := [m for unit in units for m in members(unit) if id(m) not in inside]:
             kind = type(strangers[0]).__name__
-            raise UsageError(f"the job's units() gave a {kind} that is no module of the model")
+            raise UsageError(
+                f"the job's units() gave a {kind} that is no module of the model. What is "
+                "not in the model cannot be a unit"
+            )
         return sorted(units, key=lambda unit: sum(len([*m.modules()]) for m in members(unit)))
 
     def no_sync(self) -> AbstractContextManager[Any]:

@@ -31,6 +31,8 @@ _EXTREMES = {"max": -math.inf, "amax": -math.inf, "min": math.inf, "amin": math.
 _EXTREMES |= dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), 0)
 # Reductions for which DTensor may communicate, though one rank alone often logs them.
 _STATISTICS = {"histc", "mean", "median", "quantile", "std", "std_mean", "var", "var_mean"}
+if internals.REDUCES_AT_ONCE:
+    _STATISTICS |= {"all", "any", "linalg_norm", "linalg_vector_norm", "max", "min", "norm"}
 
 
 def route(call: Call) -> Any:
