@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from fsdp_impl import clip_grad_norm_, unsharded
+from fsdp_impl import clip_grad_norm_, fully_shard, unsharded
 from support.engine import (
     Block,
     Stack,
@@ -69,5 +69,13 @@ def test_equals_one_process(ranks, shape):
         for a, b in zip(model.parameters(), theirs.parameters(), strict=True):
             assert a.placements == b.placements
             assert torch.equal(a.to_local(), b.to_local())
+
+        for style in (ColwiseParallel(), RowwiseParallel()):
+            layers = twins(lambda: nn.Linear(12, 8))
+            fully_shard(parallelize_module(layers[0], full["tp"], style), mesh=mesh)
+            # Transposed and flattened, a shard is many pieces of the whole.
+            flat, whole = (layer.weight.detach().T.flatten() for layer in layers)
+            mask = torch.arange(len(whole)).to(whole)
+            torch.testing.assert_close((flat * mask).full_tensor(), whole * mask)
 
     ranks(math.prod(shape), body, timeout=240)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from fsdp_impl._torch.checkpoint import split_factor
@@ -97,23 +98,39 @@ def _box_at(
         raise FSDPError(f"a tensor placed as {tuple(placements)} has no value until it is reduced")
     offsets, sizes = [0] * len(shape), list(shape)
     for dim in range(len(shape)):
-        # A strided shard cuts what the mesh dimensions to its right have left.
-        order: list[int] = []
-        for axis in reversed(range(len(placements))):
-            if sharded_dim(placements[axis]) == dim:
-                parts = [math.prod(mesh_shape[a] for a in order[:n]) for n in range(len(order) + 1)]
-                if split_factor(placements[axis]) not in parts:
-                    raise FSDPError(f"shards placed as {tuple(placements)} are not contiguous")
-                order.insert(parts.index(split_factor(placements[axis])), axis)
+        if (order := _order_of_cuts(dim, placements, mesh_shape)) is None:
+            raise FSDPError(f"shards placed as {tuple(placements)} are not contiguous")
         for axis in order:
             rows = ShardLayout((sizes[dim],), mesh_shape[axis]).rows(coordinate[axis])
             offsets[dim], sizes[dim] = offsets[dim] + rows.start, len(rows)
     return Box(tuple(offsets), tuple(sizes))
 
 
-def box_on(like: DTensor, shape: Sequence[int], placements: Sequence[Placement]) -> Box:
-    """This rank's part of a tensor with the given shape and placements, on the mesh of `like`."""
-    mesh = like.device_mesh
+def _order_of_cuts(
+    dim: int, placements: Sequence[Placement], mesh_shape: Sequence[int]
+) -> list[int] | None:
+    """The mesh dimensions that cut `dim`, in turn. None if that leaves a rank several pieces.
+
+    A strided shard cuts what the mesh dimensions to its right have left.
+    """
+    order: list[int] = []
+    for axis in reversed(range(len(placements))):
+        if sharded_dim(placements[axis]) == dim:
+            parts = [math.prod(mesh_shape[a] for a in order[:n]) for n in range(len(order) + 1)]
+            if split_factor(placements[axis]) not in parts:
+                return None
+            order.insert(parts.index(split_factor(placements[axis])), axis)
+    return order
+
+
+def is_box(mesh: DeviceMesh, placements: Sequence[Placement]) -> bool:
+    """Whether a shard is one box of the whole. That of a flattened tensor may not be."""
+    strided = (sharded_dim(each) or 0 for each in placements if split_factor(each) > 1)
+    return all(_order_of_cuts(dim, placements, mesh.shape) is not None for dim in strided)
+
+
+def box_on(mesh: DeviceMesh, shape: Sequence[int], placements: Sequence[Placement]) -> Box:
+    """This rank's part of a tensor with the given shape and placements."""
     if mesh.get_coordinate() is None:
         raise FSDPError(f"this rank is not part of {mesh}, which holds the model")
     # A group may sort the ranks of a permuted mesh, and collectives go by the group.
@@ -124,7 +141,8 @@ def box_on(like: DTensor, shape: Sequence[int], placements: Sequence[Placement])
 def own_box(tensor: Tensor) -> Box:
     if not isinstance(tensor, DTensor):
         return Box.whole(tensor.shape)
-    box, held = box_on(tensor, spec_of(tensor).shape, tensor.placements), local_of(tensor)
+    spec = spec_of(tensor)
+    box, held = box_on(spec.mesh, spec.shape, spec.placements), local_of(tensor)
     if box.sizes != tuple(held.shape) and (box.numel or held.numel()):
         raise FSDPError(
             f"a tensor of shape {tuple(tensor.shape)} placed as {tensor.placements} should have a "

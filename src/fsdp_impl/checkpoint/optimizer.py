@@ -306,7 +306,7 @@ def _with_parts(team: Team, name: str, parameter: Any, state: Any, parts: dict[P
             return leaf.as_tensor(parts[path] if leaf.rank == team.rank else None)
         if not isinstance(leaf, _Part):
             return leaf
-        box = box_on(parameter, leaf.shape, leaf.placements)
+        box = box_on(parameter.device_mesh, leaf.shape, leaf.placements)
         if box.numel and path not in parts:
             raise FSDPError(f"a shard of the optimizer's {dotted(path)!r} is missing")
         if box.numel:

@@ -159,7 +159,8 @@ class OptimizerLoad:
                     return leaf.whole()
                 if form == _ELSEWHERE:
                     return leaf.read(Box.whole([0] * len(leaf.shape)))
-                return _Shard(leaf.read(box_on(parameter, leaf.shape, placements)), leaf.shape)
+                box = box_on(parameter.device_mesh, leaf.shape, placements)
+                return _Shard(leaf.read(box), leaf.shape)
 
             self._states[parameter] = name, map_leaves(part, state, (name,))
         self._groups = read_whole(self._groups)

@@ -16,12 +16,13 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import patches
 from fsdp_impl._torch.resting import outside_transforms
+from fsdp_impl.boxes import is_box
 from fsdp_impl.protocol.meeting import meet_unless_trusted
 from fsdp_impl.resting import running, scratch, views
 from fsdp_impl.resting.calls import in_custom_function, is_tracked
 from fsdp_impl.resting.formulas import Formula
 from fsdp_impl.resting.running import Memory, memory_of, param_in
-from fsdp_impl.resting.wholes import is_block, is_whole, own_part, reduced, whole_of
+from fsdp_impl.resting.wholes import is_whole, own_part, reduced, whole_of
 
 _LAID_OUT = (__name__, "laid out")
 SUMMED = "_fsdp_impl_summed_over"  # on a parameter of `data_parallel`: so many mesh dimensions
@@ -231,7 +232,7 @@ class _Reduction:
             return DTensor.from_local(term, mesh, terms).redistribute(placements=placements)
         total = internals.as_dtensor(term.to(mesh.device_type), mesh, terms, shape)
         strided = any(isinstance(each, internals.StridedShard) for each in placements)
-        if strided and is_block(placements):
+        if strided and is_box(mesh, placements):
             local = own_part(total.full_tensor(), mesh, placements).clone()
         else:
             local = internals.local_of(total.redistribute(placements=placements))

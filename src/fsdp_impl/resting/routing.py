@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from fsdp_impl._torch import engine
 from fsdp_impl._torch import resting as internals
+from fsdp_impl.boxes import is_box, sharded_dim
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.resting import gathering, scratch, views, writes
 from fsdp_impl.resting.calls import (
@@ -79,6 +80,9 @@ def route(call: Call) -> Any:
 def _copy(call: Call, source: DTensor) -> Any:
     """One process would copy here, though a shard or a gathered copy may have other strides."""
     result = _compute(call)
+    is_cut_twice = sum(sharded_dim(place) is not None for place in source.placements) > 1
+    if is_cut_twice and not is_box(source.device_mesh, getattr(result, "placements", ())):
+        return run_on_replicas(call)  # DTensor would lose track of which pieces a rank has
     return result.clone() if views.shares_storage(result, source) else result
 
 

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.layout import ShardLayout
+from fsdp_impl.boxes import box_at, box_on, is_box
 from fsdp_impl.nested import replace_tensors
 from fsdp_impl.resting.calls import Call, is_distributed, is_tracked
 
@@ -34,12 +34,9 @@ def is_offloaded(tensor: Any) -> bool:
 
 def has_empty_shard(tensor: Any) -> bool:
     """On any rank. The last has the smallest."""
-    shape = tuple(tensor.shape)
-    for axis, place in enumerate(tensor.placements):
-        if (dim := getattr(place, "dim", None)) is not None:
-            size = tensor.device_mesh.size(axis)
-            shape = ShardLayout(shape, size, dim).shard_shape(size - 1)
-    return 0 in shape
+    mesh, placements = tensor.device_mesh, reduced(tensor.placements)
+    last = [size - 1 for size in mesh.shape]
+    return is_box(mesh, placements) and not box_at(tensor.shape, placements, mesh.shape, last).numel
 
 
 def _across_ranks(tensor: DTensor) -> list[Placement]:
@@ -47,30 +44,17 @@ def _across_ranks(tensor: DTensor) -> list[Placement]:
     return [place for axis, place in enumerate(tensor.placements) if mesh.size(axis) > 1]
 
 
-def is_block(placements: Sequence[Placement]) -> bool:
-    """Whether a shard is one block of the whole. That of a flattened tensor may not be."""
-    return all(
-        Shard(place.dim) in placements[axis + 1 :]
-        for axis, place in enumerate(placements)
-        if isinstance(place, internals.StridedShard)
-    )
-
-
 def reduced(placements: Sequence[Placement]) -> list[Placement]:
     return [Replicate() if place.is_partial() else place for place in placements]
 
 
 def own_part(whole: Tensor, mesh: DeviceMesh, placements: Sequence[Placement]) -> Tensor:
-    """This rank's shard, which is a view if it is a block. It needs no other rank."""
-    if not is_block(placements):
-        everywhere = internals.as_dtensor(whole, mesh, [Replicate()] * mesh.ndim, whole.shape)
-        return internals.local_of(everywhere.redistribute(placements=reduced(placements)))
-    strided = [isinstance(place, internals.StridedShard) for place in placements]
-    for axis in sorted(range(mesh.ndim), key=strided.__getitem__):  # tensor parallelism cuts first
-        if (dim := getattr(placements[axis], "dim", None)) is not None:
-            layout = ShardLayout(tuple(whole.shape), mesh.size(axis), dim)
-            whole = layout.shard(whole, mesh.get_local_rank(axis))
-    return whole
+    """This rank's shard, which is a view if it is a box. It needs no other rank."""
+    if is_box(mesh, placements):
+        box = box_on(mesh, whole.shape, reduced(placements))
+        return whole if box.sizes == whole.shape else whole[box.index]
+    everywhere = internals.as_dtensor(whole, mesh, [Replicate()] * mesh.ndim, whole.shape)
+    return internals.local_of(everywhere.redistribute(placements=reduced(placements)))
 
 
 def shard_like(whole: Tensor, like: DTensor, device: Any = None) -> DTensor:

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import lacks_sharding_rule, set_local
+from fsdp_impl.boxes import is_box
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.resting import scratch, views, wholes
 from fsdp_impl.resting.calls import Call, Kind, in_custom_function, is_distributed, is_tracked
@@ -192,7 +193,8 @@ def _whole_to_write(call: Call, target: DTensor) -> Tensor:
         set_local(target, internals.local_of(target).new_empty(0))
         view.copied_at = view.copied.whole = view.copied.whole_at = None
     by_position = call.kind in (Kind.POINTWISE, Kind.POSITIONAL, Kind.RANDOM)
-    alone = not (view.copied or wholes.is_partial(base)) and wholes.is_block(base.placements)
+    is_one_piece = is_box(base.device_mesh, base.placements)
+    alone = is_one_piece and not (view.copied or wholes.is_partial(base))
     if not (alone and (by_position or _only_fills(call, target))):
         return views.gather_base(view)
     whole = wholes.blank_whole(base)
