@@ -15,7 +15,7 @@ from safetensors.torch import load_file, load_model
 
 from fsdp_impl import auto_shard, export_safetensors, save_checkpoint
 from fsdp_impl.harness.cli import main
-from fsdp_impl.state import shards
+from fsdp_impl.state import gather
 from support.state import assert_same, net, refusal, shard
 from support.state_models import MODELS, build, logits
 
@@ -79,7 +79,7 @@ def test_a_tie_that_the_config_does_not_make_is_stored_under_both_names(tmp_path
 
 def test_a_plain_model_goes_out_one_tensor_at_a_time_with_its_tie_stored_once(ranks, tmp_path):
     def run():
-        to_host, gathered, most = shards._to_host, [], []
+        to_host, gathered, most = gather._to_host, [], []
 
         def watched(gather_inputs, keep):
             most.append(sum(reference() is not None for reference in gathered))
@@ -87,7 +87,7 @@ def test_a_plain_model_goes_out_one_tensor_at_a_time_with_its_tie_stored_once(ra
             gathered.extend(weakref.ref(whole) for whole in wholes if whole is not None)
             return wholes
 
-        shards._to_host, shards._GATHERED_AT_A_TIME = watched, 0  # so no tensor counts as small
+        gather._to_host, gather._GATHERED_AT_A_TIME = watched, 0  # so no tensor counts as small
         with torch.device("cpu"):
             model = net()
         export_safetensors(shard(model), tmp_path)

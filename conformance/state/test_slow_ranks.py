@@ -24,7 +24,7 @@ from fsdp_impl import (
 )
 from fsdp_impl.checkpoint import whole
 from fsdp_impl.pretrained import tensor_files
-from fsdp_impl.state import optimizer_owners, shards, snapshot
+from fsdp_impl.state import gather, optimizer_owners, snapshot
 from support.state import assert_same, by_name, net, refusal, shard, train
 
 TIMEOUT = 2
@@ -72,7 +72,7 @@ def an_export_with_a_slow_fsync(path):
 
 def a_state_dict_with_a_slow_copy_to_the_host(_):
     model = shard(net(width=WIDE))
-    with stalling(model, 0, shards, "join"):
+    with stalling(model, 0, gather, "join"):
         state = full_state_dict(model, rank0_only=True)
     assert_same(state, {} if dist.get_rank() else net(width=WIDE).state_dict())
 

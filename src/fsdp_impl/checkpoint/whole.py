@@ -18,9 +18,10 @@ from fsdp_impl.checkpoint.optimizer_load import OptimizerLoad
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state.entry import assemble, state_call
+from fsdp_impl.state.gather import gather_each
 from fsdp_impl.state.model import ModelLoad, agreed_state, clean, unwrap
 from fsdp_impl.state.optimizer_owners import fetch, holder_of, join_subclasses, split_subclasses
-from fsdp_impl.state.shards import gather_each, plain_copy
+from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.tree import Path, dotted, leaves, map_leaves
 
 

@@ -27,8 +27,8 @@ from fsdp_impl.optim.transfer import OwnerGroup, ranks_of
 from fsdp_impl.optim.trial import try_by_tensor
 from fsdp_impl.optim.wholes import Assignment, Ranks, WholeStep
 from fsdp_impl.resting.wholes import is_whole
+from fsdp_impl.state.gather import gather
 from fsdp_impl.state.optimizer_owners import OF_ANOTHER_RANK, SHARDING, parameters, sharding_of
-from fsdp_impl.state.shards import gather
 from fsdp_impl.state.tree import Path, contains, leaves, map_leaves
 
 O = TypeVar("O", bound=Optimizer)  # noqa: E741

@@ -27,9 +27,10 @@ from fsdp_impl.pretrained import casting, tensor_files
 from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.entry import assemble, state_call
 from fsdp_impl.state.folder import Draft, as_folder
+from fsdp_impl.state.gather import gather_each
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
 from fsdp_impl.state.model import agreed_state, clean, unwrap
-from fsdp_impl.state.shards import gather_each, plain_copy
+from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.snapshot import Snapshot, steadily
 
 FILE_SIZE = 5 * 10**9

@@ -26,11 +26,11 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.pretrained import casting, merging
 from fsdp_impl.pretrained.merging import Derivation
 from fsdp_impl.state import adapters, huggingface
-from fsdp_impl.state.batches import GatherInput, finish, gather_all
 from fsdp_impl.state.entry import Changes, assemble, state_call
+from fsdp_impl.state.gather import GatherInput, finish, gather_all, gather_input_of, join
 from fsdp_impl.state.huggingface import CONFIG, Conversion
 from fsdp_impl.state.model import agreed_state, is_weight, unwrap
-from fsdp_impl.state.shards import gather_input_of, join, plain_copy
+from fsdp_impl.state.shards import plain_copy
 
 
 @state_call

@@ -1,25 +1,34 @@
-"""Gathering many DTensors at once. Small ones share a message, and large ones arrive in place."""
+"""The all-gather of whole state dicts, exports and streams of weights, outside any pass.
 
+It takes many DTensors at once. Small ones share a message, and large ones arrive in place.
+"""
+
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import backend_name
+from fsdp_impl.boxes import box_at, sharded_dim
 from fsdp_impl.comm import buffers
 from fsdp_impl.comm.direct import Direct
 from fsdp_impl.comm.line import Line
 from fsdp_impl.comm.settings import Settings, Sizes
+from fsdp_impl.comm.team import Team
 from fsdp_impl.comm.wire import Stages, T, Wire, Work
+from fsdp_impl.state.shards import plain_copy
 
 _ALIGNMENT = 16  # bytes; every dtype can be viewed from a multiple of it
 _ALONE = Sizes().alone
+_GATHERED_AT_A_TIME = 4 << 20  # bytes; a larger tensor comes by itself
 
 
 class GatherInput(NamedTuple):
@@ -44,6 +53,18 @@ class GatherInput(NamedTuple):
         """The bytes that gathering it takes: its message, and the whole unless that is the same."""
         message = _aligned(self.piece_bytes) * self.pieces
         return message + self.nbytes * (self.is_packed or not self.is_in_order)
+
+
+def gather_input_of(tensor: Tensor, dtype: torch.dtype) -> GatherInput:
+    """A DTensor goes by its own mesh and placements."""
+    spec = internals.spec_of(tensor)
+    sizes, cuts = spec.mesh.shape, list(map(sharded_dim, spec.placements))
+    axes = tuple(a for a, dim in enumerate(cuts) if dim is not None and sizes[a] > 1)
+    piece = box_at(spec.shape, spec.placements, sizes, [0] * len(sizes)).numel * dtype.itemsize
+    pieces, nbytes = math.prod(sizes[a] for a in axes), spec.shape.numel() * dtype.itemsize
+    in_order = [cuts[axis] for axis in axes] in ([], [0])
+    local = internals.local_of(tensor)
+    return GatherInput(local, spec, dtype, axes, piece, pieces, nbytes, in_order)
 
 
 def gather_all(
@@ -83,6 +104,63 @@ def finish(stages: Stages[T], works: Sequence[Work] = ()) -> T:
                 works = next(stages)
     except StopIteration as stop:
         return stop.value
+
+
+def join(gather_input: GatherInput, pieces: Tensor, device: torch.device) -> Tensor:
+    """The whole on `device`, from a row of bytes for each shard."""
+    spec, mesh = gather_input.spec, gather_input.spec.mesh
+    if not gather_input.nbytes:
+        return torch.empty(spec.shape, dtype=gather_input.dtype, device=device)
+    if gather_input.is_in_order:
+        typed = pieces.view(gather_input.dtype)
+        own = (
+            typed.clone(memory_format=torch.contiguous_format) if gather_input.is_packed else typed
+        )
+        return own.resize_(spec.shape).to(device)  # shrinking drops the padding, and moves nothing
+    whole = torch.empty(spec.shape, dtype=gather_input.dtype, device=device)
+    cut = [range(size if axis in gather_input.axes else 1) for axis, size in enumerate(mesh.shape)]
+    for piece, coordinate in zip(pieces, itertools.product(*cut), strict=True):
+        box = box_at(spec.shape, spec.placements, mesh.shape, coordinate)
+        whole[box.index].copy_(piece.view(gather_input.dtype)[: box.numel].view(box.sizes))
+    return whole
+
+
+def gather_each(team: Team, tensors: Iterable[Tensor], *, keep: bool) -> Iterator[Tensor | None]:
+    """Each DTensor whole in host memory. Ranks may take their time between one and the next."""
+    batches: list[list[GatherInput]] = []
+    room = 0
+    for tensor in tensors:
+        gather_input = gather_input_of(tensor, tensor.dtype)
+        if not batches or gather_input.nbytes > room:
+            batches.append([])
+            room = _GATHERED_AT_A_TIME
+        batches[-1].append(gather_input)
+        room -= gather_input.nbytes
+    for batch in batches:
+        team.wait_for_all()
+        wholes = _to_host(batch, keep)
+        while wholes:
+            yield wholes.pop(0)
+
+
+def gather(tensor: DTensor, *, keep: bool = True) -> Tensor | None:
+    """The whole tensor in host memory. Every rank of its mesh calls this."""
+    return _to_host([gather_input_of(tensor, tensor.dtype)], keep)[0]
+
+
+def _to_host(gather_inputs: list[GatherInput], keep: bool) -> list[Tensor | None]:
+    pieces = iter(
+        finish(gather_all([gather_input for gather_input in gather_inputs if gather_input.axes]))
+    )
+
+    def whole(gather_input: GatherInput) -> Tensor:
+        if not gather_input.axes:
+            return plain_copy(gather_input.local).reshape(gather_input.spec.shape)
+        joined = join(gather_input, next(pieces), torch.device("cpu"))
+        padded = joined.untyped_storage().nbytes() > joined.nbytes  # `torch.save` would store that
+        return joined.clone() if padded else joined
+
+    return [whole(gather_input) if keep else None for gather_input in gather_inputs]
 
 
 def _gather_on(
