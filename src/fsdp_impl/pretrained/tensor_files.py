@@ -17,6 +17,7 @@ from torch import Tensor
 from fsdp_impl._torch.engine import as_bytes
 from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.errors import FSDPError, some
+from fsdp_impl.layout import merge_neighbours
 from fsdp_impl.state.disk import durable_file
 from fsdp_impl.state.folder import Draft, half_published
 from fsdp_impl.state.snapshot import Snapshot
@@ -156,18 +157,13 @@ def _read(
 
 def split_into_files(outline: Mapping[str, Tensor], limit: int) -> dict[str, list[str]]:
     """The tensors of each file, keeping their order."""
-    files: list[list[str]] = [[]]
-    size = 0
     for name, tensor in outline.items():
         if tensor.dtype not in _CODES:
             raise FSDPError(f"safetensors cannot hold {name!r}, which is {tensor.dtype}")
-        if files[-1] and size + tensor.nbytes > limit:
-            files.append([])
-            size = 0
-        files[-1].append(name)
-        size += tensor.nbytes
-    if len(files) == 1:
-        return {SINGLE: files[0]}
+    names, sizes = list(outline), [tensor.nbytes for tensor in outline.values()]
+    files = [names[run.start : run.stop] for run in merge_neighbours(sizes, limit)]
+    if len(files) <= 1:
+        return {SINGLE: names}
     return {f"model-{n:05}-of-{len(files):05}.safetensors": f for n, f in enumerate(files, 1)}
 
 

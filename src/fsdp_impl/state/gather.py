@@ -24,6 +24,7 @@ from fsdp_impl.comm.line import Line
 from fsdp_impl.comm.settings import Settings, Sizes
 from fsdp_impl.comm.team import Team
 from fsdp_impl.comm.wire import Stages, T, Wire, Work
+from fsdp_impl.layout import merge_neighbours
 from fsdp_impl.state.shards import plain_copy
 
 _ALIGNMENT = 16  # bytes; every dtype can be viewed from a multiple of it
@@ -127,18 +128,10 @@ def join(gather_input: GatherInput, pieces: Tensor, device: torch.device) -> Ten
 
 def gather_each(team: Team, tensors: Iterable[Tensor], *, keep: bool) -> Iterator[Tensor | None]:
     """Each DTensor whole in host memory. Ranks may take their time between one and the next."""
-    batches: list[list[GatherInput]] = []
-    room = 0
-    for tensor in tensors:
-        gather_input = gather_input_of(tensor, tensor.dtype)
-        if not batches or gather_input.nbytes > room:
-            batches.append([])
-            room = _GATHERED_AT_A_TIME
-        batches[-1].append(gather_input)
-        room -= gather_input.nbytes
-    for batch in batches:
+    inputs = [gather_input_of(tensor, tensor.dtype) for tensor in tensors]
+    for batch in merge_neighbours([each.nbytes for each in inputs], _GATHERED_AT_A_TIME):
         team.wait_for_all()
-        wholes = _to_host(batch, keep)
+        wholes = _to_host([inputs[index] for index in batch], keep)
         while wholes:
             yield wholes.pop(0)
 
