@@ -2,6 +2,7 @@
 
 import copy
 import io
+from collections import deque
 
 import pytest
 import torch
@@ -282,3 +283,16 @@ def test_state_that_does_not_fit_is_refused_and_changes_nothing(ranks):
         assert_same(shards(model, optim), before)
 
     ranks(2, run)
+
+
+def test_a_tensor_subclass_comes_back_from_any_container_of_state():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters())
+    pair = TwoTensor(torch.ones(2), torch.zeros(2))
+    optimizer.state[model.bias] = {"list": [pair], "deque": deque([pair], 3)}
+    state = optim_state_dict(model, optimizer)["state"]["bias"]
+    for (found,) in state.values():
+        assert type(found) is TwoTensor and (found.a.sum(), found.b.sum()) == (2, 0)
+    assert state["deque"].maxlen == 3

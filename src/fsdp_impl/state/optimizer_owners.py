@@ -1,6 +1,5 @@
 """Optimizer state that one rank holds whole, as `shard_optimizer` has it, and quantised state."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,7 +15,7 @@ from fsdp_impl._torch.optimizers import put_together, take_apart
 from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.comm.team import Team
 from fsdp_impl.state.shards import plain_copy
-from fsdp_impl.state.tree import Path, map_leaves
+from fsdp_impl.state.tree import Path, map_children, map_leaves
 
 SHARDING = "_fsdp_impl_sharding"  # the attribute of an optimizer that holds its `Ownership`
 OWNED = "fsdp_impl_owned"  # in an owner's `state_dict()`, the parameters whose state it can hold
@@ -129,11 +128,4 @@ def without_subclasses(tree: Any) -> Any:
 def _map_split(change: Callable[[dict[str, Any], tuple[Any, ...]], Any], tree: Any) -> Any:
     if isinstance(tree, dict) and _OUTLINE in tree:
         return change({k: v for k, v in tree.items() if k != _OUTLINE}, tree[_OUTLINE])
-    if isinstance(tree, dict):
-        mapped = copy.copy(tree)
-        for key, value in tree.items():
-            mapped[key] = _map_split(change, value)
-        return mapped
-    if type(tree) in (list, tuple):
-        return type(tree)(_map_split(change, value) for value in tree)
-    return tree
+    return map_children(lambda _, child: _map_split(change, child), tree)

@@ -8,21 +8,32 @@ from typing import Any
 Path = tuple[Any, ...]
 
 
-def map_leaves(change: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
-    """A copy of `tree`, in containers of the same types, with `change(path, leaf)` as leaves."""
+def _is_container(tree: Any) -> bool:
+    return isinstance(tree, dict) or type(tree) in (list, tuple, deque)
+
+
+def map_children(change: Callable[[Any, Any], Any], tree: Any) -> Any:
+    """A container of the same type, with `change(key, child)` as children. A leaf is itself."""
     if isinstance(tree, dict):
         mapped = copy.copy(tree)
-        for key, value in tree.items():
-            mapped[key] = map_leaves(change, value, (*path, key))
+        for key, child in tree.items():
+            mapped[key] = change(key, child)
         return mapped
-    if type(tree) in (list, tuple, deque):
-        items = [map_leaves(change, value, (*path, index)) for index, value in enumerate(tree)]
-        return deque(items, tree.maxlen) if isinstance(tree, deque) else type(tree)(items)
-    return change(path, tree)
+    if not _is_container(tree):
+        return tree
+    items = [change(index, child) for index, child in enumerate(tree)]
+    return deque(items, tree.maxlen) if isinstance(tree, deque) else type(tree)(items)
+
+
+def map_leaves(change: Callable[[Path, Any], Any], tree: Any, path: Path = ()) -> Any:
+    """A copy of `tree`, in containers of the same types, with `change(path, leaf)` as leaves."""
+    if not _is_container(tree):
+        return change(path, tree)
+    return map_children(lambda key, child: map_leaves(change, child, (*path, key)), tree)
 
 
 def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(tree, dict) or type(tree) in (list, tuple, deque):
+    if _is_container(tree):
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             yield from leaves(value, (*path, key))
     else:
