@@ -25,8 +25,8 @@ from fsdp_impl.comm.settings import settings_for
 from fsdp_impl.comm.wire import Message, Stages, Work
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.optim.calls import Update
-from fsdp_impl.protocol import recovery
-from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
+from fsdp_impl.protocol import meeting
+from fsdp_impl.protocol.schedule import ControlMessage
 from fsdp_impl.state.optimizer_owners import join_subclasses, split_subclasses
 from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.tree import Path, map_leaves
@@ -86,12 +86,9 @@ class OwnerGroup:
 
     def compare(self, doing: str, lines: list[str]) -> dict[int, list[str]]:
         """Every rank's lines, or nothing if all have these. The device is not involved."""
-        recovery.wait_until_wound_down()
         self._channel.follow(self._mesh)
-        notes = self._channel.exchange(ControlMessage((), doing, "\0".join(lines)), doing)
-        if any(note.doing != doing for note in notes.values()):
-            raise out_of_step(notes)
-        return {rank: note.body.split("\0") for rank, note in notes.items()}
+        bodies = meeting.compare(self._channel, ControlMessage((), doing, "\0".join(lines)))
+        return {rank: body.split("\0") for rank, body in bodies.items()}
 
     def insist_alike(self, doing: str, facts: list[str]) -> None:
         if notes := self.compare(doing, facts):

@@ -32,17 +32,11 @@ def meet(team: Team, task: str, doing: str, body: Any = None, line: str = "") ->
     within = [known[ranks] for ranks in sorted(known) if set(ranks) <= set(team.ranks)]
     message = ControlMessage((), doing, body, line)
 
-    def bodies(notes: dict[int, ControlMessage]) -> dict[int, Any]:
-        if any(note[:2] != message[:2] for note in notes.values()):
-            raise out_of_step(notes)
-        agree = all(note.body == body for note in notes.values())
-        return {} if agree else {rank: note.body for rank, note in notes.items()}
-
     def talk(over: list[Channel]) -> dict[tuple[int, ...], dict[int, Any]]:
         heard = {}
         for channel in over:
             channel.wait_for(team.timeout)
-            heard[channel.ranks] = bodies(channel.exchange(message, task))
+            heard[channel.ranks] = _bodies(channel.exchange(message, task), message)
         return heard
 
     def in_use() -> list[Channel]:
@@ -59,7 +53,20 @@ def meet(team: Team, task: str, doing: str, body: Any = None, line: str = "") ->
             )
         with team.together(task):
             notes = team.exchange(message)
-    return bodies(notes)
+    return _bodies(notes, message)
+
+
+def compare(channel: Channel, message: ControlMessage) -> dict[int, Any]:
+    """The same for ranks that have a channel, and that are expected to come."""
+    recovery.wait_until_wound_down()
+    return _bodies(channel.exchange(message, message.doing), message)
+
+
+def _bodies(notes: dict[int, ControlMessage], own: ControlMessage) -> dict[int, Any]:
+    if any(note[:2] != own[:2] for note in notes.values()):
+        raise out_of_step(notes)
+    agree = all(note.body == own.body for note in notes.values())
+    return {} if agree else {rank: note.body for rank, note in notes.items()}
 
 
 def meet_at_users_line(mesh: DeviceMesh, doing: str, body: Any = None) -> dict[int, Any]:

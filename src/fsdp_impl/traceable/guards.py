@@ -13,8 +13,8 @@ from fsdp_impl._torch import tracing
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.protocol import recovery
-from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
+from fsdp_impl.protocol import meeting
+from fsdp_impl.protocol.schedule import ControlMessage
 
 ENDS, GATHERS, REDUCES = _ACTIONS = ("ends its forward", "gathers", "reduces the gradient of")
 _WRITE_FIX = (
@@ -63,15 +63,11 @@ class Guard:
         """
         if self._alone:
             return
-        recovery.wait_until_wound_down()
         steps = [number * len(_ACTIONS) + _ACTIONS.index(action) for number in numbers]
         note = ControlMessage((0,), "go on under data_parallel", steps)
-        notes = Channel.of(self._mesh).exchange(note, note.doing)
-        if not notes:
+        if not (notes := meeting.compare(Channel.of(self._mesh), note)):
             return
-        if any(each.doing != note.doing for each in notes.values()):
-            raise out_of_step(notes)
-        columns = zip_longest(*(each.body for each in notes.values()), fillvalue=0)  # 0: it ends
+        columns = zip_longest(*notes.values(), fillvalue=0)  # 0: it ends
         first_difference = next(column for column in columns if len(set(column)) > 1)
         (one, one_rank), *_, (other, other_rank) = sorted(zip(first_difference, notes, strict=True))
         raise FSDPError(
