@@ -74,7 +74,7 @@ def _baselines(asked: str | None, reproducible: bool) -> list[str]:
 def run(args: argparse.Namespace) -> int:
     planning.require_positive(steps=args.steps, accumulate=args.accumulate, timeout=args.timeout)
     device = args.device or devices.accelerator() or "cpu"
-    planning.require_device(device)
+    devices.check_device(device)
     return launch(partial(_compare, args), device, args.timeout)
 
 

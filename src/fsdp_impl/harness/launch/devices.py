@@ -5,6 +5,8 @@ import os
 import torch
 import torch.distributed as dist
 
+from fsdp_impl.harness.errors import UsageError
+
 
 def accelerator() -> str | None:
     """The type of this machine's accelerator, such as "cuda", if ranks can train on it."""
@@ -14,9 +16,9 @@ def accelerator() -> str | None:
 
 def check_device(device: str) -> None:
     if device == "cuda" and not torch.cuda.is_available():
-        raise RuntimeError("device cuda was asked for, but torch finds no GPU")
+        raise UsageError("device cuda was asked for, but torch finds no GPU")
     if device not in ("cpu", "cuda", accelerator()):
-        raise ValueError(f"unknown device {device!r}: choose cpu or {accelerator() or 'cuda'}")
+        raise UsageError(f"unknown device {device!r}: choose cpu or {accelerator() or 'cuda'}")
 
 
 def count(device: str) -> int:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from fsdp_impl.harness.errors import UsageError, users_line
+from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launchers import Launcher
 from fsdp_impl.harness.records import OUTPUT
 from fsdp_impl.harness.reports import files
@@ -88,7 +89,7 @@ def check_script(
     if not Path(argv[0]).is_file():
         raise UsageError(f"there is no file {argv[0]}")
     planning.require_positive(steps=steps, timeout=launcher.timeout)
-    planning.require_device(device := launcher.device)
+    devices.check_device(device := launcher.device)
     folder = None if out is None else files.make_folder(out)
     report = ScriptReport(" ".join(argv), engine, "fp32", device, seed, str(torch.__version__))
     aside = str(

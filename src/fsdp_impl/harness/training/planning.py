@@ -38,13 +38,6 @@ def require_startable(mesh: tuple[int, ...]) -> None:
         raise UsageError(f"{math.prod(mesh)} ranks are too many to start: the most is {MOST_RANKS}")
 
 
-def require_device(device: str) -> None:
-    try:
-        devices.check_device(device)
-    except (ValueError, RuntimeError) as error:
-        raise UsageError(str(error)) from None
-
-
 def make_config(
     name: str, engine: type[Engine], mesh: tuple[int, ...], **options: Any
 ) -> RunConfig:
@@ -54,7 +47,7 @@ def make_config(
     precision, reproducible = config.precision, config.reproducible
     if precision not in PRECISIONS:
         raise UsageError(f"unknown precision {precision!r}: choose from {', '.join(PRECISIONS)}")
-    require_device(config.device)
+    devices.check_device(config.device)
     if reproducible and not engine.reproducible:
         raise UsageError(f"the engine {name} has no reproducible mode")
     if reproducible and reduction == "mean":
