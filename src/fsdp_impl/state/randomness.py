@@ -3,6 +3,7 @@
 import random
 from typing import Any
 
+import numpy
 import torch
 
 
@@ -12,8 +13,6 @@ def _accelerator() -> tuple[str, Any] | None:
 
 
 def capture() -> dict[str, Any]:
-    import numpy
-
     kind, keys, *rest = numpy.random.get_state()
     state = {
         "cpu": torch.get_rng_state().numpy().tobytes(),
@@ -33,8 +32,6 @@ def common(first: dict[str, Any], last: dict[str, Any]) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any]) -> None:
-    import numpy
-
     def as_tensor(data: bytes) -> torch.Tensor:
         return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 

@@ -8,9 +8,10 @@ message types are used here.
 import functools
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import google_crc32c
 import numpy as np
 
 from fsdp_impl.harness.compare import names
@@ -71,16 +72,9 @@ def _records(name: str, data: bytes, notes: list[str]) -> list[bytes]:
 
 def _is_intact(data: bytes, start: int, length: int) -> bool:
     """Whether the `length` bytes at `start` match the masked CRC-32C that follows them."""
-    crc = _crc32c()(data[start : start + length])
+    crc = google_crc32c.value(data[start : start + length])
     masked = (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
     return masked == _CHECKSUM.unpack_from(data, start + length)[0]
-
-
-@functools.cache
-def _crc32c() -> Callable[[bytes], int]:
-    import google_crc32c  # only `compare` needs it, and the other commands run without
-
-    return google_crc32c.value
 
 
 @functools.cache
