@@ -3,12 +3,13 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 
 _PIECE = 1 << 15  # elements
 
@@ -121,3 +122,23 @@ def rounding_of(value: Any) -> float:
     """The relative spacing of a tensor's dtype; zero where values are exact."""
     inexact = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
     return torch.finfo(value.dtype).eps if inexact else 0.0
+
+
+class NudgedSums(TorchFunctionMode):
+    """Has `nudge` move the last bits of the 16-bit results of the functions with these `names`.
+
+    A control of an optimizer needs that, since sharding reorders sums such as Muon's products.
+    """
+
+    PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"})
+
+    def __init__(self, nudge: Callable[[Tensor], Any], names: Container[str] = PRODUCTS) -> None:
+        super().__init__()
+        self._nudge, self._names = nudge, names
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_sum = getattr(func, "__name__", "") in self._names
+        if is_sum and rounding_of(result) and result.element_size() == 2:
+            self._nudge(result)
+        return result

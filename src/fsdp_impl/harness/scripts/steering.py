@@ -6,16 +6,16 @@ is not kept, so in every run, the first too, it gives way to the same noise of a
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 
 from fsdp_impl.harness.scripts.messages import Guide, RunRequest
 from fsdp_impl.harness.scripts.sketches import LocalShard
-from fsdp_impl.harness.tensors import rounding_of, whole
+from fsdp_impl.harness.tensors import NudgedSums, whole
 
 
 class Steering:
@@ -60,7 +60,8 @@ class Steering:
 
     def updating(self) -> AbstractContextManager[Any]:
         """For an optimizer's own arithmetic."""
-        return _NudgedProducts(str(self._nudges)) if self._nudges else nullcontext()
+        flip = partial(_flip, spacing=0.0, label=str(self._nudges))
+        return NudgedSums(flip) if self._nudges else nullcontext()
 
 
 def _flip(tensor: Tensor, spacing: float, label: str) -> None:
@@ -79,20 +80,3 @@ def _adds_to_another_ranks(gradient: Tensor) -> bool:
 def _norm(gradient: Tensor) -> float:
     wide = torch.promote_types(gradient.dtype, torch.float32)
     return float(whole(torch.linalg.vector_norm(gradient.detach(), dtype=wide)))
-
-
-class _NudgedProducts(TorchFunctionMode):
-    """Moves the last bit of 16-bit products, such as Muon's, whose sums sharding reorders."""
-
-    _PRODUCTS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"})
-
-    def __init__(self, label: str) -> None:
-        super().__init__()
-        self._label = label
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        is_product = getattr(func, "__name__", "") in self._PRODUCTS
-        if is_product and rounding_of(result) and result.element_size() == 2:
-            _flip(result, 0.0, self._label)
-        return result

@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from fsdp_impl.harness import records
 from fsdp_impl.harness.engines import Unsharded
 from fsdp_impl.harness.jobs.job import Job, Optimizers, build_optimizer
 from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, WEIGHT, Record, snapshot
-from fsdp_impl.harness.tensors import map_tensors, rounding_of
+from fsdp_impl.harness.tensors import NudgedSums, map_tensors, rounding_of
 from fsdp_impl.harness.training.trainer import JobTrainer, RunConfig, TrainingStep
 
 
@@ -39,18 +38,8 @@ def controls_for(config: RunConfig, nudges: int) -> list[Control]:
     return [REORDERED, *float64, *nudged]
 
 
-class _NudgedSums(TorchFunctionMode):
-    """Moves the last bit of 16-bit sums, such as Muon's products, whose order sharding changes."""
-
-    _SUMS = frozenset({"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm", "sum", "norm"})
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        is_sum = getattr(func, "__name__", "") in self._SUMS
-        if is_sum and rounding_of(result) and result.element_size() == 2:
-            noise = torch.empty_like(result).uniform_(-1, 1)
-            result += result * noise * rounding_of(result)
-        return result
+def _nudge_sum(total: Tensor) -> None:
+    total += total * torch.empty_like(total).uniform_(-1, 1) * rounding_of(total)
 
 
 class OneProcess(JobTrainer):
@@ -150,7 +139,8 @@ class OneProcess(JobTrainer):
         optimizer.load_state_dict(optimizer.state_dict())  # puts each tensor on its right device
 
     def step(self) -> None:
-        with nullcontext() if self.control.nudge_seed is None else _NudgedSums():
+        nudging = NudgedSums(_nudge_sum, NudgedSums.PRODUCTS | {"sum", "norm"})
+        with nullcontext() if self.control.nudge_seed is None else nudging:
             super().step()
 
     @torch.no_grad()
