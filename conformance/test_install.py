@@ -13,6 +13,8 @@ import fsdp_impl
 from fsdp_impl.harness.adapters import Fsdp2Adapter
 from fsdp_impl.harness.engines import FSDP2, Setup
 from fsdp_impl.harness.jobs.job import Job
+from support import wires
+from support.engine import Stack, batch
 
 pytestmark = pytest.mark.cpu_only
 
@@ -91,5 +93,51 @@ def test_the_harness_keeps_torchs_own_fsdp2(ranks):
         job = Job(model=lambda: model, batch=lambda *_: None, loss=lambda *_: None)
         FSDP2(job, model, Setup(init_device_mesh("cpu", (2,)), torch.bfloat16))
         assert [engine_of(model), engine_of(model[1])] == ["torch's"] * 2
+
+    ranks(2, body)
+
+
+def gathered_by_a_second_microbatch(first_block=None, root=None):
+    """The bytes, for a model that is given `keep_gathered` at those two units."""
+    model = Stack()
+    for unit in [*model.blocks, model]:
+        given = {model.blocks[0]: first_block, model: root}.get(unit)
+        fsdp.fully_shard(unit, reshard_after_forward=True, keep_gathered=given)
+    model(batch(0, torch.float32)).sum().backward()
+    with wires.recording() as log:
+        model(batch(1, torch.float32)).sum().backward()
+    return sum(sum(sizes) for primitive, sizes in log if primitive == "all_gather")
+
+
+def test_keep_gathered_holds_for_every_model_that_is_given_none(ranks, monkeypatch):
+    def body():
+        fsdp_impl.install()
+        usual = gathered_by_a_second_microbatch()
+        assert usual > 0
+
+        fsdp_impl.install(keep_gathered=1 << 30)
+        fsdp_impl.install()  # as a library might
+        assert gathered_by_a_second_microbatch() == 0
+        assert gathered_by_a_second_microbatch(root=0) == usual
+        assert gathered_by_a_second_microbatch(first_block=0) == usual
+
+        fsdp_impl.install(keep_gathered=0)
+        assert gathered_by_a_second_microbatch() == usual
+        assert gathered_by_a_second_microbatch(root=1 << 30) == 0
+
+    monkeypatch.setenv("FSDP_IMPL_TRANSPORT", "collective")
+    ranks(2, body)
+
+
+def test_a_bad_keep_gathered_switches_nothing_and_unequal_ones_are_found(ranks):
+    def body():
+        for bad in ("8GiB", -1, 0.5, True):
+            with pytest.raises(fsdp_impl.FSDPError, match="keep_gathered must be a number"):
+                fsdp_impl.install(keep_gathered=bad)
+        assert engine_of(fsdp.fully_shard(Scaler())) == "torch's"
+
+        fsdp_impl.install(keep_gathered=[0, "auto"][torch.distributed.get_rank()])
+        with pytest.raises(fsdp_impl.FSDPError, match="keep_gathered is auto"):
+            fsdp.fully_shard(Scaler())
 
     ranks(2, body)

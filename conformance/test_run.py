@@ -114,3 +114,50 @@ def test_the_command_hands_over_the_same_arguments(monkeypatch, capsys):
     assert calls == [["train.py", "--help", "-m", "--", "x"], ["-m", "jobs.train", "-m"]]
     assert cli.main(["run"]) == cli.main(["run", "-m"]) == 2
     assert "SCRIPT" in capsys.readouterr().err
+
+
+# It imports a stand-in for the package, so that no test waits for torch.
+SAYS_ITS_OPTION = """
+import os, subprocess, sys
+os.chdir("stand-ins")
+sys.path.insert(0, os.getcwd())
+import fsdp_impl
+print(sys.argv[1:], sys.flags.optimize, flush=True)
+subprocess.run([sys.executable, "-c", "import fsdp_impl"])
+"""
+
+
+@pytest.mark.parametrize(
+    "option, value",
+    [
+        ([], None),
+        (["--keep-gathered", "auto"], "auto"),
+        (["--keep-gathered", "0"], 0),
+        (["--keep-gathered=1.5GiB"], 3 << 29),
+    ],
+)
+def test_keep_gathered_reaches_install_in_every_process(tmp_path, option, value):
+    (tmp_path / "stand-ins").mkdir()
+    (tmp_path / "stand-ins/fsdp_impl.py").write_text("def install(**given): print(given)")
+    (tmp_path / "train.py").write_text(SAYS_ITS_OPTION)
+    own = ["--keep-gathered", "the script's"]
+    installed = {"keep_gathered": value}
+    expected = (0, f"{installed}\n{own} 1\n{installed}\n", "")
+    assert python("-O", *RUN, *option, "train.py", *own, cwd=tmp_path) == expected
+    assert python("-O", *RUN, *option, "-m", "train", *own, cwd=tmp_path) == expected
+
+
+def test_the_command_hands_over_keep_gathered(monkeypatch):
+    calls = []
+    monkeypatch.setattr(os, "execve", lambda _, command, environ: calls.append(environ))
+    cli.main(["run", "--keep-gathered", "2KiB", "train.py"])
+    cli.main(["run", "-m", "--keep-gathered", "auto", "train"])
+    assert [environ["FSDP_IMPL_RUN_KEEP_GATHERED"] for environ in calls] == ["2048", "auto"]
+
+
+@pytest.mark.parametrize("value", ["plenty", "-1", "", "8Gbit"])
+def test_a_bad_keep_gathered_starts_nothing(tmp_path, value):
+    (tmp_path / "train.py").write_text("print('ran')")
+    status, output, errors = python(*RUN, "--keep-gathered", value, "train.py", cwd=tmp_path)
+    assert (status, output) == (2, "")
+    assert "--keep-gathered takes auto or a size such as 8GiB" in errors

@@ -4,24 +4,30 @@ import logging
 import os
 import sys
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 from torch.distributed import fsdp
 
 from fsdp_impl._torch import fsdp2, patches
 from fsdp_impl.api.module import FSDPModule, register_fsdp_forward_method, share_comm_ctx
-from fsdp_impl.api.shard import fully_shard
+from fsdp_impl.api.shard import fully_shard, set_default_keep_gathered
 from fsdp_impl.process import log
 
 
-def install() -> None:
+def install(*, keep_gathered: int | Literal["auto"] | None = None) -> None:
     """Make torch's `fully_shard` and its helpers this package's, for the rest of the process.
 
     It also holds for libraries that have imported them already. Call it on every rank, before the
-    model is sharded. It logs one line, and later calls do nothing. For a script that you cannot
-    change, use `torchrun ... -m fsdp_impl run train.py`.
+    model is sharded. The first call logs one line. For a script that you cannot change, use
+    `torchrun ... -m fsdp_impl run train.py`.
+
+    Args:
+        keep_gathered: As in `fully_shard`, for every model that is sharded from now on and gives
+            none itself. None leaves what an earlier call, or `run --keep-gathered`, has set.
     """
+    if keep_gathered is not None:
+        set_default_keep_gathered(keep_gathered)
     _install_once()
 
 

@@ -31,6 +31,8 @@ from fsdp_impl.traceable.gather import routes_of
 
 M = TypeVar("M", bound=nn.Module | Sequence[nn.Module])
 
+_default_keep_gathered: int | str | None = None
+
 
 def fully_shard(
     module: M,
@@ -107,11 +109,6 @@ def draft_unit(
         raise FSDPError(f'grad_reduction must be "mean" or "sum", not {grad_reduction!r}.')
     if not isinstance(reproducible, bool | None):
         raise FSDPError(f"reproducible must be True or False, not {reproducible!r}.")
-    is_size = type(keep_gathered) in (int, float) and keep_gathered >= 0 == keep_gathered % 1
-    if not is_size and keep_gathered not in (None, "auto"):
-        raise FSDPError(
-            f'keep_gathered must be a number of bytes, "auto" or None, not {keep_gathered!r}.'
-        )
     if not isinstance(offload_policy, OffloadPolicy | None):
         raise FSDPError(f"offload_policy must be like CPUOffloadPolicy(), not {offload_policy!r}.")
     if not isinstance(reshard := reshard_after_forward, bool | None):
@@ -128,9 +125,24 @@ def draft_unit(
         "pin_memory": isinstance(offload_policy, CPUOffloadPolicy) and offload_policy.pin_memory,
         "grad_reduction": grad_reduction,
         "reproducible": reproducible,
-        "keep_gathered": int(keep_gathered) if is_size else keep_gathered,
+        "keep_gathered": _checked_keep_gathered(keep_gathered),
+        "default_keep_gathered": _default_keep_gathered,
     }
     return UnitDraft(module, mesh, fields, shard_placement_fn, ignored_params)
+
+
+def set_default_keep_gathered(value: Any) -> None:
+    """For the models that are sharded from now on, unless one of their units is given its own."""
+    global _default_keep_gathered
+    _default_keep_gathered = _checked_keep_gathered(value)
+
+
+def _checked_keep_gathered(value: Any) -> int | str | None:
+    if type(value) in (int, float) and value >= 0 == value % 1:
+        return int(value)
+    if value not in (None, "auto"):
+        raise FSDPError(f'keep_gathered must be a number of bytes, "auto" or None, not {value!r}.')
+    return value
 
 
 def _modules(target: Any) -> list[nn.Module]:

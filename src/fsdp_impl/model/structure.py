@@ -97,7 +97,9 @@ class ModelOptions:
         self._units = units
         self.reduction: str | None = model_wide(units, "grad_reduction")
         self.reproducible = bool(model_wide(units, "reproducible"))
-        self.keep_gathered: int | str = model_wide(units, "keep_gathered") or 0
+        if (keep_gathered := model_wide(units, "keep_gathered")) is None:
+            keep_gathered = next(iter(units)).default_keep_gathered
+        self.keep_gathered: int | str = keep_gathered or 0
 
     def static_graph(self) -> bool:
         """Whether the user has promised that all ranks always take the same path."""

@@ -42,6 +42,7 @@ class Unit:
     only_sums: bool = False  # whether `collectives` are never asked for a mean
     registered: Literal["group", "symmetric"] | None = None  # memory; see `comm/registered.py`
     born_on_meta: bool = False
+    default_keep_gathered: int | str | None = None  # `install`'s. The root's counts.
 
     # These hold for the whole model, whichever unit was given them.
     grad_reduction: str | None = None

@@ -45,7 +45,9 @@ class _InstallAfterTorch:
 def _install() -> None:
     if not importlib.util.find_spec("fsdp_impl"):  # `run` found it in its working directory
         sys.path.append(os.path.dirname(os.path.dirname(_FOLDER)))
-    importlib.import_module("fsdp_impl").install()
+    keep = os.environ.get("FSDP_IMPL_RUN_KEEP_GATHERED", "")
+    keep_gathered = int(keep) if keep.isdecimal() else keep or None
+    importlib.import_module("fsdp_impl").install(keep_gathered=keep_gathered)
 
 
 def _give_way() -> None:

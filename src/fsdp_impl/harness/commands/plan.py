@@ -25,6 +25,7 @@ from fsdp_impl.harness.plan.planning import make_plan
 from fsdp_impl.harness.plan.workload import OPTIMIZERS, Workload, job_by_name, takes_tokens
 from fsdp_impl.harness.timeline.hardware import GPU, GPUS, NETWORKS, Cluster
 from fsdp_impl.harness.training.planning import parse_meshes
+from fsdp_impl.startup.sizes import parse_size
 
 _MOST_RANKS = 1 << 18
 _USUAL_GPU = GPUS["H100"]
@@ -117,11 +118,9 @@ def _count(text: str) -> int:
 
 
 def _bytes(text: str) -> int:
-    """GB is read as GiB, as the makers of GPUs mean it."""
-    found = re.fullmatch(r"(\d[\d_]{0,19}(?:\.\d+)?) ?(?:([KMGT])(?:I?B)?|B)?", text.upper())
-    if found is None:
+    if (size := parse_size(text)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 24GiB")
-    return int(float(found[1].replace("_", "")) * 1024 ** " KMGT".index(found[2] or " "))
+    return size
 
 
 def _gpu(text: str) -> GPU:

@@ -11,7 +11,12 @@ from fsdp_impl.startup.hand_over import hand_over
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s [--keep-gathered auto|SIZE] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.add_argument(
+        "--keep-gathered",
+        metavar="auto|SIZE",
+        help="keep_gathered for every model that the script gives none, such as 8GiB",
+    )
     parser.add_argument("-m", dest="module", action="store_true", help="a module, as in python -m")
     parser.add_argument(
         "program", metavar="SCRIPT", nargs=argparse.REMAINDER, help="followed by its own arguments"
@@ -21,4 +26,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.program:
         raise UsageError("run needs a SCRIPT, or -m MODULE (see `fsdp-impl run --help`)")
-    hand_over(["-m", *args.program] if args.module else args.program)
+    hand_over(["-m", *args.program] if args.module else args.program, args.keep_gathered)
