@@ -1,7 +1,9 @@
 """LoRA on the 4-bit bases of bitsandbytes and torchao, against one process."""
 
 import gc
+import itertools
 import weakref
+from functools import partial
 
 import bitsandbytes as bnb
 import pytest
@@ -13,6 +15,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as torch_state
 from torch.distributed.tensor import Shard
+from torchao import float8
 from torchao import quantization as ao
 from torchao.prototype.mx_formats.mx_tensor import MXTensor
 from torchao.prototype.quantized_training import int8_weight_only_quantized_training
@@ -298,6 +301,72 @@ def trained_int8_weights_take_a_policys_dtype_and_a_step(mesh):
     after = fsdp_impl.full_state_dict(model)["0.weight"]
     error = after.dequantize() - (before.dequantize() - 10 * gradient)
     assert (error.abs() <= after.scale[:, None] * 1.001).all()  # it rounds up or down at random
+
+
+def nf4_layers(seed=0):
+    model = quantised_layers(None, seed)
+    for layer in model[0], model[1], model[3]:
+        layer.weight = nn.Parameter(to_nf4(layer.weight, 8, 2), requires_grad=False)
+    return model
+
+
+def float8_training_layers(seed=0):
+    config = float8.Float8LinearConfig(enable_fsdp_float8_all_gather=True, emulate=True)
+    return float8.convert_to_float8_training(quantised_layers(None, seed), config=config)
+
+
+def outcome(action, *args):
+    """What it returns, or that it raises."""
+    try:
+        with torch.no_grad():
+            return action(*args)
+    except Exception as error:
+        return error
+
+
+@checks
+def quantised_weights_at_rest_do_what_one_processs_do(mesh):
+    """Each class has only some operations. A rank that raised alone would leave the others."""
+    reads = {
+        "norm": lambda w, _: w.norm().item(),
+        "sum": lambda w, _: w.sum().item(),
+        "dequantize": lambda w, _: w.dequantize().norm().item(),
+        "cast": lambda w, _: w.to(torch.float64).abs().max().item(),
+        "product": lambda w, _: (w * 2).sum().item(),
+        "rows": lambda w, _: w.data[1:].dequantize().sum().item(),
+        "linear": lambda w, _: nn.functional.linear(torch.ones(1, w.size(1)), w).sum().item(),
+    }
+    writes = {
+        "a row": lambda w, _: w.__setitem__(1, 0),
+        "zero rows": lambda w, _: w.data[:2].zero_(),
+        "copy rows": lambda w, _: w.data[1:].copy_(torch.ones(w.size(0) - 1, w.size(1))),
+        "copy values": lambda w, _: w.data.copy_(torch.eye(*w.shape)),
+        "copy codes": lambda w, other: w.data.copy_(other),
+        "copy rows of codes": lambda w, other: w.data[1:].copy_(other[1:]),
+        "draw": lambda w, _: w.normal_(),
+    }
+    makers = [nf4_layers, float8_training_layers, *(partial(quantised_layers, c) for c in FORMATS)]
+    worked, wrong = set(), []
+    for number, make in enumerate(makers):
+        model, plain, other = auto_shard(make(), mesh=mesh), make(), make(1)
+        for (name, action), at in itertools.product((reads | writes).items(), (1, 3)):
+            if (make, name) == (nf4_layers, "dequantize"):
+                continue  # a static method there, with other arguments
+            found = []
+            for each in plain, model:
+                torch.manual_seed(0)
+                found.append(outcome(action, each[at].weight, other[at].weight.detach()))
+            expected, ours = found
+            is_right = isinstance(ours, Exception) == isinstance(expected, Exception)
+            if not isinstance(expected, Exception):
+                worked.add(name)
+                is_right &= name in writes or ours == pytest.approx(expected, 1e-5, 1e-5)
+            if name in writes:
+                stored = fsdp_impl.full_state_dict(model)[f"{at}.weight"]
+                is_right &= same_bits(stored, plain[at].weight.detach())
+            wrong += [] if is_right else [f"{number}, {name}, layer {at}: {ours!r:.150}"]
+    assert not wrong, "\n".join(wrong)
+    assert worked == {*reads, *writes}
 
 
 @checks

@@ -1,5 +1,8 @@
 """HSDP needs `mesh_dim_names`, and all-gather extensions see only the shard mesh."""
 
+import copy
+import io
+
 import pytest
 import torch
 from torch import nn
@@ -8,8 +11,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from conformance.test_custom_collectives import Gather
 from examples.int8_all_gather import Int8Gathered, gather_linears_as_int8, quantize
 from fsdp_impl import FSDPError, MixedPrecision, fully_shard
+from support.checks import Checks
 from support.engine import (
     Stack,
+    assert_same_weights,
     backward_both,
     batch,
     each_path,
@@ -23,6 +28,7 @@ from support.engine import (
 )
 from support.wires import recording
 
+check = Checks()
 meshes_seen = []
 
 
@@ -154,3 +160,84 @@ def test_a_number_from_the_gradient_of_a_subclass_is_the_wholes(ranks):
             assert ours == pytest.approx(theirs, rel=1e-9)
 
     ranks(2, body)
+
+
+def subclass_twins(mesh, subclass=SendsItself):
+    model, plain = extended_twins(subclass)
+    return shard_blocks(model, mesh), plain
+
+
+def matrices(model):
+    """Of the root, of an inner unit, and one whose shard is empty on most ranks."""
+    return [model.first.weight, model.blocks[0].up.weight, model.head.weight]
+
+
+@check
+def a_number_from_a_subclass_is_the_wholes(mesh):
+    model, plain = subclass_twins(mesh)
+    reads = [torch.norm, torch.sum, torch.std, lambda w: w.data.abs().max(), lambda w: w[0, 1]]
+    for ours, theirs in zip(matrices(model), matrices(plain), strict=True):
+        for read in reads:
+            assert read(ours).item() == pytest.approx(read(theirs).item(), rel=1e-9)
+
+
+@check
+def writes_to_a_subclass_are_kept(mesh):
+    writes = [
+        lambda w: w.__setitem__(-1, 0),
+        lambda w: w.data[:2].zero_(),
+        lambda w: w[-1].add_(1),
+        lambda w: w.detach()[:, 1:3].mul_(2),
+        lambda w: w.view(-1)[3:9].fill_(0.5),
+        lambda w: w.copy_(batch(1, shape=w.shape)),
+        lambda w: torch._foreach_mul_([w, w[:1]], 0.5),
+        nn.init.normal_,
+    ]
+    model, plain = subclass_twins(mesh)
+    for write in writes:
+        for each in model, plain:
+            torch.manual_seed(1)
+            with torch.no_grad():
+                for weight in matrices(each):
+                    write(weight)
+        assert_same_weights(model, plain)
+    assert {type(weight._local_tensor) for weight in matrices(model)} == {SendsItself}
+    train_both(model, plain, 1, optimizer=lambda params: torch.optim.AdamW(params, foreach=True))
+
+
+@check
+def a_row_of_a_subclass_follows_it_and_so_do_weights_that_are_kept(mesh):
+    model, plain = subclass_twins(mesh)
+    model.set_reshard_after_backward(False)
+    backward_both(model, plain)
+    rows = [each.first.weight.data[-1] for each in (model, plain)]
+    for each in model, plain:
+        each.first.weight.data.mul_(2)
+    assert rows[0].tolist() == rows[1].tolist()
+    torch.testing.assert_close(model(batch(0)), plain(batch(0)))
+
+
+@check
+def a_number_is_of_the_stored_values_and_not_of_those_that_were_gathered(mesh):
+    model, plain = subclass_twins(mesh, Int8Gathered)
+    with torch.no_grad():
+        model(batch(0))
+    assert model.first.weight.norm().item() == pytest.approx(plain.first.weight.norm().item(), 1e-9)
+
+
+@check
+def a_shard_keeps_its_subclass(mesh):
+    model, plain = subclass_twins(mesh)
+    with pytest.raises(FSDPError, match="shape and class"):
+        model.first.weight.data = model.first.weight.data / 2
+    twin = copy.deepcopy(model)
+    twin.first.weight.data[-1].zero_()
+    assert twin.first.weight[-1].norm().item() == 0
+    torch.save(model.state_dict(), file := io.BytesIO())
+    twin.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=False))
+    assert type(twin.first.weight._local_tensor) is SendsItself
+    for each in model, twin:
+        assert_same_weights(each, plain)
+
+
+test_check = check.on((2,), slow=[(1,), (3,), (2, 2)])

@@ -7,11 +7,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch._functorch import pyfunctorch
-from torch._subclasses.fake_tensor import UnsupportedOperatorException
+from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 
-from fsdp_impl._torch.engine import Spec
+from fsdp_impl._torch.engine import Spec, has_plain_memory, leaves
 
 # (function, (), args): calls it as if no tensor subclass had a `__torch_function__`.
 call_directly: Callable[..., Any] = torch._C._disabled_torch_function_impl
@@ -27,6 +28,24 @@ BATCHED_PREFIXES = (FOREACH, "_fused_", "_amp_")
 def set_local(tensor: Tensor, local: Tensor, spec: Spec | None = None) -> None:
     dtensor = cast(DTensor, tensor)
     dtensor._local_tensor, dtensor._spec = local, spec or dtensor._spec
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """Those that hold a tensor's data. Unlike `leaves`, it asks a subclass only if it must."""
+    if has_plain_memory(tensor) or isinstance(tensor, FakeTensor | FunctionalTensor):
+        return [tensor]
+    inner = [each for each in vars(tensor).values() if isinstance(each, Tensor)]
+    return [leaf for each in inner for leaf in inner_tensors(each)] or leaves(tensor)
+
+
+def holder_of_values(tensor: Tensor) -> Tensor:
+    """The tensor itself, or the one inside a subclass whose memory its views share."""
+    return tensor if type(tensor) is Tensor else max(inner_tensors(tensor), key=Tensor.dim)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    """Whether it has no values, because a compiler or `FakeTensorMode` has made it."""
+    return isinstance(holder_of_values(tensor), FakeTensor | FunctionalTensor)
 
 
 def reconnect_hooks(param: Tensor) -> None:

@@ -12,8 +12,8 @@ from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl._torch.resting import reconnect_hooks
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import is_offloaded
-from fsdp_impl.resting.tensor import can_rest
-from fsdp_impl.resting.wholes import shard_like
+from fsdp_impl.resting.tensor import put_to_rest
+from fsdp_impl.resting.wholes import shard_like, whole_of
 from fsdp_impl.resting.writes import assign_data
 
 LOADED = "_fsdp_impl_loaded"  # on a parameter that `unsharded` shows, which keeps a load
@@ -34,7 +34,9 @@ def shard_loaded_tensors(
             continue  # torch reports it
         refuse_foreign_shard(key, value, param)
         if quantised.is_wrapped(param):
-            state[key] = quantised.shard_like(value, param)
+            if isinstance(value, DTensor) and not quantised.is_wrapped(value):
+                value = whole_of(value)
+            state[key] = put_to_rest(quantised.shard_like(value, param))
             continue
         if not isinstance(value, DTensor):
             device = None
@@ -43,8 +45,9 @@ def shard_loaded_tensors(
             value = state[key] = shard_like(value, param, device)
         assigns = metadata.get("assign_to_params_buffers") and param is stored[name]
         alike = (value.device_mesh, value.placements) == (param.device_mesh, param.placements)
-        if assigns and alike and can_rest(param) and can_rest(value):
-            state[key] = _take_over(param, value)
+        is_plain = type(internals.local_of(param)) is type(internals.local_of(value)) is Tensor
+        if assigns:
+            state[key] = _take_over(param, value) if alike and is_plain else put_to_rest(value)
 
 
 def refuse_foreign_shard(name: str, value: Any, param: DTensor) -> None:

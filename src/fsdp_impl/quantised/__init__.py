@@ -26,19 +26,22 @@ from fsdp_impl.quantised.bnb import (
     unpacked_dtype,
     weight_of_scale,
 )
-from fsdp_impl.quantised.parts import as_stored, put_together, read_own_part, taken_apart
+from fsdp_impl.quantised.parts import as_stored, put_together, read_own_part, taken_apart, whole_of
 from fsdp_impl.quantised.wrapped import (
+    SPANS,
     GatherHooks,
     can_be_cut,
     dequantised,
     give_memory,
     is_wrapped,
     keeps_dtype,
+    own_rows,
     shard,
     shard_like,
 )
 
 __all__ = [
+    "SPANS",
     "GatherHooks",
     "adopt_layers",
     "as_packed",
@@ -54,6 +57,7 @@ __all__ = [
     "keeps_dtype",
     "load_unsharded_scales",
     "marks",
+    "own_rows",
     "prepare_layers",
     "put_together",
     "read_own_part",
@@ -63,6 +67,7 @@ __all__ = [
     "unpacked",
     "unpacked_dtype",
     "weight_of_scale",
+    "whole_of",
 ]
 
 

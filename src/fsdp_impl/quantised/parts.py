@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -47,6 +48,18 @@ def put_together(wholes: Mapping[str, Any], state: Mapping[str, Any]) -> dict[st
         for name, param in state.items()
         if name in wholes and is_wrapped(param)
     }
+
+
+def whole_of(weight: DTensor, gather: Callable[[DTensor], Tensor]) -> Tensor:
+    """A wrapped weight as one process has it. `gather` gives the whole of a plain DTensor."""
+    wholes = _parts("The tensor", weight)
+    for key, part in wholes.items():
+        if isinstance(part, DTensor):
+            local = internals.local_of(part)
+            sent = local.view(torch.uint8) if local.itemsize == 1 else local  # gloo lacks float8
+            shards = internals.as_dtensor(sent, part.device_mesh, part.placements, part.shape)
+            wholes[key] = gather(shards).view(local.dtype)
+    return put_together({"": wholes}, {"": weight})[""]
 
 
 @dataclass(frozen=True, eq=False)

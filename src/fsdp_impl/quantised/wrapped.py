@@ -16,9 +16,8 @@ from fsdp_impl.boxes import own_box
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.quantised import affine, nf4, trained_int8
-from fsdp_impl.resting.wholes import whole_of
 
-_SPANS = "_fsdp_impl_spans"  # on a sharded parameter: the spans of the whole
+SPANS = "_fsdp_impl_spans"  # on a sharded parameter and its aliases: the spans of the whole
 
 
 class Format(Protocol):
@@ -99,12 +98,12 @@ def keeps_dtype(param: Tensor) -> bool:
 
 
 def marks(param: Tensor) -> dict[str, Any]:
-    return {_SPANS: spans_of_whole(param)} if is_wrapped(param) else {}
+    return {SPANS: spans_of_whole(param)} if is_wrapped(param) else {}
 
 
 def spans_of_whole(param: Tensor) -> tuple[int, ...]:
     """Those that a parameter had before it was sharded."""
-    return vars(param).get(_SPANS) or format_of(param).spans(internals.local_or_plain(param))
+    return vars(param).get(SPANS) or format_of(param).spans(internals.local_or_plain(param))
 
 
 def dequantised(local: Tensor) -> Tensor:
@@ -149,11 +148,11 @@ def own_rows(whole: Tensor, param: Any) -> Tensor:
 
 
 def shard_like(value: Tensor, param: Any) -> Tensor:
-    """What `load_state_dict` can copy into a wrapped `param`, from a whole or any shards."""
+    """What `load_state_dict` can copy into a wrapped `param`, from a whole or wrapped shards."""
     give_memory(param)
-    if isinstance(value, DTensor) and is_wrapped(value):
+    if isinstance(value, DTensor):
         return value
-    local = own_rows(whole_of(value) if isinstance(value, DTensor) else value, param)
+    local = own_rows(value, param)
     return internals.wrap(
         local if param.is_meta else local.to(param.device), internals.spec_of(param)
     )

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.resting import outside_transforms
+from fsdp_impl._torch.resting import outside_transforms, with_subclass_functions
 from fsdp_impl.resting.calls import Call, Kind, in_custom_function, is_distributed, is_tracked
 from fsdp_impl.resting.gathering import borrow, gather, is_averaged, is_penalty, is_whole_on_fsdp2
 from fsdp_impl.resting.views import bring_up_to_date
@@ -35,7 +35,9 @@ def mix(call: Call) -> Any:
         if like.shape == shape and not weights:
             bring_up_to_date(call.tensors)
             return cut_like(call, like).run()
-    return call.changing(partial(_whole_for, call, has_data), is_distributed).run()
+    call = call.changing(partial(_whole_for, call, has_data), is_distributed)
+    with with_subclass_functions():  # a whole may be of a class that has its own kernels
+        return call.run()
 
 
 def cut_like(call: Call, like: DTensor) -> Call:

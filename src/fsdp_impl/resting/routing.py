@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine
 from fsdp_impl._torch import resting as internals
 from fsdp_impl.boxes import is_box, sharded_dim
@@ -56,9 +57,7 @@ def route(call: Call) -> Any:
     if not isinstance(first, DTensor) or target is not None:
         return _compute(call)
     if kind is Kind.VIEW and (call.name != "__getitem__" or views.is_basic_index(call.args[1])):
-        # A fused loss may take rows for each of this rank's chunks, and DTensor would gather.
-        borrows = call.name == "__getitem__" and in_custom_function() and not is_tracked(first)
-        result = views.make_view(call, first, gathering.borrow(first) if borrows else None)
+        result = views.make_view(call, first, _whole_to_index(call, first))
         return _copy(call, first) if result is None else result
     if call.name == "contiguous" and (view := views.view_of(first)).copied:
         is_same = call.with_tensor(first, outline := view.outline()).run() is outline
@@ -75,6 +74,16 @@ def route(call: Call) -> Any:
     elif kind is Kind.CAST and first.dtype is torch.bool and result is not first:
         _keep_as_any(result)
     return result
+
+
+def _whole_to_index(call: Call, source: DTensor) -> Tensor | None:
+    """What to take rows from, if DTensor must not gather it."""
+    if call.name != "__getitem__" or is_tracked(source):
+        return None
+    if quantised.is_wrapped(source):  # which DTensor cannot pad or join
+        return views.gather_base(views.View(source))
+    # A fused loss may take rows for each of this rank's chunks.
+    return gathering.borrow(source) if in_custom_function() else None
 
 
 def _copy(call: Call, source: DTensor) -> Any:
@@ -101,6 +110,8 @@ def _compute(call: Call) -> Any:
         whole = gathering.whole_at_hand(first)  # type: ignore[arg-type]
         if whole is not None:
             return replicated(call.with_tensor(first, whole).run(), first)  # type: ignore[arg-type]
+    if call.name == "dequantize" and quantised.is_wrapped(first):  # a method that DTensor lacks
+        return engine.wrap(quantised.dequantised(engine.local_of(first)), engine.spec_of(first))
     if call.name == "equal" and first.shape != call.tensors[1].shape:
         return False  # DTensor would try to shard them alike
     if call.name in ("argmax", "argmin"):

@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import holder_of_values
 
 Memory = tuple[int, int]  # where a shard begins: its storage, and its offset in that
 
@@ -75,7 +76,7 @@ in_step: dict[object, list[Tensor]] = {}  # the parameters of each optimizer tha
 
 
 def memory_of(tensor: Tensor) -> Memory:
-    local = internals.local_of(tensor)
+    local = holder_of_values(internals.local_of(tensor))
     return internals.storage_key(local), int(local.storage_offset())
 
 

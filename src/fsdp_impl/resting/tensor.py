@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.resting import call_directly, in_custom_forward, lacks_sharding_rule
+from fsdp_impl._torch.resting import call_directly, in_custom_forward, is_fake, lacks_sharding_rule
 from fsdp_impl.each import assign
 from fsdp_impl.nested import replace_tensors
 from fsdp_impl.resting import formulas, gathering, old_aliases, running, scratch, tracing, views
@@ -143,8 +144,8 @@ class Resting(DTensor):
 
 
 def can_rest(tensor: Any) -> bool:
-    """A shard that is a tensor subclass, such as a quantised one, keeps its own ways."""
-    return type(tensor) in (DTensor, Resting) and type(internals.local_of(tensor)) is Tensor
+    """Whether it is a DTensor with values. A fake one is left to torch."""
+    return type(tensor) in (DTensor, Resting) and not is_fake(internals.local_of(tensor))
 
 
 def put_to_rest(tensor: Any) -> Any:
@@ -252,7 +253,8 @@ def _compute(
     call = Call(function, args, kwargs)
     if function in _BACKWARDS:
         return _run_backward(call)
-    if len(types) > 1 and not all(each is Tensor or issubclass(each, Resting) for each in types):
+    others = [each for each in types if not (each is Tensor or issubclass(each, Resting))]
+    if others and not any(map(quantised.is_wrapped, call.plain)):
         with as_dtensors(call.tensors):  # the other subclass has its say, as it has on a DTensor
             if not any(isinstance(each, Resting) for each in call.tensors):
                 return call.run()

@@ -6,14 +6,14 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.resting import graph_break, replicates_implicitly
+from fsdp_impl._torch.resting import graph_break, is_fake, replicates_implicitly
 from fsdp_impl.resting.calls import Call, Kind, is_tracked
 
 
 def is_stand_in(tensor: Tensor) -> bool:
-    """Whether the compiler has made it: only a plain shard is ever put to rest."""
+    """Whether the compiler has made it: only a shard with values is ever put to rest."""
     at_rest = type(tensor) is not DTensor and isinstance(tensor, DTensor)
-    return at_rest and type(internals.local_of(tensor)) is not Tensor
+    return at_rest and is_fake(internals.local_of(tensor))
 
 
 def leave_graph_if(needed: bool, operation: str) -> None:

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.resting import lacks_sharding_rule, set_local
+from fsdp_impl._torch.resting import holder_of_values, lacks_sharding_rule, set_local
 from fsdp_impl.protocol.meeting import meet_at_users_line
 from fsdp_impl.resting import running
 from fsdp_impl.resting.calls import Call, tensors_in
@@ -77,7 +78,8 @@ def view_of(tensor: Any) -> View:
 
 
 def shares_storage(*tensors: Tensor) -> bool:
-    return len({internals.storage_key(internals.local_or_plain(each)) for each in tensors}) == 1
+    holders = (holder_of_values(internals.local_or_plain(each)) for each in tensors)
+    return len(set(map(internals.storage_key, holders))) == 1
 
 
 def catch_up(tensor: Tensor, *, may_gather: bool = False) -> bool:
@@ -104,7 +106,8 @@ def gather_base(view: View) -> Tensor:
     """The whole of the base, in memory of its own that is laid out as in one process."""
     base, whole = view.base, whole_of(view.base)
     own = not shares_storage(whole, base)
-    if own and whole.stride() == base.stride() and not whole.storage_offset():
+    is_laid_out = whole.stride() == base.stride() and not whole.storage_offset()
+    if quantised.is_wrapped(base) or (own and is_laid_out):
         return whole.to(base.device)
     return blank_whole(base).copy_(whole)
 
@@ -130,6 +133,8 @@ def note_writes(tensors: Iterable[Any]) -> None:
 def make_alias(call: Call) -> Any:
     """`.data` and `detach()`."""
     source, alias = call.tensors[0], call.run()
+    if spans := vars(source).get(quantised.SPANS):
+        vars(alias)[quantised.SPANS] = spans
     is_reduced = isinstance(source, DTensor) and alias.placements != source.placements
     if VIEW in vars(source) or is_reduced:  # as a norm is, by torch 2.16
         _remember(alias, source, replace(view_of(source), attached=False))
@@ -151,7 +156,8 @@ def make_view(call: Call, source: Any, whole: Tensor | None = None) -> Any:
     try:
         if whole is not None:
             cut = call.with_tensor(source, whole).run()
-            result = replicated(cut.to(source.dtype, copy=True), source)
+            own = cut if quantised.is_wrapped(cut) else cut.to(source.dtype, copy=True)
+            result = replicated(own, source)
         else:
             result = _squeeze(source, expected[0]) if call.name == "squeeze" else call.run()
     except (RuntimeError, ValueError) as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import inner_tensors
 from fsdp_impl.boxes import box_at, box_on, is_box
 from fsdp_impl.nested import replace_tensors
 from fsdp_impl.resting.calls import Call, is_distributed, is_tracked
@@ -67,8 +70,8 @@ def shard_like(whole: Tensor, like: DTensor, device: Any = None) -> DTensor:
 
 def even_out(tensor: DTensor) -> None:
     """Give all ranks that hold the same part the first one's values, since seeds may differ."""
-    mesh, local = tensor.device_mesh, internals.local_of(tensor)
-    for axis, place in enumerate(tensor.placements):
+    mesh, held = tensor.device_mesh, inner_tensors(internals.local_of(tensor))
+    for (axis, place), local in product(enumerate(tensor.placements), held):
         if place.is_replicate() and mesh.size(axis) > 1 and local.numel() and not local.is_meta:
             message = local.to(mesh.device_type, memory_format=torch.contiguous_format, copy=True)
             dist.broadcast(internals.as_bytes(message), group=mesh.get_group(axis), group_src=0)
@@ -88,6 +91,8 @@ def whole_of(tensor: DTensor) -> Tensor:
         return local
     if local.is_meta:
         return blank_whole(tensor)
+    if quantised.is_wrapped(tensor):
+        return quantised.whole_of(tensor, whole_of)
     with torch.no_grad():
         return internals.wrap(local.to(spec.mesh.device_type), spec).full_tensor()
 

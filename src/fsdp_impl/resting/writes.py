@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
+from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import lacks_sharding_rule, set_local
 from fsdp_impl.boxes import is_box
@@ -55,9 +56,9 @@ def assign_data(target: Any, value: Any) -> None:
         wholes.even_out(value := wholes.shard_like(value, target))
     if not all(map(is_distributed, (target, value))) or _form(target) != _form(value):
         raise FSDPError(
-            "The `.data` of a sharded tensor can become only a tensor of its shape, plain or "
-            "sharded like it. To change a shape, as resize_token_embeddings does, do it before "
-            "sharding."
+            "The `.data` of a sharded tensor can become only a tensor of its shape and class, "
+            "whole or sharded like it. Use copy_ for one of another class. To change a shape, as "
+            "resize_token_embeddings does, do it before sharding."
         )
     views.note_writes([target])
     local = internals.local_of(value).detach().contiguous()
@@ -80,7 +81,7 @@ def as_gradient_of(param: DTensor, value: Any) -> Any:
 
 
 def _form(tensor: DTensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.device_mesh, tensor.placements
+    return tensor.shape, tensor.device_mesh, tensor.placements, type(internals.local_of(tensor))
 
 
 def draw_like(call: Call, like: DTensor) -> Any:
@@ -119,6 +120,8 @@ def _write_to_shard(call: Call, target: DTensor) -> bool:
     """Have DTensor do it, if it can."""
     if wholes.is_partial(target) and not _acts_on_each_term(call, target):
         return False
+    if quantised.is_wrapped(target) and (call.plain or _quantises_anew(call, target)):
+        return False
     if call.kind is Kind.POINTWISE and call.plain:
         call = cut_like(call, target)
     can_run = call.kind in (Kind.POINTWISE, Kind.OTHER, Kind.PRODUCT)
@@ -132,6 +135,11 @@ def _write_to_shard(call: Call, target: DTensor) -> bool:
         return False
     views.note_writes([target])
     return True
+
+
+def _quantises_anew(call: Call, target: DTensor) -> bool:
+    """Whether it would choose scales that may depend on other ranks' rows."""
+    return quantised.keeps_dtype(target) and not all(map(quantised.is_wrapped, call.tensors))
 
 
 def _acts_on_each_term(call: Call, target: DTensor) -> bool:
@@ -190,11 +198,11 @@ def _whole_to_write(call: Call, target: DTensor) -> Tensor:
     view = views.view_of(target)
     base = view.base
     if view.copied:  # let go of the whole that it was cut from
-        set_local(target, internals.local_of(target).new_empty(0))
+        set_local(target, torch.empty(0, dtype=target.dtype, device=target.device))
         view.copied_at = view.copied.whole = view.copied.whole_at = None
     by_position = call.kind in (Kind.POINTWISE, Kind.POSITIONAL, Kind.RANDOM)
-    is_one_piece = is_box(base.device_mesh, base.placements)
-    alone = is_one_piece and not (view.copied or wholes.is_partial(base))
+    can_be_blank = is_box(base.device_mesh, base.placements) and not quantised.is_wrapped(base)
+    alone = can_be_blank and not (view.copied or wholes.is_partial(base))
     if not (alone and (by_position or _only_fills(call, target))):
         return views.gather_base(view)
     whole = wholes.blank_whole(base)
@@ -204,6 +212,9 @@ def _whole_to_write(call: Call, target: DTensor) -> Tensor:
 
 def _keep_own_part(base: DTensor, whole: Tensor) -> None:
     """Of the ranks whose terms are yet to be summed or multiplied, the first holds the value."""
+    if quantised.is_wrapped(base):
+        internals.local_of(base).copy_(quantised.own_rows(whole, base))
+        return
     mesh, part = base.device_mesh, wholes.own_part(whole, base.device_mesh, base.placements)
     for axis, place in enumerate(base.placements):
         if isinstance(place, Partial):

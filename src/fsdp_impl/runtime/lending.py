@@ -250,5 +250,6 @@ class _Param:
 
     @property
     def _can_lend(self) -> bool:
-        """Under tensor parallelism, a forward has only a part of the parameter."""
-        return self.model.last_forward is not None and self.param.model_parallel is None
+        """A forward has only a part of a tensor-parallel parameter, and a subclass may convert."""
+        is_plain = self.param.model_parallel is None and type(self.param.local) is Tensor
+        return self.model.last_forward is not None and is_plain
