@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from fsdp_impl import load_checkpoint, save_checkpoint
 from fsdp_impl.checkpoint import storage
-from fsdp_impl.state.folder import Draft
+from fsdp_impl.state.folder import DraftFolder
 from support.state import assert_same, net, refusal, shard
 
 pytestmark = pytest.mark.cpu_only
@@ -166,7 +166,7 @@ def test_other_peoples_files_are_left_alone(tmp_path):
 
 
 def test_two_writers_cannot_share_a_path(tmp_path):
-    other = Draft(tmp_path)
+    other = DraftFolder(tmp_path)
     assert "another process" in refusal(save_checkpoint, tmp_path, net())
     assert other.path.exists()
     other.close()

@@ -16,7 +16,7 @@ from fsdp_impl import load_checkpoint, save_checkpoint
 from fsdp_impl.checkpoint import storage
 from fsdp_impl.harness.cli import main
 from fsdp_impl.state import huggingface, randomness
-from fsdp_impl.state.folder import Draft
+from fsdp_impl.state.folder import DraftFolder
 from support.huggingface_models import build
 from support.state import adamw, assert_same, net, refusal, shard, shards
 
@@ -143,7 +143,7 @@ def test_an_export_takes_only_configs_and_fetches_no_kernel(tmp_path, monkeypatc
 def test_a_leftover_in_a_checkpoint_removes_no_file_outside_it(tmp_path):
     save_checkpoint(tmp_path / "saved", net())
     (tmp_path / "mine").touch()
-    draft = Draft(tmp_path / "saved")
+    draft = DraftFolder(tmp_path / "saved")
     (draft.path.parent / "plan").write_text(json.dumps([[], ["../mine"], []]))
     draft.close()
     assert "is damaged" in refusal(save_checkpoint, tmp_path / "saved", net())

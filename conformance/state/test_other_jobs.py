@@ -26,7 +26,7 @@ from fsdp_impl.pretrained import export as exporting
 from fsdp_impl.pretrained import tensor_files
 from fsdp_impl.pretrained.export import export_checkpoint
 from fsdp_impl.state import snapshot
-from fsdp_impl.state.folder import Draft
+from fsdp_impl.state.folder import DraftFolder
 from support.state import assert_same, net, refusal, shard
 
 pytestmark = pytest.mark.cpu_only
@@ -102,7 +102,7 @@ def test_another_hosts_draft_is_cleared_once_nothing_has_written_to_it_for_long(
     monkeypatch.setattr(fcntl, "flock", lambda *_: None)
     with monkeypatch.context() as elsewhere:
         elsewhere.setattr(socket, "gethostname", lambda: "elsewhere")
-        other = Draft(tmp_path)
+        other = DraftFolder(tmp_path)
     (data := other.path / "data").write_text("half")
     for fresh in (data, None):
         for path in set(tmp_path.rglob("*")) - {fresh}:

@@ -26,7 +26,7 @@ from fsdp_impl.errors import FSDPError, list_ranks
 from fsdp_impl.state import huggingface, randomness, tree
 from fsdp_impl.state.disk import shows_up
 from fsdp_impl.state.entry import assemble, state_call
-from fsdp_impl.state.folder import Draft, as_folder
+from fsdp_impl.state.folder import DraftFolder, as_folder
 from fsdp_impl.state.model import (
     ModelLoad,
     agreed_state,
@@ -172,8 +172,8 @@ def _notes(team: Team, model: nn.Module) -> dict[str, Any]:
     return notes
 
 
-def _begin(team: Team, folder: Path, cleanup: ExitStack) -> Draft:
-    draft = Draft(folder)
+def _begin(team: Team, folder: Path, cleanup: ExitStack) -> DraftFolder:
+    draft = DraftFolder(folder)
     cleanup.callback(draft.close)
     before = None
     with suppress(FSDPError):

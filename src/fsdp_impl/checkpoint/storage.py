@@ -38,7 +38,7 @@ from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import tree
 from fsdp_impl.state.disk import durable_file, shows_up
-from fsdp_impl.state.folder import Draft, unpublished
+from fsdp_impl.state.folder import DraftFolder, unpublished
 from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.snapshot import Snapshot
 
@@ -129,7 +129,7 @@ def write_data(path: Path, items: list[Item]) -> Receipt:
 
 
 def commit(
-    draft: Draft,
+    draft: DraftFolder,
     receipts: list[Receipt],
     aliases: dict[tree.Path, tree.Path],
     notes: dict[str, Any],
@@ -156,7 +156,7 @@ def commit(
     remove_unused_files(draft)
 
 
-def remove_unused_files(draft: Draft) -> None:
+def remove_unused_files(draft: DraftFolder) -> None:
     """Remove data files that the checkpoint does not name, and that no other writer's will."""
     with suppress(OSError, FSDPError):
         # In this order: a writer whose file is listed is still at work, or has committed.

@@ -1,4 +1,4 @@
-"""The one way in which ranks agree: each offers a note, and all learn whether any differs."""
+"""The one way in which ranks agree: each sends a note, and all learn whether any differs."""
 
 import hashlib
 import pickle

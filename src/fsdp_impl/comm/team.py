@@ -52,7 +52,7 @@ class Team(Peers):
     device: str = "cpu"
     background_timeout: timedelta | None = None  # set by `in_background`
     guard: Callable[[], None] | None = field(default=None, compare=False)  # ends each `together`
-    _blocks: list[_Block] = field(default_factory=list, init=False, compare=False, repr=False)
+    _barriers: list[_Barrier] = field(default_factory=list, init=False, compare=False, repr=False)
 
     @staticmethod
     def alone() -> Team:
@@ -213,10 +213,10 @@ class Team(Peers):
     def together(self, task: str) -> Iterator[None]:
         """If the block fails on any rank, raise the same FSDPError on all: "Cannot `task`: ...".
 
-        A rank may take as long as it needs. The others wait for it on the host; see `_Block`.
+        A rank may take as long as it needs. The others wait for it on the host; see `_Barrier`.
         """
         failure = None
-        with _losing_contact(task), _Block.of(self) as block:
+        with _losing_contact(task), _Barrier.of(self) as barrier:
             try:
                 yield
                 if self.guard is not None:
@@ -226,7 +226,7 @@ class Team(Peers):
             except Exception as error:
                 failure = error
             with _losing_contact(task, failure):
-                block.wait_for_all(leaving=True)
+                barrier.wait_for_all(leaving=True)
         with _losing_contact(task, failure):
             ours = None if failure is None or isinstance(failure, _Abandoned) else _reason(failure)
             reasons = self.exchange(ours) or dict.fromkeys(self.ranks, ours)
@@ -244,7 +244,7 @@ class Team(Peers):
 
         If a rank has failed, the others leave the block from here.
         """
-        if self._blocks[-1].wait_for_all(leaving=False):
+        if self._barriers[-1].wait_for_all(leaving=False):
             raise _Abandoned("another rank expects no more of this call")
 
     def insist_alike(self, task: str, what: str, items: Sequence[Any]) -> None:
@@ -261,7 +261,7 @@ class Team(Peers):
             )
 
 
-class _Block:
+class _Barrier:
     """One rank's stay in `Team.together`, where slow ranks are told from dead ones.
 
     A collective on a device is timed from its launch, and the host does not wait for it. So ranks
@@ -276,19 +276,19 @@ class _Block:
 
     @classmethod
     @contextmanager
-    def of(cls, team: Team) -> Iterator[_Block]:
-        """Open a block of `team`."""
-        block = cls(team)
-        thread = threading.Thread(target=block._answer, name="fsdp_impl heartbeat", daemon=True)
-        team._blocks.append(block)
+    def of(cls, team: Team) -> Iterator[_Barrier]:
+        """Around one `together` block of `team`."""
+        barrier = cls(team)
+        thread = threading.Thread(target=barrier._answer, name="fsdp_impl heartbeat", daemon=True)
+        team._barriers.append(barrier)
         try:
-            if isinstance(block._host, Team):
+            if isinstance(barrier._host, Team):
                 with suppress(RuntimeError):  # from an exit hook, Python may start no thread
                     thread.start()
-            yield block
+            yield barrier
         finally:
-            team._blocks.pop()
-            block._over.set()
+            team._barriers.pop()
+            barrier._over.set()
             if thread.is_alive():
                 thread.join()
 

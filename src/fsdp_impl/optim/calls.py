@@ -65,7 +65,7 @@ class Calls:
         }
         self._shared = shared_state(optimizer)
         repeats = traits.per_tensor and not traits.is_known
-        self._start = Snapshot(optimizer) if repeats else None
+        self._start = SavedAttributes(optimizer) if repeats else None
         self._settings: dict[int, dict[str, Any]] = {}  # by group, as the calls have left them
         self._shared_left = self._shared
         self.result: Any = None
@@ -195,7 +195,7 @@ class _LossOfOneRank:
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _refuse_closure
 
 
-class Snapshot:
+class SavedAttributes:
     """What an optimizer holds in its attributes, settings and shared state, to go back to."""
 
     def __init__(self, optimizer: Optimizer, *, with_arrays: bool = False) -> None:

@@ -144,7 +144,7 @@ def _prepare_to_step(optimizer: Optimizer, params: list[Tensor]) -> list[Passes]
 @internals.frame_outside_compiler
 def _around_step(body: Body, compiling: bool, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     """Under `torch.compile`, the compiler sees the closure and the body, and nothing of ours."""
-    step, closure = _Step(optimizer, body), args[0] if args else kwargs.get("closure")
+    step, closure = _OptimizerStep(optimizer, body), args[0] if args else kwargs.get("closure")
     if not callable(closure):
         return step.run(compiling, args, kwargs)
 
@@ -165,7 +165,7 @@ def _around_step(body: Body, compiling: bool, optimizer: Any, *args: Any, **kwar
     return loss
 
 
-class _Step:
+class _OptimizerStep:
     """One step of an optimizer of sharded parameters. See [Note: How an optimizer steps]."""
 
     @internals.outside_compiler

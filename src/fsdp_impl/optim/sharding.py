@@ -61,7 +61,7 @@ def shard_optimizer(optimizer: O, *, offload: bool = False, per_tensor: bool | N
         raise FSDPError(f"offload must be True or False, not {offload!r}.")
     if not isinstance(per_tensor, bool | None):
         raise FSDPError(f"per_tensor must be True, False or None, not {per_tensor!r}.")
-    if isinstance(sharding := sharding_of(optimizer), _Sharding):
+    if isinstance(sharding := sharding_of(optimizer), _OptimizerOwnership):
         has_owners = sharding.traits.per_tensor
         if offload != sharding.offload or per_tensor not in (None, has_owners):
             raise FSDPError(
@@ -75,7 +75,7 @@ def shard_optimizer(optimizer: O, *, offload: bool = False, per_tensor: bool | N
         raise FSDPError(f"shard_optimizer cannot take {type(optimizer).__name__}, which {why}.")
     if known.is_elementwise(type(optimizer), body):
         if offload:
-            _Sharding(KNOWN, offload, keeps_whole=False).attach(optimizer)
+            _OptimizerOwnership(KNOWN, offload, keeps_whole=False).attach(optimizer)
         return optimizer
     if known.is_per_tensor(optimizer, body):
         traits = replace(KNOWN, per_tensor=per_tensor is not False)
@@ -89,7 +89,7 @@ def shard_optimizer(optimizer: O, *, offload: bool = False, per_tensor: bool | N
             f"each step. {_HOW_TO_VOUCH} per_tensor=False ends this warning.",
             stacklevel=2,
         )
-    _Sharding(traits, offload).attach(optimizer)
+    _OptimizerOwnership(traits, offload).attach(optimizer)
     return optimizer
 
 
@@ -123,7 +123,7 @@ def _objection(optimizer: Optimizer) -> str | None:
     return None
 
 
-class _Sharding:
+class _OptimizerOwnership:
     """An `Ownership`. Unless it `keeps_whole`, of an element-wise optimizer that offloads."""
 
     def __init__(self, traits: Traits, offload: bool, keeps_whole: bool = True) -> None:
@@ -254,7 +254,7 @@ class _Sharding:
 def _rebuild(cls: Any, contents: Any, options: Any, assignments: list[Assignment]) -> Optimizer:
     if any(a.is_mine != (a.owner == dist.get_rank()) for a in assignments if a.owner is not None):
         raise FSDPError(OF_ANOTHER_RANK)
-    optimizer, sharding = cls.__new__(cls), _Sharding(*options)
+    optimizer, sharding = cls.__new__(cls), _OptimizerOwnership(*options)
     optimizer.__setstate__(contents)
     sharding.assignments = {id(each.param): each for each in assignments}
     sharding.attach(optimizer)

@@ -31,7 +31,7 @@ from fsdp_impl.state.optimizer_owners import join_subclasses, split_subclasses
 from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.tree import Path, map_leaves
 
-Parcels = dict[int, list[Tensor]]  # by peer
+TensorsByPeer = dict[int, list[Tensor]]
 
 
 def ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
@@ -110,8 +110,8 @@ class OwnerGroup:
 
     def fetch(self, wave: Sequence[Update]) -> Transfer:
         """Bring the shards to their owners, whose updates get `wholes` if they lack them."""
-        sends: Parcels = defaultdict(list)
-        receives: Parcels = defaultdict(list)
+        sends: TensorsByPeer = defaultdict(list)
+        receives: TensorsByPeer = defaultdict(list)
         for update in wave:
             layout, owner = self._layout(update.param), update.owner
             for rank in layout.boxes if owner is None else [owner]:
@@ -128,8 +128,8 @@ class OwnerGroup:
 
     def deliver(self, wave: Sequence[Update]) -> Transfer:
         """Write the owners' `wholes` to every rank's `shards`."""
-        sends: Parcels = defaultdict(list)
-        receives: Parcels = defaultdict(list)
+        sends: TensorsByPeer = defaultdict(list)
+        receives: TensorsByPeer = defaultdict(list)
         for update in wave:
             boxes, owner = self._layout(update.param).boxes, update.owner
             pairs = zip(update.wholes, update.shards, strict=False)
@@ -151,7 +151,7 @@ class OwnerGroup:
         flat = self._wire.allocate(torch.Size(shape).numel(), dtype, self._device)
         return flat.view(shape).data  # not a view, whose base would count as an alias
 
-    def _exchange(self, sends: Parcels, receives: Parcels) -> Transfer:
+    def _exchange(self, sends: TensorsByPeer, receives: TensorsByPeer) -> Transfer:
         own = list(zip(receives.pop(self._me, ()), sends.pop(self._me, ()), strict=True))
         outgoing = [
             (self._peers[rank], self._flat(tensor))

@@ -21,7 +21,7 @@ from fsdp_impl._torch.optimizers import as_plain
 from fsdp_impl.boxes import same_bits
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.optim import calls
-from fsdp_impl.optim.calls import Calls, Snapshot, Traits, Update
+from fsdp_impl.optim.calls import Calls, SavedAttributes, Traits, Update
 from fsdp_impl.state import randomness
 from fsdp_impl.state.optimizer_owners import parameters, split_subclasses
 from fsdp_impl.state.tree import Path, leaves, map_leaves
@@ -76,7 +76,7 @@ class _Trial:
         self.has_gaps, self.is_random = True, False
         generator = torch.Generator().manual_seed(0)
         self._values = [_draw(p, index, generator) for index, p in enumerate(self._params)]
-        self._start = Snapshot(optimizer, with_arrays=True)
+        self._start = SavedAttributes(optimizer, with_arrays=True)
 
     def run(self, traits: Traits, half: int = 0) -> dict[Path, Any] | None:
         """What one process, or one of two owners, ends with. None if the code raises."""

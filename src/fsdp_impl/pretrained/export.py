@@ -26,7 +26,7 @@ from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.pretrained import casting, tensor_files
 from fsdp_impl.state import adapters, huggingface
 from fsdp_impl.state.entry import assemble, state_call
-from fsdp_impl.state.folder import Draft, as_folder
+from fsdp_impl.state.folder import DraftFolder, as_folder
 from fsdp_impl.state.gather import gather_each
 from fsdp_impl.state.huggingface import CONFIG, GENERATION_CONFIG, Conversion
 from fsdp_impl.state.model import agreed_state, clean, unwrap
@@ -60,12 +60,12 @@ def export_safetensors(
             adapters.refuse_adapters(unwrap(model), ())
             if team.leads:
                 texts = huggingface.config_files(unwrap(model))
-                plan = _ExportContents.make(
+                contents = _ExportContents.make(
                     _as_stored(state), texts, max_file_size, dtype, operator.is_
                 )
-                draft = Draft(as_folder(path))
+                draft = DraftFolder(as_folder(path))
                 cleanup.callback(draft.close)
-        order = team.broadcast(plan.order if team.leads else None)
+        order = team.broadcast(contents.order if team.leads else None)
         sharded = [state[name] for name in order if isinstance(state[name], DTensor)]
         wholes = gather_each(team, sharded, keep=team.leads)
 
@@ -74,7 +74,7 @@ def export_safetensors(
 
         with team.together(task):
             if team.leads:
-                plan.write(draft, fetch)
+                contents.write(draft, fetch)
             for _ in wholes:  # the other ranks serve their shards
                 pass
             cleanup.close()
@@ -125,10 +125,10 @@ def _export_stored(
     stored = quantised.as_stored(
         {n: unpickled(v) if isinstance(v, dict) else v for n, v in stored.items()}
     )
-    plan = _ExportContents.make(stored, texts, max_file_size, dtype, same_values)
-    with closing(Draft(target)) as draft:
-        plan.write(draft, lambda name: stored[name].whole())
-    return plan.outline
+    contents = _ExportContents.make(stored, texts, max_file_size, dtype, same_values)
+    with closing(DraftFolder(target)) as draft:
+        contents.write(draft, lambda name: stored[name].whole())
+    return contents.outline
 
 
 def _read_config(path: Path) -> dict[str, str]:
@@ -206,7 +206,7 @@ class _ExportContents:
         """The model's tensors in the order in which `write` asks for them."""
         return [name for conversion in self.conversions for name in conversion.order]
 
-    def write(self, draft: Draft, fetch: Callable[[str], Tensor]) -> None:
+    def write(self, draft: DraftFolder, fetch: Callable[[str], Tensor]) -> None:
         def values() -> Iterator[Tensor]:
             for conversion in self.conversions:
                 made = conversion.run(lambda name: _cast(name, fetch(name), self.dtypes[name]))

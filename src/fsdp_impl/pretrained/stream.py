@@ -61,11 +61,11 @@ def stream_weights(
             raise FSDPError(f"max_bytes must be a positive whole number, not {max_bytes!r}")
         state = {name: value for name, value in state.items() if is_weight(name, value)}
         with internals.without_subclass_functions():  # only metadata is read
-            plan = _StreamContents(unwrap(model), state, dtype, merge_adapters)
-            batches = plan.batches(max_bytes // 2)
+            contents = _StreamContents(unwrap(model), state, dtype, merge_adapters)
+            batches = contents.batches(max_bytes // 2)
     arguments = [f"dtype={dtype}", f"max_bytes={max_bytes}", f"merge_adapters={merge_adapters}"]
     team.insist_alike(task, "their arguments", [*arguments, f"{len(batches)} batches"])
-    stream: Any = _stream(_Gathers(team, batches, Changes(model)), plan, max_bytes)
+    stream: Any = _stream(_Gathers(team, batches, Changes(model)), contents, max_bytes)
     next(stream)  # from now on, closing it serves the other ranks
     return stream
 
@@ -160,7 +160,7 @@ def _conversions(config: str, names: tuple[str, ...]) -> Sequence[Conversion]:
 
 
 @dataclass
-class _Flight:
+class _LaunchedBatch:
     """A batch that has been launched."""
 
     batch: _GatherBatch
@@ -182,7 +182,7 @@ class _Gathers:
 
     def __init__(self, team: Team, batches: list[_GatherBatch], changes: Changes) -> None:
         self._team, self._changes, self._todo = team, changes, deque(batches)
-        self._flight: _Flight | None = None
+        self._flight: _LaunchedBatch | None = None
         self._reader: threading.Thread | None = None  # the last thread that asked for a batch
         self._reading, self._left = threading.RLock(), False
         self._line: Line | FSDPError | None = None
@@ -259,11 +259,11 @@ class _Gathers:
                 line = self._line if guests and isinstance(self._line, Line) else None
                 stages = self._gather((batch := todo.popleft()).inputs, line)
                 with internals.bookkeeping():
-                    self._flight = _Flight(batch, line, stages, next(stages))
+                    self._flight = _LaunchedBatch(batch, line, stages, next(stages))
             if launches or not goes_on:
                 self._todo = todo
 
-    def _land(self) -> _Flight:
+    def _land(self) -> _LaunchedBatch:
         """Wait for the batch that was launched."""
         assert self._flight is not None
         flight, todo, self._flight, self._todo = self._flight, self._todo, None, deque()
@@ -299,10 +299,10 @@ class _Changed(FSDPError):
         )
 
 
-def _stream(gathers: _Gathers, plan: _StreamContents, max_bytes: int) -> Iterator[Any]:
+def _stream(gathers: _Gathers, contents: _StreamContents, max_bytes: int) -> Iterator[Any]:
     try:
         yield None
         while landed := gathers.next_batch(max_bytes):
-            yield from plan.run(*landed)
+            yield from contents.run(*landed)
     finally:
         gathers.close()

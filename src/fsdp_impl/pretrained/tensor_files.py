@@ -19,7 +19,7 @@ from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.layout import merge_neighbours
 from fsdp_impl.state.disk import durable_file
-from fsdp_impl.state.folder import Draft, half_published
+from fsdp_impl.state.folder import DraftFolder, half_published
 from fsdp_impl.state.snapshot import Snapshot
 
 SINGLE = "model.safetensors"
@@ -186,7 +186,9 @@ def write_file(
             file.write(as_bytes(next(values).contiguous()).numpy().data)
 
 
-def publish(draft: Draft, files: dict[str, list[str]], size: int, texts: dict[str, str]) -> None:
+def publish(
+    draft: DraftFolder, files: dict[str, list[str]], size: int, texts: dict[str, str]
+) -> None:
     """Put the written files and `texts` in place of the weights that the folder had."""
     entry = SINGLE if SINGLE in files else INDEX
     if entry == INDEX:

@@ -28,14 +28,14 @@ _R = TypeVar("_R")
 _PASS, _STEP = "a forward or backward", "an optimizer's step"
 
 
-class _Call(NamedTuple):
+class _StateCall(NamedTuple):
     name: str
     models: list[nn.Module]
     at_exit: ExitStack
 
 
 # The calls in progress. A signal handler or a hook may add to them.
-_calls: ContextVar[tuple[_Call, ...]] = ContextVar("calls", default=())
+_calls: ContextVar[tuple[_StateCall, ...]] = ContextVar("calls", default=())
 
 
 def state_call(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -52,7 +52,7 @@ def state_call(function: Callable[_P, _R]) -> Callable[_P, _R]:
             parameter.is_inference() for model in models for parameter in model.parameters()
         )
         with ExitStack() as at_exit:
-            call = _Call(function.__name__, models, at_exit)
+            call = _StateCall(function.__name__, models, at_exit)
             at_exit.callback(_calls.reset, _calls.set((*_calls.get(), call)))
             if leave:
                 at_exit.enter_context(torch.inference_mode(False))
@@ -85,7 +85,7 @@ def assemble(
 
 
 def _at_rest(
-    model: nn.Module, task: str, outer: list[_Call], loads: bool, otherwise: Callable[[], Team]
+    model: nn.Module, task: str, outer: list[_StateCall], loads: bool, otherwise: Callable[[], Team]
 ) -> Team:
     holders = {module for module in model.modules() if stored_parameters(module)}
     for call in outer:

@@ -82,7 +82,7 @@ def unpublished(target: Path, index: str) -> Path | None:
     return max((each for each in drafts if (each / index).exists()), key=_last_write, default=None)
 
 
-class Draft:
+class DraftFolder:
     """A hidden folder, one writer's own, whose files become part of `target` when published.
 
     For a new target it lies beside it and is renamed, so that the target exists only once whole.

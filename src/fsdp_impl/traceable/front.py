@@ -58,13 +58,14 @@ def data_parallel(
     """
     warn_if_untested()
     check_mesh(mesh)
-    draft = partial(_Draft, model, data_mesh := DataMesh.of(mesh), mode, mp_policy, shard_dim)
+    data_mesh = DataMesh.of(mesh)
+    draft = partial(_DataParallelDraft, model, data_mesh, mode, mp_policy, shard_dim)
     set_up(data_mesh, type(model).__name__, draft)
     watch_optimizers()
     return model
 
 
-class _Draft(Draft):
+class _DataParallelDraft(Draft):
     """The draft of one `data_parallel` call, which takes every parameter that has no route yet."""
 
     def __init__(self, model: Any, mesh: DataMesh, mode: str, policy: Any, shard_dim: int) -> None:
@@ -81,7 +82,7 @@ class _Draft(Draft):
         ]
         for site in self.params:
             if _ROUTE not in vars(site.tensor) and id(site.tensor) not in self.shardings:
-                self.shardings[id(site.tensor)] = _plan(site, unit, shard_dim)
+                self.shardings[id(site.tensor)] = _sharding_of(site, unit, shard_dim)
 
     def _install(self) -> None:
         unit, names = self.unit, [sharding.name for sharding in self.shardings.values()]
@@ -123,7 +124,7 @@ def _check_request(model: nn.Module, mesh: DeviceMesh, mode: str, shard_dim: int
         raise FSDPError("This model is under fully_shard. Use that or data_parallel, not both.")
 
 
-def _plan(site: Site, unit: Unit, shard_dim: int) -> Sharding:
+def _sharding_of(site: Site, unit: Unit, shard_dim: int) -> Sharding:
     name, param = site.name, site.tensor
     if isinstance(site.module, nn.Embedding | nn.EmbeddingBag) and site.module.max_norm is not None:
         raise FSDPError(
@@ -143,20 +144,20 @@ def _plan(site: Site, unit: Unit, shard_dim: int) -> Sharding:
             f"{name} is not a plain dense tensor, which data_parallel needs. "
             "fully_shard takes tensor subclasses."
         )
-    plan = Sharding.of(name, param, unit, lambda p: Shard(shard_dim if shard_dim < p.ndim else 0))
-    if tracing.MISJUDGES_UNEVEN_STRIDES and plan.dim and local.shape[plan.dim] % unit.mesh.shards:
+    found = Sharding.of(name, param, unit, lambda p: Shard(shard_dim if shard_dim < p.ndim else 0))
+    if tracing.MISJUDGES_UNEVEN_STRIDES and found.dim and local.shape[found.dim] % unit.mesh.shards:
         raise FSDPError(
-            f"{name} does not divide evenly on dimension {plan.dim}, which needs torch 2.13 or "
+            f"{name} does not divide evenly on dimension {found.dim}, which needs torch 2.13 or "
             "later. Use shard_dim=0."
         )
-    return plan
+    return found
 
 
-def _route(index: int, site: Site, plan: Sharding, unit: Unit, guard: Guard) -> Route:
-    mesh, param = unit.mesh, site.tensor
+def _route(index: int, site: Site, sharding: Sharding, unit: Unit, guard: Guard) -> Route:
+    mesh, param, origin = unit.mesh, site.tensor, sharding.origin
     groups, cut = list(mesh.groups), None
-    if plan.dim is not None and mesh.shards > 1:
-        cut = Cut(plan.dim, plan.origin.shape[plan.dim], mesh.shards, groups.pop().group_name)
+    if sharding.dim is not None and mesh.shards > 1:
+        cut = Cut(sharding.dim, origin.shape[sharding.dim], mesh.shards, groups.pop().group_name)
     # Normalisation kernels want weights in the dtype of the statistics, which bf16 would stall.
     cast = param.is_floating_point() and not internals.keeps_running_statistics(site.module)
     split = isinstance(param, DTensor) and TensorParallel(param.device_mesh, param.placements)
@@ -164,7 +165,7 @@ def _route(index: int, site: Site, plan: Sharding, unit: Unit, guard: Guard) -> 
         index,
         cut,
         replica_groups=tuple(group.group_name for group in groups if group.size() > 1),
-        param_dtype=unit.precision.param_dtype if cast and not plan.origin.keeps_dtype else None,
+        param_dtype=unit.precision.param_dtype if cast and not origin.keeps_dtype else None,
         reduce_dtype=reduce_dtype(unit.precision, param) if cast else None,
         tensor_parallel=split or None,
         guard=guard,

@@ -80,7 +80,7 @@ def gather(param: DTensor, route: Route) -> Tensor:
         )
     else:
         whole = _join(piece.detach(), route)
-    whole = _Gathered.apply(piece, whole, route)
+    whole = _ReduceInBackward.apply(piece, whole, route)
     split = route.tensor_parallel
     if split is None:
         return whole
@@ -100,7 +100,7 @@ def _join(piece: Tensor, route: Route) -> Tensor:
     return gathered[: cut.length].movedim(0, cut.dim).contiguous()
 
 
-class _Gathered(torch.autograd.Function):
+class _ReduceInBackward(torch.autograd.Function):
     """Makes `whole` a function of `piece`."""
 
     @staticmethod

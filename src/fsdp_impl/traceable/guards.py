@@ -23,7 +23,7 @@ _WRITE_FIX = (
 )
 
 
-class _Gathered(tracing.PlainSubclass):
+class _GatheredWeight(tracing.PlainSubclass):
     """A gathered weight, whose `.data` offers no way around the check for writes."""
 
     @property
@@ -83,7 +83,7 @@ class Guard:
 
     def watch(self, weight: Tensor, index: int, *, is_copy: bool) -> Tensor:
         """`weight` in a form that shows writes to it."""
-        weight = _Gathered.of(weight)
+        weight = _GatheredWeight.of(weight)
         if is_copy:
             self.probe(weight, index)
         return weight

@@ -104,12 +104,12 @@ def check(
         Recording(engine, config, schedule(config.world, steps), Path("engine"))
         for config in configs
     ]
-    bench = _MeshCheck(job, launcher, Progress(tell), found.notes)
+    checker = _MeshCheck(job, launcher, Progress(tell), found.notes)
     for number, run in enumerate(runs):
-        bench.progress.expect(sum(_MeshRecordings.around(later).work for later in runs[number:]))
+        checker.progress.expect(sum(_MeshRecordings.around(later).work for later in runs[number:]))
         results = []
         with tempfile.TemporaryDirectory(prefix="fsdp-impl-check-") as scratch:
-            for result in bench.check(replace(run, folder=scratch / run.folder)):
+            for result in checker.check(replace(run, folder=scratch / run.folder)):
                 results.append(result)
                 if on_result is not None:
                     on_result(result)

@@ -41,13 +41,13 @@ class _TrainingLog:
     seconds_per_step: float
 
     @staticmethod
-    def join(traces: list[_TrainingLog]) -> _TrainingLog:
-        by_step = zip(*(trace.losses for trace in traces), strict=True)
+    def join(logs: list[_TrainingLog]) -> _TrainingLog:
+        by_step = zip(*(log.losses for log in logs), strict=True)
         return _TrainingLog(
             [{k: v for part in parts for k, v in part.items()} for parts in by_step],
-            records.join([trace.first_step for trace in traces]),
-            records.join([trace.last_weights for trace in traces]),
-            max(trace.seconds_per_step for trace in traces),
+            records.join([log.first_step for log in logs]),
+            records.join([log.last_weights for log in logs]),
+            max(log.seconds_per_step for log in logs),
         )
 
     @property
@@ -141,9 +141,9 @@ def parity(
             why = failure_of(error, config.mesh_name).remark
             remark = f"{key} cannot run this job. {why}"
             skipped.append(Result(config.mesh_name, f"against {key}", "skipped", remark=remark))
-    traces = {name: own, **others}
-    found.curves = {key: trace.curve for key, trace in traces.items()}
-    found.seconds_per_step = {key: trace.seconds_per_step for key, trace in traces.items()}
+    logs = {name: own, **others}
+    found.curves = {key: log.curve for key, log in logs.items()}
+    found.seconds_per_step = {key: log.seconds_per_step for key, log in logs.items()}
 
     results, found.notes, rounding = launcher.alone(_judge_tensors, job, config, plan, own, others)
     found.bound = [0.0] * steps if config.reproducible else runner.measure_bound(found, rounding)
@@ -189,19 +189,19 @@ class _Runner:
         if config.reduction not in engine.reductions:  # the loss is scaled to make up for it
             config = replace(config, reduction=engine.reductions[0])
         arguments = (_train_engine, self.job, engine, config, self.plan)
-        traces = self.launcher.on_ranks(config.world, *arguments, on_report=self._listener(name))
-        return _TrainingLog.join(traces)
+        logs = self.launcher.on_ranks(config.world, *arguments, on_report=self._listener(name))
+        return _TrainingLog.join(logs)
 
     def _alone(self, control: Control, name: str) -> Any:
         arguments = (_train_alone, self.job, control, self.config, self.plan)
         return self.launcher.alone(*arguments, on_report=self._listener(name))
 
     def reference(self) -> _TrainingLog:
-        trace = self._alone(EXACT, ONE_PROCESS)
-        for number, loss in enumerate(trace.curve, 1):
+        log = self._alone(EXACT, ONE_PROCESS)
+        for number, loss in enumerate(log.curve, 1):
             if not math.isfinite(loss):
                 raise UsageError(f"in one plain process the job's loss is {loss} at step {number}")
-        return trace
+        return log
 
     def measure_bound(self, found: Parity, rounding: float) -> list[float]:
         """Add controls until all curves are within the bound: more could only widen it."""
@@ -211,12 +211,12 @@ class _Runner:
         least_controls = 1 if rounding > float32 else 2
         curves: list[list[float]] = []
         for control in controls_for(self.config, nudges=3):
-            trace = self._alone(control, f"control {len(curves) + 1}: {control.name}")
+            log = self._alone(control, f"control {len(curves) + 1}: {control.name}")
             if control.float64 and not (
-                trace and math.isclose(trace.curve[0], reference[0], rel_tol=math.sqrt(rounding))
+                log and math.isclose(log.curve[0], reference[0], rel_tol=math.sqrt(rounding))
             ):
                 continue
-            curves.append(trace.curve)
+            curves.append(log.curve)
             found.controls.append(control.name)
             bound = bounds.curve_bound(reference, curves, floor)
             within = all((apart <= bound).all() for apart in found.differences().values())

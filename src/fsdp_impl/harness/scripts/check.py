@@ -97,10 +97,11 @@ def check_script(
     )
     in_the_kernel = kernel_intercepts(launcher, worlds[0])
     warn(_NOTICE.format(aside=aside) + _WITHOUT_THE_KERNEL * (not in_the_kernel))
-    order, switches = RunRequest(list(argv), engine, seed, device, steps, in_the_kernel, aside), []
+    request = RunRequest(list(argv), engine, seed, device, steps, in_the_kernel, aside)
+    switches = []
     for world in worlds:
         try:
-            switches.append(_WorldCheck(order, world, launcher, report, tell).check())
+            switches.append(_WorldCheck(request, world, launcher, report, tell).check())
         except UsageError as error:
             if not (isinstance(error, CannotRun) and any_world and report.results):
                 if staying := [note for note in report.notes if note.startswith(_STAYING)]:
@@ -121,7 +122,7 @@ def check_script(
 class _WorldCheck:
     """The runs on one number of ranks."""
 
-    order: RunRequest
+    request: RunRequest
     world: int
     launcher: Launcher
     report: ScriptReport
@@ -129,7 +130,7 @@ class _WorldCheck:
 
     def check(self) -> tuple[int, str]:
         """Add to the report. Returns the line on switching, with how grave it is."""
-        engine, results = self.order.engine, self.report.results
+        engine, results = self.request.engine, self.report.results
         baseline, why_not = self._first_run()
         if why_not:
             other = NAMES[baseline.engine]
@@ -162,21 +163,23 @@ class _WorldCheck:
     def _mesh(self) -> str:
         return str(self.world)
 
-    def _run(self, order: RunRequest, timeout: float) -> ScriptRun:
-        label = NAMES[order.engine] if order.control is None else f"control {order.control + 1}"
+    def _run(self, request: RunRequest, timeout: float) -> ScriptRun:
+        control = request.control
+        label = NAMES[request.engine] if control is None else f"control {control + 1}"
         topic = f"mesh {self._mesh}, {label}"
         self.tell(f"{topic}: starting")
         timeout = self.launcher.timeout or timeout
         run = run_script(
-            self.launcher, self.world, order, timeout, lambda s: self.tell(f"{topic}: {s}")
+            self.launcher, self.world, request, timeout, lambda s: self.tell(f"{topic}: {s}")
         )
-        leftovers = [trace.leftovers for trace in run.traces if trace.leftovers]
+        leftovers = [log.leftovers for log in run.logs if log.leftovers]
         if any(each.moved for each in leftovers):
-            self.report.notes.append(f"The files that the script made were moved to {order.aside}.")
+            note = f"The files that the script made were moved to {request.aside}."
+            self.report.notes.append(note)
         if staying := sorted({path for each in leftovers for path in each.staying}):
             note = f"{_STAYING}: {listed(staying)}. See that no run resumes from them."
             self.report.notes.append(note)
-        if run.updates < (order.updates or 0) and run.why_it_ended.startswith(ABOUT_TO):
+        if run.updates < (request.updates or 0) and run.why_it_ended.startswith(ABOUT_TO):
             raise UsageError(
                 f"on {label} the script was stopped earlier than in its first run, because "
                 f"{run.why_it_ended}; {_NEW_FOLDER}"
@@ -185,21 +188,21 @@ class _WorldCheck:
 
     def _follow(self, baseline: ScriptRun, engine: str, control: int | None = None) -> ScriptRun:
         guides = {
-            rank: {key: value for update in trace.updates for key, value in update.guide.items()}
-            for rank, trace in enumerate(baseline.traces)
+            rank: {key: value for update in log.updates for key, value in update.guide.items()}
+            for rank, log in enumerate(baseline.logs)
         }
-        order = replace(self.order, engine=engine, updates=baseline.updates, guides=guides)
-        order = replace(order, control=control, spacing=baseline.facts.spacing)
-        return self._run(order, 60 + 3 * baseline.seconds)
+        request = replace(self.request, engine=engine, updates=baseline.updates, guides=guides)
+        request = replace(request, control=control, spacing=baseline.facts.spacing)
+        return self._run(request, 60 + 3 * baseline.seconds)
 
     def _first_run(self) -> tuple[ScriptRun, str]:
         """The baseline, and if that is the other engine, what kept it from being the reference."""
-        first = self._run(replace(self.order, engine=REFERENCE), _FIRST_TIMEOUT)
+        first = self._run(replace(self.request, engine=REFERENCE), _FIRST_TIMEOUT)
         if why_not := _trouble(first):
-            if not any(trace.facts.sharded for trace in first.traces):
+            if not any(log.facts.sharded for log in first.logs):
                 raise CannotRun(f"the script fails before it shards a model: {why_not}")
-            other = FSDP2 if self.order.engine == FSDP_IMPL else FSDP_IMPL
-            first = self._run(replace(self.order, engine=other), _FIRST_TIMEOUT)
+            other = FSDP2 if self.request.engine == FSDP_IMPL else FSDP_IMPL
+            first = self._run(replace(self.request, engine=other), _FIRST_TIMEOUT)
             if (trouble := _trouble(first)) == why_not:
                 raise CannotRun(f"the script fails on the reference and {NAMES[other]}: {trouble}")
             if trouble:
@@ -212,9 +215,9 @@ class _WorldCheck:
         return first, why_not
 
     def _note(self, first: ScriptRun) -> None:
-        self.report.notes += [note for trace in first.traces for note in trace.facts.notes]
+        self.report.notes += [note for log in first.logs for note in log.facts.notes]
         if why := first.why_it_ended:
-            steps = first.traces[0].updates[first.updates - 1].step
+            steps = first.logs[0].updates[first.updates - 1].step
             self.report.notes.append(f"The script was judged up to step {steps}: then {why}.")
         for dtype, name in _PRECISIONS.items():
             if first.facts.spacing == torch.finfo(dtype).eps:
@@ -264,8 +267,8 @@ def _trouble(run: ScriptRun) -> str:
         if isinstance(first.error, UsageError):
             raise first.error
         return f"in {first.doing}, rank {first.rank} {first.how}{users_line(first.stack)}"
-    for trace in run.traces:
-        outputs = trace.updates[0].parts.get(OUTPUT, {}) if run.updates else {}
+    for log in run.logs:
+        outputs = log.updates[0].parts.get(OUTPUT, {}) if run.updates else {}
         losses = [part.values for name, part in outputs.items() if part and name.startswith("loss")]
         if losses and not torch.as_tensor(losses[-1]).isfinite().all():
             return "its first loss is NaN or infinite, as when a tensor is never filled"
@@ -279,7 +282,7 @@ def _require_training(run: ScriptRun) -> None:
         if why.startswith(ABOUT_TO):
             advice = _NEW_FOLDER
         raise UsageError(f"the script never takes an optimizer step: {why} first; {advice}")
-    if not any(trace.facts.sharded for trace in run.traces):
+    if not any(log.facts.sharded for log in run.logs):
         raise UsageError(
             "the script steps without having called fully_shard or auto_shard; accelerate and "
             "the Trainer shard only when FSDP2 is configured, and only on an accelerator"

@@ -31,7 +31,7 @@ from fsdp_impl.harness.scripts.messages import ABOUT_TO, Done
 _DYING_SECONDS = 2.0  # that a killed rank's children get to close their files
 
 
-class Guard:
+class FileGuard:
     """The `Overseer` of a host's ranks.
 
     Args:
@@ -208,12 +208,12 @@ def kernel_intercepts(launcher: Launcher, world: int) -> bool:
     return all(launcher.on_hosts(world, lambda ranks: _try_on_host, lambda rank, value: None))
 
 
-class _Trial(Guard):
+class _SeccompTrial(FileGuard):
     """Its ranks put only one thread under the filter, and so can still answer if that fails."""
 
     def enter(self, rank: int) -> None:
         def try_it() -> None:
-            Guard.enter(self, rank)
+            FileGuard.enter(self, rank)
             os.mkdir(os.sep)
 
         with ThreadPoolExecutor(1) as thread:
@@ -223,5 +223,5 @@ class _Trial(Guard):
 
 
 def _try_on_host(host: Host) -> dict[int, bool]:
-    outcomes, _ = host.run(int, 600, overseer=_Trial(host, True, ""))
+    outcomes, _ = host.run(int, 600, overseer=_SeccompTrial(host, True, ""))
     return {rank: outcome.status == "returned" for rank, outcome in outcomes.items()}

@@ -99,7 +99,7 @@ class Inspection:
             )
 
     def _shard_statistics(self) -> None:
-        lines = {line: None for trace in self._run.traces for line in trace.facts.shard_statistics}
+        lines = {line: None for log in self._run.logs for line in log.facts.shard_statistics}
         for line in lines:
             self.faults.append(
                 f"A statistic of one shard: {line} reads a number that comes from that rank's "

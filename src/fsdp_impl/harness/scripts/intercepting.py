@@ -49,7 +49,7 @@ def _located(pid: int, folder: str, name: str) -> str:
 # By the kernel
 
 
-class _Call(NamedTuple):
+class _SystemCall(NamedTuple):
     """A system call.
 
     Attributes:
@@ -68,30 +68,30 @@ class _Call(NamedTuple):
 
 
 _CALLS = {
-    "open": _Call((2,), OPEN, "po", ((1, _CHANGING),)),
-    "openat": _Call((257, 56), OPEN, "dpo", ((2, _CHANGING),)),
-    "creat": _Call((85,), OPEN, "p"),
-    "truncate": _Call((76, 45), WRITE, "p"),
-    "ftruncate": _Call((77, 46), WRITE, "f"),
-    "fallocate": _Call((285, 47), WRITE, "f"),
-    "mmap": _Call((9, 222), WRITE, "----f", ((2, mmap.PROT_WRITE), (3, mmap.MAP_SHARED))),
-    "mkdir": _Call((83,), MAKE, "p"),
-    "mkdirat": _Call((258, 34), MAKE, "dp"),
-    "link": _Call((86,), MAKE, "-p"),
-    "linkat": _Call((265, 37), MAKE, "--dp"),
-    "symlink": _Call((88,), MAKE, "-p"),
-    "symlinkat": _Call((266, 36), MAKE, "-dp"),
-    "rename": _Call((82,), MOVE, "pp"),
-    "renameat": _Call((264, 38), MOVE, "dpdp"),
-    "renameat2 with flags": _Call((316, 276), only_if=((4, 0xFF),), refusal=errno.EINVAL),
-    "renameat2": _Call((316, 276), MOVE, "dpdp"),
-    "unlink": _Call((87,), DELETE, "p"),
-    "unlinkat": _Call((263, 35), DELETE, "dp"),
-    "rmdir": _Call((84,), DELETE, "p"),
-    "openat2": _Call((437, 437), refusal=errno.ENOSYS),
-    "io_uring_setup": _Call((425, 425), refusal=errno.ENOSYS),
+    "open": _SystemCall((2,), OPEN, "po", ((1, _CHANGING),)),
+    "openat": _SystemCall((257, 56), OPEN, "dpo", ((2, _CHANGING),)),
+    "creat": _SystemCall((85,), OPEN, "p"),
+    "truncate": _SystemCall((76, 45), WRITE, "p"),
+    "ftruncate": _SystemCall((77, 46), WRITE, "f"),
+    "fallocate": _SystemCall((285, 47), WRITE, "f"),
+    "mmap": _SystemCall((9, 222), WRITE, "----f", ((2, mmap.PROT_WRITE), (3, mmap.MAP_SHARED))),
+    "mkdir": _SystemCall((83,), MAKE, "p"),
+    "mkdirat": _SystemCall((258, 34), MAKE, "dp"),
+    "link": _SystemCall((86,), MAKE, "-p"),
+    "linkat": _SystemCall((265, 37), MAKE, "--dp"),
+    "symlink": _SystemCall((88,), MAKE, "-p"),
+    "symlinkat": _SystemCall((266, 36), MAKE, "-dp"),
+    "rename": _SystemCall((82,), MOVE, "pp"),
+    "renameat": _SystemCall((264, 38), MOVE, "dpdp"),
+    "renameat2 with flags": _SystemCall((316, 276), only_if=((4, 0xFF),), refusal=errno.EINVAL),
+    "renameat2": _SystemCall((316, 276), MOVE, "dpdp"),
+    "unlink": _SystemCall((87,), DELETE, "p"),
+    "unlinkat": _SystemCall((263, 35), DELETE, "dp"),
+    "rmdir": _SystemCall((84,), DELETE, "p"),
+    "openat2": _SystemCall((437, 437), refusal=errno.ENOSYS),
+    "io_uring_setup": _SystemCall((425, 425), refusal=errno.ENOSYS),
 }
-# By machine: its place in `_Call.numbers`, the kernel's code for it, and the number of `seccomp`.
+# By machine: its place in a call's `numbers`, the kernel's code for it, and `seccomp`'s number.
 _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
 # From linux/filter.h, linux/seccomp.h, linux/prctl.h and fcntl.h.
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
@@ -101,7 +101,7 @@ _RECEIVE, _SEND, _CONTINUE, _WORKING_DIRECTORY = 0xC0502100, 0xC0182101, 1, -100
 _NOTIFICATION, _RESPONSE = struct.Struct("=QI4xi12x6Q"), struct.Struct("=QqiI")
 
 
-def _calls_here() -> list[tuple[int, _Call]]:
+def _calls_here() -> list[tuple[int, _SystemCall]]:
     place = _MACHINES[platform.machine()][0]
     return [(call.numbers[place], call) for call in _CALLS.values() if place < len(call.numbers)]
 
@@ -145,7 +145,7 @@ def answer_the_kernel(listener: int, allows: Callable[[Change], bool]) -> None:
         fcntl.ioctl(listener, _SEND, response)
 
 
-def _decoded(pid: int, call: _Call, arguments: list[int]) -> Change:
+def _decoded(pid: int, call: _SystemCall, arguments: list[int]) -> Change:
     paths, flags, folder = [], _CREATING, f"/proc/{pid}/cwd"
     for kind, value in zip(call.arguments, arguments, strict=False):
         descriptor = ctypes.c_int(value).value

@@ -27,13 +27,13 @@ Groups = dict[Key, list[list[int]]]  # ranks that should hold the same values
 
 def parts_by_rank(run: ScriptRun) -> dict[Key, list[RankShare | None]]:
     parts: dict[Key, list[RankShare | None]] = {}
-    for rank, trace in enumerate(run.traces):
-        for update in trace.updates[: run.updates]:
+    for rank, log in enumerate(run.logs):
+        for update in log.updates[: run.updates]:
             for kind, named in update.parts.items():
                 at = update.step, kind
                 at = {(1, START): (0, WEIGHT), (1, START_BUFFER): (0, BUFFER)}.get(at, at)
                 for name, part in named.items():
-                    parts.setdefault((*at, name), [None] * len(run.traces))[rank] = part
+                    parts.setdefault((*at, name), [None] * len(run.logs))[rank] = part
     return parts
 
 

@@ -25,7 +25,7 @@ class RunRequest:
 
     Attributes:
         steps: How many steps each optimizer should take.
-        in_the_kernel, aside: As for the `Guard`.
+        in_the_kernel, aside: As for the `FileGuard`.
         updates: How many calls of `step` that came to in the first run. None in the first run.
         guides: By rank, the first run's.
         control: 0 adds in another precision. Higher numbers change last bits too.

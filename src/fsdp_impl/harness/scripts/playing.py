@@ -23,26 +23,26 @@ from fsdp_impl.harness.training.trainer import seed_all
 _FIRST_SEED = 0x5EED_0000  # unlike any that a script would choose
 
 
-def play(order: RunRequest) -> NoReturn:
+def play(request: RunRequest) -> NoReturn:
     """Never returns, so that none of the script's own cleanup runs: the caller ends the rank."""
     os.environ["WANDB_MODE"] = "disabled"
     with tempfile.TemporaryFile() as output:
         os.dup2(output.fileno(), 1)  # every run would repeat it
         os.dup2(output.fileno(), 2)
-        _Rank(order).play(output)
+        _Rank(request).play(output)
 
 
 class _Rank:
-    def __init__(self, order: RunRequest) -> None:
-        self.order, self.rank = order, int(os.environ["RANK"])
+    def __init__(self, request: RunRequest) -> None:
+        self.request, self.rank = request, int(os.environ["RANK"])
         self._sending, self._pid = threading.Lock(), os.getpid()
-        self.probe = Probe(order, self.rank, self._send, self._stop)
+        self.probe = Probe(request, self.rank, self._send, self._stop)
 
     def play(self, output: IO[bytes]) -> NoReturn:
         self._send("the script's start")
         self._prepare()
-        script = self.order.argv[0]
-        sys.argv = list(self.order.argv)
+        script = self.request.argv[0]
+        sys.argv = list(self.request.argv)
         sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
         try:
             runpy.run_path(script, run_name="__main__")
@@ -55,13 +55,13 @@ class _Rank:
         self._end("it ended")
 
     def _prepare(self) -> None:
-        seed_all(_FIRST_SEED + 100_003 * self.order.seed + self.rank)  # unlike, as under torchrun
-        devices.make_deterministic(self.order.device)
+        seed_all(_FIRST_SEED + 100_003 * self.request.seed + self.rank)  # unlike, as under torchrun
+        devices.make_deterministic(self.request.device)
         # Graphs break in other places on each engine, and a graph draws other dropout masks.
         torch.compiler.set_stance("force_eager")
         torch.compile = self._noting_compile(torch.compile)
         vars(torch.multiprocessing).update(spawn=_refuse_spawn, start_processes=_refuse_spawn)
-        switch(self.order, self.probe)
+        switch(self.request, self.probe)
         self.probe.install()
 
     def _noting_compile(self, compile_: Any) -> Any:

@@ -49,7 +49,7 @@ class Probe:
 
     def __init__(
         self,
-        order: RunRequest,
+        request: RunRequest,
         rank: int,
         send: Callable[[Any], None],
         stop: Callable[[str], NoReturn],
@@ -57,8 +57,8 @@ class Probe:
         self.models, self.facts, self.updates = Models(), Facts(), 0
         self.before_first_use: Callable[[nn.Module], None] = lambda model: None
         self.owners_keep_state = False  # whole, as under `shard_optimizer`
-        self._order, self._send, self._stop = order, send, stop
-        self._steering = Steering(order, rank)
+        self._request, self._send, self._stop = request, send, stop
+        self._steering = Steering(request, rank)
         self._update = UpdateRecord(1)
         self._in_step: dict[Any, None] = {}  # models that have run, and names that are recorded
         self._stepped: list[Optimizer] = []  # in this step
@@ -145,7 +145,7 @@ class Probe:
         return call
 
     def _watching_calls(self, call: Callable[..., Any]) -> Callable[..., Any]:
-        unwatched, device = self._unwatched(call), self._order.device
+        unwatched, device = self._unwatched(call), self._request.device
 
         def __call__(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if self._computing:
@@ -200,7 +200,7 @@ class Probe:
             if parameter.requires_grad and parameter.is_floating_point():
                 self._computes_in(parameter.dtype)
                 self.facts.sums_in_half |= parameter.element_size() == 2
-        self._steering.nudge(self._update.step, parameters, self._order.spacing)
+        self._steering.nudge(self._update.step, parameters, self._request.spacing)
 
     def _note_output(self, name: str, label: str, value: Any) -> None:
         self._calls[label] += 1
@@ -329,9 +329,9 @@ class Probe:
             self._stop("")
 
     def _has_enough(self) -> bool:
-        if self._order.updates is not None:
-            return self.updates >= self._order.updates
-        wanted = self._order.steps
+        if self._request.updates is not None:
+            return self.updates >= self._request.updates
+        wanted = self._request.steps
         if max(self._steps_of.values()) < wanted:
             return False
         if min(self._steps_of.values()) == 0:

@@ -41,10 +41,10 @@ class AgainstFirstRun:
 
     def compare(self, run: ScriptRun, other: ScriptRun | None = None) -> Result:
         """`run` against the baseline, or against `other` at the same bounds."""
-        result, seen = Result(str(len(run.traces))), joining.join(run, self._groups)
+        result, seen = Result(str(len(run.logs))), joining.join(run, self._groups)
         theirs = joining.join(other, self._groups) if other else [e.record for e in self._steps]
         if run.updates < self.baseline.updates:  # it may have ended between two optimizers
-            seen = seen[: self.baseline.traces[0].updates[run.updates].step]
+            seen = seen[: self.baseline.logs[0].updates[run.updates].step]
         in_float32 = not self.baseline.facts.sums_in_half
         for expected in self._steps[: min(len(seen), len(theirs))]:
             evidence = self._evidence(expected.step, seen, theirs)
@@ -74,7 +74,7 @@ class AgainstFirstRun:
         if step:
             start = seen[step].get(START) or seen[step - 1].get(WEIGHT, {})
             before = {**seen[step - 1], WEIGHT: start}
-        world, weights = len(self.baseline.traces), self._steps[0].record.get(WEIGHT, {})
+        world, weights = len(self.baseline.logs), self._steps[0].record.get(WEIGHT, {})
         return Evidence(seen[step], theirs[step], world, weights, self.baseline.facts.ties, before)
 
     def _add_control(self, first: Measure) -> bool:

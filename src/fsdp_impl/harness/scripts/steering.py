@@ -21,9 +21,9 @@ from fsdp_impl.harness.tensors import NudgedSums, whole
 class Steering:
     """Also makes a control's changes to last bits, which draw all rounding errors anew."""
 
-    def __init__(self, order: RunRequest, rank: int) -> None:
-        self._guide = order.guides.get(rank)
-        self._nudges = order.control or 0
+    def __init__(self, request: RunRequest, rank: int) -> None:
+        self._guide = request.guides.get(rank)
+        self._nudges = request.control or 0
         self._flipped: dict[int, tuple[Tensor, float, str]] = {}
 
     def steer(self, step: int, name: str, gradient: Tensor) -> Guide:

@@ -24,11 +24,11 @@ from fsdp_impl.harness.tensors import rounding_of, whole
 from fsdp_impl.pretrained.loading import open_weights
 
 
-def switch(order: RunRequest, probe: Probe) -> None:
+def switch(request: RunRequest, probe: Probe) -> None:
     """For the rest of the process. Comes before the probe is installed, which wraps it."""
     torchs: Callable[..., Any]
-    if order.engine in (REFERENCE, FSDP2):
-        adapter = (_Reference if order.engine == REFERENCE else _Fsdp2)(order, probe)
+    if request.engine in (REFERENCE, FSDP2):
+        adapter = (_Reference if request.engine == REFERENCE else _Fsdp2)(request, probe)
         functions, torchs = _stand_ins(adapter), adapter.torchs_fully_shard
     else:
         fsdp_impl.install()
@@ -132,9 +132,9 @@ class _Reference(Adapter):
     register_method: Callable[..., Any] = staticmethod(reference.register_fsdp_forward_method)
     unsharded: Callable[..., Any] = staticmethod(reference.unsharded)
 
-    def __init__(self, order: RunRequest, probe: Probe) -> None:
-        self.device, self.probe = order.device, probe
-        reference.Reducer(control=order.control is not None).install()
+    def __init__(self, request: RunRequest, probe: Probe) -> None:
+        self.device, self.probe = request.device, probe
+        reference.Reducer(control=request.control is not None).install()
         patches.redirect("register_fsdp_forward_method", self.register_method)
         patches.redirect("share_comm_ctx", lambda modules: None)
         probe.before_first_use = self._join_draws
@@ -172,8 +172,8 @@ class _Reference(Adapter):
 class _Fsdp2(Fsdp2Adapter):
     register_method: Callable[..., Any] = staticmethod(fsdp2.register_fsdp_forward_method)
 
-    def __init__(self, order: RunRequest, probe: Probe) -> None:
-        self.device, self._harness_seed = order.device, torch.initial_seed()
+    def __init__(self, request: RunRequest, probe: Probe) -> None:
+        self.device, self._harness_seed = request.device, torch.initial_seed()
 
     def fully_shard(self, module: Any, **options: Any) -> Any:
         fsdp.FSDPModule.no_sync = lambda model: self.no_sync(model)  # type: ignore[attr-defined]
