@@ -58,10 +58,28 @@ def test_a_bad_option_on_one_rank(message):
 
     assert_expected_inline(
         message(mistake),
-        """\
-Cannot shard Linear:
-  rank 2: grad_reduction must be "mean" or "sum", not 'avg'.""",
+        """Cannot shard Linear: grad_reduction must be "mean" or "sum", not 'avg'. (on rank 2)""",
     )
+
+
+def test_a_callback_that_raises_on_some_ranks(message):
+    def mistake(rank):
+        fully_shard(nn.Linear(2, 2), shard_placement_fn=lambda _: {0: None}[rank])
+
+    assert_expected_inline(
+        message(mistake),
+        """\
+Cannot shard Linear: KeyError: 1 (on rank 1)
+KeyError: 2 (on rank 2)""",
+    )
+
+
+def test_a_callback_that_raises_alike_on_all_ranks_keeps_its_error(ranks):
+    def body():
+        with pytest.raises(KeyError, match="weight"):
+            fully_shard(nn.Linear(2, 2), shard_placement_fn=lambda _: {}["weight"])
+
+    ranks(2, body)
 
 
 def test_two_reductions_in_one_tree(message):

@@ -180,7 +180,7 @@ def test_owners_that_disagree_are_named_on_every_rank(ranks):
     messages = ranks(4, run)
     assert all(each == messages[0] for each in messages)
     step, absent, replica, setting = messages[0]
-    assert "'step' in the state of 'a.weight': 1.0 on ranks 0, 1, 2; 2.0 on rank 3" in step
+    assert "'step' in the state of 'a.weight': 1.0 on ranks 0-2; 2.0 on rank 3" in step
     assert "'a.weight'" in absent and "nothing on rank 3" in absent
     assert "'exp_avg' in the state of 'a.weight'" in replica and "on rank 1;" in replica
     assert "'lr'" in setting and "0.5 on rank 3" in setting

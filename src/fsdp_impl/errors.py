@@ -1,7 +1,7 @@
 """The one exception that this package raises, and how its messages name ranks."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from traceback import walk_stack
 from typing import Any
@@ -35,11 +35,6 @@ def some(names: Iterable[Any], limit: int = 6) -> str:
     texts = [repr(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
-
-
-def list_ranks(ranks: Sequence[int]) -> str:
-    """'rank 3', or the first few of 'ranks 0, 1, 2'."""
-    return f"rank{'s' if len(ranks) > 1 else ''} {some(ranks, 8)}"
 
 
 def users_line() -> str:

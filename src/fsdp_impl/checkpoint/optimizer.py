@@ -21,7 +21,7 @@ from fsdp_impl._torch.engine import as_bytes, as_dtensor
 from fsdp_impl.boxes import box_on, own_box, same_bits, sharded_dim
 from fsdp_impl.checkpoint.storage import flatten
 from fsdp_impl.comm.team import Team
-from fsdp_impl.errors import FSDPError, list_ranks
+from fsdp_impl.errors import FSDPError, name_ranks
 from fsdp_impl.state.model import clean, unwrap
 from fsdp_impl.state.optimizer_owners import OWNED, Held, keeps_whole, sharding_of, split_subclasses
 from fsdp_impl.state.shards import plain_copy
@@ -276,7 +276,7 @@ def _insist_equal(what: str, trees: dict[int, Any]) -> None:
                 camp.append(rank)
         if len(camps) > 1:
             views = "; ".join(
-                f"{_show(value)} on {list_ranks(ranks)}" for value, ranks in camps[:4]
+                f"{_show(value)} on {name_ranks(ranks)}" for value, ranks in camps[:4]
             )
             raise FSDPError(
                 f"ranks disagree about {dotted(path)!r} in {what}: {views}. Every rank that owns "

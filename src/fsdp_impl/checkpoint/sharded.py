@@ -22,7 +22,7 @@ from fsdp_impl.checkpoint.optimizer_load import OptimizerLoad
 from fsdp_impl.checkpoint.storage import METADATA, OURS, Item, Reader, unpickled
 from fsdp_impl.checkpoint.whole import carry_out
 from fsdp_impl.comm.team import Team
-from fsdp_impl.errors import FSDPError, list_ranks
+from fsdp_impl.errors import FSDPError, name_ranks
 from fsdp_impl.state import huggingface, randomness, tree
 from fsdp_impl.state.disk import shows_up
 from fsdp_impl.state.entry import assemble, state_call
@@ -181,8 +181,8 @@ def _begin(team: Team, folder: Path, cleanup: ExitStack) -> DraftFolder:
     if before and before["version"] <= storage.FORMAT_VERSION:
         if before["world_size"] == _world_size() and not set(before["ranks"]) & set(team.ranks):
             raise FSDPError(
-                f"it holds the model of {list_ranks(before['ranks'])}, and this is the model of "
-                f"{list_ranks(team.ranks)}; give each its own path"
+                f"it holds the model of {name_ranks(before['ranks'])}, and this is the model of "
+                f"{name_ranks(team.ranks)}; give each its own path"
             )
         storage.remove_unused_files(draft)  # a killed save may have left some
     elif not before and (folder / METADATA).exists() and not any(folder.glob("*.distcp")):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from fsdp_impl.errors import by_rank
+from fsdp_impl.errors import FSDPError, by_rank
 
 T = TypeVar("T")
 # Given this rank's numbers and a hop, it sends them ahead and returns those of the ranks behind.
@@ -115,3 +115,7 @@ def first_difference(facts: Mapping[int, list[str]]) -> str:
         if len(set(row)) > 1:
             return by_rank(dict(zip(facts, row, strict=True)))
     return ""
+
+
+def disagreement(task: str, facts: Mapping[int, list[str]], fix: str) -> FSDPError:
+    return FSDPError(f"Cannot {task}, because the ranks disagree:{first_difference(facts)}\n{fix}")

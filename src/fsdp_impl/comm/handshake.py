@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm.agreement import digest, first_difference
+from fsdp_impl.comm.agreement import digest, disagreement
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.team import LostContact
-from fsdp_impl.errors import FSDPError, by_rank, name_ranks
+from fsdp_impl.errors import FSDPError, name_ranks
+
+_FIX = "Build the same model on every rank, and shard it with the same calls and options."
 
 
 @dataclass
@@ -24,28 +26,23 @@ class Proposal:
 
 @contextmanager
 def agreeing(mesh: DataMesh, what: str) -> Iterator[Proposal]:
-    """Raise on every rank if the block refuses on one, or if the facts that it proposes differ."""
+    """Raise on every rank if the block fails on one, or if the facts that it proposes differ.
+
+    Sharding reads no disk, so this takes one exchange and not the heartbeat of `Team.together`.
+    """
+    team, task = mesh.team, f"shard {what}"
     try:
         yield (proposal := Proposal())
-    except FSDPError as error:
-        _agree(mesh, what, Proposal(), str(error))
+    except Exception as error:
+        with waiting(mesh, what):
+            team.agree(task, error)
         raise
-    _agree(mesh, what, proposal, None)
-
-
-def _agree(mesh: DataMesh, what: str, proposal: Proposal, problem: str | None) -> None:
     with waiting(mesh, what):
         mark = digest(ascii(proposal.facts).encode())
-        notes = mesh.team.exchange((problem, mark, proposal.on_meta))
-        if problems := {rank: said for rank, (said, _, _) in notes.items() if said}:
-            raise FSDPError(f"Cannot shard {what}:{by_rank(problems)}")
-        if len({mark for _, mark, _ in notes.values()}) > 1:
-            difference = first_difference(mesh.team.exchange(proposal.facts))
-            raise FSDPError(
-                f"Cannot shard {what}, because the ranks disagree:{difference}\n"
-                "Build the same model on every rank, and shard it with the same calls and options."
-            )
-    proposal.on_meta |= any(on_meta for _, _, on_meta in notes.values())
+        notes = team.agree(task, None, (mark, proposal.on_meta)).values()
+        if any(theirs != mark for theirs, _ in notes):
+            raise disagreement(task, team.exchange(proposal.facts), _FIX)
+    proposal.on_meta |= any(on_meta for _, on_meta in notes)
 
 
 def copy_first_rank(tensor: Tensor, mesh: DataMesh, what: str, *, dims: int | None = None) -> None:

@@ -19,7 +19,7 @@ from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import digest
 from fsdp_impl.comm.team import Team
-from fsdp_impl.errors import FSDPError, list_ranks
+from fsdp_impl.errors import FSDPError, name_ranks
 
 
 def check_mesh(mesh: Any) -> None:
@@ -172,7 +172,7 @@ class DataMesh:
         for replicas in zip(*rows, strict=True):
             if len(set(map(shard_of.get, replicas))) > 1:
                 raise FSDPError(
-                    f"In {self.device_mesh}, {list_ranks(sorted(replicas))} would hold different "
+                    f"In {self.device_mesh}, {name_ranks(replicas)} would hold different "
                     "shards though they are replicas: a process group numbers its ranks in "
                     "ascending order. List each row of the mesh in ascending order."
                 )

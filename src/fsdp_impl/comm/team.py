@@ -25,9 +25,10 @@ from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import as_bytes
 from fsdp_impl.comm.agreement import Hops, Peers
 from fsdp_impl.comm.connecting import cannot_connect, connect, meet
-from fsdp_impl.errors import FSDPError, list_ranks
+from fsdp_impl.errors import FSDPError, name_ranks
 
 _CONNECT_TIMEOUT = timedelta(minutes=2)  # once all ranks are known to be there
+_MOST_REASONS = 6  # in one message; each rank may have its own
 
 
 class LostContact(FSDPError):
@@ -209,6 +210,22 @@ class Team(Peers):
         data = bytearray(pickle.dumps(value).ljust(length))
         return torch.frombuffer(data, dtype=torch.uint8).to(self.device)
 
+    def agree(self, task: str, failure: Exception | None, note: Any = None) -> dict[int, Any]:
+        """Exchange notes, and raise on every rank if some have had a `failure`.
+
+        If all have had the same one, nothing is raised: each caller has its own to raise.
+        """
+        ours = None if failure is None or isinstance(failure, _Abandoned) else _reason(failure)
+        heard = self.exchange((ours, note))
+        failed: dict[str, list[int]] = {}
+        for rank, (reason, _) in heard.items():
+            if reason is not None:
+                failed.setdefault(reason, []).append(rank)
+        if failed:
+            lines = [f"{reason} (on {name_ranks(ranks)})" for reason, ranks in failed.items()]
+            raise FSDPError(f"Cannot {task}: " + "\n".join(lines[:_MOST_REASONS])) from failure
+        return {rank: theirs for rank, (_, theirs) in heard.items()}
+
     @contextmanager
     def together(self, task: str) -> Iterator[None]:
         """If the block fails on any rank, raise the same FSDPError on all: "Cannot `task`: ...".
@@ -228,16 +245,9 @@ class Team(Peers):
             with _losing_contact(task, failure):
                 barrier.wait_for_all(leaving=True)
         with _losing_contact(task, failure):
-            ours = None if failure is None or isinstance(failure, _Abandoned) else _reason(failure)
-            reasons = self.exchange(ours) or dict.fromkeys(self.ranks, ours)
-        if (
-            first := next((each for each in reasons.values() if each is not None), None)
-        ) is not None:
-            ranks = [rank for rank, reason in reasons.items() if reason == first]
-            where = "" if len(ranks) == len(self.ranks) else f" (on {list_ranks(ranks)})"
-            raise FSDPError(f"Cannot {task}: {first}{where}") from failure
+            self.agree(task, failure)
         if failure is not None:
-            raise failure
+            raise FSDPError(f"Cannot {task}: {_reason(failure)}") from failure
 
     def wait_for_all(self) -> None:
         """Inside `together`, before a collective to which a rank may come late.
@@ -257,7 +267,7 @@ class Team(Peers):
             rest = f" and {len(odd) - 6} more" if odd[6:] else ""
             raise FSDPError(
                 f"Cannot {task}: ranks differ from rank {self.ranks[0]} in {what}: "
-                f"{', '.join(odd[:6])}{rest} (on {list_ranks(ranks)})"
+                f"{', '.join(odd[:6])}{rest} (on {name_ranks(ranks)})"
             )
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from fsdp_impl.errors import name_ranks
 from fsdp_impl.harness.tensors import distance, map_tensors, size_of
 from fsdp_impl.quantised import dequantised
 
@@ -90,7 +91,7 @@ class Inconsistent:
 
 
 def only_on(ranks: Iterable[int]) -> Inconsistent:
-    return Inconsistent(f"it exists only on {name_ranks(list(ranks))}")
+    return Inconsistent(f"it exists only on {name_ranks(ranks)}")
 
 
 @dataclass(frozen=True)
@@ -229,9 +230,10 @@ def agreed(replicas: list[tuple[Any, Any]]) -> Any:
     for others, value in replicas[1:]:
         if value is not first and (apart := distance(value, first)):
             relative = apart / max(size_of(first), size_of(value), 1e-300)
+            one, other = (name_ranks(np.ravel(ranks)) for ranks in (holders, others))
             return Inconsistent(
-                f"the copies on {name_ranks(holders)} and on {name_ranks(others)} are "
-                f"{relative:.1e} apart, so they were not reduced or kept in step"
+                f"the copies on {one} and on {other} are {relative:.1e} apart, so they were not "
+                "reduced or kept in step"
             )
     return first
 
@@ -248,8 +250,3 @@ def _slices(pieces: list[Any]) -> list[Slice]:
     lengths = [pieces[r[0]].local.shape[dim] if pieces[r[0]].local.numel() else 0 for r in owners]
     starts = itertools.accumulate(lengths, initial=0)
     return [Slice(tuple(r), dim, a, n) for r, a, n in zip(owners, starts, lengths, strict=False)]
-
-
-def name_ranks(ranks: Any) -> str:
-    flat = torch.tensor(ranks).flatten().tolist()
-    return f"rank{'s' * (len(flat) > 1)} {', '.join(map(str, flat))}"

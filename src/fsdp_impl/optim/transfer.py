@@ -18,12 +18,11 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.distributed import lost_contact
 from fsdp_impl.boxes import Box, box_at, own_box, sharded_dim
-from fsdp_impl.comm.agreement import first_difference
+from fsdp_impl.comm.agreement import disagreement
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.mesh import DataMesh, own_group, ranks_by_place
 from fsdp_impl.comm.settings import settings_for
 from fsdp_impl.comm.wire import Message, Stages, Work
-from fsdp_impl.errors import FSDPError
 from fsdp_impl.optim.calls import Update
 from fsdp_impl.protocol import meeting
 from fsdp_impl.protocol.schedule import ControlMessage
@@ -32,6 +31,10 @@ from fsdp_impl.state.shards import plain_copy
 from fsdp_impl.state.tree import Path, map_leaves
 
 TensorsByPeer = dict[int, list[Tensor]]
+
+_FIX = (
+    "Give the optimizer the same parameters and settings on every rank, and drop gradients alike."
+)
 
 
 def ranks_of(mesh: DeviceMesh) -> tuple[int, ...]:
@@ -92,10 +95,7 @@ class OwnerGroup:
 
     def insist_alike(self, doing: str, facts: list[str]) -> None:
         if notes := self.compare(doing, facts):
-            raise FSDPError(
-                f"The ranks cannot {doing} together:{first_difference(notes)}\nGive the optimizer "
-                "the same parameters and settings on every rank, and drop gradients alike."
-            )
+            raise disagreement(doing, notes, _FIX)
 
     def broadcast(self, state: Any, rank: int) -> Any:
         """A copy in host memory of the `state` that `rank` has."""

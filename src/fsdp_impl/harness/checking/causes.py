@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsdp_impl.errors import name_ranks
 from fsdp_impl.harness import records
 from fsdp_impl.harness.records import (
     BUFFER,
@@ -281,7 +282,7 @@ def _shifted(suspect: _Suspect) -> str | None:
             if error > _UNEXPLAINED * suspect.error and (
                 distance(seen[rows], moved[rows]) <= _UNEXPLAINED * error
             ):
-                where = f"the shard of {records.name_ranks(part.ranks)}" if part.ranks else "it"
+                where = f"the shard of {name_ranks(part.ranks)}" if part.ranks else "it"
                 return f"{where} is off by one row"
     return None
 
@@ -297,7 +298,7 @@ def _one_shard(suspect: _Suspect) -> str | None:
         expected.copy_(seen)
         if suspect.looks_like(patched):
             cause = (
-                f"only the shard of {records.name_ranks(part.ranks)} is wrong "
+                f"only the shard of {name_ranks(part.ranks)} is wrong "
                 f"(rows {part.start} to {part.start + part.length - 1})"
             )
             return cause if factor is None else f"{cause}, by a constant factor of {factor:.4g}"

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fsdp_impl.harness.records import GRADIENT, START, WEIGHT, name_ranks
+from fsdp_impl.errors import name_ranks
+from fsdp_impl.harness.records import GRADIENT, START, WEIGHT
 from fsdp_impl.harness.reports.wording import listed
 from fsdp_impl.harness.scripts.joining import parts_by_rank
 from fsdp_impl.harness.scripts.launching import ScriptRun

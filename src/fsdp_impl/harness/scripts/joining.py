@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fsdp_impl.errors import name_ranks
 from fsdp_impl.harness import records
 from fsdp_impl.harness.records import (
     BUFFER,
@@ -57,7 +58,7 @@ def join(run: ScriptRun, groups: Groups) -> list[Record]:
         steps += [{} for _ in range(step + 1 - len(steps))]
         wholes = _wholes(parts, kind)
         for ranks in groups.get(key, [everyone]):
-            label = name if ranks == everyone else f"{name} on {records.name_ranks(ranks)}"
+            label = name if ranks == everyone else f"{name} on {name_ranks(ranks)}"
             value = _agreed({rank: wholes[rank] for rank in ranks}, kind)
             steps[step].setdefault(kind, {})[label] = value
         if kind == WEIGHT:
