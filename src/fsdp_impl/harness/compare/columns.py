@@ -37,7 +37,8 @@ def curve_of(columns: Columns, choices: Choices) -> Curve:
     metric = names.choose_loss(columns.names, columns.metric or choices.metric)
     step = names.choose_step(columns.names, choices.step)
     cells = columns.cells(metric)
-    rows = _without_held_out(columns, numbers.logged_rows(cells))
+    with_a_loss = [row for row, cell in enumerate(cells) if numbers.is_logged(cell)]
+    rows = _without_held_out(columns, with_a_loss)
 
     def logged(column: Sequence[Any]) -> Sequence[Any]:
         return column if len(rows) == len(column) else [column[row] for row in rows]

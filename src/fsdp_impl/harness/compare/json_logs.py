@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fsdp_impl.harness.compare.columns import Columns
@@ -14,8 +14,6 @@ from fsdp_impl.harness.errors import UsageError
 
 # Records are turned into columns a few at a time: as dicts they take ten times their text.
 _BATCH = 256
-
-NumberedRecords = tuple[Sequence[int], list[Any]]  # the records' numbers, and the records
 
 
 def is_json(text: str) -> bool:
@@ -42,7 +40,7 @@ def read_json(text: str) -> Columns:
             return _read_lines(text)
         cut = "; the file seems cut short" * (error.pos >= len(text.rstrip()))
         raise UsageError(_invalid(error, error.lineno) + cut) from None
-    return _columns(_in_batches(_records_in(document)), "record", [])
+    return _columns(enumerate(_records_in(document), 1), "record", [])
 
 
 def _parse(text: str, first_line: int = 1) -> Any:
@@ -75,20 +73,9 @@ def _read_lines(text: str) -> Columns:
         text, number = before, before.count("\n") + 2
         notes.append(f"line {number} is cut short and left out")
     del before
-    return _columns(_lines_in_batches(text), "line", notes)
-
-
-def _lines_in_batches(text: str) -> Iterator[NumberedRecords]:
-    for count, match in enumerate(re.finditer(rf"(?:.*\n?){{{_BATCH}}}", text)):
-        numbered = enumerate(match[0].split("\n"), 1 + count * _BATCH)
-        lines = {number: line for number, line in numbered if line.strip()}
-        try:  # one call for many lines is three times as fast
-            records = json.loads(f"[{','.join(lines.values())}]")
-        except ValueError:
-            records = []
-        if len(records) != len(lines):
-            records = [_line(line, number) for number, line in lines.items()]
-        yield list(lines), records
+    lines = enumerate((match[0] for match in re.finditer(r"(?m)^.*", text)), 1)
+    records = ((number, _line(line, number)) for number, line in lines if line.strip())
+    return _columns(records, "line", notes)
 
 
 def _line(line: str, number: int) -> Any:
@@ -117,13 +104,6 @@ def _records_in(document: Any) -> Iterable[Any]:
     return (dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True))
 
 
-def _in_batches(records: Iterable[Any]) -> Iterator[NumberedRecords]:
-    rest, first = iter(records), 1
-    while batch := list(itertools.islice(rest, _BATCH)):
-        yield range(first, first + len(batch)), batch
-        first += len(batch)
-
-
 def _emptying(records: list[Any]) -> Iterator[Any]:
     records.reverse()
     while records:
@@ -139,18 +119,18 @@ def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _columns(batches: Iterable[NumberedRecords], unit: str, notes: list[str]) -> Columns:
+def _columns(numbered: Iterator[tuple[int, Any]], unit: str, notes: list[str]) -> Columns:
     numbers = array("q")
     parts: list[tuple[int, dict[str, list[Any]]]] = []
-    for places, records in batches:
-        if set(map(type, records)) - {dict}:
-            odd = next(n for n, each in zip(places, records, strict=True) if type(each) is not dict)
-            raise UsageError(f'{unit} {odd} is not an object like {{"step": 1, "loss": 2.5}}')
+    while batch := dict(itertools.islice(numbered, _BATCH)):
+        if odd := [number for number, record in batch.items() if type(record) is not dict]:
+            raise UsageError(f'{unit} {odd[0]} is not an object like {{"step": 1, "loss": 2.5}}')
+        records = list(batch.values())
         if dict in map(type, itertools.chain.from_iterable(map(dict.values, records))):
             records = list(map(_flat, records))
         keys = set().union(*records)
         parts.append((len(records), {key: [each.get(key) for each in records] for key in keys}))
-        numbers.extend(places)
+        numbers.extend(batch)
         check_record_count(len(numbers))
     if not numbers:
         raise UsageError("it holds no records")

@@ -1,6 +1,5 @@
 """Numbers as people and spreadsheets write them."""
 
-import itertools
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
@@ -25,13 +24,6 @@ def is_logged(cell: Any) -> bool:
     return cell.strip().lower() not in _NOT_LOGGED if isinstance(cell, str) else cell is not None
 
 
-def logged_rows(cells: Sequence[Any]) -> Sequence[int]:
-    """The rows that are not gaps."""
-    if set(map(type, cells)) == {float}:
-        return range(len(cells))
-    return list(itertools.compress(itertools.count(), map(is_logged, cells)))
-
-
 def looks_numeric(cell: str) -> bool:
     text = _clean(cell)
     return _value(text, ".") is not None or _value(text, ",") is not None
@@ -42,10 +34,6 @@ def read_losses(cells: Sequence[Any], where: Where, decimal: str | None) -> tupl
     if decimal != "," and (values := _ordinary(cells)) is not None:
         return values, "."
     mark = _decimal_mark(map(_clean, cells), where, decimal)
-    if mark == ",":  # swap the marks: a thousands point then fails, and takes the slow way
-        values = _ordinary([str(cell).replace(".", "?").replace(",", ".") for cell in cells])
-        if values is not None:
-            return values, mark
     return _convert(cells, [_value(_clean(cell), mark) for cell in cells], where, "loss"), mark
 
 

@@ -1,7 +1,6 @@
 """From a path to a curve: finds the run's files, and tells their format by their content."""
 
 import dataclasses
-import gc
 import itertools
 import logging
 import os
@@ -57,8 +56,6 @@ def read_curve(source: str, choices: Choices) -> Curve:
         choices = dataclasses.replace(choices, metric=metric)
     else:
         path = source
-    collecting = gc.isenabled()
-    gc.disable()  # a million rows hold no cycles, and looking for them doubles the time
     try:
         return dataclasses.replace(_read(Path(path), choices), source=source)
     except UsageError as error:
@@ -71,9 +68,6 @@ def read_curve(source: str, choices: Choices) -> Curve:
         ) from None
     except RecursionError:
         raise UsageError(f"{path}: its JSON is nested too deeply") from None
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _read(path: Path, choices: Choices) -> Curve:

@@ -2,9 +2,9 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from operator import itemgetter, methodcaller
+from operator import itemgetter
 
 from fsdp_impl.harness.compare import names
 from fsdp_impl.harness.compare.columns import Choices, Columns
@@ -42,21 +42,16 @@ def read_table(text: str, choices: Choices) -> Columns:
     places = [header.names.index(name) for name in wanted]
 
     notes = [] if header.line else [f"no header, so the columns are {names.listed(header.names)}"]
-    key = places[len(step)]
-    line_numbers: Sequence[int]
-    if flat := _regular_cells(lines[header.line :], header, key):
-        columns = [flat[place :: len(header.names)] for place in places]
-        line_numbers = range(header.line + 1, len(lines) + 1)
-    else:
-        rows = [
-            (number, *(row[place] for place in places))
-            for number, row in _data(lines, header, key, places[0], notes)
-        ]
-        if not rows and re.search(r"\d\.\d", loss[0]):
-            raise UsageError(
-                f"line {header.line} is free text, not a header; say how to read it with --pattern"
-            )
-        line_numbers, *columns = (list(map(itemgetter(i), rows)) for i in range(len(places) + 1))
+    line_numbers: list[int] = []
+    columns: list[list[str]] = [[] for _ in places]
+    for number, row in _data(lines, header, places[len(step)], places[0], notes):
+        line_numbers.append(number)
+        for column, place in zip(columns, places, strict=True):
+            column.append(row[place])
+    if not line_numbers and re.search(r"\d\.\d", loss[0]):
+        raise UsageError(
+            f"line {header.line} is free text, not a header; say how to read it with --pattern"
+        )
 
     # Spreadsheets separate by semicolons where the comma marks decimals.
     commas = header.separator == ";" and any("," in cell for cell in columns[0])
@@ -68,19 +63,6 @@ def read_table(text: str, choices: Choices) -> Columns:
         notes=notes,
         metric=loss[0],
     )
-
-
-def _regular_cells(lines: list[str], header: _Header, key: int) -> list[str] | None:
-    """All cells in one list, if every line is a full row with no quotes, as in most long logs."""
-    lines = lines[:-1] if lines[-1:] == [""] else lines
-    separator, width = header.separator, len(header.names)
-    text = separator.join(lines)
-    if separator == " " or '"' in text or "#" in text:
-        return None
-    if set(map(methodcaller("count", separator), lines)) != {width - 1}:
-        return None
-    cells = text.split(separator)
-    return cells if all(map(str.isdigit, cells[key::width])) else None
 
 
 def _data(
