@@ -78,8 +78,8 @@ class Adapter:
             self.fully_shard(norm, mesh=mesh, ignored_params=ignored)
         return module
 
-    def register_method(self, model: Any, name: str) -> None:
-        """Have the method `name` count as a forward."""
+    def register_method(self, module: Any, method_name: str) -> None:
+        """Have a method count as a forward."""
 
     def set_sync(self, model: Any, enabled: bool) -> None:
         """Say whether backwards reduce their gradients."""
@@ -225,8 +225,8 @@ class Fsdp2Adapter(_FullyShardAdapter):
         """With no option spelled anew."""
         return fsdp2.fully_shard(module, **options)
 
-    def register_method(self, model: Any, name: str) -> None:
-        fsdp2.register_fsdp_forward_method(model, name)
+    def register_method(self, module: Any, method_name: str) -> None:
+        fsdp2.register_fsdp_forward_method(module, method_name)
 
     def allow_unused(self, model: Any) -> None:
         if hasattr(model, "set_reduce_scatter_unused_params"):

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import fsdp_impl
-from fsdp_impl._torch import fsdp2, patches
+from fsdp_impl._torch import patches
 from fsdp_impl.harness._torch.scripts import plain_local
 from fsdp_impl.harness.adapters import Adapter, Fsdp2Adapter, batch_norms, members
 from fsdp_impl.harness.scripts import reference
@@ -35,7 +35,7 @@ def switch(request: RunRequest, probe: Probe) -> None:
         functions, torchs = {}, fsdp_impl.fully_shard
 
     def chosen(name: str) -> Any:
-        return functions.get(name) or getattr(fsdp_impl, name, _unchanged)
+        return functions.get(name) or getattr(fsdp_impl, name)
 
     def shard_optimizer(optimizer: Any, **options: Any) -> Any:
         probe.owners_keep_state = True
@@ -51,13 +51,9 @@ def switch(request: RunRequest, probe: Probe) -> None:
         _rebind(name, function)
 
 
-def _unchanged(optimizer: Any, **options: Any) -> Any:
-    return optimizer
-
-
 def _rebind(name: str, function: Any) -> None:
     """In the package, in the function's own module, and in the integrations that import it."""
-    old = getattr(fsdp_impl, name, function)
+    old = getattr(fsdp_impl, name)
     setattr(fsdp_impl, name, function)
     for path, module in list(sys.modules.items()):
         ours = path == old.__module__ or path.startswith("fsdp_impl.integrations.")
@@ -120,7 +116,7 @@ def _stand_ins(adapter: "_Reference | _Fsdp2") -> dict[str, Any]:
         "auto_wrap_bn": adapter.auto_wrap_bn,
         "data_parallel": data_parallel,
         "clip_grad_norm_": clip_grad_norm_,
-        "shard_optimizer": _unchanged,
+        "shard_optimizer": adapter.shard_optimizer,
         "register_fsdp_forward_method": adapter.register_method,
         "unsharded": adapter.unsharded,
     }
@@ -170,8 +166,6 @@ class _Reference(Adapter):
 
 
 class _Fsdp2(Fsdp2Adapter):
-    register_method: Callable[..., Any] = staticmethod(fsdp2.register_fsdp_forward_method)
-
     def __init__(self, request: RunRequest, probe: Probe) -> None:
         self.device, self._harness_seed = request.device, torch.initial_seed()
 
