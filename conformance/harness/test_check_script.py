@@ -63,6 +63,16 @@ def test_a_script_with_two_models_accumulation_dropout_and_shuffling_holds(folde
     assert switch in (folder / "fsdp-impl-check/report.html").read_text()
 
 
+def test_a_script_may_give_install_options(folder):
+    body = """
+        import fsdp_impl
+
+        fsdp_impl.install(keep_gathered=0)
+        train(shard(Net()))
+    """
+    assert_all_hold(judge(write(folder, body), steps=1))
+
+
 def test_a_fault_of_fsdp2_is_placed_and_what_numbers_hide_is_flagged(folder, capsys):
     body = """
         with torch.device("meta"):

@@ -45,7 +45,7 @@ def switch(request: RunRequest, probe: Probe) -> None:
     for name in ("fully_shard", "auto_shard", "data_parallel", "auto_wrap_bn"):
         functions[name] = _watched(chosen(name), probe)
     functions["clip_grad_norm_"] = probe.watching_clips(chosen("clip_grad_norm_"))
-    functions |= {"shard_optimizer": shard_optimizer, "install": lambda: None}
+    functions["shard_optimizer"] = shard_optimizer
     patches.redirect("fully_shard", _watched(torchs, probe))
     for name, function in functions.items():
         _rebind(name, function)
@@ -119,6 +119,7 @@ def _stand_ins(adapter: "_Reference | _Fsdp2") -> dict[str, Any]:
         "shard_optimizer": adapter.shard_optimizer,
         "register_fsdp_forward_method": adapter.register_method,
         "unsharded": adapter.unsharded,
+        "install": lambda **options: None,
     }
 
 
