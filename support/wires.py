@@ -3,6 +3,7 @@
 from contextlib import ExitStack, contextmanager
 
 import torch
+import torch.distributed as dist
 
 from fsdp_impl._torch.engine import as_bytes
 from fsdp_impl.comm.channel import Channel
@@ -12,6 +13,7 @@ from fsdp_impl.model.unit import unit_of
 
 _while_the_rank_lives = ExitStack()
 _logs = []
+_crossings = []
 _outstanding = set()
 
 
@@ -46,6 +48,16 @@ def recording():
         _logs.pop()
 
 
+@contextmanager
+def crossing(host_of):
+    """Yields a list that gets the bytes which this rank sends to other hosts, as on a ring."""
+    _crossings.append((host_of, sent := []))
+    try:
+        yield sent
+    finally:
+        _crossings.pop()
+
+
 def outstanding():
     """How many operations of a `HostileWire` have not been waited for."""
     return len(_outstanding)
@@ -56,23 +68,39 @@ class WatchedWire(Wire):
 
     def exchange(self, sends, receives):
         _note("exchange", [tensor for _, tensor in sends])
+        for peer, tensor in sends:
+            self._note_sent(peer, tensor.nbytes)
         return super().exchange(sends, receives)
 
     def all_gather(self, wholes):
         _note("all_gather", wholes)
+        self._note_ring(wholes)
         return super().all_gather(wholes)
 
     def reduce_scatter(self, pieces, wholes):
         _note("reduce_scatter", wholes)
+        self._note_ring(wholes)
         return super().reduce_scatter(pieces, wholes)
 
     def all_reduce(self, tensors):
         _note("all_reduce", tensors)
+        self._note_ring([*tensors, *tensors])
         return super().all_reduce(tensors)
 
     def all_to_all(self, outputs, inputs, *sizes):
         _note("all_to_all", inputs)
+        for peer in range(self.size):
+            self._note_sent(peer, sum(tensor.nbytes for tensor in inputs) / self.size)
         return super().all_to_all(outputs, inputs, *sizes)
+
+    def _note_ring(self, tensors):
+        nbytes = sum(tensor.nbytes for tensor in tensors) * (self.size - 1) / self.size
+        self._note_sent((self.rank + 1) % self.size, nbytes)
+
+    def _note_sent(self, peer, nbytes):
+        for host_of, sent in _crossings:
+            if host_of(dist.get_global_rank(self.group, peer)) != host_of(dist.get_rank()):
+                sent.append(nbytes)
 
 
 def _note(primitive, tensors):

@@ -90,6 +90,11 @@ class ShardLayout:
         rows = self.rows(rank)
         return whole.narrow(self.dim, rows.start, len(rows))
 
+    def shard_in(self, piece: Tensor, rank: int) -> Tensor:
+        """The view of `rank`'s flat piece that is its shard."""
+        shape = (len(self.rows(rank)), *self.wire_shape[1:])
+        return piece[: math.prod(shape)].view(shape).movedim(0, self.dim)
+
     def to_wire(self, tensor: Tensor) -> Tensor:
         """A whole tensor or a shard in wire order, copied only if it has to be."""
         if self.dim:
@@ -199,6 +204,14 @@ class Packing:
         if cuts:
             cuts[-1] += self.padding
         return cuts
+
+    def split(self, rows: Sequence[Tensor]) -> list[Tensor]:
+        """Views of each tensor's piece, given the messages' rows along their last dimension."""
+        pieces = dict(zip(self.alone, rows, strict=False))
+        if self.packed:
+            cuts = rows[-1].unsafe_split_with_sizes([*self.piece_sizes, self.padding], -1)
+            pieces.update(zip(self.packed, cuts, strict=False))
+        return [pieces[index] for index in range(len(pieces))]
 
     @cached_property
     def row_numel(self) -> int:

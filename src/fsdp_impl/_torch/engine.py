@@ -29,6 +29,8 @@ Spec = DTensorSpec
 StridedShard = _StridedShard
 local_of: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")
 local_of_param: Callable[[Any], Tensor] = attrgetter("dtensor._local_tensor")
+stored_local = DTensor._local_tensor.__get__  # type: ignore[attr-defined]  # past a subclass's property
+set_local = DTensor._local_tensor.__set__  # type: ignore[attr-defined]
 spec_of: Callable[[Tensor], Spec] = attrgetter("_spec")
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 # As torch has them, whatever a subclass says.

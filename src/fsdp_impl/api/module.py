@@ -248,7 +248,7 @@ class FSDPModule(fsdp.FSDPModule):
         running.settle()
         self.reshard()
         if passes := passes_of(_unit(self)):
-            passes.residency.invalidate()
+            passes.drop_copies()
         modules = list(cast(nn.Module, self).modules())
         params = [param for module in modules for param in stored_parameters(module).values()]
         attributes = [dict(vars(param)) for param in params]

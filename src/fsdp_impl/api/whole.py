@@ -35,7 +35,7 @@ def unsharded(model: nn.Module, *, writeback: bool = False) -> Iterator[None]:
             if not passes.views.open:
                 stack.enter_context(_generating_alone(passes, units))
             views[passes] = passes.unshard(units, scoped=True)
-            stack.callback(passes.residency.invalidate)
+            stack.callback(passes.drop_copies)
             stack.callback(passes.views.end, views[passes])
         yield
         for passes, view in views.items():

@@ -38,13 +38,14 @@ class Memory(NamedTuple):
     capacity: int  # what it could hold
     in_use: int
     peak: int
+    total: int = 0  # the device's size, which does not change from run to run
 
 
 def memory_of(device: torch.device) -> Memory:
     """It resets no statistic, since those are the user's too."""
     if device.type == "cpu":
         return _host_memory() if sys.platform == "linux" else Memory(0, 0, 0)
-    free, _ = torch.accelerator.get_memory_info(device)
+    free, total = torch.accelerator.get_memory_info(device)
     stats = torch.accelerator.memory_stats(device)
     names = (
         "reserved_bytes.all.current",
@@ -52,18 +53,20 @@ def memory_of(device: torch.device) -> Memory:
         "allocated_bytes.all.peak",
     )
     reserved, in_use, peak = (stats.get(name, 0) for name in names)
-    return Memory(free + reserved, in_use, peak)
+    return Memory(free + reserved, in_use, peak, total)
 
 
 def _host_memory() -> Memory:
     """What is free is shared among the host's ranks."""
     text = Path("/proc/meminfo").read_text() + Path("/proc/self/status").read_text()
     kib = dict(line.split()[:2] for line in text.splitlines() if line.endswith("kB"))
-    free, in_use, peak = (int(kib[name]) << 10 for name in ("MemAvailable:", "VmRSS:", "VmHWM:"))
-    with suppress(OSError, ValueError):  # in no container, or in one with no limit
-        limit, used = (
-            int(Path(f"/sys/fs/cgroup/memory.{n}").read_text()) for n in ("max", "current")
+    names = "MemAvailable:", "VmRSS:", "VmHWM:", "MemTotal:"
+    free, in_use, peak, total = (int(kib[name]) << 10 for name in names)
+    with suppress(OSError, ValueError, KeyError):  # in no container, or in one with no limit
+        limit, used, counts = (
+            Path(f"/sys/fs/cgroup/memory.{name}").read_text() for name in ("max", "current", "stat")
         )
-        free = min(free, limit - used)
+        cached = dict(map(str.split, counts.splitlines()))["inactive_file"]  # it gives way
+        free, total = min(free, int(limit) - int(used) + int(cached)), min(total, int(limit))
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", torch.distributed.get_world_size()))
-    return Memory(in_use + free // ranks, in_use, peak)
+    return Memory(in_use + free // ranks, in_use, peak, total // ranks)

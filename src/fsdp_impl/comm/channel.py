@@ -19,8 +19,10 @@ from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import graph_task
 from fsdp_impl.comm.agreement import Hops, Peers, digest
 from fsdp_impl.comm.connecting import anyone_waits, cannot_connect, connect, meet
+from fsdp_impl.comm.hosts import Survey
 from fsdp_impl.comm.links import connect_on_host
 from fsdp_impl.comm.mesh import DataMesh
+from fsdp_impl.comm.settings import Settings
 from fsdp_impl.errors import FSDPError, by_rank
 
 T = TypeVar("T")
@@ -100,6 +102,7 @@ class Channel(Peers):
         self.streams: WeakValueDictionary[int, OpenStream] = WeakValueDictionary()
         self._me = mesh.team.index
         self._units_made = self._nonce = 0
+        self._surveys: dict[object, Survey] = {}
         self._group: Any = None
         self._on_host: dict[int, Connection] = {}  # by the peer's index
         self.follow(mesh)
@@ -147,6 +150,13 @@ class Channel(Peers):
         """Once, on every rank: a store may outlive a job that is restarted, with its keys."""
         if not self._nonce:
             [self._nonce] = mesh.team.largest(1 + secrets.randbits(62))
+
+    def survey(self, mesh: DataMesh, settings: Settings) -> Survey:
+        """The ranks' hosts and devices. The first call must be on every rank."""
+        key = mesh.team.ranks, mesh.device, settings.memory, settings.host_of
+        if key not in self._surveys:
+            self._surveys[key] = Survey.take(mesh, settings)
+        return self._surveys[key]
 
     def exchange(self, note: T, doing: str = "agree") -> dict[int, T]:
         """As for all `Peers`. If a rank stays away, the error says what each was `doing`."""

@@ -58,6 +58,9 @@ class Collective(Transport):
         )
         joined.split()
 
+    def gather_in_place(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
+        return self._all_gather(wire, wholes)
+
     def _all_gather(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
         yield wire.all_gather(wholes)
 

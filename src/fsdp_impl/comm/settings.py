@@ -1,4 +1,4 @@
-"""The parts and sizes that the engine is run with. No result depends on them.
+"""The parts and sizes that the engine is run with. They can change only the order of sums.
 
 A unit keeps those that were in force when it was sharded. Passes run with those of the root.
 """
@@ -53,6 +53,7 @@ class Settings:
     wire: Callable[[ProcessGroup, str, buffers.Allocator], Wire] = Wire
     allocate: buffers.Allocator = buffers.empty
     memory: Callable[[torch.device], buffers.Memory] = buffers.memory_of
+    host_of: Callable[[int], object] | None = None  # by global rank; None asks the ranks
     sizes: Sizes = Sizes()  # noqa: RUF009 (a tuple)
     audit: str | None = None  # None leaves it to `audit_mode`
     allow_meta: bool = False  # whether a model may run with shards that have no memory

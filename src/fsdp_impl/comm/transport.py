@@ -38,6 +38,10 @@ class Transport(Protocol):
     def gather(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
         """Fill each tensor around this rank's piece, which is already in place."""
 
+    def gather_in_place(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
+        """`gather` with no copy, however small the tensors."""
+        return self.gather(wire, wholes)
+
     def scatter(
         self, wire: Wire, wholes: Sequence[Tensor], sizes: Sequence[int], dtype: torch.dtype
     ) -> Stages[list[Tensor]]:

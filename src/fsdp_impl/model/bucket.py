@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 
 from fsdp_impl import each
 from fsdp_impl.comm.custom import Collectives, Custom
+from fsdp_impl.comm.hosts import HostTier
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.registered import InGroupMemory, InSymmetricMemory
 from fsdp_impl.comm.settings import Settings, Sizes
@@ -39,9 +42,10 @@ class Kind(NamedTuple):
     collectives: Collectives | None  # the user's own
     registered: str | None  # the memory that its messages must lie in
     in_lockstep: bool  # on other ranks than its root; see `runtime/lockstep.py`
+    frozen: bool  # when it first ran, and only where weights may be kept from step to step
 
     @classmethod
-    def of(cls, param: ShardedParam) -> Kind:
+    def of(cls, param: ShardedParam, frozen_apart: bool) -> Kind:
         """The kind of `param`."""
         unit, stored, compute = param.unit, param.dtensor.dtype, param.compute_dtype
         reduce = reduce_dtype(unit.precision, param.dtensor) if stored.is_floating_point else None
@@ -59,6 +63,7 @@ class Kind(NamedTuple):
             collectives=unit.collectives,
             registered=unit.registered,
             in_lockstep=param.mesh != (root := unit.root.mesh) and param.mesh.ranks != root.ranks,
+            frozen=frozen_apart and param.slot.was_frozen,
         )
 
     @property
@@ -129,7 +134,9 @@ class Bucket:
         self.nbytes = sum(p.layout.padded_numel for p in self.params) * kind.compute.itemsize
         self.trainable = 0  # a bit for each position
         self.gathers = 0  # launched in this forward
-        self.write_backs = 0  # how often a forward has changed shards, which moves no version
+        self.write_backs = 0  # how often shards have changed in a way that moves no version
+        self.spans_hosts = False
+        self.tier: HostTier | None = None  # if it can be sent in two stages
 
         self.device, groups = self.params[0].device, () if kind.per_rank else kind.mesh.groups
         wires = [settings.wire(group, kind.mesh.backend, settings.allocate) for group in groups]
@@ -142,6 +149,26 @@ class Bucket:
         self.extended = [param for param in self.params if param.extended]
         self.contents = self._contents_of(self.plain)
         self._joined: dict[int, Contents] = {}  # by the other bucket's index
+
+    def place_on(self, tier: HostTier | None, *, spans_hosts: bool) -> None:
+        """Say where its shards lie. A user's own collectives and memory are for the flat mesh."""
+        is_free = self.shard_wire and not (self.kind.collectives or self.kind.registered)
+        self.tier, self.spans_hosts = tier if is_free else None, spans_hosts
+        each.assign(self.params, "tier", repeat(self.tier))
+
+    @property
+    def column_nbytes(self) -> int:
+        """What a column of its weights takes. 0 if they are always gathered in one stage."""
+        return self.nbytes // self.tier.per_host if self.tier and not self.extended else 0
+
+    @property
+    def column_dtype(self) -> torch.dtype:
+        """That of `.grad`, if a column of such and one of weights fit in FSDP2's gradients."""
+        kind, per_host = self.kind, self.tier.per_host if self.tier else 1
+        fits = kind.gradient.itemsize + kind.compute.itemsize <= per_host * kind.reduce.itemsize
+        return (
+            kind.gradient if fits else min(kind.gradient, kind.reduce, key=attrgetter("itemsize"))
+        )
 
     def joined_with(self, other: Bucket) -> Contents:
         """The contents of one gather of both."""
@@ -175,6 +202,16 @@ class Bucket:
         return None
 
     @property
+    def stays_whole(self) -> bool:
+        """Whether FSDP2 would leave all of it gathered after a forward."""
+        return all(each.read(self.units, "stays_whole"))
+
+    @property
+    def is_retained(self) -> bool:
+        """Whether the user wants it to stay gathered after a backward."""
+        return not self.reshard and not all(each.read(self.units, "reshard_after_backward"))
+
+    @property
     def reduce_wire(self) -> Wire | None:
         """The `shard_wire`, or on request one whose messages need not queue behind gathers."""
         unit, wire = self.units[0], self.shard_wire
@@ -202,11 +239,17 @@ class Bucket:
 
 
 def make_buckets(
-    params: Iterable[ShardedParam], names: dict[Unit, str], settings: Settings, transport: Transport
+    params: Iterable[ShardedParam],
+    names: dict[Unit, str],
+    settings: Settings,
+    transport: Transport,
+    *,
+    frozen_apart: bool,
 ) -> list[Bucket]:
     by_kind: dict[Kind, dict[Unit, list[ShardedParam]]] = {}
     for param in params:
-        by_kind.setdefault(Kind.of(param), {}).setdefault(param.unit, []).append(param)
+        kind = Kind.of(param, frozen_apart)
+        by_kind.setdefault(kind, {}).setdefault(param.unit, []).append(param)
     buckets: list[Bucket] = []
     for kind, by_unit in by_kind.items():
         parts = []

@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.hosts import HostTier
 from fsdp_impl.layout import ShardLayout
 from fsdp_impl.model import masters
 from fsdp_impl.model.table import Origin
@@ -25,6 +26,7 @@ class ShardedParam:
 
     position: int  # in its bucket
     bit: int  # for that position
+    tier: HostTier | None = None  # its bucket's
 
     def __init__(
         self, name: str, param: Tensor, unit: Unit, origin: Origin | None, module: torch.nn.Module
@@ -75,16 +77,14 @@ class ShardedParam:
 
     @cached_property
     def specs(self) -> tuple[internals.Spec, ...]:
-        """The specs of a gradient, by `Pending`: reduced, unsummed over replicas, unsummed."""
+        """The specs of a gradient, by `Pending`. A column's is that of an unreduced whole."""
         partial = [
             [Partial() if dim in dims else each for dim, each in enumerate(self.spec.placements)]
             for dims in (self.data_dims[:-1], self.data_dims)
         ]
         mesh, shape, dtype = self.spec.mesh, self.dtensor.shape, self.grad_dtype
-        return (
-            self.grad_spec,
-            *(internals.make_spec(mesh, each, shape, dtype) for each in partial),
-        )
+        replicas, everyone = (internals.make_spec(mesh, each, shape, dtype) for each in partial)
+        return self.grad_spec, replicas, everyone, everyone
 
     def weight_from(self, whole: Tensor) -> Tensor:
         """A new tensor on the memory of `whole`, with the parameter's attributes."""

@@ -1,12 +1,14 @@
 """All that follows from a model's units and options."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cache, partial
 
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.agreement import digest
 from fsdp_impl.comm.handshake import copy_first_rank
+from fsdp_impl.comm.hosts import HostTier, Survey
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket, make_buckets, pairable
@@ -35,7 +37,14 @@ class Structure:
                 index.params[key].slot = slot
         self.mesh = mesh = _widest_mesh(index)
         self.transport = self.settings.transport_on(mesh.backend, mesh.device)
-        self.buckets = make_buckets(self.params, index.names, self.settings, self.transport)
+        keeps = bool(self.options.keep_gathered)
+        self.buckets = make_buckets(
+            self.params, index.names, self.settings, self.transport, frozen_apart=keeps
+        )
+        self.sharded = [bucket for bucket in self.buckets if bucket.shard_wire]
+        self.has_tier = False  # whether any can be sent in two stages
+        self.device_bytes = 0  # of the smallest, once it is placed
+        self.per_host: tuple[int, ...] = ()  # how many of each bucket's shards share a host
         self.pairable = pairable(self.buckets, root.mesh, self.settings.sizes)
         self.parts = [part for bucket in self.buckets for part in bucket.parts]
         self.part_of = {param: part for part in self.parts for param in part.params}
@@ -49,6 +58,22 @@ class Structure:
         if self.options.reproducible:
             _refuse_custom_reductions(index.names)
 
+    def place(self, survey: Survey) -> None:
+        """Find out how the buckets' shards lie on hosts."""
+        self.device_bytes, count = survey.device_bytes, cache(survey.ranks_per_host)
+        self.settle_hosts([tuple(count(bucket.kind.mesh) for bucket in self.buckets)])
+
+    def settle_hosts(self, per_host: Collection[tuple[int, ...]]) -> None:
+        """Go by the `per_host` of all ranks. The meshes of their experts may lie differently."""
+        self.per_host = tuple(n[0] if len(set(n)) == 1 else 1 for n in zip(*per_host, strict=True))
+        make_tier = cache(partial(HostTier, settings=self.settings))
+        for bucket, count in zip(self.buckets, self.per_host, strict=True):
+            mesh = bucket.kind.mesh
+            is_tiered = 1 < count < mesh.shards and self.options.keep_gathered != 0
+            tier = make_tier(mesh, count) if is_tiered else None
+            bucket.place_on(tier, spans_hosts=count < mesh.shards)
+        self.has_tier = any(each.read(self.buckets, "tier"))
+
     def describe(self) -> list[str]:
         """What all ranks must have in common, in words, so that a difference can be shown."""
         names = self.index.names
@@ -57,6 +82,14 @@ class Structure:
             *(f"{name} was sharded by call {unit.serial[0]}" for unit, name in names.items()),
             *(line for bucket in self.buckets for line in _describe(bucket)),
         ]
+
+    def leaves_weights_whole(self) -> bool:
+        """Whether FSDP2 would have every weight gathered after a forward."""
+        return all(bucket.stays_whole for bucket in self.sharded)
+
+    def retains_weights(self) -> bool:
+        """Whether it would after a backward too."""
+        return all(bucket.stays_whole and bucket.is_retained for bucket in self.sharded)
 
     def refresh_trainable(self) -> bool:
         """Read `requires_grad` again. True if it has changed."""
@@ -99,11 +132,15 @@ class ModelOptions:
         self.reproducible = bool(model_wide(units, "reproducible"))
         if (keep_gathered := model_wide(units, "keep_gathered")) is None:
             keep_gathered = next(iter(units)).default_keep_gathered
-        self.keep_gathered: int | str = keep_gathered or 0
+        self.keep_gathered: int | str | None = keep_gathered
 
     def static_graph(self) -> bool:
         """Whether the user has promised that all ranks always take the same path."""
         return bool(model_wide(self._units, "static_graph"))
+
+    def skips_sync(self) -> bool:
+        """Whether any unit is under `no_sync`."""
+        return not all(each.read(self._units, "sync_gradients"))
 
     def may_adapt(self) -> bool:
         """Whether to adapt to the size of batches, which takes talk and can reorder sums."""

@@ -223,6 +223,7 @@ class WeightSlot:
     def __init__(self, name: str, dtensor: Tensor) -> None:
         self.name, self.dtensor = name, dtensor
         self.weight: Any = None  # until the first gather
+        self.was_frozen = not dtensor.requires_grad  # when the model first ran
         self.lingers = False  # whether it is resharded, and has its memory still
         self.is_operand = False  # of an operator whose other weights are being gathered
         self.owns_memory = True  # false while that is a shard's, or a shown parameter's

@@ -19,6 +19,7 @@ from fsdp_impl.ops.extension import Extension
 STORED = "stored"  # in the stored dtype, into memory that the user may write to
 SPLIT = "split"  # leave each group of near ranks a copy between them
 NEAR = "near"  # from that copy, if the forward left one
+COLUMN = "column"  # across hosts and then within them; see `columns.py`
 
 
 class Gathered(NamedTuple):
@@ -40,35 +41,35 @@ def gather(
 ) -> Stages[Gathered]:
     """SPLIT leaves this rank's part of the near ranks' copy in `near_pieces`, for NEAR."""
     dtype = bucket.kind.stored if variant == STORED else bucket.kind.compute
-    wire, near, gathering = bucket.shard_wire, bucket.near_wire, _Gathering(bucket)
+    wire, near, gathering = bucket.shard_wire, bucket.near_wire, Gathering(bucket)
     extensions = [Extension(param, dtype) for param in bucket.extended]
     if wire is None:
         wholes = [param.local.to(bucket.device, dtype, non_blocking=True) for param in bucket.plain]
         return gathering.result(wholes, extensions)
     if near and variant == NEAR and bucket in near_pieces:
-        messages = _allocate(bucket, bucket.contents, near, dtype)
+        messages = allocate(bucket, bucket.contents, near, wire.size, dtype)
         internals.copy_each(list(map(near.piece, messages)), near_pieces[bucket])
         yield from bucket.transport.gather(near, messages)
     else:
-        messages = _pack(bucket, bucket.contents, wire, dtype)
+        messages = pack(bucket, bucket.contents, wire, dtype)
         others = (message for extension in extensions for message in extension.messages)
         yield from bucket.transport.gather(wire, [*messages, *others])
         if near and variant == SPLIT:
             near_pieces[bucket] = [near.piece(message).clone() for message in messages]
-    return gathering.result(_unpack(bucket.contents, messages), extensions)
+    return gathering.result(unpack(bucket.contents, messages), extensions)
 
 
 def gather_pair(first: Bucket, second: Bucket) -> Stages[list[Gathered]]:
     """Two buckets of one kind, as one. That saves a trip round the ring."""
     wire, contents = cast(Wire, first.shard_wire), first.joined_with(second)
-    one, other, count = _Gathering(first), _Gathering(second), len(first.plain)
-    messages = _pack(first, contents, wire, first.kind.compute)
+    one, other, count = Gathering(first), Gathering(second), len(first.plain)
+    messages = pack(first, contents, wire, first.kind.compute)
     yield from first.transport.gather(wire, messages)
-    wholes = _unpack(contents, messages)
+    wholes = unpack(contents, messages)
     return [one.result(wholes[:count], []), other.result(wholes[count:], [])]
 
 
-class _Gathering:
+class Gathering:
     """A gather that has begun. It notes which state of the shards is sent."""
 
     def __init__(self, bucket: Bucket) -> None:
@@ -76,7 +77,12 @@ class _Gathering:
         self._versions = internals.versions_of(bucket.dtensors)
         bucket.gathers += 1
 
+    def is_current(self) -> bool:
+        """Whether the shards are as they were, as far as can be known."""
+        return Gathered([], self._versions, self._write_backs).is_current(self._bucket)
+
     def result(self, wholes: list[Tensor], extensions: list[Extension]) -> Gathered:
+        """What has been gathered, given the wholes of the plain parameters."""
         if self._bucket.has_memory_formats:
             wholes = list(map(_in_memory_format, self._bucket.plain, wholes))
         for extension in extensions:
@@ -93,31 +99,32 @@ def from_shown(bucket: Bucket, shown: dict[ShardedParam, Tensor]) -> Gathered:
     return Gathered(wholes, versions, bucket.write_backs, shown=True)
 
 
-def _allocate(bucket: Bucket, contents: Contents, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
-    """Room for everyone's pieces. The packed message comes last."""
+def allocate(
+    bucket: Bucket, contents: Contents, wire: Wire, ranks: int, dtype: torch.dtype
+) -> list[Tensor]:
+    """Room for the pieces of so many `ranks`. The packed message comes last."""
     layouts, packing, device = contents.layouts, contents.packing, bucket.device
-    messages = [wire.allocate(layouts[i].padded_numel, dtype, device) for i in packing.alone]
+    messages = [wire.allocate(layouts[i].piece_numel * ranks, dtype, device) for i in packing.alone]
     if packing.packed:
-        numel, transport = packing.row_numel * layouts[0].world, bucket.transport
         # The transport copies it if there are messages of extensions to join it with.
-        allocate = wire.allocate if bucket.extended else partial(transport.gather_buffer, wire)
-        messages.append(allocate(numel, dtype, device))
+        make = wire.allocate if bucket.extended else partial(bucket.transport.gather_buffer, wire)
+        messages.append(make(packing.row_numel * ranks, dtype, device))
     return messages
 
 
-def _pack(bucket: Bucket, contents: Contents, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
+def pack(bucket: Bucket, contents: Contents, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
     """The messages, with this rank's pieces in place."""
     dtensors, layouts, packing, cuts = contents
     shards = list(map(internals.local_of, dtensors))
     if bucket.kind.offload:
         _bring_to_device(bucket, contents, shards)
-    messages, copied = _allocate(bucket, contents, wire, dtype), packing.alone
+    messages, copied = allocate(bucket, contents, wire, wire.size, dtype), packing.alone
     given = zip(copied, messages, strict=False)
     rooms = [m.narrow(0, wire.rank * layouts[i].piece_numel, shards[i].numel()) for i, m in given]
     if packing.packed:
         row = wire.piece(messages[-1])
         for run in packing.runs:
-            _stack_into(run.shards(row, wire.rank), each.pick(shards, run.members))
+            _stack_into(run.shards(row, bucket.params[0].rank), each.pick(shards, run.members))
         if not packing.runs:
             if any(cuts[1::2]):  # a custom collective may compute with the padding
                 row.zero_()
@@ -150,7 +157,7 @@ def _stack_into(room: Tensor, members: list[Tensor]) -> None:
         room.copy_(torch.stack(members))
 
 
-def _unpack(contents: Contents, messages: list[Tensor]) -> list[Tensor]:
+def unpack(contents: Contents, messages: list[Tensor]) -> list[Tensor]:
     """Each whole gets a storage of its own: that is how a saved view of it is recognised."""
     packing, layouts = contents.packing, contents.layouts
     padded = dict(zip(packing.alone, messages, strict=False))

@@ -4,6 +4,7 @@ A gradient that is not reduced yet is a `Partial("sum")` DTensor, already divide
 it has its true value at all times, and `zero_grad` discards it like any other.
 """
 
+from collections.abc import Iterable
 from enum import IntEnum
 from typing import cast
 
@@ -16,7 +17,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.optimizers import grad_of
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.ops.unreduced import Unreduced
+from fsdp_impl.ops.unreduced import ColumnGradient, Place, Unreduced
 from fsdp_impl.resting.tensor import Resting, put_to_rest
 from fsdp_impl.resting.views import copied_shards, note_writes
 from fsdp_impl.resting.wholes import shard_like
@@ -27,7 +28,8 @@ class Pending(IntEnum):
 
     NONE = 0
     REPLICAS = 1
-    ALL = 2
+    HOSTS = 2  # and replicas; see `ColumnGradient`
+    ALL = 3
 
 
 def pending(param: ShardedParam) -> Pending:
@@ -35,6 +37,8 @@ def pending(param: ShardedParam) -> Pending:
     grad = param.dtensor.grad
     if grad is None:
         return Pending.NONE
+    if type(grad) is ColumnGradient and grad.place.tier is param.tier:
+        return Pending.HOSTS
     if isinstance(grad, DTensor):
         spec = internals.spec_of(grad)
         if spec is param.grad_spec or spec.placements == param.spec.placements:
@@ -75,26 +79,62 @@ def add_reduced(params: list[ShardedParam], shards: list[Tensor]) -> None:
         internals.add_each(totals, addends)
 
 
+def add_columns(params: list[ShardedParam], columns: list[Tensor], *, park: bool) -> None:
+    """Add sums within this host. It takes them over. With `park` they wait in host memory."""
+    totals, addends = [], []
+    for param, column in zip(params, columns, strict=True):
+        if param.dtensor.grad is None:
+            param.dtensor.grad = ColumnGradient.of(param, column)
+        elif pending(param) == Pending.ALL:
+            add(param, Place.of(param).whole_around(column), Pending.ALL)
+        else:
+            totals.append(hold_as(param, Pending.HOSTS))
+            addends.append(column)
+    if totals:
+        internals.add_each(totals, addends)
+    if park:
+        each.call(ColumnGradient.park, _columns_of(params))
+
+
+def bytes_in_columns(params: Iterable[ShardedParam]) -> int:
+    """What the columns of gradients take on the device."""
+    return sum(each.read(_columns_of(params), "device_bytes"))
+
+
+def _columns_of(params: Iterable[ShardedParam]) -> list[ColumnGradient]:
+    with internals.without_subclass_functions():
+        grads = list(map(grad_of, each.read(params, "dtensor")))
+    return [grad for grad in grads if type(grad) is ColumnGradient]
+
+
 def add(param: ShardedParam, local: Tensor, state: Pending, scale: float = 1) -> None:
-    """Add `scale * local`, which is this rank's term of a gradient in `state`."""
+    """Add `scale * local`, which is this rank's shard or whole of a gradient in `state`."""
     total_state = max(state, pending(param))
     total = hold_as(param, total_state)
     _add_into(total, total_state, param, local, state, scale)
-    _note_write(param.dtensor.grad)
+    if total_state != Pending.HOSTS:  # nothing has read a column, or it would be whole
+        _note_write(param.dtensor.grad)
 
 
 def hold_as(param: ShardedParam, state: Pending) -> Tensor:
     """Give `.grad` the form of `state`, which is no more reduced than its own; zeros if None."""
     current, grad = pending(param), param.dtensor.grad
+    if type(grad) is ColumnGradient:
+        return grad.column() if state == Pending.HOSTS else internals.local_of(grad)
     if grad is not None and current == state:
         return internals.local_of(grad)
-    layout = param.layout
-    shape = layout.shape if state == Pending.ALL else layout.shard_shape(param.rank)
-    total = torch.zeros(shape, dtype=param.grad_dtype, device=param.dtensor.device)
+    layout, dtype, device = param.layout, param.grad_dtype, param.dtensor.device
+    if state == Pending.HOSTS:
+        hosts = Place.of(param).tier.hosts
+        total = torch.zeros(hosts, layout.piece_numel, dtype=dtype, device=device)
+        held = ColumnGradient.of(param, total)
+    else:
+        shape = layout.shape if state == Pending.ALL else layout.shard_shape(param.rank)
+        total = torch.zeros(shape, dtype=dtype, device=device)
+        held = internals.wrap(total, param.specs[state], Unreduced if state else DTensor)
     if grad is not None:
         _add_into(total, state, param, internals.local_of(grad), current, 1)
-    cls = Unreduced if state else DTensor
-    param.dtensor.grad = internals.wrap(total, param.specs[state], cls)
+    param.dtensor.grad = held
     return total
 
 
@@ -108,14 +148,12 @@ def keep_first_replica(param: ShardedParam) -> None:
         param.dtensor.grad = internals.wrap(term, param.specs[state], Unreduced)
 
 
-def take_unreduced(param: ShardedParam) -> Tensor | None:
-    """Remove a gradient that is not fully reduced, as this rank's whole term of it."""
-    if not pending(param):
-        return None
-    whole = hold_as(param, Pending.ALL)
+def take_unreduced(param: ShardedParam, state: Pending) -> Tensor:
+    """Remove this rank's term of a gradient in `state`, and bring it to the device."""
+    term = hold_as(param, state)
     param.dtensor.grad = None
     pinned = param.unit.pins_shards
-    return (whole.pin_memory() if pinned else whole).to(param.device, non_blocking=pinned)
+    return (term.pin_memory() if pinned else term).to(param.device, non_blocking=pinned)
 
 
 def _note_write(grad: Tensor | None) -> None:
@@ -137,4 +175,6 @@ def _add_into(
             return
         if total_state == Pending.ALL:
             total = param.layout.shard(total, param.rank)
+        elif total_state == Pending.HOSTS:
+            total = Place.of(param).shard_in(total)
     total.add_(local, alpha=scale)

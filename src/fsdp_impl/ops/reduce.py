@@ -3,7 +3,7 @@
 import math
 from itertools import compress, repeat
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,10 +11,20 @@ from torch import Tensor
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.custom import Collectives
+from fsdp_impl.comm.hosts import HostTier
 from fsdp_impl.comm.wire import Stages
 from fsdp_impl.layout import Packing
 from fsdp_impl.model.bucket import Bucket
+from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.ops.gradients import Pending
 from fsdp_impl.precision import narrowest_exact
+
+
+class Earlier(NamedTuple):
+    """What unsynced backwards have left, by index in a `Reducer`. It is divided already."""
+
+    columns: dict[int, Tensor]
+    shards: dict[int, Tensor]
 
 
 class Reducer:
@@ -47,13 +57,18 @@ class Reducer:
         gradients: list[Tensor | None],
         dtype: torch.dtype,
         divisor: float,
-        *,
-        across_replicas: bool,
+        target: Pending,
+        tier: HostTier | None = None,
+        earlier: Earlier | None = None,
     ) -> Stages[list[Tensor]]:
-        """This rank's shards of the sum. It takes over `gradients`, where None means zeros."""
+        """This rank's shards of the sum, or its columns if the `target` is `Pending.HOSTS`.
+
+        It takes over `gradients`, where None means zeros. With a `tier` it takes two stages.
+        """
         bucket, kind, transport = self.bucket, self.bucket.kind, self.bucket.transport
         reduce = kind.reduce if kind.reduce != kind.compute else dtype
-        messages = self._pack(gradients, transport.wire_dtype(dtype, reduce))
+        padded = bool(tier) or not transport.adds_wide  # a collective takes only equal pieces
+        messages = self._pack(gradients, transport.wire_dtype(dtype, reduce), padded)
         borrowed = len(self._packing.alone)  # these may still be autograd's tensors
         if messages[0].dtype == torch.float16 and not transport.adds_wide and divisor > 1:
             # A sum can overflow where its mean does not. A power of two changes no digit.
@@ -63,25 +78,74 @@ class Reducer:
             ]
             divisor /= early
         wide = torch.promote_types(torch.promote_types(reduce, kind.gradient), torch.float32)
-        if (wire := bucket.reduce_wire) is None:
+        if tier:
+            pieces = yield from self._sum_within_host(tier, messages, wide)
+            pieces, divisor = self._divide(pieces, divisor), 1
+            if target == Pending.HOSTS:
+                return self._packing.split([piece.to(bucket.column_dtype) for piece in pieces])
+            pieces = self._add_earlier(pieces, earlier.columns) if earlier else pieces
+            messages = [piece.to(kind.reduce).view(-1) for piece in pieces]
+            del pieces
+            pieces = yield from transport.scatter(tier.across, messages, self._sizes, wide)
+        elif (wire := bucket.reduce_wire) is None:
             pieces = [m.to(wide, copy=index < borrowed) for index, m in enumerate(messages)]
         else:
             pieces = yield from transport.scatter(wire, messages, self._sizes, wide)
         del messages
-        for wire in bucket.replica_wires if across_replicas else ():
+        if earlier:
+            summed_in = pieces[0].dtype
+            pieces, divisor = self._add_earlier(self._divide(pieces, divisor), earlier.shards), 1
+            pieces = [piece.to(summed_in) for piece in pieces] if bucket.replica_wires else pieces
+        for wire in bucket.replica_wires if target == Pending.NONE else ():
             pieces = yield from transport.all_reduce(wire, pieces)
-        if divisor != 1:
-            # A narrow dtype is divided in float32 anyway, so it is widened only if it stays so.
-            pieces = [piece.to(torch.promote_types(piece.dtype, kind.gradient)) for piece in pieces]
-            internals.divide_each(pieces, divisor)
-        if across_replicas and self._custom.hook:
+        pieces = self._divide(pieces, divisor)
+        if target == Pending.NONE and self._custom.hook:
             yield from self._custom.call_hook(pieces)
         return self._unpack(pieces)
+
+    def _sum_within_host(
+        self, tier: HostTier, messages: list[Tensor], dtype: torch.dtype
+    ) -> Stages[list[Tensor]]:
+        """This rank's column of each, with a row for each host. It empties `messages`."""
+        sizes = [size for size in self._sizes for _ in range(tier.hosts)]
+        transport = self.bucket.transport
+        pieces = yield from transport.scatter(tier.within, tier.slices(messages), sizes, dtype)
+        messages.clear()
+        starts = range(0, len(pieces), tier.hosts)
+        return [torch.stack(pieces[first : first + tier.hosts]) for first in starts]
+
+    def _divide(self, pieces: list[Tensor], divisor: float) -> list[Tensor]:
+        """A narrow dtype is divided in float32 anyway, so it is widened only if it stays so."""
+        if divisor != 1:
+            pieces = self._widened(pieces)
+            internals.divide_each(pieces, divisor)
+        return pieces
+
+    def _widened(self, pieces: list[Tensor]) -> list[Tensor]:
+        gradient = self.bucket.kind.gradient
+        return [piece.to(torch.promote_types(piece.dtype, gradient)) for piece in pieces]
+
+    def _add_earlier(self, pieces: list[Tensor], terms: dict[int, Tensor]) -> list[Tensor]:
+        """Add columns to columns, or shards to pieces, and let the `terms` go."""
+        if terms:
+            pieces = self._widened(pieces)
+            rooms = each.pick(self._packing.split(pieces), terms)
+            if pieces[0].ndim == 1:
+                rooms = list(map(self._shard_in, each.pick(self.params, terms), rooms))
+            internals.add_each(rooms, [*terms.values()])
+            terms.clear()
+        return pieces
+
+    def _shard_in(self, param: ShardedParam, piece: Tensor) -> Tensor:
+        if self._packed_by_user:  # each shard as it lies in memory
+            return piece[: math.prod(shape := param.layout.shard_shape(param.rank))].view(shape)
+        return param.layout.shard_in(piece, param.rank)
 
     def contributions(self, gradients: list[Tensor | None]) -> Stages[list[list[Tensor]]]:
         """For each data-parallel rank in order, its contribution to each of this rank's shards."""
         bucket, kind, transport = self.bucket, self.bucket.kind, self.bucket.transport
-        messages = self._pack(gradients, narrowest_exact(kind.compute, kind.reduce))
+        dtype = narrowest_exact(kind.compute, kind.reduce)
+        messages = self._pack(gradients, dtype, padded=not transport.adds_wide)
         if bucket.shard_wire is None:
             stacks = [message[None] for message in messages]
         else:
@@ -95,10 +159,11 @@ class Reducer:
         rows = [stack.to(kind.gradient) for stack in stacks]
         return [self._unpack(list(pieces)) for pieces in zip(*rows, strict=True)]
 
-    def _pack(self, gradients: list[Tensor | None], dtype: torch.dtype) -> list[Tensor]:
+    def _pack(
+        self, gradients: list[Tensor | None], dtype: torch.dtype, padded: bool
+    ) -> list[Tensor]:
         """A large gradient is sent from where autograd left it. The packed message comes last."""
-        packing, device, transport = self._packing, self.bucket.device, self.bucket.transport
-        padded = not transport.adds_wide  # a collective takes only equal pieces
+        packing, device = self._packing, self.bucket.device
         like = next((g.dtype for g in gradients if g is not None), dtype)
         wholes: list[Any] = [*gradients]
         gradients.clear()
@@ -144,8 +209,8 @@ class Reducer:
         if packing.packed and not packing.runs:
             cuts = pieces[-1].unsafe_split_with_sizes(self._cuts)
             flat.update(zip(packing.packed, cuts[::2], strict=True))
-        if self._packed_by_user:  # each shard as it lies in memory
-            return [flat[i].view(p.layout.shard_shape(p.rank)) for i, p in enumerate(self.params)]
+        if self._packed_by_user:
+            return list(map(self._shard_in, self.params, each.pick(flat, range(len(shapes)))))
         shards = {i: self._layouts[i].from_wire(piece.view(shapes[i])) for i, piece in flat.items()}
         for run in packing.runs:
             stack = run.shards(pieces[-1], self.params[0].rank).contiguous()

@@ -134,10 +134,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _prepare_to_step(optimizer: Optimizer, params: list[Tensor]) -> list[Passes]:
     found = prepare_to_read_gradients(params, f"{type(optimizer).__name__}.step")
     for passes in found:
-        for view in list(passes.views.open):
-            passes.views.end(view)
-        passes.residency.invalidate()
-        passes.lender.close()
+        passes.prepare_for_step()
     return found
 
 
@@ -256,6 +253,9 @@ class _OptimizerStep:
             if root not in masters.stepped_roots:
                 masters.note_first_step(root, sharded.values())
         if copied_shards or running.with_wholes:
+            if not (self.is_left_alone or self._sharding):  # torch's skip those with no gradient
+                with internals.without_subclass_functions():
+                    params = [param for param in params if grad_of(param) is not None]
             note_writes([*params, *self._state()])
 
 

@@ -1,10 +1,12 @@
 """The list of operations that ranks have agreed on for a pass. Pure: no tensors, no ranks."""
 
 from collections import deque
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 GATHER, REDUCE, VOTE = "gather", "reduce", "vote"
+CROSS = "gather across hosts"  # the first stage of a gather. No plan lists it.
 _NEGLIGIBLE = 256  # a unit this many times smaller than the next, such as a norm, hides no gather
 _PLANS_KEPT = 64
 
@@ -82,6 +84,11 @@ class Plan:
             return False
         index = self.order[place]
         return self.ops[index].action == GATHER and self.steps[index] <= self._horizon(step)
+
+    def gathers_from(self, place: int) -> Iterator[Op]:
+        """Those that are launched from `place` on."""
+        ops = (self.ops[index] for index in islice(self.order, place, None))
+        return (op for op in ops if op.action == GATHER)
 
     def _horizon(self, step: int) -> int:
         """The last step whose gathers are due once `step` has begun."""

@@ -7,6 +7,7 @@ launches every operation, in one order, and waits only for operations that it ha
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from fsdp_impl._torch import engine as internals
@@ -15,9 +16,10 @@ from fsdp_impl.comm.agreement import first_difference
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.wire import Stages, sent_before
 from fsdp_impl.errors import FSDPError, by_rank, name_ranks
-from fsdp_impl.protocol.plan import GATHER, VOTE, Lookahead, Op, PlanBook
+from fsdp_impl.protocol.plan import CROSS, GATHER, VOTE, Lookahead, Op, PlanBook
 
 REFUSE = "refuse"  # what a rank does that cannot start a pass; the body says why
+_CROSSINGS = 3  # in flight, so that the network has work while the first is waited for
 
 
 class ControlMessage(NamedTuple):
@@ -44,6 +46,7 @@ class PassInfo:
     subject: Callable[[Op], str]
     note: Any = None  # for the other ranks to read; it may differ too
     vote: Callable[[], list[Op]] = list
+    cross: Callable[[Op], Stages[None] | None] | None = None  # a gather's first stage, if due
     lookahead: Lookahead = Lookahead()  # noqa: RUF009 (a tuple)
 
 
@@ -145,6 +148,7 @@ class Schedule:
         self._wanted: set[int] = set()
         self._fetched: dict[int, PendingOp | _Half] = {}  # unclaimed gathers, by index in the plan
         self._unwanted: PendingOp | _Half | None = None
+        self._crossings: dict[int, PendingOp] = {}  # by bucket
         self._reductions: list[PendingOp] = []
         self._voted: list[Op] = []  # chosen by all ranks, and not launched yet
         self._over = False  # all ranks have said that they are done, and will not talk again
@@ -219,7 +223,8 @@ class Schedule:
         if not (failed or failures):
             wanted = self._wanted.union(*(request.wanted for request in requests.values()))
             self._plans.remember(self.key, self._plan, wanted)
-        for pending in (*self._fetched.values(), self._unwanted, *self._reductions):
+        gathers = (*self._crossings.values(), *self._fetched.values(), self._unwanted)
+        for pending in (*gathers, *self._reductions):
             if pending is not None:
                 pending.finish()
         if failures and not failed:
@@ -284,12 +289,28 @@ class Schedule:
     def _launch_gathers(self, index: int) -> dict[int, PendingOp | _Half]:
         """The one at `index`, and its partner."""
         plan, info = self._plan, self.info
+        if info.cross:
+            self._cross(info.cross, plan.ops[index])
         if index not in plan.partners:
             return {index: self._launch(plan.ops[index])}
         ops = {each: plan.ops[each] for each in (index, plan.partners[index])}
         subject = " and ".join(map(info.subject, ops.values()))
         pair = PendingOp(ops[index], subject, info.launch_pair([*ops.values()]), self._channel)
         return {each: _Half(op, pair) for each, op in ops.items()}
+
+    def _cross(self, cross: Callable[[Op], Stages[None] | None], due: Op) -> None:
+        """Launch the first stages of the next gathers, and end that of the one which is `due`.
+
+        Both happen at fixed places of the plan, so the second stages too keep one order.
+        """
+        for op in islice(self._plan.gathers_from(self._cursor), _CROSSINGS):
+            if (stages := cross(op)) is not None:
+                subject = self.info.subject(op)
+                pending = PendingOp(op._replace(action=CROSS), subject, stages, self._channel)
+                self._crossings[op.bucket] = pending
+        if due.bucket in self._crossings:
+            self._crossings[due.bucket].finish()
+            del self._crossings[due.bucket]
 
     def _launch(self, op: Op) -> PendingOp:
         return PendingOp(op, self.info.subject(op), self.info.launch(op), self._channel)

@@ -45,11 +45,11 @@ class Audit:
         self._findings: Tensor | None = None  # of the last forward, for the other ranks
         self._verdicts: deque[tuple[torch.Event, Tensor]] = deque()  # on their way to the host
 
-    def begin_forward(self, solo: bool) -> None:
-        """Choose what to compare."""
+    def begin_forward(self, may_wait: bool) -> None:
+        """Choose what to compare. Inside `unsharded` the host `may_wait` for the answer."""
         on_device, always = self._home.stream is not None, self._mode == "always"
         self._forwards += 1
-        self._deferred, self._in_forward = on_device and not solo, True
+        self._deferred, self._in_forward = on_device and not may_wait, True
         self._capturing = on_device and internals.is_capturing(self._home.device)
         static = on_device and self._forwards > 1 and self._structure.options.static_graph()
         self._may_talk = not self._capturing and (always or not static)
@@ -108,8 +108,14 @@ class Audit:
             checksum = _checksum(whole)
             self._checksums[column] = torch.stack([checksum, torch.full_like(checksum, gathers)])
 
-    def end_forward(self) -> bool:
-        """Raise for any write that is known by now. True if the ranks have findings to join."""
+    def end_forward(self, *, solo: bool) -> bool:
+        """Raise for any write that is known by now. True if there are findings to join.
+
+        After a `solo` forward, what must be compared between ranks waits for the next that talks.
+        """
+        waiting = (self._kept, self._checksums) if solo else ({}, {})
+        if solo:
+            self._kept, self._checksums = {}, {}
         while self._verdicts and not self._capturing and self._verdicts[0][0].query():
             self._judge(self._verdicts.popleft()[1])
         if not self._deferred:
@@ -118,12 +124,13 @@ class Audit:
         # Now, since running out of memory later would strand the other ranks.
         self._findings = self._tabulate() if joining or self._deferred else None
         self.forget()
+        self._kept, self._checksums = waiting
         return joining
 
-    def join_findings(self) -> None:
+    def join_findings(self, *, solo: bool) -> None:
         """Have all ranks reach one verdict, since only a row's owner sees a write to it."""
         findings = self._tabulate() if self._findings is None else self._findings
-        for group in self._structure.mesh.team.groups:
+        for group in () if solo else self._structure.mesh.team.groups:
             dist.all_reduce(findings, dist.ReduceOp.MAX, group)
         if self._home.stream is None:
             self._judge(findings)

@@ -25,6 +25,7 @@ from torch import Tensor
 
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
+from fsdp_impl.comm.hosts import HostTier
 from fsdp_impl.comm.wire import Stages
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
@@ -34,21 +35,24 @@ from fsdp_impl.model.unit import Unit
 from fsdp_impl.ops import gradients
 from fsdp_impl.ops.gradients import Pending
 from fsdp_impl.ops.offload import OffloadedGradients
-from fsdp_impl.ops.reduce import Reducer
+from fsdp_impl.ops.reduce import Earlier, Reducer
 from fsdp_impl.protocol.plan import REDUCE, VOTE, Op
 from fsdp_impl.protocol.schedule import Schedule
+from fsdp_impl.runtime.accumulation import unsynced_states
 from fsdp_impl.runtime.streams import HomeStream
 
 Finished = dict[ShardedParam, Tensor]  # reduced gradients that autograd must hand to parameters
 
-_CARRY = "carry"  # a reduction that takes along what earlier backwards left unreduced
+# The variants of a reduction, by the least reduced of the leftovers that it takes along.
+_CARRIES = ("", "with shards", "with columns", "with wholes")
 
 
 class Irregular(NamedTuple):
     """Masks of the parameters of a bucket that a rank cannot simply add reduced pieces to."""
 
-    unreduced: int = 0  # `Pending.ALL`
     half_reduced: int = 0  # `Pending.REPLICAS`
+    in_columns: int = 0  # `Pending.HOSTS`
+    unreduced: int = 0  # `Pending.ALL`
     hooked: int = 0
 
 
@@ -69,13 +73,17 @@ class Backward:
         solo: bool,
         force_sync: bool,
         has_unreduced: bool,
+        parks: bool,
     ) -> None:
         self.task = internals.graph_task()
         self.lingering: list[Tensor] = []  # weights that must outlast autograd's last kernel
-        self._structure, self._home, self._reducer, self._solo = structure, home, reducer, solo
+        self._structure, self._home, self._reducer, self.solo = structure, home, reducer, solo
+        self._parks = parks  # whether columns of gradients wait in host memory
         # Under `autograd.grad`, gradients are handed back to autograd and `.grad` is left alone.
         self._returning = self.task is not None and not internals.backward_fills_every_grad()
         self._factors = structure.options.divide_factors()
+        syncs = force_sync or self._returning or not structure.options.skips_sync()
+        self._unsynced = {} if syncs else self._find_unsynced()
         self._targets = [self._target(bucket, force_sync) for bucket in structure.buckets]
         self.leaves_unreduced = has_unreduced if self._returning else any(self._targets)
         self._fresh: dict[Bucket, dict[ShardedParam, Tensor]] = {}  # this rank's, not sent yet
@@ -85,7 +93,7 @@ class Backward:
         self._offloaded: OffloadedGradients | None = None  # until a bucket needs it
         self._done = self._failed = False
         self._hooked = [0] * len(structure.buckets)  # on any replica
-        self._leftovers: set[Bucket] = set()
+        self._leftovers: dict[Bucket, Pending] = {}  # the least reduced of each
         self.irregular: dict[int, Irregular] = {}  # by bucket; the other ranks are told
         if not self._returning:
             for bucket in structure.buckets:
@@ -98,7 +106,19 @@ class Backward:
         """What must be the same on every rank."""
         numbers = self._structure.number_of
         factors = tuple((numbers[unit], factor) for unit, factor in self._factors.items())
-        return self._returning, factors, tuple(map(int, self._targets))
+        unsynced = tuple(each.read(self._unsynced, "index"))
+        return self._returning, factors, tuple(map(int, self._targets)), unsynced
+
+    @property
+    def skips_sync(self) -> bool | None:
+        """Whether it runs under `no_sync`. None if it leaves `.grad` alone."""
+        return None if self._returning else bool(self._unsynced)
+
+    @property
+    def sends_nothing(self) -> bool:
+        """Whether every gradient stays on this rank."""
+        pairs = zip(self._structure.buckets, self._targets, strict=True)
+        return all(t == Pending.ALL for b, t in pairs if b.shard_wire or b.replica_wires)
 
     @property
     def hint(self) -> bool:
@@ -107,15 +127,17 @@ class Backward:
 
     def explain(self) -> list[str]:
         """The `settings` in words."""
-        syncs = ("reduced", "reduced, but not across replicas", "not reduced (no_sync)")
-        pairs = zip(self._structure.buckets, self._targets, strict=True)
+        syncs = "reduced", "reduced, but not across replicas", "reduced within hosts", "left whole"
+        buckets = self._structure.buckets
+        pairs = [(b, "not reduced (no_sync)" if b in self._unsynced else syncs[0]) for b in buckets]
+        pairs += zip(buckets, each.pick(syncs, self._targets), strict=True)
         return [
             f"gradients go to {'autograd.grad' if self._returning else '.grad'}",
             *(
                 f"the gradient divide factor of {name} is {self._factors.get(unit)}"
                 for unit, name in self._structure.index.names.items()
             ),
-            *(f"gradients of {bucket.name} are {syncs[target]}" for bucket, target in pairs),
+            *(f"gradients of {bucket.name} are {words}" for bucket, words in pairs),
         ]
 
     def begin(self, schedule: Schedule) -> None:
@@ -133,7 +155,7 @@ class Backward:
         """Take this rank's gradients of some weights of `bucket`."""
         if not params:
             return None
-        if self._solo and self._returning:
+        if self.solo and self._returning:
             raise FSDPError(
                 "Gradients of parameters need every rank, so autograd.grad and "
                 "backward(inputs=...) cannot give them inside unsharded(). Leave it first."
@@ -170,13 +192,17 @@ class Backward:
         """Send what this rank has for the operation now, whichever rank asked for it."""
         bucket, reducer, wholes = self._take_fresh(op)
         dtype, divisor = bucket.kind.compute, self._divisor(reducer.params[0])
-        if op.variant == _CARRY:
-            wholes = list(map(self._carry, reducer.params, wholes))
-            dtype, divisor = bucket.kind.gradient, 1
-            self._leftovers.discard(bucket)
-        across = self._targets[op.bucket] == Pending.NONE
-        shards = yield from reducer.sum(wholes, dtype, divisor, across_replicas=across)
-        if op.variant != _CARRY and len({*map(self._factors.get, bucket.units)}) > 1:
+        carried, earlier = Pending(_CARRIES.index(op.variant)), None
+        divisors_differ = len({*map(self._factors.get, bucket.units)}) > 1
+        if carried:
+            whole_terms, earlier = self._take_leftovers(reducer, carried)
+            if carried == Pending.ALL or divisors_differ:
+                wholes = list(map(self._carry, reducer.params, wholes, whole_terms))
+                dtype, divisor, divisors_differ = bucket.kind.gradient, 1, False
+            del whole_terms
+        target, tier = self._targets[op.bucket], self._tier_for(bucket, carried)
+        shards = yield from reducer.sum(wholes, dtype, divisor, target, tier, earlier)
+        if divisors_differ:
             ratios = [divisor / self._divisor(param) for param in reducer.params]
             internals.scale_each(shards, ratios)
         self._deliver(reducer, shards)
@@ -214,7 +240,7 @@ class Backward:
         each.call(take_gradients, self._structure.buckets)
         self._fresh, self._held, self._offloaded = {}, {}, None
         for bucket in self._structure.buckets:
-            if bucket.replica_wires and not (self._solo or self._returning):
+            if bucket.replica_wires and not (self.solo or self._returning):
                 each.call(gradients.keep_first_replica, bucket.params)
                 self.leaves_unreduced = True
 
@@ -224,10 +250,11 @@ class Backward:
             for param in bucket.params:
                 masks[gradients.pending(param)] |= param.bit
             if bucket.kind.in_lockstep and bucket.trainable and not self._targets[bucket.index]:
-                self._leftovers.add(bucket)  # ranks with other experts may have some
+                self._note_leftovers(bucket, Pending.ALL)  # ranks with other experts may have some
         if bucket.replica_wires and internals.any_needs_autograd(bucket.dtensors):
             hooked = sum(p.bit for p in bucket.params if internals.needs_autograd(p.dtensor))
-        if any(irregular := Irregular(masks[Pending.ALL], masks[Pending.REPLICAS], hooked)):
+        _, *unreduced = masks.values()
+        if any(irregular := Irregular._make([*unreduced, hooked])):
             self._allow_for(bucket, irregular)
             if bucket.replica_wires:
                 self.irregular[bucket.index] = irregular
@@ -235,31 +262,44 @@ class Backward:
     def _allow_for(self, bucket: Bucket, irregular: Irregular) -> None:
         """Treat the parameters as those of the rank which `irregular` is from."""
         self._hooked[bucket.index] |= irregular.hooked
-        pending = (Pending.ALL, irregular.unreduced), (Pending.REPLICAS, irregular.half_reduced)
-        for state, mask in pending:
-            self._mark_used(bucket, mask)
-            if mask and state > self._targets[bucket.index]:
-                self._leftovers.add(bucket)
-            for param in bucket.params:
-                if mask & param.bit and gradients.pending(param) < state:
-                    gradients.hold_as(param, state)
+        for state, mask in zip([*Pending][1:], irregular, strict=False):
+            if mask:
+                self._mark_used(bucket, mask)
+                self._note_leftovers(bucket, state)
+                for param in bucket.params:
+                    if mask & param.bit and gradients.pending(param) < state:
+                        gradients.hold_as(param, state)
+
+    def _note_leftovers(self, bucket: Bucket, state: Pending) -> None:
+        if state > max(self._targets[bucket.index], self._leftovers.get(bucket, Pending.NONE)):
+            self._leftovers[bucket] = state
+
+    def _find_unsynced(self) -> dict[Bucket, Pending]:
+        """The buckets under `no_sync`, with their targets. See [Note: What no_sync holds]."""
+        pairs = zip(self._structure.buckets, unsynced_states(self._structure), strict=True)
+        return {b: state for b, state in pairs if not any(each.read(b.units, "sync_gradients"))}
 
     def _target(self, bucket: Bucket, force_sync: bool) -> Pending:
         """Not syncing only saves messages, so it gives way wherever it would change a result."""
         if bucket.shard_wire is None and not bucket.replica_wires:
             return Pending.NONE
-        if self._solo:
+        if self.solo:
             return Pending.ALL
         if force_sync or self._returning:
             return Pending.NONE
-        if not any(unit.sync_gradients for unit in bucket.units):
-            target = Pending.ALL
+        if bucket in self._unsynced:
+            target = self._unsynced[bucket]
         elif bucket.shard_wire and (bucket.replica_wires or _has_own_all_reduce(bucket)):
             synced = any(unit.sync_replicas for unit in bucket.units)
             target = Pending.NONE if synced else Pending.REPLICAS
         else:
             return Pending.NONE
         return Pending.NONE if any(map(internals.needs_autograd, bucket.dtensors)) else target
+
+    def _tier_for(self, bucket: Bucket, carried: Pending) -> HostTier | None:
+        """A script that neither accumulates nor keeps weights needs no more process groups."""
+        is_wanted = bucket in self._unsynced or self._structure.options.keep_gathered
+        return bucket.tier if is_wanted or carried >= Pending.HOSTS else None
 
     def _divisor(self, param: ShardedParam) -> float:
         return divisor_of(param, self._factors)
@@ -268,7 +308,7 @@ class Backward:
         self.schedule.request(self._op(bucket))
 
     def _op(self, bucket: Bucket) -> Op:
-        variant = _CARRY if bucket in self._leftovers else ""
+        variant = _CARRIES[self._leftovers.get(bucket, Pending.NONE)]
         unit = self._structure.number_of[bucket.units[0]]
         if bucket.is_tail:  # reduced in a turn of its own
             unit += len(self._structure.number_of)
@@ -286,8 +326,23 @@ class Backward:
     def _is_used(self, bucket: Bucket, param: ShardedParam) -> bool:
         return bool(self._used[bucket.index] >> param.position & 1)
 
-    def _carry(self, param: ShardedParam, fresh: Tensor | None) -> Tensor | None:
-        earlier = None if self._failed else gradients.take_unreduced(param)
+    def _take_leftovers(
+        self, reducer: Reducer, up_to: Pending
+    ) -> tuple[list[Tensor | None], Earlier]:
+        """Those that are whole, and those that join the sum at a later stage."""
+        terms: dict[Pending, dict[int, Tensor]] = {state: {} for state in Pending}
+        target = self._targets[reducer.bucket.index]
+        for index, param in enumerate(() if self._failed else reducer.params):
+            if target < (state := gradients.pending(param)) <= up_to:
+                terms[state][index] = gradients.take_unreduced(param, state)
+        if self._leftovers.get(reducer.bucket, up_to) <= up_to:
+            self._leftovers.pop(reducer.bucket, None)
+        wholes = list(map(terms[Pending.ALL].get, range(len(reducer.params))))
+        return wholes, Earlier(terms[Pending.HOSTS], terms[Pending.REPLICAS])
+
+    def _carry(
+        self, param: ShardedParam, fresh: Tensor | None, earlier: Tensor | None
+    ) -> Tensor | None:
         divisor = self._divisor(param)
         if fresh is None:
             return earlier
@@ -331,8 +386,10 @@ class Backward:
         self._add(bucket, [*now], [*now.values()])
 
     def _add(self, bucket: Bucket, params: list[ShardedParam], shards: list[Tensor]) -> None:
-        if self._targets[bucket.index] == Pending.NONE:
+        if (target := self._targets[bucket.index]) == Pending.NONE:
             gradients.add_reduced(params, shards)
+        elif target == Pending.HOSTS:
+            gradients.add_columns(params, shards, park=self._parks)
         else:
             for param, shard in zip(params, shards, strict=True):
                 gradients.add(param, shard, Pending.REPLICAS)
@@ -379,7 +436,7 @@ class ReproducibleBackward(Backward):
 
     def reduce(self, op: Op) -> Stages[None]:
         self._ready.discard(self._structure.buckets[op.bucket])
-        if op.variant == _CARRY:
+        if op.variant:
             return (yield from super().reduce(op))
         _, reducer, wholes = self._take_fresh(op)
         first, *others = yield from reducer.contributions(wholes)
@@ -391,6 +448,9 @@ class ReproducibleBackward(Backward):
             for shards in others:
                 internals.add_each(totals, shards)
             self._deliver(reducer, list(map(Tensor.div_, totals, divisors)))
+
+    def _tier_for(self, bucket: Bucket, carried: Pending) -> None:
+        """Where the ranks lie must change no bit."""
 
     def _request(self, bucket: Bucket) -> None:
         if bucket in self._leftovers:

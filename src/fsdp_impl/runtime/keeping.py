@@ -1,156 +1,199 @@
-"""`keep_gathered`: which buckets stay until the optimizer steps, and whether they are still right.
+"""Which weights stay from one pass to the next: whole, or as columns.
 
-Each rank makes an `Offer` when a forward opens, and all go by the least of them.
+Two sums pay for them. The *budget* is `keep_gathered`, and lasts until the optimizer steps. The
+*allowance* of [Note: What no_sync holds] lasts until a synced backward. When a forward opens, each
+rank makes a `Proposal`, and all go by the least. No result depends on it, so it may be measured.
 """
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache, partial
-from itertools import compress
+from collections.abc import Collection, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
-from fsdp_impl.comm.buffers import Memory
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.structure import Structure
+from fsdp_impl.ops import gradients
+from fsdp_impl.ops.columns import Columns
+from fsdp_impl.runtime import accumulation, freshness
+from fsdp_impl.runtime.headroom import Headroom
 from fsdp_impl.runtime.residency import Residency
 
-_USABLE = 0.9  # of a device's memory. The rest is for fragments, and for the growth below.
-_GROWTH = 17 / 16  # of a batch, that needs no new measurement
-_LEVELS = 32  # of a budget. Each has plans of its own, so it must not change with every byte.
+_LEVELS = 32  # of a measured sum. Each has plans of its own, so it must not change with every byte.
 
 
-class Offer(NamedTuple):
-    """What one rank can keep, and what it has."""
+class Proposal(NamedTuple):
+    """What one rank can keep, and which of its copies hold what its shards hold."""
 
     budget: int
-    intact: tuple[int, ...]  # buckets whose copies hold what this rank's shards hold
+    allowance: int
+    accumulates: bool
+    wholes: tuple[int, ...]  # by the indices of buckets
+    columns: tuple[int, ...]
 
     @classmethod
-    def least(cls, offers: Collection["Offer"]) -> "Offer":
+    def least(cls, proposals: Collection["Proposal | None"]) -> "Proposal | None":
         """What holds for all."""
-        intact = set.intersection(*(set(each.intact) for each in offers))
-        return cls(min(each.budget for each in offers), tuple(sorted(intact)))
+        if None in proposals:
+            return None
+        budgets, allowances, accumulates, *copies = zip(*proposals, strict=True)
+        wholes, columns = (tuple(sorted(set.intersection(*map(set, c)))) for c in copies)
+        return cls(min(budgets), min(allowances), all(accumulates), wholes, columns)
 
 
-def choose(buckets: Sequence[Bucket], budget: int) -> set[Bucket]:
+class Kept(NamedTuple):
+    """The buckets that stay."""
+
+    wholes: frozenset[Bucket] = frozenset()
+    columns: frozenset[Bucket] = frozenset()
+
+    @property
+    def nbytes(self) -> int:
+        """What they take."""
+        return sum(each.read(self.wholes, "nbytes") + each.read(self.columns, "column_nbytes"))
+
+    def extended(self, buckets: Collection[Bucket], nbytes: int) -> "Kept":
+        """With so much more of `buckets`. Columns come first: they spare the slow network."""
+        rest = [bucket for bucket in buckets if bucket not in self.wholes]
+        costs = {b: b.column_nbytes for b in rest if b.column_nbytes and b not in self.columns}
+        columns = choose(costs, nbytes)
+        left = nbytes - sum(map(costs.__getitem__, columns))
+        wholes = choose({b: b.nbytes - b.column_nbytes * (b in columns) for b in rest}, left)
+        return Kept(self.wholes | wholes, self.columns | (columns - wholes))
+
+
+def choose(costs: Mapping[Bucket, int], budget: int) -> set[Bucket]:
     """As many as fit, spread evenly: then the gathers of the others have their compute to hide in.
 
     The first is preferred, whose gather nothing can hide.
     """
-    share = budget / max(1, sum(bucket.nbytes for bucket in buckets))
+    share = budget / max(1, sum(costs.values()))
     spread, credit = [], 0.0
-    for bucket in buckets:
-        if (credit := credit + share * bucket.nbytes) > 0:
+    for bucket, cost in costs.items():
+        if (credit := credit + share * cost) > 0:
             spread.append(bucket)
-            credit -= bucket.nbytes
+            credit -= cost
     kept = set()
-    for bucket in dict.fromkeys([*spread, *reversed(buckets)]):
-        if bucket.nbytes <= budget:
+    for bucket in dict.fromkeys([*spread, *reversed([*costs])]):
+        if costs[bucket] <= budget:
             kept.add(bucket)
-            budget -= bucket.nbytes
+            budget -= costs[bucket]
     return kept
 
 
-def intact(copies: Mapping[Bucket, Sequence[Tensor]]) -> tuple[int, ...]:
-    """Compare values, since a write through an alias leaves no other trace. The host waits once."""
-    flags = [_is_equal(bucket, wholes) for bucket, wholes in copies.items()]
-    answers = torch.stack(flags).tolist() if flags else []
-    return tuple(sorted(bucket.index for bucket in compress(copies, answers)))
-
-
-def _is_equal(bucket: Bucket, wholes: Sequence[Tensor]) -> Tensor:
-    pairs = [
-        (param.layout.shard(whole, param.rank), param.local)
-        for param, whole in zip(bucket.params, wholes, strict=True)
-    ]
-    if bucket.device.type == "cpu":
-        same = all(torch.equal(rows, shard.to(rows.dtype)) for rows, shard in pairs)
-        return torch.tensor(same, device="cpu")
-    each = [rows.eq(shard.to(rows, non_blocking=True)).all() for rows, shard in pairs]
-    return torch.stack(each).all()
-
-
-@dataclass
-class _Need:
-    """What forwards of one kind, and all until the next, add to the memory in use."""
-
-    batch: int  # the largest that it has been measured for
-    nbytes: int | None = None
-
-
-class Headroom:
-    """Finds the budget of "auto". A batch larger than any before keeps nothing, and is measured."""
-
-    def __init__(self) -> None:
-        self._needs: dict[bool, _Need] = {}  # by whether gradients are enabled
-        self._open: list[_Need] = []  # of the forwards since the last measurement
-        self._floor = self._peak = self._spare = 0  # at that time
-        self._kept = 0  # the least since
-
-    def budget(
-        self, memory: Memory, held: int, most: int, batch: int, grad: bool, *, overlaps: bool
-    ) -> int:
-        """Up to `most` bytes, of which `held` are in use. A forward `overlaps` one before it."""
-        if not overlaps:
-            self._measure(memory)
-            self._floor, self._kept = memory.in_use - held, most
-            self._spare = int(_USABLE * memory.capacity) - self._floor
-        need = self._needs.get(grad)
-        if need is None or batch > _GROWTH * need.batch:
-            need = self._needs[grad] = _Need(batch)
-        if all(need is not each for each in self._open):
-            self._open.append(need)
-        if need.nbytes is None or not most:
-            return 0
-        return most * max(0, min(_LEVELS, _LEVELS * (self._spare - need.nbytes) // most)) // _LEVELS
-
-    def note_kept(self, nbytes: int) -> None:
-        """What the ranks have settled on."""
-        self._kept = min(self._kept, nbytes)
-
-    def _measure(self, memory: Memory) -> None:
-        """The peak is the process's, so it is only an upper bound unless it has just moved."""
-        for need in self._open:
-            if need.nbytes is None or memory.peak != self._peak:
-                need.nbytes = max(need.nbytes or 0, memory.peak - self._floor - self._kept)
-        self._open, self._peak = [], memory.peak
-
-
 class Keeper:
-    """Makes a root's offers, and tells its `Residency` what has been settled."""
+    """Makes a root's proposals, and has its `Residency` and its columns follow what is settled."""
 
     def __init__(self, structure: Structure, residency: Residency, headroom: Headroom) -> None:
         self._structure, self._residency, self._headroom = structure, residency, headroom
-        self._buckets = [bucket for bucket in structure.buckets if bucket.shard_wire]
-        self._choose = lru_cache(1)(partial(choose, self._buckets))
+        self._buckets = structure.sharded
+        self.columns: Columns | None = None  # while gathers take two stages
+        self.is_active = False  # whether the last forward has settled on a proposal
+        self.parks_gradients = False  # whether columns of them must wait in host memory
+        self._lasting = Kept()  # what the budget pays for
+        self._watch = freshness.ShardWatch()
+        self._gradient_bytes = 0  # of columns on the device
+        self._allot = lru_cache(2)(self._allot_anew)
 
-    def offer(self, inputs: Any, grad_enabled: bool, *, overlaps: bool) -> Offer | None:
+    def propose(
+        self, inputs: Any, grad_enabled: bool, *, accumulates: bool, overlaps: bool
+    ) -> Proposal | None:
         """For a forward that is about to open. None if nothing is ever kept."""
-        structure = self._structure
         if not self._buckets:
             return None
-        budget, copies = structure.options.keep_gathered, self._residency.kept_copies()
-        if isinstance(budget, str):
-            held, most = (sum(b.nbytes for b in each) for each in (copies, self._buckets))
+        structure, keep = self._structure, self._structure.options.keep_gathered
+        allowance, in_columns = accumulation.allowance(structure) if accumulates else (0, 0)
+        wholes = self._residency.kept_copies()
+        columns = self.columns.held if self.columns else {}
+        budget = keep if isinstance(keep, int) else 0
+        if accumulates or keep == "auto":
+            held = Kept(frozenset(wholes), frozenset(columns)).nbytes
+            held += gradients.bytes_in_columns(structure.params) if in_columns else 0
             batch = sum(t.numel() for t in internals.flatten(inputs) if isinstance(t, Tensor))
             memory = structure.settings.memory(structure.mesh.device)
-            budget = self._headroom.budget(
-                memory, held, most, batch, grad_enabled, overlaps=overlaps
-            )
-        if structure.settings.allow_meta:  # there are no values
-            return Offer(budget, tuple(sorted(bucket.index for bucket in copies)))
-        # What an extension gathers cannot be compared, and a graph's capture cannot be waited for.
-        capturing = structure.device.type != "cpu" and internals.is_capturing(structure.device)
-        return Offer(
-            budget, intact({b: c for b, c in copies.items() if not (b.extended or capturing)})
-        )
+            room = self._headroom.room(memory, held, batch, grad_enabled, overlaps=overlaps)
+            self.parks_gradients = room - budget < in_columns
+            self._gradient_bytes = 0 if self.parks_gradients else in_columns
+            room -= budget + in_columns
+            if keep == "auto":
+                budget, allowance = _in_levels(room, sum(each.read(self._buckets, "nbytes"))), 0
+            else:
+                allowance = _in_levels(room, allowance)
+        return Proposal(budget, allowance, accumulates, *self._intact(wholes))
 
-    def settle(self, offers: Collection[Offer]) -> None:
-        """Go by the offers of all ranks."""
-        budget, usable = Offer.least(offers)
-        self._residency.keep(kept := self._choose(budget), set(usable))
-        self._headroom.note_kept(sum(bucket.nbytes for bucket in kept))
+    def settle(self, proposal: Proposal | None) -> None:
+        """Go by what holds for all ranks."""
+        self.is_active, held = proposal is not None, self.columns.held if self.columns else {}
+        if proposal is None:
+            self._lasting, self.columns = Kept(), None
+            return self._residency.keep(frozenset(), ())
+        # FSDP2 has these whole at its peak of memory too, so the allowance need not pay for them.
+        free = (b for b in self._keepable() if b.reshard is False and proposal.accumulates)
+        self._lasting, kept, paid = self._allot(proposal.budget, proposal.allowance, (*free,))
+        self._residency.keep(kept.wholes, proposal.wholes)
+        if self._structure.has_tier:
+            intact = {b: column for b, column in held.items() if b.index in proposal.columns}
+            self.columns = Columns(kept.columns, intact)
+        self._headroom.note_kept(paid + self._gradient_bytes)
+
+    def end_forward(self) -> None:
+        """Watch the shards of what is kept, where their values will not be compared."""
+        if not self._compares_values:
+            self._watch = freshness.ShardWatch(self._keepable())
+
+    def end_allowance(self) -> None:
+        """Let the wholes that it pays for go as soon as this backward is through with them."""
+        self._residency.keep_only(self._lasting.wholes)
+
+    def drop_columns(self, *, stepping: bool = False) -> None:
+        """Drop those that the allowance paid for, and before a step those that it will change."""
+        if self.columns:
+            held = {b: c for b, c in self.columns.held.items() if not (stepping and b.trainable)}
+            self.columns = Columns(self._lasting.columns, held)
+
+    def outlasts_step(self, bucket: Bucket) -> bool:
+        """Whether a whole stays when the optimizer steps, as frozen ones do within the budget."""
+        return bucket in self._lasting.wholes and not bucket.trainable
+
+    def _allot_anew(
+        self, budget: int, allowance: int, free: tuple[Bucket, ...]
+    ) -> tuple[Kept, Kept, int]:
+        """What the budget pays for, all that is kept, and the bytes that are paid."""
+        lasting = Kept().extended(self._buckets, budget)
+        kept = lasting._replace(wholes=lasting.wholes.union(free))
+        kept = kept.extended(self._keepable(), allowance)
+        return lasting, kept, kept.nbytes - sum(each.read(set(free) - lasting.wholes, "nbytes"))
+
+    def _keepable(self) -> list[Bucket]:
+        """Those that the allowance may keep: a write to them is found, and the user keeps none."""
+        can_check = (b for b in self._buckets if self._compares_values or not b.kind.pinned)
+        return [b for b in can_check if not (b.extended or b.is_retained)]
+
+    @property
+    def _compares_values(self) -> bool:
+        """On a device that makes the host wait, which only `keep_gathered` allows."""
+        return bool(self._structure.options.keep_gathered) or self._structure.device.type == "cpu"
+
+    def _intact(self, wholes: Mapping[Bucket, list[Tensor]]) -> list[tuple[int, ...]]:
+        """Of the wholes, and of the columns. See [Note: Copies that outlast a pass]."""
+        device, held = self._structure.device, self.columns.held if self.columns else {}
+        columns = {b: column for b, column in held.items() if column.source.is_current()}
+        found: list[Collection[Bucket]]
+        if self._structure.settings.allow_meta:  # there are no values
+            found = [wholes, columns]
+        elif device.type != "cpu" and internals.is_capturing(device):  # a replay checks nothing
+            found = [(), ()]
+        elif self._compares_values:
+            rows = {b: freshness.own_rows(b, w) for b, w in wholes.items() if not b.extended}
+            in_columns = {bucket: column.own_rows(bucket) for bucket, column in columns.items()}
+            found = list(map(freshness.equal_to_shards, (rows, in_columns)))
+        else:
+            found = [[*filter(self._watch.rules_out_write, each)] for each in (wholes, columns)]
+        return [tuple(sorted(bucket.index for bucket in buckets)) for buckets in found]
+
+
+def _in_levels(room: int, most: int) -> int:
+    """As much of `most` as there is room for, rounded down to one of a few levels."""
+    return most * max(0, min(_LEVELS, _LEVELS * room // most)) // _LEVELS if most else 0

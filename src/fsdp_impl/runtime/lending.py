@@ -66,6 +66,9 @@ class Root(Protocol):
     def add_unreduced(self, param: ShardedParam, gradient: Tensor) -> None:
         """Add this rank's whole gradient to `.grad`."""
 
+    def note_write(self, param: ShardedParam) -> None:
+        """Its shard has been written to."""
+
     def take_stray_gradients(self) -> None:
         """Do so with what is in the weights' `.grad`."""
 
@@ -223,9 +226,7 @@ class _Param:
         return wholes[param.position].detach() if is_current else None
 
     def note_write(self) -> None:
-        passes = self.model.passes
-        if passes.at_rest and not passes.awaits_backward:
-            passes.residency.release(passes.structure.part_of[self.param].bucket)
+        self.model.passes.note_write(self.param)
         self.model.close()
 
     def take(self, gradient: Tensor, *, lent: bool) -> bool:

@@ -8,7 +8,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cache, partial
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple, cast
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
@@ -26,6 +27,7 @@ from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.ops import gather, gradients
+from fsdp_impl.ops.columns import Columns, Stock
 from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.ops.offload import pin_shards
 from fsdp_impl.ops.reduce import Reducer
@@ -43,9 +45,11 @@ from fsdp_impl.runtime.backward import (
     divisor_of,
     take_gradients,
 )
-from fsdp_impl.runtime.keeping import Headroom, Keeper, Offer
+from fsdp_impl.runtime.headroom import Headroom
+from fsdp_impl.runtime.keeping import Keeper, Proposal
 from fsdp_impl.runtime.lending import Lender
 from fsdp_impl.runtime.residency import Residency
+from fsdp_impl.runtime.solo import WholeModel
 from fsdp_impl.runtime.streams import HomeStream
 from fsdp_impl.runtime.views import UnshardedView, Views
 
@@ -66,6 +70,8 @@ class History:
     plans: PlanBook = field(default_factory=PlanBook)
     steps: int = 0  # of optimizers, since the last pass
     has_unreduced: bool = False  # whether a backward has left a gradient unreduced
+    accumulating: bool = False  # whether the last backward ran under `no_sync`, with no step since
+    skipped_sync: tuple[bool, bool] = (False, False)  # whether any did, last step and this one
     headroom: Headroom = field(default_factory=Headroom)
 
 
@@ -77,7 +83,7 @@ class _Forward:
     grad_enabled: bool
     solo: bool
     task: int | None  # the backward call that it runs in, if any
-    offer: Offer | None
+    proposal: Proposal | None
     turns: int = 0  # how often it has opened a schedule
 
 
@@ -96,18 +102,58 @@ class _Report(NamedTuple):
     large_activations: bool = False
     audited: bool = False
     large_output: bool = False
+    whole: bool = False  # it has every weight, and leaves them so
+
+
+class _Hint(NamedTuple):
+    """What a rank tells the others when it opens a pass. It may differ, and picks the plan."""
+
+    of_pass: Any
+    per_host: tuple[int, ...]
+    columns: Stock | None
+
+
+@dataclass
+class _Launcher:
+    """Starts the operations of one pass. It outlasts one that is being wound down."""
+
+    buckets: list[Bucket]
+    near_pieces: dict[Bucket, list[Tensor]]
+    backward: Backward | None
+    columns: Columns | None = None
+
+    def launch(self, op: Op) -> Stages[Any]:
+        if self.backward is not None and op.action != GATHER:
+            return self.backward.reduce(op)
+        if self.columns and op.variant == gather.COLUMN:
+            return self.columns.spread(self.buckets[op.bucket])
+        return gather.gather(self.buckets[op.bucket], op.variant, self.near_pieces)
+
+    def launch_pair(self, ops: list[Op]) -> Stages[dict[Op, Gathered]]:
+        results = yield from gather.gather_pair(*(self.buckets[op.bucket] for op in ops))
+        return dict(zip(ops, results, strict=True))
+
+    def cross(self, op: Op) -> Stages[None] | None:
+        if self.columns and op.variant == gather.COLUMN:
+            return self.columns.cross(self.buckets[op.bucket])
+        return None
+
+    def subject(self, op: Op) -> str:
+        return self.buckets[op.bucket].name if op.bucket >= 0 else "on reductions"
 
 
 class Passes:
     """Runs the passes of one root, one at a time.
 
-    A *solo* pass, inside `unsharded`, finds all its weights gathered and talks to no other rank.
+    A *solo* pass finds all its weights gathered, and talks to no other rank. Those inside
+    `unsharded` are so, and those of [Note: Solo passes].
     """
 
     def __init__(self, structure: Structure, history: History) -> None:
         self.structure, self.history = structure, history
         self.channel = Channel.of(structure.mesh)
         self.channel.choose_keys(structure.mesh)
+        structure.place(self.channel.survey(structure.mesh, structure.settings))
         pinned = [shard for b in structure.buckets if b.kind.pinned for shard in b.dtensors]
         pin_shards(pinned)
         self.home = HomeStream(structure.device, reads_host=bool(pinned))
@@ -115,6 +161,8 @@ class Passes:
         self.audit = Audit(structure, self.home, self.views)
         self.residency = Residency(structure, self, self.arrivals, self.audit, self.home)
         self._keeper = Keeper(structure, self.residency, history.headroom)
+        self._whole: WholeModel | None = None
+        self._differentiable = False  # on any rank, in the last forward that could tell
         self.lender = Lender(self)
         history.has_unreduced = any(map(gradients.pending, structure.params))
         self.depth = 0  # of calls into units
@@ -122,6 +170,8 @@ class Passes:
 
         self.phase = Phase.IDLE
         self._schedule: Schedule | None = None  # unless IDLE
+        self._launcher: _Launcher | None = None  # likewise
+        self._ran_solo = False  # whether the last pass to open did
         self._backward: Backward | None = None  # in BACKWARD
         self._forward: _Forward | None = None
         self._suspended: dict[Backward, Finished] = {}  # with what they have yet to hand over
@@ -165,6 +215,33 @@ class Passes:
         """Count a call into a unit, with 1, or its return, with -1."""
         self.depth += step
 
+    def prepare_for_step(self) -> None:
+        """Let go of all that an optimizer is about to make stale."""
+        history, keeper, self._whole = self.history, self._keeper, None
+        if not history.steps:
+            history.accumulating, history.skipped_sync = False, (history.skipped_sync[1], False)
+        for view in list(self.views.open):
+            self.views.end(view)
+        if keeper.is_active:
+            keeper.end_allowance()
+            keeper.drop_columns(stepping=True)
+        self.residency.invalidate(keeper.outlasts_step if keeper.is_active else None)
+        self.lender.close()
+
+    def note_write(self, param: ShardedParam) -> None:
+        """Its shard has been written to, perhaps in a way that moves no version."""
+        bucket = self.structure.part_of[param].bucket
+        bucket.write_backs += 1
+        if self.at_rest:
+            self._whole = None
+            if not self.awaits_backward:
+                self.residency.release(bucket)
+
+    def drop_copies(self) -> None:
+        """Let go of all gathered weights."""
+        self._keeper.columns = self._whole = None
+        self.residency.invalidate()
+
     def count_optimizer_step(self) -> None:
         """Count a step of an optimizer. Ranks compare their counts when the next pass opens."""
         self.history.steps += 1
@@ -187,18 +264,22 @@ class Passes:
             recovery.wait_until_wound_down()
         self.channel.follow(structure.mesh)
         trainable = tuple(bucket.trainable for bucket in structure.buckets)
+        launcher = _Launcher(structure.buckets, self.residency.near_pieces, backward)
+        proposes = phase is Phase.FORWARD and self._forward is None  # which covers the columns
+        columns = None if solo or proposes else self._keeper.columns
         info = PassInfo(
             model=structure.root.serial,
             title=f"{title} of {structure.name}",
             settings=(structure.signature, trainable, backward.settings if backward else ()),
             steps=steps,
             explain=partial(self._explain, steps, backward),
-            hint=hint,
-            launch=partial(self._launch, backward),
-            launch_pair=self._launch_pair,
-            subject=self._subject,
+            hint=_Hint(hint, structure.per_host, columns.stock() if columns else None),
+            launch=launcher.launch,
+            launch_pair=launcher.launch_pair,
+            subject=launcher.subject,
             note=backward.irregular if backward else None,
             vote=backward.vote if backward else list,
+            cross=launcher.cross if structure.has_tier else None,
             lookahead=Lookahead(
                 structure.prefetch_depths(backward=backward is not None),
                 [bucket.nbytes for bucket in structure.buckets],
@@ -209,13 +290,20 @@ class Passes:
         trusting = solo or self.channel.is_alone or structure.options.static_graph()
         plans = PlanBook() if solo else self.history.plans
         schedule = Schedule(info, self.channel, plans, trusting=trusting)
+        if len(per_host := set(each.read(schedule.hints, "per_host"))) > 1:
+            structure.settle_hosts(per_host)
+        if columns:
+            launcher.columns = self._keeper.columns = columns.common(
+                each.read(schedule.hints, "columns")
+            )
         self.phase, self._schedule, self._backward = phase, schedule, backward
+        self._launcher, self._ran_solo = launcher, solo
         return schedule
 
     def _leave(self) -> Schedule | None:
         """From any phase to IDLE. Returns the schedule, which the caller closes or winds down."""
         schedule = self._schedule
-        self.phase, self._schedule, self._backward = Phase.IDLE, None, None
+        self.phase, self._schedule, self._backward, self._launcher = Phase.IDLE, None, None, None
         return schedule
 
     def _close(self, report: _Report | None = None) -> dict[int, Any]:
@@ -246,18 +334,24 @@ class Passes:
         """Open a forward, for a call of `entry` from outside the model."""
         self._start_afresh()
         self._suspended.clear()
-        solo, graphs_alive = entry in self.views.solo_units, self._forwards_pending[0] > 0
-        offer = None
-        if self.structure.options.keep_gathered and not solo:
-            offer = self._keeper.offer(inputs, grad_enabled, overlaps=graphs_alive)
+        is_shown, graphs_alive = entry in self.views.solo_units, self._forwards_pending[0] > 0
+        if self._whole:
+            self.lender.settle()
+        if self._whole and (is_shown or not self._whole.is_still_whole()):
+            self._whole = None
+        solo, keeper = is_shown or self._whole is not None, self._keeper
+        proposal = None if solo else self._propose(inputs, grad_enabled, graphs_alive)
         number = self.structure.number_of[entry]
-        forward = _Forward(number, grad_enabled, solo, internals.graph_task(), offer)
+        forward = _Forward(number, grad_enabled, solo, internals.graph_task(), proposal)
+        self._forward = None
         schedule, self._forward = self._open_forward(forward), forward
-        if offer:
-            self._keeper.settle([hint[-1] for hint in schedule.hints])
-        self.residency.begin_forward(grad_enabled, graphs_alive=graphs_alive)
-        self.audit.begin_forward(solo)
-        if grad_enabled and not solo:
+        if not solo and (proposal or keeper.is_active):
+            keeper.settle(Proposal.least([hint.of_pass[-1] for hint in schedule.hints]))
+            cast(_Launcher, self._launcher).columns = keeper.columns
+        checked = self._whole is not None
+        self.residency.begin_forward(grad_enabled, graphs_alive=graphs_alive, checked=checked)
+        self.audit.begin_forward(may_wait=is_shown)
+        if grad_enabled and not is_shown:
             self._forwards_pending = (min(self._forwards_pending[0] + 1, 3), schedule.key)
         with self._abandoning_on_error():
             if not solo:
@@ -268,29 +362,57 @@ class Passes:
             if not self.structure.options.static_graph():
                 self.residency.renew_lingering(grad_enabled)
 
+    def _propose(self, inputs: Any, grad_enabled: bool, overlaps: bool) -> Proposal | None:
+        """What this rank could keep. A script may enter `no_sync` only for the backward."""
+        options, history = self.structure.options, self.history
+        may_skip = grad_enabled and (any(history.skipped_sync) or options.skips_sync())
+        may_talk = options.keep_gathered is None and not options.static_graph()
+        accumulates = bool(
+            (history.accumulating or may_skip) and (options.keep_gathered or may_talk)
+        )
+        if not (accumulates or options.keep_gathered):
+            return None
+        return self._keeper.propose(
+            inputs, grad_enabled, accumulates=accumulates, overlaps=overlaps
+        )
+
     def end_forward(self, output: Any, grad_enabled: bool) -> Any:
         """Close the forward. Returns `output`, whose backward will find its way here."""
+        structure, forward = self.structure, self._forward
+        may_go_solo = not (self.channel.is_alone or self.views.solo_units)
+        leaves_whole = may_go_solo and structure.leaves_weights_whole()
         with self._abandoning_on_error():
+            if leaves_whole and (not grad_enabled or structure.retains_weights()):
+                self.residency.gather_rest()  # the next forward may take another path
             self.structure.index.put_weights_to_rest()
             self.residency.end_pass(keep=grad_enabled, for_loss=True)
             self.arrivals.end_forward()
-            audited = self.audit.end_forward()
+            audited = self.audit.end_forward(solo=forward is not None and forward.solo)
             self.take_stray_gradients()
             self._resume_forward()
-        self._forward = None
+        self._forward, solo = None, forward is not None and forward.solo
         trains = grad_enabled and any(each.read(self.structure.buckets, "trainable"))
         # A rank whose output owes nothing to any parameter must still serve the others' backward.
         nodes = outputs.nodes_of(output) if grad_enabled else set()
         report = _Report(True, bool(nodes), self.residency.has_large_activations(), audited)
-        report = report._replace(large_output=self.residency.is_large_output(output))
+        is_whole = leaves_whole and all(map(self.residency.current_copy, structure.sharded))
+        report = report._replace(
+            large_output=self.residency.is_large_output(output), whole=is_whole
+        )
         try:
             reports = self._close(report).values() or [report]
         finally:
             self.home.wait_for_host_copies()
-        if not self.views.solo_units and self.structure.options.may_adapt():
+        is_whole = all(each.read(reports, "whole"))
+        self._whole = WholeModel(structure, self.residency, self.views) if is_whole else None
+        if self._keeper.is_active and not solo:
+            self._keeper.end_forward()
+        if trains and not solo:
+            self._differentiable = any(each.read(reports, "differentiable"))
+        if not (solo or self.views.solo_units) and self.structure.options.may_adapt():
             large_output = any(each.read(reports, "large_output"))
             self.residency.adapt(any(each.read(reports, "large_activations")), large_output)
-        if trains and not nodes and any(each.read(reports, "differentiable")):
+        if trains and not nodes and self._differentiable and not self.views.solo_units:
             output = outputs.depending_on(self.arrivals.token, output)
             nodes = outputs.nodes_of(output)
         if nodes:
@@ -303,20 +425,26 @@ class Passes:
         if self.views.open:
             self.views.after_pass(backward=False)
         if all(each.read(reports, "last")) and any(each.read(reports, "audited")):
-            self.audit.join_findings()
-        differentiable = any(each.read(reports, "differentiable"))
+            self.audit.join_findings(solo=solo)
+        differentiable = bool(nodes) or any(each.read(reports, "differentiable"))
         self.lender.open(differentiable=differentiable, hooked=bool(nodes))
         return output
 
     def _open_forward(self, forward: _Forward) -> Schedule:
         forward.turns += 1
-        offer = forward.offer
-        if offer and forward.turns == 1 and self.structure.options.static_graph():
+        proposal = forward.proposal
+        if proposal and forward.turns == 1 and self.structure.options.static_graph():
             # A write may be on one rank alone, which no promise of equal paths rules out.
             recovery.wait_until_wound_down()
-            offer = forward.offer = Offer.least([offer, *self.channel.exchange(offer).values()])
-        hint = (forward.entry, forward.grad_enabled, forward.turns, offer)
+            theirs = self.channel.exchange(proposal).values()
+            proposal = forward.proposal = Proposal.least([proposal, *theirs])
+        hint = (forward.entry, forward.grad_enabled, forward.turns, proposal)
         return self._open(Phase.FORWARD, "a forward", hint, forward.solo)
+
+    def _stop_going_solo(self) -> None:
+        self._whole = None
+        if self._forward is not None:
+            self._forward.solo = False
 
     def _resume_forward(self) -> None:
         """Go on after a backward, or another root's pass, that was called inside it."""
@@ -425,17 +553,32 @@ class Passes:
             "solo": solo,
             "force_sync": force_sync,
             "has_unreduced": self.history.has_unreduced,
+            "parks": self._keeper.parks_gradients,
         }
         backward = make(self.structure, self.home, self._reducer, **options)
+        if self._whole and not self.structure.retains_weights():
+            self._stop_going_solo()
+        if not solo and backward.skips_sync is not None:
+            self._note_sync(skipped=backward.skips_sync)
+            if self._whole and backward.task is not None and backward.sends_nothing:
+                solo = backward.solo = True
         self._close(_Report())  # suspends the forward that this backward was called in
         large = self.residency.large_activations, self.residency.large_output
         hint = (self._forwards_pending, backward.hint, len(self._suspended), large)
         backward.begin(self._open(Phase.BACKWARD, title, hint, solo, backward))
         self.residency.begin_backward()
         for other in list(running_roots):  # such as a teacher, whose loss has been computed
-            if other.lender.last_forward and other.at_rest and not other.awaits_backward:
+            is_through = other.lender.last_forward and other.at_rest and not other.awaits_backward
+            if is_through and not other._whole:
                 other.residency.end_pass(keep=False)
         return backward
+
+    def _note_sync(self, *, skipped: bool) -> None:
+        history = self.history
+        before, since = history.skipped_sync
+        history.accumulating, history.skipped_sync = skipped, (before, since or skipped)
+        if self._keeper.is_active and not skipped:
+            self._keeper.end_allowance()
 
     def _end_backward(self, *, suspended: bool = False) -> Finished:
         backward = self._backward
@@ -455,6 +598,12 @@ class Passes:
         self._forwards_pending = (0, None)
         self.arrivals.end_backward(suspended=suspended)
         self.residency.drop_near_copies()
+        if (
+            self._keeper.columns
+            and backward.skips_sync is False
+            and not (suspended or backward.solo)
+        ):
+            self._keeper.drop_columns()
         if self.views.open:
             self.views.after_pass(backward=True)
         self.lender.close()
@@ -481,20 +630,31 @@ class Passes:
         if variant is None:
             if self.phase is Phase.IDLE and self.recomputing:
                 self.current_backward()
-            if self.views.shown and all(param in self.views.shown for param in bucket.params):
+            if self.views.shown and self.views.shows(bucket):
                 with self.home.entered():
                     self.views.use_on_current_stream()
                     return gather.from_shown(bucket, self.views.shown)
-            near = gather.NEAR if self.phase is Phase.BACKWARD else gather.SPLIT
-            variant = near if bucket.near_wire else ""
-        op = Op(GATHER, bucket.index, self.structure.number_of[bucket.units[0]], variant)
         with self.home.entered():
             if bucket.shard_wire is None:
-                return _run_here(self._launch(None, op))
+                return _run_here(gather.gather(bucket, variant or "", {}))
+            if self._whole and self.phase is Phase.FORWARD:  # a write has made a weight stale
+                self._stop_going_solo()
+                self._close()
             self._resume_forward()
             with self._unsharding() if self.phase is Phase.IDLE else nullcontext():
                 assert self._schedule is not None
-                return self._schedule.gather(op)
+                unit = self.structure.number_of[bucket.units[0]]
+                variant = self._variant_for(bucket) if variant is None else variant
+                return self._schedule.gather(Op(GATHER, bucket.index, unit, variant))
+
+    def _variant_for(self, bucket: Bucket) -> str:
+        columns = cast(_Launcher, self._launcher).columns
+        is_kept = bucket in self.residency.kept or (columns and bucket in columns.kept)
+        if bucket.near_wire and not is_kept:
+            return gather.NEAR if self.phase is Phase.BACKWARD else gather.SPLIT
+        if columns and columns.serves(bucket):
+            return gather.COLUMN
+        return ""
 
     def unshard(self, units: list[Unit], *, scoped: bool) -> UnshardedView:
         """Show the user the whole parameters of `units`. Every rank must call it."""
@@ -509,6 +669,10 @@ class Passes:
                     gathered = self.gather(bucket, gather.STORED if scoped else "").wholes
                     wholes.update((p, gathered[p.position]) for p in bucket.params if p in missing)
             self.views.show(view, wholes, self._take_gradient)
+            may_go_solo = not (scoped or self.channel.is_alone)
+            self._whole = (
+                WholeModel(self.structure, self.residency, self.views) if may_go_solo else None
+            )
         return view
 
     def _take_gradient(self, param: ShardedParam, gradient: Tensor) -> None:
@@ -524,19 +688,6 @@ class Passes:
             yield
         self._close()
         self.home.wait_for_host_copies()
-
-    def _launch(self, backward: Backward | None, op: Op) -> Stages[Any]:
-        if backward is not None and op.action != GATHER:
-            return backward.reduce(op)
-        bucket = self.structure.buckets[op.bucket]
-        return gather.gather(bucket, op.variant, self.residency.near_pieces)
-
-    def _launch_pair(self, ops: list[Op]) -> Stages[dict[Op, Gathered]]:
-        results = yield from gather.gather_pair(*(self.structure.buckets[op.bucket] for op in ops))
-        return dict(zip(ops, results, strict=True))
-
-    def _subject(self, op: Op) -> str:
-        return self.structure.buckets[op.bucket].name if op.bucket >= 0 else "on reductions"
 
     def _explain(self, steps: int, backward: Backward | None) -> list[str]:
         return [
@@ -588,7 +739,10 @@ class Passes:
             self._wind_down(schedule if wind_down else None)
 
     def _wind_down(self, schedule: Schedule | None) -> None:
-        weights = self.residency.invalidate()
+        if self._whole and self._ran_solo:  # no other rank has heard of it, and they stay solo
+            weights = self.residency.invalidate(spare=attrgetter("shard_wire"))
+        else:
+            weights, self._keeper.columns, self._whole = self.residency.invalidate(), None, None
         self.lender.close()
         if self.home.stream is None or internals.is_capturing(self.home.device):
             weights.clear()  # there is no device to wait for, or waiting is forbidden

@@ -1,7 +1,7 @@
 """Which buckets are gathered right now, and when each is freed. See [Note: Freeing a weight]."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -77,7 +77,7 @@ class Residency:
         self._ever_recomputed: set[Bucket] = set()
         self._lingering = {b: None for b in self._buckets if any(each.read(b.slots, "lingers"))}
         self._copies: dict[Bucket, Copy] = {}
-        self._kept: set[Bucket] = set()  # by `keep_gathered`
+        self.kept: frozenset[Bucket] = frozenset()  # see `keeping.py`
         self._evictable: dict[Bucket, None] = {}  # the least recently used first
 
     def enter(self, buckets: list[Bucket]) -> None:
@@ -164,9 +164,20 @@ class Residency:
             copy.shared.use_on_current_stream()
         return copy.gathered
 
+    def gather_rest(self) -> None:
+        """Gather the sharded buckets that this forward has not used."""
+        for bucket in self._buckets:
+            if bucket.shard_wire and bucket not in self._copies:
+                self._fetch(bucket, self.clock)
+
     def has(self, bucket: Bucket, param: ShardedParam) -> bool:
         """Whether `param` is gathered, and its shard has not changed since."""
         return bucket in self._copies and not self._copies[bucket].is_stale(_span_of(param))
+
+    def current_copy(self, bucket: Bucket) -> Gathered | None:
+        """Its gathered copy, unless the shards are known to have changed since."""
+        copy = self._copies.get(bucket)
+        return copy.gathered if copy and not copy.is_stale() else None
 
     def has_copies(self) -> bool:
         """Whether any bucket is gathered."""
@@ -242,7 +253,7 @@ class Residency:
         needed_again = bucket.is_tail and bucket in self._ever_recomputed
         if not (self._is_retained(bucket) or needed_again):
             self.release(bucket)
-            if bucket.tail is not None and bucket.tail not in self._kept:
+            if bucket.tail is not None and bucket.tail not in self.kept:
                 self.release(bucket.tail)
 
     def end_pass(self, *, keep: bool, for_loss: bool = False) -> None:
@@ -256,30 +267,37 @@ class Residency:
         self._free_lingering()
 
     def kept_copies(self) -> dict[Bucket, list[Tensor]]:
-        """The wholes that `keep_gathered` has left, where nothing is known to have changed them."""
+        """The wholes that have been kept, where nothing is known to have changed them."""
         return {
             bucket: copy.gathered.wholes
             for bucket, copy in self._copies.items()
-            if bucket in self._kept and not (copy.gathered.shown or copy.is_stale())
+            if bucket in self.kept and not (copy.gathered.shown or copy.is_stale())
         }
 
-    def keep(self, buckets: set[Bucket], intact: set[int]) -> None:
+    def keep(self, buckets: frozenset[Bucket], intact: Collection[int]) -> None:
         """Keep `buckets` from now on. Only `intact` copies of earlier passes are used again."""
-        for bucket in self._kept | buckets:
+        for bucket in self.kept | buckets:
             if bucket.index not in intact or bucket not in buckets:
                 self.release(bucket)
-        self._kept = buckets
+        self.kept = buckets
+
+    def keep_only(self, buckets: frozenset[Bucket]) -> None:
+        """Keep no others beyond their next use."""
+        self.kept &= buckets
 
     def reshard_after_forward(self, bucket: Bucket) -> None:
         """Let a bucket go if its units ask for that."""
-        if bucket.reshard and bucket not in self._kept:
+        if bucket.reshard and bucket not in self.kept:
             self.release(bucket)
 
-    def begin_forward(self, grad_enabled: bool, *, graphs_alive: bool) -> None:
-        """Let old copies go, but for those kept on request: not every write to a shard shows."""
+    def begin_forward(self, grad_enabled: bool, *, graphs_alive: bool, checked: bool) -> None:
+        """Let old copies go unless they are kept or `checked`: not every write to a shard shows."""
         self._activation_bytes = 0
         for bucket, copy in list(self._copies.items()):
-            if not self._is_retained(bucket) or copy.is_stale():
+            if (
+                not (self._is_retained(bucket) or (checked and bucket.shard_wire))
+                or copy.is_stale()
+            ):
                 self.release(bucket)
         self._free_lingering()
         for bucket in self._buckets:
@@ -325,22 +343,24 @@ class Residency:
         """Let go of what a forward left for its backward under an integer reshard_after_forward."""
         self.near_pieces.clear()
 
-    def invalidate(self) -> list[Copy]:
-        """Let every copy go, because the shards may change or the pass has failed. Returns them."""
+    def invalidate(self, spare: Callable[[Bucket], object] | None = None) -> list[Copy]:
+        """Let every copy go, because the shards may change or the pass has failed. Returns them.
+
+        Those that it is to `spare` will be checked before they are used again.
+        """
         self._writes.forget()
         for copy in (copies := list(self._copies.values())):
             self._detach(copy)
-            self.release(copy.bucket)
+            if not (spare and spare(copy.bucket)):
+                self.release(copy.bucket)
         self._free_lingering()
         return copies
 
     def _is_retained(self, bucket: Bucket) -> bool:
-        if bucket in self._kept:
-            return True
-        return not bucket.reshard and not all(u.reshard_after_backward for u in bucket.units)
+        return bucket in self.kept or bucket.is_retained
 
     def _fits_whole(self) -> bool:
-        choices = [(each.reshard, each.nbytes) for each in self._buckets if each not in self._kept]
+        choices = [(each.reshard, each.nbytes) for each in self._buckets if each not in self.kept]
         free = sum(nbytes for reshard, nbytes in choices if reshard is None)
         return free <= self._keep_bytes and not any(reshard for reshard, _ in choices)
 

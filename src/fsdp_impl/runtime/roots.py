@@ -68,6 +68,7 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
     if old is not None:
         old.lender.settle()
         old.abandon()
+        old.drop_copies()
     slots = {key: param.slot for key, param in old.structure.index.params.items()} if old else {}
     with internals.bookkeeping():
         passes = Passes(Structure(root, slots), old.history if old else History())

@@ -111,7 +111,9 @@ class Draft(ABC):
         for site in self.buffers:
             internals.own_buffers(site.module)[site.attribute] = placed[id(site.tensor)]
         with waiting(unit.mesh, "their channel"):
-            unit.serial, unit.born_on_meta = (Channel.of(unit.mesh).count_unit(unit.mesh),), on_meta
+            channel = Channel.of(unit.mesh)
+            unit.serial, unit.born_on_meta = (channel.count_unit(unit.mesh),), on_meta
+            channel.survey(unit.mesh, unit.settings)
             for mesh in (unit.mesh, *self.other_meshes()):
                 link_up(mesh, unit.near_group(mesh))
         shield_loader_workers()

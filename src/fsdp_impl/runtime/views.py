@@ -11,6 +11,7 @@ from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.handshake import copy_first_rank
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.table import SHOWN_FOR
@@ -71,6 +72,10 @@ class Views:
             for param, each in shown.items()
         }
         self._find_solo_units()
+
+    def shows(self, bucket: Bucket) -> bool:
+        """Whether all of its parameters are shown."""
+        return all(map(self.shown.__contains__, bucket.params))
 
     def _find_solo_units(self) -> None:
         self.solo_units = {unit for view in self.open if view.scoped for unit in view.units}
