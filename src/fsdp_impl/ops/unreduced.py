@@ -116,11 +116,11 @@ class ColumnGradient(Unreduced):
                 column = self.column().to(internals.stored_local(self).dtype)
                 local = self.place.whole_around(column)
         del self.place, self._column
-        self.__class__ = Unreduced
+        self.__class__ = Unreduced  # type: ignore[assignment]
         internals.set_local(self, local)
         return local
 
-    _local_tensor = property(_make_whole, _make_whole)  # type: ignore[assignment,arg-type]
+    _local_tensor = property(_make_whole, _make_whole)  # type: ignore[arg-type]
 
 
 def _term_of(tensor: Tensor) -> Tensor:
