@@ -29,7 +29,7 @@ from fsdp_impl.checkpoint import storage
 from fsdp_impl.comm import roll_call
 from fsdp_impl.comm.channel import Channel
 from fsdp_impl.comm.roll_call import RollCall
-from fsdp_impl.protocol import meeting
+from fsdp_impl.protocol import long_waits
 from support.state import adamw, assert_same, backward, mesh_of, net, refusal, shard
 
 
@@ -219,7 +219,7 @@ def while_the_other_comes_only_after_the_warning(path):
     logging.getLogger("fsdp_impl").addHandler(Announce())
     if dist.get_rank() == 1:
         assert b"Rank 0 has waited 0 s for the other ranks to save" in store.get("warning")
-    with mock.patch.object(meeting, "_WARN_SECONDS", 60 * dist.get_rank()):
+    with mock.patch.object(long_waits, "_WARN_SECONDS", 60 * dist.get_rank()):
         save_checkpoint(path, model)
 
 

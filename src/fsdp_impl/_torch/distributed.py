@@ -1,7 +1,7 @@
 """What the engine needs of torch.distributed's internals."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
@@ -46,6 +46,15 @@ def ranks_of(mesh: DeviceMesh) -> list[int]:
     """Its global ranks, row by row. It keeps them in a tensor, which no mode is to see."""
     with torch._C._DisableTorchDispatch():
         return mesh.mesh.flatten().tolist()
+
+
+def ranks_along(mesh: DeviceMesh, axes: Collection[int]) -> tuple[int, ...]:
+    """In rising order, the global ranks whose coordinates differ from this one's only on `axes`."""
+    if (own := mesh.get_coordinate()) is None:
+        return ()
+    index = tuple(slice(None) if axis in axes else at for axis, at in enumerate(own))
+    with torch._C._DisableTorchDispatch():
+        return tuple(sorted(mesh.mesh[index].flatten().tolist()))
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch._functorch import eager_transforms
 from torch.autograd.function import BackwardCFunction
 from torch.distributed import fsdp
+from torch.distributed.tensor import _dispatch, _redistribute
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -126,6 +127,7 @@ def introduce_tensor_class(cls: Any) -> None:
         classes.append(cls)
     _offer_truncated_normal(cls)
     _offer_transform_inputs(cls)
+    _announce_redistributions(cls)
 
 
 def _offer_truncated_normal(cls: Any) -> None:
@@ -153,6 +155,22 @@ def _offer_transform_inputs(cls: Any) -> None:
         return original(tensor.for_transform() if type(tensor) is cls else tensor, level)
 
     eager_transforms._wrap_tensor_for_grad = wrap  # type: ignore[assignment]
+
+
+def _announce_redistributions(cls: Any) -> None:
+    """Have DTensor change placements inside `cls.redistributing(source, target)`.
+
+    Nothing else tells whether an operation is about to communicate.
+    """
+    original = _redistribute.redistribute_local_tensor
+
+    @outside_compiler
+    def redistribute(local: Tensor, source: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        with cls.redistributing(source, target):
+            return original(local, source, target, *args, **kwargs)
+
+    for module in _dispatch, _redistribute:
+        vars(module)["redistribute_local_tensor"] = redistribute
 
 
 # Optimizers

@@ -122,6 +122,11 @@ class Channel(Peers):
         return self._alone
 
     @property
+    def is_connected(self) -> bool:
+        """Whether it works, and ranks have talked on it. They all give the same answer."""
+        return self.failure is None and self._group is not None
+
+    @property
     def in_use(self) -> bool:
         """Whether it works and is connected, or another rank has begun to connect it."""
         return self.failure is None and (self._group is not None or anyone_waits(self._store()))

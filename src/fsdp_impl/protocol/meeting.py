@@ -1,22 +1,17 @@
 """Finding out whether all ranks have come to the same call, before any collective is made."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from fsdp_impl import process
 from fsdp_impl.comm.channel import Channel, channels, turns
 from fsdp_impl.comm.roll_call import absentees
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError, name_ranks, users_line
 from fsdp_impl.protocol import recovery
+from fsdp_impl.protocol.long_waits import warning_of_a_long_wait
 from fsdp_impl.protocol.schedule import ControlMessage, out_of_step
-
-_WARN_SECONDS = 10.0
 
 
 def meet(team: Team, task: str, doing: str, body: Any = None, line: str = "") -> dict[int, Any]:
@@ -42,7 +37,7 @@ def meet(team: Team, task: str, doing: str, body: Any = None, line: str = "") ->
     def in_use() -> list[Channel]:
         return [channel for channel in within if channel.in_use]
 
-    with _warning_of_a_long_wait(team, task):
+    with warning_of_a_long_wait(team.rank, task):
         if team.ranks in (heard := talk(used := in_use())):
             return heard[team.ranks]
         if absent := absentees(team, gone_on=lambda: in_use() != used):
@@ -88,18 +83,3 @@ def meet_unless_trusted(mesh: DeviceMesh, doing: str) -> None:
 
 def _passes_talk() -> bool:
     return any(channel.in_use for channel in channels.get(dist.group.WORLD, {}).values())
-
-
-@contextmanager
-def _warning_of_a_long_wait(team: Team, task: str) -> Iterator[None]:
-    """A rank that is late cannot be told from one that waits in a collective of the user's."""
-    text = "Rank %d has waited %g s for the other ranks to %s. Every rank must make this call."
-    timer = threading.Timer(
-        _WARN_SECONDS, process.log.warning, (text, team.rank, _WARN_SECONDS, task)
-    )
-    with suppress(RuntimeError):  # from an exit hook, Python may start no thread
-        timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()

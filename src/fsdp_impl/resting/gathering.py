@@ -80,13 +80,21 @@ def whole_at_hand(tensor: DTensor) -> Tensor | None:
         return None
     if is_tracked(tensor) and not is_averaged(tensor):
         return None  # its gradient would count once for each rank
-    for param in params:  # not every write to a shard shows
-        shard, whole = cast(DTensor, param.parameter), cast(Tensor, param.whole())
-        rows = own_part(whole, shard.device_mesh, shard.placements)
-        if not torch.equal(rows, internals.local_of(shard).to(rows)):
-            return None
+    # A loss takes the forward's values in any case, and the host must not wait for a comparison.
+    is_for_loss = is_tracked(tensor) and all(param.model.awaits_backward for param in params)
+    if any(param.whole() is None if is_for_loss else _has_changed(param) for param in params):
+        return None
     with torch.set_grad_enabled(is_tracked(tensor)):
         return _from_last_forward(formula)
+
+
+def _has_changed(param: running.RunningParam) -> bool:
+    """Since the last forward, by its values: not every write to a shard moves a version."""
+    shard, whole = cast(DTensor, param.parameter), param.whole()
+    if whole is None:
+        return True
+    rows = own_part(whole, shard.device_mesh, shard.placements)
+    return not torch.allclose(rows, internals.local_of(shard).to(rows), 0, 0, equal_nan=True)
 
 
 def _from_last_forward(formula: Formula) -> Tensor:

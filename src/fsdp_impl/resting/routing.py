@@ -120,6 +120,8 @@ def _compute(call: Call) -> Any:
             return run_on_replicas(call)
     try:
         return call.run()
+    except FSDPError:
+        raise
     except (RuntimeError, IndexError, ValueError) as error:
         written = internals.declared_as_written(call.function, call.args, call.kwargs)
         if any(map(is_distributed, tensors_in(written))):

@@ -17,7 +17,16 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import call_directly, in_custom_forward, is_fake, lacks_sharding_rule
 from fsdp_impl.each import assign
 from fsdp_impl.nested import replace_tensors
-from fsdp_impl.resting import formulas, gathering, old_aliases, running, scratch, tracing, views
+from fsdp_impl.resting import (
+    collectives,
+    formulas,
+    gathering,
+    old_aliases,
+    running,
+    scratch,
+    tracing,
+    views,
+)
 from fsdp_impl.resting.calls import (
     Call,
     Kind,
@@ -114,6 +123,7 @@ class Resting(DTensor):
             return Tensor.data_ptr(whole if fits else self)  # type: ignore[arg-type]
 
     for_transform = internals.outside_compiler(whole_for_a_transform)
+    redistributing = staticmethod(collectives.redistributing)
 
     numpy = reading(Tensor.numpy)
     item = reading(Tensor.item)
@@ -222,7 +232,8 @@ def _run(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     reads_no_value, is_pointwise, writes = _facts(function)
     if reads_no_value:
         return call_directly(function, (), args, kwargs)
-    result = _compute(function, types, args, kwargs, is_pointwise, writes)
+    with collectives.operation.on(args):
+        result = _compute(function, types, args, kwargs, is_pointwise, writes)
     if torch.is_grad_enabled():
         with internals.without_subclass_functions():
             _prepare_backward(tensors_in((*args, *kwargs.values())), tensors_in(result))
@@ -316,7 +327,7 @@ def _edges(inputs: Any) -> tuple[Any, ...]:
 
 @contextmanager
 def _reading(tensor: Resting) -> Iterator[None]:
-    with internals.without_subclass_functions():
+    with internals.without_subclass_functions(), collectives.operation.on(tensor):
         running.settle()
         views.bring_up_to_date([tensor])
         if in_custom_forward():

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import holder_of_values, lacks_sharding_rule, set_local
+from fsdp_impl.errors import FSDPError
 from fsdp_impl.protocol.meeting import meet_at_users_line
 from fsdp_impl.resting import running
 from fsdp_impl.resting.calls import Call, tensors_in
@@ -160,6 +161,8 @@ def make_view(call: Call, source: Any, whole: Tensor | None = None) -> Any:
             result = replicated(own, source)
         else:
             result = _squeeze(source, expected[0]) if call.name == "squeeze" else call.run()
+    except FSDPError:
+        raise
     except (RuntimeError, ValueError) as error:
         # The outline has shown that the call is sound. Gather, if every rank has failed alike.
         is_cut = any(hasattr(place, "dim") for place in source.placements)
