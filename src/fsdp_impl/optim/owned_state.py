@@ -17,6 +17,10 @@ from fsdp_impl.resting.wholes import shard_like
 from fsdp_impl.state.optimizer_owners import OF_ANOTHER_RANK, OWNED, parameters
 from fsdp_impl.state.tree import Path, contains, map_leaves
 
+# One parameter too many, so that an optimizer which knows nothing of owners refuses the dict. It
+# would otherwise start the other ranks' parameters with no state.
+_INCOMPLETE = -1
+
 
 class Owners(Protocol):
     """Who owns what. See `sharding.py`."""
@@ -131,6 +135,8 @@ def complete_state_dict(owners: Owners, optimizer: Optimizer, saved: dict[str, A
         return
     if not is_in_torchs_state_dict():
         saved[OWNED] = owned
+        if len(owned) < len(params):
+            saved["param_groups"][-1]["params"].append(_INCOMPLETE)
         return
     for at, param in elsewhere.items():
 
@@ -151,6 +157,10 @@ def complete_state_dict(owners: Owners, optimizer: Optimizer, saved: dict[str, A
 def own_share(owners: Owners, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     """What this rank loads of one process's state dict, or of those that the owners have saved."""
     saved, states = dict(saved), dict(saved["state"])
+    saved["param_groups"] = [
+        {**group, "params": [key for key in group["params"] if key != _INCOMPLETE]}
+        for group in saved["param_groups"]
+    ]
     keys = [key for group in saved["param_groups"] for key in group["params"]]
     assignments = [owners.assignments[id(param)] for param in parameters(optimizer)]
     pairs = list(zip(keys, assignments, strict=False))
