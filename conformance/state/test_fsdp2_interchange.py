@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.fsdp import fully_shard as fsdp2
 
 from fsdp_impl import full_state_dict, load_checkpoint, save_checkpoint
+from fsdp_impl.harness.cli import main
 from support.state import adamw, assert_same, net, refusal, shard, shards, train
 
 
@@ -105,6 +106,30 @@ def test_accelerate_merges_a_checkpoint_of_a_model_alone(ranks, tmp_path):
     ranks(2, save)
     ranks(1, merge)
     assert_same(load_file(tmp_path / "merged/model.safetensors"), net().state_dict())
+
+
+def test_accelerate_refuses_one_with_an_optimizer_as_it_does_torchs_and_removes_nothing(
+    ranks, tmp_path
+):
+    def save():
+        model, optim = job(0)
+        train(model, optim, range(1))
+        save_checkpoint(tmp_path / "ours", model, optim)
+        weights, moments = get_state_dict(model, optim)
+        dcp.save({"model": weights, "optim": moments}, checkpoint_id=tmp_path / "torchs")
+        return full_state_dict(model)
+
+    def merge():
+        for name in "ours", "torchs":
+            with pytest.raises(ValueError, match="is invalid, expected"):
+                merge_fsdp_weights(tmp_path / name, tmp_path / "merged", remove_checkpoint_dir=True)
+
+    saved = ranks(2, save)[0]
+    ranks(1, merge)
+    assert not list((tmp_path / "merged").iterdir())
+    assert main(["export", str(tmp_path / "ours"), str(tmp_path / "merged")]) == 0
+    del saved["head.weight"]  # which is tied, and stored once
+    assert_same(load_file(tmp_path / "merged/model.safetensors"), saved)
 
 
 def test_torchs_helpers_work_on_our_modules(ranks):
