@@ -78,6 +78,10 @@ class Adapter:
             self.fully_shard(norm, mesh=mesh, ignored_params=ignored)
         return module
 
+    def data_parallel(self, model: Any, mesh: Any, mode: str) -> None:
+        """Shard for the compiler, with summed gradients."""
+        self.auto_shard(model, mesh=mesh, policy=nn.Sequential, grad_reduction="sum")
+
     def register_method(self, module: Any, method_name: str) -> None:
         """Have a method count as a forward."""
 
@@ -119,12 +123,12 @@ class Adapter:
         """Copies of the whole weights, by name."""
         return (pair for pair in copy.deepcopy(self.full_weights(model)).items())
 
-    def save(self, path: Path, model: Any, optimizer: Any) -> None:
-        """Write a checkpoint."""
+    def save(self, path: Path, model: Any, optimizer: Any, **options: Any) -> None:
+        """Write a checkpoint. `ignore_frozen_params` lets an engine leave those out."""
         torch.save((model.state_dict(), optimizer.state_dict()), path)
 
-    def load(self, path: Path, model: Any, optimizer: Any) -> None:
-        """Load what `save` wrote."""
+    def load(self, path: Path, model: Any, optimizer: Any, **options: Any) -> None:
+        """Load what `save` wrote, with the same options."""
         weights, state = torch.load(path, map_location="cpu")
         model.load_state_dict(weights)
         optimizer.load_state_dict(state)
@@ -166,6 +170,7 @@ class FsdpImplAdapter(_FullyShardAdapter):
     fully_shard: Callable[..., Any] = staticmethod(fsdp_impl.fully_shard)
     auto_shard: Callable[..., Any] = staticmethod(fsdp_impl.auto_shard)
     auto_wrap_bn: Callable[..., Any] = staticmethod(fsdp_impl.auto_wrap_bn)
+    data_parallel: Callable[..., Any] = staticmethod(fsdp_impl.data_parallel)
     register_method: Callable[..., Any] = staticmethod(fsdp_impl.register_fsdp_forward_method)
     unsharded: Callable[..., Any] = staticmethod(fsdp_impl.unsharded)
     clip: Callable[..., Any] = staticmethod(fsdp_impl.clip_grad_norm_)
@@ -247,16 +252,20 @@ class Fsdp2Adapter(_FullyShardAdapter):
         for unit in units:
             unit.reshard()
 
-    def save(self, path: Path, model: Any, optimizer: Any) -> None:
-        weights, state = helpers.get_state_dict(model, optimizer)
+    def save(self, path: Path, model: Any, optimizer: Any, **options: Any) -> None:
+        settings = helpers.StateDictOptions(**options)
+        weights, state = helpers.get_state_dict(model, optimizer, options=settings)
         # By default each buffer would come from whichever rank has least to write.
         planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
         dcp.save({"model": weights, "optim": state}, checkpoint_id=path, planner=planner)
 
-    def load(self, path: Path, model: Any, optimizer: Any) -> None:
-        weights, state = helpers.get_state_dict(model, optimizer)
+    def load(self, path: Path, model: Any, optimizer: Any, **options: Any) -> None:
+        settings = helpers.StateDictOptions(**options, strict=not options)
+        weights, state = helpers.get_state_dict(model, optimizer, options=settings)
         dcp.load({"model": weights, "optim": state}, checkpoint_id=path)
-        helpers.set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+        helpers.set_state_dict(
+            model, optimizer, model_state_dict=weights, optim_state_dict=state, options=settings
+        )
 
     def optimizer_state(self, model: Any, optimizer: Any) -> Any:
         return copy.deepcopy(helpers.get_optimizer_state_dict(model, optimizer))

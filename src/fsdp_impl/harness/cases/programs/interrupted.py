@@ -1,13 +1,19 @@
 """Saves and loads at a bad moment, on too few ranks, or of files that need more than a copy."""
 
+import errno
+import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.utils.data import DataLoader, get_worker_info
 
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.harness.cases.catalogue import case
@@ -67,6 +73,65 @@ def failed_save_over_an_earlier_checkpoint(run: CaseRun, model: Any) -> None:
         with suppress(FSDPError, CheckpointException):
             run.adapter.save(run.folder / "checkpoint", model, optimizer)
     _record_what_was_saved(run)
+
+
+def _rename_files_only(path: Path, target: Any) -> Path:
+    if path.is_dir():
+        raise OSError(errno.ENOTSUP, os.strerror(errno.ENOTSUP))
+    os.rename(path, target)
+    return Path(target)
+
+
+@kit.case_on_net()
+def save_on_a_mount_that_cannot_rename_folders(run: CaseRun, model: Any) -> None:
+    train(run, model, optimizer=(optimizer := kit.sgd(model)), steps=range(1))
+    with mock.patch.multiple(Path, rename=_rename_files_only, replace=_rename_files_only):
+        run.adapter.save(run.folder / "checkpoint", model, optimizer)
+    _record_what_was_saved(run)
+
+
+def _terminated_at_one(step: Any) -> Any:
+    """Runs in a loader's worker, which a launcher signals together with its rank."""
+    if step == 1 and get_worker_info():
+        signal.raise_signal(signal.SIGTERM)
+    return step
+
+
+@kit.case_on_net(fsdp2_limit="a data loader's workers end on SIGTERM")
+def save_after_a_sigterm_that_reaches_the_loaders_worker(run: CaseRun, model: Any) -> None:
+    optimizer = kit.sgd(model)
+    steps: Any = range(kit.STEPS)
+    workers: Any = {} if run.mesh is None else {"num_workers": 1, "multiprocessing_context": "fork"}
+    before = signal.signal(signal.SIGTERM, lambda *_: None)
+    try:
+        loader = DataLoader(steps, batch_size=None, collate_fn=_terminated_at_one, **workers)
+        for step in loader:
+            train(run, model, optimizer=optimizer, steps=range(step, step + 1))
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    run.adapter.save(run.folder / "checkpoint", model, optimizer)
+    _record_what_was_saved(run)
+
+
+@dataclass
+class _MakesFolder:
+    """When it is unpickled."""
+
+    path: Path
+
+    def __reduce__(self) -> Any:
+        return os.makedirs, (str(self.path), 0o700, True)
+
+
+@kit.case_on_net(refused="could run any code", fsdp2_limit="a checkpoint is a trusted pickle")
+def checkpoint_that_would_run_code(run: CaseRun, model: Any) -> None:
+    trace = run.folder / "trace"
+    if run.mesh is not None:
+        (optimizer := kit.sgd(model)).param_groups[0]["note"] = _MakesFolder(trace)
+        run.adapter.save(run.folder / "checkpoint", model, optimizer)
+        optimizer.param_groups[0]["note"] = None
+        run.adapter.load(run.folder / "checkpoint", model, optimizer)
+    run.record("whether it ran", trace.exists())
 
 
 @case(

@@ -73,6 +73,23 @@ def scheduler_reads_the_state_of_owners(run: CaseRun, model: Any) -> None:
     train(run, model, optimizer=optimizer, after_step=schedule)
 
 
+class _ShortOfMemory(_Normalised):
+    is_full = False
+
+    def step(self, closure: Any = None) -> Any:
+        if self.is_full:
+            raise torch.OutOfMemoryError("no room for the update")
+        super().step()
+
+
+@kit.case_on_net(refused="rank 1: OutOfMemoryError")
+def an_owner_runs_out_of_memory(run: CaseRun, model: Any) -> None:
+    optimizer = run.adapter.shard_optimizer(_ShortOfMemory(model), per_tensor=True)
+    train(run, model, optimizer=optimizer, steps=range(1))
+    optimizer.is_full = run.rank == 1
+    train(run, model, optimizer=optimizer, steps=range(1, 3))
+
+
 @kit.case_on_net(fsdp2_limit="its modules cannot be deep-copied")
 def copy_of_a_model_and_its_owners(run: CaseRun, model: Any) -> None:
     train(run, model, optimizer=(optimizer := _with_owners(run, model)), steps=range(2))

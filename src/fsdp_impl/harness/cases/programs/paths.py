@@ -205,3 +205,13 @@ def only_the_first_rank_generates_while_unsharded(run: CaseRun) -> None:
 @case()
 def ranks_generate_unequal_lengths_while_unsharded(run: CaseRun) -> None:
     _sample_unsharded(run, lambda rank: 2 + rank)
+
+
+@case(refused="Ranks take different paths", fsdp2_limit=SAME_ORDER)
+def compiled_ranks_run_different_units(run: CaseRun) -> None:
+    model = net(kit.routed)
+    is_hybrid = run.mesh is not None and run.mesh.ndim == 2
+    run.adapter.data_parallel(model, run.mesh, "hybrid_shard" if is_hybrid else "fully_shard")
+    compiled = model if run.mesh is None else torch.compile(model, backend="aot_eager")
+    for rank in run.ranks:
+        run.record(f"output for rank {rank}", compiled(data(rank), "ab"[rank % 2]))

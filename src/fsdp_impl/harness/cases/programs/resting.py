@@ -9,12 +9,14 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from fsdp_impl.harness._torch.wrapped import Wrapped
 from fsdp_impl.harness.cases.catalogue import case
 from fsdp_impl.harness.cases.programs import kit
 from fsdp_impl.harness.cases.programs.kit import data, error, fit, net, shard, train
 from fsdp_impl.harness.cases.run import CaseRun
 
 ONLY_DTENSORS = "a DTensor does not mix with a plain tensor"
+ALL_RANKS = "all ranks must run the same operations on a DTensor"
 
 
 @kit.case_on_net()
@@ -135,6 +137,46 @@ def penalty_scaled_by_a_ranks_own_count(run: CaseRun, model: Any) -> None:
         return error(model(x)) + model.a[0].weight.square().sum() * len(x)
 
     train(run, model, loss)
+
+
+def _penalise_on_the_first_rank(run: CaseRun, *, reshard: bool) -> None:
+    model = shard(run, net(), reshard_after_forward=reshard)
+
+    def loss(rank: int, step: int) -> Tensor:
+        fitted = fit(model)(rank, step)
+        return fitted + _whole(model.a[0].weight.std()) if rank == 0 else fitted
+
+    train(run, model, loss)
+
+
+@case()
+def first_rank_alone_penalises_a_weight_that_stays_whole(run: CaseRun) -> None:
+    _penalise_on_the_first_rank(run, reshard=False)
+
+
+@case(refused="Run that line on every rank", fsdp2_limit=ALL_RANKS)
+def first_rank_alone_penalises_a_resharded_weight(run: CaseRun) -> None:
+    _penalise_on_the_first_rank(run, reshard=True)
+
+
+def _with_a_wrapped_head(run: CaseRun) -> Any:
+    model = net(head=nn.Linear(kit.WIDTH, 12))  # even on two, three and four ranks
+    if run.mesh is not None:
+        model.head.weight = nn.Parameter(Wrapped(model.head.weight.detach()))
+    return shard(run, model)
+
+
+@case()
+def number_from_a_weight_of_a_tensor_subclass(run: CaseRun) -> None:
+    weight = _with_a_wrapped_head(run).head.weight
+    run.record("norm", torch.tensor(weight.detach().norm().item()))
+
+
+@case()
+def write_to_rows_of_a_weight_of_a_tensor_subclass(run: CaseRun) -> None:
+    model = _with_a_wrapped_head(run)
+    model.head.weight.data[:7].zero_()
+    kit.evaluate(run, model, "after the write")
 
 
 @case()

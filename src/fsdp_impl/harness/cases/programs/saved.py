@@ -57,6 +57,30 @@ def resume_after_ranks_skip_repeat_and_reorder_units(run: CaseRun) -> None:
     _resume(run, lambda: net(kit.routed, c=kit.block()), dropping, reshard_after_forward=True)
 
 
+def _resume_without_frozen_weights(run: CaseRun, seed_of_base: int) -> None:
+    def build(seed: int) -> tuple[Any, torch.optim.Optimizer]:
+        torch.manual_seed(seed)
+        model = shard(run, net(a=kit.block().requires_grad_(False)))
+        return model, torch.optim.AdamW(p for p in model.parameters() if p.requires_grad)
+
+    model, optimizer = build(0)
+    train(run, model, optimizer=optimizer, steps=range(2))
+    run.adapter.save(run.folder / "checkpoint", model, optimizer, ignore_frozen_params=True)
+    model, optimizer = build(seed_of_base)
+    run.adapter.load(run.folder / "checkpoint", model, optimizer, ignore_frozen_params=True)
+    train(run, model, optimizer=optimizer, steps=range(2, 4))
+
+
+@case()
+def resume_without_the_frozen_weights(run: CaseRun) -> None:
+    _resume_without_frozen_weights(run, 0)
+
+
+@case(refused="Load the same base first", fsdp2_limit="what is left out is the user's to load")
+def resume_on_other_frozen_weights(run: CaseRun) -> None:
+    _resume_without_frozen_weights(run, 1)
+
+
 @kit.case_on_net()
 def a_thread_reads_the_weights_while_the_model_runs(run: CaseRun, model: Any) -> None:
     with ThreadPoolExecutor(1) as thread:
