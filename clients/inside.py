@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import socket
 import sys
 from pathlib import Path
 
@@ -13,11 +14,15 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from support.hosts import bytes_sent
+
 
 def prepare(output):
     if not torch.accelerator.is_available():
         _pass_the_cpu_for_a_gpu()
     _record_engines(Path(output))
+    if os.environ.get("CLIENTS_COUNT_BYTES") and os.environ["LOCAL_RANK"] == "0":
+        _record_bytes_sent(Path(output))
 
 
 def _pass_the_cpu_for_a_gpu():
@@ -32,6 +37,10 @@ def _pass_the_cpu_for_a_gpu():
 
     accelerate.PartialState._prepare_backend = on_the_cpu
     torch.Tensor.pin_memory = lambda tensor: tensor  # FSDP2 pins what it offloads
+    if "--bf16" in sys.argv:
+        import transformers.training_args
+
+        transformers.training_args.is_torch_bf16_gpu_available = lambda: True
 
 
 def _record_engines(output):
@@ -42,6 +51,16 @@ def _record_engines(output):
             engines = [engine for each in gc.get_objects() if (engine := _engine_of(type(each)))]
             output.mkdir(parents=True, exist_ok=True)
             file.write_text(json.dumps(engines))
+
+    register_optimizer_step_pre_hook(record)
+
+
+def _record_bytes_sent(output):
+    """At each optimizer step, add a line with all that has left this host so far."""
+
+    def record(*_):
+        with open(output / f"sent-{socket.gethostname()}.txt", "a") as file:
+            print(bytes_sent(), file=file)
 
     register_optimizer_step_pre_hook(record)
 

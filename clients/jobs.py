@@ -11,6 +11,7 @@ import runpy
 import subprocess
 import sys
 import sysconfig
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -77,6 +78,17 @@ class Job:
 
     def launch(self, *launcher):
         """As a user types it: the launcher's words, then `-m fsdp_impl run` and the script."""
+        return self._launch([launcher])
+
+    def launch_on(self, hosts):
+        """The same, with a torchrun on each of `support.hosts`' hosts."""
+        options = [f"--nnodes={len(hosts)}", f"--nproc-per-node={self.world // len(hosts)}"]
+        options.append(f"--master-addr={hosts[0].address}")
+        return self._launch(
+            [[*host.prefix, "torchrun", *options, f"--node-rank={host.number}"] for host in hosts]
+        )
+
+    def _launch(self, launchers):
         output = self.folder / "launched"
         path = [HERE / "site", HERE.parent, os.environ.get("PYTHONPATH")]
         environ = os.environ | self.environ
@@ -87,8 +99,15 @@ class Job:
             "CUDA_VISIBLE_DEVICES": "",
             "OMP_NUM_THREADS": "1",
         }
-        command = [*map(str, launcher), "-m", "fsdp_impl", "run", *self._argv(output)]
-        subprocess.run(command, env=environ, cwd=self.folder, check=True, timeout=400)
+        with ExitStack() as stack:
+            started = []
+            for launcher in launchers:
+                command = [*map(str, launcher), "-m", "fsdp_impl", "run", *self._argv(output)]
+                process = subprocess.Popen(command, env=environ, cwd=self.folder)
+                started.append(stack.enter_context(process))
+                stack.callback(process.terminate)  # a launcher then ends its ranks
+            for process in started:
+                assert process.wait(timeout=400) == 0
         return Result.read(output, "fsdp_impl", self.world)
 
     def _argv(self, output, resume=None):
@@ -143,15 +162,18 @@ def assert_matches_fsdp2(job):
 
 
 def assert_rounds_like_fsdp2(half, full):
-    """In half precision the engines add gradients differently, so fp32 is the yardstick."""
     theirs, ours = half.run("fsdp2"), half.run("fsdp_impl")
-    exact = replace(full, folder=full.folder / "fp32").run("fsdp2")
+    assert_rounds_alike(ours, theirs, replace(full, folder=full.folder / "fp32").run("fsdp2"))
+    assert_resumes(half, ours)
+
+
+def assert_rounds_alike(ours, theirs, exact):
+    """In half precision the engines add gradients differently, so fp32 is the yardstick."""
     assert ours.curves["loss", 1] == theirs.curves["loss", 1]
     assert theirs.curves != exact.curves
     for part in ("curves", "weights"):
         error, allowed = (_distance(run, exact, part) for run in (ours, theirs))
         assert error <= 2 * allowed, part
-    assert_resumes(half, ours)
 
 
 def _distance(a, b, part):

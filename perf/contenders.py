@@ -71,6 +71,7 @@ class Contender:
     compute_dtype: torch.dtype | None = None
     reproducible: bool = False
     same_malloc: bool = False  # it keeps freed memory, as fsdp_impl has it do on the CPU
+    microbatches: int = 1
 
     def start(self, job, device):
         if self.same_malloc:
@@ -81,16 +82,19 @@ class Contender:
         torch.manual_seed(0)
         engine = self.engine(job, job.model().to(device), setup)
         torch.manual_seed(1 + dist.get_rank())
-        return Training(engine, job.batch(dist.get_rank()).to(device))
+        return Training(engine, job.batch(dist.get_rank()).to(device), self.microbatches)
 
 
 class Training:
     """One rank's model, optimizer and batch."""
 
-    def __init__(self, engine, batch):
-        self.engine, self._batch = engine, batch
+    def __init__(self, engine, batch, microbatches=1):
+        self.engine, self._batch, self._microbatches = engine, batch, microbatches
 
     def passes(self):
+        for _ in range(self._microbatches - 1):
+            with self.engine.no_sync():
+                self.engine.backward(self.engine.loss(self._batch))
         self.engine.backward(self.engine.loss(self._batch))
 
     def step(self):

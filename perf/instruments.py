@@ -15,7 +15,7 @@ from fsdp_impl.harness._torch.rehearsal import join_fake_group
 from fsdp_impl.harness.ranks import run_ranks
 from perf import malloc
 from perf.fake_collectives import even_out_fake_collectives
-from perf.turns import TIGHT, WARM_UP_STEPS, take_turns
+from perf.turns import WARM_UP_STEPS, take_turns
 from perf.workloads import mlps
 
 
@@ -46,17 +46,18 @@ class Rig:
 
         return run_ranks(on_rank, self.processes, device=self.device, timeout=500)
 
-    def step_times(self, job, contenders, seconds):
+    def step_times(self, job, contenders, seconds, **options):
         """By name, the seconds that a whole step took in each round."""
 
         def prepare(name):
             return {name: contenders[name].start(job, self.device).step}
 
-        return self.interleave(*(partial(prepare, name) for name in contenders), seconds=seconds)
+        preparations = (partial(prepare, name) for name in contenders)
+        return self.interleave(*preparations, seconds=seconds, **options)
 
-    def interleave(self, *preparations, seconds, tight=TIGHT):
+    def interleave(self, *preparations, seconds, **options):
         """Time the functions that each of `preparations` names, for at least `seconds` in all."""
-        return take_turns(self, preparations, seconds * self.effort, tight)
+        return take_turns(self, preparations, seconds * self.effort, **options)
 
     def peak_memory(self, job, contenders, launches=1, held=True):
         """By name, the largest rank's peak bytes in forward and backward, for each launch.

@@ -29,13 +29,13 @@ TIGHT = 1.12  # from one end of an interval to the other
 OVERTIME = 2  # how many times as long a later launch may go on, to get that tight
 
 
-def take_turns(rig, preparations, seconds, tight=TIGHT):
+def take_turns(rig, preparations, seconds, tight=TIGHT, launches=LAUNCHES):
     """By name, the seconds that a step took in each round.
 
     Each of `preparations` runs on a team of its own, and returns its steps by name. The first two
     names are the pair whose ratio should come out `tight`.
     """
-    launches, times = LAUNCHES if seconds else 1, {}
+    launches, times = launches if seconds else 1, {}
     share = seconds / launches
     for launch in range(1, launches + 1):
         with ExitStack() as stack:

@@ -1,5 +1,6 @@
 """The models that are measured, each as a `Job`."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -49,6 +50,74 @@ def _stack(make_unit, units, input_shape):
         optimizer=_adamw,
         units=list,
     )
+
+
+class Adapted(nn.Module):
+    """A linear layer with a LoRA adapter."""
+
+    def __init__(self, base, rank):
+        super().__init__()
+        self.base = base
+        self.down = nn.Linear(base.in_features, rank, bias=False)
+        self.up = nn.Linear(rank, base.out_features, bias=False)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.down(x))
+
+
+def with_adapters(job, rank):
+    """The same stack, frozen, with an adapter on each linear layer."""
+
+    def model():
+        stack = job.model().requires_grad_(False)
+        for block in stack:
+            for name, layer in list(block.named_children()):
+                if isinstance(layer, nn.Linear):
+                    setattr(block, name, Adapted(layer, rank))
+        return stack
+
+    return replace(job, model=model)
+
+
+class _Product(torch.autograd.Function):
+    """It saves the weight itself, as `F.linear` does, and not a wider copy."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return F.linear(x.float(), weight.float()).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x, weight), gradient = ctx.saved_tensors, gradient.float()
+        of_x = of_weight = None
+        if ctx.needs_input_grad[0]:
+            of_x = (gradient @ weight.float()).to(x.dtype)
+        if ctx.needs_input_grad[1]:
+            of_weight = (gradient.flatten(0, -2).T @ x.float().flatten(0, -2)).to(weight.dtype)
+        return of_x, of_weight
+
+
+class _Float32Linear(nn.Linear):
+    def forward(self, x):
+        product = _Product.apply(x, self.weight)
+        return product if self.bias is None else product + self.bias
+
+
+def with_float32_products(job):
+    """Weights, activations and gradients keep their dtype, but are multiplied in float32.
+
+    A CPU without instructions for bf16 takes up to 90 times as long for it, which hides all else.
+    """
+
+    def model():
+        stack = job.model()
+        for layer in stack.modules():
+            if type(layer) is nn.Linear:
+                layer.__class__ = _Float32Linear
+        return stack
+
+    return replace(job, model=model)
 
 
 def distilgpt2(tokens=128):
