@@ -7,7 +7,7 @@ from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.settings import Sizes, settings_for
 from fsdp_impl.harness.plan.rehearsal import fake_mesh
 from fsdp_impl.harness.ranks import run_ranks
-from fsdp_impl.harness.timeline.hardware import GPU, GPUS, NETWORKS, Cluster, Host
+from fsdp_impl.harness.timeline.hardware import GIGABIT, GPU, GPUS, H100S, NETWORKS, Cluster, Host
 from fsdp_impl.harness.timeline.recording import recording
 from fsdp_impl.harness.timeline.replay import replay
 from fsdp_impl.harness.timeline.trace import Collective, Cost, Group, Kernel, Record, Wait
@@ -67,6 +67,14 @@ def test_a_ring_pays_for_each_hop_and_shares_its_hosts_network():
 
 def test_without_a_ring_each_rank_crosses_the_network_by_itself():
     assert transfer(16, 47e9, kind="all-to-all").seconds == pytest.approx(8 * 8 / 15)
+
+
+def test_the_bytes_that_leave_a_host():
+    def leaving(size, stride, kind="all-gather"):
+        return H100S.sent_by_host(Collective(0, kind, Group("", size, stride), (15,)))
+
+    assert [leaving(8, 1), leaving(64, 1), leaving(8, 8)] == [0, 15, 8 * 15]
+    assert leaving(16, 1, "all-to-all") == 8 * 8
 
 
 @pytest.mark.parametrize(
@@ -152,3 +160,22 @@ def test_kept_weights_are_a_quarter_faster_where_the_network_is_the_limit():
     row = Row((64,), blocks=4, microbatches=2)
     ours, theirs = model((row, Engine(ours=True, keep_gathered=4 << 30)), (row, FSDP2))
     assert theirs.seconds["slow", 16] >= 1.25 * ours.seconds["slow", 16]
+
+
+def test_accumulating_across_hosts_crosses_the_network_once():
+    row, networks = Row((64,), blocks=4, microbatches=4, no_sync=True), {100: 100 * GIGABIT}
+    ours, theirs = model((row, OURS, networks), (row, FSDP2, networks))
+    with torch.device("meta"):
+        parameters = sum(param.numel() for param in timeline.Transformer(row).parameters())
+    assert ours.sent_by_host == pytest.approx(6 * 7 / 8 * parameters, rel=0.01)
+    assert theirs.seconds[100, 16] >= 2 * ours.seconds[100, 16]
+    assert ours.memory <= theirs.memory
+
+
+@pytest.mark.parametrize("mesh", [(8,), (64,), (8, 8)], ids=str)
+def test_no_sync_is_no_longer_or_larger_than_fsdp2s(mesh):
+    row = Row(mesh, blocks=4, tokens=512, microbatches=3, no_sync=True)
+    ours, theirs = model((row, OURS), (row, FSDP2))
+    assert ours.memory <= theirs.memory
+    for cluster, seconds in ours.seconds.items():
+        assert seconds <= theirs.seconds[cluster], cluster

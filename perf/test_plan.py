@@ -13,11 +13,10 @@ from transformers import LlamaConfig, Qwen3Config
 from fsdp_impl.harness.plan.planning import make_plan, plan_here
 from fsdp_impl.harness.plan.rehearsal import apart
 from fsdp_impl.harness.plan.workload import Workload, job_by_name
-from fsdp_impl.harness.timeline.hardware import GPUS, Cluster
+from fsdp_impl.harness.timeline.hardware import H100S
 from perf.scale import llama_70b
 from perf.test_timeline import PAGE, publish
 
-H100S = Cluster(GPUS["H100"])
 LLAMA_8B = LlamaConfig(
     vocab_size=128256, hidden_size=4096, intermediate_size=14336, num_key_value_heads=8
 )

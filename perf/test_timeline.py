@@ -1,16 +1,18 @@
 """Modelled steps on H100s, against FSDP2. `--update-docs` writes the table of docs/timeline.md."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import product, repeat
 from pathlib import Path
 
 import pytest
+import torch
 
 from fsdp_impl.harness.ranks import run_ranks
-from fsdp_impl.harness.timeline.hardware import NETWORKS
+from fsdp_impl.harness.timeline.hardware import GIGABIT, NETWORKS
 from perf import timeline
 from perf.figures import markdown
-from perf.timeline import CHANNELS, FSDP2, OURS, TUNED_FSDP2, Engine, Row
+from perf.timeline import CHANNELS, FSDP2, OURS, TUNED_FSDP2, TUNED_HSDP, Engine, Row
 
 PAGE = Path(__file__).parents[1] / "docs" / "timeline.md"
 MESHES = (8,), (64,), (512,), (8, 8)
@@ -35,6 +37,19 @@ SHOWN = (
     "8x8, fast, dense",
     "8x8, slow, dense",
 )
+NO_SYNC_ROWS = [row._replace(microbatches=4, no_sync=True) for row in ROWS]
+SHOWN_UNDER_NO_SYNC = [
+    f"{name}, 4 microbatches"
+    for name in (
+        "8, dense",
+        "8, dense, checkpointed",
+        "8, dense, 512 tokens",
+        "64, fast, dense",
+        "64, fast, dense, 512 tokens",
+        "512, fast, dense",
+        "8x8, fast, dense",
+    )
+]
 
 
 @pytest.mark.timeout(1800)
@@ -91,10 +106,54 @@ def test_keep_gathered_is_a_quarter_faster_where_the_network_is_the_limit(pytest
         assert of[FSDP2].seconds["slow", 16] >= 1.25 * of[whole].seconds["slow", 16]
 
 
-def model(row, engines):
-    return run_ranks(lambda: {each: timeline.model(row, each) for each in engines}, 1, timeout=900)[
-        0
-    ]
+def test_accumulating_across_slow_networks_is_several_times_as_fast(pytestconfig):
+    row, goals = Row((64,), microbatches=8, no_sync=True), {100: 3, 400: 1.5, 3200: 1}
+    networks = {gigabits: gigabits * GIGABIT for gigabits in goals}
+    engines = {"fsdp_impl": OURS, "FSDP2": FSDP2, "tuned HSDP": TUNED_HSDP}
+    of = model(row, {*engines.values(), *TUNED_FSDP2}, networks)
+    with torch.device("meta"):
+        parameters = sum(param.numel() for param in timeline.Transformer(row).parameters())
+
+    def cells(text_of):
+        return {name: text_of(of[engine]) for name, engine in engines.items()}
+
+    def speed(gigabits, modelled):
+        seconds = modelled.seconds[gigabits, 16]
+        return f"{seconds:.2f} s: {of[FSDP2].seconds[gigabits, 16] / seconds:.2f}"
+
+    table = {f"{gigabits:,} Gbit/s a host": cells(partial(speed, gigabits)) for gigabits in goals}
+    table["bytes a parameter"] = cells(lambda each: f"{each.sent_by_host / parameters:.2f}")
+    table["peak"] = cells(lambda each: f"{each.memory / 2**30:.1f} GiB")
+    publish(pytestconfig, "hosts", table)
+    assert of[OURS].sent_by_host / parameters == pytest.approx(6 * 7 / 8, rel=0.01)
+    for rival in FSDP2, *TUNED_FSDP2:
+        assert of[OURS].memory <= of[rival].memory
+        for (gigabits, channels), seconds in of[OURS].seconds.items():
+            assert of[rival].seconds[gigabits, channels] >= goals[gigabits] * seconds
+
+
+@pytest.mark.timeout(1800)
+def test_no_row_is_behind_fsdp2_under_no_sync(pytestconfig):
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(model, NO_SYNC_ROWS, repeat([OURS, FSDP2])))
+    table, behind = {}, []
+    for row, of in zip(NO_SYNC_ROWS, results, strict=True):
+        speed = of[FSDP2].seconds["fast", 16] / of[OURS].seconds["fast", 16]
+        table[name := name_of(row, "fast")] = {
+            "speed / FSDP2's": f"{speed:.3f}",
+            "peak / FSDP2's": f"{of[OURS].memory / of[FSDP2].memory:.3f}",
+        }
+        behind += [name] * (not is_ahead(of[OURS], of[FSDP2]))
+    print(table_of(table))
+    publish(pytestconfig, "no_sync", {name: table[name] for name in SHOWN_UNDER_NO_SYNC})
+    assert behind == []
+
+
+def model(row, engines, networks=NETWORKS):
+    def body():
+        return {each: timeline.model(row, each, networks) for each in engines}
+
+    return run_ranks(body, 1, timeout=900)[0]
 
 
 def is_ahead(ours, theirs):

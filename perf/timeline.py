@@ -1,6 +1,7 @@
 """The rows of the timeline model: Llama-8B and Mixtral shapes, on this engine and on FSDP2."""
 
 import gc
+import math
 from itertools import product
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import fsdp_impl
 from fsdp_impl.comm.settings import Sizes, using
 from fsdp_impl.harness.plan.rehearsal import fake_mesh
-from fsdp_impl.harness.timeline.hardware import GPUS, NETWORKS, Cluster
+from fsdp_impl.harness.timeline.hardware import H100S, NETWORKS
 from fsdp_impl.harness.timeline.recording import recording
 from fsdp_impl.harness.timeline.replay import replay
 from fsdp_impl.harness.timeline.trace import Collective, Kernel
@@ -93,6 +94,7 @@ class Row(NamedTuple):
     microbatches: int = 1
     apart: tuple[str, ...] = ("embedding",)  # units besides the blocks; the root has the rest
     reduce_dtype: torch.dtype = torch.float32
+    no_sync: bool = False  # for all microbatches but the last
 
 
 class Engine(NamedTuple):
@@ -101,10 +103,12 @@ class Engine(NamedTuple):
     separate_group: bool = False
     keep_gathered: int | None = None
     sizes: Sizes = Sizes()
+    hsdp: bool = False  # a replica on each host, with one all-reduce in a step and no `no_sync`
 
 
 OURS, FSDP2 = Engine(True), Engine(False)
 TUNED_FSDP2 = (Engine(False, 2), Engine(False, 0, True), Engine(False, 2, True))
+TUNED_HSDP = Engine(False, hsdp=True)
 
 
 class Modelled(NamedTuple):
@@ -112,25 +116,30 @@ class Modelled(NamedTuple):
     memory: int
     operations: int  # of NCCL
     kernels: int
+    sent_by_host: int
 
 
-def model(row, engine):
+def model(row, engine, networks=NETWORKS):
     """One step's forwards and backwards on H100s. It needs a process of its own."""
     trace = record(row, engine)
     timelines = {
-        (network, channels): replay(trace, Cluster(GPUS["H100"], rate, channels=channels))
-        for (network, rate), channels in product(NETWORKS.items(), CHANNELS)
+        (network, channels): replay(trace, H100S._replace(network=rate, channels=channels))
+        for (network, rate), channels in product(networks.items(), CHANNELS)
     }
+    collectives = [entry for entry in trace if isinstance(entry, Collective)]
     return Modelled(
         seconds={cluster: timeline.seconds for cluster, timeline in timelines.items()},
         memory=max(timeline.peak for timeline in timelines.values()),
-        operations=sum(len(entry.sizes) for entry in trace if isinstance(entry, Collective)),
+        operations=sum(len(entry.sizes) for entry in collectives),
         kernels=sum(isinstance(entry, Kernel) for entry in trace),
+        sent_by_host=sum(map(H100S.sent_by_host, collectives)),
     )
 
 
 def record(row, engine):
-    mesh, tokens = fake_mesh(row.mesh), torch.zeros(row.tokens, dtype=torch.long)
+    each = H100S.gpus_a_host
+    mesh = fake_mesh((math.prod(row.mesh) // each, each) if engine.hsdp else row.mesh)
+    tokens = torch.zeros(row.tokens, dtype=torch.long)
     with torch.device("meta"):
         net = Transformer(row)
     with using(sizes=engine.sizes), recording() as recorder:
@@ -141,7 +150,11 @@ def record(row, engine):
         for _ in range(2):  # the first teaches the order
             gc.collect()
             trace = recorder.start()
-            for _ in range(row.microbatches):
+            for left in reversed(range(row.microbatches)):
+                if engine.hsdp:
+                    net.set_requires_all_reduce(not left)
+                elif row.no_sync:
+                    net.set_requires_gradient_sync(not left)
                 F.cross_entropy(net(tokens), tokens).backward()
             recorder.start()
             optimizer.step()

@@ -15,9 +15,11 @@ from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.loading import load_job
 from fsdp_impl.harness.plan.advice import Advisor
+from fsdp_impl.harness.plan.planning import plan_here
 from fsdp_impl.harness.plan.rehearsal import Costs, Rehearsal, apart, rehearse, rehearse_here
 from fsdp_impl.harness.plan.workload import Workload, job_by_name
 from fsdp_impl.harness.timeline import trace
+from fsdp_impl.harness.timeline.hardware import GIGABIT, H100S
 from perf.instruments import bytes_written_by
 from perf.scale import llama_70b
 from perf.workloads import Block
@@ -343,6 +345,43 @@ def test_spare_memory_is_offered_to_keep_gathered(jobs, capsys):
     assert plan["sent"]["reduce-scatter"] == 5 * 15 * plan["gradients"]
 
 
+def test_under_no_sync_more_microbatches_send_no_more_between_hosts(jobs, capsys):
+    def plan(options):
+        return planned(capsys, f"{jobs}:deep", f"--world 32 --batch 8 --gpu H100 {options}")
+
+    synced, few, many = (plan(f"--microbatches {m}") for m in ("9", "2 --no-sync", "9 --no-sync"))
+    model = 32 * many["weights"]
+    assert few["sent_by_host"] == many["sent_by_host"] == pytest.approx(2 * model * 3 / 4, rel=0.01)
+    assert synced["sent_by_host"] > 9 * model
+
+
+def test_further_microbatches_cost_what_they_would_if_rehearsed(jobs):
+    job, run = load_job(f"{jobs}:deep"), Workload((16,), batch=8, microbatches=6, no_sync=True)
+    cluster = H100S._replace(network=100 * GIGABIT)
+
+    def both():
+        shortened = plan_here(job, run, cluster, judge_fit=False)
+        Workload.unlike_microbatches = run.microbatches
+        return shortened, plan_here(job, run, cluster, judge_fit=False)
+
+    shortened, whole = apart(both)
+    assert shortened.costs == whole.costs
+    assert shortened.step.memory.peak == whole.step.memory.peak
+    assert shortened.step.seconds == pytest.approx(whole.step.seconds, rel=0.01)
+
+
+def test_the_network_is_given_in_gigabits(jobs, capsys):
+    def step(network):
+        assert main(["plan", f"{jobs}:deep", "--world", "16", "--batch", "1", *network]) == 0
+        [line] = [each for each in capsys.readouterr().out.splitlines() if "Modelled" in each]
+        return line
+
+    assert step(["--network", "400"]) == step(["--network", "slow"])
+    assert "with 3,200 Gbit/s a host" in step([])
+    one, two = (float(step(["--network", g]).split(": ")[1].split()[0]) for g in ("0.5", "1"))
+    assert one == pytest.approx(2 * two, rel=0.01)
+
+
 @pytest.mark.slow
 def test_llama_70b_takes_under_2_gib(tmp_path):
     llama_70b().save_pretrained(tmp_path)
@@ -362,6 +401,9 @@ def test_llama_70b_takes_under_2_gib(tmp_path):
     ("model", "options", "message"),
     [
         ("gpt2", "--gpu H100", "--gpu needs activations"),
+        ("gpt2", "--no-sync", "--no-sync needs activations"),
+        ("gpt2", "--seq-len 8 --network 0", "no number of Gbit/s above 0"),
+        ("gpt2", "--seq-len 8 --network nan", "no number of Gbit/s above 0"),
         ("gpt2", "--batch 2", "--batch needs --seq-len"),
         ("gpt2", "--seq-len 0", "no whole number"),
         ("gpt2", "--seq-len 2,048", "learnt 1,024 positions"),

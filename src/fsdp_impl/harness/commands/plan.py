@@ -23,13 +23,13 @@ from fsdp_impl.harness.plan import report
 from fsdp_impl.harness.plan.advice import MOST_ROWS
 from fsdp_impl.harness.plan.planning import make_plan
 from fsdp_impl.harness.plan.workload import OPTIMIZERS, Workload, job_by_name, takes_tokens
-from fsdp_impl.harness.timeline.hardware import GPU, GPUS, NETWORKS, Cluster
+from fsdp_impl.harness.timeline.hardware import GIGABIT, GPU, GPUS, NETWORKS, Cluster
 from fsdp_impl.harness.training.planning import parse_meshes
 from fsdp_impl.startup.sizes import parse_size
 
 _MOST_RANKS = 1 << 18
 _USUAL_GPU = GPUS["H100"]
-_NEED_A_BATCH = ("microbatches", "checkpointing", "gpu", "network", "plot")
+_NEED_A_BATCH = ("microbatches", "no_sync", "checkpointing", "gpu", "network", "plot")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,12 +40,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seq-len", type=_count, metavar="L", help="tokens in a row, for a Hugging Face model")
     add("--batch", type=_count, metavar="B", help="rows in a rank's microbatch (default: 1)")
     add("--microbatches", type=_count, metavar="M", help="accumulated in a step (default: 1)")
+    add("--no-sync", action="store_true", help="sync only the last of them, as the Trainer does")
     add("--checkpointing", action="store_true", help="recompute each block in the backward")
     add("--lora", type=_count, metavar="R", help="train only adapters of this rank")
     add("--optimizer", choices=OPTIMIZERS, help="(default: adamw, or the job's own)")
     add("--keep-gathered", type=_bytes, metavar="SIZE", help="as in fully_shard, such as 8GiB")
     add("--gpu", type=_gpu, metavar="NAME", help=f"{', '.join(GPUS)}, or a size such as 48GB")
-    add("--network", choices=NETWORKS, help="400 Gbit/s for each GPU (default), or for each host")
+    add("--network", type=_network, metavar="GBITS", help="out of a host of 8 (default: 3200)")
     add("--plot", type=Path, metavar="FILE.png", help="draw memory over the step")
     add("--json", action="store_true", help="print the figures as JSON, in bytes")
 
@@ -60,15 +61,18 @@ def run(args: argparse.Namespace) -> int:
             _check_length(args, has_tokens=takes_tokens(args.model))
             job = job_by_name(args.model)
             asked = replace(asked, optimizer=asked.optimizer or "adamw")
-    gpu, network = args.gpu or _USUAL_GPU, args.network or "fast"
-    plan = make_plan(job, asked, Cluster(gpu, NETWORKS[network]), judge_fit=args.gpu is not None)
+    gpu, network = args.gpu or _USUAL_GPU, args.network or NETWORKS["fast"]
+    cluster = Cluster(gpu, network)
+    plan = make_plan(job, asked, cluster, judge_fit=args.gpu is not None)
     title = report.title_of(args.model, asked)
     if args.json:
         print(json.dumps(report.as_json(plan, asked), indent=1))
     else:
         memory = f"the {gpu.name}'s memory" if gpu in GPUS.values() else report.size(gpu.memory)
-        hosts = f" with a {network} network" * (math.prod(asked.mesh) > Cluster(gpu).gpus_a_host)
-        print(report.as_text(plan, title, memory, f"{gpu.name}s{hosts}"))
+        speed_of = f"{gpu.name}s"
+        if math.prod(asked.mesh) > cluster.gpus_a_host:
+            speed_of += f" with {network / GIGABIT:,g} Gbit/s a host"
+        print(report.as_text(plan, title, memory, speed_of))
     if args.plot is not None:
         try:
             report.plot(args.plot, plan, title)
@@ -86,7 +90,8 @@ def _asked(args: argparse.Namespace) -> Workload:
     batch = args.batch or (args.seq_len and 1)
     for name in _NEED_A_BATCH if batch is None else ():
         if getattr(args, name):
-            raise UsageError(f"--{name} needs activations: give --seq-len, or for a job --batch")
+            flag = f"--{name.replace('_', '-')}"
+            raise UsageError(f"{flag} needs activations: give --seq-len, or for a job --batch")
     if batch and batch > MOST_ROWS:
         raise UsageError(f"a batch of {batch:,} is too large: the most is {MOST_ROWS:,}")
     if args.plot is not None and (args.plot.suffix != ".png" or not args.plot.parent.is_dir()):
@@ -101,6 +106,7 @@ def _asked(args: argparse.Namespace) -> Workload:
         lora=args.lora,
         optimizer=args.optimizer,
         keep_gathered=args.keep_gathered,
+        no_sync=args.no_sync,
     )
 
 
@@ -121,6 +127,15 @@ def _bytes(text: str) -> int:
     if (size := parse_size(text)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 24GiB")
     return size
+
+
+def _network(text: str) -> float:
+    """In bytes a second."""
+    if text in NETWORKS:
+        return NETWORKS[text]
+    if not re.fullmatch(r"\d{1,6}(\.\d{1,3})?", text) or not float(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no number of Gbit/s above 0, such as 100")
+    return float(text) * GIGABIT
 
 
 def _gpu(text: str) -> GPU:

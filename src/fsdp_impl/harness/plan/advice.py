@@ -140,7 +140,7 @@ def _savings(run: Workload, *, fuse: bool) -> list[dict[str, Any]]:
         {"checkpointing": True},
         {"batch": 1, "microbatches": rows},
         {"optimizer": "fused-adamw" if fuse else run.optimizer},
-        {"keep_gathered": None},
+        {"keep_gathered": 0 if run.no_sync else None},
     ]
     return [each for each in savings if replace(run, **each) != run]
 

@@ -7,7 +7,13 @@ from typing import NamedTuple
 
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.plan.advice import USABLE, Advisor
-from fsdp_impl.harness.plan.rehearsal import Costs, Rehearsal, apart, last_microbatch, rehearse_here
+from fsdp_impl.harness.plan.rehearsal import (
+    Costs,
+    Rehearsal,
+    apart,
+    rehearse_here,
+    second_microbatch,
+)
 from fsdp_impl.harness.plan.workload import Workload
 from fsdp_impl.harness.timeline import trace
 from fsdp_impl.harness.timeline.hardware import Cluster
@@ -17,7 +23,7 @@ _POINTS = 600  # of the curve
 
 
 class MemoryCurve(NamedTuple):
-    """Memory over a step of at most two microbatches: the fullest moment of each short span."""
+    """Memory over a rehearsed step: the fullest moment of each short span."""
 
     seconds: list[float]
     held: dict[str, list[int]]  # by kind
@@ -73,12 +79,13 @@ def plan_here(job: Job, run: Workload, cluster: Cluster, *, judge_fit: bool) -> 
     def recorded(run: Workload) -> Rehearsal:
         gc.collect()
         gc.freeze()  # or every collection would go through the earlier traces
-        return rehearse_here(job, run)
+        return rehearse_here(job, run, cluster)
 
     def rehearse(run: Workload) -> Rehearsal:
-        if run.microbatches <= 2:
+        shortened = replace(run, microbatches=run.unlike_microbatches)
+        if shortened == run:
             return recorded(run)
-        return recorded(replace(run, microbatches=2)).with_microbatches(run.microbatches)
+        return recorded(shortened).with_microbatches(run.microbatches, cluster)
 
     def step_of(run: Workload | None) -> StepEstimate | None:
         return None if run is None else _step(rehearse(run), cluster)
@@ -97,13 +104,14 @@ def plan_here(job: Job, run: Workload, cluster: Cluster, *, judge_fit: bool) -> 
 
 
 def _step(rehearsal: Rehearsal, cluster: Cluster) -> StepEstimate:
-    entries, last = rehearsal.entries, last_microbatch(rehearsal.entries)
-    timeline, further = replay(entries, cluster), max(0, rehearsal.run.microbatches - 2)
+    run, entries = rehearsal.run, rehearsal.entries
+    timeline = replay(entries, cluster)
     seconds, computing = timeline.seconds, timeline.computing
-    if further:
-        seconds += further * (timeline.ends[last.stop] - timeline.ends[last.start])
-        computing += further * replay(entries[last], cluster).computing
-    return StepEstimate(rehearsal.run, rehearsal.memory, seconds, seconds - computing)
+    if further := run.microbatches - run.unlike_microbatches:
+        second = second_microbatch(entries)
+        seconds += further * (timeline.ends[second.stop] - timeline.ends[second.start])
+        computing += further * replay(entries[second], cluster).computing
+    return StepEstimate(run, rehearsal.memory, seconds, seconds - computing)
 
 
 def _curve(rehearsal: Rehearsal, cluster: Cluster) -> MemoryCurve:

@@ -7,7 +7,7 @@ figures follow from its own units, buckets and schedule.
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import prod
@@ -25,6 +25,7 @@ from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.plan.workload import OPTIMIZERS, Workload, batch_of, build
 from fsdp_impl.harness.ranks import RankError, run_ranks
 from fsdp_impl.harness.timeline import trace
+from fsdp_impl.harness.timeline.hardware import H100S, Cluster
 from fsdp_impl.harness.timeline.recording import Recorder, recording
 from fsdp_impl.harness.training.trainer import make_mesh
 from fsdp_impl.model.structure import Structure
@@ -58,6 +59,7 @@ class Costs:
         in_flight: What the passes need at their peak, beyond shards and finished gradients.
         sent: In a step, by kind of operation.
         calls: How many operations carry them.
+        sent_by_host: What a host's ranks together send to other hosts in a step.
     """
 
     transport: str
@@ -69,6 +71,7 @@ class Costs:
     in_flight: int
     sent: dict[str, int]
     calls: dict[str, int]
+    sent_by_host: int = 0
 
     @property
     def memory(self) -> int:
@@ -77,17 +80,18 @@ class Costs:
 
 
 class Rehearsal(NamedTuple):
-    """A run's second step, which is like all later ones. It has at most two microbatches."""
+    """A run's second step, which is like all later ones. It has only the unlike microbatches."""
 
     run: Workload
     costs: Costs
     entries: list[trace.Entry]
     memory: trace.Memory
 
-    def with_microbatches(self, count: int) -> "Rehearsal":
-        """Of one with two: those after the second are like it."""
-        costs = replace(self.costs, **_traffic(self.entries, count))
-        return self._replace(run=replace(self.run, microbatches=count), costs=costs)
+    def with_microbatches(self, count: int, cluster: Cluster) -> "Rehearsal":
+        """The same with more, which are like the second."""
+        run = replace(self.run, microbatches=count)
+        costs = replace(self.costs, **_traffic(self.entries, run, cluster))
+        return self._replace(run=run, costs=costs)
 
 
 def rehearse(job: Job, mesh: tuple[int, ...], compute_dtype: torch.dtype | None = None) -> Costs:
@@ -115,12 +119,12 @@ def fake_mesh(shape: tuple[int, ...]) -> Any:
     return make_mesh(shape, "cpu")
 
 
-def rehearse_here(job: Job, run: Workload) -> Rehearsal:
+def rehearse_here(job: Job, run: Workload, cluster: Cluster = H100S) -> Rehearsal:
     """It replaces this process's group, so call it under `apart`."""
     model, setup = build(job, run), Setup(fake_mesh(run.mesh), run.compute_dtype)
     if run.optimizer is not None:
         job = replace(job, optimizer=OPTIMIZERS[run.optimizer])
-    with recording() as recorder:
+    with recording(cluster) as recorder:
         recorder.make_dataless(model)
         with _blaming("the job's units() or optimizer() failed"):
             engine = FsdpImpl(job, model, setup)
@@ -128,24 +132,31 @@ def rehearse_here(job: Job, run: Workload) -> Rehearsal:
         _step_as_on_a_gpu(engine.optimizer)
         recorder.label([*model.parameters(), *model.buffers()], trace.WEIGHTS)
         recorder.vocabulary = _vocabulary(model)
-        # The first step teaches the order. A second microbatch has its own if weights are kept.
-        _step(engine, recorder, run if run.keep_gathered else replace(run, microbatches=1))
+        # The first step teaches the order. Later microbatches have their own if anything is kept.
+        keeps = run.keep_gathered or run.no_sync
+        _step(engine, recorder, run if keeps else replace(run, microbatches=1))
         engine.zero_grad()
         entries = recorder.start()
         _step(engine, recorder, run)
         recorder.start()
-        return Rehearsal(run, _costs(engine, run, entries), entries, trace.memory(entries))
+        return Rehearsal(run, _costs(engine, run, entries, cluster), entries, trace.memory(entries))
 
 
-def last_microbatch(entries: list[trace.Entry]) -> slice:
+def second_microbatch(entries: list[trace.Entry]) -> slice:
     """The entries that each further microbatch would repeat."""
-    marks = {each.name: at for at, each in enumerate(entries) if isinstance(each, trace.Mark)}
-    return slice(marks[FORWARD], marks[STEP])
+    _, start, stop, *_ = _places(entries, FORWARD, STEP)
+    return slice(start, stop)
+
+
+def _places(entries: list[trace.Entry], *names: str) -> list[int]:
+    marks = ((at, each) for at, each in enumerate(entries) if isinstance(each, trace.Mark))
+    return [at for at, mark in marks if mark.name in names]
 
 
 def _step(engine: FsdpImpl, recorder: Recorder, run: Workload) -> None:
-    for _ in range(min(2, run.microbatches)):
-        with _blaming("the model cannot be rehearsed"):
+    for left in reversed(range(run.unlike_microbatches)):
+        syncing = engine.no_sync() if run.no_sync and left else nullcontext()
+        with _blaming("the model cannot be rehearsed"), syncing:
             recorder.mark(FORWARD)
             if run.batch is None:
                 loss = engine.model(torch.empty(0)).sum()
@@ -190,13 +201,13 @@ def _vocabulary(model: Any) -> int:
     return max((table.num_embeddings for table in tables), default=0)
 
 
-def _costs(engine: FsdpImpl, run: Workload, entries: list[trace.Entry]) -> Costs:
-    model, last = engine.model, last_microbatch(entries)
+def _costs(engine: FsdpImpl, run: Workload, entries: list[trace.Entry], cluster: Cluster) -> Costs:
+    model, [passes_end] = engine.model, _places(entries, STEP)
     structure = Structure(units_in(model)[0])
     gradients = _bytes(param.grad for param in model.parameters())
     # A stand-in has no activations, so all that it makes is the engine's.
     kinds = {trace.GATHERED, trace.GRADIENTS, *[trace.ACTIVATIONS] * (run.batch is None)}
-    resizes = (each for each in entries[: last.stop] if isinstance(each, trace.Resize))
+    resizes = (each for each in entries[:passes_end] if isinstance(each, trace.Resize))
     moving = max(accumulate((e.change for e in resizes if e.block.kind in kinds), initial=0))
     return Costs(
         transport=structure.transport.name,
@@ -206,19 +217,24 @@ def _costs(engine: FsdpImpl, run: Workload, entries: list[trace.Entry]) -> Costs
         gradients=gradients,
         optimizer_state=_bytes(_state(engine.optimizer)),
         in_flight=moving - gradients,
-        **_traffic(entries, run.microbatches),
+        **_traffic(entries, run, cluster),
     )
 
 
-def _traffic(entries: list[trace.Entry], microbatches: int) -> dict[str, Any]:
+def _traffic(entries: list[trace.Entry], run: Workload, cluster: Cluster) -> dict[str, Any]:
+    parts = [(entries, 1)]
+    if further := run.microbatches - run.unlike_microbatches:
+        parts.append((entries[second_microbatch(entries)], further))
     calls: Counter[str] = Counter()
     sent: Counter[str] = Counter()
-    for part, times in (entries, 1), (entries[last_microbatch(entries)], microbatches - 2):
-        for entry in part if times > 0 else ():
+    by_host = 0
+    for part, times in parts:
+        for entry in part:
             if isinstance(entry, trace.Collective):
                 calls[entry.kind] += times
                 sent[entry.kind] += times * entry.sent
-    return {"sent": dict(sent), "calls": dict(calls)}
+                by_host += times * cluster.sent_by_host(entry)
+    return {"sent": dict(sent), "calls": dict(calls), "sent_by_host": by_host}
 
 
 def _state(optimizer: Any) -> list[Any]:

@@ -56,6 +56,7 @@ def title_of(model: str, run: Workload) -> str:
         run.batch
         and f"batch {run.batch:,}" + (f" x {run.seq_len:,} tokens" if run.seq_len else ""),
         run.microbatches > 1 and f"{run.microbatches:,} microbatches",
+        run.no_sync and "no_sync",
         run.checkpointing and "checkpointing",
         run.lora and f"LoRA rank {run.lora}",
     ]
@@ -67,6 +68,8 @@ def as_text(plan: Estimate, title: str, gpu: str, speed_of: str) -> str:
     costs = plan.costs
     traffic = [(kind, str(costs.calls[kind]), size(sent)) for kind, sent in costs.sent.items()]
     traffic.append(("total", str(sum(costs.calls.values())), size(sum(costs.sent.values()))))
+    if costs.sent_by_host:
+        traffic.append(("from all of a host's ranks to other hosts", "", size(costs.sent_by_host)))
     sections = [
         f"{title}: {sum(unit.parameters for unit in costs.units):,} parameters",
         _units(costs),

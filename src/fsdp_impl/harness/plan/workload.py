@@ -31,6 +31,7 @@ class Workload:
     Attributes:
         mesh: (shards,) or (replicas, shards).
         batch: The rows of a rank's microbatch. With None, a stand-in replaces the forward.
+        no_sync: Whether all microbatches but the last run under `no_sync`.
         optimizer: A name in `OPTIMIZERS`. None is the job's own.
     """
 
@@ -43,6 +44,15 @@ class Workload:
     lora: int | None = None
     optimizer: str | None = None
     keep_gathered: int | None = None
+    no_sync: bool = False
+
+    @property
+    def unlike_microbatches(self) -> int:
+        """How many show all that a step does: the first, the second, and one that syncs.
+
+        Any others are like the second.
+        """
+        return min(self.microbatches, 3 if self.no_sync else 2)
 
 
 def job_by_name(name: str) -> Job:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from fsdp_impl.harness.timeline import nccl
-from fsdp_impl.harness.timeline.trace import Collective, Cost, Entry, Kernel, Record, Wait
+from fsdp_impl.harness.timeline.trace import Collective, Cost, Entry, Group, Kernel, Record, Wait
 
 _GIB = 1 << 30
 # The shares of a data sheet's figures that a kernel reaches.
@@ -42,8 +42,9 @@ GPUS = {
         GPU("RTX4090", 24 * _GIB, 165e12, 82.6e12, 1.008e12, 20e9),
     )
 }
-# Bytes a second out of one host: a 400 Gbit/s card for each GPU, or one for all eight.
-NETWORKS = {"fast": 8 * 47e9, "slow": 47e9}
+GIGABIT = 47e9 / 400  # the bytes a second that a collective gets of each Gbit/s
+# Out of one host: a 400 Gbit/s card for each GPU, or one for all eight.
+NETWORKS = {"fast": 8 * 400 * GIGABIT, "slow": 400 * GIGABIT}
 
 
 class Host(NamedTuple):
@@ -80,17 +81,36 @@ class Cluster(NamedTuple):
     channels: int = 16  # of each NCCL communicator
     host: Host = Host()
 
+    def host_of(self, rank: int) -> int:
+        """The number of the host that a global rank is on."""
+        return rank // self.gpus_a_host
+
     def transfer(self, collective: Collective) -> Transfer:
         """Every GPU of a host is in a group like this one, and they share the host's network."""
         group, laps = collective.group, _RING_LAPS.get(collective.kind)
-        here = min(group.size, max(1, self.gpus_a_host // group.stride))  # of its ranks
-        hosts = math.ceil(group.size / here)
         rate, medium = self.gpu.link_rate, "link"
-        if hosts > 1:
-            # A ring leaves a host once. Without one, each rank sends to those elsewhere by itself.
-            leaving = 1 / here if laps else (group.size - here) / (group.size - 1)
+        if leaving := self._leaving(collective):
             rate, medium = min(rate, self.network / self.gpus_a_host / leaving), "network"
-        ring = nccl.Ring(group.size, hosts, rate, self.channels)
+        ring = nccl.Ring(group.size, math.ceil(group.size / self._here(group)), rate, self.channels)
         if laps:
             return Transfer(*nccl.round_the_ring(ring, collective.sizes, laps), medium)
         return Transfer(*nccl.to_each_peer(ring, collective.sent), medium)
+
+    def sent_by_host(self, collective: Collective) -> int:
+        """The bytes that cross the network from one host, when each of its GPUs makes this call."""
+        return round(collective.sent * self._leaving(collective) * self.gpus_a_host)
+
+    def _here(self, group: Group) -> int:
+        """How many of its ranks are on one host."""
+        return min(group.size, max(1, self.gpus_a_host // group.stride))
+
+    def _leaving(self, collective: Collective) -> float:
+        """The share of what its ranks send that leaves their host."""
+        size, here = collective.group.size, self._here(collective.group)
+        if here == size:
+            return 0
+        # A ring leaves a host once. Without one, each rank sends to those elsewhere by itself.
+        return 1 / here if collective.kind in _RING_LAPS else (size - here) / (size - 1)
+
+
+H100S = Cluster(GPUS["H100"])

@@ -20,11 +20,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.engine import storage_key
+from fsdp_impl.comm.buffers import Memory
 from fsdp_impl.comm.settings import using
 from fsdp_impl.comm.wire import Message, Wire, Work
 from fsdp_impl.harness._torch.dataless import dataless_tensors
 from fsdp_impl.harness._torch.rehearsal import collectives_given_to, fused_as_on_a_gpu
 from fsdp_impl.harness.timeline import trace
+from fsdp_impl.harness.timeline.hardware import H100S, Cluster
 from fsdp_impl.harness.timeline.kernels import cost_of
 from fsdp_impl.harness.timeline.trace import Block, Cost, Entry, Group
 
@@ -34,9 +36,12 @@ _NEVER_RECORDED = -1
 
 
 @contextmanager
-def recording() -> Iterator[Recorder]:
-    """Make the model inside, give it to `Recorder.make_dataless`, and then shard it."""
-    recorder = Recorder()
+def recording(cluster: Cluster = H100S) -> Iterator[Recorder]:
+    """Make the model inside, give it to `Recorder.make_dataless`, and then shard it.
+
+    The engine is shown the cluster's hosts and its GPU's memory. It never asks for a speed.
+    """
+    recorder = Recorder(cluster.gpu.memory)
     streams = {
         "Stream": partial(_Stream, recorder),
         "Event": partial(_Event, recorder),
@@ -48,6 +53,7 @@ def recording() -> Iterator[Recorder]:
         stack.enter_context(collectives_given_to(recorder.launch))
         stack.enter_context(fused_as_on_a_gpu())
         stack.enter_context(using(wire=partial(_Wire, recorder), allocate=_allocate))
+        stack.enter_context(using(host_of=cluster.host_of, memory=recorder.memory))
         recorder.like = stack.enter_context(dataless_tensors(recorder))
         yield recorder
 
@@ -58,12 +64,13 @@ class Recorder:
     like: Callable[[Tensor], Tensor]
     price = staticmethod(cost_of)
 
-    def __init__(self) -> None:
+    def __init__(self, gpu_memory: int) -> None:
         self.entries: list[Entry] = []
         self.numbers = count(trace.COMPUTE)  # of streams and events
         self.stream = _Stream(self)
         self.making = trace.ACTIVATIONS  # the kind of new blocks, unless they prove to be another
         self.vocabulary = 0  # tensors of this width are logits
+        self._gpu_memory, self._in_use, self._peak = gpu_memory, 0, 0
         self._blocks: dict[int, Block] = {}
         self._groups: dict[str, tuple[Group, _Stream]] = {}
         self._readers: dict[Block, set[_Stream]] = defaultdict(set)  # as `record_stream` notes
@@ -82,6 +89,10 @@ class Recorder:
         """Begin a new trace, with the memory that is held now. It grows until the next begins."""
         self.entries = [trace.Resize(block, block.nbytes) for block in self._blocks.values()]
         return self.entries
+
+    def memory(self, device: torch.device) -> Memory:
+        """What the GPU's allocator would say now."""
+        return Memory(self._gpu_memory, self._in_use, self._peak, total=self._gpu_memory)
 
     def mark(self, name: str) -> None:
         """Name the part of the step that begins now."""
@@ -150,6 +161,8 @@ class Recorder:
         if (block := self._blocks.get(key)) is None:
             block = self._blocks[key] = Block(self.making)
         self.entries.append(trace.Resize(block, nbytes - block.nbytes))
+        self._in_use += nbytes - block.nbytes
+        self._peak = max(self._peak, self._in_use)
         block.nbytes = nbytes
 
     def freed(self, key: int) -> None:
@@ -157,6 +170,7 @@ class Recorder:
         block = self._blocks.pop(key)
         events = tuple(stream.record_event().number for stream in self._readers.pop(block, ()))
         self.entries.append(trace.Resize(block, -block.nbytes, reusable_after=events))
+        self._in_use -= block.nbytes
         block.nbytes = 0
 
     def _group(self, group: Any) -> tuple[Group, _Stream]:
