@@ -20,8 +20,8 @@ from support.engine import (
     LIKE_A_LARGE_MODEL,
     TRANSPORTS,
     Stack,
+    accumulate_both,
     assert_same_gradients,
-    assert_same_weights,
     backward_both,
     batch,
     each_path,
@@ -72,10 +72,10 @@ class Adapted(nn.Module):
     def __init__(self):
         super().__init__()
         self.base = nn.Linear(48, 48).requires_grad_(False)
-        self.scale = nn.Parameter(torch.ones(48))
+        self.scale = nn.Parameter(torch.ones(8 * 48))
 
     def forward(self, x):
-        return self.base(x) * self.scale
+        return self.base(x) * self.scale.view(8, 48).mean(0)
 
 
 def with_adapters():
@@ -104,21 +104,6 @@ def bytes_per_parameter(mesh, microbatches, make=Even, host_of=in_pairs, **optio
     return total.item() / count / sum(param.numel() for param in plain.parameters())
 
 
-def accumulate_both(model, plain, mesh, steps=2, microbatches=3, loss=squared, between=None):
-    optimizers = [sgd(each.parameters()) for each in (model, plain)]
-    for index in range(steps * microbatches):
-        is_last = (index + 1) % microbatches == 0
-        with nullcontext() if is_last else model.no_sync():
-            backward_both(model, plain, index, loss, mesh)
-        if is_last:
-            assert_same_gradients(model, plain)
-            for optimizer in optimizers:
-                optimizer.step(), optimizer.zero_grad()
-        elif between:
-            between(index)
-    assert_same_weights(model, plain)
-
-
 @check
 @hosts()
 def a_step_crosses_once(mesh):
@@ -145,9 +130,10 @@ def so_does_one_that_reduces_in_bfloat16(mesh):
 def frozen_weights_cross_once_in_a_job(mesh):
     wires.use_sizes(LIKE_A_LARGE_MODEL)
     frozen = 4 * 48 * 49
-    for keep in ("auto", frozen + 1000):  # the latter has room for columns only
-        sent = bytes_per_parameter(mesh, 4, with_adapters, keep_gathered=keep)
-        assert sent == pytest.approx(6 * (1 - 2 / mesh.size()) / 50, rel=0.2), sent
+    for os.environ["FSDP_IMPL_TRANSPORT"] in TRANSPORTS:
+        for keep in ("auto", frozen + 2500):  # the latter has room for columns only
+            sent = bytes_per_parameter(mesh, 4, with_adapters, keep_gathered=keep)
+            assert sent == pytest.approx(6 * (1 - 2 / mesh.size()) * 8 / 57, rel=0.04), (sent, keep)
 
 
 @check

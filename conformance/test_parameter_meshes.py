@@ -12,10 +12,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import fsdp_impl
 from fsdp_impl import FSDPError, clip_grad_norm_, fully_shard
+from support import wires
 from support.engine import (
     WIDTH,
     Block,
     Stack,
+    accumulate_both,
     assert_same_gradients,
     assert_same_weights,
     backward_both,
@@ -133,6 +135,24 @@ def test_expert_parallelism_equals_one_process(ranks, tmp_path):
         assert_same_weights(model, plain)
 
     ranks(4, body, timeout=240)
+
+
+@pytest.mark.parametrize("world", [4, pytest.param(8, marks=pytest.mark.slow)])
+def test_expert_parallelism_across_hosts(ranks, world):
+    """On eight ranks the experts have columns too. On four, each of their shards has a host."""
+
+    def body():
+        wires.use(host_of=lambda rank: 2 * rank // world)
+        meshes = expert_meshes((world,), (world // 2, 2))
+        for _ in each_path():
+            for keep in (None, 2000):
+                model, plain = expert_twins(*meshes, keep_gathered=keep)
+                accumulate_both(model, plain)
+        with model.no_sync():
+            backward_both(model, plain)
+        assert type(model.blocks[0].gate.weight.grad).__name__ == "ColumnGradient"
+
+    ranks(world, body, timeout=240)
 
 
 def test_a_rank_whose_experts_get_no_rows(ranks):

@@ -61,7 +61,7 @@ def stages_of(name, place):
 
 
 def run(mesh, name, reshard, make=Stage, loss=lambda model: nn.functional.mse_loss):
-    place, replica = mesh.get_coordinate()
+    (place, replica), replicas = mesh.get_coordinate(), mesh["data"].size()
     own = stages_of(name, place)
     count = 2 * len(own)
     model, plain = twins(lambda: nn.Sequential(*(make() for _ in range(count))))
@@ -79,14 +79,14 @@ def run(mesh, name, reshard, make=Stage, loss=lambda model: nn.functional.mse_lo
     optimizers = [sgd(each.parameters()) for each in (model, plain)]
     for step in range(2):
         model.zero_grad(), plain.zero_grad()
-        inputs = [batch(2 * step + replica)] * (0 in own)
+        inputs = [batch(replicas * step + replica)] * (0 in own)
         runner.step(*inputs, target=batch(9) if count - 1 in own else None)
-        for other in range(2):
-            (loss(plain)(plain(batch(2 * step + other)), batch(9)) / 2).backward()
+        for other in range(replicas):
+            (loss(plain)(plain(batch(replicas * step + other)), batch(9)) / replicas).backward()
         for index in range(count):
             if hasattr(model[index], "ignored") and index in own:
                 grad = model[index].ignored.grad
-                torch.distributed.all_reduce(grad.div_(2), group=mesh["data"].get_group())
+                torch.distributed.all_reduce(grad.div_(replicas), group=mesh["data"].get_group())
             if index in own:
                 assert_same_gradients(model[index], plain[index])
         for optimizer in optimizers:
@@ -120,6 +120,18 @@ def test_a_split_backward_of_awkward_stages(ranks):
             run(mesh, SPLITTING, reshard, loss=reading_a_weight)
 
     on_two_replicas(ranks, body)
+
+
+@pytest.mark.slow
+def test_stages_that_span_hosts(ranks):
+    def body():
+        wires.use(host_of=lambda rank: rank // 2)
+        wires.use_sizes(LIKE_A_LARGE_MODEL)
+        mesh = make_mesh((2, 4), ("pipeline", "data"))
+        for name, reshard in itertools.product(("Schedule1F1B", SPLITTING), (True, False)):
+            run(mesh, name, reshard, Awkward)
+
+    ranks(8, body, timeout=240)
 
 
 @pytest.mark.slow

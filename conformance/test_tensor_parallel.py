@@ -9,9 +9,11 @@ from torch.distributed import fsdp
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from fsdp_impl import clip_grad_norm_, fully_shard, unsharded
+from support import wires
 from support.engine import (
     Block,
     Stack,
+    accumulate_both,
     assert_same_gradients,
     assert_same_weights,
     backward_both,
@@ -79,3 +81,18 @@ def test_equals_one_process(ranks, shape):
             torch.testing.assert_close((flat * mask).full_tensor(), whole * mask)
 
     ranks(math.prod(shape), body, timeout=240)
+
+
+@pytest.mark.slow
+def test_across_hosts(ranks):
+    def body():
+        wires.use(host_of=lambda rank: rank // 4)
+        full = make_mesh((4, 2), ("shard", "tp"))
+        for _ in each_path():
+            model, plain = parallel_twins(full["tp"])
+            accumulate_both(shard_blocks(model, full["shard"]), plain, full["shard"])
+        with model.no_sync():
+            backward_both(model, plain, mesh=full["shard"])
+        assert type(model.blocks[0].up.weight.grad).__name__ == "ColumnGradient"
+
+    ranks(8, body, timeout=240)

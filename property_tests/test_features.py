@@ -10,12 +10,12 @@ from property_tests.features.generating import programs
 from property_tests.features.playing import play
 from property_tests.searching import long_run, outcome_fixture, require_right, search
 
-SHARES = {"1": 5, "2": 35, "2x1": 10, "3": 20, "4": 5, "2x2": 25}  # percent of the programs
+SHARES = {"1": 5, "2": 25, "2x1": 10, "3": 15, "4": 25, "2x2": 20}  # percent of the programs
 
 outcome = outcome_fixture(play)
 
 
-@pytest.mark.parametrize(("mesh", "count"), [("2", 16), ("2x2", 8)])
+@pytest.mark.parametrize(("mesh", "count"), [("2", 12), ("4", 6), ("2x2", 6)])
 def test_seeded_combinations(outcome, mesh, count):
     search(outcome, programs, mesh, count, seeded=True)
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -140,6 +141,21 @@ class ShardwiseSGD(torch.optim.Optimizer):
             if param.grad is not None:
                 values, grad = (getattr(t, "_local_tensor", t) for t in (param, param.grad))
                 values.sub_(grad, alpha=0.05)
+
+
+def accumulate_both(model, plain, mesh=None, steps=2, microbatches=3, loss=squared, between=None):
+    optimizers = [sgd(each.parameters()) for each in (model, plain)]
+    for index in range(steps * microbatches):
+        is_last = (index + 1) % microbatches == 0
+        with nullcontext() if is_last else model.no_sync():
+            backward_both(model, plain, index, loss, mesh)
+        if is_last:
+            assert_same_gradients(model, plain)
+            for optimizer in optimizers:
+                optimizer.step(), optimizer.zero_grad()
+        elif between:
+            between(index)
+    assert_same_weights(model, plain)
 
 
 def train_both(model, plain, steps=3, loss=squared, mesh=None, optimizer=sgd):

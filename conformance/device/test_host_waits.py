@@ -47,7 +47,14 @@ def on_a_grid(model):
     return shard_blocks(model, make_mesh((2, 2) if dist.get_world_size() == 4 else (1, 1)))
 
 
+def on_two_hosts(model):
+    wires.use(host_of=lambda rank: rank // 2)
+    return shard_blocks(model)
+
+
 JOBS = {
+    "hosts": lambda: on_two_hosts(Stack()),
+    "left whole": lambda: shard_blocks(Stack(), reshard_after_forward=False),
     "plain": lambda: shard_blocks(Stack()),
     "hsdp": lambda: on_a_grid(Stack()),
     "bf16": lambda: shard_blocks(Stack(), mp_policy=MixedPrecision(torch.bfloat16)),
@@ -85,8 +92,8 @@ def test_no_step_makes_the_host_wait(ranks, job):
             x.sum().item()
         assert (waits, len(control)) == ([], 1)
 
-    # One rank serves for HSDP where there are not four cards.
-    ranks(ranks.native(2) if job != "hsdp" else 4 if ranks.native(4) == 4 else 1, body)
+    four = 4 if ranks.native(4) == 4 else 1  # one rank serves where there are not four cards
+    ranks(four if job in ("hsdp", "hosts") else ranks.native(2), body)
 
 
 @pytest.mark.sim_only

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from property_tests.features import program as p
 from property_tests.features.optimizers import OPTIMIZERS
 from property_tests.features.playing import REFUSALS, WRITES
-from property_tests.programs.generating import SIZES, mostly, some, sometimes
+from property_tests.programs.generating import SIZES, hosts, mostly, some, sometimes
 
 _OLDER_TORCH = torch.__version__ < "2.13"
 
@@ -48,7 +48,7 @@ def programs(mesh):
         actions=st.integers(1, 8).flatmap(lambda least: some(actions, 12, least)),
         optimizer=st.sampled_from(list(OPTIMIZERS)),
         shard_optimizer=st.sampled_from([None, "plain", "vouched", "offloaded"]),
-        keep_gathered=st.sampled_from([None, 1 << 20, 400, "auto"]),
+        keep_gathered=st.sampled_from([None, None, 1 << 20, 400, "auto", 0]),
         masters=st.booleans(),
         frozen=st.booleans(),
         reshard=st.sampled_from([None, True, False, *subgroups]),
@@ -57,4 +57,5 @@ def programs(mesh):
         mesh=st.just(mesh),
         transport=st.sampled_from(["direct", "collective"]),
         sizes=st.sampled_from(SIZES),
+        hosts=hosts,
     ).filter(_is_not_due_a_refusal)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from property_tests.habits import program as p
 from property_tests.habits.habits import HABITS, TRANSFORMS, WRAPPERS
 from property_tests.habits.losses import LOSSES
-from property_tests.programs.generating import SIZES, mostly, some, sometimes
+from property_tests.programs.generating import SIZES, hosts, mostly, some, sometimes
 
 _BY_HAND = {"by_hand_keeping", "by_hand_saving"}
 
@@ -83,6 +83,7 @@ def programs(mesh, device="cpu"):
             mesh=st.just(mesh),
             transport=st.sampled_from(["direct", "collective"]),
             sizes=st.sampled_from(SIZES),
+            hosts=hosts,
             offload=sometimes,
         )
 

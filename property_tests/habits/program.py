@@ -34,4 +34,5 @@ class Program(_Data):
     mesh: tuple[int, ...] = (2,)
     transport: str = "direct"
     sizes: tuple[int, int, int] | None = None  # For wires.use_sizes.
+    hosts: str = "0000"  # The host of each rank.
     offload: bool = False

@@ -23,6 +23,7 @@ def some(strategy, most, least=0):
 
 index = st.integers(0, 7)
 sometimes = mostly(False, True)
+hosts = st.sampled_from(["0000", "0011", "0011", "0011", "0123", "0001"])
 checkpoints = mostly(None, "plain", "reentrant")
 detour = st.builds(
     p.Detour,
@@ -100,6 +101,7 @@ def programs(draw, mesh):
         mesh=mesh,
         transport=draw(st.sampled_from(["direct", "collective"])),
         sizes=draw(st.sampled_from(SIZES)),
+        hosts=draw(hosts),
         reduction=reduction,
         reproducible=reproducible,
         foreach=draw(st.booleans()),

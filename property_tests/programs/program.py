@@ -118,6 +118,7 @@ class Program(_Data):
     mesh: tuple[int, ...] = (2,)
     transport: str = "direct"
     sizes: tuple[int, int, int] | None = None  # For wires.use_sizes.
+    hosts: str = "0000"  # The host of each rank.
     reduction: str = "mean"
     reproducible: bool = False
     foreach: bool = False

@@ -89,6 +89,7 @@ def _serve(folder):
                     pipe.send(in_one_process(case, dist.get_world_size(), folder))
                 os.environ["FSDP_IMPL_TRANSPORT"] = program.transport
                 wires.use_sizes(program.sizes)
+                wires.use(host_of=program.hosts.__getitem__)
                 run = CaseRun(engine(), dist.get_world_size(), folder, mesh_of(program.mesh))
                 records = play_case(case, run)
                 assert not wires.outstanding(), "a message was never waited for"

@@ -23,3 +23,4 @@ class Sequence(_Data):
     synced: bool = True  # Whether the gradients are reduced.
     transport: str = "direct"
     sizes: tuple[int, int, int] | None = None
+    hosts: str = "0000"  # The host of each rank.

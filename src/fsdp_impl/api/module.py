@@ -65,7 +65,7 @@ class FSDPModule(fsdp.FSDPModule):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Backwards inside add to unreduced gradients; the first one outside reduces them all."""
+        """Backwards inside may leave their reduction unfinished; the first outside finishes it."""
         before = {unit: (unit.sync_gradients, unit.sync_replicas) for unit in _units(self, True)}
         self.set_requires_gradient_sync(False)
         try:
@@ -77,7 +77,7 @@ class FSDPModule(fsdp.FSDPModule):
     def set_requires_gradient_sync(
         self, requires_gradient_sync: bool, *, recurse: bool = True
     ) -> None:
-        """Say whether backwards reduce gradients. If not, they add to unreduced ones."""
+        """Say whether backwards must leave reduced gradients. False is as in `no_sync`."""
         for unit in _units(self, recurse):
             unit.sync_gradients = unit.sync_replicas = bool(requires_gradient_sync)
 

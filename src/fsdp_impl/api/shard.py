@@ -69,7 +69,8 @@ def fully_shard(
         grad_reduction: "mean" (the default) or "sum" over ranks, for the whole model.
         reproducible: Add gradients in an order that no mesh changes, for the whole model.
         keep_gathered: Bytes of gathered weights that stay until the optimizer steps, whatever
-            `reshard_after_forward` says, for the whole model. "auto" takes what is spare.
+            `reshard_after_forward` says, for the whole model. "auto" takes what is spare, 0 the
+            least, and None no more than FSDP2 would.
     """
     warn_if_untested()
     data_mesh = DataMesh.of(mesh, dp_mesh_dims)

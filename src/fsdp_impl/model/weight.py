@@ -8,8 +8,8 @@ A parameter has three forms.
 - *Unsharded.* The `Weight`: a leaf `nn.Parameter` of the full shape, in the compute dtype. Modules
   hold it while their unit runs. It is the same object in every pass, so hooks, attributes and kept
   references need no code. Autograd accumulates into its `.grad`, and the engine takes that away.
-- *Unreduced.* Under `no_sync`, the sharded parameter's `.grad` is a `Partial("sum")` DTensor of
-  the full shape; see `ops/gradients.py`.
+- *Unreduced.* Under `no_sync`, the sharded parameter's `.grad` may be a `Partial("sum")` DTensor;
+  see `ops/gradients.py` and [Note: What no_sync holds].
 
 [Note: Freeing a weight]
 An all-gather *fills* a weight by giving it the gathered memory, and resharding *frees* it by
