@@ -49,6 +49,9 @@ def on_a_grid(model):
 
 def on_two_hosts(model):
     wires.use(host_of=lambda rank: rank // 2)
+    other = shard_blocks(Stack())  # a job waits once, while the tier's two groups connect
+    with other.no_sync():
+        other(batch(0, torch.float32)).sum().backward()
     return shard_blocks(model)
 
 
