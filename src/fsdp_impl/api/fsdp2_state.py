@@ -23,7 +23,7 @@ class _StandIn:
     def __getattr__(self, name: str) -> NoReturn:
         raise _Absent(
             f"{name} belongs to the runtime of torch's FSDP2, but the module was sharded by "
-            "fsdp_impl. Use the methods of FSDPModule, which docs/migrating.md lists."
+            "fsdp_impl. Use the methods that help(fsdp_impl.FSDPModule) lists."
         )
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -13,14 +13,15 @@ from fsdp_impl._torch import fsdp2, patches
 from fsdp_impl.api.module import FSDPModule, register_fsdp_forward_method, share_comm_ctx
 from fsdp_impl.api.shard import fully_shard, set_default_keep_gathered
 from fsdp_impl.process import log
+from fsdp_impl.report import opening, unswitched
 
 
 def install(*, keep_gathered: int | Literal["auto"] | None = None) -> None:
     """Make torch's `fully_shard` and its helpers this package's, for the rest of the process.
 
     It also holds for libraries that have imported them already. Call it on every rank, before the
-    model is sharded. The first call logs one line. For a script that you cannot change, use
-    `torchrun ... -m fsdp_impl run train.py`.
+    model is sharded. The first rank then logs what each model is sharded into, or that none is.
+    For a script that you cannot change, use `torchrun ... -m fsdp_impl run train.py`.
 
     Args:
         keep_gathered: As in `fully_shard`, for every model that is sharded from now on and gives
@@ -36,6 +37,8 @@ def _install_once() -> None:
     patches.redirect("fully_shard", fully_shard)
     patches.redirect("register_fsdp_forward_method", _register_fsdp_forward_method)
     patches.redirect("share_comm_ctx", _share_comm_ctx)
+    patches.before_optimizer_steps(unswitched.before_any_step)
+    opening.show_openings()
     level = logging.WARNING if _speaks_for_the_job() else logging.INFO
     log.log(level, "torch's fully_shard is now fsdp_impl's.")
 

@@ -15,6 +15,7 @@ from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
+from fsdp_impl.report.opening import announce
 from fsdp_impl.resting import old_aliases, running
 from fsdp_impl.runtime import autograd_calls, borrowing, saved
 from fsdp_impl.runtime.passes import History, Passes, running_roots
@@ -72,6 +73,9 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
     slots = {key: param.slot for key, param in old.structure.index.params.items()} if old else {}
     with internals.bookkeeping():
         passes = Passes(Structure(root, slots), old.history if old else History())
+        if old is None:
+            structure = passes.structure
+            announce(structure, passes.channel.survey(structure.mesh, structure.settings))
     for param in passes.structure.params:
         arrive = partial(passes.arrivals.arrive, passes.structure.part_of[param].bucket, param)
         param.slot.take_over(param.name, borrowing.WeightSource(passes, param), arrive)
