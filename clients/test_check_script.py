@@ -10,25 +10,11 @@ from support.scripts import assert_all_hold, judge, told, verdicts
 
 pytestmark = pytest.mark.cpu_only
 
-# accelerate has to be talked into FSDP on the CPU. Then the script runs as it is.
-STARTER = f"""
-import runpy, sys
-from clients import inside
-
-del sys.argv[0]
-inside.prepare(sys.argv[-1])
-sys.path.insert(0, {str(SCRIPTS)!r})
-runpy.run_path(sys.argv[0], run_name="__main__")
-"""
-
 
 @pytest.fixture
 def check(tmp_path):
     def run(script, *arguments, **options):
-        (starter := tmp_path / "starter.py").write_text(STARTER)
-        report = judge(
-            starter, SCRIPTS / script, *arguments, "--output_dir", tmp_path / "out", **options
-        )
+        report = judge(SCRIPTS / script, *arguments, "--output_dir", tmp_path / "out", **options)
         assert not (tmp_path / "out").exists(), "it left the checkpoint of step 2 behind"
         return report
 

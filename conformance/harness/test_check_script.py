@@ -15,6 +15,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from fsdp_impl.harness import UsageError
 from fsdp_impl.harness.cli import main
+from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.scripts import sketches
 from fsdp_impl.harness.scripts.check import HIDDEN
 from support.scripts import assert_all_hold, judge, told, verdicts, write
@@ -47,6 +48,7 @@ TWO_MODELS = """
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(devices, "accelerator", lambda: None)
     return tmp_path
 
 
@@ -135,6 +137,7 @@ UNUSABLE = [
         "model = shard(Net()); model.b.append(nn.Dropout()); torch.seed(); train(model)",
         r"not repeatable: .* output model\(...\) in call 1 on rank \d changed at step 1",
     ),
+    slow("print('no GPU here'); sys.exit()", "step: it printed 'no GPU here' and ended first"),
     slow("train(Net())", "without having called fully_shard"),
     slow(
         "import argparse; argparse.ArgumentParser().error('no data')", "shards a model: .*no data"

@@ -246,7 +246,7 @@ def test_a_later_run_that_a_file_stops_gives_no_verdict(folder):
 def test_it_says_first_what_it_cannot_guard(folder, monkeypatch, capsys):
     write(folder, "sys.exit('too early')")
     for unseen in False, True:
-        assert main(["check", "--script", "train.py", "--world", "2"]) == 2
+        assert main(["check", "--script", "train.py", "--world", "2", "--device", "cpu"]) == 2
         before_the_start = capsys.readouterr().err.partition("starting")[0]
         assert "Not guarded: uploads" in before_the_start
         assert ("native code" in before_the_start) == unseen
@@ -258,7 +258,8 @@ def test_it_says_first_what_it_cannot_guard(folder, monkeypatch, capsys):
 )
 def test_no_checkpoint_is_left_however_the_check_ends(folder, ending):
     write(folder, "torch.save(0, f'{rank}.tmp'); os.rename(f'{rank}.tmp', 'ckpt'); time.sleep(600)")
-    command = [sys.executable, "-m", "fsdp_impl", "check", "--script", "train.py", "--world", "1"]
+    words = "-m fsdp_impl check --script train.py --world 1 --device cpu"
+    command = [sys.executable, *words.split()]
     ignoring = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup would pass on
     with subprocess.Popen(command) as checking:
         signal.signal(signal.SIGHUP, ignoring)

@@ -13,6 +13,7 @@ from fsdp_impl.harness.checking.check import _MeshCheck
 from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.jobs.demo import read_text
 from fsdp_impl.harness.jobs.loading import load_job
+from fsdp_impl.harness.launch import devices
 
 pytestmark = pytest.mark.cpu_only
 
@@ -67,6 +68,7 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "broken.py").write_text("import torch\nraise OSError('no\\x1b[2J\\ndata')")
     (tmp_path / "short.txt").write_text("hello")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(devices, "accelerator", lambda: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
     return tmp_path
 

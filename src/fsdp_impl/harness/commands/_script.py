@@ -9,6 +9,7 @@ from pathlib import Path
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launchers import Launcher, launch, torchrun_world
+from fsdp_impl.harness.ranks import shared_card
 from fsdp_impl.harness.reports import terminal
 from fsdp_impl.harness.scripts.check import check_script
 from fsdp_impl.harness.training import planning
@@ -51,22 +52,32 @@ def run(args: argparse.Namespace) -> int:
     if started is not None:
         if args.world not in (None, str(started)):
             raise UsageError(f"torchrun has started {started} ranks: leave out --world")
-        device = args.device or devices.accelerator() or "cpu"
-        return launch(partial(_check, args, [started]), device, args.timeout)
-    meshes = planning.parse_meshes(args.world or "2,3")
+        return launch(partial(_check, args, [started]), args.device, args.timeout)
+    devices.check_device(args.device)
+    meshes = planning.parse_meshes(args.world or _usual_worlds(args.device))
     for mesh in meshes:
         if len(mesh) > 1:
             raise UsageError("--world takes numbers of ranks: a script chooses its own mesh")
         planning.require_startable(mesh)
     worlds = [world for (world,) in meshes]
-    return launch(partial(_check, args, worlds), args.device or "cpu", args.timeout)
+    return launch(partial(_check, args, worlds), args.device, args.timeout)
+
+
+def _usual_worlds(device: str) -> str:
+    """A real model may need every card. One card takes two ranks, if its own backend lets it."""
+    if device == "cpu":
+        return "2,3"
+    if (cards := devices.count(device)) > 1:
+        return str(cards)
+    return "1" if shared_card(device).backend == "gloo" else "2"
 
 
 def _check(args: argparse.Namespace, worlds: list[int], launcher: Launcher) -> int:
     options = {name: getattr(args, name) for name in ("engine", "steps", "seed", "out")}
+    program = [args.script] if args.module is None else ["-m", args.module]
     with terminal.status() as tell:
         report = check_script(
-            [args.script, *args.words],
+            [*program, *args.words],
             worlds,
             launcher,
             any_world=args.world is None,

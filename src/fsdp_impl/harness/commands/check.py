@@ -1,8 +1,8 @@
 """Find the first tensor that sharding changes in your model.
 
 Compare outputs, gradients, weights, buffers and optimizer state with one plain process and with
-DDP; then sum with mean; then a save and resume. With --script, judge a training script as it
-is: its first steps really run, several times.
+DDP; then sum with mean; then a save and resume. With --script or -m, judge a training script
+as it is: its first steps really run, several times.
 """
 
 import argparse
@@ -15,21 +15,25 @@ from fsdp_impl.harness.checking.check import check
 from fsdp_impl.harness.commands import _script
 from fsdp_impl.harness.commands._options import JOB_HELP, add_run_options
 from fsdp_impl.harness.errors import UsageError
+from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launchers import torchrun_world
 from fsdp_impl.harness.reports import terminal
 from fsdp_impl.harness.reports.results import CheckFailed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s JOB [options]\n       %(prog)s --script SCRIPT [options] [-- ARGS]"
+    forms = "JOB [options]", "(--script SCRIPT | -m MODULE) [options] [-- ARGS]"
+    parser.usage = "\n       ".join(f"%(prog)s {form}" for form in forms)
     parser.add_argument("words", metavar="JOB", nargs="*", help=JOB_HELP)
-    parser.add_argument("--script", help="a training script, whose own arguments follow --")
-    parser.add_argument("--world", metavar="N,N", help="numbers of ranks (default: 2,3)")
+    program = parser.add_mutually_exclusive_group()
+    program.add_argument("--script", help="a training script, whose own arguments follow --")
+    program.add_argument("-m", dest="module", help="the same for a module, as in python -m")
+    parser.add_argument(
+        "--world", metavar="N,N", help="numbers of ranks (default: 2,3; for a script, every GPU)"
+    )
     parser.add_argument("--mesh", metavar="RxS,RxS", help="2-D meshes: replicas x shards")
     add_run_options(parser, steps=3, out="fsdp-impl-check")
-    parser.add_argument(
-        "--device", metavar="D", help="cpu or cuda (default: cpu, but under torchrun any GPU)"
-    )
+    parser.add_argument("--device", metavar="D", help="cpu or cuda (default: a GPU if any)")
 
 
 @contextmanager
@@ -48,10 +52,11 @@ def _terminating_as_on_ctrl_c() -> Iterator[None]:
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.script is not None:
+    args.device = args.device or devices.accelerator() or "cpu"
+    if args.script is not None or args.module is not None:
         with _terminating_as_on_ctrl_c():
             return _script.run(args)
-    args.job, args.device = _script.job_among(args.words), args.device or "cpu"
+    args.job = _script.job_among(args.words)
     if torchrun_world() is not None:
         raise UsageError("check starts its own ranks: run it without torchrun")
     names = ("world", "mesh", "engine", "steps", "precision", "seed", "device", "timeout", "out")

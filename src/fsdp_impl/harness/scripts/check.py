@@ -79,14 +79,14 @@ def check_script(
     tell: Callable[[str], None] = lambda doing: None,
     warn: Callable[[str], None] = lambda notice: None,
 ) -> ScriptReport:
-    """Judge the script `argv[0]`, with its arguments, on each number of ranks.
+    """Judge what `python *argv` runs, a script or `-m` and a module, on each number of ranks.
 
     With `any_world`, a number of ranks that the script cannot run on is skipped, if one is left.
     `warn` is told, before the script starts, what can still happen to the user's files.
     """
     if engine not in (FSDP_IMPL, FSDP2):
         raise UsageError(f"a script runs on the engine {FSDP_IMPL} or {FSDP2}, not {engine!r}")
-    if not Path(argv[0]).is_file():
+    if argv[0] != "-m" and not Path(argv[0]).is_file():
         raise UsageError(f"there is no file {argv[0]}")
     planning.require_positive(steps=steps, timeout=launcher.timeout)
     devices.check_device(device := launcher.device)
@@ -284,6 +284,6 @@ def _require_training(run: ScriptRun) -> None:
         raise UsageError(f"the script never takes an optimizer step: {why} first; {advice}")
     if not any(log.facts.sharded for log in run.logs):
         raise UsageError(
-            "the script steps without having called fully_shard or auto_shard; accelerate and "
-            "the Trainer shard only when FSDP2 is configured, and only on an accelerator"
+            "the script steps without having called fully_shard or auto_shard; the Trainer "
+            "needs --fsdp, and accelerate its plugin or `accelerate launch -m fsdp_impl check ...`"
         )

@@ -15,6 +15,7 @@ import torch.multiprocessing
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launch.server import report
+from fsdp_impl.harness.scripts.huggingface import shard_on_the_cpu
 from fsdp_impl.harness.scripts.messages import UNCOMPILED, Done, RunRequest
 from fsdp_impl.harness.scripts.probe import Probe
 from fsdp_impl.harness.scripts.switching import switch
@@ -41,18 +42,14 @@ class _Rank:
     def play(self, output: IO[bytes]) -> NoReturn:
         self._send("the script's start")
         self._prepare()
-        script = self.request.argv[0]
-        sys.argv = list(self.request.argv)
-        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
         try:
-            runpy.run_path(script, run_name="__main__")
+            _run_as_python(self.request.argv)
         except SystemExit as error:
             if error.code:
-                output.seek(max(0, output.seek(0, os.SEEK_END) - 2000))
-                last = output.read().decode(errors="replace").strip().splitlines()[-1:]
-                said = error.code if isinstance(error.code, str) else "".join(last)
+                said = error.code if isinstance(error.code, str) else _last_line(output)
                 raise RuntimeError(f"it exited with an error: {said or error.code}") from error
-        self._end("it ended")
+        said = "" if self.probe.updates else _last_line(output)
+        self._end(f"it printed {said!r} and ended" if said else "it ended")
 
     def _prepare(self) -> None:
         seed_all(_FIRST_SEED + 100_003 * self.request.seed + self.rank)  # unlike, as under torchrun
@@ -61,6 +58,9 @@ class _Rank:
         torch.compiler.set_stance("force_eager")
         torch.compile = self._noting_compile(torch.compile)
         vars(torch.multiprocessing).update(spawn=_refuse_spawn, start_processes=_refuse_spawn)
+        if self.request.device == "cpu":
+            torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore  # FSDP2's offloading
+            shard_on_the_cpu()
         switch(self.request, self.probe)
         self.probe.install()
 
@@ -85,6 +85,22 @@ class _Rank:
         self._send(Done(why, ends_all))
         while True:
             time.sleep(3600)
+
+
+def _run_as_python(argv: list[str]) -> None:
+    if argv[0] == "-m":
+        sys.argv = argv[1:]
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(argv[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = list(argv)
+        sys.path.insert(0, os.path.dirname(os.path.realpath(argv[0])))
+        runpy.run_path(argv[0], run_name="__main__")
+
+
+def _last_line(output: IO[bytes]) -> str:
+    output.seek(max(0, output.seek(0, os.SEEK_END) - 2000))
+    return "".join(output.read().decode(errors="replace").strip().splitlines()[-1:])
 
 
 def _refuse_spawn(*args: Any, **kwargs: Any) -> NoReturn:
