@@ -14,7 +14,12 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     "name",
-    ["train.py", "int8_all_gather.py", pytest.param("pretrain_muon.py", marks=pytest.mark.slow)],
+    [
+        "train.py",
+        "int8_all_gather.py",
+        pytest.param("pretrain_muon.py", marks=pytest.mark.slow),
+        pytest.param("long_context.py", marks=pytest.mark.slow),
+    ],
 )
 def test_under_torchrun(name):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]

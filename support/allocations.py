@@ -1,7 +1,9 @@
 """Counting the memory that a piece of code takes."""
 
+import gc
 import weakref
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -36,3 +38,19 @@ class Allocations(TorchDispatchMode):
 
 def _stored(values):
     return [each for each in flatten(values) if isinstance(each, Tensor) and has_storage(each)]
+
+
+def peak_of(function):
+    """The most bytes that `function` holds on the default device, as its allocator counts them."""
+    gc.collect()
+    if torch.get_default_device().type != "cpu":
+        torch.accelerator.synchronize()
+        torch.accelerator.reset_peak_memory_stats()
+        before = torch.accelerator.memory_allocated()
+        function()
+        return torch.accelerator.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
+    return changes.cumsum(0).max().item()

@@ -73,6 +73,7 @@ class Residency:
         self.by_storage: dict[int, tuple[ShardedParam, int, Copy]] = {}
         self.near_pieces: dict[Bucket, list[Tensor]] = {}  # see `Bucket.near_wire`
         self._activation_bytes = 0  # saved by this forward so far
+        self._bytes_before_head = 0  # the part of them until an inner unit last returned
         self._in_use: Counter[Bucket] = Counter()
         self._ever_recomputed: set[Bucket] = set()
         self._lingering = {b: None for b in self._buckets if any(each.read(b.slots, "lingers"))}
@@ -92,6 +93,8 @@ class Residency:
         """Allow the buckets of a unit that returns to be let go."""
         for bucket in buckets:
             self._in_use[bucket] -= 1
+            if _is_inner(bucket):
+                self._bytes_before_head = self._activation_bytes
 
     def weights(
         self, part: Part, grad_enabled: bool, needed: ShardedParam | None = None
@@ -249,8 +252,11 @@ class Residency:
 
     def release_after_backward(self, bucket: Bucket) -> None:
         """Let go of a bucket whose gradients are in, unless the user wants it kept."""
-        # A recomputation in the first half of a unit would gather the second again.
+        # A recomputation in the first half of a unit would gather the second again. What a root
+        # with inner units recomputes is its head, in a chunked loss, and that is over by now.
         needed_again = bucket.is_tail and bucket in self._ever_recomputed
+        if needed_again and not _is_inner(bucket):
+            needed_again = not any(map(_is_inner, self._buckets))
         if not (self._is_retained(bucket) or needed_again):
             self.release(bucket)
             if bucket.tail is not None and bucket.tail not in self.kept:
@@ -292,7 +298,7 @@ class Residency:
 
     def begin_forward(self, grad_enabled: bool, *, graphs_alive: bool, checked: bool) -> None:
         """Let old copies go unless they are kept or `checked`: not every write to a shard shows."""
-        self._activation_bytes = 0
+        self._activation_bytes = self._bytes_before_head = 0
         for bucket, copy in list(self._copies.items()):
             if (
                 not (self._is_retained(bucket) or (checked and bucket.shard_wire))
@@ -321,13 +327,18 @@ class Residency:
         return self._activation_bytes > 2 * self._keep_bytes
 
     def is_large_output(self, output: object) -> bool:
-        """Whether a loss on it, which makes two more like it, will set the peak. Logits are so."""
+        """Whether the loss will set the peak, as one on logits does: it makes two more like them.
+
+        A loss inside the model shows in what was saved after the last inner unit.
+        """
         if not (self._evictable and self.has_large_activations()):
             return False
         units = next(reversed(self._evictable)).units
         last = sum(each.nbytes for each in self._evictable if each.units == units)
         tensors = (each for each in internals.flatten(output) if isinstance(each, Tensor))
-        return sum(t.numel() * t.element_size() for t in tensors) > max(last // 2, self._keep_bytes)
+        returned = sum(t.numel() * t.element_size() for t in tensors)
+        saved = self._activation_bytes - self._bytes_before_head
+        return max(returned, saved) > max(last // 2, self._keep_bytes)
 
     def adapt(self, large_activations: bool, large_output: bool) -> None:
         """Keep less if any rank's activations are large: all must want the same gathers."""
@@ -336,7 +347,7 @@ class Residency:
             if large_activations and self._evictable:
                 last = None if large_output else next(reversed(self._evictable)).units
                 for bucket in [b for b in self._evictable if b.units != last]:
-                    if bucket.units[0].parent is not None:  # a loss may read the root's
+                    if _is_inner(bucket):  # a loss may read the root's
                         self.release(bucket)
 
     def drop_near_copies(self) -> None:
@@ -402,6 +413,10 @@ class Residency:
             self.by_storage.pop(key, None)
         copy.keys, copy.weights = [], {}
         self._writes.release(copy.bucket)
+
+
+def _is_inner(bucket: Bucket) -> bool:
+    return bucket.units[0].parent is not None
 
 
 def _span_of(param: ShardedParam) -> slice:

@@ -70,6 +70,8 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
             return handle
         if type(tensor) is Weight:  # on a shard's own memory, which an alias may hold for free
             tensor = Tensor.detach(tensor)
+        # Also one that is recomputed or offloaded, since that is done for want of memory.
+        self._residency.count_activation(tensor)
         if self._enclosing:
             # A checkpoint counts what it is given, and a kept weight has a handle only at times.
             return (
@@ -77,7 +79,6 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
                 if self._residency.is_lingering(tensor)
                 else (self._enclosing[0](tensor), None)
             )
-        self._residency.count_activation(tensor)
         # An output that is saved as it is would keep its own graph alive for ever.
         return tensor if tensor.is_leaf else tensor.detach(), internals.version_of(tensor)
 
