@@ -6,7 +6,7 @@ import marshal
 import secrets
 import threading
 import time
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -18,6 +18,7 @@ from fsdp_impl import process
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import graph_task
 from fsdp_impl.comm.agreement import Hops, Peers, digest
+from fsdp_impl.comm.board import FINISHED, SILENT, WAITS, Board
 from fsdp_impl.comm.connecting import anyone_waits, cannot_connect, connect, meet
 from fsdp_impl.comm.hosts import Survey
 from fsdp_impl.comm.links import connect_on_host
@@ -31,7 +32,6 @@ WINDS_DOWN = "fsdp_impl recovery"  # the name of the threads that finish passes 
 _CONNECT_TIMEOUT = timedelta(minutes=2)  # once all ranks are known to be there
 _LONGEST_POLL = 2e6  # seconds; the system call counts milliseconds in 32 bits
 _ROLL_CALL_SECONDS = 1.0
-_ROLL_CALL_RANKS = 256  # each costs every waiting rank a request to the store
 
 
 class Turns:
@@ -98,6 +98,7 @@ class Channel(Peers):
         self.ranks, self._fan_out = mesh.team.ranks, fan_out
         self.failure: str | None = None  # why the ranks are out of step for good
         self.talking = False  # while an exchange is under way
+        self.waiting: tuple[str, float] | None = None  # what a pass waits to do, and since when
         # By id, and in the order of their making, which is the same on every rank.
         self.streams: WeakValueDictionary[int, OpenStream] = WeakValueDictionary()
         self._me = mesh.team.index
@@ -106,6 +107,8 @@ class Channel(Peers):
         self._group: Any = None
         self._on_host: dict[int, Connection] = {}  # by the peer's index
         self.follow(mesh)
+        if not self._alone:
+            self.board = Board.of_this_world()
 
     @classmethod
     def of(cls, mesh: DataMesh) -> Channel:
@@ -207,12 +210,13 @@ class Channel(Peers):
 
     def lost(self, doing: str, cause: BaseException) -> FSDPError:
         """Give the channel up, and find out through the store what the other ranks wait for."""
-        statements = {self.ranks[self._me]: f"waited to {doing}"}
-        with suppress(RuntimeError, OSError):  # the store may have died with its rank
-            self._roll_call(statements)
+        self.board.leave_last_word(ours := f"waited to {doing}")
+        statements = self._roll_call() | {self.board.rank: ours}
+        headline = f"A rank died, or did not arrive within {self._timeout.total_seconds():g} s"
+        if FINISHED in statements.values():
+            headline = "Some ranks have finished, while others still need them"
         self.failure = (
-            f"A rank died, or did not arrive within {self._timeout.total_seconds():g} s:"
-            f"{by_rank(statements)}\n"
+            f"{headline}:{by_rank(statements)}\n"
             "Every rank must run the same number of forwards and of backwards. To run a model on "
             f"some ranks only, have all enter fsdp_impl.unsharded(model). The cause: {cause}"
         )
@@ -259,18 +263,15 @@ class Channel(Peers):
     def _collect(self, payload: bytes, longest: int) -> dict[int, bytes]:
         return dict(zip(self.ranks, self._hops().collect(payload, longest), strict=True))
 
-    def _roll_call(self, statements: dict[int, str]) -> None:
-        me = self.ranks[self._me]
-        silent = [rank for rank in self.ranks[:_ROLL_CALL_RANKS] if rank != me]
-        statements.update(dict.fromkeys(silent, "no answer (dead, stalled or in other code)"))
-        store = self._store()
-        store.set(f"waiting/{me}", statements[me])
+    def _roll_call(self) -> dict[int, str]:
+        """The ranks' last words. Those that have lost contact too are given a moment."""
         deadline = time.monotonic() + _ROLL_CALL_SECONDS
-        while silent and time.monotonic() < deadline:
+        while True:
+            words = self.board.read(self.ranks)
+            are_final = not any(word.startswith((SILENT, WAITS)) for word in words.values())
+            if are_final or time.monotonic() > deadline:
+                return words
             time.sleep(_ROLL_CALL_SECONDS / 10)
-            for rank in [rank for rank in silent if store.check([f"waiting/{rank}"])]:
-                statements[rank] = store.get(f"waiting/{rank}").decode()
-                silent.remove(rank)
 
 
 # By the default group, then by ranks. One that outlived its group would keep the store alive.

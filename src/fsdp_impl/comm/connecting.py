@@ -31,9 +31,7 @@ def meet(store: dist.Store, size: int, timeout: timedelta) -> str:
     That is the one by which it reaches the store, or none if the store is a file. Gloo would go
     by the host's name, which often leads to a loopback address or a wrong network.
     """
-    server: Any = store
-    while isinstance(server, dist.PrefixStore):
-        server = server.underlying_store
+    server = innermost(store)
     address = _address_towards(server.host) if isinstance(server, dist.TCPStore) else ""
     on_loopback = bool(address) and ipaddress.ip_address(address).is_loopback
     if address and not on_loopback:
@@ -44,6 +42,13 @@ def meet(store: dist.Store, size: int, timeout: timedelta) -> str:
     if on_loopback and store.check(["an outside address"]):  # the store's own host, among others
         return _address_towards(store.get("an outside address").decode())
     return address
+
+
+def innermost(store: Any) -> Any:
+    """The store below all prefixes."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def anyone_waits(store: dist.Store) -> bool:

@@ -5,6 +5,7 @@ unlisted, or is done, serves the rest and then exchanges requests with the other
 launches every operation, in one order, and waits only for operations that it has launched.
 """
 
+import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -59,6 +60,19 @@ class Request(NamedTuple):
     report: Any = None
 
 
+class _Waiting:
+    """Around each wait of a pass for other ranks."""
+
+    def __init__(self, channel: Channel, task: str) -> None:
+        self._channel, self._task = channel, task
+
+    def __enter__(self) -> None:
+        self._channel.waiting = self._task, time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self._channel.waiting = None
+
+
 class PendingOp:
     """An operation that has been launched."""
 
@@ -77,8 +91,9 @@ class PendingOp:
         with internals.profiled(f"wait for {self.op.action}", self._subject):
             works, self._works = self._works, ()
             try:
-                for work in works:
-                    work.wait()
+                with _Waiting(self._channel, f"{self.op.action} {self._subject}"):
+                    for work in works:
+                        work.wait()
             except RuntimeError as error:
                 self._drop_out(error)
                 raise
@@ -174,10 +189,9 @@ class Schedule:
         self._channel.check()
         if self.trusting:
             return {}
-        with internals.profiled("agree", doing):
-            notes = self._channel.exchange(
-                ControlMessage(self.info.model, doing, body), waiting_to or doing
-            )
+        task = waiting_to or doing
+        with internals.profiled("agree", doing), _Waiting(self._channel, task):
+            notes = self._channel.exchange(ControlMessage(self.info.model, doing, body), task)
         if len({note[:2] for note in notes.values()}) > 1:
             raise out_of_step(notes)
         return {rank: note.body for rank, note in notes.items()}

@@ -14,6 +14,7 @@ from fsdp_impl.model import masters
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.protocol import recovery
+from fsdp_impl.protocol.long_waits import watch_passes_on
 from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
 from fsdp_impl.report.opening import announce
 from fsdp_impl.resting import old_aliases, running
@@ -85,6 +86,7 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
             holder.table.read = partial(borrowing.read, passes)
     vars(root.modules[0])[_PASSES] = passes
     running_roots.add(passes)
+    watch_passes_on(passes.channel)
     for replaced in [p for p in running_roots if passes_of(p.structure.root) is not p]:
         running.with_wholes.discard(replaced.lender)
         running.models.discard(replaced.lender)
