@@ -2,8 +2,10 @@
 
 import gc
 import math
+from contextlib import nullcontext
 from itertools import product
 from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -95,6 +97,7 @@ class Row(NamedTuple):
     apart: tuple[str, ...] = ("embedding",)  # units besides the blocks; the root has the rest
     reduce_dtype: torch.dtype = torch.float32
     no_sync: bool = False  # for all microbatches but the last
+    offload: bool = False
 
 
 class Engine(NamedTuple):
@@ -142,9 +145,15 @@ def record(row, engine):
     tokens = torch.zeros(row.tokens, dtype=torch.long)
     with torch.device("meta"):
         net = Transformer(row)
-    with using(sizes=engine.sizes), recording() as recorder:
+    with (
+        using(sizes=engine.sizes),
+        recording() as recorder,
+        nullcontext() if engine.ours else fsdp2s_copies(recorder),
+    ):
         recorder.make_dataless(net)
         shard(net, mesh, row, engine)
+        if row.offload:
+            recorder.put_on_host(net.parameters())
         # It changes the weights as any optimizer does, and costs next to nothing.
         optimizer = torch.optim.SGD(net.parameters(), foreach=True)
         for _ in range(2):  # the first teaches the order
@@ -162,12 +171,25 @@ def record(row, engine):
     return trace
 
 
+def fsdp2s_copies(recorder):
+    """Host and GPU are one device here. FSDP2 names `non_blocking` just where it crosses over."""
+
+    def to(tensor, *args, **kwargs):
+        if "non_blocking" in kwargs and args and isinstance(args[0], torch.device):
+            return recorder.cross_bus(tensor, blocking=not kwargs["non_blocking"])
+        return torch._C.TensorBase.to(tensor, *args, **kwargs)
+
+    return patch.multiple(torch.Tensor, to=to, pin_memory=lambda tensor: tensor)
+
+
 def shard(net, mesh, row, engine):
     fully_shard = fsdp_impl.fully_shard if engine.ours else fsdp.fully_shard
     options = {
         "mesh": mesh,
         "mp_policy": fsdp.MixedPrecisionPolicy(torch.bfloat16, row.reduce_dtype),
     }
+    if row.offload:
+        options["offload_policy"] = fsdp.CPUOffloadPolicy()
     blocks = list(net.blocks)
     for unit in *map(net.get_submodule, row.apart), *blocks:
         fully_shard(unit, **options)

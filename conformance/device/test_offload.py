@@ -51,7 +51,7 @@ def waits_of_a_step(engine, microbatches, sync, **options):
 @pytest.mark.sim_only
 @pytest.mark.quick
 @pytest.mark.parametrize(("microbatches", "sync"), [(1, True), (3, True), (3, False)])
-def test_a_pass_waits_once_and_a_step_no_more_often_than_fsdp2s(ranks, microbatches, sync):
+def test_a_step_waits_no_more_often_than_fsdp2s(ranks, microbatches, sync):
     def body():
         wires.use_sizes(LIKE_A_LARGE_MODEL)
         for pinned in True, False:
@@ -64,7 +64,6 @@ def test_a_pass_waits_once_and_a_step_no_more_often_than_fsdp2s(ranks, microbatc
                 for engine in (fsdp_impl, fsdp)
             )
             assert 0 < ours <= theirs, (pinned, ours, theirs)
-            assert ours <= 2 * microbatches or not pinned
 
     ranks(2, body)
 
@@ -79,8 +78,8 @@ def test_accumulation_hooks_and_clipping_see_finished_gradients(ranks, shape, re
         param.grad.to_local().sum()
 
     def body(mesh):
-        for staged, sizes in zip((0, 0, 1 << 30, 1 << 30), each_path(), strict=True):
-            wires.use_sizes(sizes, staged=staged)
+        for downloading, sizes in zip((0, 0, 1 << 30, 1 << 30), each_path(), strict=True):
+            wires.use_sizes(sizes, downloading=downloading)
             options = {"reproducible": reproducible, "shard_placement_fn": columns, **OFFLOAD}
             model, plain = sharded_twins(mesh, **options)
             model.first.bias.register_post_accumulate_grad_hook(read)

@@ -99,6 +99,9 @@ Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
     {
       Lock lock;
       if (to.is_cpu()) timeline.note_read_back(cause);
+      for (auto* observer : timeline.observers) {
+        observer->copies.emplace_back(cause, std::max(from.nbytes(), to.nbytes()), timeline.streams[key_of(stream)].name);
+      }
       if (non_blocking && !direct && from.is_cpu()) timeline.note_wait(cause + " from pageable memory");
       Kernel kernel(stream, "aten::copy_");
       kernel.reads(from);

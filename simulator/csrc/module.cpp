@@ -22,6 +22,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def(py::init<>())
       .def_readonly("waits", &Activity::waits)
       .def_readonly("read_backs", &Activity::read_backs)
+      .def_readonly("copies", &Activity::copies)
       .def_readonly("collectives", &Activity::collectives)
       .def("__enter__",
            [](Activity* activity) {

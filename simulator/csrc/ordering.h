@@ -69,6 +69,7 @@ struct Activity {
   std::vector<std::string> waits;       // the host stood still
   std::vector<std::string> read_backs;  // it took data or a status, with or without waiting
   std::vector<std::pair<std::string, int>> collectives;  // each with its stream's priority
+  std::vector<std::tuple<std::string, size_t, std::string>> copies;  // over PCIe: the way, the bytes, the stream
 };
 
 using Done = std::shared_future<void>;

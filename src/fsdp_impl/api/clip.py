@@ -26,6 +26,7 @@ from fsdp_impl.resting.views import note_writes
 
 _LIMB_BITS, _LIMBS = 22, 3  # a sum of 2**40 such limbs fits an int64
 _CHUNK = 1 << 22  # elements that are held in float64 at a time
+_CACHED = 1 << 17  # the same, where the CPU's cache is to hold them
 
 
 @torch.no_grad()
@@ -111,11 +112,13 @@ class _Group:
         return value
 
     def norms(self, order: float) -> Tensor:
-        """Of each shard that has elements."""
+        """Of each shard that has elements, or of its chunks."""
         norms = [torch.zeros(0, dtype=torch.float64, device=self.device)]
         for (_, dtype), shards in _batches(filter(Tensor.numel, self.counted)).items():
             # The CPU's float32 sums lose digits on large tensors, and half precision overflows.
             wide = torch.promote_types(dtype, torch.float64 if shards[0].is_cpu else torch.float32)
+            if shards[0].is_cpu and max(map(Tensor.numel, shards)) > _CACHED:  # it copies to widen
+                shards = [chunk for shard in shards for chunk in shard.reshape(-1).split(_CACHED)]
             norms.append(torch.stack(internals.norm_each(shards, order, wide)).to(norms[0]))
         return torch.cat(norms)
 

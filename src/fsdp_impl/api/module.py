@@ -263,8 +263,9 @@ class FSDPModule(fsdp.FSDPModule):
         for table in map(internals.own_parameters, modules):
             if isinstance(table, ParameterTable):
                 table.refuse_lost_writes("")  # takes note of the new storages
-        if _unit(self).pins_shards:
-            pin_shards(param for param in params if isinstance(param, DTensor))
+        if (unit := _unit(self)).pin_memory:
+            shards = (internals.local_of(param) for param in params if isinstance(param, DTensor))
+            pin_shards(filter(unit.pins, shards))
         return result
 
 

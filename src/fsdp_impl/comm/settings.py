@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl.comm import buffers
+from fsdp_impl.comm.bus import HostBus
 from fsdp_impl.comm.collective import Collective
 from fsdp_impl.comm.direct import Direct
 from fsdp_impl.comm.mesh import DataMesh
@@ -38,8 +39,8 @@ class Sizes(NamedTuple):
     # A unit larger than this is cut in two, so that half its gradients are sent while the rest are
     # computed. On the collective transport, only a root is.
     split: int = 16 << 20
-    # Under CPU offload, this much of the gradients may be on its way before the host waits.
-    staged: int = 1 << 30
+    # Under CPU offload, this much of the gradients may be on its way before the host takes any.
+    downloading: int = 1 << 28
     # On a ring of more ranks than this, two units are gathered in one message if a rank's share
     # of each is no larger than `paired`.
     short_ring: int = 8
@@ -51,6 +52,7 @@ class Settings:
     """What `plan`, benchmarks and tests replace, by sharding inside `using`."""
 
     wire: Callable[[ProcessGroup, str, buffers.Allocator], Wire] = Wire
+    bus: Callable[[torch.device], HostBus | None] = HostBus.of
     allocate: buffers.Allocator = buffers.empty
     memory: Callable[[torch.device], buffers.Memory] = buffers.memory_of
     host_of: Callable[[int], object] | None = None  # by global rank; None asks the ranks

@@ -16,7 +16,7 @@ HIGH_PRIORITY, NORMAL_PRIORITY = -1, 0
 
 @cache
 def side_stream(device: torch.device, priority: int, group: str = "") -> torch.Stream:
-    """Where the collectives of the group with this name run, or the user's own."""
+    """Where the collectives of the group with this name run, the user's own, or copies."""
     return torch.Stream(device, priority=priority)
 
 
@@ -43,6 +43,10 @@ class SideWork:
         """Order the current stream after it."""
         self._done.wait()
         self._tensors = ()
+
+    def synchronize(self) -> None:
+        """Block the host until it has ended."""
+        self._done.synchronize()
 
     def __del__(self) -> None:
         """An exception may drop it while the stream still uses the tensors."""

@@ -37,7 +37,7 @@ class Kind(NamedTuple):
     reduce: torch.dtype
     gradient: torch.dtype  # of `.grad`
     offload: bool
-    pinned: bool  # offloaded, into memory that the device copies from and to by itself
+    pinned: bool  # offloaded, by way of memory that the device copies from and to by itself
     reshard: str
     collectives: Collectives | None  # the user's own
     registered: str | None  # the memory that its messages must lie in
@@ -58,7 +58,7 @@ class Kind(NamedTuple):
             reduce=reduce or compute,
             gradient=param.grad_dtype,
             offload=unit.offload,
-            pinned=unit.pins_shards,
+            pinned=unit.pin_memory,
             reshard=str(None if param.replicated else unit.reshard_after_forward),
             collectives=unit.collectives,
             registered=unit.registered,
@@ -115,6 +115,7 @@ class Bucket:
         names: dict[Unit, str],
         settings: Settings,
         transport: Transport,
+        keeps: bool,
     ) -> None:
         self.index, self.kind, self.parts, self.base_transport = index, kind, parts, transport
         self.params = [param for part in parts for param in part.params]
@@ -144,6 +145,13 @@ class Bucket:
         # Ranks that hold the same values, the innermost mesh dimension first.
         self.replica_wires = [wire for wire in reversed(wires) if wire.size > 1]
 
+        self.bus = settings.bus(self.device) if kind.pinned else None
+        narrows = kind.compute.itemsize < kind.stored.itemsize
+        self.is_staged = bool(self.bus and (narrows or keeps))  # see [Note: Offload]
+        # Whether its gathers take long enough to be planned. Other ranks may hold other experts.
+        is_uploaded = self.bus and not (kind.per_rank or kind.in_lockstep)
+        self.is_scheduled = bool(self.shard_wire or is_uploaded)
+
         self.plain = [param for param in self.params if not param.extended]
         self.has_memory_formats = any(param.stride is not None for param in self.plain)
         self.extended = [param for param in self.params if param.extended]
@@ -160,6 +168,17 @@ class Bucket:
     def column_nbytes(self) -> int:
         """What a column of its weights takes. 0 if they are always gathered in one stage."""
         return self.nbytes // self.tier.per_host if self.tier and not self.extended else 0
+
+    @property
+    def shard_nbytes(self) -> int:
+        """What this rank's shards take on the device. 0 if they are not uploaded."""
+        return self.nbytes // self.params[0].layout.world if self.bus and not self.extended else 0
+
+    @property
+    def gradient_nbytes(self) -> int:
+        """What their gradients take."""
+        numel = sum(param.layout.piece_numel for param in self.entire.trainable)
+        return numel * self.kind.gradient.itemsize
 
     @property
     def column_dtype(self) -> torch.dtype:
@@ -244,11 +263,11 @@ def make_buckets(
     settings: Settings,
     transport: Transport,
     *,
-    frozen_apart: bool,
+    keeps: bool,
 ) -> list[Bucket]:
     by_kind: dict[Kind, dict[Unit, list[ShardedParam]]] = {}
     for param in params:
-        kind = Kind.of(param, frozen_apart)
+        kind = Kind.of(param, frozen_apart=keeps)
         by_kind.setdefault(kind, {}).setdefault(param.unit, []).append(param)
     buckets: list[Bucket] = []
     for kind, by_unit in by_kind.items():
@@ -263,7 +282,7 @@ def make_buckets(
         limit = settings.sizes.merge if merges else -1
         for run in merge_neighbours([_nbytes(part.params, kind) for part in parts], limit):
             joined = parts[run.start : run.stop]
-            buckets.append(Bucket(len(buckets), kind, joined, names, settings, transport))
+            buckets.append(Bucket(len(buckets), kind, joined, names, settings, transport, keeps))
             if buckets[-1].is_tail:
                 buckets[-2].tail = buckets[-1]
     return buckets

@@ -69,8 +69,6 @@ def _store_as_master(param: Tensor) -> None:
         dtype, before = vars(param)[DTYPES][0], model_dtype(param)
         old, spec, grad = internals.local_of(param).detach(), internals.spec_of(param), param.grad
         local = old.to(dtype)
-        if type(old) is Tensor and old.is_cpu and old.is_pinned():
-            local = local.pin_memory()
         new = internals.as_dtensor(local, spec.mesh, spec.placements, spec.shape)
         param.grad = None
         internals.set_data(param, new)

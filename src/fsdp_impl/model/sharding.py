@@ -78,7 +78,7 @@ class Sharding:
         local = quantised.shard(whole, layout, mesh.shard_rank)
         if not local.is_meta:
             local = local.to("cpu" if unit.offload else mesh.device)
-            if unit.pins_shards:
+            if unit.pins(local):
                 local = local.pin_memory()
         sharded = nn.Parameter(internals.wrap(local, self.spec), self.param.requires_grad)
         if mesh != unit.mesh and self.origin.mesh.size() < unit.mesh.size:

@@ -39,9 +39,11 @@ class Structure:
         self.transport = self.settings.transport_on(mesh.backend, mesh.device)
         keeps = bool(self.options.keep_gathered)
         self.buckets = make_buckets(
-            self.params, index.names, self.settings, self.transport, frozen_apart=keeps
+            self.params, index.names, self.settings, self.transport, keeps=keeps
         )
         self.sharded = [bucket for bucket in self.buckets if bucket.shard_wire]
+        self.scheduled = [bucket for bucket in self.buckets if bucket.is_scheduled]
+        self.has_bus = any(each.read(self.buckets, "bus"))
         self.has_tier = False  # whether any can be sent in two stages
         self.device_bytes = 0  # of the smallest, once it is placed
         self.per_host: tuple[int, ...] = ()  # how many of each bucket's shards share a host

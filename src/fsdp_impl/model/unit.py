@@ -7,7 +7,7 @@ import threading
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from fsdp_impl.comm.custom import Collectives
@@ -70,10 +70,11 @@ class Unit:
         choice = self.reshard_after_forward
         return choice is False or (choice is None and self.parent is None)
 
-    @property
-    def pins_shards(self) -> bool:
-        """Whether its shards are offloaded into pinned memory."""
-        return self.pin_memory and self.mesh.device.type != "cpu"
+    def pins(self, shard: Tensor) -> bool:
+        """Whether an offloaded shard is pinned, and not a cast of it. See [Note: Offload]."""
+        compute = self.precision.param_dtype or shard.dtype
+        is_cast = type(shard) is Tensor and compute.itemsize < shard.dtype.itemsize
+        return self.pin_memory and self.mesh.device.type != "cpu" and not is_cast
 
     def near_group(self, mesh: DataMesh) -> ProcessGroup | None:
         """With an integer reshard_after_forward, the ranks that keep a copy between them."""

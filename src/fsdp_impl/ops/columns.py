@@ -60,13 +60,15 @@ class Columns:
             return self.held[bucket].source.is_current()
         return bool(bucket.column_nbytes)
 
-    def cross(self, bucket: Bucket) -> Stages[None] | None:
+    def cross(self, bucket: Bucket, shards_of: gather.ShardsOf) -> Stages[None] | None:
         """The first stage, unless the column is here or on its way."""
-        return None if bucket in self.held or bucket in self._in_passing else self._cross(bucket)
+        is_here = bucket in self.held or bucket in self._in_passing
+        return None if is_here else self._cross(bucket, shards_of)
 
-    def _cross(self, bucket: Bucket) -> Stages[None]:
-        wire, source = cast(HostTier, bucket.tier).across, gather.Gathering(bucket)
-        messages = gather.pack(bucket, bucket.contents, wire, bucket.kind.compute)
+    def _cross(self, bucket: Bucket, shards_of: gather.ShardsOf) -> Stages[None]:
+        wire, dtype = cast(HostTier, bucket.tier).across, bucket.kind.compute
+        shards, source = shards_of(bucket, dtype), gather.Gathering(bucket)
+        messages = gather.pack(bucket, bucket.contents, shards, wire, dtype)
         stages = bucket.transport.gather(wire, messages)
         works = next(stages)
         # Only now: a launch that ran out of memory is tried again.

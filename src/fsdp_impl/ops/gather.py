@@ -1,5 +1,6 @@
 """Turning a bucket's shards into whole tensors."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import repeat
 from typing import NamedTuple, cast
@@ -21,6 +22,8 @@ SPLIT = "split"  # leave each group of near ranks a copy between them
 NEAR = "near"  # from that copy, if the forward left one
 COLUMN = "column"  # across hosts and then within them; see `columns.py`
 
+ShardsOf = Callable[[Bucket, torch.dtype], list[Tensor]]  # of its plain parameters, for that dtype
+
 
 class Gathered(NamedTuple):
     """The result of a gather: a whole tensor for each of a bucket's parameters."""
@@ -37,21 +40,23 @@ class Gathered(NamedTuple):
 
 
 def gather(
-    bucket: Bucket, variant: str, near_pieces: dict[Bucket, list[Tensor]]
+    bucket: Bucket, variant: str, near_pieces: dict[Bucket, list[Tensor]], shards_of: ShardsOf
 ) -> Stages[Gathered]:
     """SPLIT leaves this rank's part of the near ranks' copy in `near_pieces`, for NEAR."""
     dtype = bucket.kind.stored if variant == STORED else bucket.kind.compute
-    wire, near, gathering = bucket.shard_wire, bucket.near_wire, Gathering(bucket)
+    wire, near = bucket.shard_wire, bucket.near_wire
+    is_near = near and variant == NEAR and bucket in near_pieces
+    shards, gathering = [] if is_near else shards_of(bucket, dtype), Gathering(bucket)
     extensions = [Extension(param, dtype) for param in bucket.extended]
     if wire is None:
-        wholes = [param.local.to(bucket.device, dtype, non_blocking=True) for param in bucket.plain]
+        wholes = [shard.to(bucket.device, dtype, non_blocking=True) for shard in shards]
         return gathering.result(wholes, extensions)
-    if near and variant == NEAR and bucket in near_pieces:
+    if near and is_near:
         messages = allocate(bucket, bucket.contents, near, wire.size, dtype)
         internals.copy_each(list(map(near.piece, messages)), near_pieces[bucket])
         yield from bucket.transport.gather(near, messages)
     else:
-        messages = pack(bucket, bucket.contents, wire, dtype)
+        messages = pack(bucket, bucket.contents, shards, wire, dtype)
         others = (message for extension in extensions for message in extension.messages)
         yield from bucket.transport.gather(wire, [*messages, *others])
         if near and variant == SPLIT:
@@ -59,11 +64,13 @@ def gather(
     return gathering.result(unpack(bucket.contents, messages), extensions)
 
 
-def gather_pair(first: Bucket, second: Bucket) -> Stages[list[Gathered]]:
+def gather_pair(first: Bucket, second: Bucket, shards_of: ShardsOf) -> Stages[list[Gathered]]:
     """Two buckets of one kind, as one. That saves a trip round the ring."""
     wire, contents = cast(Wire, first.shard_wire), first.joined_with(second)
+    dtype = first.kind.compute
+    shards = shards_of(first, dtype) + shards_of(second, dtype)
     one, other, count = Gathering(first), Gathering(second), len(first.plain)
-    messages = pack(first, contents, wire, first.kind.compute)
+    messages = pack(first, contents, shards, wire, dtype)
     yield from first.transport.gather(wire, messages)
     wholes = unpack(contents, messages)
     return [one.result(wholes[:count], []), other.result(wholes[count:], [])]
@@ -112,12 +119,13 @@ def allocate(
     return messages
 
 
-def pack(bucket: Bucket, contents: Contents, wire: Wire, dtype: torch.dtype) -> list[Tensor]:
-    """The messages, with this rank's pieces in place."""
-    dtensors, layouts, packing, cuts = contents
-    shards = list(map(internals.local_of, dtensors))
-    if bucket.kind.offload:
-        _bring_to_device(bucket, contents, shards)
+def pack(
+    bucket: Bucket, contents: Contents, shards: list[Tensor], wire: Wire, dtype: torch.dtype
+) -> list[Tensor]:
+    """The messages, with this rank's pieces in place. It empties `shards`, which may be copies."""
+    _, layouts, packing, cuts = contents
+    if bucket.kind.offload and not bucket.bus and bucket.device.type != "cpu" and packing.packed:
+        _bring_to_device(shards, packing.packed, bucket.device)
     messages, copied = allocate(bucket, contents, wire, wire.size, dtype), packing.alone
     given = zip(copied, messages, strict=False)
     rooms = [m.narrow(0, wire.rank * layouts[i].piece_numel, shards[i].numel()) for i, m in given]
@@ -133,21 +141,16 @@ def pack(bucket: Bucket, contents: Contents, wire: Wire, dtype: torch.dtype) -> 
     if rooms:  # one kernel casts and copies them all
         turned = (layouts[i].to_wire(shards[i]) if layouts[i].dim else shards[i] for i in copied)
         internals.copy_each(rooms, list(map(Tensor.flatten, turned)), non_blocking=True)
+    shards.clear()
     return messages
 
 
-def _bring_to_device(bucket: Bucket, contents: Contents, shards: list[Tensor]) -> None:
-    """Replace the offloaded `shards` that should not be copied straight into their message."""
-    packed, device = contents.packing.packed, bucket.device
-    if bucket.kind.pinned:  # joined or turned on the host, they would leave pinned memory
-        for index, layout in enumerate(contents.layouts):
-            if layout.dim or (contents.packing.runs and index in packed):
-                shards[index] = shards[index].to(device, non_blocking=True)
-    elif packed and device.type != "cpu":  # the host waits for each copy, so make only one
-        members = each.pick(shards, packed)
-        parts = internals.concatenate_flat(members).to(device).split([t.numel() for t in members])
-        for index, part in zip(packed, parts, strict=True):
-            shards[index] = part.view(shards[index].shape)
+def _bring_to_device(shards: list[Tensor], indices: Sequence[int], device: torch.device) -> None:
+    """Replace some that are not pinned. The host waits for each copy, so it makes only one."""
+    members = each.pick(shards, indices)
+    parts = internals.concatenate_flat(members).to(device).split([t.numel() for t in members])
+    for index, part in zip(indices, parts, strict=True):
+        shards[index] = part.view(shards[index].shape)
 
 
 def _stack_into(room: Tensor, members: list[Tensor]) -> None:

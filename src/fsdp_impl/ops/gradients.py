@@ -15,8 +15,10 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.optimizers import grad_of
+from fsdp_impl.comm.bus import HostBus
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.ops.offload import grads_of
 from fsdp_impl.ops.unreduced import ColumnGradient, Place, Unreduced
 from fsdp_impl.resting.tensor import Resting, put_to_rest
 from fsdp_impl.resting.views import copied_shards, note_writes
@@ -56,8 +58,10 @@ def pending(param: ShardedParam) -> Pending:
     )
 
 
-def add_reduced(params: list[ShardedParam], shards: list[Tensor]) -> None:
-    """The common case of `add`, batched. It takes over the shards."""
+def add_reduced(
+    params: list[ShardedParam], shards: list[Tensor], bus: HostBus | None = None
+) -> None:
+    """The common case of `add`, batched. It takes over the shards, which came over `bus`."""
     dtensors = each.read(params, "dtensor")
     with internals.without_subclass_functions():
         if not each.any_given(map(grad_of, dtensors)):
@@ -75,7 +79,9 @@ def add_reduced(params: list[ShardedParam], shards: list[Tensor]) -> None:
             totals.append(internals.local_of(grad))
             addends.append(shard)
             _note_write(grad)
-    if totals:
+    if bus:
+        bus.compute(Tensor.add_, totals, addends)
+    elif totals:
         internals.add_each(totals, addends)
 
 
@@ -102,9 +108,7 @@ def bytes_in_columns(params: Iterable[ShardedParam]) -> int:
 
 
 def _columns_of(params: Iterable[ShardedParam]) -> list[ColumnGradient]:
-    with internals.without_subclass_functions():
-        grads = list(map(grad_of, each.read(params, "dtensor")))
-    return [grad for grad in grads if type(grad) is ColumnGradient]
+    return [grad for grad in grads_of(params) if type(grad) is ColumnGradient]
 
 
 def add(param: ShardedParam, local: Tensor, state: Pending, scale: float = 1) -> None:
@@ -152,7 +156,7 @@ def take_unreduced(param: ShardedParam, state: Pending) -> Tensor:
     """Remove this rank's term of a gradient in `state`, and bring it to the device."""
     term = hold_as(param, state)
     param.dtensor.grad = None
-    pinned = param.unit.pins_shards
+    pinned = param.unit.pin_memory and param.device.type != "cpu"
     return (term.pin_memory() if pinned else term).to(param.device, non_blocking=pinned)
 
 

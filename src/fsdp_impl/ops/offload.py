@@ -1,49 +1,160 @@
-"""Shards and gradients that live in host memory, and cross over without making the host wait."""
+"""Where offloaded shards lie, and their gradients' way to the host. See [Note: Offload]."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, cast
 
-import torch
 from torch import Tensor
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.optimizers import grad_of
+from fsdp_impl.comm.bus import HostBus, Transfer
 from fsdp_impl.model.bucket import Bucket
+from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.resting.tensor import Resting
 
 
 def pin_shards(params: Iterable[Tensor]) -> None:
     """`to_empty`, a load or a cast gives a shard new memory, which is not pinned."""
-    for local in map(internals.local_or_plain, params):
-        if type(local) is Tensor and local.is_cpu and local.numel() and not local.is_pinned():
+    for local in _on_host(params):
+        if not local.is_pinned():
             local.data = local.pin_memory()
 
 
-class OffloadedGradients:
-    """Gradients on their way to where their parameters are. The host reads none before it lands."""
+def unpin_shards(params: Iterable[Tensor]) -> None:
+    """But for those with an alias, such as a state dict's, which must go on following them."""
+    for local in _on_host(params):
+        if local.is_pinned() and not internals.has_aliases(local, but=None):
+            local.data = local.clone()
 
-    def __init__(self, stream: torch.Stream | None, most_bytes: int) -> None:
-        self._stream, self._most_bytes = stream, most_bytes
-        self._queue: deque[tuple[torch.Event, list[Tensor], Callable[[list[Tensor]], None]]]
-        self._queue, self._nbytes = deque(), 0
+
+def _on_host(params: Iterable[Tensor]) -> Iterator[Tensor]:
+    shards = map(internals.local_or_plain, params)
+    return (shard for shard in shards if type(shard) is Tensor and shard.is_cpu and shard.numel())
+
+
+class DeviceGradient(Resting):
+    """The reduced gradient of an offloaded parameter, which is still being added up on the device.
+
+    What asks for the local tensor gets it on the host, and from then on this is a plain `Resting`.
+    That takes no other rank, and changes no bit.
+    """
+
+    total: Tensor
+    _bus: HostBus
+
+    @classmethod
+    def of(cls, param: ShardedParam, total: Tensor, bus: HostBus) -> Tensor:
+        """It takes over `total`."""
+        gradient = internals.wrap(total.new_empty(0, device="cpu"), param.grad_spec, Resting)
+        vars(gradient).update(total=total, _bus=bus)
+        gradient.__class__ = cls
+        return gradient
+
+    def land(self, local: Tensor | None = None) -> Tensor:
+        """Become a gradient on the host, with the values of `local` if they are there already."""
+        if local is None:
+            with internals.bookkeeping():
+                self._bus.drain()  # the caller may be on any stream
+                local = self._bus.room_for(self.total)
+                (transfer := self._bus.download([local], [self.total])).wait()
+                transfer.synchronize()
+        del self.total, self._bus
+        self.__class__ = Resting  # type: ignore[assignment]
+        internals.set_local(self, local)
+        return local
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        self.land()
+        return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self.land()
+        return self.__reduce_ex__(protocol)
+
+    _local_tensor = property(land, land)  # type: ignore[arg-type]
+
+
+def grads_of(params: Iterable[ShardedParam]) -> list[Any]:
+    """What is in their `.grad`."""
+    with internals.without_subclass_functions():
+        return list(map(grad_of, each.read(params, "dtensor")))
+
+
+def on_device(params: Iterable[ShardedParam]) -> list[DeviceGradient]:
+    """Those of their gradients that have not been sent to the host."""
+    return [grad for grad in grads_of(params) if type(grad) is DeviceGradient]
+
+
+class _Download(NamedTuple):
+    bucket: Bucket
+    transfer: Transfer
+    copies: list[Tensor]
+    then: Callable[[list[Tensor]], None]
+
+
+class OffloadedGradients:
+    """Those of one backward. The host takes each once it is `most_bytes` behind, so it adds up
+    earlier gradients while the device computes later ones."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes, self._nbytes = most_bytes, 0
+        self._queue: deque[_Download] = deque()
 
     def send(
         self, bucket: Bucket, gradients: list[Tensor], then: Callable[[list[Tensor]], None]
     ) -> None:
         """Start `gradients` on their way, and call `then` with them on arrival, in order."""
-        if not bucket.kind.pinned or self._stream is None:
+        if (bus := bucket.bus) is None:
             return then([gradient.cpu() for gradient in gradients])
-        copies = [gradient.to("cpu", non_blocking=True) for gradient in gradients]
-        self._queue.append((self._stream.record_event(), copies, then))
-        self._nbytes += sum(copy.nbytes for copy in copies)
-        while self._nbytes > self._most_bytes and len(self._queue) > 1:
-            self._queue[0][0].synchronize()
+        copies = list(map(bus.room_for, gradients))
+        self._queue.append(_Download(bucket, bus.download(copies, gradients), copies, then))
+        self._nbytes += sum(each.read(copies, "nbytes"))
+        if len(self._queue) > 1:
+            self._queue[-2].transfer.wait()  # which frees its memory on the device
+        while self._nbytes > self._most_bytes and len(self._queue) > 2:
             self._hand_over()
 
+    def add_on_device(
+        self, bucket: Bucket, params: list[ShardedParam], shards: list[Tensor], *, stays: bool
+    ) -> bool:
+        """Add reduced `shards` to a sum that `stays` there, or that is there and now goes.
+
+        False if the sum is on the host, where later terms must follow to keep their order.
+        """
+        classes = set(map(type, grads := grads_of(params)))
+        is_sent = any(download.bucket is bucket for download in self._queue)
+        if is_sent or not (classes == {DeviceGradient} or (stays and classes == {type(None)})):
+            return False
+        if grads[0] is None:
+            for param, shard in zip(params, shards, strict=True):
+                total = shard.to(param.grad_dtype)
+                param.dtensor.grad = DeviceGradient.of(param, total, cast(HostBus, bucket.bus))
+            return True
+        internals.add_each(totals := each.read(grads, "total"), shards)
+        if not stays:
+            self.send(bucket, totals, lambda copies: each.call(_land, grads, copies))
+        return True
+
     def hand_over_all(self) -> None:
-        """Deliver all that is on its way. The host must have waited for the stream."""
+        """Deliver all that is on its way."""
         while self._queue:
             self._hand_over()
 
+    def abandon(self) -> None:
+        """Deliver nothing more. Sums that were on the device stay there."""
+        while self._queue:
+            self._queue.pop().transfer.wait()
+
     def _hand_over(self) -> None:
-        _, copies, then = self._queue.popleft()
-        self._nbytes -= sum(copy.nbytes for copy in copies)
+        _, transfer, copies, then = self._queue.popleft()
+        transfer.wait()
+        transfer.synchronize()
+        self._nbytes -= sum(each.read(copies, "nbytes"))
         then(copies)
+
+
+def _land(gradient: Tensor, local: Tensor) -> None:
+    if type(gradient) is DeviceGradient:  # or something has asked for it meanwhile
+        gradient.land(local)

@@ -2,7 +2,7 @@
 
 import math
 from itertools import compress, repeat
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +18,8 @@ from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.ops.gradients import Pending
 from fsdp_impl.precision import narrowest_exact
+
+_itemsize = attrgetter("itemsize")
 
 
 class Earlier(NamedTuple):
@@ -67,6 +69,10 @@ class Reducer:
         """
         bucket, kind, transport = self.bucket, self.bucket.kind, self.bucket.transport
         reduce = kind.reduce if kind.reduce != kind.compute else dtype
+        # Over the bus a gradient travels as it was reduced, and the host widens it.
+        narrow = bool(bucket.bus) and target == Pending.NONE and not self._custom.hook
+        is_alone = narrow and not (bucket.reduce_wire or bucket.replica_wires) and divisor == 1
+        reduce = min(reduce, dtype, key=_itemsize) if is_alone else reduce
         padded = bool(tier) or not transport.adds_wide  # a collective takes only equal pieces
         messages = self._pack(gradients, transport.wire_dtype(dtype, reduce), padded)
         borrowed = len(self._packing.alone)  # these may still be autograd's tensors
@@ -88,7 +94,10 @@ class Reducer:
             del pieces
             pieces = yield from transport.scatter(tier.across, messages, self._sizes, wide)
         elif (wire := bucket.reduce_wire) is None:
-            pieces = [m.to(wide, copy=index < borrowed) for index, m in enumerate(messages)]
+            pieces = [
+                m.to(m.dtype if is_alone else wide, copy=index < borrowed)
+                for index, m in enumerate(messages)
+            ]
         else:
             pieces = yield from transport.scatter(wire, messages, self._sizes, wide)
         del messages
@@ -98,10 +107,11 @@ class Reducer:
             pieces = [piece.to(summed_in) for piece in pieces] if bucket.replica_wires else pieces
         for wire in bucket.replica_wires if target == Pending.NONE else ():
             pieces = yield from transport.all_reduce(wire, pieces)
-        pieces = self._divide(pieces, divisor)
+        pieces = self._divide(pieces, divisor, widen=not narrow)
         if target == Pending.NONE and self._custom.hook:
             yield from self._custom.call_hook(pieces)
-        return self._unpack(pieces)
+        kept = min(kind.gradient, pieces[0].dtype, key=_itemsize) if narrow else kind.gradient
+        return self._unpack(pieces, kept)
 
     def _sum_within_host(
         self, tier: HostTier, messages: list[Tensor], dtype: torch.dtype
@@ -114,10 +124,10 @@ class Reducer:
         starts = range(0, len(pieces), tier.hosts)
         return [torch.stack(pieces[first : first + tier.hosts]) for first in starts]
 
-    def _divide(self, pieces: list[Tensor], divisor: float) -> list[Tensor]:
+    def _divide(self, pieces: list[Tensor], divisor: float, *, widen: bool = True) -> list[Tensor]:
         """A narrow dtype is divided in float32 anyway, so it is widened only if it stays so."""
         if divisor != 1:
-            pieces = self._widened(pieces)
+            pieces = self._widened(pieces) if widen else pieces
             internals.divide_each(pieces, divisor)
         return pieces
 
@@ -157,7 +167,7 @@ class Reducer:
             stacks = [copies.flatten(0, 1) for copies in joined]
             yield from bucket.base_transport.gather(wire, list(map(Tensor.flatten, joined)))
         rows = [stack.to(kind.gradient) for stack in stacks]
-        return [self._unpack(list(pieces)) for pieces in zip(*rows, strict=True)]
+        return [self._unpack(list(pieces), kind.gradient) for pieces in zip(*rows, strict=True)]
 
     def _pack(
         self, gradients: list[Tensor | None], dtype: torch.dtype, padded: bool
@@ -201,10 +211,10 @@ class Reducer:
             return torch.empty(numel, dtype=dtype, device=bucket.device)
         return bucket.transport.scatter_buffer(wire, numel, dtype, bucket.device)
 
-    def _unpack(self, pieces: list[Tensor]) -> list[Tensor]:
-        """The shards, in the dtype of `.grad`."""
-        packing, shapes, kind = self._packing, self._shapes, self.bucket.kind
-        pieces = [piece.to(kind.gradient) for piece in pieces]
+    def _unpack(self, pieces: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """The shards."""
+        packing, shapes = self._packing, self._shapes
+        pieces = [piece.to(dtype) for piece in pieces]
         flat = {i: p[: math.prod(shapes[i])] for i, p in zip(packing.alone, pieces, strict=False)}
         if packing.packed and not packing.runs:
             cuts = pieces[-1].unsafe_split_with_sizes(self._cuts)

@@ -6,7 +6,7 @@ next step, which would hold memory that the user may move or free.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from itertools import chain, compress, repeat
 from operator import and_, eq, is_, is_not, itemgetter, le, not_
 from typing import Any
@@ -57,6 +57,7 @@ def step_on_shards(optimizer: Optimizer, body: Callable[..., Any]) -> bool:
                 twin.param_groups, twin.state = list(map(shards.group_like, groups)), shards.state
             except _NeedsDTensor:
                 return False
+    _bring_scale_to_host(twin)
     given = dict(vars(twin))
     try:
         for shard, grad in shards.gradients:
@@ -69,6 +70,14 @@ def step_on_shards(optimizer: Optimizer, body: Callable[..., Any]) -> bool:
         shards.hand_back()
     vars(optimizer).update({k: v for k, v in vars(twin).items() if v is not given.get(k, given)})
     return True
+
+
+def _bring_scale_to_host(twin: Optimizer) -> None:
+    """A fused step on offloaded shards would read a `GradScaler`'s numbers before they arrive."""
+    for name in vars(twin).keys() & {"grad_scale", "found_inf"}:
+        params = (param for group in twin.param_groups for param in group["params"])
+        if isinstance(number := vars(twin)[name], Tensor) and any(read(params, "is_cpu")):
+            vars(twin)[name] = number.cpu()
 
 
 def _has_special_settings(group: dict[str, Any]) -> bool:
@@ -159,8 +168,13 @@ class _AdamTensors:
             self.waves.append((group, [[each] for each in self._joined]))
             columns = [list(compress(column, others)) for column in columns]
             sizes = list(compress(sizes, others))
-        # Each `foreach` operation would drag all shards through the cache again.
-        for wave in merge_neighbours(sizes, _WAVE_BYTES if group["foreach"] else sum(sizes)):
+        # Each operation would drag all of a shard through the cache again, or `foreach` all shards.
+        most = _WAVE_BYTES * torch.get_num_threads()
+        if not group["fused"] and max(sizes, default=0) > most:
+            rows = (row for whole in zip(*columns, strict=True) for row in _in_chunks(whole, most))
+            columns = list(map(list, zip(*rows, strict=True)))
+            sizes = read(columns[0], "nbytes")
+        for wave in merge_neighbours(sizes, most if group["foreach"] else sum(sizes)):
             self.waves.append((group, [column[wave.start : wave.stop] for column in columns]))
 
     def hand_back(self) -> None:
@@ -172,6 +186,16 @@ class _AdamTensors:
             for joined, parts in pairs:
                 torch.split_with_sizes_copy(joined, sizes, out=parts)
             copy_each(steps, [step] * len(steps))
+
+
+def _in_chunks(row: tuple[Tensor, ...], nbytes: int) -> Iterable[tuple[Tensor, ...]]:
+    """One parameter's tensors as those of several. Only the first has the real count of steps."""
+    *values, step = row
+    if values[0].nbytes <= nbytes or not all(map(Tensor.is_contiguous, values)):
+        return [row]
+    with below_autograd():
+        chunks = [each.view(-1).split(nbytes // values[0].itemsize) for each in values]
+        return zip(*chunks, (step, *step.repeat(len(chunks[0]) - 1)), strict=True)
 
 
 def _can_join(columns: Columns) -> bool:

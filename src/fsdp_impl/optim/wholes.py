@@ -97,6 +97,7 @@ class WholeStep:
         self._failures: dict[int, str] = {}  # by rank
         self._news: list[str] = []  # what this rank's calls have done that all ranks must do
         self._has_called = False
+        self._traffic = offload.StateTraffic()
 
     def insist_alike(self, arguments: dict[Any, Any]) -> None:
         """Raise on every rank unless all are about to take the same step."""
@@ -132,6 +133,7 @@ class WholeStep:
             self._take_waves(due)
             self._close()
         finally:
+            self._traffic.end()
             for update in updates:
                 update.param.grad = self._grads[id(update.param)]
             torch.autograd.graph.increment_version([update.param for update in updates])
@@ -164,7 +166,8 @@ class WholeStep:
                 break
             _finish(arriving.pop(0))
             if own := [update for each in wave.values() for update in each if update.wholes]:
-                self._update(own)
+                following = waves[number + 1].values() if waves[number + 1 :] else ()
+                self._update(own, [update for each in following for update in each])
             _finish(leaving)
             later = [partial(self._fetch, each) for each in waves[number + 2 : number + 3]]
             leaving, *fetched = self._launch(groups, [partial(self._deliver, wave), *later]) or [[]]
@@ -230,18 +233,25 @@ class WholeStep:
                 update.wholes = []
         return transfers
 
-    def _update(self, updates: list[Update]) -> None:
+    def _update(self, updates: list[Update], upcoming: Sequence[Update] = ()) -> None:
         if self._has_failed:
             return
         self._has_called = True
         try:
-            stored = [self._bring_state(update) for update in updates]
+            stored = [self._stored_state(update.param) for update in updates]
+            for update in upcoming:
+                if self._assignments[id(update.param)].is_mine:
+                    self._stored_state(update.param)
+            for update, state in zip(updates, stored, strict=True):
+                is_away = state and self._sharding.offloads(update.param)
+                update.state = self._traffic.take(update.param) if is_away else state
             given = [update.wholes[1:] for update in updates]
             if self._closure:
                 checked = [] if self._traits.is_known else updates
                 self._closure.is_first_use = lambda: all(map(_is_as_fetched, checked))
             with self._own_random_numbers(updates):
                 self._calls.call(updates)
+            self._traffic.free_what_has_left()
             for update, earlier, grads in zip(updates, stored, given, strict=True):
                 self._store_state(update, earlier)
                 if not self._traits.is_known:
@@ -262,14 +272,13 @@ class WholeStep:
         if assignment.ranks:
             assignment.whole = weight if internals.has_aliases(weight, but=None) else None
 
-    def _bring_state(self, update: Update) -> Any:
-        """Returns the state as it rests, in plain tensors."""
-        stored = self._optimizer.state.get(update.param)
+    def _stored_state(self, param: Tensor) -> Any:
+        """The state as it rests, in plain tensors. From the host, it sets out for the device."""
+        stored = self._optimizer.state.get(param)
         if stored and not self._sharding.keeps_whole:
             stored = {name: internals.local_or_plain(value) for name, value in stored.items()}
-        update.state = stored
-        if stored and self._sharding.offloads(update.param):
-            update.state = offload.to_device(stored, update.wholes[0].device)
+        if stored and self._sharding.offloads(param):
+            self._traffic.prefetch(param, stored, self._assignments[id(param)].device)
         return stored
 
     def _store_state(self, update: Update, earlier: Any) -> None:
@@ -278,7 +287,7 @@ class WholeStep:
             self._optimizer.state.pop(param, None)
             return
         if self._sharding.offloads(param):
-            state = offload.to_host(state, earlier)
+            state = self._traffic.send_back(state, earlier)
         if not self._sharding.keeps_whole:
             state = {name: as_stored(name, value, param) for name, value in state.items()}
         self._optimizer.state[param] = state

@@ -160,8 +160,22 @@ def _reduce_empty_shard(call: Call, tensor: Tensor) -> Any:
         internals.set_local(tensor, local)
 
 
+def _unscale_on_host(function: Any, grads: Any, found_inf: Tensor, inverse_scale: Tensor) -> None:
+    """`GradScaler` has not waited for its two numbers, and NCCL cannot join a verdict there."""
+    mesh = engine.spec_of(grads[0]).mesh
+    torch.accelerator.synchronize()
+    views.note_writes(grads)
+    function(list(map(engine.local_or_plain, grads)), found_inf, inverse_scale)
+    verdict = found_inf.to(mesh.device_type)
+    for group in mesh.get_all_groups():
+        torch.distributed.all_reduce(verdict, torch.distributed.ReduceOp.MAX, group)
+    found_inf.copy_(verdict)
+
+
 def _run_batched(call: Call) -> Any:
     """An optimizer's kind of call. It goes tensor by tensor if DTensor cannot do it at once."""
+    if call.name == "_amp_foreach_non_finite_check_and_unscale_" and is_offloaded(call.tensors[0]):
+        return _unscale_on_host(call.function, *call.args)
     method = getattr(Tensor, call.name.removeprefix(internals.FOREACH), None)
     written = tensors_in(call.args[0]) if writes_in_place(call.name) else []
     listed = tensors_in([each for each in call.args if isinstance(each, list | tuple)])

@@ -26,12 +26,13 @@ def unsynced_states(structure: Structure) -> list[Pending]:
     keep, room = structure.options.keep_gathered, int(_SHARE * structure.device_bytes)
     like_ddp = sum(bucket.nbytes + _nbytes(bucket, Pending.ALL) for bucket in structure.sharded)
     has_room = like_ddp <= (room if isinstance(keep, str) else keep or 0)
-    all_whole = has_room or structure.retains_weights()
+    retains = structure.retains_weights()
     room += keep if isinstance(keep, int) else 0
     states = []
     for bucket in structure.buckets:
         state = Pending.REPLICAS if bucket.replica_wires else Pending.NONE
-        if all_whole or bucket.shard_wire is None or bucket.kind.collectives:
+        is_whole = retains or (has_room and not bucket.bus)  # or all of it would cross the bus
+        if is_whole or bucket.shard_wire is None or bucket.kind.collectives:
             state = Pending.ALL
         elif keep != 0 and (better := _with_fewer_bytes_sent(bucket, structure)):
             if _is_left_whole(bucket) and better == Pending.ALL:
@@ -47,9 +48,9 @@ def allowance(structure: Structure) -> tuple[int, int]:
     saved = in_columns = 0
     states = unsynced_states(structure)
     for bucket, state in zip(structure.buckets, states, strict=True):
-        if bucket.shard_wire:
+        if bucket.is_scheduled:
             state = Pending.NONE if structure.options.reproducible else state
-            ours = _nbytes(bucket, state)
+            ours = 0 if bucket.bus else _nbytes(bucket, state)
             saved += _trainable_numel(bucket) * bucket.kind.reduce.itemsize - ours
             in_columns += ours * (state == Pending.HOSTS)
     return max(0, saved), in_columns

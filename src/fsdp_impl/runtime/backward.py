@@ -14,7 +14,7 @@ of its own backward. A sum depends on its order, so nothing that only this rank 
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial, reduce
 from itertools import compress, repeat
 from operator import is_not, or_
@@ -34,7 +34,7 @@ from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.ops import gradients
 from fsdp_impl.ops.gradients import Pending
-from fsdp_impl.ops.offload import OffloadedGradients
+from fsdp_impl.ops.offload import OffloadedGradients, grads_of
 from fsdp_impl.ops.reduce import Earlier, Reducer
 from fsdp_impl.protocol.plan import REDUCE, VOTE, Op
 from fsdp_impl.protocol.schedule import Schedule
@@ -74,11 +74,13 @@ class Backward:
         force_sync: bool,
         has_unreduced: bool,
         parks: bool,
+        on_device: Collection[Bucket],
     ) -> None:
         self.task = internals.graph_task()
         self.lingering: list[Tensor] = []  # weights that must outlast autograd's last kernel
         self._structure, self._home, self._reducer, self.solo = structure, home, reducer, solo
         self._parks = parks  # whether columns of gradients wait in host memory
+        self._on_device = on_device  # offloaded buckets whose gradients wait there for more
         # Under `autograd.grad`, gradients are handed back to autograd and `.grad` is left alone.
         self._returning = self.task is not None and not internals.backward_fills_every_grad()
         self._factors = structure.options.divide_factors()
@@ -90,7 +92,7 @@ class Backward:
         self._masks = [bucket.trainable for bucket in structure.buckets]
         self._used = [0] * len(structure.buckets)
         self._held: Finished = {}  # reduced, but not for `.grad`, or not yet
-        self._offloaded: OffloadedGradients | None = None  # until a bucket needs it
+        self._offloaded = OffloadedGradients(structure.settings.sizes.downloading)
         self._done = self._failed = False
         self._hooked = [0] * len(structure.buckets)  # on any replica
         self._leftovers: dict[Bucket, Pending] = {}  # the least reduced of each
@@ -216,9 +218,7 @@ class Backward:
             self.flush(bucket)
         reports = self.schedule.close(tuple(self._used))
         del self.schedule  # it refers back to this, and may hold weights that nobody claimed
-        self._home.wait_for_host_copies()
-        if self._offloaded:
-            self._offloaded.hand_over_all()
+        self._offloaded.hand_over_all()
         for bucket in self._structure.buckets if reports else ():
             if not bucket.kind.per_rank:
                 theirs = (reports[rank][bucket.index] for rank in bucket.kind.mesh.ranks)
@@ -238,7 +238,8 @@ class Backward:
         """From now on this rank sends zeros, and adds nothing to `.grad`."""
         self._failed = self._done = True
         each.call(take_gradients, self._structure.buckets)
-        self._fresh, self._held, self._offloaded = {}, {}, None
+        self._fresh, self._held = {}, {}
+        self._offloaded.abandon()
         for bucket in self._structure.buckets:
             if bucket.replica_wires and not (self.solo or self._returning):
                 each.call(gradients.keep_first_replica, bucket.params)
@@ -363,19 +364,32 @@ class Backward:
         """Call `then` with `gradients`, once they are where the shards are."""
         if not bucket.kind.offload:
             return then(gradients)
-        staged = self._structure.settings.sizes.staged
-        self._offloaded = self._offloaded or OffloadedGradients(self._home.stream, staged)
         self._offloaded.send(bucket, gradients, then)
 
     def _deliver(self, reducer: Reducer, shards: list[Tensor]) -> None:
-        if not self._failed:
-            self._send(reducer.bucket, shards, partial(self._take, reducer))
+        if self._failed:
+            return
+        bucket = reducer.bucket
+        if bucket.bus and not self._targets[bucket.index] and self._all_go_to_grad(reducer):
+            stays = bucket in self._on_device
+            if self._offloaded.add_on_device(bucket, reducer.params, shards, stays=stays):
+                return
+        self._send(bucket, shards, partial(self._take, reducer))
+
+    def _all_go_to_grad(self, reducer: Reducer) -> bool:
+        index = reducer.bucket.index
+        any_held = self._held and not self._held.keys().isdisjoint(reducer.params)
+        holds = self._returning or self._hooked[index] or any_held
+        all_used = not reducer.mask & ~self._used[index]
+        return all_used and not (holds or internals.any_needs_autograd(reducer.dtensors))
 
     def _take(self, reducer: Reducer, shards: list[Tensor]) -> None:
-        bucket, all_used = reducer.bucket, not reducer.mask & ~self._used[reducer.bucket.index]
-        any_held = self._held and not self._held.keys().isdisjoint(reducer.params)
-        holds = self._returning or self._hooked[bucket.index] or any_held
-        if all_used and not (holds or internals.any_needs_autograd(reducer.dtensors)):
+        bucket, is_usual = reducer.bucket, self._all_go_to_grad(reducer)
+        if bucket.bus and not self._targets[bucket.index]:
+            is_added = is_usual and all(grad is not None for grad in grads_of(reducer.params))
+            if shards[0].dtype != bucket.kind.gradient and not is_added:
+                shards = bucket.bus.cast(shards, bucket.kind.gradient)
+        if is_usual:
             return self._add(bucket, reducer.params, shards)
         now = {}
         for param, shard in zip(reducer.params, shards, strict=True):
@@ -387,7 +401,7 @@ class Backward:
 
     def _add(self, bucket: Bucket, params: list[ShardedParam], shards: list[Tensor]) -> None:
         if (target := self._targets[bucket.index]) == Pending.NONE:
-            gradients.add_reduced(params, shards)
+            gradients.add_reduced(params, shards, bucket.bus)
         elif target == Pending.HOSTS:
             gradients.add_columns(params, shards, park=self._parks)
         else:

@@ -29,8 +29,9 @@ class ShardWatch:
         for bucket in buckets:
             shards = each.read(bucket.params, "local")
             self._versions[bucket] = internals.versions_of(shards)
-            can_bear_it = bucket.device.type not in ("cpu", "meta") and not bucket.extended
-            if can_bear_it and internals.mark_untouched(filter(Tensor.numel, shards)):
+            if _mark_suffices(bucket, shards) and internals.mark_untouched(
+                filter(Tensor.numel, shards)
+            ):
                 self._marked.add(bucket)
 
     def shows_write(self, bucket: Bucket) -> bool:
@@ -38,10 +39,22 @@ class ShardWatch:
         now = internals.versions_of(each.read(bucket.params, "local"))
         return now != self._versions.get(bucket, now)
 
+    def can_tell(self, bucket: Bucket) -> bool:
+        """Whether its shards were given the mark."""
+        return bucket in self._marked
+
     def rules_out_write(self, bucket: Bucket) -> bool:
         """Whether its shards still bear the mark."""
         shards = filter(Tensor.numel, each.read(bucket.params, "local"))
         return bucket in self._marked and all(map(internals.is_untouched, shards))
+
+
+def _mark_suffices(bucket: Bucket, shards: list[Tensor]) -> bool:
+    """NumPy keeps an address on the host, and leaves its storage unable to grow."""
+    if bucket.extended or not bucket.kind.offload:
+        return not bucket.extended and bucket.device.type not in ("cpu", "meta")
+    are_safe = (t.untyped_storage().resizable() and not t.is_pinned() for t in shards if t.numel())
+    return bucket.device.type != "cpu" and all(are_safe)
 
 
 def own_rows(bucket: Bucket, wholes: Sequence[Tensor]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Which weights stay from one pass to the next: whole, or as columns.
+"""Which weights stay from one pass to the next: whole, as columns, or as uploaded shards.
 
 Two sums pay for them. The *budget* is `keep_gathered`, and lasts until the optimizer steps. The
 *allowance* of [Note: What no_sync holds] lasts until a synced backward. When a forward opens, each
@@ -15,11 +15,12 @@ from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.structure import Structure
-from fsdp_impl.ops import gradients
+from fsdp_impl.ops import gradients, offload
 from fsdp_impl.ops.columns import Columns
 from fsdp_impl.runtime import accumulation, freshness
 from fsdp_impl.runtime.headroom import Headroom
 from fsdp_impl.runtime.residency import Residency
+from fsdp_impl.runtime.uploads import Uploads
 
 _LEVELS = 32  # of a measured sum. Each has plans of its own, so it must not change with every byte.
 
@@ -29,7 +30,8 @@ class Proposal(NamedTuple):
 
     budget: int
     allowance: int
-    accumulates: bool
+    accumulates: bool  # under `no_sync`
+    repeats: bool  # whether a step has several backwards, synced or not
     wholes: tuple[int, ...]  # by the indices of buckets
     columns: tuple[int, ...]
 
@@ -38,9 +40,9 @@ class Proposal(NamedTuple):
         """What holds for all."""
         if None in proposals:
             return None
-        budgets, allowances, accumulates, *copies = zip(*proposals, strict=True)
+        budgets, allowances, accumulates, repeats, *copies = zip(*proposals, strict=True)
         wholes, columns = (tuple(sorted(set.intersection(*map(set, c)))) for c in copies)
-        return cls(min(budgets), min(allowances), all(accumulates), wholes, columns)
+        return cls(min(budgets), min(allowances), all(accumulates), all(repeats), wholes, columns)
 
 
 class Kept(NamedTuple):
@@ -48,20 +50,34 @@ class Kept(NamedTuple):
 
     wholes: frozenset[Bucket] = frozenset()
     columns: frozenset[Bucket] = frozenset()
+    shards: frozenset[Bucket] = frozenset()  # offloaded ones, on the device
+    gradients: frozenset[Bucket] = frozenset()  # of such shards
 
     @property
     def nbytes(self) -> int:
         """What they take."""
-        return sum(each.read(self.wholes, "nbytes") + each.read(self.columns, "column_nbytes"))
+        names = "nbytes", "column_nbytes", "shard_nbytes", "gradient_nbytes"
+        return sum(sum(each.read(kept, name)) for kept, name in zip(self, names, strict=True))
 
-    def extended(self, buckets: Collection[Bucket], nbytes: int) -> "Kept":
-        """With so much more of `buckets`. Columns come first: they spare the slow network."""
+    def extended(self, buckets: Collection[Bucket], nbytes: int, *, repeats: bool) -> "Kept":
+        """With so much more of `buckets`. What spares the slowest link comes first."""
+
+        def buy(costs: Mapping[Bucket, int], have: Collection[Bucket]) -> frozenset[Bucket]:
+            nonlocal nbytes
+            chosen = choose(
+                {b: cost for b, cost in costs.items() if cost and b not in have}, nbytes
+            )
+            nbytes -= sum(map(costs.__getitem__, chosen))
+            return frozenset(chosen)
+
         rest = [bucket for bucket in buckets if bucket not in self.wholes]
-        costs = {b: b.column_nbytes for b in rest if b.column_nbytes and b not in self.columns}
-        columns = choose(costs, nbytes)
-        left = nbytes - sum(map(costs.__getitem__, columns))
-        wholes = choose({b: b.nbytes - b.column_nbytes * (b in columns) for b in rest}, left)
-        return Kept(self.wholes | wholes, self.columns | (columns - wholes))
+        columns = buy({b: b.column_nbytes for b in rest}, self.columns)
+        shards = buy({b: b.shard_nbytes for b in rest}, self.shards | self.columns | columns)
+        sums = buy({b: b.gradient_nbytes for b in buckets if b.bus and repeats}, self.gradients)
+        paid = {b: b.column_nbytes for b in columns} | {b: b.shard_nbytes for b in shards}
+        wholes = frozenset(choose({b: b.nbytes - paid.get(b, 0) for b in rest}, nbytes))
+        columns, shards = self.columns | (columns - wholes), self.shards | (shards - wholes)
+        return Kept(self.wholes | wholes, columns, shards, self.gradients | sums)
 
 
 def choose(costs: Mapping[Bucket, int], budget: int) -> set[Bucket]:
@@ -86,9 +102,12 @@ def choose(costs: Mapping[Bucket, int], budget: int) -> set[Bucket]:
 class Keeper:
     """Makes a root's proposals, and has its `Residency` and its columns follow what is settled."""
 
-    def __init__(self, structure: Structure, residency: Residency, headroom: Headroom) -> None:
+    def __init__(
+        self, structure: Structure, residency: Residency, uploads: Uploads, headroom: Headroom
+    ) -> None:
         self._structure, self._residency, self._headroom = structure, residency, headroom
-        self._buckets = structure.sharded
+        self._buckets, self._uploads = structure.scheduled, uploads
+        self.gradients: frozenset[Bucket] = frozenset()  # offloaded ones that stay on the device
         self.columns: Columns | None = None  # while gathers take two stages
         self.is_active = False  # whether the last forward has settled on a proposal
         self.parks_gradients = False  # whether columns of them must wait in host memory
@@ -98,7 +117,7 @@ class Keeper:
         self._allot = lru_cache(2)(self._allot_anew)
 
     def propose(
-        self, inputs: Any, grad_enabled: bool, *, accumulates: bool, overlaps: bool
+        self, inputs: Any, grad_enabled: bool, *, accumulates: bool, repeats: bool, overlaps: bool
     ) -> Proposal | None:
         """For a forward that is about to open. None if nothing is ever kept."""
         if not self._buckets:
@@ -109,8 +128,10 @@ class Keeper:
         columns = self.columns.held if self.columns else {}
         budget = keep if isinstance(keep, int) else 0
         if accumulates or keep == "auto":
-            held = Kept(frozenset(wholes), frozenset(columns)).nbytes
+            held = Kept(frozenset(wholes), frozenset(columns), self._uploads.on_device()).nbytes
             held += gradients.bytes_in_columns(structure.params) if in_columns else 0
+            if structure.has_bus:
+                held += sum(each.read(offload.on_device(structure.params), "total.nbytes"))
             batch = sum(t.numel() for t in internals.flatten(inputs) if isinstance(t, Tensor))
             memory = structure.settings.memory(structure.mesh.device)
             room = self._headroom.room(memory, held, batch, grad_enabled, overlaps=overlaps)
@@ -118,20 +139,27 @@ class Keeper:
             self._gradient_bytes = 0 if self.parks_gradients else in_columns
             room -= budget + in_columns
             if keep == "auto":
-                budget, allowance = _in_levels(room, sum(each.read(self._buckets, "nbytes"))), 0
+                offloaded = frozenset(b for b in self._buckets if b.bus)
+                most = Kept(frozenset(self._buckets), gradients=offloaded).nbytes
+                budget, allowance = _in_levels(room, most), 0
             else:
                 allowance = _in_levels(room, allowance)
-        return Proposal(budget, allowance, accumulates, *self._intact(wholes))
+        repeats &= structure.has_bus
+        return Proposal(budget, allowance, accumulates, repeats, *self._intact(wholes))
 
     def settle(self, proposal: Proposal | None) -> None:
         """Go by what holds for all ranks."""
         self.is_active, held = proposal is not None, self.columns.held if self.columns else {}
         if proposal is None:
-            self._lasting, self.columns = Kept(), None
+            self._lasting, self.columns, self.gradients = Kept(), None, frozenset()
+            self._uploads.keep((), ())
             return self._residency.keep(frozenset(), ())
         # FSDP2 has these whole at its peak of memory too, so the allowance need not pay for them.
         free = (b for b in self._keepable() if b.reshard is False and proposal.accumulates)
-        self._lasting, kept, paid = self._allot(proposal.budget, proposal.allowance, (*free,))
+        trainable = tuple(each.read(self._buckets, "trainable")) if proposal.repeats else ()
+        self._lasting, kept, paid = self._allot(*proposal[:2], (*free,), trainable)
+        self.gradients, lasting = kept.gradients, self._lasting
+        self._uploads.keep(kept.shards, lasting.wholes | lasting.columns | lasting.shards)
         self._residency.keep(kept.wholes, proposal.wholes)
         if self._structure.has_tier:
             intact = {b: column for b, column in held.items() if b.index in proposal.columns}
@@ -141,11 +169,12 @@ class Keeper:
     def end_forward(self) -> None:
         """Watch the shards of what is kept, where their values will not be compared."""
         if not self._compares_values:
-            self._watch = freshness.ShardWatch(self._keepable())
+            self._watch = freshness.ShardWatch(b for b in self._keepable() if not b.bus)
 
     def end_allowance(self) -> None:
-        """Let the wholes that it pays for go as soon as this backward is through with them."""
+        """Let the weights that it pays for go as soon as this backward is through with them."""
         self._residency.keep_only(self._lasting.wholes)
+        self._uploads.keep_only(self._lasting.shards)
 
     def drop_columns(self, *, stepping: bool = False) -> None:
         """Drop those that the allowance paid for, and before a step those that it will change."""
@@ -158,17 +187,20 @@ class Keeper:
         return bucket in self._lasting.wholes and not bucket.trainable
 
     def _allot_anew(
-        self, budget: int, allowance: int, free: tuple[Bucket, ...]
+        self, budget: int, allowance: int, free: tuple[Bucket, ...], trainable: tuple[int, ...]
     ) -> tuple[Kept, Kept, int]:
-        """What the budget pays for, all that is kept, and the bytes that are paid."""
-        lasting = Kept().extended(self._buckets, budget)
+        """What the budget pays for, all that is kept, and the bytes that are paid.
+
+        `trainable` is empty unless gradients are to be kept, whose size follows from it.
+        """
+        lasting = Kept().extended(self._buckets, budget, repeats=bool(trainable))
         kept = lasting._replace(wholes=lasting.wholes.union(free))
-        kept = kept.extended(self._keepable(), allowance)
+        kept = kept.extended(self._keepable(), allowance, repeats=bool(trainable))
         return lasting, kept, kept.nbytes - sum(each.read(set(free) - lasting.wholes, "nbytes"))
 
     def _keepable(self) -> list[Bucket]:
         """Those that the allowance may keep: a write to them is found, and the user keeps none."""
-        can_check = (b for b in self._buckets if self._compares_values or not b.kind.pinned)
+        can_check = (b for b in self._buckets if b.is_staged or not b.bus)
         return [b for b in can_check if not (b.extended or b.is_retained)]
 
     @property
@@ -180,6 +212,12 @@ class Keeper:
         """Of the wholes, and of the columns. See [Note: Copies that outlast a pass]."""
         device, held = self._structure.device, self.columns.held if self.columns else {}
         columns = {b: column for b, column in held.items() if column.source.is_current()}
+        copies = {b: self._residency.current_copy(b) for b in wholes if b.bus}
+        # `Uploads` has counted every write to their shards, and comparing would cross the bus.
+        uploaded = [b for b, c in copies.items() if c and c.is_current(b) and not b.extended]
+        known = uploaded, [bucket for bucket in columns if bucket.bus]
+        wholes = {bucket: whole for bucket, whole in wholes.items() if not bucket.bus}
+        columns = {bucket: column for bucket, column in columns.items() if not bucket.bus}
         found: list[Collection[Bucket]]
         if self._structure.settings.allow_meta:  # there are no values
             found = [wholes, columns]
@@ -191,7 +229,8 @@ class Keeper:
             found = list(map(freshness.equal_to_shards, (rows, in_columns)))
         else:
             found = [[*filter(self._watch.rules_out_write, each)] for each in (wholes, columns)]
-        return [tuple(sorted(bucket.index for bucket in buckets)) for buckets in found]
+        pairs = zip(found, known, strict=True)
+        return [tuple(sorted(each.read([*some, *others], "index"))) for some, others in pairs]
 
 
 def _in_levels(room: int, most: int) -> int:

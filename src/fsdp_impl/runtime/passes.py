@@ -29,7 +29,6 @@ from fsdp_impl.model.unit import Unit
 from fsdp_impl.ops import gather, gradients
 from fsdp_impl.ops.columns import Columns, Stock
 from fsdp_impl.ops.gather import Gathered
-from fsdp_impl.ops.offload import pin_shards
 from fsdp_impl.ops.reduce import Reducer
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.plan import GATHER, Lookahead, Op, PlanBook
@@ -51,6 +50,7 @@ from fsdp_impl.runtime.lending import Lender
 from fsdp_impl.runtime.residency import Residency
 from fsdp_impl.runtime.solo import WholeModel
 from fsdp_impl.runtime.streams import HomeStream
+from fsdp_impl.runtime.uploads import Uploads
 from fsdp_impl.runtime.views import UnshardedView, Views
 
 
@@ -72,6 +72,7 @@ class History:
     has_unreduced: bool = False  # whether a backward has left a gradient unreduced
     accumulating: bool = False  # whether the last backward ran under `no_sync`, with no step since
     skipped_sync: tuple[bool, bool] = (False, False)  # whether any did, last step and this one
+    backwards: tuple[int, int] = (0, 0)  # that filled `.grad`, last step and this one
     headroom: Headroom = field(default_factory=Headroom)
 
 
@@ -119,6 +120,7 @@ class _Launcher:
 
     buckets: list[Bucket]
     near_pieces: dict[Bucket, list[Tensor]]
+    uploads: Uploads
     backward: Backward | None
     columns: Columns | None = None
 
@@ -127,15 +129,20 @@ class _Launcher:
             return self.backward.reduce(op)
         if self.columns and op.variant == gather.COLUMN:
             return self.columns.spread(self.buckets[op.bucket])
-        return gather.gather(self.buckets[op.bucket], op.variant, self.near_pieces)
+        bucket = self.buckets[op.bucket]
+        return gather.gather(bucket, op.variant, self.near_pieces, self.uploads.shards_of)
 
     def launch_pair(self, ops: list[Op]) -> Stages[dict[Op, Gathered]]:
-        results = yield from gather.gather_pair(*(self.buckets[op.bucket] for op in ops))
+        first, second = (self.buckets[op.bucket] for op in ops)
+        results = yield from gather.gather_pair(first, second, self.uploads.shards_of)
         return dict(zip(ops, results, strict=True))
 
     def cross(self, op: Op) -> Stages[None] | None:
+        bucket = self.buckets[op.bucket]
         if self.columns and op.variant == gather.COLUMN:
-            return self.columns.cross(self.buckets[op.bucket])
+            return self.columns.cross(bucket, self.uploads.shards_of)
+        if bucket.shard_wire and op.variant in ("", gather.SPLIT):
+            self.uploads.start(bucket)
         return None
 
     def subject(self, op: Op) -> str:
@@ -154,13 +161,12 @@ class Passes:
         self.channel = Channel.of(structure.mesh)
         self.channel.choose_keys(structure.mesh)
         structure.place(self.channel.survey(structure.mesh, structure.settings))
-        pinned = [shard for b in structure.buckets if b.kind.pinned for shard in b.dtensors]
-        pin_shards(pinned)
-        self.home = HomeStream(structure.device, reads_host=bool(pinned))
+        self._uploads = Uploads(structure)
+        self.home = HomeStream(structure.device)
         self.views, self.arrivals = Views(self.home), Arrivals(structure, self, self.home)
         self.audit = Audit(structure, self.home, self.views)
         self.residency = Residency(structure, self, self.arrivals, self.audit, self.home)
-        self._keeper = Keeper(structure, self.residency, history.headroom)
+        self._keeper = Keeper(structure, self.residency, self._uploads, history.headroom)
         self._whole: WholeModel | None = None
         self._differentiable = False  # on any rank, in the last forward that could tell
         self.lender = Lender(self)
@@ -220,12 +226,14 @@ class Passes:
         history, keeper, self._whole = self.history, self._keeper, None
         if not history.steps:
             history.accumulating, history.skipped_sync = False, (history.skipped_sync[1], False)
+            history.backwards = history.backwards[1], 0
         for view in list(self.views.open):
             self.views.end(view)
         if keeper.is_active:
             keeper.end_allowance()
             keeper.drop_columns(stepping=True)
         self.residency.invalidate(keeper.outlasts_step if keeper.is_active else None)
+        self._uploads.drop(spare=lambda bucket: not bucket.trainable)
         self.lender.close()
 
     def note_write(self, param: ShardedParam) -> None:
@@ -241,6 +249,7 @@ class Passes:
         """Let go of all gathered weights."""
         self._keeper.columns = self._whole = None
         self.residency.invalidate()
+        self._uploads.free_device()
 
     def count_optimizer_step(self) -> None:
         """Count a step of an optimizer. Ranks compare their counts when the next pass opens."""
@@ -264,7 +273,7 @@ class Passes:
             recovery.wait_until_wound_down()
         self.channel.follow(structure.mesh)
         trainable = tuple(bucket.trainable for bucket in structure.buckets)
-        launcher = _Launcher(structure.buckets, self.residency.near_pieces, backward)
+        launcher = _Launcher(structure.buckets, self.residency.near_pieces, self._uploads, backward)
         proposes = phase is Phase.FORWARD and self._forward is None  # which covers the columns
         columns = None if solo or proposes else self._keeper.columns
         info = PassInfo(
@@ -279,7 +288,7 @@ class Passes:
             subject=launcher.subject,
             note=backward.irregular if backward else None,
             vote=backward.vote if backward else list,
-            cross=launcher.cross if structure.has_tier else None,
+            cross=launcher.cross if structure.has_tier or structure.has_bus else None,
             lookahead=Lookahead(
                 structure.prefetch_depths(backward=backward is not None),
                 [bucket.nbytes for bucket in structure.buckets],
@@ -372,8 +381,9 @@ class Passes:
         )
         if not (accumulates or options.keep_gathered):
             return None
+        repeats = accumulates or history.backwards[0] > 1
         return self._keeper.propose(
-            inputs, grad_enabled, accumulates=accumulates, overlaps=overlaps
+            inputs, grad_enabled, accumulates=accumulates, repeats=repeats, overlaps=overlaps
         )
 
     def end_forward(self, output: Any, grad_enabled: bool) -> Any:
@@ -402,7 +412,7 @@ class Passes:
         try:
             reports = self._close(report).values() or [report]
         finally:
-            self.home.wait_for_host_copies()
+            self._end_uploads()
         is_whole = all(each.read(reports, "whole"))
         self._whole = WholeModel(structure, self.residency, self.views) if is_whole else None
         if self._keeper.is_active and not solo:
@@ -554,6 +564,7 @@ class Passes:
             "force_sync": force_sync,
             "has_unreduced": self.history.has_unreduced,
             "parks": self._keeper.parks_gradients,
+            "on_device": self._keeper.gradients if self._expects_more_backwards() else (),
         }
         backward = make(self.structure, self.home, self._reducer, **options)
         if self._whole and not self.structure.retains_weights():
@@ -573,10 +584,17 @@ class Passes:
                 other.residency.end_pass(keep=False)
         return backward
 
+    def _expects_more_backwards(self) -> bool:
+        """Whether the one that begins is not the last before a step, as far as can be told."""
+        before, since = self.history.backwards
+        is_last = self.history.accumulating or since + 1 >= before
+        return self.structure.options.skips_sync() or not is_last
+
     def _note_sync(self, *, skipped: bool) -> None:
         history = self.history
         before, since = history.skipped_sync
         history.accumulating, history.skipped_sync = skipped, (before, since or skipped)
+        history.backwards = history.backwards[0], history.backwards[1] + 1
         if self._keeper.is_active and not skipped:
             self._keeper.end_allowance()
 
@@ -589,6 +607,7 @@ class Passes:
             closing = True
             with self.home.entered():
                 finished = backward.finish()
+            self._end_uploads()
         except BaseException as error:
             all_have_heard = closing and isinstance(error, FSDPError)
             self._abandon_backward(wind_down=not all_have_heard)
@@ -635,8 +654,9 @@ class Passes:
                     self.views.use_on_current_stream()
                     return gather.from_shown(bucket, self.views.shown)
         with self.home.entered():
-            if bucket.shard_wire is None:
-                return _run_here(gather.gather(bucket, variant or "", {}))
+            is_planned = bucket.is_scheduled and self._schedule and not self._ran_solo
+            if not (bucket.shard_wire or is_planned):
+                return _run_here(gather.gather(bucket, variant or "", {}, self._uploads.shards_of))
             if self._whole and self.phase is Phase.FORWARD:  # a write has made a weight stale
                 self._stop_going_solo()
                 self._close()
@@ -687,7 +707,13 @@ class Passes:
             self.structure.even_out_replicas()
             yield
         self._close()
-        self.home.wait_for_host_copies()
+        self._end_uploads()
+
+    def _end_uploads(self) -> None:
+        """At the end of a pass, after which the host may change shards that are being read."""
+        self._uploads.end_pass()
+        if self._uploads.reads_shards and self.home.stream is not None:
+            self.home.stream.synchronize()
 
     def _explain(self, steps: int, backward: Backward | None) -> list[str]:
         return [
@@ -702,6 +728,7 @@ class Passes:
             self.abandon()
         self._refresh_trainable()
         self.home.move_here()
+        self._uploads.begin_pass()
 
     def _refresh_trainable(self) -> None:
         if self.structure.refresh_trainable():
@@ -749,7 +776,7 @@ class Passes:
         if schedule is not None:
             serve, patience = partial(schedule.close, failed=True), self.structure.settings.patience
             recovery.wind_down(serve, self.channel, patience, self.home.stream, weights)
-        self.home.wait_for_host_copies()
+        self._end_uploads()
 
 
 running_roots: WeakSet[Passes] = WeakSet()  # those of each root that has run

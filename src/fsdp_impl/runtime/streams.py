@@ -20,8 +20,8 @@ _NOTHING = nullcontext()
 class HomeStream:
     """The stream on which a root was last called. On the CPU, this does nothing."""
 
-    def __init__(self, device: torch.device, *, reads_host: bool) -> None:
-        self.device, self._reads_host = device, reads_host
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
         self.stream: torch.Stream | None = None
 
     def move_here(self) -> None:
@@ -47,11 +47,6 @@ class HomeStream:
         """Keep for the home stream the memory of tensors that an earlier one may have made."""
         if self.stream is not None:
             _protect(tensors, self.stream)
-
-    def wait_for_host_copies(self) -> None:
-        """Wait at the end of a pass, or the host could change shards that are still being read."""
-        if self._reads_host and self.stream is not None:
-            self.stream.synchronize()
 
     def share(self, tensors: list[Tensor]) -> Shared | None:
         """Note that `tensors` have just been made on the home stream, for others to read."""

@@ -194,9 +194,11 @@ class Writes:
                 internals.data_of(whole).copy_(weight)
             if bucket.shard_wire or bucket.replica_wires:
                 self._audit.compare_between_ranks(param, whole, bucket.gathers, written)
+            if bucket.bus:  # an upload may be reading the shard, or the host be about to cast it
+                bucket.bus.drain()
             if whole is not param.local:
                 rows = param.layout.shard(whole, param.rank)
-                internals.data_of(param.local).copy_(rows, non_blocking=True)
+                internals.data_of(param.local).copy_(rows, non_blocking=not bucket.bus)
         watched.rows.pop(param, None)
         bucket.write_backs += 1
 

@@ -4,7 +4,17 @@ import math
 from typing import NamedTuple
 
 from fsdp_impl.harness.timeline import nccl
-from fsdp_impl.harness.timeline.trace import Collective, Cost, Entry, Group, Kernel, Record, Wait
+from fsdp_impl.harness.timeline.trace import (
+    HOST,
+    Collective,
+    Copy,
+    Cost,
+    Entry,
+    Group,
+    Kernel,
+    Record,
+    Wait,
+)
 
 _GIB = 1 << 30
 # The shares of a data sheet's figures that a kernel reaches.
@@ -54,18 +64,21 @@ class Host(NamedTuple):
     collective: float = 30e-6
     tensor: float = 5e-6  # for each in a collective, on top
     event: float = 2e-6  # to record one, or to have a stream wait for it
+    memory_rate: float = 400e9  # of all its cores, which its ranks share
 
-    def seconds(self, entry: Entry) -> float:
+    def seconds(self, entry: Entry, ranks: int = 1) -> float:
         """Marks and allocations are free."""
+        if isinstance(entry, Kernel) and entry.stream == HOST:
+            return self.kernel + entry.cost.nbytes * ranks / self.memory_rate
         if isinstance(entry, Collective):
             return self.collective + self.tensor * len(entry.sizes)
-        if isinstance(entry, Kernel):
+        if isinstance(entry, Kernel | Copy):
             return self.kernel
         return self.event if isinstance(entry, Record | Wait) else 0
 
 
 class Transfer(NamedTuple):
-    """A collective waits out its latency, and then needs a medium for some seconds."""
+    """A collective or a copy waits out its latency, and then needs a medium for some seconds."""
 
     latency: float
     seconds: float
@@ -80,6 +93,7 @@ class Cluster(NamedTuple):
     gpus_a_host: int = 8
     channels: int = 16  # of each NCCL communicator
     host: Host = Host()
+    bus_rate: float = 50e9  # between the host and one GPU, in each direction
 
     def host_of(self, rank: int) -> int:
         """The number of the host that a global rank is on."""
@@ -95,6 +109,11 @@ class Cluster(NamedTuple):
         if laps:
             return Transfer(*nccl.round_the_ring(ring, collective.sizes, laps), medium)
         return Transfer(*nccl.to_each_peer(ring, collective.sent), medium)
+
+    def copy(self, copy: Copy) -> Transfer:
+        """The two directions of the bus do not slow each other."""
+        way = "to the host" if copy.to_host else "to the GPU"
+        return Transfer(_SHORTEST_KERNEL, copy.nbytes / self.bus_rate, way)
 
     def sent_by_host(self, collective: Collective) -> int:
         """The bytes that cross the network from one host, when each of its GPUs makes this call."""

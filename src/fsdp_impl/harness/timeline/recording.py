@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from itertools import chain, count
 from typing import Any
 from unittest.mock import patch
@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.engine import storage_key
 from fsdp_impl.comm.buffers import Memory
+from fsdp_impl.comm.bus import HostBus, Transfer
 from fsdp_impl.comm.settings import using
 from fsdp_impl.comm.wire import Message, Wire, Work
 from fsdp_impl.harness._torch.dataless import dataless_tensors
@@ -54,6 +55,7 @@ def recording(cluster: Cluster = H100S) -> Iterator[Recorder]:
         stack.enter_context(fused_as_on_a_gpu())
         stack.enter_context(using(wire=partial(_Wire, recorder), allocate=_allocate))
         stack.enter_context(using(host_of=cluster.host_of, memory=recorder.memory))
+        stack.enter_context(using(bus=cache(partial(_Bus, recorder))))
         recorder.like = stack.enter_context(dataless_tensors(recorder))
         yield recorder
 
@@ -69,6 +71,7 @@ class Recorder:
         self.numbers = count(trace.COMPUTE)  # of streams and events
         self.stream = _Stream(self)
         self.making = trace.ACTIVATIONS  # the kind of new blocks, unless they prove to be another
+        self._place = trace.DEVICE  # of new blocks
         self.vocabulary = 0  # tensors of this width are logits
         self._gpu_memory, self._in_use, self._peak = gpu_memory, 0, 0
         self._blocks: dict[int, Block] = {}
@@ -100,10 +103,33 @@ class Recorder:
 
     def label(self, values: Iterable[Any], kind: str) -> None:
         """Say what the tensors among `values` hold."""
-        tensors = (each for each in values if isinstance(each, Tensor))
-        with torch.no_grad():
-            local = [each.to_local() if isinstance(each, DTensor) else each for each in tensors]
-        _relabel(self._blocks_of(local), kind)
+        _relabel(self._blocks_of(_locals_of(values)), kind)
+
+    def put_on_host(self, values: Iterable[Any], place: str = trace.PAGEABLE) -> None:
+        """Say that the tensors among `values` are offloaded. What is computed from them is, too."""
+        for block in self._blocks_of(_locals_of(values)):
+            self._in_use -= block.nbytes * (block.place == trace.DEVICE)
+            block.place = place
+
+    def empty_like(self, tensor: Tensor, place: str, dtype: torch.dtype | None = None) -> Tensor:
+        """A tensor in new memory there."""
+        with patch.object(self, "_place", place):
+            return torch.empty_like(tensor, dtype=dtype)
+
+    def cross_bus(self, tensor: Tensor, *, blocking: bool) -> Tensor:
+        """A copy of `tensor` on the other side, by the current stream."""
+        is_here = any(block.place != trace.DEVICE for block in self._blocks_of([tensor]))
+        room = self.empty_like(tensor, trace.DEVICE if is_here else trace.PINNED)
+        self.note_copies([tensor], to_host=not is_here)
+        if blocking:
+            self.put_on_host([] if is_here else [room])
+            self.stream.record_event().synchronize()
+        return room
+
+    def note_copies(self, tensors: Sequence[Tensor], *, to_host: bool) -> None:
+        """Have the current stream send `tensors` over the bus."""
+        self.put_on_host(() if to_host else tensors, trace.PINNED)
+        self.entries += (trace.Copy(self.stream.number, to_host, t.nbytes) for t in tensors)
 
     @contextmanager
     def on(self, stream: _Stream) -> Iterator[None]:
@@ -146,6 +172,9 @@ class Recorder:
         """Note a kernel, and what it shows of the tensors that it made."""
         if price is None:
             return
+        if any(block.place != trace.DEVICE for block in self._blocks_of(inputs)):
+            self.put_on_host(made)
+            return self.entries.append(trace.Kernel(trace.HOST, price))
         self.entries.append(trace.Kernel(self.stream.number, price))
         if price.name in _COPIES_INTO:
             self._follow_packing(price.name, self._blocks_of(inputs))
@@ -159,9 +188,9 @@ class Recorder:
     def resized(self, key: int, nbytes: int) -> None:
         """Note that a storage has `nbytes` now."""
         if (block := self._blocks.get(key)) is None:
-            block = self._blocks[key] = Block(self.making)
+            block = self._blocks[key] = Block(self.making, place=self._place)
         self.entries.append(trace.Resize(block, nbytes - block.nbytes))
-        self._in_use += nbytes - block.nbytes
+        self._in_use += (nbytes - block.nbytes) * (block.place == trace.DEVICE)
         self._peak = max(self._peak, self._in_use)
         block.nbytes = nbytes
 
@@ -170,7 +199,7 @@ class Recorder:
         block = self._blocks.pop(key)
         events = tuple(stream.record_event().number for stream in self._readers.pop(block, ()))
         self.entries.append(trace.Resize(block, -block.nbytes, reusable_after=events))
-        self._in_use -= block.nbytes
+        self._in_use -= block.nbytes * (block.place == trace.DEVICE)
         block.nbytes = 0
 
     def _group(self, group: Any) -> tuple[Group, _Stream]:
@@ -189,6 +218,12 @@ class Recorder:
             blocks[-1].copy_of = tuple(blocks[:-1])
         elif blocks[0].kind == trace.GATHERED:
             _relabel(blocks, trace.GATHERED)
+
+
+def _locals_of(values: Iterable[Any]) -> list[Tensor]:
+    tensors = (each for each in values if isinstance(each, Tensor))
+    with torch.no_grad():
+        return [each.to_local() if isinstance(each, DTensor) else each for each in tensors]
 
 
 def _relabel(blocks: list[Block], kind: str) -> None:
@@ -231,6 +266,9 @@ class _Event:
     def wait(self, stream: _Stream | None = None) -> None:
         self._note(trace.Wait, stream)
 
+    def synchronize(self) -> None:
+        self._recorder.entries.append(trace.Wait(trace.HOST, self.number))
+
     def _note(self, entry: type[trace.Record | trace.Wait], stream: _Stream | None) -> None:
         if self.number != _NEVER_RECORDED:
             recorder = self._recorder
@@ -244,6 +282,43 @@ class _Work:
     def wait(self) -> None:
         self._done.wait()
         self._held = ()
+
+    def synchronize(self) -> None:
+        self._done.synchronize()
+
+
+class _Bus(HostBus):
+    """Records the copies of offloading, and the host's work on them."""
+
+    def __init__(self, recorder: Recorder, device: torch.device) -> None:
+        super().__init__(device)
+        self._recorder, self._streams = recorder, (_Stream(recorder), _Stream(recorder))
+
+    def upload(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], Transfer]:
+        self._recorder.label(rooms := list(map(torch.empty_like, tensors)), trace.GATHERED)
+        return rooms, self._note(tensors, rooms, to_host=False)
+
+    def download(self, rooms: Sequence[Tensor], tensors: Sequence[Tensor]) -> Transfer:
+        self._recorder.label(tensors, trace.GRADIENTS)
+        return self._note(tensors, [*tensors], to_host=True)
+
+    def drain(self) -> None:
+        self._recorder.stream.record_event().synchronize()
+
+    def room_for(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self._recorder.empty_like(tensor, trace.PINNED, dtype)
+
+    def compute(
+        self, operator: Callable[..., Any], targets: Sequence[Tensor], sources: Sequence[Tensor]
+    ) -> None:
+        for target, source in zip(targets, sources, strict=True):
+            operator(target, source)
+
+    def _note(self, tensors: Sequence[Tensor], held: list[Tensor], *, to_host: bool) -> Transfer:
+        (stream := self._streams[to_host]).wait_stream(self._recorder.stream)
+        with self._recorder.on(stream):
+            self._recorder.note_copies(tensors, to_host=to_host)
+        return _Work(stream.record_event(), held)
 
 
 class _Wire(Wire):

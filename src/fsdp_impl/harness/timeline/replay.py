@@ -1,20 +1,22 @@
 """When each entry of a trace happens on a cluster.
 
 A stream runs its entries in order. A group runs its collectives in the order of issue, whichever
-streams they are on. Collectives that use one medium at the same time share it equally. Nothing
-begins before the host has issued it, and all ranks do the same.
+streams they are on. Collectives and copies that use one medium at the same time share it equally.
+Nothing begins before the host has issued it, and all ranks do the same.
 """
 
 import heapq
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 from fsdp_impl.harness.timeline.hardware import Cluster
 from fsdp_impl.harness.timeline.trace import (
     COMPUTE,
+    DEVICE,
+    HOST,
     Collective,
+    Copy,
     Entry,
     Kernel,
     Record,
@@ -38,7 +40,7 @@ class Timeline(NamedTuple):
 
 @dataclass
 class _Flight:
-    """A collective that has begun."""
+    """A collective or a copy that has begun."""
 
     index: int
     medium: str
@@ -55,32 +57,47 @@ class _Replay:
     def __init__(self, trace: list[Entry], cluster: Cluster) -> None:
         self._trace, self._cluster = trace, cluster
         self._ends, self._computing, self._now = [0.0] * len(trace), 0.0, 0.0
-        self._issued = list(accumulate(map(cluster.host.seconds, trace)))
+        self._issued: list[float] = []  # of each entry that the host has got to
         self._queues: dict[object, deque[int]] = defaultdict(deque)  # of each stream and group
         self._free_at: dict[object, float] = defaultdict(float)
         self._recorded = {entry.event for entry in trace if isinstance(entry, Record)}
         self._happened: dict[int, float] = {}
         self._flights: dict[int, _Flight] = {}  # by stream
         for index, entry in enumerate(trace):
-            self._queues[entry.stream].append(index)
+            if entry.stream != HOST:
+                self._queues[entry.stream].append(index)
             if isinstance(entry, Collective):
                 self._queues[entry.group].append(index)
 
     def run(self) -> Timeline:
-        streams = sorted({entry.stream for entry in self._trace})
+        streams = sorted({entry.stream for entry in self._trace} - {HOST})
         while True:
-            while sum(map(self._advance, streams)):
+            while self._issue() + sum(map(self._advance, streams)):
                 pass
             if not self._flights:
                 assert not any(self._queues.values()), "the streams wait for each other"
                 return Timeline(self._ends, self._computing, self._peak())
             self._flow()
 
+    def _issue(self) -> bool:
+        """Run the host until it must wait. True if it has moved."""
+        first, cluster = len(self._issued), self._cluster
+        time = self._issued[-1] if first else 0.0
+        for index in range(first, len(self._trace)):
+            entry = self._trace[index]
+            if entry.stream == HOST and isinstance(entry, Wait) and entry.event in self._recorded:
+                if entry.event not in self._happened:
+                    break
+                time = max(time, self._happened[entry.event])
+            self._issued.append(time := time + cluster.host.seconds(entry, cluster.gpus_a_host))
+            self._ends[index] = time
+        return len(self._issued) > first
+
     def _advance(self, stream: int) -> bool:
         """Run a stream until it must wait. True if it has moved."""
         queue, time = self._queues[stream], self._free_at[stream]
         waiting = len(queue)
-        while queue and stream not in self._flights:
+        while queue and queue[0] < len(self._issued) and stream not in self._flights:
             entry = self._trace[index := queue[0]]
             time = max(time, self._issued[index])
             if isinstance(entry, Kernel):
@@ -97,6 +114,10 @@ class _Replay:
                     latency, seconds, medium = self._cluster.transfer(entry)
                     begins = max(time, self._free_at[entry.group])
                     self._flights[stream] = _Flight(index, medium, begins + latency, seconds)
+                break
+            elif isinstance(entry, Copy):
+                latency, seconds, medium = self._cluster.copy(entry)
+                self._flights[stream] = _Flight(index, medium, time + latency, seconds)
                 break
             self._ends[queue.popleft()] = time
         self._free_at[stream] = time
@@ -121,8 +142,7 @@ class _Replay:
 
     def _land(self, index: int) -> None:
         entry = self._trace[index]
-        assert isinstance(entry, Collective)
-        for queue in entry.stream, entry.group:
+        for queue in entry.stream, *([entry.group] if isinstance(entry, Collective) else []):
             self._ends[self._queues[queue].popleft()] = self._free_at[queue] = self._now
 
     def _peak(self) -> int:
@@ -130,7 +150,7 @@ class _Replay:
         peak = held = 0
         held_back: list[tuple[float, int]] = []  # a heap of: until when, and how many bytes
         for entry, now in zip(self._trace, self._issued, strict=True):
-            if not isinstance(entry, Resize):
+            if not isinstance(entry, Resize) or entry.block.place != DEVICE:
                 continue
             while held_back and held_back[0][0] <= now:
                 held -= heapq.heappop(held_back)[1]

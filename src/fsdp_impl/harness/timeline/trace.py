@@ -1,10 +1,12 @@
 """What one rank issues in a step, in the host's order. It holds no times: those are a cluster's."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 COMPUTE = 0  # the stream that the model is called on
+HOST = -1  # in place of a stream, for what the host itself computes or waits for
 
 WEIGHTS = "weights"
 GATHERED = "gathered weights"
@@ -13,6 +15,8 @@ OPTIMIZER = "optimizer state"
 ACTIVATIONS = "activations"
 LOGITS = "logits"
 KINDS = (WEIGHTS, OPTIMIZER, GRADIENTS, GATHERED, ACTIVATIONS, LOGITS)
+
+DEVICE, PAGEABLE, PINNED = "device", "pageable", "pinned"  # where a block lies
 
 
 class Cost(NamedTuple):
@@ -54,6 +58,14 @@ class Collective(NamedTuple):
         return sum(self.sizes)
 
 
+class Copy(NamedTuple):
+    """Bytes that cross the bus between the host and the GPU."""
+
+    stream: int
+    to_host: bool
+    nbytes: int
+
+
 class Record(NamedTuple):
     """An event, which happens when its stream gets here."""
 
@@ -82,6 +94,7 @@ class Block:
     kind: str
     nbytes: int = 0
     copy_of: tuple["Block", ...] = ()
+    place: str = DEVICE
 
 
 class Resize(NamedTuple):
@@ -93,16 +106,34 @@ class Resize(NamedTuple):
     reusable_after: tuple[int, ...] = ()  # events that the host must see first: `record_stream`
 
 
-Entry = Kernel | Collective | Record | Wait | Mark | Resize
+Entry = Kernel | Collective | Copy | Record | Wait | Mark | Resize
 
 
 def holdings(trace: list[Entry]) -> Iterator[tuple[int, dict[str, int]]]:
-    """The place of each change of memory, and the bytes of each kind after it, in one dict."""
+    """The place of each change on the GPU, and the bytes of each kind after it, in one dict."""
     held = dict.fromkeys(KINDS, 0)
     for index, entry in enumerate(trace):
-        if isinstance(entry, Resize):
+        if isinstance(entry, Resize) and entry.block.place == DEVICE:
             held[entry.block.kind] += entry.change
             yield index, held
+
+
+def host_memory(trace: list[Entry]) -> tuple[int, int]:
+    """The most that it takes on the host, and how much of that is pinned.
+
+    torch rounds pinned blocks up to a power of two, and keeps each size for later.
+    """
+    pageable = most_pageable = 0
+    in_use, most = Counter[int](), Counter[int]()  # pinned blocks, by size
+    for entry in trace:
+        if isinstance(entry, Resize) and entry.block.place == PAGEABLE:
+            most_pageable = max(most_pageable, pageable := pageable + entry.change)
+        elif isinstance(entry, Resize) and entry.block.place == PINNED and entry.change:
+            size = 1 << (abs(entry.change) - 1).bit_length()
+            in_use[size] += 1 if entry.change > 0 else -1
+            most[size] = max(most[size], in_use[size])
+    pinned = sum(size * count for size, count in most.items())
+    return most_pageable + pinned, pinned
 
 
 class Memory(NamedTuple):
