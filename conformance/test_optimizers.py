@@ -897,9 +897,12 @@ def test_a_steady_step_of_adamw_runs_none_of_our_python_for_each_parameter(ranks
 
 
 @pytest.mark.cpu_only
-def test_adamw_on_the_cpu_has_temporaries_for_a_few_shards_at_a_time_and_the_same_bits(ranks):
+@pytest.mark.parametrize(("blocks", "hidden"), [(6, 20_001), (1, 160_001)])
+def test_adamw_on_the_cpu_has_temporaries_for_a_mebibyte_at_a_time_and_the_same_bits(
+    ranks, blocks, hidden
+):
     def body():
-        model, plain = twins(lambda: Stack(6, lambda: Block(hidden=20_001)))
+        model, plain = twins(lambda: Stack(blocks, lambda: Block(hidden=hidden)))
         shard_blocks(model)
         ours, theirs = (torch.optim.AdamW(m.parameters(), foreach=True) for m in (model, plain))
         roots, square_root = [], torch._foreach_sqrt
@@ -918,6 +921,7 @@ def test_adamw_on_the_cpu_has_temporaries_for_a_few_shards_at_a_time_and_the_sam
             theirs.step()
         assert_same(full_state_dict(model, rank0_only=False), plain.state_dict())
         assert max(roots) <= 1 << 20 < sum(roots) / 10
+        assert {state["step"].item() for state in ours.state.values()} == {3}
 
     ranks(2, body)
 

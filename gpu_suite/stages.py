@@ -45,7 +45,14 @@ class Stage:
 
 def all_stages():
     """The most telling come first. The last has more tests than time, and takes what is left."""
-    shares = {"backend": 1.5, "core": 5, "parity": 1.5, "gate": 2.5, "conformance": 1.5}
+    shares = {
+        "backend": 1.5,
+        "core": 4.5,
+        "offload": 1.5,
+        "parity": 1.5,
+        "gate": 2,
+        "conformance": 1.5,
+    }
     return [Stage(name, share) for name, share in shares.items()]
 
 
@@ -58,6 +65,8 @@ def arguments_of(stage, options, cards, seconds):
     pytest = ["-m", "pytest", *_PLUGINS, "--device", options.device, "--tb=short"]
     if stage.name == "backend":
         return [*pytest, _BACKEND_TESTS]
+    if stage.name == "offload":
+        return [*pytest, "perf/test_offload.py::test_passes_on_one_device"]
     if stage.name == "gate":
         effort = "1" if seconds > _SECONDS_OF_A_FULL_GATE else "0"
         recording = ["--record-baseline"] * options.record_baseline
