@@ -140,7 +140,7 @@ def test_the_first_of_a_pair_is_let_go_before_the_second(ranks):
     assert ranks(2, body) == [[0] * 8] * 2
 
 
-@pytest.mark.parametrize("where", ["_pack", "_unpack"])
+@pytest.mark.parametrize("where", ["pack", "unpack"])
 @pytest.mark.parametrize("caught", [False, True], ids=["ends the step", "caught in the forward"])
 def test_running_out_of_memory_for_a_pair_spoils_at_most_that_step(ranks, where, caught):
     def body():

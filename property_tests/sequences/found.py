@@ -29,4 +29,7 @@ FOUND = {
     "an unreduced gradient is filled": Sequence(
         (Step("fill_", x=1, n=2),), mesh=(3,), synced=False
     ),
+    "a row of a gradient that replicas have yet to add up is filled": Sequence(
+        (Step("row", x=1), Step("fill_", n=1)), mesh=(2, 2), synced=False
+    ),
 }

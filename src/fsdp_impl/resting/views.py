@@ -27,6 +27,7 @@ from fsdp_impl.resting.wholes import (
     blank_whole,
     is_offloaded,
     own_part,
+    reduced,
     replicated,
     run_on_replicas,
     whole_of,
@@ -232,8 +233,10 @@ def _squeeze(source: Tensor, expected: Tensor) -> Tensor:
 
 
 def _take_values(tensor: Any, whole: Tensor) -> None:
-    view = view_of(tensor)
-    set_local(tensor, own_part(view.cut(whole), tensor.device_mesh, tensor.placements))
+    """They are finished values, even if the tensor was a sum that ranks had yet to add up."""
+    view, spec = view_of(tensor), internals.spec_of(tensor)
+    spec = replace(spec, placements=tuple(reduced(spec.placements)))
+    set_local(tensor, own_part(view.cut(whole), spec.mesh, spec.placements), spec)
     view.copied_at = view.now()
 
 
