@@ -3,7 +3,8 @@
 import textwrap
 
 from fsdp_impl.harness.launchers import Launcher
-from fsdp_impl.harness.scripts.check import HIDDEN, check_script
+from fsdp_impl.harness.scripts.check import check_script
+from fsdp_impl.harness.scripts.verdicts import HIDDEN, MEMORY
 
 # What a script for FSDP2 begins with. Its sizes are uneven on two and on three ranks.
 PRELUDE = """
@@ -80,7 +81,7 @@ def told(report):
 
 
 def assert_all_hold(report, proviso=""):
-    expected = dict.fromkeys(["against the reference", "against FSDP2", HIDDEN], "holds")
+    expected = dict.fromkeys(["against the reference", "against FSDP2", MEMORY, HIDDEN], "holds")
     assert verdicts(report) == expected, told(report)
     safe = "Safe to switch: fsdp_impl and FSDP2 both match the reference."
     assert report.switch == safe + proviso

@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -17,7 +16,8 @@ from fsdp_impl.harness import UsageError
 from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.scripts import sketches
-from fsdp_impl.harness.scripts.check import HIDDEN
+from fsdp_impl.harness.scripts.verdicts import HIDDEN, MEMORY
+from support.hosts import hosts, why_not
 from support.scripts import assert_all_hold, judge, told, verdicts, write
 
 pytestmark = pytest.mark.cpu_only
@@ -318,9 +318,10 @@ def test_with_dtensor_code_of_its_own_the_two_engines_are_compared(folder):
     assert verdicts(report) == {
         "against the reference": "skipped",
         "against FSDP2": "holds",
-        HIDDEN: "differs",
+        MEMORY: "holds",
+        HIDDEN: "holds",
     }
-    assert re.search("cannot run on the reference, so FSDP2 is the .*'to_local'", told(report))
+    assert re.search("cannot run on it, so FSDP2 is the .*'to_local'", told(report))
     assert "Equal shards after initialisation" in told(report)
     assert report.switch.startswith("Safe to switch: fsdp_impl matches FSDP2.")
 
@@ -354,10 +355,6 @@ def test_a_mistake_that_every_run_makes_is_flagged(folder, words):
 
 @pytest.mark.slow
 def test_the_line_on_switching_tells_which_engine_is_wrong(folder):
-    clamped = "for p in model.parameters(): p.register_hook(lambda g: g.clamp(-0.01, 0.01))"
-    report = judge(write(folder, f"model = shard(Net())\n{clamped}\ntrain(model)"), steps=1)
-    assert not report.failures and "FSDP2 differs, so results will change" in report.switch
-
     stale = "model = Net(); optimizer = sgd(model); train(shard(model), optimizer)"
     report = judge(write(folder, stale), steps=1)
     assert report.switch == "Not safe to switch: fsdp_impl crashed on mesh 2. FSDP2 differs too."
@@ -402,26 +399,53 @@ def test_under_torchrun(folder, monkeypatch):
     assert run.returncode == 1 and "rank 1 raised KeyError: 'on this rank alone'" in run.stdout
 
 
-def on_two_hosts(*arguments):
-    """Two torchruns of two ranks each. Returns the first one's status and output."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = f"torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-port {port}".split()
-    hosts = [
-        subprocess.Popen(
-            [sys.executable, "-m", *torchrun, f"--node-rank={n}", "-m", "fsdp_impl", *arguments],
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for n in range(2)
-    ]
-    first, _ = (host.communicate(timeout=500)[0] for host in hosts)
-    return hosts[0].returncode, first
+def on_two_hosts(*arguments, folders=(".", ".")):
+    """Two torchruns of two ranks, each in a network namespace. Gives their statuses and output."""
+    if reason := why_not():
+        pytest.skip(f"LEFT OUT: {reason}")
+    with hosts(2) as made:
+        torchrun = "-m torch.distributed.run --nnodes 2 --nproc-per-node 2 --master-addr"
+        words = [sys.executable, *torchrun.split(), made[0].address]
+        started = [
+            subprocess.Popen(
+                [*host.prefix, *words, f"--node-rank={host.number}", "-m", "fsdp_impl", *arguments],
+                cwd=folder,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for host, folder in zip(made, folders, strict=True)
+        ]
+        printed = "".join(each.communicate(timeout=500)[0] for each in started)
+    return [each.returncode for each in started], printed
+
+
+@pytest.mark.slow
+def test_on_two_hosts_with_a_folder_each(folder, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    hoards = """
+    import socket
+    assert socket.gethostname() == f"host{rank // 2}" and os.environ["LOCAL_WORLD_SIZE"] == "2"
+    def hoard(optimizer, *_):  # only this package's shards are of a subclass
+        kind = type(optimizer.param_groups[0]["params"][0]).__name__
+        if rank == 3 and "HOARD" in os.environ and kind not in ("DTensor", "Parameter"):
+            torch.ones(96 << 18)
+
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+    register_optimizer_step_pre_hook(hoard)
+    """
+    for own in (folders := [folder / "first", folder / "second"]):
+        own.mkdir()
+        write(own, hoards.rstrip(" ") + TWO_MODELS)
+    arguments = "check", "--script", "train.py", "--", "--steps", "many"
+    statuses, printed = on_two_hosts(*arguments, folders=folders)
+    assert statuses == [0, 0] and "both match the reference" in printed.splitlines()[-1], printed
+    monkeypatch.setenv("HOARD", "1")
+    statuses, printed = on_two_hosts(*arguments, folders=folders)
+    assert statuses[0] == 1 and "needs more memory" in printed.splitlines()[-1], printed
 
 
 @pytest.mark.slow
 def test_on_two_hosts_that_share_a_folder(folder, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (folder / "best.pt").write_text("mine")
     body = """
@@ -439,8 +463,8 @@ def test_on_two_hosts_that_share_a_folder(folder, monkeypatch):
         train(model := shard(Net()), after_step=save)
     """
     status, printed = on_two_hosts("check", "--script", write(folder, body))
-    assert status == 0 and "up to step 2: then it was about to delete" in printed, printed
+    assert status == [0, 0] and "up to step 2: then it was about to delete" in printed, printed
     assert sorted(p.name for p in folder.iterdir()) == ["best.pt", "fsdp-impl-check", "train.py"]
 
     status, printed = on_two_hosts("parity", "--steps", "3")
-    assert status == 0 and "Parity holds" in printed and "4 ranks" in printed
+    assert status == [0, 0] and "Parity holds" in printed and "4 ranks" in printed

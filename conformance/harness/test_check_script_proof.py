@@ -152,7 +152,7 @@ def test_fsdp2_is_caught_and_this_engine_holds_or_refuses(tmp_path, name):
     if case.refused:
         assert ours.verdict == "crashed" and "raised FSDPError" in told(ours), told(ours)
     else:
-        assert ours.verdict == "holds" and "results will change" in ours.switch, told(ours)
+        assert ours.verdict == "holds" and " will change" in ours.switch, told(ours)
 
 
 # A script that trains a job as `check` does. On the reference, the engine has no fault.

@@ -44,6 +44,37 @@ def without_hooks(parameters: Iterable[Tensor]) -> Iterator[None]:
             table.update(hooks)
 
 
+@contextmanager
+def replacing_draws(draw: Callable[[DTensor, Callable[[Tensor], Any]], None]) -> Iterator[None]:
+    """A DTensor is filled at random by `draw(tensor, fill)`, where `fill` draws a plain tensor."""
+    aten, handlers = torch.ops.aten, DTensor._op_dispatcher._custom_op_handlers
+    truncated = nn.init._no_grad_trunc_normal_
+    like = {aten.rand_like.default: aten.uniform_, aten.randn_like.default: aten.normal_}
+
+    def handle(op_call: Any, args: Any, kwargs: Any) -> Any:
+        op, (tensor, *rest) = op_call, args
+        if op in like:
+            op, tensor, kwargs = like[op], torch.empty_like(tensor, **kwargs), {}
+        draw(tensor, lambda whole: op(whole, *rest, **kwargs))
+        return tensor
+
+    def truncated_whole(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """It draws again while any value is out of bounds, which a shard alone cannot tell."""
+        if isinstance(tensor, DTensor):
+            return handle(truncated, (tensor, *args), kwargs)
+        return truncated(tensor, *args, **kwargs)
+
+    ops = [aten.normal_.default, aten.uniform_.default, *like]
+    handlers.update(dict.fromkeys(ops, handle))
+    nn.init._no_grad_trunc_normal_ = truncated_whole
+    try:
+        yield
+    finally:
+        nn.init._no_grad_trunc_normal_ = truncated
+        for op in ops:
+            del handlers[op]
+
+
 def mark_as_sharded(module: nn.Module, sharded: bool) -> None:
     """With this mark, transformers has every rank generate until the last one is done."""
     if hasattr(type(module), "generate"):

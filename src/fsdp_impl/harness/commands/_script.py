@@ -85,7 +85,5 @@ def _check(args: argparse.Namespace, worlds: list[int], launcher: Launcher) -> i
             warn=tell.warn,
             **options,
         )
-    terminal.print_check(report, args.out)
-    if report.switch:
-        print(report.switch, flush=True)
+    terminal.print_check(report, args.out, report.switch)
     return 1 if report.failures else 0

@@ -1,4 +1,4 @@
-"""Memory for processes that copy a whole model many times over, and then end."""
+"""Settings of malloc for ranks that copy a model many times over, or whose memory is measured."""
 
 import mmap
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fsdp_impl.process import glibc
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _MADV_HUGEPAGE = 14
 
 
@@ -28,6 +28,20 @@ def reuse_freed_memory() -> None:
         skipped = -block % mmap.PAGESIZE
         libc.madvise(block + skipped, size - skipped, _MADV_HUGEPAGE)
         libc.free(block)
+
+
+def return_freed_memory() -> bool:
+    """Have malloc give each freed tensor back at once, if it can, so that only live ones count."""
+    if (libc := glibc()) is None:
+        return False
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # or the engine would have malloc keep them
+    return bool(libc.mallopt(_M_MMAP_THRESHOLD, 65536))
+
+
+def trim() -> None:
+    """Give back what is free now."""
+    if libc := glibc():
+        libc.malloc_trim(0)
 
 
 def _addresses_are_free() -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Final, Literal
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from fsdp_impl.harness import bounds
 from fsdp_impl.harness.training.trainer import RunConfig
 
 LOSS = "loss"
+# The verdict of a comparison with FSDP2 in which FSDP2 is the one that is wrong.
+FSDP2S_FAULT: Final = "FSDP2's fault"
 
 
 def figure(value: float) -> str:
@@ -81,7 +83,7 @@ class Result:
 
     mesh: str
     comparison: str = ""
-    verdict: Literal["holds", "differs", "hung", "crashed", "skipped"] = "holds"
+    verdict: Literal["holds", "differs", "hung", "crashed", "skipped", "FSDP2's fault"] = "holds"
     tensors: int = 0
     measures: list[Measure] = field(default_factory=list)
     finding: Finding | None = None
@@ -91,7 +93,7 @@ class Result:
     @property
     def failed(self) -> bool:
         """Whether the engine differs, hung or crashed."""
-        return self.verdict not in ("holds", "skipped")
+        return self.verdict not in ("holds", "skipped", FSDP2S_FAULT)
 
     @property
     def closest(self) -> Measure | None:

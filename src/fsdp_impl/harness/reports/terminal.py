@@ -12,10 +12,18 @@ from rich.table import Table
 from rich.text import Text
 
 from fsdp_impl.harness.records import GRADIENT, WEIGHT
-from fsdp_impl.harness.reports.results import LOSS, Measure, Parity, Report, Result, figure
+from fsdp_impl.harness.reports.results import (
+    FSDP2S_FAULT,
+    LOSS,
+    Measure,
+    Parity,
+    Report,
+    Result,
+    figure,
+)
 from fsdp_impl.harness.reports.wording import check_verdict, parity_title, printable
 
-_STYLES = {"holds": "bold green", "skipped": "yellow"}
+_STYLES = {"holds": "bold green", "skipped": "yellow", FSDP2S_FAULT: "yellow"}
 
 
 def _console(stderr: bool = False) -> Console:
@@ -110,12 +118,14 @@ def _print_details(console: Console, results: Sequence[Result], notes: Sequence[
             _say(console, account + "\n")
         elif account and account not in told:
             told.add(account)
-            _say(console, f"Skipped {result.comparison}: {account}")
+            label = "Skipped" if result.verdict == "skipped" else f"Mesh {result.mesh},"
+            _say(console, f"{label} {result.comparison}: {account}")
     for note in notes:
         _say(console, f"Note: {note}")
 
 
-def print_check(report: Report, out: str) -> None:
+def print_check(report: Report, out: str, last_line: str = "") -> None:
+    """The verdict comes last, in the words of `last_line` if that is given."""
     console = _console()
     _say(console, f"{report.engine} on {report.job} ({report.precision}, {report.device})", "bold")
     table = _table(
@@ -130,8 +140,9 @@ def print_check(report: Report, out: str) -> None:
         table.add_row(result.mesh, result.comparison, _verdict(result), count, amount, Text(where))
     console.print(table)
     _print_details(console, report.results, report.notes)
-    _say(console, check_verdict(report), "bold red" if report.failures else "bold green")
     _say(console, f"Reports: {os.path.join(out, 'report.html')}, report.json and junit.xml")
+    style = "bold red" if report.failures else "bold green"
+    _say(console, last_line or check_verdict(report), style)
 
 
 def print_parity(found: Parity, out: str) -> None:

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -27,9 +27,9 @@ from fsdp_impl.harness.scripts.messages import (
     RunRequest,
 )
 from fsdp_impl.harness.scripts.rerunning import AgainstFirstRun
+from fsdp_impl.harness.scripts.verdicts import HIDDEN, Cost, Opinions, compare_costs, last_line
 from fsdp_impl.harness.training import planning
 
-HIDDEN = "what equal numbers hide"
 # Before a script has been timed, it may be downloading its weights or preparing its data.
 _FIRST_TIMEOUT = 1800.0
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
@@ -38,6 +38,10 @@ _METHOD = (
     "A difference is the L2 norm of the error, relative to the tensor's, or for a large tensor "
     "of its sketch. Its bound is measured, from how far that tensor moves when the first run is "
     "repeated with sums in another precision, or with other last bits."
+)
+_SHARD_UNLIKE_WHOLE = (
+    "FSDP2 gives the same, so the script itself treats a shard otherwise than a whole tensor: look "
+    "for to_local(), item() and collectives of its own."
 )
 _NEW_FOLDER = "give it a new folder for its output, or move that file away"
 _STAYING = (
@@ -64,6 +68,7 @@ class ScriptReport(Report):
 
     switch: str = ""
     method: str = _METHOD
+    costs: list[Cost] = field(default_factory=list)
 
 
 def check_script(
@@ -97,7 +102,9 @@ def check_script(
     )
     in_the_kernel = kernel_intercepts(launcher, worlds[0])
     warn(_NOTICE.format(aside=aside) + _WITHOUT_THE_KERNEL * (not in_the_kernel))
-    request = RunRequest(list(argv), engine, seed, device, steps, in_the_kernel, aside)
+    request = RunRequest(
+        list(argv), engine, seed, device, steps, in_the_kernel, aside, judged=engine
+    )
     switches = []
     for world in worlds:
         try:
@@ -130,34 +137,51 @@ class _WorldCheck:
 
     def check(self) -> tuple[int, str]:
         """Add to the report. Returns the line on switching, with how grave it is."""
-        engine, results = self.request.engine, self.report.results
+        engine, report = self.request.engine, self.report
         baseline, why_not = self._first_run()
-        if why_not:
-            other = NAMES[baseline.engine]
-            remark = (
-                f"The script cannot run on the reference, so {other} is the baseline: {why_not}"
-            )
-            results.append(Result(self._mesh, "against the reference", "skipped", remark=remark))
         against = AgainstFirstRun(
             baseline, lambda n: self._follow(baseline, baseline.engine, control=n)
         )
-        run = self._follow(baseline, engine)
-        result = replace(against.compare(run), comparison=f"against {NAMES[baseline.engine]}")
-        results.append(result)
-        if why_not:
-            switch = _switch_between_engines(result)
-        elif engine == FSDP_IMPL:
-            switch = self._ask_fsdp2(against, run, result)
-        else:
-            switch = 0, ""
+        run = theirs = self._follow(baseline, engine)
+        if engine == FSDP_IMPL:
+            theirs = baseline if why_not else self._follow(baseline, FSDP2)
+            if not self.request.given and (given := _drawn_otherwise(against, run, theirs)):
+                names = listed(sorted(given))
+                report.notes.append(f"FSDP2 initialises {names} otherwise, so all runs got noise.")
+                return replace(self, request=replace(self.request, given=given)).check()
+        opinions, results = self._compare_numbers(against, run, theirs, why_not)
+        if engine == FSDP_IMPL and run.updates == theirs.updates == baseline.updates:
+            report.costs += (costs := [Cost.of(run), Cost.of(theirs)])
+            results.append(compare_costs(costs[0], costs[1], run.facts.asks_for_memory))
         if run.updates and not run.error:
             found = Inspection(run, baseline)
             remark = "\n".join(found.faults)
             results.append(
                 Result(self._mesh, HIDDEN, "differs" if remark else "holds", remark=remark)
             )
-            self.report.notes += found.notes
-        return switch
+            report.notes += found.notes
+        report.results += results
+        gravity, line = last_line(opinions, results)
+        if line.startswith("Safe") and any(log.facts.redrawn for log in theirs.logs):
+            line += " Random starting weights will change, as with another seed."
+        return gravity, line
+
+    def _compare_numbers(
+        self, against: AgainstFirstRun, run: ScriptRun, theirs: ScriptRun, why_not: str
+    ) -> tuple[Opinions, list[Result]]:
+        other = NAMES[against.baseline.engine]
+        result = replace(against.compare(run), comparison=f"against {other}")
+        if why_not:
+            remark = f"The script cannot run on it, so {other} is the baseline: {why_not}"
+            skipped = Result(self._mesh, "against the reference", "skipped", remark=remark)
+            return Opinions(None, None, result), [skipped, result]
+        if run is theirs:
+            return Opinions(result, None, None), [result]
+        direct = None if theirs.error or run.error else against.compare(run, theirs)
+        opinions = Opinions(result, against.compare(theirs), direct)
+        if opinions.blame_the_script:
+            result.remark = _SHARD_UNLIKE_WHOLE
+        return opinions, [result, opinions.against_fsdp2()]
 
     @property
     def _mesh(self) -> str:
@@ -223,41 +247,13 @@ class _WorldCheck:
             if first.facts.spacing == torch.finfo(dtype).eps:
                 self.report.precision = name
 
-    def _ask_fsdp2(
-        self, against: AgainstFirstRun, run: ScriptRun, result: Result
-    ) -> tuple[int, str]:
-        theirs = self._follow(against.baseline, FSDP2)
-        own = against.compare(theirs)
-        direct = None if theirs.error or run.error else against.compare(run, theirs)
-        alike = direct is not None and not direct.failed
-        if direct is None or (own.failed and not alike):
-            remark = f"FSDP2 {own.verdict} against the reference. {own.account(stacks=False)}"
-            direct = Result(self._mesh, verdict="skipped", remark=" ".join(remark.split()))
-        self.report.results.append(replace(direct, comparison="against FSDP2"))
-        if result.failed and alike:
-            result.remark = (
-                "FSDP2 gives the same, so the script itself treats a shard otherwise than a whole "
-                "tensor: look for to_local(), item() and collectives of its own."
-            )
-            return 2, "Safe to switch: FSDP2 gives the same numbers, but neither the reference's."
-        if result.failed or (direct.failed and not own.failed):
-            also = f" FSDP2 {own.verdict} too." if own.failed else " FSDP2 holds."
-            return 3, f"Not safe to switch: fsdp_impl {_verdict(result, direct)}.{also}"
-        if own.failed:
-            change = "and FSDP2 differs, so results will change"
-            change = change if own.verdict == "differs" else f"where FSDP2 {own.verdict}"
-            return 1, f"Safe to switch: fsdp_impl matches the reference, {change}."
-        return 0, "Safe to switch: fsdp_impl and FSDP2 both match the reference."
 
-
-def _verdict(*results: Result) -> str:
-    return next(f"{each.verdict} on mesh {each.mesh}" for each in results if each.failed)
-
-
-def _switch_between_engines(result: Result) -> tuple[int, str]:
-    if result.failed:
-        return 3, f"Not safe to switch: against FSDP2, fsdp_impl {_verdict(result)}."
-    return 1, "Safe to switch: fsdp_impl matches FSDP2. The reference could not run this script."
+def _drawn_otherwise(against: AgainstFirstRun, run: ScriptRun, theirs: ScriptRun) -> frozenset[str]:
+    """Random weights that differ on FSDP2 even so: it loses a write to a row, for one."""
+    unlike = against.unlike_starts(run)
+    if theirs is not against.baseline:
+        unlike = against.unlike_starts(theirs) - unlike
+    return frozenset(name for log in theirs.logs for name in log.facts.drawn & unlike)
 
 
 def _trouble(run: ScriptRun) -> str:

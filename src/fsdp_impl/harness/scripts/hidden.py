@@ -22,26 +22,42 @@ class Inspection:
         self._run, self._baseline = run, baseline
         self._weights, self._gradients = _by_name(run, START, WEIGHT), _by_name(run, GRADIENT)
         self._equal_shards()
+        self._never_filled()
         self._ties()
         self._never_moved()
         self._never_reduced()
         self._shard_statistics()
 
     def _equal_shards(self) -> None:
-        """Unless the script builds the whole tensor that way."""
-        whole = (
-            _by_name(self._baseline, START, WEIGHT) if self._baseline.engine == REFERENCE else {}
-        )
-        found = {}
+        """Where the baseline has the same whole, the script may have built or loaded it so."""
+        whole = _by_name(self._baseline, START, WEIGHT)
+        found: dict[str, list[int]] = {}
+        shared: dict[str, list[int]] = {}
         for name, (parts, *_) in self._weights.items():
-            ranks = _ranks_with_equal_shards(parts)
-            if ranks and not (name in whole and _is_same_whole(parts, whole[name][0])):
-                found[name] = ranks
+            if ranks := _ranks_with_equal_shards(parts):
+                alike = name in whole and _is_same_whole(parts, whole[name][0])
+                (shared if alike else found)[name] = ranks
+
+        def equal(ranks: dict[str, list[int]]) -> str:
+            return (
+                f"Equal shards after initialisation: {name_ranks(next(iter(ranks.values())))} hold "
+                f"the same values of {listed(list(ranks))}."
+            )
+
+        advice = "drew its own shard from the same seed"
         if found:
             self.faults.append(
-                f"Equal shards after initialisation: {name_ranks(next(iter(found.values())))} hold "
-                f"the same values of {listed(list(found))}. Each rank drew its own shard from the "
-                "same seed. Initialise before sharding, or load the weights."
+                f"{equal(found)} Each rank {advice}. Initialise before sharding, or load weights."
+            )
+        if shared and self._baseline.engine != REFERENCE:
+            self.notes.append(f"{equal(shared)} That is a fault if each rank {advice}.")
+
+    def _never_filled(self) -> None:
+        unfilled = set().union(*(log.facts.unfilled for log in self._run.logs))
+        if names := [name for name in self._weights if name in unfilled]:
+            self.notes.append(
+                f"The script never fills {listed(names)}, so it trains from whatever their memory "
+                "holds. Here every run got the same noise instead."
             )
 
     def _ties(self) -> None:

@@ -30,6 +30,8 @@ class RunRequest:
         guides: By rank, the first run's.
         control: 0 adds in another precision. Higher numbers change last bits too.
         spacing: The first run's `Facts.spacing`.
+        judged: The engine that the check is about.
+        given: The weights that start as noise, because FSDP2 fills them in a way of its own.
     """
 
     argv: list[str]
@@ -43,6 +45,8 @@ class RunRequest:
     guides: dict[int, Guide] = field(default_factory=dict)
     control: int | None = None
     spacing: float = 0.0
+    judged: str = FSDP_IMPL
+    given: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -58,6 +62,11 @@ class Facts:
         untrained: Parameters that have a gradient, and that no optimizer holds.
         learning: Whether any step had a learning rate above zero.
         shard_statistics: The lines that read a number of one shard.
+        unfilled: Parameters that the script never filled.
+        drawn: Parameters that were drawn at random as DTensors.
+        redrawn: Whether any DTensor got other random numbers than it would have by itself.
+        asks_for_memory: Whether the script gives `keep_gathered`.
+        step_seconds: Of the quickest step.
     """
 
     sharded: bool = False
@@ -69,6 +78,12 @@ class Facts:
     untrained: list[str] = field(default_factory=list)
     learning: bool = False
     shard_statistics: dict[str, None] = field(default_factory=dict)
+    unfilled: set[str] = field(default_factory=set)
+    drawn: set[str] = field(default_factory=set)
+    redrawn: bool = False
+    asks_for_memory: bool = False
+    peak_bytes: int | None = None
+    step_seconds: float = 0.0
     notes: dict[str, None] = field(default_factory=dict)
 
 

@@ -33,8 +33,10 @@ from fsdp_impl.harness.records import (
     state_key,
 )
 from fsdp_impl.harness.scripts.messages import STRAY, Facts, RunRequest, UpdateRecord
+from fsdp_impl.harness.scripts.meter import Meter
 from fsdp_impl.harness.scripts.models import Models
 from fsdp_impl.harness.scripts.sketches import RankShare, part_of
+from fsdp_impl.harness.scripts.starts import Starts
 from fsdp_impl.harness.scripts.steering import Steering
 from fsdp_impl.harness.tensors import named_tensors, rounding_of
 
@@ -55,6 +57,7 @@ class Probe:
         stop: Callable[[str], NoReturn],
     ) -> None:
         self.models, self.facts, self.updates = Models(), Facts(), 0
+        self.starts, self._meter = Starts(request.given, self.facts), Meter(request.device)
         self.before_first_use: Callable[[nn.Module], None] = lambda model: None
         self.owners_keep_state = False  # whole, as under `shard_optimizer`
         self._request, self._send, self._stop = request, send, stop
@@ -73,6 +76,7 @@ class Probe:
 
     def install(self) -> None:
         """For the rest of the process."""
+        self.starts.install()
         for cls in nn.Module, FSDPModule:
             cls.__call__ = self._watching_calls(cls.__call__)  # type: ignore[method-assign]
         torch.autograd.backward = self._watching_backwards(torch.autograd.backward)
@@ -157,7 +161,10 @@ class Probe:
             if (root := self.models.root_of(module)) is None:
                 return call(module, *args, **kwargs)
             self._go_on("forward")
-            self._note_start(root)
+            if root not in self._in_step:
+                with self._meter.paused():
+                    self._note_start(root)
+            self._meter.start()
             output = unwatched(module, *args, **kwargs)
             label = "call" if torch.is_grad_enabled() else "no-grad call"
             self._note_output(f"{self.models.name_of(module)}(...)", label, output)
@@ -186,12 +193,11 @@ class Probe:
         self._send(f"step {self._update.step}, {doing}")
 
     def _note_start(self, root: nn.Module) -> None:
-        if root in self._in_step:
-            return
+        parameters = self.models.parameters(root)
         if root not in self._used:
             self._used.add(root)
             self.before_first_use(root)
-        parameters = self.models.parameters(root)
+            self.starts.complete(parameters)
         self._note(START, parameters)
         if self._update.step == 1:
             self._note(START_BUFFER, self.models.buffers(root))
@@ -206,7 +212,8 @@ class Probe:
         self._calls[label] += 1
         if (number := self._calls[label]) <= _MOST_CALLS:
             tensors = named_tensors(value)
-            self._note(OUTPUT, {f"{name}{path} in {label} {number}": t for path, t in tensors})
+            with self._meter.paused():
+                self._note(OUTPUT, {f"{name}{path} in {label} {number}": t for path, t in tensors})
 
     def _note(self, kind: str, tensors: dict[str, Any]) -> None:
         parts = {key: part_of(t) for key, t in {id(t): t for t in tensors.values()}.items()}
@@ -218,9 +225,10 @@ class Probe:
         @functools.wraps(clip)
         def watched(parameters: Any, *args: Any, **kwargs: Any) -> Any:
             parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            for parameter in parameters:
-                if id(parameter) not in self._unclipped:
-                    self._unclipped[id(parameter)] = part_of(parameter.grad)
+            with self._meter.paused():
+                for parameter in parameters:
+                    if id(parameter) not in self._unclipped:
+                        self._unclipped[id(parameter)] = part_of(parameter.grad)
             return clip(parameters, *args, **kwargs)
 
         return watched
@@ -247,7 +255,8 @@ class Probe:
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._take_gradients(optimizer, undo)
+            with self._meter.paused():
+                self._take_gradients(optimizer, undo)
             return None
         calls = 0
 
@@ -258,7 +267,8 @@ class Probe:
             loss = closure()
             self._open_steps.append(undo)
             if (calls := calls + 1) == 1:
-                self._take_gradients(optimizer, undo)
+                with self._meter.paused():
+                    self._take_gradients(optimizer, undo)
             return loss
 
         if len(args) > 1:
@@ -310,6 +320,15 @@ class Probe:
             self._steps_of.pop(optimizer, None)  # another optimizer's tool
         if self._open_steps:
             return
+        self._meter.lap(self._update.step)
+        self.facts.step_seconds = min(self._meter.seconds.values())
+        self.facts.peak_bytes = self._meter.peak()
+        with self._meter.paused():
+            self._record_update(optimizer)
+        if self._has_enough():
+            self._stop("")
+
+    def _record_update(self, optimizer: Optimizer) -> None:
         parameters = self._parameters(optimizer)
         for name, parameter in parameters.items():
             cut_like = None if self.owners_keep_state else parameter
@@ -325,8 +344,6 @@ class Probe:
         self._stepped.append(optimizer)
         self._steps_of[optimizer] = self._steps_of.get(optimizer, 0) + 1
         self.updates += 1
-        if self._has_enough():
-            self._stop("")
 
     def _has_enough(self) -> bool:
         if self._request.updates is not None:

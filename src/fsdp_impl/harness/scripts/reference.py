@@ -93,10 +93,10 @@ class _Replicated(fsdp.FSDPModule):
     set_reduce_scatter_divide_factor = set_gradient_divide_factor
 
     def to_empty(self: Any, *, device: Any, recurse: bool = True) -> Any:
-        """Memory that the script never fills holds NaN. Buffers that no load would fill stay."""
+        """Buffers that the script never fills hold NaN. Those that no load would fill stay."""
         unsaved = {module: internals.unsaved_buffers(module) for module in self.modules()}
         super().to_empty(device=device, recurse=recurse)  # type: ignore[misc]
-        for tensor in (*self.parameters(recurse), *self.buffers(recurse)):
+        for tensor in self.buffers(recurse):
             if tensor.is_floating_point():
                 tensor.detach().fill_(math.nan)
         for module, buffers in unsaved.items() if recurse else ():
@@ -283,6 +283,13 @@ def _sites() -> list[_Site]:
     return sites
 
 
+def seeds_differ(mesh: DeviceMesh) -> bool:
+    seed = torch.initial_seed() >> 1 ^ (torch.initial_seed() & 1) << 40
+    seeds = torch.tensor([seed, -seed], device=mesh.device_type)
+    _all_reduce(seeds, mesh, dist.ReduceOp.MAX)
+    return bool(seeds.sum())
+
+
 @torch.no_grad()
 def join_draws(model: nn.Module) -> bool:
     """Give each weight the rows that their owners hold, if ranks have different seeds.
@@ -292,10 +299,7 @@ def join_draws(model: nn.Module) -> bool:
     modules, changed = set(model.modules()), False
     for mesh, sites in _by_mesh(s for s in _sites() if s.holder in modules).items():
         *replicas, shards = mesh.get_all_groups()
-        seed = torch.initial_seed() >> 1 ^ (torch.initial_seed() & 1) << 40
-        seeds = torch.tensor([seed, -seed], device=mesh.device_type)
-        _all_reduce(seeds, mesh, dist.ReduceOp.MAX)
-        for site in sites if seeds.sum() else ():
+        for site in sites if seeds_differ(mesh) else ():
             rows = torch.atleast_1d(_local(site.parameter))
             if rows.is_floating_point() and rows.element_size() > 1:
                 size = math.ceil(len(rows) / shards.size())

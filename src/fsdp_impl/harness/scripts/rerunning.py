@@ -69,6 +69,14 @@ class AgainstFirstRun:
             )
         return result
 
+    def unlike_starts(self, run: ScriptRun) -> set[str]:
+        """The weights with which `run` does not start as the baseline does."""
+        seen = joining.join(run, self._groups)
+        apart = self._steps[0].distances(seen[0]) if seen else {}
+        return {
+            name.split(" on ")[0] for (kind, name), far in apart.items() if far and kind == WEIGHT
+        }
+
     def _evidence(self, step: int, seen: list[Record], theirs: list[Record]) -> Evidence:
         before = None
         if step:

@@ -21,7 +21,7 @@ from fsdp_impl.harness._torch.scripts import plain_local
 
 MOST_WHOLE = 1 << 14  # elements
 _SIDE = 16
-_CHUNK = 1 << 20  # elements that are held in 64 bits at a time
+_CHUNK = 1 << 18  # elements that are held in 64 bits at a time, which adds to a run's peak
 _NOISE_SPREAD = 74  # of `LocalShard.fill_with_noise`, before it is scaled
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -18,7 +18,7 @@ from fsdp_impl._torch import patches
 from fsdp_impl.harness._torch.scripts import plain_local
 from fsdp_impl.harness.adapters import Adapter, Fsdp2Adapter, batch_norms, members
 from fsdp_impl.harness.scripts import reference
-from fsdp_impl.harness.scripts.messages import FSDP2, REFERENCE, RunRequest
+from fsdp_impl.harness.scripts.messages import FSDP2, FSDP_IMPL, REFERENCE, RunRequest
 from fsdp_impl.harness.scripts.probe import Probe
 from fsdp_impl.harness.tensors import rounding_of, whole
 from fsdp_impl.pretrained.loading import open_weights
@@ -33,6 +33,9 @@ def switch(request: RunRequest, probe: Probe) -> None:
     else:
         fsdp_impl.install()
         functions, torchs = {}, fsdp_impl.fully_shard
+    # As the engine under judgement, FSDP2 makes its own draws on the CPU, where they are wrong.
+    own_draws = request.engine == request.judged == FSDP2 and request.device == "cpu"
+    draws_wholes = request.engine != FSDP_IMPL and not own_draws
 
     def chosen(name: str) -> Any:
         return functions.get(name) or getattr(fsdp_impl, name)
@@ -41,12 +44,16 @@ def switch(request: RunRequest, probe: Probe) -> None:
         probe.owners_keep_state = True
         return of_the_engine(optimizer, **options)
 
-    of_the_engine = chosen("shard_optimizer")
+    def install(**options: Any) -> None:
+        probe.facts.asks_for_memory |= bool(options.get("keep_gathered"))
+        engines_install(**options)
+
+    of_the_engine, engines_install = chosen("shard_optimizer"), chosen("install")
     for name in ("fully_shard", "auto_shard", "data_parallel", "auto_wrap_bn"):
-        functions[name] = _watched(chosen(name), probe)
+        functions[name] = _watched(chosen(name), probe, draws_wholes)
     functions["clip_grad_norm_"] = probe.watching_clips(chosen("clip_grad_norm_"))
-    functions["shard_optimizer"] = shard_optimizer
-    patches.redirect("fully_shard", _watched(torchs, probe))
+    functions |= {"shard_optimizer": shard_optimizer, "install": install}
+    patches.redirect("fully_shard", _watched(torchs, probe, draws_wholes))
     for name, function in functions.items():
         _rebind(name, function)
 
@@ -61,7 +68,7 @@ def _rebind(name: str, function: Any) -> None:
             setattr(module, name, function)
 
 
-def _watched(shard: Callable[..., Any], probe: Probe) -> Callable[..., Any]:
+def _watched(shard: Callable[..., Any], probe: Probe, draws_wholes: bool) -> Callable[..., Any]:
     @functools.wraps(shard)
     def watched(*args: Any, **options: Any) -> Any:
         target: Any = args[0] if args else options.get("module", options.get("model"))
@@ -71,6 +78,9 @@ def _watched(shard: Callable[..., Any], probe: Probe) -> Callable[..., Any]:
         left_alone = list(options.get("ignored_params") or ())
         if options.get("single_rank_pg"):
             left_alone = [p for norm in batch_norms(target) for p in norm.parameters()]
+        probe.facts.asks_for_memory |= bool(options.get("keep_gathered"))
+        if draws_wholes:
+            probe.starts.draw_wholes()
         with probe.sharding(modules, options.get("mp_policy"), left_alone):
             return shard(*args, **options)
 
@@ -169,19 +179,21 @@ class _Reference(Adapter):
 class _Fsdp2(Fsdp2Adapter):
     def __init__(self, request: RunRequest, probe: Probe) -> None:
         self.device, self._harness_seed = request.device, torch.initial_seed()
+        self._facts, self._judged = probe.facts, request.judged == FSDP2
 
     def fully_shard(self, module: Any, **options: Any) -> Any:
         fsdp.FSDPModule.no_sync = lambda model: self.no_sync(model)  # type: ignore[attr-defined]
         return super().fully_shard(module, **options)
 
     def torchs_fully_shard(self, module: Any, **options: Any) -> Any:
-        if torch.initial_seed() == self._harness_seed:
-            mesh = options.get("mesh") or _default_mesh(self.device)
+        mesh = options.get("mesh") or _default_mesh(self.device)
+        seeded = torch.initial_seed() != self._harness_seed
+        if not (seeded and self._judged) and reference.seeds_differ(mesh):
             self._make_draws_alike(members(module), mesh, set(options.get("ignored_params") or ()))
         return super().torchs_fully_shard(module, **options)
 
     def _make_draws_alike(self, modules: list[Any], mesh: DeviceMesh, ignored: set[Any]) -> None:
-        """With no seed, each shard is a draw of its own: as good, but impossible to compare."""
+        """With unlike seeds, each shard is a draw of its own: as good, but not comparable."""
         for parameter in (parameter for module in modules for parameter in module.parameters()):
             drawn = not (
                 isinstance(parameter, DTensor) or parameter.is_meta or parameter in ignored
@@ -189,6 +201,8 @@ class _Fsdp2(Fsdp2Adapter):
             if drawn and (local := plain_local(parameter)) is not None and rounding_of(local):
                 first = local.to(_device(mesh), copy=True).contiguous()
                 dist.broadcast(first, group=mesh.get_all_groups()[-1], group_src=0)
+                if torch.initial_seed() != self._harness_seed:
+                    self._facts.redrawn |= not torch.equal(first.to(local.device), local)
                 local.copy_(first)
 
     def load_weights(self, model: Any, source: Any, revision: str | None, mesh: DeviceMesh) -> None:
