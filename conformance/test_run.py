@@ -128,36 +128,46 @@ subprocess.run([sys.executable, "-c", "import fsdp_impl"])
 
 
 @pytest.mark.parametrize(
-    "option, value",
+    "option, installed",
     [
-        ([], None),
-        (["--keep-gathered", "auto"], "auto"),
-        (["--keep-gathered", "0"], 0),
-        (["--keep-gathered=1.5GiB"], 3 << 29),
+        ([], {}),
+        (["--keep-gathered", "auto"], {"keep_gathered": "auto"}),
+        (["--report-every", "7", "--keep-gathered", "0"], {"keep_gathered": 0, "report_every": 7}),
+        (["--keep-gathered=1.5GiB", "--report-to=out"], {"keep_gathered": 3 << 29}),
     ],
 )
-def test_keep_gathered_reaches_install_in_every_process(tmp_path, option, value):
+def test_the_options_reach_install_in_every_process(tmp_path, option, installed):
     (tmp_path / "stand-ins").mkdir()
     (tmp_path / "stand-ins/fsdp_impl.py").write_text("def install(**given): print(given)")
     (tmp_path / "train.py").write_text(SAYS_ITS_OPTION)
     own = ["--keep-gathered", "the script's"]
-    installed = {"keep_gathered": value}
     expected = (0, f"{installed}\n{own} 1\n{installed}\n", "")
     assert python("-O", *RUN, *option, "train.py", *own, cwd=tmp_path) == expected
     assert python("-O", *RUN, *option, "-m", "train", *own, cwd=tmp_path) == expected
 
 
-def test_the_command_hands_over_keep_gathered(monkeypatch):
+def test_the_command_hands_over_the_options(monkeypatch, tmp_path):
     calls = []
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "execve", lambda _, command, environ: calls.append(environ))
-    cli.main(["run", "--keep-gathered", "2KiB", "train.py"])
-    cli.main(["run", "-m", "--keep-gathered", "auto", "train"])
-    assert [environ["FSDP_IMPL_RUN_KEEP_GATHERED"] for environ in calls] == ["2048", "auto"]
+    cli.main(["run", "--keep-gathered", "2KiB", "--report-to", "out", "train.py"])
+    cli.main(["run", "-m", "--keep-gathered", "auto", "--report-every", "3", "train"])
+    assert [(each["FSDP_IMPL_INSTALL"], each.get("FSDP_IMPL_REPORT_TO")) for each in calls] == [
+        ('{"keep_gathered": 2048}', str(tmp_path / "out")),
+        ('{"keep_gathered": "auto", "report_every": 3}', None),
+    ]
 
 
-@pytest.mark.parametrize("value", ["plenty", "-1", "", "8Gbit"])
-def test_a_bad_keep_gathered_starts_nothing(tmp_path, value):
+@pytest.mark.parametrize(
+    "flag, takes, values",
+    [
+        ("--keep-gathered", "auto or a size such as 8GiB", ["plenty", "-1", "", "8Gbit"]),
+        ("--report-every", "a number of steps", ["0", "-1", "", "1.5"]),
+        ("--report-to", "a folder", ["train.py", ""]),
+    ],
+)
+def test_a_bad_option_starts_nothing(tmp_path, flag, takes, values):
     (tmp_path / "train.py").write_text("print('ran')")
-    status, output, errors = python(*RUN, "--keep-gathered", value, "train.py", cwd=tmp_path)
-    assert (status, output) == (2, "")
-    assert "--keep-gathered takes auto or a size such as 8GiB" in errors
+    for value in values:
+        status, output, errors = python(*RUN, flag, value, "train.py", cwd=tmp_path)
+        assert (status, output) == (2, "") and f"{flag} takes {takes}" in errors

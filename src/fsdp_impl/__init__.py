@@ -12,6 +12,7 @@ from fsdp_impl.api.clip import clip_grad_norm_
 from fsdp_impl.api.install import install
 from fsdp_impl.api.module import FSDPModule, register_fsdp_forward_method
 from fsdp_impl.api.shard import fully_shard
+from fsdp_impl.api.stats import step_stats
 from fsdp_impl.api.whole import unsharded
 from fsdp_impl.checkpoint.sharded import load_checkpoint, save_checkpoint
 from fsdp_impl.checkpoint.whole import (
@@ -49,6 +50,7 @@ __all__ = [
     "register_fsdp_forward_method",
     "save_checkpoint",
     "shard_optimizer",
+    "step_stats",
     "stream_weights",
     "unsharded",
 ]

@@ -12,11 +12,15 @@ from torch.distributed import fsdp
 from fsdp_impl._torch import fsdp2, patches
 from fsdp_impl.api.module import FSDPModule, register_fsdp_forward_method, share_comm_ctx
 from fsdp_impl.api.shard import fully_shard, set_default_keep_gathered
+from fsdp_impl.errors import FSDPError
 from fsdp_impl.process import log
 from fsdp_impl.report import opening, unswitched
+from fsdp_impl.report.steps import reporter
 
 
-def install(*, keep_gathered: int | Literal["auto"] | None = None) -> None:
+def install(
+    *, keep_gathered: int | Literal["auto"] | None = None, report_every: int | None = None
+) -> None:
     """Make torch's `fully_shard` and its helpers this package's, for the rest of the process.
 
     It also holds for libraries that have imported them already. Call it on every rank, before the
@@ -26,9 +30,15 @@ def install(*, keep_gathered: int | Literal["auto"] | None = None) -> None:
     Args:
         keep_gathered: As in `fully_shard`, for every model that is sharded from now on and gives
             none itself. None leaves what an earlier call, or `run --keep-gathered`, has set.
+        report_every: Have the first rank log a line of `step_stats` every so many optimizer steps.
+            None leaves that as it is too.
     """
+    if report_every is not None and not (type(report_every) is int and report_every > 0):
+        raise FSDPError(f"report_every must be a number of steps, or None, not {report_every!r}.")
     if keep_gathered is not None:
         set_default_keep_gathered(keep_gathered)
+    if report_every is not None:
+        reporter.every, reporter.is_wanted = report_every, True
     _install_once()
 
 

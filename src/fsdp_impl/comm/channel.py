@@ -6,6 +6,7 @@ import marshal
 import secrets
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -99,9 +100,12 @@ class Channel(Peers):
         self.failure: str | None = None  # why the ranks are out of step for good
         self.talking = False  # while an exchange is under way
         self.waiting: tuple[str, float] | None = None  # what a pass waits to do, and since when
+        # What this rank adds to each message, and the largest that any has. See `report/steps.py`.
+        self.riders: Sequence[int] = (0, 1, 0)
+        self.heard: Sequence[int] = self.riders
         # By id, and in the order of their making, which is the same on every rank.
         self.streams: WeakValueDictionary[int, OpenStream] = WeakValueDictionary()
-        self._me = mesh.team.index
+        self.index = mesh.team.index
         self._units_made = self._nonce = 0
         self._surveys: dict[object, Survey] = {}
         self._group: Any = None
@@ -229,7 +233,7 @@ class Channel(Peers):
     def _connect(self) -> None:
         store, size = self._store(), len(self.ranks)
         address, timeout = meet(store, size, self._timeout), min(self._timeout, _CONNECT_TIMEOUT)
-        self._group = connect(store, self._me, size, address, timeout)
+        self._group = connect(store, self.index, size, address, timeout)
         if self._trains_on_cpu:
             process.calm_gloo()
         try:
@@ -237,17 +241,20 @@ class Channel(Peers):
         except RuntimeError as error:
             raise cannot_connect(error) from error
         if self._trains_on_cpu:  # where gloo's thread would wait for a core that is computing
-            ends = connect_on_host(self, self._me, size)
+            ends = connect_on_host(self, self.index, size)
             self._on_host, self.talking = {peer.rank: end for peer, end in ends.items()}, True
 
     def _hops(self) -> Hops:
         return Hops(self._group, self._timeout, fan_out=self._fan_out)
 
     def largest(self, *numbers: int) -> list[int]:
-        return self._hops().largest(numbers, self._hear_on_host if self._on_host else None)
+        hear = self._hear_on_host if self._on_host else None
+        found = self._hops().largest((*numbers, *self.riders), hear)
+        self.heard = found[len(numbers) :]
+        return found[: len(numbers)]
 
     def _hear_on_host(self, values: list[int], hop: range) -> list[list[int]]:
-        me, size, ends = self._me, len(self.ranks), self._on_host
+        me, size, ends = self.index, len(self.ranks), self._on_host
         senders, seconds = [ends[(me - far) % size] for far in hop], self._timeout.total_seconds()
         try:
             for far in hop:

@@ -15,6 +15,7 @@ from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import as_bytes, current_stream
 from fsdp_impl.comm import buffers
 from fsdp_impl.comm.links import Link, Swap, linked
+from fsdp_impl.comm.meter import meter
 from fsdp_impl.comm.side_streams import HIGH_PRIORITY, NORMAL_PRIORITY, SideWork, side_stream
 
 T = TypeVar("T")
@@ -58,6 +59,8 @@ class Wire:
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
         """Send and receive. Two ranks' calls pair up, and so do their messages, in order."""
+        if meter.is_on:
+            meter.count_sent(self.group, [(peer, tensor.nbytes) for peer, tensor in sends])
         if self.backend == "gloo" and any(not t.is_cpu for _, t in (*sends, *receives)):
             return self._post_through_host(sends, receives)
         if links := linked.get(self.group):
@@ -66,17 +69,23 @@ class Wire:
 
     def all_gather(self, wholes: Sequence[Tensor]) -> list[Work]:
         """Fill each tensor around this rank's piece, which is already in place."""
+        if meter.is_on:
+            meter.count_ring(self.group, _nbytes(wholes))
         pairs = [(as_bytes(t), as_bytes(self.piece(t))) for t in wholes if t.numel()]
         return self._issue(c10d.all_gather, self._coalesce(pairs), HIGH_PRIORITY)
 
     def reduce_scatter(self, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> list[Work]:
         """Fill each of `pieces` with this rank's share of the sum of one of `wholes`."""
+        if meter.is_on:
+            meter.count_ring(self.group, _nbytes(wholes))
         given = zip(pieces, wholes, strict=True)
         pairs = [(_as_real(piece), _as_real(whole)) for piece, whole in given if piece.numel()]
         return self._issue(c10d.reduce_scatter, self._coalesce(pairs), HIGH_PRIORITY)
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> list[Work]:
         """Replace each tensor with its sum over the ranks. Nothing waits for that soon."""
+        if meter.is_on:
+            meter.count_ring(self.group, 2 * _nbytes(tensors))
         real = [(_as_real(tensor),) for tensor in tensors if tensor.numel()]
         return self._issue(c10d.all_reduce, self._coalesce(real), NORMAL_PRIORITY)
 
@@ -88,6 +97,9 @@ class Wire:
         input_bytes: Sequence[int] = (),
     ) -> list[Work]:
         """Send each rank its part of each input: so many bytes, or by default an equal share."""
+        if meter.is_on:
+            shares = enumerate(input_bytes or [_nbytes(inputs) // self.size] * self.size)
+            meter.count_sent(self.group, [share for share in shares if share[0] != self.rank])
         given = zip(outputs, inputs, strict=True)
         calls = [[(as_bytes(t), as_bytes(s))] for t, s in given if input_bytes or s.numel()]
         make = partial(c10d.all_to_all, list(output_bytes), list(input_bytes))
@@ -183,6 +195,10 @@ def _launch(calls: Sequence[c10d.Call], close_batch: c10d.Call | None = None) ->
         vars(error)[_SENT] = bool(results)
         raise
     return results[-1:] if close_batch else results
+
+
+def _nbytes(tensors: Sequence[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def _has_data(message: Message) -> bool:

@@ -43,6 +43,7 @@ from fsdp_impl.model.weight import FreedWeight, Weight
 from fsdp_impl.optim.calls import EvaluatedClosure
 from fsdp_impl.optim.known import ELEMENTWISE, is_elementwise
 from fsdp_impl.optim.shards import SCALAR_STATE, step_on_shards
+from fsdp_impl.report.steps import reporter
 from fsdp_impl.resting import running
 from fsdp_impl.resting.tensor import Resting, as_dtensors, put_to_rest, set_class
 from fsdp_impl.resting.views import copied_shards, note_writes
@@ -243,7 +244,7 @@ class _OptimizerStep:
     @internals.outside_compiler
     def _note_changes(self) -> None:
         """A step on shards leaves a DTensor's version alone, and stale weights are told by it."""
-        for passes in roots.holding(params := self._params):
+        for passes in (found := roots.holding(params := self._params)):
             passes.count_optimizer_step()
             root, sharded = passes.structure.root, passes.structure.index.params
             with internals.without_subclass_functions():
@@ -257,6 +258,8 @@ class _OptimizerStep:
                 with internals.without_subclass_functions():
                     params = [param for param in params if grad_of(param) is not None]
             note_writes([*params, *self._state()])
+        if reporter.is_wanted:
+            reporter.note_step(each.read(found, "structure"))
 
 
 @internals.outside_compiler

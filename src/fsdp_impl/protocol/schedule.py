@@ -15,6 +15,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import lost_contact
 from fsdp_impl.comm.agreement import first_difference
 from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.meter import meter
 from fsdp_impl.comm.wire import Stages, sent_before
 from fsdp_impl.errors import FSDPError, by_rank, name_ranks
 from fsdp_impl.protocol.plan import CROSS, GATHER, VOTE, Lookahead, Op, PlanBook
@@ -68,9 +69,13 @@ class _Waiting:
 
     def __enter__(self) -> None:
         self._channel.waiting = self._task, time.monotonic()
+        if meter.is_on:
+            meter.mark(waited=False)
 
     def __exit__(self, *_: object) -> None:
         self._channel.waiting = None
+        if meter.is_on:
+            meter.mark(waited=True)
 
 
 class PendingOp:
@@ -82,8 +87,11 @@ class PendingOp:
         self._subject, self._stages, self._channel = subject, stages, channel
         self._works: Sequence[Any] = ()
         self._launched, self._turns_to_skip = False, 0
+        sent = meter.is_on and op.action in (GATHER, CROSS) and meter.sent.copy()
         with internals.profiled(op.action, subject):
             self._resume()
+        if sent:
+            meter.note_gather((op.action, op.bucket, subject), sent)
         self._launched = True
 
     def advance(self) -> None:

@@ -25,6 +25,7 @@ from fsdp_impl.model.unit import Unit, copied_along, unit_of, units_in
 from fsdp_impl.model.weight import FreedWeight, Weight, at_rest
 from fsdp_impl.nested import Copied, replace_tensors, write_back
 from fsdp_impl.precision import cast_floats
+from fsdp_impl.report.steps import reporter
 from fsdp_impl.runtime import lockstep, outputs, roots
 from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.saved import SavedWeights
@@ -102,6 +103,9 @@ class UnitCall:
         self._was_active, self._began = unit.active, passes.residency.clock + 1
         if self._opens_pass:
             with internals.bookkeeping():
+                if reporter.is_wanted or passes.channel.heard[0]:
+                    trained_on = inputs if self._grad_enabled else None
+                    reporter.note_forward(passes.structure, passes.channel, trained_on)
                 passes.begin_forward(unit, self._grad_enabled, inputs)
         passes.count_call(1)
         self._counted = True

@@ -45,9 +45,10 @@ class _InstallAfterTorch:
 def _install() -> None:
     if not importlib.util.find_spec("fsdp_impl"):  # `run` found it in its working directory
         sys.path.append(os.path.dirname(os.path.dirname(_FOLDER)))
-    keep = os.environ.get("FSDP_IMPL_RUN_KEEP_GATHERED", "")
-    keep_gathered = int(keep) if keep.isdecimal() else keep or None
-    importlib.import_module("fsdp_impl").install(keep_gathered=keep_gathered)
+    import json  # not at the start of every Python
+
+    arguments = json.loads(os.environ.get("FSDP_IMPL_INSTALL", "{}"))
+    importlib.import_module("fsdp_impl").install(**arguments)
 
 
 def _give_way() -> None:

@@ -8,15 +8,13 @@ import argparse
 
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.startup.hand_over import hand_over
+from fsdp_impl.startup.options import OPTIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--keep-gathered auto|SIZE] (SCRIPT | -m MODULE) [ARGS ...]"
-    parser.add_argument(
-        "--keep-gathered",
-        metavar="auto|SIZE",
-        help="keep_gathered for every model that the script gives none, such as 8GiB",
-    )
+    parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]"
+    for flag, (takes, does) in OPTIONS.items():
+        parser.add_argument(flag, dest=flag, metavar=takes, help=does)
     parser.add_argument("-m", dest="module", action="store_true", help="a module, as in python -m")
     parser.add_argument(
         "program", metavar="SCRIPT", nargs=argparse.REMAINDER, help="followed by its own arguments"
@@ -26,4 +24,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.program:
         raise UsageError("run needs a SCRIPT, or -m MODULE (see `fsdp-impl run --help`)")
-    hand_over(["-m", *args.program] if args.module else args.program, args.keep_gathered)
+    options = {flag: vars(args)[flag] for flag in OPTIONS if vars(args)[flag] is not None}
+    hand_over(["-m", *args.program] if args.module else args.program, options)

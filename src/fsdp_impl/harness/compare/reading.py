@@ -113,7 +113,7 @@ def _bytes_of(path: Path) -> bytes:
 def _files_of_run(folder: Path) -> list[Path]:
     if own := sorted(folder.glob(_EVENTS)):
         return own
-    for name in ("trainer_state.json", "curves.csv"):
+    for name in ("trainer_state.json", "curves.csv", "steps.jsonl"):
         if (folder / name).is_file():
             return [folder / name]
     events = sorted(folder.glob(f"*/{_EVENTS}")) + sorted(folder.glob(f"*/*/{_EVENTS}"))
