@@ -140,3 +140,16 @@ def test_memory_that_the_script_asks_for_is_no_fault(tmp_path):
     report = judge(write(tmp_path, f"\n    {asks}{HOARDS}"), steps=1)
     assert verdicts(report)[MEMORY] == "skipped" and "keep_gathered" in told(report)
     assert verdicts(report)[HIDDEN] == report.verdict == "holds"
+
+
+@slow
+def test_a_step_that_only_makes_the_optimizers_state_does_not_count(check):
+    body = """
+        from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+        get_optimizer_state_dict(model := shard(Net()), optimizer := sgd(model))
+        train(model, optimizer)
+    """
+    status, printed, report = check(body)
+    measures = report["results"][0]["measures"]
+    assert status == 0 and [m["step"] for m in measures if m["kind"] == "output"] == [1, 2], printed

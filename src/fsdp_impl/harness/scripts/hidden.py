@@ -56,8 +56,8 @@ class Inspection:
         unfilled = set().union(*(log.facts.unfilled for log in self._run.logs))
         if names := [name for name in self._weights if name in unfilled]:
             self.notes.append(
-                f"The script never fills {listed(names)}, so it trains from whatever their memory "
-                "holds. Here every run got the same noise instead."
+                f"The script never fills {listed(names)}, or fills them with NaN. It would train "
+                "from whatever their memory holds, so every run got the same noise instead."
             )
 
     def _ties(self) -> None:

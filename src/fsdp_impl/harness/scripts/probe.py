@@ -255,6 +255,8 @@ class Probe:
             return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
+            if self._only_makes_state():
+                return None
             with self._meter.paused():
                 self._take_gradients(optimizer, undo)
             return None
@@ -274,6 +276,10 @@ class Probe:
         if len(args) > 1:
             return (args[0], closure_then_record, *args[2:]), kwargs
         return args, {**kwargs, "closure": closure_then_record}
+
+    def _only_makes_state(self) -> bool:
+        """As torch's state dict functions do, by a step before any forward or backward."""
+        return self.facts.sharded and not (self._used or self._calls or self.updates)
 
     def _parameters(self, optimizer: Optimizer) -> dict[str, Tensor]:
         """By name, in the order of the models."""
@@ -318,7 +324,7 @@ class Probe:
         self._open_steps.pop().close()
         if optimizer not in self._numbers and self._open_steps:
             self._steps_of.pop(optimizer, None)  # another optimizer's tool
-        if self._open_steps:
+        if self._open_steps or self._only_makes_state():
             return
         self._meter.lap(self._update.step)
         self.facts.step_seconds = min(self._meter.seconds.values())
