@@ -135,8 +135,8 @@ def the_state_that_libraries_read(mesh):
     model, _ = sharded_twins(mesh, mp_policy=policy)
     assert model._get_fsdp_state()._mp_policy == policy
     assert model._get_fsdp_state() is model._get_fsdp_state()
-    with pytest.raises(FSDPError, match=r"_training_state belongs to the runtime of torch's FSDP2"):
-        _ = model._get_fsdp_state()._training_state
+    with pytest.raises(FSDPError, match=r"_device_handle belongs to the runtime of torch's FSDP2"):
+        _ = model._get_fsdp_state()._device_handle
     with pytest.raises(FSDPError, match=r"reduce_dtype belongs to the runtime of torch's FSDP2"):
         model._get_fsdp_state()._fsdp_param_groups[0].reduce_dtype = None
 
