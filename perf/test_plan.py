@@ -10,9 +10,10 @@ import torch
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 from transformers import LlamaConfig, Qwen3Config
 
+from fsdp_impl.harness.plan.language import job_by_name
 from fsdp_impl.harness.plan.planning import make_plan, plan_here
 from fsdp_impl.harness.plan.rehearsal import apart
-from fsdp_impl.harness.plan.workload import Workload, job_by_name
+from fsdp_impl.harness.plan.workload import Workload
 from fsdp_impl.harness.timeline.hardware import H100S
 from perf.scale import llama_70b
 from perf.test_timeline import PAGE, publish

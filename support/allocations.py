@@ -51,6 +51,12 @@ def peak_of(function):
         return torch.accelerator.max_memory_allocated() - before
     with torch.profiler.profile(profile_memory=True) as profile:
         function()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
-    return changes.cumsum(0).max().item()
+    return peak_in(profile)
+
+
+def peak_in(profile, since=None):
+    """The same, from a profile of memory; if `since` names a `record_function`, from there on."""
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns())
+    start = [e.name() for e in events].index(since) if since else 0
+    changes = torch.tensor([e.nbytes() if e.name() == "[memory]" else 0 for e in events])
+    return changes.cumsum(0)[start:].max().item()

@@ -15,14 +15,16 @@ from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.loading import load_job
 from fsdp_impl.harness.plan.advice import Advisor
+from fsdp_impl.harness.plan.language import job_by_name
 from fsdp_impl.harness.plan.planning import plan_here
 from fsdp_impl.harness.plan.rehearsal import Costs, Rehearsal, apart, rehearse, rehearse_here
-from fsdp_impl.harness.plan.workload import Workload, job_by_name
+from fsdp_impl.harness.plan.workload import Workload
 from fsdp_impl.harness.timeline import trace
 from fsdp_impl.harness.timeline.hardware import GIGABIT, H100S
 from perf.instruments import bytes_written_by
 from perf.scale import llama_70b
 from perf.workloads import Block
+from support.allocations import peak_in
 from support.wires import recording
 
 pytestmark = pytest.mark.cpu_only
@@ -40,12 +42,6 @@ def language_model():
 
 
 JOB = Job(language_model, lambda _: torch.randint(1000, (1, 2)), lambda m, x: m(x).float().sum())
-
-
-def peak_in(profile):
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = torch.tensor([e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())])
-    return changes.cumsum(0).max().item()
 
 
 def really_train(shape, dtype):
@@ -338,11 +334,17 @@ def test_a_long_sequence_needs_checkpointing_and_the_advice_can_be_typed(tmp_pat
 
 
 def test_spare_memory_is_offered_to_keep_gathered(jobs, capsys):
-    plan = planned(capsys, f"{jobs}:deep", "--world 16 --batch 8 --microbatches 5 --gpu 300MiB")
+    asked = "--world 16 --batch 8 --microbatches 5 --gpu 300MiB --network 100"
+    plan = planned(capsys, f"{jobs}:deep", asked)
     keeping = plan["fit"]["keeping"]
     assert plan["step"]["peak"] < keeping["peak"] <= plan["fit"]["room"]
     assert keeping["modelled_seconds"] < plan["step"]["modelled_seconds"]
     assert plan["sent"]["reduce-scatter"] == 5 * 15 * plan["gradients"]
+
+
+def test_keep_gathered_is_not_offered_where_compute_hides_the_gathers(jobs, capsys):
+    fit = planned(capsys, f"{jobs}:deep", "--world 2 --batch 4096 --gpu H100")["fit"]
+    assert fit["fits"] and fit["keeping"] is None
 
 
 def test_under_no_sync_more_microbatches_send_no_more_between_hosts(jobs, capsys):

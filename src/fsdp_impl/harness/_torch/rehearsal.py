@@ -10,9 +10,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from fsdp_impl._torch.engine import has_storage
+from fsdp_impl._torch.distributed import all_gather_flat
+from fsdp_impl._torch.engine import has_storage, storage_key
 
 # A group's methods, under the names of every torch: the operation, and which argument is whole.
 _COLLECTIVES = {
@@ -27,6 +31,7 @@ _COLLECTIVES = {
     "allreduce": ("all-reduce", 0),
     "allreduce_coalesced": ("all-reduce", 0),
     "alltoall_base": ("all-to-all", 1),
+    "all_to_all_single": ("all-to-all", 1),
 }
 # The operation, its group, its whole tensors, all its tensors, and whether it is asynchronous.
 Launch = Callable[[str, dist.ProcessGroup, list[Tensor], list[Tensor], bool], Any]
@@ -81,6 +86,9 @@ def _attention(
     **options: Any,
 ) -> Tensor:
     """Fused attention stores nothing for its dropout."""
+    if isinstance(query, DTensor) and attn_mask is None:  # see `RingOnTheCPU`
+        flash = torch.ops.aten._scaled_dot_product_flash_attention
+        return flash(query, key, value, 0.0, is_causal)[0]
     if query.ndim != 4 or value.size(-1) > query.size(-1):
         unfused = torch.ops.aten.scaled_dot_product_attention.default.decompose
         return unfused(query, key, value, attn_mask, dropout_p, is_causal, **options)
@@ -92,6 +100,52 @@ def _attention(
     mask = None if attn_mask is None else attn_mask.detach()
     output = fused(query, key, padded, 0.0, is_causal, attn_mask=mask)[0]
     return output[..., :-missing] if missing else output
+
+
+class RingOnTheCPU(TorchDispatchMode):
+    """Lets torch's context parallelism be recorded.
+
+    That takes over only CUDA's attention, and sends by operators that no process group sees.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, on_message: Callable[[list[Tensor]], None]):
+        super().__init__()
+        self._group, self._on_message = group, on_message
+        self._works: dict[int, Any] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
+            return func(*args, **kwargs or {})  # DTensor is working out a placement
+        if any(each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types):
+            return NotImplemented
+        aten, name = torch.ops.aten, func.overloadpacket.__name__
+        if name == "_scaled_dot_product_flash_attention":
+            kept = aten._scaled_dot_product_flash_attention_for_cpu(*args[:5])
+            lengths, seed = (args[0].size(2), args[1].size(2)), torch.zeros(2, dtype=torch.int64)
+            return *kept, None, None, *lengths, seed, seed[0], args[0].new_empty(0)
+        if name == "_scaled_dot_product_flash_attention_backward":
+            return aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *args[:6], *args[10:12]
+            )
+        if func.namespace == "_c10d_functional":
+            if name in ("all_gather_into_tensor", "all_to_all_single"):
+                return self._send(args[0], to_all=name == "all_gather_into_tensor")
+            if name == "_wrap_tensor_autograd":
+                return AsyncCollectiveTensor(args[0])
+            if name == "wait_tensor":
+                if work := self._works.pop(storage_key(args[0]), None):
+                    work.wait()
+                return args[0]
+        return func(*args, **kwargs or {})
+
+    def _send(self, sent: Tensor, *, to_all: bool) -> Tensor:
+        received = sent.new_empty(
+            len(sent) * (self._group.size() if to_all else 1), *sent.shape[1:]
+        )
+        send: Any = all_gather_flat if to_all else dist.all_to_all_single
+        self._works[storage_key(received)] = send(received, sent, group=self._group, async_op=True)
+        self._on_message([sent, received])
+        return received
 
 
 def _dropout(tensor: Tensor, p: float, train: bool) -> Tensor:

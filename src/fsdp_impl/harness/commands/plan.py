@@ -12,6 +12,7 @@ import re
 import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,15 +22,20 @@ from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.loading import load_job
 from fsdp_impl.harness.plan import report
 from fsdp_impl.harness.plan.advice import MOST_ROWS
+from fsdp_impl.harness.plan.language import job_by_name, takes_tokens
 from fsdp_impl.harness.plan.planning import make_plan
-from fsdp_impl.harness.plan.workload import OPTIMIZERS, Workload, job_by_name, takes_tokens
+from fsdp_impl.harness.plan.rehearsal import blaming
+from fsdp_impl.harness.plan.workload import OPTIMIZERS, Workload, rows_of
 from fsdp_impl.harness.timeline.hardware import GIGABIT, GPU, GPUS, NETWORKS, Cluster
 from fsdp_impl.harness.training.planning import parse_meshes
 from fsdp_impl.startup.sizes import parse_size
 
 _MOST_RANKS = 1 << 18
 _USUAL_GPU = GPUS["H100"]
-_NEED_A_BATCH = ("microbatches", "no_sync", "checkpointing", "gpu", "network", "plot")
+_NEED_A_BATCH = (
+    *("microbatches", "no_sync", "checkpointing", "gpu", "network", "plot"),
+    *("loss_chunks", "offload_activations", "context_parallel", "images"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,7 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--microbatches", type=_count, metavar="M", help="accumulated in a step (default: 1)")
     add("--no-sync", action="store_true", help="sync only the last of them, as the Trainer does")
     add("--checkpointing", action="store_true", help="recompute each block in the backward")
-    add("--lora", type=_count, metavar="R", help="train only adapters of this rank")
+    add("--loss-chunks", type=_count, metavar="N", help="compute logits for 1/N of the tokens")
+    add("--offload-activations", action="store_true", help="keep what is saved in host memory")
+    add("--context-parallel", type=_count, metavar="N", help="ranks that share their rows")
+    add("--images", type=_count, metavar="N", help="in each row, for a model of text and vision")
+    adapters = parser.add_mutually_exclusive_group().add_argument
+    adapters("--lora", type=_count, metavar="R", help="train only adapters of this rank")
+    adapters("--qlora", type=_count, metavar="R", help="the same, on weights of 4 bits")
     add("--optimizer", choices=OPTIMIZERS, help="(default: adamw, or the job's own)")
     add("--keep-gathered", type=_bytes, metavar="SIZE", help="as in fully_shard, such as 8GiB")
     add("--gpu", type=_gpu, metavar="NAME", help=f"{', '.join(GPUS)}, or a size such as 48GB")
@@ -57,18 +69,22 @@ def run(args: argparse.Namespace) -> int:
         if args.model.endswith(".py") or ":" in args.model:
             _check_length(args, has_tokens=False)
             job = load_job(args.model)
+            with blaming("the job's batch() failed"):
+                asked = replace(asked, batch=asked.batch and rows_of(job, asked))
         else:
             _check_length(args, has_tokens=takes_tokens(args.model))
             job = job_by_name(args.model)
             asked = replace(asked, optimizer=asked.optimizer or "adamw")
     gpu, network = args.gpu or _USUAL_GPU, args.network or NETWORKS["fast"]
     cluster = Cluster(gpu, network)
-    plan = make_plan(job, asked, cluster, judge_fit=args.gpu is not None)
+    plan = make_plan(
+        job, asked, cluster, judge_fit=args.gpu is not None, progress=partial(_tell, asked)
+    )
     title = report.title_of(args.model, asked)
     if args.json:
         print(json.dumps(report.as_json(plan, asked), indent=1))
     else:
-        memory = f"the {gpu.name}'s memory" if gpu in GPUS.values() else report.size(gpu.memory)
+        memory = f"the {gpu.name}'s " * (gpu in GPUS.values()) + report.size(gpu.memory)
         speed_of = f"{gpu.name}s"
         if math.prod(asked.mesh) > cluster.gpus_a_host:
             speed_of += f" with {network / GIGABIT:,g} Gbit/s a host"
@@ -79,6 +95,12 @@ def run(args: argparse.Namespace) -> int:
         except OSError as error:
             raise UsageError(f"cannot write {args.plot}: {error.strerror}") from error
     return int(plan.fit is not None and not plan.fit.fits)
+
+
+def _tell(asked: Workload, tried: Workload) -> None:
+    """Many microbatches are rehearsed as few, which would only confuse."""
+    flags = report.flags_between(asked, replace(tried, microbatches=asked.microbatches))
+    print(f"rehearsing {flags or 'the run as given'}", file=sys.stderr, flush=True)
 
 
 def _asked(args: argparse.Namespace) -> Workload:
@@ -107,6 +129,11 @@ def _asked(args: argparse.Namespace) -> Workload:
         optimizer=args.optimizer,
         keep_gathered=args.keep_gathered,
         no_sync=args.no_sync,
+        qlora=args.qlora,
+        loss_chunks=args.loss_chunks,
+        offload_activations=args.offload_activations,
+        context_parallel=None if args.context_parallel == 1 else args.context_parallel,
+        images=args.images,
     )
 
 

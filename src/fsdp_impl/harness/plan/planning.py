@@ -1,12 +1,15 @@
 """All that `plan` says about a run."""
 
 import gc
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
+from math import prod
 from typing import NamedTuple
 
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.plan.advice import USABLE, Advisor
+from fsdp_impl.harness.plan.idle import Idle
 from fsdp_impl.harness.plan.rehearsal import (
     Costs,
     Rehearsal,
@@ -20,6 +23,9 @@ from fsdp_impl.harness.timeline.hardware import Cluster
 from fsdp_impl.harness.timeline.replay import replay
 
 _POINTS = 600  # of the curve
+_GAIN = 0.02  # of a step's time: the least that is worth memory
+
+Progress = Callable[[Workload], None]  # is told of each run before it is rehearsed
 
 
 class MemoryCurve(NamedTuple):
@@ -47,7 +53,8 @@ class Fit:
     Attributes:
         room: The bytes that tensors may take.
         change: The nearest run that fits, if this one does not and one was found.
-        keeping: The run with `keep_gathered`, if it fits with memory to spare.
+        keeping: The run with `keep_gathered`, if memory is spare and that is faster.
+        adapters: QLoRA on the same ranks and tokens, if `change` has others.
     """
 
     room: int
@@ -55,6 +62,7 @@ class Fit:
     largest_batch: int
     change: StepEstimate | None
     keeping: StepEstimate | None
+    adapters: StepEstimate | None
 
 
 @dataclass(frozen=True)
@@ -65,18 +73,25 @@ class Estimate:
     step: StepEstimate | None = None
     curve: MemoryCurve | None = None
     fit: Fit | None = None
+    idle: Idle | None = None
 
 
-def make_plan(job: Job, run: Workload, cluster: Cluster, *, judge_fit: bool) -> Estimate:
+def make_plan(
+    job: Job, run: Workload, cluster: Cluster, *, judge_fit: bool, progress: Progress | None = None
+) -> Estimate:
     """Rehearse `run`, and if it is to be judged against the cluster's GPU, others near it."""
-    return apart(lambda: plan_here(job, run, cluster, judge_fit=judge_fit))
+    return apart(lambda: plan_here(job, run, cluster, judge_fit=judge_fit, progress=progress))
 
 
-def plan_here(job: Job, run: Workload, cluster: Cluster, *, judge_fit: bool) -> Estimate:
+def plan_here(
+    job: Job, run: Workload, cluster: Cluster, *, judge_fit: bool, progress: Progress | None = None
+) -> Estimate:
     """`make_plan`, in a process that is there for it."""
 
     @cache
     def recorded(run: Workload) -> Rehearsal:
+        if progress:
+            progress(run)
         gc.collect()
         gc.freeze()  # or every collection would go through the earlier traces
         return rehearse_here(job, run, cluster)
@@ -87,20 +102,29 @@ def plan_here(job: Job, run: Workload, cluster: Cluster, *, judge_fit: bool) -> 
             return recorded(run)
         return recorded(shortened).with_microbatches(run.microbatches, cluster)
 
-    def step_of(run: Workload | None) -> StepEstimate | None:
-        return None if run is None else _step(rehearse(run), cluster)
-
     asked = rehearse(run)
     if run.batch is None:
         return Estimate(asked.costs)
-    fit = None
-    if judge_fit:
-        advisor = Advisor(rehearse, room := int(USABLE * cluster.gpu.memory))
-        fits = advisor.fits(run)
-        change = None if fits else advisor.smallest_change(run)
-        keeping = advisor.keeping_gathered(run) if fits and run.keep_gathered is None else None
-        fit = Fit(room, fits, advisor.largest_batch(run), step_of(change), step_of(keeping))
-    return Estimate(asked.costs, step_of(run), _curve(asked, cluster), fit)
+    step = _step(asked, cluster)
+    fit = _fit(step, rehearse, cluster) if judge_fit else None
+    return Estimate(asked.costs, step, _curve(asked, cluster), fit, asked.idle)
+
+
+def _fit(step: StepEstimate, rehearse: Callable[[Workload], Rehearsal], cluster: Cluster) -> Fit:
+    def step_of(run: Workload | None) -> StepEstimate | None:
+        return None if run is None else _step(rehearse(run), cluster)
+
+    run, room = step.run, int(USABLE * cluster.gpu.memory)
+    advisor = Advisor(rehearse, room)
+    change = keeping = adapters = None
+    if not (fits := advisor.fits(run)):
+        change = advisor.smallest_change(run)
+        if not change or (prod(change.mesh), change.seq_len) != (prod(run.mesh), run.seq_len):
+            adapters = advisor.with_adapters(run)
+    elif run.keep_gathered is None:
+        keeping = step_of(advisor.keeping_gathered(run))
+        keeping = keeping if keeping and keeping.seconds < (1 - _GAIN) * step.seconds else None
+    return Fit(room, fits, advisor.largest_batch(run), step_of(change), keeping, step_of(adapters))
 
 
 def _step(rehearsal: Rehearsal, cluster: Cluster) -> StepEstimate:

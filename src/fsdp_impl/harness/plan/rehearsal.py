@@ -7,21 +7,26 @@ figures follow from its own units, buckets and schedule.
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.harness._torch.rehearsal import join_fake_group
+from fsdp_impl.harness._torch.rehearsal import RingOnTheCPU, join_fake_group
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.errors import UsageError, brief, users_line
+from fsdp_impl.harness.jobs.images import images_for, takes_images
 from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.plan.idle import Idle, idle_parts, watching_calls
+from fsdp_impl.harness.plan.language import loss_in_chunks, tokens_shared_out
 from fsdp_impl.harness.plan.workload import OPTIMIZERS, Workload, batch_of, build
 from fsdp_impl.harness.ranks import RankError, run_ranks
 from fsdp_impl.harness.timeline import trace
@@ -86,6 +91,7 @@ class Rehearsal(NamedTuple):
     costs: Costs
     entries: list[trace.Entry]
     memory: trace.Memory
+    idle: Idle | None = None
 
     def with_microbatches(self, count: int, cluster: Cluster) -> "Rehearsal":
         """The same with more, which are like the second."""
@@ -124,9 +130,12 @@ def rehearse_here(job: Job, run: Workload, cluster: Cluster = H100S) -> Rehearsa
     model, setup = build(job, run), Setup(fake_mesh(run.mesh), run.compute_dtype)
     if run.optimizer is not None:
         job = replace(job, optimizer=OPTIMIZERS[run.optimizer])
+    if run.loss_chunks or run.context_parallel:
+        job = replace(job, loss=partial(loss_in_chunks, run.loss_chunks))
+    microbatch = _Microbatch(run, model)
     with recording(cluster) as recorder:
         recorder.make_dataless(model)
-        with _blaming("the job's units() or optimizer() failed"):
+        with blaming("the job's units() or optimizer() failed"):
             engine = FsdpImpl(job, model, setup)
         units_in(model)[0].keep_gathered = run.keep_gathered
         _step_as_on_a_gpu(engine.optimizer)
@@ -134,12 +143,15 @@ def rehearse_here(job: Job, run: Workload, cluster: Cluster = H100S) -> Rehearsa
         recorder.vocabulary = _vocabulary(model)
         # The first step teaches the order. Later microbatches have their own if anything is kept.
         keeps = run.keep_gathered or run.no_sync
-        _step(engine, recorder, run if keeps else replace(run, microbatches=1))
+        with watching_calls() as called:
+            _step(engine, recorder, microbatch, run if keeps else replace(run, microbatches=1))
+        idle = idle_parts(model, called, wants_images=takes_images(model) and not run.images)
         engine.zero_grad()
         entries = recorder.start()
-        _step(engine, recorder, run)
+        _step(engine, recorder, microbatch, run)
         recorder.start()
-        return Rehearsal(run, _costs(engine, run, entries, cluster), entries, trace.memory(entries))
+        costs = _costs(engine, run, entries, cluster)
+        return Rehearsal(run, costs, entries, trace.memory(entries), idle)
 
 
 def second_microbatch(entries: list[trace.Entry]) -> slice:
@@ -153,29 +165,65 @@ def _places(entries: list[trace.Entry], *names: str) -> list[int]:
     return [at for at, mark in marks if mark.name in names]
 
 
-def _step(engine: FsdpImpl, recorder: Recorder, run: Workload) -> None:
-    for left in reversed(range(run.unlike_microbatches)):
-        syncing = engine.no_sync() if run.no_sync and left else nullcontext()
-        with _blaming("the model cannot be rehearsed"), syncing:
-            recorder.mark(FORWARD)
-            if run.batch is None:
+class _Microbatch:
+    """A forward and a backward, with the savings of a run."""
+
+    def __init__(self, run: Workload, model: nn.Module) -> None:
+        self._run, self._images = run, images_for(model) if run.images else None
+        if ranks := run.context_parallel:
+            shape, names = (prod(run.mesh) // ranks, ranks), ("rows", "tokens")
+            self._sharing = init_device_mesh("cpu", shape, mesh_dim_names=names)["tokens"]
+
+    def __call__(self, engine: FsdpImpl, recorder: Recorder) -> None:
+        recorder.mark(FORWARD)
+        with ExitStack() as stack:
+            if self._run.batch is None:
                 loss = engine.model(torch.empty(0)).sum()
             else:
-                loss = engine.loss(batch_of(engine.job, run))
+                loss = self._forward(engine, recorder, stack)
             recorder.mark(BACKWARD)
             if loss.requires_grad:
                 engine.backward(loss)
+
+    def _forward(self, engine: FsdpImpl, recorder: Recorder, both_passes: ExitStack) -> Tensor:
+        run, batch = self._run, batch_of(engine.job, self._run)
+        if self._images and run.images:
+            batch = self._images.added_to(batch["input_ids"], run.images)
+        if run.context_parallel:
+            on_message = partial(recorder.label, kind=trace.ACTIVATIONS)
+            both_passes.enter_context(tokens_shared_out(self._sharing, batch))
+            both_passes.enter_context(RingOnTheCPU(self._sharing.get_group(), on_message))
+        with _offloading() if run.offload_activations else nullcontext():
+            return engine.loss(batch)
+
+
+def _offloading() -> Any:
+    def pack(tensor: Tensor) -> Any:
+        return (tensor.shape, tensor.dtype) if tensor.is_floating_point() else tensor
+
+    def unpack(packed: Any) -> Tensor:
+        return packed if isinstance(packed, Tensor) else torch.empty(packed[0], dtype=packed[1])
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def _step(engine: FsdpImpl, recorder: Recorder, microbatch: _Microbatch, run: Workload) -> None:
+    for left in reversed(range(run.unlike_microbatches)):
+        syncing = engine.no_sync() if run.no_sync and left else nullcontext()
+        with blaming("the model cannot be rehearsed"), syncing:
+            microbatch(engine, recorder)
         recorder.label((param.grad for param in engine.model.parameters()), trace.GRADIENTS)
     recorder.mark(STEP)
     recorder.making = trace.OPTIMIZER
-    with _blaming(f"{type(engine.optimizer).__name__} cannot be rehearsed"):
+    with blaming(f"{type(engine.optimizer).__name__} cannot be rehearsed"):
         engine.step()
     recorder.making = trace.ACTIVATIONS
     recorder.label(_state(engine.optimizer), trace.OPTIMIZER)
 
 
 @contextmanager
-def _blaming(problem: str) -> Iterator[None]:
+def blaming(problem: str) -> Iterator[None]:
+    """Turn an error in the user's code into one line that begins with `problem`."""
     try:
         yield
     except (UsageError, FSDPError):

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fsdp_impl.harness.plan.advice import MOST_ROWS, USABLE, most_padded
+from fsdp_impl.harness.plan.idle import Idle
+from fsdp_impl.harness.plan.lines import lines_between
 from fsdp_impl.harness.plan.planning import Estimate, Fit, MemoryCurve, StepEstimate
 from fsdp_impl.harness.plan.rehearsal import Costs, UnitCost
 from fsdp_impl.harness.plan.workload import Workload
@@ -18,22 +20,25 @@ from fsdp_impl.harness.timeline import trace
 
 _FORMAT = 1
 _COLUMNS, _LINES = 64, 6
+_MOST_NAMED = 4
 
 
 def as_json(plan: Estimate, run: Workload) -> dict[str, Any]:
     found = {"format": _FORMAT, "mesh": run.mesh, "precision": _options(run)["precision"]}
     found |= {**dataclasses.asdict(plan.costs), "memory": plan.costs.memory}
     if plan.step is not None:
-        found["step"] = _step_as_json(plan.step)
+        found["step"] = _step_as_json(plan.step, run)
+        found["never_ran"] = plan.idle.parts if plan.idle else {}
     if (fit := plan.fit) is not None:
-        steps = {"change": fit.change, "keeping": fit.keeping}
-        found["fit"] = vars(fit) | {name: s and _step_as_json(s) for name, s in steps.items()}
+        steps = {"change": fit.change, "keeping": fit.keeping, "adapters": fit.adapters}
+        found["fit"] = vars(fit) | {name: s and _step_as_json(s, run) for name, s in steps.items()}
     return found
 
 
-def _step_as_json(step: StepEstimate) -> dict[str, Any]:
+def _step_as_json(step: StepEstimate, asked: Workload) -> dict[str, Any]:
     return {
         "options": _options(step.run),
+        "lines": lines_between(asked, step.run)._asdict(),
         "peak": step.memory.peak,
         "at_peak": {kind.replace(" ", "_"): size for kind, size in step.memory.at_peak.items()},
         "modelled_seconds": step.seconds,
@@ -59,6 +64,11 @@ def title_of(model: str, run: Workload) -> str:
         run.no_sync and "no_sync",
         run.checkpointing and "checkpointing",
         run.lora and f"LoRA rank {run.lora}",
+        run.qlora and f"QLoRA rank {run.qlora}",
+        run.loss_chunks and f"loss in {run.loss_chunks:,} chunks",
+        run.offload_activations and "offloaded activations",
+        run.context_parallel and f"{run.context_parallel} ranks to a row",
+        run.images and f"{run.images:,} image{'s' * (run.images > 1)} in a row",
     ]
     return ", ".join(map(str, filter(None, parts)))
 
@@ -80,8 +90,10 @@ def as_text(plan: Estimate, title: str, gpu: str, speed_of: str) -> str:
         sections.append("For activations, give --seq-len or --batch. For a verdict, add --gpu.")
         return printable("\n\n".join(sections))
     sections += [_memory(plan.step), _chart(plan.curve), _time(plan.step, speed_of)]
+    if plan.idle is not None:
+        sections.append(_idle(plan.idle))
     if plan.fit is not None:
-        sections.append(_verdict(plan.step, plan.fit, gpu))
+        sections.append(_verdict(plan.step, plan.fit, gpu, is_whole=plan.idle is None))
     return printable("\n\n".join(sections))
 
 
@@ -148,29 +160,54 @@ def _time(step: StepEstimate, speed_of: str) -> str:
     text = f"Modelled step on {speed_of}: {step.seconds:.3g} s"
     text += f", {step.waiting / step.seconds:.0%} of it waiting for communication"
     if run.seq_len and run.batch:
-        tokens = run.batch * run.seq_len * run.microbatches
+        tokens = run.batch * run.seq_len * run.microbatches / (run.context_parallel or 1)
         text += f"; {tokens / step.seconds:,.0f} tokens/s for each GPU"
     return f"{text}."
 
 
-def _verdict(step: StepEstimate, fit: Fit, gpu: str) -> str:
-    room = f"{size(fit.room)}, which is {USABLE:.0%} of {gpu}"
+def _idle(idle: Idle) -> str:
+    names = sorted(idle.parts, key=idle.parts.__getitem__, reverse=True)
+    more = f" and {len(names) - _MOST_NAMED:,} more" * (len(names) > _MOST_NAMED)
+    return (
+        f"Never ran: {', '.join(names[:_MOST_NAMED])}{more}, with {sum(idle.parts.values()):,} "
+        "parameters.\nTheir activations, gradients and optimizer state are not counted."
+        + " Give --images N to count them."
+        * idle.wants_images
+    )
+
+
+def _verdict(step: StepEstimate, fit: Fit, gpu: str, *, is_whole: bool) -> str:
     largest = f"{'at least ' * (fit.largest_batch == MOST_ROWS)}{fit.largest_batch:,}"
-    verdict = "It fits" if fit.fits else "It does not fit"
+    verdict = ("It fits" if is_whole else "What ran fits") if fit.fits else "It does not fit"
     lines = [
-        f"{verdict}: it needs {size(step.memory.peak)} of {room}.",
+        f"{verdict}: it needs {size(step.memory.peak)}. "
+        f"The room is {size(fit.room)} ({USABLE:.0%} of {gpu}).",
         f"The largest batch that fits is {largest}." if fit.largest_batch else "No batch fits.",
     ]
+    if fit.adapters is not None:
+        lines += _offer("These GPUs can train adapters", step.run, fit.adapters)
     if fit.change is not None:
-        before, after = _options(step.run), _options(fit.change.run)
-        flags = [_flag(name, value) for name, value in after.items() if value != before[name]]
-        lines.append(f"The smallest change that fits: {' '.join(flags)} ({_outcome(fit.change)}).")
+        lines += _offer("The smallest change that fits", step.run, fit.change)
     elif not fit.fits:
-        lines.append("Nor does any change that was tried. Try --lora, or smaller units.")
+        lines.append("No change that trains the same weights fits. Try smaller units.")
     if fit.keeping is not None:
         option = f"keep_gathered={fit.keeping.run.keep_gathered:_}"
         lines.append(f"Spare memory can save gathers: {option} ({_outcome(fit.keeping)}).")
     return "\n".join(lines)
+
+
+def _offer(title: str, asked: Workload, step: StepEstimate) -> list[str]:
+    lines = [f"{title}: {flags_between(asked, step.run)} ({_outcome(step)})."]
+    places = "In your script:", "For each microbatch:"
+    for place, code in zip(places, lines_between(asked, step.run), strict=True):
+        lines += [f"  {place}", *(f"    {line}" for line in code)] if code else []
+    return lines
+
+
+def flags_between(old: Workload, new: Workload) -> str:
+    """The options of the command that turn one into the other."""
+    before, after = _options(old), _options(new)
+    return " ".join(_flag(name, value) for name, value in after.items() if value != before[name])
 
 
 def _flag(name: str, value: Any) -> str:

@@ -1,7 +1,9 @@
-"""The run that a plan is asked about: its model on the meta device, its batch and its loss."""
+"""The run that a plan is asked about: its options, its model on the meta device, and its batch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,7 +15,8 @@ from fsdp_impl.api.auto import choose_units
 from fsdp_impl.harness.adapters import members
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.jobs.pretrained import empty_model, load_config, model_class, pretrained_job
+from fsdp_impl.harness.plan.adapters import add_adapters
+from fsdp_impl.harness.plan.language import check_decoder, check_full_attention
 from fsdp_impl.harness.tensors import map_tensors
 
 OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
@@ -21,7 +24,6 @@ OPTIMIZERS: dict[str, Callable[[Any], torch.optim.Optimizer]] = {
     "fused-adamw": partial(torch.optim.AdamW, fused=True),
     "sgd": partial(torch.optim.SGD, momentum=0.9),
 }
-_PREDICTS_TOKENS = ("CausalLM", "LMHeadModel", "MaskedLM", "ConditionalGeneration")
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ class Workload:
         batch: The rows of a rank's microbatch. With None, a stand-in replaces the forward.
         no_sync: Whether all microbatches but the last run under `no_sync`.
         optimizer: A name in `OPTIMIZERS`. None is the job's own.
+        context_parallel: How many neighbouring ranks share their rows.
+        images: In each row.
     """
 
     mesh: tuple[int, ...]
@@ -45,6 +49,11 @@ class Workload:
     optimizer: str | None = None
     keep_gathered: int | None = None
     no_sync: bool = False
+    qlora: int | None = None
+    loss_chunks: int | None = None
+    offload_activations: bool = False
+    context_parallel: int | None = None
+    images: int | None = None
 
     @property
     def unlike_microbatches(self) -> int:
@@ -55,41 +64,45 @@ class Workload:
         return min(self.microbatches, 3 if self.no_sync else 2)
 
 
-def job_by_name(name: str) -> Job:
-    """A Hugging Face model with the loss that it is trained with. No weights are read."""
-    job = pretrained_job(name)
-    head = model_class(load_config(name))
-    predicts_tokens = head.__name__.endswith(_PREDICTS_TOKENS) and takes_tokens(name)
-    loss = _own_loss if predicts_tokens else job.loss
-    return replace(job, model=partial(_without_cache, name), loss=loss)
-
-
-def takes_tokens(name: str) -> bool:
-    """Whether a Hugging Face model has a sequence length to choose."""
-    return model_class(load_config(name)).main_input_name == "input_ids"
-
-
-def _without_cache(name: str) -> nn.Module:
-    model: Any = empty_model(name)
-    model.config.use_cache = model.config.get_text_config().use_cache = False
-    return model
-
-
-def _own_loss(model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
-    return model(**batch, labels=batch["input_ids"]).loss
-
-
 def batch_of(job: Job, run: Workload) -> Any:
     """The job's first batch, with its rows repeated or cut, and its tokens too."""
+    batch = job.batch(0)
+    rows, wanted = _rows(batch, run.batch)
 
     def resized(tensor: Tensor) -> Tensor:
-        sizes = [run.batch] + [run.seq_len] * (not tensor.is_floating_point())
+        is_shared = tensor.ndim == 0 or len(tensor) == 1 < rows
+        sizes = [None if is_shared else len(tensor) * wanted // rows]
+        sizes += [run.seq_len] * (not tensor.is_floating_point())
         for dim, size in enumerate(sizes[: tensor.ndim]):
             if size is not None and tensor.size(dim):
                 tensor = tensor.index_select(dim, torch.arange(size) % tensor.size(dim))
         return tensor
 
-    return map_tensors(resized, job.batch(0))
+    return map_tensors(resized, batch)
+
+
+def rows_of(job: Job, run: Workload) -> int:
+    """The rows that `batch_of` gives."""
+    return _rows(job.batch(0), run.batch)[1]
+
+
+def _rows(batch: Any, wanted: int | None) -> tuple[int, int]:
+    """How many rows a batch has, and how many it gets.
+
+    One with tensors of other lengths, such as all its images' patches, can only be repeated whole.
+    """
+    lengths: Counter[int] = Counter()
+
+    def count(tensor: Tensor) -> Tensor:
+        lengths.update(filter(None, tensor.shape[:1]))
+        return tensor
+
+    map_tensors(count, batch)
+    tokens = batch.get("input_ids") if isinstance(batch, Mapping) else None
+    rows = max(lengths, key=lengths.__getitem__, default=1) if tokens is None else len(tokens)
+    if lengths.keys() <= {1, rows}:
+        return rows, wanted or rows
+    return rows, math.ceil((wanted or rows) / rows) * rows
 
 
 def build(job: Job, run: Workload) -> nn.Module:
@@ -105,8 +118,9 @@ def build(job: Job, run: Workload) -> nn.Module:
             "If it loads a Hugging Face model, give that model's name or folder instead"
         ) from error
     _check(model, run)
-    if run.lora is not None:
-        _add_adapters(model, run.lora, run.compute_dtype)
+    _check_savings(job, model, run)
+    if rank := run.lora or run.qlora:
+        add_adapters(model, rank, run.compute_dtype, packed=bool(run.qlora))
     if run.batch is None:
         _stand_in_for_forwards(model)
     elif run.checkpointing:
@@ -129,19 +143,17 @@ def _check(model: Any, run: Workload) -> None:
             raise UsageError(f"the model has learnt {longest:,} positions: shorten --seq-len")
 
 
-def _add_adapters(model: nn.Module, rank: int, compute_dtype: torch.dtype | None) -> None:
-    """On every linear layer but the head. Frozen weights need no float32 masters."""
-    try:
-        import peft
-    except ImportError:
-        raise UsageError("--lora needs `pip install peft`") from None
-    try:
-        peft.inject_adapter_in_model(peft.LoraConfig(r=rank, target_modules="all-linear"), model)
-    except ValueError as error:
-        raise UsageError(f"peft cannot add adapters to this model: {brief(error)}") from error
-    for param in model.parameters() if compute_dtype else ():
-        if param.is_floating_point() and not param.requires_grad:
-            param.data = param.data.to(compute_dtype)
+def _check_savings(job: Job, model: nn.Module, run: Workload) -> None:
+    if run.loss_chunks:
+        check_decoder(job, model, "--loss-chunks")
+    if ranks := run.context_parallel:
+        check_decoder(job, model, "--context-parallel")
+        assert run.seq_len is not None
+        check_full_attention(model, run.seq_len)
+        if run.images:
+            raise UsageError("--context-parallel cannot cut a row with --images")
+        if math.prod(run.mesh) % ranks or run.seq_len % (2 * ranks):
+            raise UsageError("--context-parallel must divide the ranks, and half of --seq-len")
 
 
 def _checkpoint_blocks(job: Job, model: Any) -> None:

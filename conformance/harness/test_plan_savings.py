@@ -1,0 +1,186 @@
+"""`fsdp-impl plan` finds a way to fit, and the lines that it prints give the peak that it says."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+import transformers
+
+from conformance.harness.test_plan import LLAMA, flags, planned, saved
+from fsdp_impl.harness.cli import main
+from fsdp_impl.harness.jobs.job import Job
+from fsdp_impl.harness.plan.language import job_by_name
+from fsdp_impl.harness.plan.rehearsal import apart, rehearse_here
+from fsdp_impl.harness.plan.workload import Workload, batch_of
+from perf.test_plan import LLAMA_8B
+from support.planned import peak_with_its_lines
+
+pytestmark = pytest.mark.cpu_only
+slow = partial(pytest.param, marks=pytest.mark.slow)
+
+IMAGE = 1999
+TEXT = {**LLAMA, "rope_parameters": {"rope_type": "default", "mrope_section": [4, 6, 6]}}
+QWEN_VL = {
+    "text_config": TEXT,
+    "vision_config": {
+        "depth": 2,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_heads": 2,
+        "out_hidden_size": 128,
+        "patch_size": 56,
+        "window_size": 448,
+        "fullatt_block_indexes": [1],
+    },
+    "image_token_id": IMAGE,
+    "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+}
+LLAVA = {
+    "text_config": {**LLAMA, "model_type": "llama"},
+    "vision_config": {
+        "model_type": "clip_vision_model",
+        "image_size": 64,
+        "patch_size": 8,
+        "hidden_size": 256,
+        "intermediate_size": 2048,
+        "num_attention_heads": 4,
+        "num_hidden_layers": 3,
+    },
+    "image_token_id": IMAGE,
+    "architectures": ["LlavaForConditionalGeneration"],
+}
+
+
+def assert_is_real(ranks, monkeypatch, folder, run, *more):
+    monkeypatch.setenv("FSDP_IMPL_TRANSPORT", "direct")
+    job = job_by_name(folder)
+    plain = Workload(run.mesh, run.compute_dtype, run.batch, run.seq_len)
+    peak, without = apart(lambda: [rehearse_here(job, each).memory.peak for each in (run, plain)])
+    real = ranks(run.mesh[0], peak_with_its_lines, folder, run, *more)[0]
+    print(f"planned {peak}, real {real}, {peak / real - 1:+.2%}; without the options {without}")
+    assert peak == pytest.approx(real, rel=0.05)
+    assert without != pytest.approx(real, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        slow({"loss_chunks": 4}),
+        slow({"offload_activations": True}),
+        slow({"context_parallel": 2}),
+        slow({"loss_chunks": 8, "checkpointing": True, "compute_dtype": torch.bfloat16}),
+        {"loss_chunks": 8, "checkpointing": True, "offload_activations": True}
+        | {"context_parallel": 2, "microbatches": 2},
+    ],
+    ids="+".join,
+)
+def test_the_printed_lines_give_the_planned_peak(ranks, monkeypatch, tmp_path, options):
+    run = Workload((2,), batch=2, seq_len=512, **options)
+    assert_is_real(ranks, monkeypatch, saved(tmp_path, "llama", LLAMA), run)
+
+
+def with_two_images(kind, tokens):
+    """Each is 64 tokens to both models."""
+    tokens[:, 3:67] = tokens[:, 70:134] = IMAGE
+    count = 2 * len(tokens)
+    if kind == "llava":
+        return {"pixel_values": torch.randn(count, 3, 64, 64)}
+    return {
+        "pixel_values": torch.randn(count * 256, 3 * 2 * 56 * 56),
+        "image_grid_thw": torch.tensor([[1, 16, 16]] * count),
+        "mm_token_type_ids": (tokens == IMAGE).long(),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "config"), [("qwen2_5_vl", QWEN_VL), ("llava", LLAVA)])
+def test_images_cost_what_they_do_on_real_ranks(ranks, monkeypatch, tmp_path, kind, config):
+    run, folder = Workload((2,), batch=2, seq_len=160, images=2), saved(tmp_path, kind, config)
+    assert_is_real(ranks, monkeypatch, folder, run, partial(with_two_images, kind))
+
+
+def test_a_tower_that_never_ran_is_named(tmp_path, capsys):
+    command = ["plan", saved(tmp_path, "qwen2_5_vl", QWEN_VL), "--world", "2", "--seq-len", "80"]
+    assert main([*command, "--gpu", "100MiB"]) == 0
+    text = capsys.readouterr().out
+    assert "Never ran: model.visual, with" in text and "--images N" in text
+    assert "What ran fits" in text and "It fits" not in text
+    assert main([*command, "--images", "1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["never_ran"] == {}
+
+
+def test_a_batch_with_patches_for_rows_is_repeated_whole():
+    def shapes(batch, rows):
+        job = Job(torch.nn.Identity, lambda _: batch, print)
+        return [len(each) for each in batch_of(job, Workload((2,), batch=rows)).values()]
+
+    tokens, shared = torch.ones(2, 9, dtype=torch.int64), torch.ones(1, 9)
+    assert shapes({"input_ids": tokens, "positions": shared}, 3) == [3, 1]
+    images = {"pixel_values": torch.ones(52, 8), "grid": torch.ones(3, 3), "input_ids": tokens}
+    assert shapes(images, 1) == [52, 3, 2]
+    assert shapes(images, 3) == shapes(images, 4) == [104, 6, 4]
+
+
+@pytest.mark.parametrize(
+    ("layers", "vocabulary", "gpu", "changes"),
+    [
+        (1, 32000, "3GiB", {"loss_chunks"}),
+        slow(24, 200, "700MiB", {"checkpointing", "offload_activations"}),
+        slow(2, 200, "260MiB", {"context_parallel", "microbatches", "checkpointing"}),
+    ],
+)
+def test_a_long_sequence_keeps_its_length_and_its_ranks(
+    tmp_path, capfd, layers, vocabulary, gpu, changes
+):
+    config = {**LLAMA, "vocab_size": vocabulary, "num_hidden_layers": layers}
+    asked = f"--world 4 --seq-len 65536 --precision bf16 --gpu {gpu}"
+    assert main(["plan", saved(tmp_path, "llama", config), "--json", *asked.split()]) == 1
+    output, progress = capfd.readouterr()
+    plan = json.loads(output)
+    old, new = plan["step"]["options"], plan["fit"]["change"]["options"]
+    assert {name for name in new if new[name] != old[name]} == changes
+    assert new["microbatches"] == (new["context_parallel"] or 1)
+    assert "rehearsing the run as given\nrehearsing --checkpointing" in progress
+
+
+@pytest.mark.slow
+def test_llama_8b_fits_eight_h100s_at_131072_tokens(tmp_path, capsys):
+    LLAMA_8B.save_pretrained(tmp_path)
+    asked = "--world 8 --precision bf16 --seq-len 131072 --gpu H100"
+    change = planned(capsys, str(tmp_path), asked)["fit"]["change"]
+    assert (change["options"]["world"], change["options"]["seq_len"]) == ("8", 131072)
+    assert "model.activation_checkpointing_enable()" in change["lines"]["setup"]
+    assert planned(capsys, str(tmp_path), f"{flags(change['options'])} --gpu H100")["fit"]["fits"]
+
+
+@pytest.mark.slow
+def test_four_bits_come_before_more_ranks(tmp_path, capsys):
+    config = transformers.LlamaConfig(vocab_size=2000, num_hidden_layers=8)  # 3 GiB in bf16
+    config.save_pretrained(tmp_path)
+    asked = "--world 1 --precision bf16 --seq-len 128 --gpu 1400MiB"
+    options = planned(capsys, str(tmp_path), f"{asked} --lora 4")["fit"]["change"]["options"]
+    assert (options["world"], options["lora"], options["qlora"]) == ("1", None, 4)
+    fit = planned(capsys, str(tmp_path), asked.replace("1400", "1700"))["fit"]
+    assert fit["adapters"]["options"]["qlora"] and fit["adapters"]["options"]["world"] == "1"
+    assert fit["change"] is None or fit["change"]["options"]["qlora"] is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "options", "message"),
+    [
+        ("bert", {}, "--loss-chunks 2", "is for a causal language model"),
+        ("llama", {}, "--context-parallel 4", "must divide the ranks"),
+        slow("llama", {}, "--images 1", "text and vision"),
+        slow("llama", {}, "--lora 1 --qlora 1", "not allowed with"),
+        slow("mistral", {"sliding_window": 8}, "--context-parallel 2", "needs full attention"),
+        slow("mamba", {}, "--context-parallel 2", "needs full attention"),
+        slow("llava", LLAVA, "--images 1", "take 65 tokens"),
+    ],
+)
+def test_a_saving_that_does_not_suit_gets_one_line(
+    tmp_path, capsys, kind, config, options, message
+):
+    folder = saved(tmp_path, kind, LLAMA | config)
+    assert main(["plan", folder, "--world", "2", "--seq-len", "64", *options.split()]) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
