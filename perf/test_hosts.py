@@ -32,7 +32,6 @@ class Case(NamedTuple):
 WIDE = with_float32_products(SHAPES["wide"])
 LORA = with_float32_products(with_adapters(SHAPES["wide"], rank=16))
 NARROW = with_float32_products(transformer(240, blocks=4, tokens=32))  # 6 and 8 ranks cut it evenly
-MLPS = with_float32_products(MLPS_OF_32_MIB)
 
 DEFAULTS = "4 microbatches, defaults"
 CASES = {
@@ -67,15 +66,22 @@ def test_bytes(figures, name):
     assert 0 < sent[OURS] <= case.most_bytes
 
 
-@pytest.mark.parametrize(("hosts", "ranks_each"), [(2, 3), (3, 2), (4, 2), (3, 1)])
-def test_bytes_on_other_numbers_of_hosts_and_ranks(figures, hosts, ranks_each):
-    sent, least = bytes_a_parameter(hosts, ranks_each, NARROW, line_up(4)), 6 * (hosts - 1) / hosts
-    row = f"{hosts} hosts of {ranks_each}, {DEFAULTS}"
+@pytest.mark.parametrize(
+    ("hosts", "ranks_each", "keep_gathered"),
+    [(2, 3, None), (3, 2, None), (4, 2, None), (3, 1, "auto"), (3, 1, None)],
+)
+def test_bytes_on_other_numbers_of_hosts_and_ranks(figures, hosts, ranks_each, keep_gathered):
+    sent = bytes_a_parameter(hosts, ranks_each, NARROW, line_up(4, keep_gathered))
+    least = 6 * (hosts - 1) / hosts
+    options = DEFAULTS.replace("defaults", '"auto"') if keep_gathered else DEFAULTS
+    row = f"{hosts} hosts of {ranks_each}, {options}"
     figures.add("hosts-bytes", row, cells_of(sent, 1.1 * least))
     # The rivals send what NCCL's rings would, so the comparison is fair.
     ranks = hosts * ranks_each
     assert sent[RIVAL] == pytest.approx((4 * 4 + 4) * (ranks - 1) / ranks, rel=0.03)
     assert sent[HSDP] == pytest.approx(8 * (hosts - 1) / hosts, rel=0.03)
+    if ranks_each == 1 and not keep_gathered:  # its gradients take all that FSDP2 would spend
+        least *= 2  # so weights cross once for each microbatch
     assert sent[OURS] == pytest.approx(least, rel=0.1)
 
 
@@ -105,7 +111,7 @@ def test_speed(rig, figures, record, name):
 def test_peak_memory_under_no_sync(figures, hosts, keep_gathered, most):
     contenders = line_up(2, keep_gathered, same_malloc=False)
     with on_hosts(hosts, 4 // hosts) as rig:
-        peaks = {name: peak for name, [peak] in rig.peak_memory(MLPS, contenders).items()}
+        peaks = {name: peak for name, [peak] in rig.peak_memory(MLPS_OF_32_MIB, contenders).items()}
     ratio = peaks[OURS] / peaks[RIVAL]
     cells = {name: f"{peak / MIB:.0f} MiB" for name, peak in peaks.items()}
     options = "defaults" if keep_gathered is None else f"keep_gathered={keep_gathered}"

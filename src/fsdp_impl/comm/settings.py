@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
     # None does if the activations that a forward saves are over twice as large.
     keep: int = 32 << 20
     # A unit larger than this is cut in two, so that half its gradients are sent while the rest are
-    # computed. On the collective transport, only a root is.
+    # computed. On the collective transport only a root is, unless `keep_gathered` is 0.
     split: int = 16 << 20
     # Under CPU offload, this much of the gradients may be on its way before the host takes any.
     downloading: int = 1 << 28

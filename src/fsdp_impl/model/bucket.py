@@ -263,8 +263,9 @@ def make_buckets(
     settings: Settings,
     transport: Transport,
     *,
-    keeps: bool,
+    keep_gathered: int | str | None,
 ) -> list[Bucket]:
+    keeps, wants_least = bool(keep_gathered), keep_gathered == 0
     by_kind: dict[Kind, dict[Unit, list[ShardedParam]]] = {}
     for param in params:
         kind = Kind.of(param, frozen_apart=keeps)
@@ -275,7 +276,8 @@ def make_buckets(
         for unit, of_unit in by_unit.items():
             # On a ring, each half pays for a trip of its own. A root gains more than that: its
             # head's gradient need not wait for the embedding's.
-            may_cut = (unit.parent is None or transport.name == "direct") and not kind.goes_by_unit
+            gains = unit.parent is None or transport.name == "direct" or wants_least
+            may_cut = gains and not kind.goes_by_unit
             parts += _cut(of_unit, kind, settings.sizes) if may_cut else [Part(of_unit)]
         # A user who asks for resharding gets it unit by unit.
         merges = kind.reshard in ("None", "False") and not kind.goes_by_unit

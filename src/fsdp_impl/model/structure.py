@@ -37,9 +37,9 @@ class Structure:
                 index.params[key].slot = slot
         self.mesh = mesh = _widest_mesh(index)
         self.transport = self.settings.transport_on(mesh.backend, mesh.device)
-        keeps = bool(self.options.keep_gathered)
+        keep = self.options.keep_gathered
         self.buckets = make_buckets(
-            self.params, index.names, self.settings, self.transport, keeps=keeps
+            self.params, index.names, self.settings, self.transport, keep_gathered=keep
         )
         self.sharded = [bucket for bucket in self.buckets if bucket.shard_wire]
         self.scheduled = [bucket for bucket in self.buckets if bucket.is_scheduled]

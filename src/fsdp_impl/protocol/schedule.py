@@ -167,12 +167,16 @@ class Schedule:
         """A `trusting` one exchanges nothing: the ranks are taken to want the same things."""
         self.info, self.trusting = info, trusting
         self._channel, self._plans = channel, plans
+        # Whether a reduction is launched before the last is waited for. The link is then busy while
+        # its message is packed, which takes the memory of one more. All ranks must set it alike.
+        self.reduces_early = False
         self._cursor = 0
         self._wanted: set[int] = set()
         self._fetched: dict[int, PendingOp | _Half] = {}  # unclaimed gathers, by index in the plan
         self._unwanted: PendingOp | _Half | None = None
         self._crossings: dict[int, PendingOp] = {}  # by bucket
         self._reductions: list[PendingOp] = []
+        self._early: PendingOp | None = None  # launched, should its turn be tried again
         self._voted: list[Op] = []  # chosen by all ranks, and not launched yet
         self._over = False  # all ranks have said that they are done, and will not talk again
 
@@ -344,11 +348,15 @@ class Schedule:
 
     def _reduce(self, op: Op) -> None:
         # A reduction's later stages are collectives too, so only the agreed order may move it on.
-        for pending in self._reductions:
-            if not pending.done and (pending.op.unit != op.unit or pending.op.bucket == op.bucket):
+        due = [p for p in self._reductions if p.op.unit != op.unit or p.op.bucket == op.bucket]
+        if self.reduces_early and all(pending.op.bucket != op.bucket for pending in due):
+            self._early = self._early or self._launch(op)
+        for pending in due:
+            if not pending.done:
                 pending.take_turn()
         self._reductions = [pending for pending in self._reductions if not pending.done]
-        self._reductions.append(self._launch(op))
+        self._reductions.append(self._early or self._launch(op))
+        self._early = None
 
     def _discard(self, pending: PendingOp | _Half) -> None:
         """It must still be waited for, but not before another takes its place."""

@@ -111,6 +111,7 @@ class Keeper:
         self.columns: Columns | None = None  # while gathers take two stages
         self.is_active = False  # whether the last forward has settled on a proposal
         self.parks_gradients = False  # whether columns of them must wait in host memory
+        self.has_spare = False  # whether the allowance has enough left for one more reduction
         self._lasting = Kept()  # what the budget pays for
         self._watch = freshness.ShardWatch()
         self._gradient_bytes = 0  # of columns on the device
@@ -152,6 +153,7 @@ class Keeper:
         self.is_active, held = proposal is not None, self.columns.held if self.columns else {}
         if proposal is None:
             self._lasting, self.columns, self.gradients = Kept(), None, frozenset()
+            self.has_spare = False
             self._uploads.keep((), ())
             return self._residency.keep(frozenset(), ())
         # FSDP2 has these whole at its peak of memory too, so the allowance need not pay for them.
@@ -164,6 +166,10 @@ class Keeper:
         if self._structure.has_tier:
             intact = {b: column for b, column in held.items() if b.index in proposal.columns}
             self.columns = Columns(kept.columns, intact)
+        message = max(
+            b.nbytes // b.kind.compute.itemsize * b.kind.reduce.itemsize for b in self._buckets
+        )
+        self.has_spare = proposal.allowance - (paid - lasting.nbytes) >= message
         self._headroom.note_kept(paid + self._gradient_bytes)
 
     def end_forward(self) -> None:

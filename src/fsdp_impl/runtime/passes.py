@@ -112,6 +112,7 @@ class _Hint(NamedTuple):
     of_pass: Any
     per_host: tuple[int, ...]
     columns: Stock | None
+    has_spare: bool  # memory for one more reduction
 
 
 @dataclass
@@ -276,13 +277,14 @@ class Passes:
         launcher = _Launcher(structure.buckets, self.residency.near_pieces, self._uploads, backward)
         proposes = phase is Phase.FORWARD and self._forward is None  # which covers the columns
         columns = None if solo or proposes else self._keeper.columns
+        has_spare = backward is not None and self._keeper.has_spare
         info = PassInfo(
             model=structure.root.serial,
             title=f"{title} of {structure.name}",
             settings=(structure.signature, trainable, backward.settings if backward else ()),
             steps=steps,
             explain=partial(self._explain, steps, backward),
-            hint=_Hint(hint, structure.per_host, columns.stock() if columns else None),
+            hint=_Hint(hint, structure.per_host, columns.stock() if columns else None, has_spare),
             launch=launcher.launch,
             launch_pair=launcher.launch_pair,
             subject=launcher.subject,
@@ -299,6 +301,7 @@ class Passes:
         trusting = solo or self.channel.is_alone or structure.options.static_graph()
         plans = PlanBook() if solo else self.history.plans
         schedule = Schedule(info, self.channel, plans, trusting=trusting)
+        schedule.reduces_early = all(each.read(schedule.hints, "has_spare"))
         if len(per_host := set(each.read(schedule.hints, "per_host"))) > 1:
             structure.settle_hosts(per_host)
         if columns:
