@@ -5,11 +5,13 @@ import inspect
 import os
 from collections import Counter
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.modules import stored_parameters
@@ -54,12 +56,15 @@ def auto_shard(
         revision: The branch, tag or commit of a name on the Hub.
         master_dtype: What trainable shards, and so their gradients and the optimizer's state, are
             stored in. The forward still computes in the model's dtype, or in the policy's.
-        **fully_shard_options: Given to `fully_shard` for every unit.
+        **fully_shard_options: Given to `fully_shard` for every unit. With no `shard_placement_fn`,
+            stacked experts are cut along the dimension that needs the least padding.
     """
     warn_if_untested()
     data_mesh = DataMesh.of(mesh, fully_shard_options.get("dp_mesh_dims"))
     if fully_shard_options.get("ignored_params") is not None:  # it may be a generator
         fully_shard_options["ignored_params"] = list(fully_shard_options["ignored_params"])
+    if fully_shard_options.get("shard_placement_fn") is None:
+        fully_shard_options["shard_placement_fn"] = partial(_least_padded, data_mesh.shards)
     with agreeing(data_mesh, type(model).__name__) as proposal:
         _check_names(model, fully_shard_options)
         if revision is not None and weights is None:
@@ -124,6 +129,13 @@ def choose_units(model: nn.Module, policy: Policy = None) -> list[nn.Module]:
         "policy must be a module class, several of them, a positive number of parameters, or a "
         f"function from a module to a bool, not {policy!r:.80}."
     )
+
+
+def _least_padded(shards: int, param: nn.Parameter) -> Shard | None:
+    """Where to cut a stack of matrices. Eight experts on 64 shards would be padded to 64."""
+    if type(param) is not nn.Parameter or param.ndim != 3 or not 1 < len(param) <= min(param.shape):
+        return None
+    return Shard(min(range(3), key=lambda dim: -param.shape[dim] % shards / param.shape[dim]))
 
 
 def _check_names(model: object, options: dict[str, Any]) -> None:
