@@ -153,3 +153,18 @@ def test_a_step_that_only_makes_the_optimizers_state_does_not_count(check):
     status, printed, report = check(body)
     measures = report["results"][0]["measures"]
     assert status == 0 and [m["step"] for m in measures if m["kind"] == "output"] == [1, 2], printed
+
+
+@slow
+def test_frozen_weights_may_be_loaded_after_the_optimizer_is_built(check):
+    body = f"""
+        model = Net()
+        model.a.requires_grad_(False)
+        optimizer = sgd(shard(model))
+        {NEEDS_DTENSORS}
+        frozen = {{k: v * 2 for k, v in model.state_dict().items() if k.startswith("a.")}}
+        model.load_state_dict(frozen, strict=False, assign=True)
+        train(model, optimizer)
+    """
+    status, printed, _ = check(body)
+    assert status == 0, printed

@@ -19,6 +19,7 @@ class Meter:
         self._on_cpu, self._depth = device == "cpu", 0
         self._since: float | None = None
         self._floor: int | None = 0
+        self._highest = 0
         if self._on_cpu:
             self._floor = None
             with suppress(OSError):  # not Linux
@@ -55,7 +56,9 @@ class Meter:
     def peak(self) -> int | None:
         """In bytes, if it can be measured."""
         if not self._on_cpu:
-            return torch.accelerator.max_memory_allocated()
+            # The script may reset the device's figure, as loggers do after each step.
+            self._highest = max(self._highest, torch.accelerator.max_memory_allocated())
+            return self._highest
         return None if self._floor is None else max(0, _resident_peak() - self._floor)
 
     def _now(self) -> float:

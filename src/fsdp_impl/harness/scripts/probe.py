@@ -282,13 +282,14 @@ class Probe:
         return self.facts.sharded and not (self._used or self._calls or self.updates)
 
     def _parameters(self, optimizer: Optimizer) -> dict[str, Tensor]:
-        """By name, in the order of the models."""
+        """Those that it can train, by name. A load may have replaced the frozen ones."""
         number = self._numbers.setdefault(optimizer, len(self._numbers) + 1)
         held = {id(parameter): parameter for parameter in _held_by(optimizer)}
         named = {name: p for name, p in self.models.parameters().items() if id(p) in held}
         known = set(map(id, named.values()))
         others = [(place, p) for place, p in enumerate(held.values()) if id(p) not in known]
-        return named | {f"{STRAY} {number}.{place}": p for place, p in others}
+        named |= {f"{STRAY} {number}.{place}": p for place, p in others}
+        return {name: p for name, p in named.items() if p.requires_grad or p.grad is not None}
 
     def _take_gradients(self, optimizer: Optimizer, undo: ExitStack) -> None:
         self._go_on("the optimizer", next_step=optimizer in self._stepped)
@@ -299,7 +300,6 @@ class Probe:
         if not self._stepped:
             self._note(BUFFER, self.models.buffers())
             self._note_untrained()
-        parameters = {k: p for k, p in parameters.items() if p.requires_grad or p.grad is not None}
         self._note(GRADIENT, {name: parameter.grad for name, parameter in parameters.items()})
         gradients = update.of(GRADIENT)
         for name, parameter in parameters.items():
