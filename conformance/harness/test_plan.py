@@ -271,6 +271,14 @@ def flags(options):
     return " ".join(f"--{name} {'' if value is True else value}" for name, value in given.items())
 
 
+def test_adamw_has_the_temporaries_that_it_has_on_a_gpu(jobs):
+    """`foreach` takes the roots of all second moments at once."""
+    job, run = load_job(f"{jobs}:deep"), Workload((2,), batch=1)
+    memory, costs = apart(lambda: ((found := rehearse_here(job, run)).memory, found.costs))
+    most = costs.optimizer_state + costs.gradients
+    assert memory.at_most["optimizer state"] == pytest.approx(most, rel=0.01)
+
+
 def test_the_largest_batch_fits_and_the_next_does_not(jobs, capsys):
     def peak(rows):
         return rehearse_here(load_job(f"{jobs}:deep"), Workload((4,), batch=rows)).memory.peak

@@ -13,6 +13,7 @@ from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple, TypeVar
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,7 @@ from fsdp_impl.harness.timeline.recording import Recorder, recording
 from fsdp_impl.harness.training.trainer import make_mesh
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import units_in
+from fsdp_impl.optim import shards
 
 T = TypeVar("T")
 FORWARD, BACKWARD, STEP = "forward", "backward", "optimizer"
@@ -215,7 +217,7 @@ def _step(engine: FsdpImpl, recorder: Recorder, microbatch: _Microbatch, run: Wo
         recorder.label((param.grad for param in engine.model.parameters()), trace.GRADIENTS)
     recorder.mark(STEP)
     recorder.making = trace.OPTIMIZER
-    with blaming(f"{type(engine.optimizer).__name__} cannot be rehearsed"):
+    with blaming(f"{type(engine.optimizer).__name__} cannot be rehearsed"), _in_one_wave():
         engine.step()
     recorder.making = trace.ACTIVATIONS
     recorder.label(_state(engine.optimizer), trace.OPTIMIZER)
@@ -239,6 +241,11 @@ def _step_as_on_a_gpu(optimizer: Any) -> None:
             group["foreach"] = True
         if group.get("capturable"):  # it needs a device, and holds the same
             group["capturable"] = False
+
+
+def _in_one_wave() -> Any:
+    """Only on a CPU does the engine have Adam take a few shards at a time."""
+    return patch.object(shards, "_WAVE_BYTES", 1 << 60)
 
 
 def _vocabulary(model: Any) -> int:
