@@ -37,7 +37,10 @@ SHOWN = (
     "8x8, fast, dense",
     "8x8, slow, dense",
 )
-NO_SYNC_ROWS = [row._replace(microbatches=4, no_sync=True) for row in ROWS]
+# With more blocks of experts, FSDP2's whole gradients would not fit on the GPU.
+NO_SYNC_ROWS = [
+    row._replace(microbatches=4, no_sync=True, blocks=6 if row.experts else 32) for row in ROWS
+]
 SHOWN_UNDER_NO_SYNC = [
     f"{name}, 4 microbatches"
     for name in (

@@ -7,6 +7,7 @@ rank makes a `Proposal`, and all go by the least. No result depends on it, so it
 
 from collections.abc import Collection, Mapping
 from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -59,8 +60,13 @@ class Kept(NamedTuple):
         names = "nbytes", "column_nbytes", "shard_nbytes", "gradient_nbytes"
         return sum(sum(each.read(kept, name)) for kept, name in zip(self, names, strict=True))
 
-    def extended(self, buckets: Collection[Bucket], nbytes: int, *, repeats: bool) -> "Kept":
-        """With so much more of `buckets`. What spares the slowest link comes first."""
+    def extended(
+        self, buckets: Collection[Bucket], nbytes: int, *, repeats: bool, reserve: int = 0
+    ) -> "Kept":
+        """With so much more of `buckets`. What spares the slowest link comes first.
+
+        Only columns may use the `reserve`.
+        """
 
         def buy(costs: Mapping[Bucket, int], have: Collection[Bucket]) -> frozenset[Bucket]:
             nonlocal nbytes
@@ -72,6 +78,7 @@ class Kept(NamedTuple):
 
         rest = [bucket for bucket in buckets if bucket not in self.wholes]
         columns = buy({b: b.column_nbytes for b in rest}, self.columns)
+        nbytes = max(0, nbytes - reserve)
         shards = buy({b: b.shard_nbytes for b in rest}, self.shards | self.columns | columns)
         sums = buy({b: b.gradient_nbytes for b in buckets if b.bus and repeats}, self.gradients)
         paid = {b: b.column_nbytes for b in columns} | {b: b.shard_nbytes for b in shards}
@@ -114,6 +121,7 @@ class Keeper:
         self.has_spare = False  # whether the allowance has enough left for one more reduction
         self._lasting = Kept()  # what the budget pays for
         self._watch = freshness.ShardWatch()
+        self._reserve, self._early_bytes = _bytes_in_flight(structure.sharded)
         self._gradient_bytes = 0  # of columns on the device
         self._allot = lru_cache(2)(self._allot_anew)
 
@@ -166,10 +174,9 @@ class Keeper:
         if self._structure.has_tier:
             intact = {b: column for b, column in held.items() if b.index in proposal.columns}
             self.columns = Columns(kept.columns, intact)
-        message = max(
-            b.nbytes // b.kind.compute.itemsize * b.kind.reduce.itemsize for b in self._buckets
+        self.has_spare = (
+            proposal.allowance - (paid - lasting.nbytes) >= self._reserve + self._early_bytes
         )
-        self.has_spare = proposal.allowance - (paid - lasting.nbytes) >= message
         self._headroom.note_kept(paid + self._gradient_bytes)
 
     def end_forward(self) -> None:
@@ -201,7 +208,9 @@ class Keeper:
         """
         lasting = Kept().extended(self._buckets, budget, repeats=bool(trainable))
         kept = lasting._replace(wholes=lasting.wholes.union(free))
-        kept = kept.extended(self._keepable(), allowance, repeats=bool(trainable))
+        kept = kept.extended(
+            self._keepable(), allowance, repeats=bool(trainable), reserve=self._reserve
+        )
         return lasting, kept, kept.nbytes - sum(each.read(set(free) - lasting.wholes, "nbytes"))
 
     def _keepable(self) -> list[Bucket]:
@@ -237,6 +246,18 @@ class Keeper:
             found = [[*filter(self._watch.rules_out_write, each)] for each in (wholes, columns)]
         pairs = zip(found, known, strict=True)
         return [tuple(sorted(each.read([*some, *others], "index"))) for some, others in pairs]
+
+
+def _bytes_in_flight(buckets: list[Bucket]) -> tuple[int, int]:
+    """What reductions take beyond FSDP2, which has none under `no_sync`; and an early one more.
+
+    That goes by a usual unit. For a larger one, such as a head, FSDP2's own buffers grow as much.
+    """
+    if not buckets:
+        return 0, 0
+    usual = sorted(buckets, key=attrgetter("nbytes"))[len(buckets) // 2]
+    second_stages = 6 * usual.column_nbytes
+    return 2 * usual.nbytes + second_stages, usual.nbytes
 
 
 def _in_levels(room: int, most: int) -> int:
