@@ -147,13 +147,13 @@ class TestJudging:
 @pytest.mark.cpu_only
 def test_a_partial_run_rewrites_only_its_own_rows_of_the_docs(tmp_path):
     page = shutil.copy(figures.PAGE, tmp_path / "page.md")
-    plot, readme = tmp_path / "plot.png", shutil.copy(figures.README, tmp_path / "README.md")
+    plot = tmp_path / "plot.png"
 
     def publish(**rows):
         found = figures.Figures("cpu")
         for row, text in rows.items():
             found.add("step-time", row, {"speed": text}, {"ours": 2.0})
-        found.update_docs(tmp_path / "figures.json", page, plot, readme)
+        found.update_docs(tmp_path / "figures.json", page, plot)
         return page.read_text(encoding="utf-8")
 
     first = publish(deep="slow", wide="kept")

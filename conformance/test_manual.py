@@ -114,18 +114,16 @@ def test_troubleshooting_has_every_message_that_is_given_to_fsdp_error(source):
     assert [text for text in messages if not any(quote in text for quote in quotes)] == []
 
 
-def test_a_benchmark_writes_its_figure_into_the_readme_and_the_results_alike(tmp_path):
-    originals = [figures.PAGE, figures.README]
-    store, page, readme = (shutil.copy(path, tmp_path) for path in [figures.STORE, *originals])
-    files = {"store": Path(store), "page": Path(page), "readme": Path(readme)}
-    found = figures.Figures("cpu")
+def test_no_measured_table_was_edited_by_hand(tmp_path):
+    store, page = (Path(shutil.copy(path, tmp_path)) for path in (figures.STORE, figures.PAGE))
+    figures.Figures("cpu").update_docs(store, page, tmp_path / figures.PLOT.name)
+    assert read(page) == read(figures.PAGE)
 
-    found.update_docs(**files, plot=tmp_path / figures.PLOT.name)
-    assert [read(page), read(readme)] == [*map(read, originals)], "a table was edited by hand"
-    found.add(figures.HEADLINE, "a new row", {"fsdp_impl": "its figure"})
-    found.update_docs(**files, plot=tmp_path / figures.PLOT.name)
-    for path in (page, readme):
-        assert re.search(r"^\| a new row +\| its figure", read(path), re.M)
+
+def test_each_figure_of_the_readme_stands_on_the_page_that_it_links_to():
+    rows = re.findall(r"^\|.*\| (\d+\.\d+) \| \[M\w+\]\(([^#)]+)", read("README.md"), re.M)
+    assert len(rows) > 2
+    assert [row for row in rows if not re.search(rf"[|:] {re.escape(row[0])}", read(row[1]))] == []
 
 
 def prose(page):

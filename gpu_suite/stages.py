@@ -66,7 +66,7 @@ def arguments_of(stage, options, cards, seconds):
     if stage.name == "backend":
         return [*pytest, _BACKEND_TESTS]
     if stage.name == "offload":
-        return [*pytest, "perf/test_offload.py::test_passes_on_one_device"]
+        return [*pytest, "-s", "perf/test_offload.py::test_passes_on_one_device"]
     if stage.name == "gate":
         effort = "1" if seconds > _SECONDS_OF_A_FULL_GATE else "0"
         recording = ["--record-baseline"] * options.record_baseline

@@ -16,7 +16,7 @@ def pytest_addoption(parser):
     group.addoption(
         "--update-docs",
         action="store_true",
-        help="rewrite the tables and the plot of docs/performance.md, and the README's table",
+        help="rewrite the tables and the plot of docs/performance.md",
     )
     group.addoption(
         "--record-baseline",

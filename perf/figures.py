@@ -15,8 +15,6 @@ FORMAT = 1
 STORE = Path(__file__).with_name("figures.json")
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 PLOT = PAGE.with_suffix(".png")
-README = PAGE.parents[1] / "README.md"
-HEADLINE = "step-time"  # the table that the README shows too
 _PANELS = {
     "step-time": "Speed-up over FSDP2 (more is better)",
     "memory": "Peak memory, MiB a rank",
@@ -46,7 +44,7 @@ class Figures:
         rows = self.tables.setdefault(table, {"measured on": where, "rows": {}})["rows"]
         rows[row] = {"cells": cells, "bars": bars or {}}
 
-    def update_docs(self, store=STORE, page=PAGE, plot=PLOT, readme=README):
+    def update_docs(self, store=STORE, page=PAGE, plot=PLOT):
         """Rows that were not measured again stay, unless the hardware or torch has changed."""
         stored = json.loads(store.read_text()) if store.exists() else {"format": FORMAT}
         if stored["format"] != FORMAT:
@@ -64,10 +62,6 @@ class Figures:
             text = _replace(text, "plot", f"![Speed, memory and traffic by engine]({plot.name})")
         store.write_text(json.dumps(stored, indent=1) + "\n")
         page.write_text(text, encoding="utf-8")
-        if HEADLINE in tables:
-            text = readme.read_text(encoding="utf-8")
-            text = _replace(text, HEADLINE, _with_hardware(tables[HEADLINE]))
-            readme.write_text(text, encoding="utf-8")
 
 
 def markdown(table):

@@ -160,7 +160,7 @@ def test_the_hosts_part_of_a_step(rig, figures, record):
 
 
 @pytest.mark.device_only
-def test_passes_on_one_device(rig, figures):
+def test_passes_on_one_device(rig):
     """Four microbatches of so few tokens that the bus is the limit. The simulator has no speed."""
     is_real = rig.device != "sim"
     job = mlps(width=4096 if is_real else 32, units=8, tokens=256)
@@ -186,8 +186,8 @@ def test_passes_on_one_device(rig, figures):
         launches=1,
     )
     speed_ups = {name: Ratio.of(times[RIVAL], times[name]) for name in (OURS, KEEPING)}
-    cells = {name: f"{ratio}" for name, ratio in speed_ups.items()}
-    figures.add("offload", "4 microbatches", cells | {"FSDP2": f"{median(times[RIVAL]):.2f} s"})
+    print(f"FSDP2 takes {median(times[RIVAL]):.2f} s. Times as fast:")
+    print(*(f"{name} {ratio}" for name, ratio in speed_ups.items()), sep="\n")
     if not is_real:
         pytest.skip("the steps ran, but the simulated device has no speed to judge")
     assert speed_ups[OURS].high >= 2, f"{speed_ups[OURS]} times FSDP2's speed"
