@@ -39,8 +39,9 @@ def messages_in_numpy():
     """Gloo is given copies. Its threads would free the ring's tensors unseen by the profiler."""
 
     def send(collective, sent, times):
-        received = torch.from_numpy(sent.numpy().repeat(times, 0))
-        collective(received, torch.from_numpy(sent.numpy().copy()))
+        values = sent.view(torch.uint8).numpy()
+        received = torch.from_numpy(values.repeat(times, 0)).view(sent.dtype)
+        collective(received, torch.from_numpy(values.copy()).view(sent.dtype))
         return received.clone()
 
     def all_to_all(sent, taken, given, _):

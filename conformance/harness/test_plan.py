@@ -2,6 +2,8 @@
 
 import json
 import sys
+from dataclasses import replace
+from functools import cache, partial
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.loading import load_job
+from fsdp_impl.harness.plan import advice
 from fsdp_impl.harness.plan.advice import Advisor
 from fsdp_impl.harness.plan.language import job_by_name
 from fsdp_impl.harness.plan.planning import plan_here
@@ -279,6 +282,19 @@ def test_adamw_has_the_temporaries_that_it_has_on_a_gpu(jobs):
     assert memory.at_most["optimizer state"] == pytest.approx(most, rel=0.01)
 
 
+def test_a_cast_below_autograd_is_counted_and_not_computed():
+    """There `to` arrives whole, and passes for a view."""
+
+    def loss(model, x):
+        with torch.inference_mode():
+            x.expand(1 << 28, 2).to(torch.float64)
+        return model(x).sum()
+
+    job = Job(lambda: nn.Linear(2, 2), lambda _: torch.ones(1, 2), loss)
+    peak = apart(lambda: rehearse_here(job, Workload((2,), batch=1)).memory.peak)
+    assert peak == pytest.approx(4 << 30, rel=0.01)
+
+
 def test_the_largest_batch_fits_and_the_next_does_not(jobs, capsys):
     def peak(rows):
         return rehearse_here(load_job(f"{jobs}:deep"), Workload((4,), batch=rows)).memory.peak
@@ -294,7 +310,7 @@ def test_the_largest_batch_fits_and_the_next_does_not(jobs, capsys):
     [
         ("--world 4 --batch 128 --gpu 1GiB", {"batch": 64, "microbatches": 2}),
         ("--world 4x2 --batch 1 --gpu 340MiB", {"world": "8"}),
-        ("--world 1 --batch 1 --gpu 200MiB --precision bf16", {"world": "8"}),
+        ("--world 1 --batch 1 --gpu 200MiB --precision bf16", {"offload": True}),
     ],
 )
 def test_the_smallest_change_changes_only_what_it_must(jobs, capsys, asked, changes):
@@ -302,6 +318,30 @@ def test_the_smallest_change_changes_only_what_it_must(jobs, capsys, asked, chan
     change = plan["fit"]["change"]
     assert change["options"] == plan["step"]["options"] | changes
     assert change["peak"] <= plan["fit"]["room"] < plan["step"]["peak"]
+
+
+def test_more_ranks_are_asked_for_where_the_host_has_no_room(jobs):
+    job, run = load_job(f"{jobs}:deep"), Workload((1,), torch.bfloat16, batch=1)
+
+    def change():
+        advice.HOST_ROOM = 1 << 20
+        return Advisor(cache(partial(rehearse_here, job)), 180 << 20).smallest_change(run)
+
+    assert apart(change) == replace(run, mesh=(8,))
+
+
+def test_what_is_offloaded_counts_on_the_host(jobs, capsys):
+    def plan(options):
+        return planned(capsys, f"{jobs}:deep", f"--world 2 --batch 8 --gpu H100 {options}")
+
+    plain, shards, activations = map(plan, ("", "--offload", "--offload-activations"))
+    assert plain["on_host"] == plain["copied"] == shards["weights"] == 0
+    weights = plain["weights"]
+    assert 4 * weights <= shards["on_host"] < 4.5 * weights
+    assert shards["pinned"] == pytest.approx(2 * weights, rel=0.01)  # and their gradients
+    saved = 4 * 8 * 64 * (1024 + 2 * 4096) * 4  # each layer's input
+    assert activations["pinned"] == activations["copied"] / 2 == saved
+    assert activations["step"]["modelled_seconds"] > plain["step"]["modelled_seconds"]
 
 
 def test_padding_is_named_and_fewer_shards_are_offered(jobs, capsys):

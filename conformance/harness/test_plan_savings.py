@@ -69,6 +69,7 @@ def assert_is_real(ranks, monkeypatch, folder, run, *more):
         slow({"loss_chunks": 4}),
         slow({"offload_activations": True}),
         slow({"context_parallel": 2}),
+        slow({"context_parallel": 2, "compute_dtype": torch.bfloat16}),
         slow({"loss_chunks": 8, "checkpointing": True, "compute_dtype": torch.bfloat16}),
         {"loss_chunks": 8, "checkpointing": True, "offload_activations": True}
         | {"context_parallel": 2, "microbatches": 2},
@@ -155,15 +156,15 @@ def test_llama_8b_fits_eight_h100s_at_131072_tokens(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_four_bits_come_before_more_ranks(tmp_path, capsys):
-    config = transformers.LlamaConfig(vocab_size=2000, num_hidden_layers=8)  # 3 GiB in bf16
+@pytest.mark.parametrize("lora", [4, None])
+def test_four_bits_are_offered_beside_offloading(tmp_path, capsys, lora):
+    config = transformers.LlamaConfig(vocab_size=2000, num_hidden_layers=16)  # 6 GiB in bf16
     config.save_pretrained(tmp_path)
-    asked = "--world 1 --precision bf16 --seq-len 128 --gpu 1400MiB"
-    options = planned(capsys, str(tmp_path), f"{asked} --lora 4")["fit"]["change"]["options"]
-    assert (options["world"], options["lora"], options["qlora"]) == ("1", None, 4)
-    fit = planned(capsys, str(tmp_path), asked.replace("1400", "1700"))["fit"]
-    assert fit["adapters"]["options"]["qlora"] and fit["adapters"]["options"]["world"] == "1"
-    assert fit["change"] is None or fit["change"]["options"]["qlora"] is None
+    asked = f"--world 1 --precision bf16 --seq-len 128 --gpu 3GiB {flags({'lora': lora})}"
+    plan = planned(capsys, str(tmp_path), asked)
+    old, fit = plan["step"]["options"], plan["fit"]
+    assert fit["change"]["options"] == old | {"offload": True}
+    assert fit["adapters"]["options"] == old | {"lora": None, "qlora": lora or 16}
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,9 @@ class _Dataless(TorchDispatchMode):
             each.__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in types
         ):
             return NotImplemented  # it comes back here with its local tensors
+        if _may_copy(func):
+            with self:
+                return func.decompose(*args, **kwargs)
         if _moves_no_data(func):
             return func(*args, **kwargs)
         if func.namespace == "c10d":  # a fake group copies its input to its outputs
@@ -229,6 +232,13 @@ class _Dataless(TorchDispatchMode):
         del self._watched[key]
         self.dataless.pop(key, None)
         self._observer.freed(key)
+
+
+@cache
+def _may_copy(func: Any) -> bool:
+    """Such as `to` and `reshape`, which count as views. Only below autograd do they come whole."""
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return func.is_view and func.has_kernel_for_dispatch_key(composite)
 
 
 @cache

@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-sync", action="store_true", help="sync only the last of them, as the Trainer does")
     add("--checkpointing", action="store_true", help="recompute each block in the backward")
     add("--loss-chunks", type=_count, metavar="N", help="compute logits for 1/N of the tokens")
+    add("--offload", action="store_true", help="keep shards and the optimizer in host memory")
     add("--offload-activations", action="store_true", help="keep what is saved in host memory")
     add("--context-parallel", type=_count, metavar="N", help="ranks that share their rows")
     add("--images", type=_count, metavar="N", help="in each row, for a model of text and vision")
@@ -134,6 +135,7 @@ def _asked(args: argparse.Namespace) -> Workload:
         offload_activations=args.offload_activations,
         context_parallel=None if args.context_parallel == 1 else args.context_parallel,
         images=args.images,
+        offload=args.offload,
     )
 
 

@@ -14,6 +14,7 @@ from fsdp_impl.harness.plan.workload import Workload
 from fsdp_impl.harness.timeline import trace
 
 USABLE = 0.9  # of a GPU's memory; CUDA, NCCL and the allocator's waste take the rest
+HOST_ROOM = 256 << 30  # for a rank to offload to: an eighth of a host with 2 TiB
 MOST_ROWS = 1 << 16
 _MOST_SHARDS = 1024
 _GUESSES = 4  # of a batch that fits, before the search gives up on memory growing in proportion
@@ -23,7 +24,7 @@ _LOGITS = 1 / 16  # of the room, for one chunk of the loss
 _MOST_CHUNKS = 256
 _USUAL_RANK = 16  # of adapters
 _COSTLIEST_FIRST = (
-    *("qlora", "compute_dtype", "mesh", "context_parallel", "offload_activations"),
+    *("compute_dtype", "mesh", "offload", "context_parallel", "offload_activations"),
     *("checkpointing", "loss_chunks", "batch", "optimizer", "keep_gathered"),
 )
 
@@ -76,9 +77,9 @@ class Advisor:
         return self._with_savings(run, same_mesh=False)
 
     def with_adapters(self, run: Workload) -> Workload | None:
-        """QLoRA on the same ranks and tokens, for a run that trains all weights."""
-        adapted = replace(run, qlora=_USUAL_RANK)
-        if run.lora or run.qlora or not run.seq_len or self._tried(adapted) is None:
+        """QLoRA on the same ranks and tokens."""
+        adapted = replace(run, lora=None, qlora=run.lora or _USUAL_RANK)
+        if run.qlora or not run.seq_len or self._tried(adapted) is None:
             return None
         return adapted if self.fits(adapted) else self._with_savings(adapted, same_mesh=True)
 
@@ -135,7 +136,7 @@ class Advisor:
         now = self._rehearse(_saving(run, savings))
         for saving in self._costly(now):
             tried = self._tried(_saving(run, [*savings, saving]))
-            if tried is not None and tried.memory.peak < now.memory.peak:
+            if tried and tried.memory.peak < now.memory.peak and tried.costs.on_host <= HOST_ROOM:
                 return saving
         return None
 
@@ -147,8 +148,7 @@ class Advisor:
             wanted = (run.context_parallel or 1) * _power_of_two(1 / growth)
             if (sharing := math.gcd(ranks, wanted)) > (run.context_parallel or 1):
                 yield {"context_parallel": sharing}
-        if run.lora:
-            yield {"qlora": run.lora, "lora": None}
+        yield {"offload": True}
 
     def _tried(self, run: Workload) -> Rehearsal | None:
         """None if the model does not allow it."""

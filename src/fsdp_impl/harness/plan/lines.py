@@ -57,6 +57,7 @@ def _sharding_options(run: Workload, changed: set[str]) -> list[str]:
     options = {
         "mesh": f"mesh=init_device_mesh(device, {run.mesh}, {names})" * (len(run.mesh) == 2),
         "compute_dtype": f"mp_policy=fsdp_impl.MixedPrecision({run.compute_dtype}, torch.float32)",
+        "offload": "offload_policy=fsdp_impl.CPUOffloadPolicy()",
         "keep_gathered": f"keep_gathered={run.keep_gathered}",
     }
     return [text for name, text in options.items() if name in changed and text]

@@ -43,7 +43,9 @@ class StepEstimate:
     run: Workload
     memory: trace.Memory
     seconds: float
-    waiting: float  # the part of it that communication does not hide
+    waiting: float  # the part of it in which the GPU does not compute
+    on_host: int
+    pinned: int
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Fit:
         room: The bytes that tensors may take.
         change: The nearest run that fits, if this one does not and one was found.
         keeping: The run with `keep_gathered`, if memory is spare and that is faster.
-        adapters: QLoRA on the same ranks and tokens, if `change` has others.
+        adapters: QLoRA on the same ranks and tokens, if `change` has others or offloads shards.
     """
 
     room: int
@@ -119,7 +121,8 @@ def _fit(step: StepEstimate, rehearse: Callable[[Workload], Rehearsal], cluster:
     change = keeping = adapters = None
     if not (fits := advisor.fits(run)):
         change = advisor.smallest_change(run)
-        if not change or (prod(change.mesh), change.seq_len) != (prod(run.mesh), run.seq_len):
+        is_alike = change and (prod(change.mesh), change.seq_len) == (prod(run.mesh), run.seq_len)
+        if not (change and is_alike and change.offload == run.offload):
             adapters = advisor.with_adapters(run)
     elif run.keep_gathered is None:
         keeping = step_of(advisor.keeping_gathered(run))
@@ -135,7 +138,8 @@ def _step(rehearsal: Rehearsal, cluster: Cluster) -> StepEstimate:
         second = second_microbatch(entries)
         seconds += further * (timeline.ends[second.stop] - timeline.ends[second.start])
         computing += further * replay(entries[second], cluster).computing
-    return StepEstimate(run, rehearsal.memory, seconds, seconds - computing)
+    host = rehearsal.costs.on_host, rehearsal.costs.pinned
+    return StepEstimate(run, rehearsal.memory, seconds, seconds - computing, *host)
 
 
 def _curve(rehearsal: Rehearsal, cluster: Cluster) -> MemoryCurve:

@@ -18,10 +18,14 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 
+from fsdp_impl.api.auto import auto_shard
+from fsdp_impl.api.shard import fully_shard
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.harness._torch.rehearsal import RingOnTheCPU, join_fake_group
+from fsdp_impl.harness.adapters import FsdpImplAdapter
 from fsdp_impl.harness.engines import FsdpImpl, Setup
 from fsdp_impl.harness.errors import UsageError, brief, users_line
 from fsdp_impl.harness.jobs.images import images_for, takes_images
@@ -35,6 +39,7 @@ from fsdp_impl.harness.timeline.hardware import H100S, Cluster
 from fsdp_impl.harness.timeline.recording import Recorder, recording
 from fsdp_impl.harness.training.trainer import make_mesh
 from fsdp_impl.model.structure import Structure
+from fsdp_impl.model.table import is_offloaded
 from fsdp_impl.model.unit import units_in
 from fsdp_impl.optim import shards
 
@@ -62,11 +67,16 @@ class UnitCost:
 class Costs:
     """Bytes of the first rank, which holds the largest shards. Activations are left out.
 
+    What is offloaded counts only in `on_host`.
+
     Attributes:
         in_flight: What the passes need at their peak, beyond shards and finished gradients.
         sent: In a step, by kind of operation.
         calls: How many operations carry them.
         sent_by_host: What a host's ranks together send to other hosts in a step.
+        copied: Between the GPU and the host in a step, both ways.
+        on_host: The most that is offloaded, activations included.
+        pinned: The part of that which is pinned.
     """
 
     transport: str
@@ -79,6 +89,9 @@ class Costs:
     sent: dict[str, int]
     calls: dict[str, int]
     sent_by_host: int = 0
+    copied: int = 0
+    on_host: int = 0
+    pinned: int = 0
 
     @property
     def memory(self) -> int:
@@ -138,9 +151,12 @@ def rehearse_here(job: Job, run: Workload, cluster: Cluster = H100S) -> Rehearsa
     with recording(cluster) as recorder:
         recorder.make_dataless(model)
         with blaming("the job's units() or optimizer() failed"):
-            engine = FsdpImpl(job, model, setup)
+            engine = (_Offloading if run.offload else FsdpImpl)(job, model, setup)
         units_in(model)[0].keep_gathered = run.keep_gathered
-        _step_as_on_a_gpu(engine.optimizer)
+        if run.offload:
+            recorder.put_on_host(_offloaded(model))
+        else:
+            _step_as_on_a_gpu(engine.optimizer)
         recorder.label([*model.parameters(), *model.buffers()], trace.WEIGHTS)
         recorder.vocabulary = _vocabulary(model)
         # The first step teaches the order. Later microbatches have their own if anything is kept.
@@ -165,6 +181,21 @@ def second_microbatch(entries: list[trace.Entry]) -> slice:
 def _places(entries: list[trace.Entry], *names: str) -> list[int]:
     marks = ((at, each) for at, each in enumerate(entries) if isinstance(each, trace.Mark))
     return [at for at, mark in marks if mark.name in names]
+
+
+class _OffloadingAdapter(FsdpImplAdapter):
+    fully_shard = staticmethod(partial(fully_shard, offload_policy=CPUOffloadPolicy()))
+    auto_shard = staticmethod(partial(auto_shard, offload_policy=CPUOffloadPolicy()))
+
+
+class _Offloading(FsdpImpl):
+    _adapter = _OffloadingAdapter()
+
+
+def _offloaded(model: nn.Module) -> Iterator[Tensor]:
+    for module in model.modules():
+        own = module.named_parameters(recurse=False)
+        yield from (param for name, param in own if is_offloaded(module, name))
 
 
 class _Microbatch:
@@ -195,18 +226,17 @@ class _Microbatch:
             on_message = partial(recorder.label, kind=trace.ACTIVATIONS)
             both_passes.enter_context(tokens_shared_out(self._sharing, batch))
             both_passes.enter_context(RingOnTheCPU(self._sharing.get_group(), on_message))
-        with _offloading() if run.offload_activations else nullcontext():
+        with _saving_on_host(recorder) if run.offload_activations else nullcontext():
             return engine.loss(batch)
 
 
-def _offloading() -> Any:
-    def pack(tensor: Tensor) -> Any:
-        return (tensor.shape, tensor.dtype) if tensor.is_floating_point() else tensor
+def _saving_on_host(recorder: Recorder) -> Any:
+    """As `save_on_cpu` does. Indices and masks stay, since a copy here has no values."""
 
-    def unpack(packed: Any) -> Tensor:
-        return packed if isinstance(packed, Tensor) else torch.empty(packed[0], dtype=packed[1])
+    def cross(tensor: Tensor) -> Tensor:
+        return recorder.cross_bus(tensor, blocking=False) if tensor.is_floating_point() else tensor
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    return torch.autograd.graph.saved_tensors_hooks(cross, cross)
 
 
 def _step(engine: FsdpImpl, recorder: Recorder, microbatch: _Microbatch, run: Workload) -> None:
@@ -214,10 +244,11 @@ def _step(engine: FsdpImpl, recorder: Recorder, microbatch: _Microbatch, run: Wo
         syncing = engine.no_sync() if run.no_sync and left else nullcontext()
         with blaming("the model cannot be rehearsed"), syncing:
             microbatch(engine, recorder)
-        recorder.label((param.grad for param in engine.model.parameters()), trace.GRADIENTS)
+        if not run.offload:  # or the look would bring them to the host
+            recorder.label((param.grad for param in engine.model.parameters()), trace.GRADIENTS)
     recorder.mark(STEP)
     recorder.making = trace.OPTIMIZER
-    with blaming(f"{type(engine.optimizer).__name__} cannot be rehearsed"), _in_one_wave():
+    with blaming(f"{type(engine.optimizer).__name__} cannot be rehearsed"), _in_waves(run):
         engine.step()
     recorder.making = trace.ACTIVATIONS
     recorder.label(_state(engine.optimizer), trace.OPTIMIZER)
@@ -243,9 +274,9 @@ def _step_as_on_a_gpu(optimizer: Any) -> None:
             group["capturable"] = False
 
 
-def _in_one_wave() -> Any:
-    """Only on a CPU does the engine have Adam take a few shards at a time."""
-    return patch.object(shards, "_WAVE_BYTES", 1 << 60)
+def _in_waves(run: Workload) -> Any:
+    """Only on a host does Adam take a few shards at a time. Small waves take long to rehearse."""
+    return patch.object(shards, "_WAVE_BYTES", 1 << (26 if run.offload else 60))
 
 
 def _vocabulary(model: Any) -> int:
@@ -259,19 +290,24 @@ def _vocabulary(model: Any) -> int:
 def _costs(engine: FsdpImpl, run: Workload, entries: list[trace.Entry], cluster: Cluster) -> Costs:
     model, [passes_end] = engine.model, _places(entries, STEP)
     structure = Structure(units_in(model)[0])
-    gradients = _bytes(param.grad for param in model.parameters())
+    params = [] if run.offload else list(model.parameters())
+    gradients = _bytes(param.grad for param in params)
     # A stand-in has no activations, so all that it makes is the engine's.
     kinds = {trace.GATHERED, trace.GRADIENTS, *[trace.ACTIVATIONS] * (run.batch is None)}
     resizes = (each for each in entries[:passes_end] if isinstance(each, trace.Resize))
+    resizes = (each for each in resizes if each.block.place == trace.DEVICE)
+    on_host, pinned = trace.host_memory(entries)
     moving = max(accumulate((e.change for e in resizes if e.block.kind in kinds), initial=0))
     return Costs(
         transport=structure.transport.name,
         units=_units(structure),
-        weights=_bytes(model.parameters()),
+        weights=_bytes(params),
         buffers=_bytes(model.buffers()),
         gradients=gradients,
-        optimizer_state=_bytes(_state(engine.optimizer)),
+        optimizer_state=0 if run.offload else _bytes(_state(engine.optimizer)),
         in_flight=moving - gradients,
+        on_host=on_host,
+        pinned=pinned,
         **_traffic(entries, run, cluster),
     )
 
@@ -282,14 +318,16 @@ def _traffic(entries: list[trace.Entry], run: Workload, cluster: Cluster) -> dic
         parts.append((entries[second_microbatch(entries)], further))
     calls: Counter[str] = Counter()
     sent: Counter[str] = Counter()
-    by_host = 0
+    by_host = copied = 0
     for part, times in parts:
         for entry in part:
             if isinstance(entry, trace.Collective):
                 calls[entry.kind] += times
                 sent[entry.kind] += times * entry.sent
                 by_host += times * cluster.sent_by_host(entry)
-    return {"sent": dict(sent), "calls": dict(calls), "sent_by_host": by_host}
+            elif isinstance(entry, trace.Copy):
+                copied += times * entry.nbytes
+    return {"sent": dict(sent), "calls": dict(calls), "sent_by_host": by_host, "copied": copied}
 
 
 def _state(optimizer: Any) -> list[Any]:

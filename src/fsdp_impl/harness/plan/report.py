@@ -41,6 +41,8 @@ def _step_as_json(step: StepEstimate, asked: Workload) -> dict[str, Any]:
         "lines": lines_between(asked, step.run)._asdict(),
         "peak": step.memory.peak,
         "at_peak": {kind.replace(" ", "_"): size for kind, size in step.memory.at_peak.items()},
+        "on_host": step.on_host,
+        "pinned": step.pinned,
         "modelled_seconds": step.seconds,
         "modelled_waiting_seconds": step.waiting,
     }
@@ -66,6 +68,7 @@ def title_of(model: str, run: Workload) -> str:
         run.lora and f"LoRA rank {run.lora}",
         run.qlora and f"QLoRA rank {run.qlora}",
         run.loss_chunks and f"loss in {run.loss_chunks:,} chunks",
+        run.offload and "offloaded shards",
         run.offload_activations and "offloaded activations",
         run.context_parallel and f"{run.context_parallel} ranks to a row",
         run.images and f"{run.images:,} image{'s' * (run.images > 1)} in a row",
@@ -80,6 +83,8 @@ def as_text(plan: Estimate, title: str, gpu: str, speed_of: str) -> str:
     traffic.append(("total", str(sum(costs.calls.values())), size(sum(costs.sent.values()))))
     if costs.sent_by_host:
         traffic.append(("from all of a host's ranks to other hosts", "", size(costs.sent_by_host)))
+    if costs.copied:
+        traffic.append(("to and from the host's memory", "", size(costs.copied)))
     sections = [
         f"{title}: {sum(unit.parameters for unit in costs.units):,} parameters",
         _units(costs),
@@ -124,7 +129,12 @@ def _without_activations(costs: Costs) -> str:
         "gathered or in flight, at the peak": costs.in_flight,
         "total, without activations": costs.memory,
     }
+    memory |= _on_host(costs)
     return _table(("Memory of a rank", ""), [(name, size(each)) for name, each in memory.items()])
+
+
+def _on_host(held: Costs | StepEstimate) -> dict[str, int]:
+    return {"on the host": held.on_host, "of that, pinned": held.pinned} if held.on_host else {}
 
 
 def _memory(step: StepEstimate) -> str:
@@ -132,10 +142,9 @@ def _memory(step: StepEstimate) -> str:
         (kind, size(step.memory.at_peak[kind]), size(step.memory.at_most[kind]))
         for kind in trace.KINDS
     ]
-    return _table(
-        ("Memory of a rank", "at the peak", "at most"),
-        [*rows, (f"peak, in the {step.memory.phase}", size(step.memory.peak), "")],
-    )
+    rows.append((f"peak, in the {step.memory.phase}", size(step.memory.peak), ""))
+    rows += [(name, "", size(nbytes)) for name, nbytes in _on_host(step).items()]
+    return _table(("Memory of a rank", "at the peak", "at most"), rows)
 
 
 def _chart(curve: MemoryCurve) -> str:
@@ -157,8 +166,9 @@ def _chart(curve: MemoryCurve) -> str:
 
 def _time(step: StepEstimate, speed_of: str) -> str:
     run = step.run
-    text = f"Modelled step on {speed_of}: {step.seconds:.3g} s"
+    text = f"Modelled step on {speed_of}: {_seconds(step)}"
     text += f", {step.waiting / step.seconds:.0%} of it waiting for communication"
+    text += " or the host" * bool(step.on_host)
     if run.seq_len and run.batch:
         tokens = run.batch * run.seq_len * run.microbatches / (run.context_parallel or 1)
         text += f"; {tokens / step.seconds:,.0f} tokens/s for each GPU"
@@ -216,7 +226,12 @@ def _flag(name: str, value: Any) -> str:
 
 
 def _outcome(step: StepEstimate) -> str:
-    return f"{size(step.memory.peak)}, a modelled {step.seconds:.3g} s"
+    host = f" and {size(step.on_host)} on the host" * bool(step.on_host)
+    return f"{size(step.memory.peak)}{host}, a modelled {_seconds(step)}"
+
+
+def _seconds(step: StepEstimate) -> str:
+    return f"{step.seconds:{'.3g' if step.seconds < 100 else '.0f'}} s"
 
 
 def plot(target: Path, plan: Estimate, title: str) -> None:

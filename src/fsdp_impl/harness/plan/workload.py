@@ -54,6 +54,7 @@ class Workload:
     offload_activations: bool = False
     context_parallel: int | None = None
     images: int | None = None
+    offload: bool = False
 
     @property
     def unlike_microbatches(self) -> int:
