@@ -100,7 +100,7 @@ class Costs:
 
 
 class Rehearsal(NamedTuple):
-    """A run's second step, which is like all later ones. It has only the unlike microbatches."""
+    """A run's first step that is like all later ones. It has only the unlike microbatches."""
 
     run: Workload
     costs: Costs
@@ -159,10 +159,12 @@ def rehearse_here(job: Job, run: Workload, cluster: Cluster = H100S) -> Rehearsa
             _step_as_on_a_gpu(engine.optimizer)
         recorder.label([*model.parameters(), *model.buffers()], trace.WEIGHTS)
         recorder.vocabulary = _vocabulary(model)
-        # The first step teaches the order. Later microbatches have their own if anything is kept.
+        # A step teaches the order. If weights are kept, the first only measures what room there is.
         keeps = run.keep_gathered or run.no_sync
         with watching_calls() as called:
-            _step(engine, recorder, microbatch, run if keeps else replace(run, microbatches=1))
+            for teaching in [run, run] if keeps else [replace(run, microbatches=1)]:
+                engine.zero_grad()
+                _step(engine, recorder, microbatch, teaching)
         idle = idle_parts(model, called, wants_images=takes_images(model) and not run.images)
         engine.zero_grad()
         entries = recorder.start()
