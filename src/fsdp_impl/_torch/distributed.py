@@ -6,6 +6,7 @@ from datetime import timedelta
 from functools import partial
 from importlib import import_module
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -52,9 +53,15 @@ def ranks_along(mesh: DeviceMesh, axes: Collection[int]) -> tuple[int, ...]:
     """In rising order, the global ranks whose coordinates differ from this one's only on `axes`."""
     if (own := mesh.get_coordinate()) is None:
         return ()
-    index = tuple(slice(None) if axis in axes else at for axis, at in enumerate(own))
-    with torch._C._DisableTorchDispatch():
-        return tuple(sorted(mesh.mesh[index].flatten().tolist()))
+    known, key = _ranks_along.setdefault(mesh, {}), (tuple(own), tuple(axes))
+    if key not in known:
+        index = tuple(slice(None) if axis in axes else at for axis, at in enumerate(own))
+        with torch._C._DisableTorchDispatch():
+            known[key] = tuple(sorted(mesh.mesh[index].flatten().tolist()))
+    return known[key]
+
+
+_ranks_along: WeakKeyDictionary[DeviceMesh, dict[object, tuple[int, ...]]] = WeakKeyDictionary()
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 from typing import Any, cast
 
 import torch
@@ -12,7 +13,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree
 
-from fsdp_impl._torch.engine import Spec, has_plain_memory, leaves
+from fsdp_impl._torch.engine import Spec, has_plain_memory, leaves, make_spec
 
 # (function, (), args): calls it as if no tensor subclass had a `__torch_function__`.
 call_directly: Callable[..., Any] = torch._C._disabled_torch_function_impl
@@ -20,6 +21,7 @@ replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit
 with_subclass_functions: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
 flatten_call, unflatten_call = _pytree.tree_flatten, _pytree.tree_unflatten
 REDUCES_AT_ONCE = torch.__version__ >= "2.16"  # DTensor, for norms and others that it left pending
+increment_versions = torch._C._increment_version
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
 FOREACH = "_foreach_"
 BATCHED_PREFIXES = (FOREACH, "_fused_", "_amp_")
@@ -28,6 +30,29 @@ BATCHED_PREFIXES = (FOREACH, "_fused_", "_amp_")
 def set_local(tensor: Tensor, local: Tensor, spec: Spec | None = None) -> None:
     dtensor = cast(DTensor, tensor)
     dtensor._local_tensor, dtensor._spec = local, spec or dtensor._spec
+
+
+def detached(tensor: DTensor) -> DTensor:
+    """`detach()` without a dispatch. The two share their version, as they must."""
+    with torch._C._DisableTorchDispatch():
+        alias = Tensor._make_subclass(type(tensor), tensor)
+    alias._local_tensor, alias._spec = tensor._local_tensor.detach(), tensor._spec
+    return alias
+
+
+@lru_cache(maxsize=64)
+def spec_of_norm(placing: tuple[Any, Any], order: float, dtype: torch.dtype) -> Spec:
+    """That of a norm of a whole tensor, of which each rank has taken its shard's."""
+    from torch.distributed.tensor._ops._math_ops import _NormPartial  # unless `REDUCES_AT_ONCE`
+
+    mesh, placements = placing
+    pending = [place if place.is_replicate() else _NormPartial(order) for place in placements]
+    return make_spec(mesh, pending, (), dtype)
+
+
+def allows_shortcuts() -> bool:
+    """Outside inference mode, the forward of a Function, and any mode that watches operators."""
+    return torch._C._is_fwd_grad_enabled() and not torch._C._len_torch_dispatch_stack()
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.resting import call_directly, in_custom_forward, is_fake, lacks_sharding_rule
+from fsdp_impl._torch.resting import allows_shortcuts, call_directly, in_custom_forward, is_fake
 from fsdp_impl.each import assign
 from fsdp_impl.nested import replace_tensors
 from fsdp_impl.resting import (
@@ -35,18 +35,17 @@ from fsdp_impl.resting.calls import (
     kind_of,
     name_of,
     tensors_in,
-    writes_in_place,
 )
 from fsdp_impl.resting.mixing import whole_for_a_transform
 from fsdp_impl.resting.numbers import reading
 from fsdp_impl.resting.routing import route
+from fsdp_impl.resting.shortcuts import Shortcut, shortcut_for
 from fsdp_impl.resting.wholes import is_offloaded, is_whole
 from fsdp_impl.resting.writes import as_gradient_of, assign_data
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _READ_NO_VALUE = """
     __len__ dim element_size is_complex is_contiguous is_floating_point numel size stride"""
-_NUMBERS = (int, float, bool, type(None))
 _MARKS = (views.VIEW, scratch.SCRATCH, views.FORMULA, old_aliases.NUMBER)
 _GRAD: Any = Tensor.grad
 _get_grad, _set_grad, _delete_grad = _GRAD.__get__, _GRAD.__set__, _GRAD.__delete__
@@ -193,47 +192,25 @@ def _as_stored(tensor: Resting) -> Iterator[None]:
 
 
 @lru_cache(maxsize=1024)
-def _facts(function: Any) -> tuple[bool, bool, bool]:
-    """Whether it reads no value, whether it is pointwise, and whether it writes."""
+def _facts(function: Any) -> tuple[bool, Shortcut | None]:
+    """Whether it reads no value, and its shortcut."""
     name, is_attribute = name_of(function), getattr(function, "__name__", "") == "__get__"
     no_value = kind_of(name) is Kind.OTHER if is_attribute else name in _READ_NO_VALUE.split()
-    return no_value, kind_of(name) is Kind.POINTWISE, writes_in_place(name)
-
-
-def _run_on_shards(function: Any, args: Any, kwargs: Any, writes: bool) -> Any:
-    """The short way for a pointwise call that DTensor gets right, as in a custom optimizer."""
-    tensors = [each for each in (*args, *kwargs.values()) if type(each) not in _NUMBERS]
-    for each in tensors:
-        if type(each) is not Resting or views.VIEW in vars(each) or not can_rest(each):
-            return NotImplemented
-        if scratch.is_own(each):
-            return NotImplemented
-    if "out" in kwargs or "inplace" in kwargs or in_custom_forward():
-        return NotImplemented
-    if writes and any(place.is_partial() for t in tensors for place in t.placements):
-        return NotImplemented
-    set_class(tensors, DTensor)
-    try:
-        if any(map(is_tracked, tensors)):  # its result needs a formula
-            return NotImplemented
-        result = function(*args, **kwargs)
-    except (RuntimeError, ValueError) as error:
-        if lacks_sharding_rule(error):
-            return NotImplemented
-        raise
-    finally:
-        set_class(tensors, Resting)
-    if writes:
-        views.note_writes(tensors[:1])
-    return put_to_rest(result)
+    return no_value, shortcut_for(function)
 
 
 def _run(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    reads_no_value, is_pointwise, writes = _facts(function)
+    reads_no_value, shortcut = _facts(function)
     if reads_no_value:
         return call_directly(function, (), args, kwargs)
+    if running.unsettled:
+        running.settle()
+    if shortcut and allows_shortcuts():
+        with internals.without_subclass_functions():
+            if (result := shortcut(Resting, function, args, kwargs)) is not NotImplemented:
+                return result
     with collectives.operation.on(args):
-        result = _compute(function, types, args, kwargs, is_pointwise, writes)
+        result = _compute(function, types, args, kwargs)
     if torch.is_grad_enabled():
         with internals.without_subclass_functions():
             _prepare_backward(tensors_in((*args, *kwargs.values())), tensors_in(result))
@@ -253,14 +230,7 @@ def _prepare_backward(operands: list[Tensor], results: list[Tensor]) -> None:
             gathering.keep_layout_of_gradient(each)
 
 
-def _compute(
-    function: Any, types: Any, args: Any, kwargs: Any, is_pointwise: bool, writes: bool
-) -> Any:
-    running.settle()
-    is_simple = is_pointwise and not running.with_wholes
-    result = _run_on_shards(function, args, kwargs, writes) if is_simple else NotImplemented
-    if result is not NotImplemented:
-        return result
+def _compute(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     call = Call(function, args, kwargs)
     if function in _BACKWARDS:
         return _run_backward(call)
