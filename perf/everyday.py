@@ -134,7 +134,7 @@ def _(script):
 
 @job("load_state_dict")
 def _(script):
-    state = copy.deepcopy(script.model.state_dict())
+    state = {name: value.clone() for name, value in script.model.state_dict().items()}
     return lambda: script.model.load_state_dict(state)
 
 

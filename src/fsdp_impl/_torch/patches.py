@@ -19,6 +19,7 @@ from torch._functorch import eager_transforms
 from torch.autograd.function import BackwardCFunction
 from torch.distributed import fsdp
 from torch.distributed.tensor import _dispatch, _redistribute
+from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -127,6 +128,7 @@ def introduce_tensor_class(cls: Any) -> None:
         classes.append(cls)
     _offer_truncated_normal(cls)
     _offer_transform_inputs(cls)
+    _offer_total_norm(cls)
     _announce_redistributions(cls)
 
 
@@ -145,6 +147,25 @@ def _offer_truncated_normal(cls: Any) -> None:
             return cls.__torch_function__(original, (cls,), (tensor, *args), kwargs)
 
     setattr(torch.nn.init, TRUNCATED_NORMAL, offering)
+
+
+def _offer_total_norm(cls: Any) -> None:
+    """Have torch's clipping ask `cls.norms_of`, and so make no DTensor for each gradient."""
+    original = clip_grad._get_total_norm
+
+    @functools.wraps(original)
+    def total_norm(tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> Any:
+        is_usual = type(tensors) is list and tensors and type(tensors[0]) is cls
+        if is_usual and not torch.compiler.is_compiling():
+            with torch.no_grad():
+                norms = cls.norms_of(tensors, float(norm_type))
+            if norms is not None:
+                total = torch.linalg.vector_norm(norms, float(norm_type))
+                if not (args[0] if args else kwargs.get("error_if_nonfinite")) or total.isfinite():
+                    return total
+        return original(tensors, norm_type, *args, **kwargs)
+
+    clip_grad._get_total_norm = torch.nn.utils.get_total_norm = total_norm
 
 
 def _offer_transform_inputs(cls: Any) -> None:

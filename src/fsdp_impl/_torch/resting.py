@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import lru_cache
 from typing import Any, cast
 
 import torch
@@ -40,14 +39,12 @@ def detached(tensor: DTensor) -> DTensor:
     return alias
 
 
-@lru_cache(maxsize=64)
-def spec_of_norm(placing: tuple[Any, Any], order: float, dtype: torch.dtype) -> Spec:
-    """That of a norm of a whole tensor, of which each rank has taken its shard's."""
+def spec_of_norms(spec: Spec, order: float, norms: Tensor) -> Spec:
+    """That of `norms`, which each rank has taken of its shards of tensors cut as `spec`."""
     from torch.distributed.tensor._ops._math_ops import _NormPartial  # unless `REDUCES_AT_ONCE`
 
-    mesh, placements = placing
-    pending = [place if place.is_replicate() else _NormPartial(order) for place in placements]
-    return make_spec(mesh, pending, (), dtype)
+    pending = [place if place.is_replicate() else _NormPartial(order) for place in spec.placements]
+    return make_spec(spec.mesh, pending, norms.shape, norms.dtype)
 
 
 def allows_shortcuts() -> bool:

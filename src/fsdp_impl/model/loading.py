@@ -30,6 +30,11 @@ def shard_loaded_tensors(
             vars(param)[LOADED], metadata["assign_to_params_buffers"] = True, False
         if not (isinstance(param, DTensor) and isinstance(value, Tensor)):
             continue
+        is_alike = isinstance(value, DTensor) and internals.spec_of(value) is internals.spec_of(
+            param
+        )
+        if is_alike and not metadata.get("assign_to_params_buffers"):
+            continue  # as from this model's own `state_dict()`
         if value.shape != param.shape:
             continue  # torch reports it
         refuse_foreign_shard(key, value, param)

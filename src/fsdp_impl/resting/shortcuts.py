@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, repeat
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 import torch
@@ -164,51 +164,18 @@ def _detach(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
     return torch_internals.detached(args[0])
 
 
-def _stay(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """`to` the device that it is on."""
-    is_move = len(args) == 2 and type(args[1]) is torch.device and not kwargs
-    stays = is_move and type(args[0]) is cls and not vars(args[0]) and args[0].device == args[1]
-    return args[0] if stays else NotImplemented
+def norms_of(cls: Any, tensors: Sequence[Any], order: float) -> Tensor | None:
+    """Each tensor's norm, stacked and left for the ranks to join, as DTensor would have them."""
+    if torch_internals.REDUCES_AT_ONCE or order not in (1, 2) or not _are_ordinary(cls, tensors):
+        return None
+    if running.with_wholes and any(map(running.param_in, map(running.memory_of, tensors))):
+        return None  # the norm of a weight needs a formula
+    specs, shards = list(map(spec_of, tensors)), list(map(local_of, tensors))
+    meshes, placements = set(map(id, each.read(specs, "mesh"))), set(each.read(specs, "placements"))
+    if len(meshes) > 1 or len(placements) > 1 or len(set(each.read(shards, "dtype"))) > 1:
+        return None
+    norms = torch.stack(internals.norm_each(shards, order))
+    return internals.wrap(norms, torch_internals.spec_of_norms(specs[0], order, norms), cls)
 
 
-def _norms(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Each is left for the ranks to join, as DTensor leaves it."""
-    is_usual = len(args) == 2 and not kwargs and args[1] in (1, 2)
-    if torch_internals.REDUCES_AT_ONCE or not (is_usual and _are_gradients(cls, args[0])):
-        return NotImplemented
-    norms = function(list(map(local_of, args[0])), args[1])
-    kinds = map(attrgetter("mesh", "placements"), map(spec_of, args[0]))
-    specs = list(
-        map(torch_internals.spec_of_norm, kinds, repeat(args[1]), each.read(norms, "dtype"))
-    )
-    return tuple(internals.wrap_each(norms, specs, cls))
-
-
-def _are_gradients(cls: Any, tensors: Sequence[Any]) -> bool:
-    """Or anything else whose norm needs no formula."""
-    if not _are_ordinary(cls, tensors):
-        return False
-    return not (running.with_wholes and any(map(running.param_in, map(running.memory_of, tensors))))
-
-
-def _stack(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Of numbers that are placed alike, as such norms are."""
-    if len(args) != 1 or kwargs or set(map(type, numbers := args[0])) != {cls}:
-        return NotImplemented
-    spec, shards = spec_of(numbers[0]), list(map(local_of, numbers))
-    if spec.shape or any(map(vars, numbers)) or any(map(internals.requires_grad_of, numbers)):
-        return NotImplemented
-    if set(map(type, shards)) != {Tensor} or not all(map(is_, map(spec_of, numbers), repeat(spec))):
-        return NotImplemented
-    stacked = function(shards)
-    spec = internals.make_spec(spec.mesh, spec.placements, stacked.shape, stacked.dtype)
-    return internals.wrap(stacked, spec, cls)
-
-
-_BY_NAME: dict[str, Shortcut] = {
-    "data": _data,
-    "detach": _detach,
-    "to": _stay,
-    "_foreach_norm": _norms,
-    "stack": _stack,
-}
+_BY_NAME: dict[str, Shortcut] = {"data": _data, "detach": _detach, "clone": _compute}

@@ -39,7 +39,7 @@ from fsdp_impl.resting.calls import (
 from fsdp_impl.resting.mixing import whole_for_a_transform
 from fsdp_impl.resting.numbers import reading
 from fsdp_impl.resting.routing import route
-from fsdp_impl.resting.shortcuts import Shortcut, shortcut_for
+from fsdp_impl.resting.shortcuts import Shortcut, norms_of, shortcut_for
 from fsdp_impl.resting.wholes import is_offloaded, is_whole
 from fsdp_impl.resting.writes import as_gradient_of, assign_data
 
@@ -120,6 +120,13 @@ class Resting(DTensor):
                 whole = scratch.values_of(self) if owned else gathering.borrow(self)
             fits = whole is not None and whole.dtype == self.dtype  # a kernel goes by the latter
             return Tensor.data_ptr(whole if fits else self)  # type: ignore[arg-type]
+
+    @classmethod
+    def norms_of(cls, tensors: list[Tensor], order: float) -> Tensor | None:
+        """For torch's clipping. None if it must take them one by one."""
+        running.settle()
+        with internals.without_subclass_functions():
+            return norms_of(cls, tensors, order) if allows_shortcuts() else None
 
     for_transform = internals.outside_compiler(whole_for_a_transform)
     redistributing = staticmethod(collectives.redistributing)
