@@ -4,6 +4,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import patch
 
+import numpy
 import peft
 import torch
 import torch.distributed as dist
@@ -25,13 +26,11 @@ def save_in_numpy(pin_memory):
     """`save_on_cpu` for a CPU: numpy's memory is the host, which torch's allocator does not see."""
 
     def pack(tensor):
-        return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().copy(), tensor.dtype
+        values = numpy.empty(tensor.nbytes + 8, numpy.uint8)  # an empty array has no stride
+        room = torch.from_numpy(values)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        return room.copy_(tensor.detach())
 
-    def unpack(packed):
-        (values, dtype), shape = packed
-        return torch.from_numpy(values).view(dtype).view(shape).clone()
-
-    return torch.autograd.graph.saved_tensors_hooks(lambda t: (pack(t), t.shape), unpack)
+    return torch.autograd.graph.saved_tensors_hooks(pack, torch.clone)
 
 
 @contextmanager
