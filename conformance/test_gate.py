@@ -163,8 +163,19 @@ def test_a_partial_run_rewrites_only_its_own_rows_of_the_docs(tmp_path):
 
 
 @pytest.mark.cpu_only
+def test_hardware_is_named_once_and_under_a_table_that_differs(tmp_path):
+    page, found = shutil.copy(figures.PAGE, tmp_path / "page.md"), figures.Figures("cpu")
+    for table, where in {"scale": "a laptop", "linear": "a server", "gate": "a server"}.items():
+        found.add(table, "row", {"speed": "1"})
+        found.tables[table]["measured on"] = where
+    found.update_docs(tmp_path / "figures.json", page)
+    text = page.read_text(encoding="utf-8")
+    assert text.count("a server") == text.count("This table was measured on a laptop.") == 1
+
+
+@pytest.mark.cpu_only
 def test_the_docs_have_a_place_for_every_table():
     sources = "".join(path.read_text() for path in figures.STORE.parent.glob("test_*.py"))
     tables = set(re.findall(r'(?:figures\.add|tabulate)\(\s*"([^"]+)"', sources))
     places = set(re.findall(r"<!-- figures: (\S+) -->", figures.PAGE.read_text(encoding="utf-8")))
-    assert tables == places - {"plot"}
+    assert tables == places - {"plot", "hardware"}

@@ -23,11 +23,10 @@ MODULES = (
 _HEAD = """\
 # API reference
 
-`python docs/make_api.py` makes this page from the docstrings, so change those and not the page.
-If you are new here, start with the [tutorial](tutorial.md)."""
+`python docs/make_api.py` makes this page from the docstrings, so change those and not the page."""
 _WIDTH = 96
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?:    .*\n?)+)", re.MULTILINE)
-_MODULE_PATH = re.compile(r"\b(?:fsdp_impl|typing|collections|pathlib)(?:\.\w+)*\.(?=[A-Z])")
+_MODULE_PATH = re.compile(r"\b(?:fsdp_impl|torch|typing|collections|pathlib)(?:\.\w+)*\.(?=[A-Z])")
 _PRIVATE_NAME = re.compile(r"\b_\w+")
 
 
@@ -64,11 +63,11 @@ def _entry(name: str, value: Any) -> Iterator[str]:
         elif "__init__" in vars(value):
             yield _code(_signature(name, value.__init__, returns=False))
         yield _prose(value)
-        yield from _methods(value)
+        yield "\n".join(_methods(value))
 
 
 def _methods(cls: type) -> Iterator[str]:
-    """Methods with one docstring share an entry. Those of transformers are documented there."""
+    """Methods with one docstring share a line. Those of transformers are documented there."""
     stock = [base for base in cls.__mro__ if base.__module__.startswith("transformers.")]
     skipped = {name for base in stock for name in vars(base)} | set(inspect.get_annotations(cls))
     groups: dict[str, dict[str, Any]] = {}
@@ -76,13 +75,14 @@ def _methods(cls: type) -> Iterator[str]:
         if inspect.isfunction(method) and not name.startswith("_") and name not in skipped:
             groups.setdefault(method.__doc__ or name, {})[name] = method
     for methods in groups.values():
-        first, *others = methods
-        yield f"#### `{cls.__name__}.{first}`{f' and {len(others)} more' if others else ''}"
-        yield _code("\n".join(_signature(name, method) for name, method in methods.items()))
-        yield _prose(methods[first])
+        heads = (f"`{_signature(name, method, width=None)}`" for name, method in methods.items())
+        if len(methods) > 2:
+            heads = (f"`{name}`" for name in methods)
+        prose = _prose(next(iter(methods.values())))
+        yield f"- {', '.join(heads)}: {' '.join(prose.split())}"
 
 
-def _signature(name: str, function: Any, returns: bool = True) -> str:
+def _signature(name: str, function: Any, returns: bool = True, width: int | None = _WIDTH) -> str:
     signature = inspect.signature(function)
     parameters = [
         each.replace(annotation=_annotation(each.annotation), default=_default(each.default))
@@ -92,9 +92,10 @@ def _signature(name: str, function: Any, returns: bool = True) -> str:
     result = _annotation(signature.return_annotation)
     if inspect.isgeneratorfunction(inspect.unwrap(function)) and hasattr(function, "__wrapped__"):
         result = _Text(result.replace("Iterator", "ContextManager"))  # it is a @contextmanager
-    arrow = f" -> {result}" if returns and result is not signature.empty else ""
+    arrow = f" -> {result}" if returns and result not in (signature.empty, "None") else ""
     listed = str(inspect.Signature(parameters))[1:-1]
-    if len(line := f"{name}({listed}){arrow}") <= _WIDTH:
+    line = f"{name}({listed}){arrow}"
+    if width is None or len(line) <= width:
         return line
     lines = re.split(r", (?=[*/]|\w+(?::| =|=))", listed)
     return f"{name}(\n" + "".join(f"    {each},\n" for each in lines) + f"){arrow}"
@@ -105,7 +106,7 @@ def _annotation(annotation: Any) -> Any:
     if annotation is inspect.Parameter.empty:
         return annotation
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-    text = _MODULE_PATH.sub("", text).replace("'", '"')
+    text = _MODULE_PATH.sub("", text).replace("'", '"').replace("~", "")
     return inspect.Parameter.empty if _PRIVATE_NAME.search(text) else _Text(text)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,8 +56,10 @@ class Figures:
                 tables[name]["rows"].update(table["rows"])
             else:
                 tables[name] = table
+        [(usual, _)] = Counter(table["measured on"] for table in tables.values()).most_common(1)
+        text = _replace(text, "hardware", f"Measured on {usual}.")
         for name, table in tables.items():
-            text = _replace(text, name, _with_hardware(table))
+            text = _replace(text, name, _with_other_hardware(table, usual))
         if panels := {title: tables[name] for name, title in _PANELS.items() if name in tables}:
             _plot(panels, plot)
             text = _replace(text, "plot", f"![Speed, memory and traffic by engine]({plot.name})")
@@ -74,8 +77,10 @@ def markdown(table):
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
-def _with_hardware(table):
-    return f"{markdown(table)}\n\nMeasured on {table['measured on']}."
+def _with_other_hardware(table, usual):
+    if table["measured on"] == usual:
+        return markdown(table)
+    return f"{markdown(table)}\n\nThis table was measured on {table['measured on']}."
 
 
 def _replace(text, name, content):

@@ -141,8 +141,8 @@ def test_markdown_lists_only_what_is_not_right_on_both_engines(capsys):
     assert main(["scoreboard", *words, "--timeout", "60", "--format", "markdown"]) == 0
     out = capsys.readouterr().out
     assert "- fsdp_impl: 2 right, 1 refused, 0 wrong, 0 hung." in out
-    assert "| each rank has its own seed | right | wrong |" in out
-    assert "| ranks shard in different orders | refused |" in out
+    assert "- **FSDP2, by design:** 1 of these 2 cases" in out
+    assert "- **fsdp_impl, refused:** ranks shard in different orders" in out
     assert "plain training" not in out and "Ordinary training" not in out
 
 

@@ -81,11 +81,23 @@ def _print_table(rows: Sequence[Row]) -> None:
 
 def _print_markdown(rows: Sequence[Row]) -> None:
     print(*(f"- {line}" for line in totals(rows)), sep="\n")
-    shown = [row for row in rows if {row.own.word, row.fsdp2.word} != {"right"}]
-    for group, members in itertools.groupby(shown, lambda row: row.case.group):
-        print(f"\n### {group}\n\n| Case | fsdp_impl | FSDP2 | Note on FSDP2 |\n|---|---|---|---|")
-        for row in members:
-            print(f"| {row.title} | {row.own.word} | {row.fsdp2.word} | {row.note} |")
+    for group, members in itertools.groupby(rows, lambda row: row.case.group):
+        if lines := _not_right(list(members)):
+            print(f"\n### {group}\n", *lines, sep="\n")
+
+
+def _not_right(rows: Sequence[Row]) -> list[str]:
+    """A line for each engine's verdicts but "right". What FSDP2's design rules out is counted."""
+    verdicts = [("fsdp_impl", row.own.word, row.title) for row in rows]
+    verdicts += [("FSDP2", row.fsdp2.word, row.title) for row in rows if not row.by_design]
+    titles: dict[str, list[str]] = {}
+    for engine, word, title in verdicts:
+        if word != "right":
+            titles.setdefault(f"{engine}, {word}", []).append(title)
+    lines = [f"- **{label}:** {'; '.join(each)}" for label, each in titles.items()]
+    if designed := sum(row.by_design for row in rows):
+        lines.append(f"- **FSDP2, by design:** {designed} of these {len(rows)} cases")
+    return lines
 
 
 def _print_json(rows: Sequence[Row]) -> None:
