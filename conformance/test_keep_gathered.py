@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fsdp_impl import FSDPError, MixedPrecision, fully_shard
+from fsdp_impl import FSDPError, MixedPrecision, fully_shard, unsharded
 from fsdp_impl.comm.buffers import Memory
 from fsdp_impl.model.unit import unit_of
 from fsdp_impl.protocol.schedule import Schedule
@@ -129,6 +129,20 @@ def no_write_between_microbatches_is_missed(mesh):
                 backward_both(model, plain, step, mesh=mesh)
             assert_same_gradients(model, plain)
             assert sum(count for (action, _), count in counts.items() if action == "gather") == 1
+
+
+@check
+def no_cast_of_a_shown_weight_is_kept(mesh):
+    def output(keep):
+        options = {"keep_gathered": keep, "mp_policy": MixedPrecision(torch.bfloat16)}
+        model, _ = sharded_twins(mesh, dtype=torch.float32, **options)
+        model(x := batch(0, torch.float32)).sum().backward()
+        with unsharded(model), torch.no_grad():
+            model(x)
+            model.blocks[1].up.weight.mul_(2)
+            return model(x)
+
+    assert torch.equal(output(PLENTY), output(0))
 
 
 @check

@@ -1,8 +1,10 @@
 """What crosses the bus under CPU offload, on which stream, and that no copy goes stale."""
 
 import copy
+import gc
 import io
 import itertools
+import time
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.distributed import fsdp
 
 import fsdp_impl
 from fsdp_impl import CPUOffloadPolicy, MixedPrecisionPolicy
+from fsdp_impl.protocol import recovery
 from support import wires
 from support.engine import LIKE_A_LARGE_MODEL, make_mesh
 
@@ -240,5 +243,64 @@ def test_a_grad_scaler_unscales_and_skips_on_every_rank(ranks, fused):
 
     def body():
         torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+    ranks(2, body)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_what_unsharded_writes_back_reaches_the_next_forward(ranks, world):
+    def output(**options):
+        model = sharded(**options)
+        model(rows(0))
+        with fsdp_impl.unsharded(model, writeback=True), torch.no_grad():
+            model[3].weight.mul_(0.5)
+        return model(rows(0)).detach().cpu()
+
+    def body():
+        expected = output(offload=False)
+        for keep in None, ROOM:
+            torch.testing.assert_close(output(keep_gathered=keep), expected, rtol=0, atol=0)
+
+    ranks(world, body)
+
+
+def fail(*_):
+    raise ValueError("planted")
+
+
+@pytest.mark.sim_only
+def test_a_pass_that_raises_leaves_no_shards_on_the_device(ranks):
+    def left_by_an_exception(keep):
+        gc.collect()
+        before, model = torch.accelerator.memory_allocated(), sharded(keep_gathered=keep)
+        model(rows(0))
+        with model[4].register_forward_pre_hook(fail), pytest.raises(ValueError):
+            model(rows(0))
+        gc.collect()
+        return torch.accelerator.memory_allocated() - before
+
+    def body():
+        assert left_by_an_exception(PARAMETERS) == left_by_an_exception(None)
+
+    ranks(2, body)
+
+
+@pytest.mark.sim_only
+def test_a_pass_that_outlasts_its_exception_ends_its_uploads(ranks):
+    def fail_on_one_rank(*_):
+        time.sleep(0.3) if torch.distributed.get_rank() else fail()
+
+    def body():
+        wires.use(patience=0)
+        model = sharded(dtype=None)
+        with (
+            model[0].register_forward_pre_hook(fail_on_one_rank),
+            pytest.raises((ValueError, fsdp_impl.FSDPError)),
+        ):
+            model(rows(0))
+        recovery.wait_until_wound_down()
+        with torch.no_grad():
+            for param in model.parameters():
+                param.mul_(0.5)  # a race, if an upload may still be reading it
 
     ranks(2, body)

@@ -360,6 +360,8 @@ class Passes:
         if not solo and (proposal or keeper.is_active):
             keeper.settle(Proposal.least([hint.of_pass[-1] for hint in schedule.hints]))
             cast(_Launcher, self._launcher).columns = keeper.columns
+        if self.views.solo_units:  # a cast of a shown weight would miss a write to it
+            each.call(self.residency.release, filter(self.views.shows, self.structure.buckets))
         checked = self._whole is not None
         self.residency.begin_forward(grad_enabled, graphs_alive=graphs_alive, checked=checked)
         self.audit.begin_forward(may_wait=is_shown)
@@ -713,10 +715,7 @@ class Passes:
         self._end_uploads()
 
     def _end_uploads(self) -> None:
-        """At the end of a pass, after which the host may change shards that are being read."""
-        self._uploads.end_pass()
-        if self._uploads.reads_shards and self.home.stream is not None:
-            self.home.stream.synchronize()
+        self._uploads.end_pass(self.home.stream)
 
     def _explain(self, steps: int, backward: Backward | None) -> list[str]:
         return [
@@ -745,7 +744,7 @@ class Passes:
         self.audit.forget()
         self.structure.index.put_weights_to_rest()
         self._abandon_backward()
-        self._wind_down(self._leave())
+        self._wind_down(self._launcher, self._leave())
 
     @contextmanager
     def _abandoning_on_error(self) -> Iterator[None]:
@@ -764,22 +763,31 @@ class Passes:
         if (backward := self._backward) is not None:
             backward.abandon()
             self.history.has_unreduced |= backward.leaves_unreduced
-            self._forwards_pending, schedule = (0, None), self._leave()
+            self._forwards_pending, launcher, schedule = (0, None), self._launcher, self._leave()
             self.arrivals.end_backward()
-            self._wind_down(schedule if wind_down else None)
+            self._wind_down(launcher, schedule if wind_down else None)
 
-    def _wind_down(self, schedule: Schedule | None) -> None:
+    def _wind_down(self, launcher: _Launcher | None, schedule: Schedule | None) -> None:
+        uploads, stream = self._uploads, self.home.stream
         if self._whole and self._ran_solo:  # no other rank has heard of it, and they stay solo
             weights = self.residency.invalidate(spare=attrgetter("shard_wire"))
         else:
             weights, self._keeper.columns, self._whole = self.residency.invalidate(), None, None
+            uploads = uploads.hand_over()
         self.lender.close()
-        if self.home.stream is None or internals.is_capturing(self.home.device):
+        if stream is None or internals.is_capturing(self.home.device):
             weights.clear()  # there is no device to wait for, or waiting is forbidden
-        if schedule is not None:
-            serve, patience = partial(schedule.close, failed=True), self.structure.settings.patience
-            recovery.wind_down(serve, self.channel, patience, self.home.stream, weights)
-        self._end_uploads()
+        if launcher is None or schedule is None:
+            return uploads.end_pass(stream)
+        launcher.uploads = uploads
+
+        def serve() -> None:
+            try:
+                schedule.close(failed=True)
+            finally:
+                uploads.end_pass(stream)
+
+        recovery.wind_down(serve, self.channel, self.structure.settings.patience, stream, weights)
 
 
 running_roots: WeakSet[Passes] = WeakSet()  # those of each root that has run

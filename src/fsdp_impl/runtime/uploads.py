@@ -10,6 +10,7 @@ its shards change. Those shards are not pinned themselves, since pinned memory c
 of [Note: Copies that outlast a pass]. So `keep_gathered` stages every bucket.
 """
 
+import copy
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import cast
@@ -53,7 +54,7 @@ class Uploads:
         offloaded = [bucket for bucket in structure.buckets if bucket.bus]
         for bucket in offloaded if self._has_values else ():
             (unpin_shards if bucket.is_staged else pin_shards)(bucket.dtensors)
-        self.reads_shards = any(b.extended or not b.is_staged for b in offloaded)
+        self._reads_shards = any(b.extended or not b.is_staged for b in offloaded)
 
     def start(self, bucket: Bucket) -> None:
         """Launch the upload of its shards, unless they are on the device or on their way."""
@@ -93,7 +94,7 @@ class Uploads:
     def keep(self, shards: Collection[Bucket], needed_once: Collection[Bucket]) -> None:
         """Leave these `shards` on the device, and no others."""
         self._kept, self._needed_once = shards, needed_once
-        self.end_pass()
+        self._free_unkept()
 
     def keep_only(self, shards: Collection[Bucket]) -> None:
         """Keep no others beyond their next use."""
@@ -103,12 +104,17 @@ class Uploads:
         """The buckets whose shards are there."""
         return frozenset(b for b, copies in self._copies.items() if copies.on_device is not None)
 
-    def end_pass(self) -> None:
-        """Free what is not to stay on the device."""
-        for bucket, copies in list(self._copies.items()):
-            copies.wait()
-            if bucket not in self._kept:
-                copies.on_device = None
+    def end_pass(self, stream: torch.Stream | None) -> None:
+        """Free what is not to stay. After it the host may change shards that `stream` has read."""
+        self._free_unkept()
+        if self._reads_shards and stream is not None:
+            stream.synchronize()
+
+    def hand_over(self) -> "Uploads":
+        """Give all copies to a pass that has raised, which goes on beside the caller's thread."""
+        theirs, self._copies = copy.copy(self), {}
+        theirs._kept = ()
+        return theirs
 
     def free_device(self) -> None:
         """Free all that is there, until the next forward."""
@@ -120,6 +126,12 @@ class Uploads:
             if not spare(bucket):
                 self._drop(bucket)
 
+    def _free_unkept(self) -> None:
+        for bucket, copies in list(self._copies.items()):
+            copies.wait()
+            if bucket not in self._kept:
+                copies.on_device = None
+
     def _drop(self, bucket: Bucket) -> None:
         if copies := self._copies.pop(bucket, None):
             copies.wait()
@@ -127,10 +139,9 @@ class Uploads:
     def _drop_if_changed(self, bucket: Bucket) -> None:
         if (copies := self._copies.get(bucket)) is None:
             return
-        if (
-            copies.watch
-            and copies.watch.can_tell(bucket)
-            and not copies.watch.rules_out_write(bucket)
+        if (watch := copies.watch) and (
+            watch.shows_write(bucket)
+            or (watch.can_tell(bucket) and not watch.rules_out_write(bucket))
         ):
             bucket.write_backs += 1
         if copies.state != _state_of(bucket):
