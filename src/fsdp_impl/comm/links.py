@@ -2,6 +2,7 @@
 
 That is one copy where a socket makes two, and it needs no buffer. Only addresses go through a Unix
 socket. A thread does the work, so that a message arrives whatever the receiver does meanwhile.
+A group is linked when it is first sharded over, for all its ranks or for none.
 """
 
 import ctypes

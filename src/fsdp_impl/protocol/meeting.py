@@ -1,4 +1,8 @@
-"""Finding out whether all ranks have come to the same call, before any collective is made."""
+"""Finding out whether all ranks have come to the same call, before any collective is made.
+
+A rank asks on the channel if that is connected, and so meets ranks that begin a pass instead.
+Otherwise it holds a roll call in the store.
+"""
 
 from typing import Any
 

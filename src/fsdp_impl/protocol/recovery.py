@@ -4,6 +4,9 @@ The others may still need this rank's shards before they raise too, so it must g
 But they may also never come, and then its exception should not wait for a timeout. So a thread
 serves them, and the exception waits a little for it. If that is not enough, the next pass and the
 program's own collectives wait instead: on every rank they must come after the pass's.
+
+Those wait at a fence in torch's dispatcher. A private NCCL communicator would need no fence, but it
+costs device memory, loses the options of the user's group, and can deadlock against it.
 """
 
 import threading

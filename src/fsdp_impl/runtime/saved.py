@@ -1,4 +1,8 @@
-"""Resharding, as a saved-tensor hook: autograd saves a small handle in place of a weight."""
+"""Resharding, as a saved-tensor hook: autograd saves a small handle in place of a weight.
+
+What is not a weight goes on to the enclosing hook, such as a checkpoint's. A model whose weights
+are all kept runs without the hook, unless an earlier graph is alive or other hooks are in force.
+"""
 
 import threading
 from typing import Any, NamedTuple
