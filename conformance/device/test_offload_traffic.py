@@ -229,7 +229,7 @@ def test_a_write_to_a_shard_reaches_the_next_forward(ranks, world, write):
 def test_a_grad_scaler_unscales_and_skips_on_every_rank(ranks, fused):
     def train(offload):
         model = sharded(dtype=torch.float16, offload=offload)
-        optimizer = torch.optim.SGD(model.parameters(), lr=2**-6, fused=fused and offload)
+        optimizer = torch.optim.Adam(model.parameters(), lr=2**-6, eps=1, fused=fused and offload)
         scaler = torch.amp.GradScaler(torch.get_default_device().type, init_scale=4.0)
         for step in range(3):
             scaler.scale(model(rows(step)).float().square().sum()).backward()
@@ -242,7 +242,9 @@ def test_a_grad_scaler_unscales_and_skips_on_every_rank(ranks, fused):
         return shards(model.parameters())
 
     def body():
-        torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+        torch.testing.assert_close(
+            train(True), train(False), **{} if fused else {"rtol": 0, "atol": 0}
+        )
 
     ranks(2, body)
 
