@@ -11,6 +11,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_DATASETS_DISABLE_PROGRESS_BARS="1",
     DO_NOT_TRACK="1",
+    AXOLOTL_DO_NOT_TRACK="1",
     WANDB_MODE="disabled",
     TOKENIZERS_PARALLELISM="false",
     GLOO_SOCKET_IFNAME=socket.if_indextoname(1),  # loopback

@@ -118,7 +118,7 @@ class Job:
 
 
 def _imported_libraries():
-    libraries = ("trl", "datasets", "lightning", "safetensors", "clients")
+    libraries = ("trl", "datasets", "lightning", "safetensors", "clients", "verl", "axolotl")
     return [name for name in list(sys.modules) if name.partition(".")[0] in libraries]
 
 

@@ -1,6 +1,9 @@
 """`install()` makes torch's names ours, whoever holds them, but not the harness's baseline."""
 
+import importlib
 import logging
+import os
+import pkgutil
 from functools import partial
 
 import pytest
@@ -141,3 +144,22 @@ def test_a_bad_keep_gathered_switches_nothing_and_unequal_ones_are_found(ranks):
             fsdp.fully_shard(Scaler())
 
     ranks(2, body)
+
+
+def test_verls_plugin_switches_a_worker_only_if_its_driver_has_installed(ranks):
+    def in_the_driver():
+        fsdp_impl.install(keep_gathered=1 << 30)
+        fsdp_impl.install(report_every=5)
+        hook = pkgutil.resolve_name(os.environ["RAY_RUNTIME_ENV_HOOK"])
+        assert hook({"pip": [], "env_vars": {"A": "b"}})["env_vars"]["A"] == "b"
+        return hook(None)["env_vars"]
+
+    def in_a_worker(variables):
+        os.environ.update(variables)
+        importlib.import_module("fsdp_impl.integrations._verl")
+        engine = engine_of(fsdp.fully_shard(Scaler()))
+        return engine == "ours" and gathered_by_a_second_microbatch() == 0
+
+    assert ranks(2, in_a_worker, {}) == [False, False]
+    [variables] = ranks(1, in_the_driver)
+    assert ranks(2, in_a_worker, variables | {"FSDP_IMPL_TRANSPORT": "collective"}) == [True, True]

@@ -16,6 +16,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.process import log
 from fsdp_impl.report import opening, unswitched
 from fsdp_impl.report.steps import reporter
+from fsdp_impl.startup import workers
 
 
 def install(
@@ -39,6 +40,7 @@ def install(
         set_default_keep_gathered(keep_gathered)
     if report_every is not None:
         reporter.every, reporter.is_wanted = report_every, True
+    workers.pass_on(keep_gathered=keep_gathered, report_every=report_every)
     _install_once()
 
 
