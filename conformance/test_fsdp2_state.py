@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -42,7 +43,8 @@ def values_of(module):
         return module in _module_state_mapping
     assert state is module._get_fsdp_state() and state._modules == (module,)
     group = state._fsdp_param_group
-    assert state._fsdp_param_groups == [group] * (group is not None)
+    groups = [group] * (group is not None)
+    assert getattr(state, "_fsdp_param_groups", groups) == groups  # torch 2.11 has none
     of_group = group and {name: getattr(group, name) for name in OF_A_GROUP}
     return {name: getattr(state, name) for name in OF_A_STATE}, of_group
 
@@ -146,6 +148,17 @@ def torchs_registry_holds_copies_and_keeps_nothing_alive(mesh):
     del model, twin, groups
     gc.collect()
     assert [each() for each in alive] == [None, None]
+
+
+@check
+def shards_have_dtensors_name_and_can_be_pickled(mesh):
+    model, _ = sharded_twins(mesh)
+    with model.no_sync():
+        model(batch(0)).sum().backward()
+    weight = model.first.weight
+    for tensor in weight, weight.grad, model.state_dict()["first.weight"]:
+        assert type(tensor).__name__ == "DTensor"
+        assert pickle.loads(pickle.dumps(type(tensor))) is type(tensor)
 
 
 @check

@@ -126,6 +126,8 @@ def introduce_tensor_class(cls: Any) -> None:
     """Have torch's optimizers, clipping, initialisers and transforms know a DTensor subclass."""
     for classes in BATCHED_CLASSES:
         classes.append(cls)
+    for each in cls, *cls.__subclasses__():  # axolotl and NeMo Automodel go by the name
+        each.__name__ = "DTensor"
     _offer_truncated_normal(cls)
     _offer_transform_inputs(cls)
     _offer_total_norm(cls)
