@@ -143,10 +143,34 @@ def test_no_bit_depends_on_offload_or_on_what_stays(ranks, world):
     ranks(world, body)
 
 
-def saved_and_loaded(grad):
-    torch.save(grad, file := io.BytesIO())
+def saved_and_loaded(value):
+    torch.save(value, file := io.BytesIO())
     file.seek(0)
     return torch.load(file, weights_only=False)
+
+
+def assign_a_loaded_state(model):
+    model.load_state_dict(state := saved_and_loaded(model.state_dict()), assign=True)
+    return state
+
+
+@pytest.mark.sim_only
+def test_shards_stay_again_once_nothing_else_refers_to_them(ranks):
+    uses = {
+        "a state dict": lambda model: model.state_dict(),
+        "a conversion": lambda model: (model(rows(0)), model.float()),
+        "a load": assign_a_loaded_state,
+        "numpy": lambda model: (model(rows(0)), through_numpy(model[3].weight)),
+    }
+
+    def body():
+        for name, use in uses.items():
+            held = use(model := sharded(dtype=None, keep_gathered=ROOM))
+            accumulate(model, 1)
+            del held
+            assert bytes_a_parameter(model) == 8, name
+
+    ranks(1, body)
 
 
 READS = {

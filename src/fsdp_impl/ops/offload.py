@@ -22,10 +22,14 @@ def pin_shards(params: Iterable[Tensor]) -> None:
             local.data = local.pin_memory()
 
 
-def unpin_shards(params: Iterable[Tensor]) -> None:
-    """But for those with an alias, such as a state dict's, which must go on following them."""
+def move_to_plain_memory(params: Iterable[Tensor]) -> None:
+    """Shards in memory that is pinned, or that `torch.load` made or NumPy saw, show no write.
+
+    Those with an alias stay, such as a state dict's or another process's, which must follow them.
+    """
     for local in _on_host(params):
-        if local.is_pinned() and not internals.has_aliases(local, but=None):
+        is_plain = local.untyped_storage().resizable() and not local.is_pinned()
+        if not (is_plain or local.is_shared() or internals.has_aliases(local, but=None)):
             local.data = local.clone()
 
 

@@ -23,7 +23,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.comm.bus import Transfer
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.structure import Structure
-from fsdp_impl.ops.offload import pin_shards, unpin_shards
+from fsdp_impl.ops.offload import move_to_plain_memory, pin_shards
 from fsdp_impl.runtime.freshness import ShardWatch
 
 
@@ -53,7 +53,7 @@ class Uploads:
         self._has_values = not structure.settings.allow_meta
         offloaded = [bucket for bucket in structure.buckets if bucket.bus]
         for bucket in offloaded if self._has_values else ():
-            (unpin_shards if bucket.is_staged else pin_shards)(bucket.dtensors)
+            (move_to_plain_memory if bucket.is_staged else pin_shards)(bucket.dtensors)
         self._reads_shards = any(b.extended or not b.is_staged for b in offloaded)
 
     def start(self, bucket: Bucket) -> None:
@@ -89,6 +89,7 @@ class Uploads:
         for bucket, copies in list(self._copies.items()):
             if copies.watch and self._has_values and not copies.watch.can_tell(bucket):
                 bucket.write_backs += 1
+                move_to_plain_memory(bucket.dtensors)  # so that the next watch can tell
             self._drop_if_changed(bucket)
 
     def keep(self, shards: Collection[Bucket], needed_once: Collection[Bucket]) -> None:
