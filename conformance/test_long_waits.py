@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from fsdp_impl import FSDPError
+from fsdp_impl.comm.board import Board
 from fsdp_impl.protocol import long_waits
 from support import wires
 from support.engine import LIKE_A_LARGE_MODEL, backward_both, batch, sharded_twins
@@ -94,3 +95,14 @@ def test_a_rank_that_has_finished_is_told_from_one_that_died(ranks, ending, head
     message = ranks.outcomes(2, body)[0].value
     assert message.startswith(headline) and statement in message
     assert "rank 0: waited to start a forward of Stack" in message
+
+
+def test_a_store_that_has_gone_with_its_host_is_asked_once(capfd):
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    board = Board(dist.TCPStore("127.0.0.1", server.port), rank=1)
+    del server
+    assert "the store has gone" in board.read([0, 1])[0]
+    capfd.readouterr()
+    assert "the store has gone" in board.read([0, 1])[0]
+    board.leave_last_word("has finished")
+    assert capfd.readouterr().err == "", "torch logs a stack for each request that fails"

@@ -6,8 +6,7 @@ Nothing is written while all goes well, but for a rank's last word.
 import os
 import sys
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,16 +16,17 @@ from fsdp_impl._torch import distributed as c10d
 from fsdp_impl.comm.connecting import innermost
 
 SILENT = "no answer (dead, stalled or in other code)"
-FINISHED = "has finished its program"
+FINISHED = "has finished its program, or called sys.exit"
 WAITS = "waits to "
+_GONE = "no answer (the store has gone with its host, which has finished or died)"
 
 
 class Board:
-    """This rank's access to it. A store that has gone with its host gives `SILENT` for all."""
+    """This rank's access to it."""
 
     def __init__(self, store: Any, rank: int) -> None:
         self._store, self.rank, self._pid = store, rank, os.getpid()
-        self._has_last_word = False
+        self._has_last_word = self._is_gone = False
 
     @classmethod
     def of_this_world(cls) -> "Board":
@@ -47,23 +47,29 @@ class Board:
 
     def replace(self, old: str, new: str) -> None:
         """Change this rank's word, unless it has said something else since."""
-        with suppress(RuntimeError, OSError):
-            self._store.compare_set(_key(self.rank), old, new)
+        self._ask(self._store.compare_set, _key(self.rank), old, new)
 
     def leave_last_word(self, word: str) -> None:
         """Only the first counts."""
         is_first, self._has_last_word = not self._has_last_word, True
         if is_first:
-            with suppress(RuntimeError, OSError):
-                self._store.set(_key(self.rank), word)
+            self._ask(self._store.set, _key(self.rank), word)
 
     def read(self, ranks: Sequence[int]) -> dict[int, str]:
         """What each has said last."""
         keys = list(map(_key, ranks))
-        with suppress(RuntimeError, OSError):
-            if self._store.check(keys):  # or `multi_get` would wait
-                return dict(zip(ranks, map(bytes.decode, self._store.multi_get(keys)), strict=True))
-        return dict.fromkeys(ranks, SILENT)
+        is_complete = self._ask(self._store.check, keys)  # or `multi_get` would wait
+        if is_complete and (words := self._ask(self._store.multi_get, keys)):
+            return dict(zip(ranks, map(bytes.decode, words), strict=True))
+        return dict.fromkeys(ranks, _GONE if self._is_gone else SILENT)
+
+    def _ask(self, request: Callable[..., Any], *args: Any) -> Any:
+        """None once one has failed, for each of which torch logs a stack."""
+        try:
+            return None if self._is_gone else request(*args)
+        except (RuntimeError, OSError):
+            self._is_gone = True
+            return None
 
     def _sign_off(self) -> None:
         path = getattr(innermost(self._store), "path", None)
