@@ -8,9 +8,8 @@ from statistics import median
 import pytest
 
 import fsdp_impl
-from fsdp_impl.comm.meter import meter
 from fsdp_impl.harness.engines import FsdpImpl
-from fsdp_impl.report.steps import reporter
+from fsdp_impl.report import steps
 from perf.contenders import Contender
 from perf.ratios import Ratio
 from perf.workloads import SHAPES
@@ -29,11 +28,11 @@ def test_cost_of_the_report(rig, record, shape, tmp_path, capsys):
         of_a_silent_rank = channel.riders
 
         def step(reporting):
-            meter.is_on = reporter.is_wanted = reporting
+            steps.meter.is_on = steps.reporter.is_wanted = reporting
             if not reporting:  # or the ranks would set each other measuring again
                 channel.riders = channel.heard = of_a_silent_rank
             training.step()
-            assert meter.is_on == reporting
+            assert steps.meter.is_on == reporting
 
         training.step()
         return {"reporting": partial(step, True), "silent": partial(step, False)}
