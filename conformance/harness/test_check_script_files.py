@@ -13,6 +13,9 @@ import pytest
 
 from fsdp_impl.harness import UsageError
 from fsdp_impl.harness.cli import main
+from fsdp_impl.harness.launchers import Host
+from fsdp_impl.harness.scripts.guard import FileGuard
+from fsdp_impl.harness.scripts.intercepting import MAKE, Change
 from support.scripts import judge, told, write
 
 pytestmark = pytest.mark.cpu_only
@@ -269,3 +272,16 @@ def test_no_checkpoint_is_left_however_the_check_ends(folder, ending):
         time.sleep(0.01)
     assert not (folder / "ckpt").exists()
     assert len(list(folder.glob("fsdp-impl-check/set-aside/*/ckpt"))) == 1
+
+
+def test_a_folder_is_set_aside_that_got_its_parent_while_the_guard_was_asked(tmp_path):
+    """One rank's mkdir is let through, and before the kernel acts, another makes the parent."""
+    host, inner = Host("cpu", {}, ("", 0)), tmp_path / "out/checkpoint"
+    guard = FileGuard(host, True, str(tmp_path / "aside"))
+    guard.prepare()
+    guard.start(print)
+    for folder in inner, inner.parent:
+        assert guard._allows(0, Change(MAKE, [str(folder)]))
+    inner.mkdir(parents=True)
+    guard.finish()
+    assert not inner.parent.exists()

@@ -64,6 +64,7 @@ class FileGuard:
         store = dist.TCPStore(*self._address) if self._address else None
         self._made, self._report = MadeFiles(store, self._started), report
         self._deadline = float("inf")
+        self._tried: dict[str, set[str]] = {}  # by the folder that was missing
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
@@ -115,6 +116,11 @@ class FileGuard:
         if change.action == MAKE:
             if _can_be_made(path):
                 self._made.add(path, 0)
+                for inner in self._tried.pop(path, ()):
+                    self._made.add(inner, 0)
+            elif not os.path.lexists(folder := os.path.dirname(path)):
+                # Another rank may yet make that folder before the kernel gets to this call.
+                self._tried.setdefault(folder, set()).add(path)
             return None
         if change.action == DELETE:
             return None if _is_full_folder(path) or self._may_go(path) else f"delete {path}"
