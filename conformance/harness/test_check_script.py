@@ -138,6 +138,7 @@ UNUSABLE = [
         r"not repeatable: .* output model\(...\) in call 1 on rank \d changed at step 1",
     ),
     slow("print('no GPU here'); sys.exit()", "step: it printed 'no GPU here' and ended first"),
+    slow("raise ImportError('no X') from OSError('no Y')", "no X, caused by OSError: no Y"),
     slow("train(Net())", "without having called fully_shard"),
     slow(
         "import argparse; argparse.ArgumentParser().error('no data')", "shards a model: .*no data"
@@ -280,6 +281,20 @@ RIGHT = {
         for step in range(9):
             optimizer.zero_grad()
             optimizer.step(lambda: loss_of(compiled, step).backward())
+    """,
+    "a state dict that it distributes by hand": """
+        from io import BytesIO
+        from torch.distributed.tensor import distribute_tensor
+
+        with torch.device("meta"):
+            model = Net()
+        stored, blank = Net().state_dict(), shard(model).state_dict()
+        for name, like in blank.items():  # the first rank's values count
+            stored[name] = distribute_tensor(stored[name] + rank, like.device_mesh, like.placements)
+        model.load_state_dict(stored, assign=True)
+        torch.save(copy.deepcopy(model.state_dict()), saved := BytesIO())
+        saved.seek(0), torch.load(saved)
+        train(model)
     """,
     "muon": """
         model = shard(Net(4002))

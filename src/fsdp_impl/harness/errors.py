@@ -16,6 +16,12 @@ def brief(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
+def first_cause(stack: str) -> str:
+    """The error with which a chain of `raise ... from` began, to append to a message."""
+    found = re.search(r"^(.+)\n\nThe above exception was the direct cause", stack, re.MULTILINE)
+    return f", caused by {found[1]}" if found else ""
+
+
 def users_line(error: BaseException | str) -> str:
     """Where the user's own code was in an error or its traceback, to append to a message."""
     stack = error if isinstance(error, str) else "".join(traceback.format_tb(error.__traceback__))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fsdp_impl.harness.errors import UsageError, users_line
+from fsdp_impl.harness.errors import UsageError, first_cause, users_line
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launchers import Launcher
 from fsdp_impl.harness.records import OUTPUT
@@ -262,7 +262,8 @@ def _trouble(run: ScriptRun) -> str:
         first = next(each for each in error.outcomes if each.how == error.first.how)
         if isinstance(first.error, UsageError):
             raise first.error
-        return f"in {first.doing}, rank {first.rank} {first.how}{users_line(first.stack)}"
+        how = first.how + first_cause(first.stack) + users_line(first.stack)
+        return f"in {first.doing}, rank {first.rank} {how}"
     for log in run.logs:
         outputs = log.updates[0].parts.get(OUTPUT, {}) if run.updates else {}
         losses = [part.values for name, part in outputs.items() if part and name.startswith("loss")]

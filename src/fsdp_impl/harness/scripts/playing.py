@@ -47,7 +47,7 @@ class _Rank:
         except SystemExit as error:
             if error.code:
                 said = error.code if isinstance(error.code, str) else _last_line(output)
-                raise RuntimeError(f"it exited with an error: {said or error.code}") from error
+                raise RuntimeError(f"it exited with an error: {said or error.code}") from None
         said = "" if self.probe.updates else _last_line(output)
         self._end(f"it printed {said!r} and ended" if said else "it ended")
 

@@ -22,7 +22,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.harness._torch import scripts as internals
@@ -32,6 +33,7 @@ from fsdp_impl.harness.tensors import cast_floats
 _UNIT, _MESHES = "_reference_unit", "_reference_meshes"
 
 _units: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()  # by id, inner ones first
+_stated = WeakIdKeyDictionary()  # the mesh of each tensor that a state dict has given out
 _casts: list[ExitStack] = []  # one for each module that is being called
 _cast: set[nn.Module] = set()  # modules that hold copies in their compute dtype
 
@@ -103,13 +105,46 @@ class _Replicated(fsdp.FSDPModule):
             _refill(self, module, buffers)
         return self
 
-    def load_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """A script may ask its tensors where they lie, to distribute stored ones like them."""
+        state = super().state_dict(*args, **kwargs)  # type: ignore[misc]
+        for tensor in state.values():
+            if type(tensor) is Tensor:
+                _stated[tensor] = vars(self)[_UNIT].mesh
+        return state
+
+    def load_state_dict(self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        state = copy.copy(state_dict)
+        for name, tensor in state_dict.items():
+            if isinstance(tensor, DTensor) and tensor.device_mesh == vars(self)[_UNIT].mesh:
+                state[name] = tensor.full_tensor().detach()
         with _keeping_ties(self):
-            return super().load_state_dict(*args, **kwargs)  # type: ignore[misc]
+            return super().load_state_dict(state, *args, **kwargs)  # type: ignore[misc]
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         with _keeping_ties(self):
             return super(fsdp.FSDPModule, self)._apply(*args, **kwargs)  # type: ignore[misc]
+
+
+class _Whereabouts:
+    """An attribute of a state dict's tensors that is neither copied nor saved with them."""
+
+    def __init__(self, of_mesh: Callable[[DeviceMesh], Any]) -> None:
+        self._of_mesh = of_mesh
+
+    def __get__(self, tensor: Tensor | None, owner: type) -> Any:
+        if tensor is None:
+            return self
+        if tensor not in _stated:
+            raise AttributeError(f"a plain {owner.__name__} has no device_mesh or placements")
+        return self._of_mesh(_stated[tensor])
+
+
+def tell_whereabouts() -> None:
+    """For the rest of the process, the tensors of a state dict say that they are replicated."""
+    cls: Any = Tensor
+    cls.device_mesh = _Whereabouts(lambda mesh: mesh)
+    cls.placements = _Whereabouts(lambda mesh: (Replicate(),) * mesh.ndim)
 
 
 def _no_effect(*args: Any, **kwargs: Any) -> None:

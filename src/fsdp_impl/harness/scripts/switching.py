@@ -142,6 +142,7 @@ class _Reference(Adapter):
     def __init__(self, request: RunRequest, probe: Probe) -> None:
         self.device, self.probe = request.device, probe
         reference.Reducer(control=request.control is not None).install()
+        reference.tell_whereabouts()
         patches.redirect("register_fsdp_forward_method", self.register_method)
         patches.redirect("share_comm_ctx", lambda modules: None)
         probe.before_first_use = self._join_draws
