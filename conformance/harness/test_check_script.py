@@ -441,8 +441,8 @@ def test_on_two_hosts_with_a_folder_each(folder, monkeypatch):
     import socket
     assert socket.gethostname() == f"host{rank // 2}" and os.environ["LOCAL_WORLD_SIZE"] == "2"
     def hoard(optimizer, *_):  # only this package's shards are of a subclass
-        kind = type(optimizer.param_groups[0]["params"][0]).__name__
-        if rank == 3 and "HOARD" in os.environ and kind not in ("DTensor", "Parameter"):
+        kind = type(optimizer.param_groups[0]["params"][0])
+        if rank == 3 and "HOARD" in os.environ and kind not in (DTensor, nn.Parameter):
             torch.ones(96 << 18)
 
     from torch.optim.optimizer import register_optimizer_step_pre_hook

@@ -83,7 +83,7 @@ def test_weights_from_unlike_seeds_are_made_alike(check):
 
 @slow
 def test_a_load_that_the_engines_do_differently_is_not_excused(check):
-    only_here = "if type(model.b[0].bias).__name__ != 'DTensor': model.b[0].bias.data.add_(1)"
+    only_here = "if type(model.b[0].bias) is not DTensor: model.b[0].bias.data.add_(1)"
     lines = f"{EACH}p.data.fill_(0.01)\n        model.head.reset_parameters()\n        {only_here}"
     status, printed, _ = check(initialised(lines, NEEDS_DTENSORS))
     assert status == 1 and "after sharding: weight b.0.bias" in printed
@@ -119,7 +119,7 @@ def test_a_fault_of_fsdp2_alone_is_called_that(check):
 # Only this package's shards are of a subclass.
 HOARDS = """
     model = shard(Net())
-    ours = type(model.head.weight).__name__ not in ("DTensor", "Parameter")
+    ours = type(model.head.weight) not in (DTensor, nn.Parameter)
     torch.ones(200 << 18)  # before the first forward, which does not count
     train(model, before_step=lambda step: torch.ones((96 << 18) * ours))
 """
