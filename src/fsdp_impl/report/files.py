@@ -3,13 +3,13 @@
 import atexit
 import json
 import os
+import time
 from collections.abc import Callable
-from functools import partial
 from itertools import count
 from pathlib import Path
 
 from fsdp_impl.process import log
-from fsdp_impl.report.stats import StepStats
+from fsdp_impl.report.stats import Sample, summarise
 
 # For each panel: its label, the unit of its figures, and those.
 _PANELS = (
@@ -18,6 +18,7 @@ _PANELS = (
     ("MiB sent", 1 << 20, ["bytes_within_hosts", "bytes_across_hosts"]),
     ("GiB", 1 << 30, ["peak_bytes"]),
 )
+_WRITE_SECONDS = 1.0  # a short step would notice a write of its own
 _numbers = count(1)
 
 
@@ -28,12 +29,17 @@ class StepFiles:
         number = next(_numbers)
         self._path = Path(folder, f"steps{f'-{number}' * (number > 1)}.jsonl").absolute()
         self._title, self._pid, self._has_failed = title, os.getpid(), False
+        self._unwritten: list[Sample] = []
+        self._write_at = 0.0
         self._try(self._open)
         atexit.register(self._try, self._plot)
 
-    def add(self, stats: StepStats) -> None:
-        """Each line is written at once, since a job may be killed."""
-        self._try(partial(self._write, json.dumps(vars(stats))))
+    def add(self, sample: Sample) -> None:
+        """It is written soon, since a job may be killed."""
+        self._unwritten.append(sample)
+        if (now := time.monotonic()) > self._write_at:
+            self._try(self._write)
+            self._unwritten, self._write_at = [], now + _WRITE_SECONDS
 
     def _try(self, action: Callable[[], None]) -> None:
         try:
@@ -47,12 +53,14 @@ class StepFiles:
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self._path.open("w", buffering=1)
 
-    def _write(self, line: str) -> None:
-        self._file.write(line + "\n")
+    def _write(self) -> None:
+        records = (vars(summarise([sample])) for sample in self._unwritten)
+        self._file.write("".join(f"{json.dumps(record)}\n" for record in records))
 
     def _plot(self) -> None:
         from matplotlib.figure import Figure
 
+        self._write()
         self._file.close()
         records = list(map(json.loads, self._path.read_text().splitlines()))
         records = records[1:] or records  # the first step would dwarf the others

@@ -62,7 +62,7 @@ class Steps:
             step=self.last.step + 1 if self.last else 1,
             spent=spent,
             inputs=inputs,
-            loss=None if loss is None else loss.item(),
+            loss=None if loss is None else float(loss),
             peak_bytes=max(own_peak, channel.heard[2]),
             pace=self._pace(),
             may_keep=may_keep,
@@ -84,9 +84,10 @@ class Steps:
         return Pace(rank, str(name), (most + negated_least) * part, (_PARTS - most) * part)
 
     def _tell(self, sample: Sample) -> None:
-        if folder := os.environ.get(REPORT_TO):
-            self._files = self._files or StepFiles(folder, self._name)
-            self._files.add(summarise([sample]))
+        if sample.step == 1 and (folder := os.environ.get(REPORT_TO)):
+            self._files = StepFiles(folder, self._name)
+        if self._files:
+            self._files.add(sample)
         if reporter.every is None:
             return
         self._unsaid.append(sample)
@@ -104,7 +105,8 @@ class Reporter:
         self.is_wanted = REPORT_TO in os.environ
         self.every: int | None = None
         self._steps: WeakKeyDictionary[Unit, Steps] = WeakKeyDictionary()  # by root
-        self._loss: Tensor | None = None
+        self._loss: Any = None  # a number, or a tensor on the device
+        self._is_first_rank = False
 
     def stats_of(self, root: Unit) -> StepStats | None:
         """Of its last finished step."""
@@ -117,7 +119,7 @@ class Reporter:
     def note_forward(self, structure: Structure, channel: Channel, inputs: Any) -> None:
         """Before it opens. `inputs` are its arguments, or None if it computes no gradients."""
         if not meter.is_on:
-            self.is_wanted = True
+            self.is_wanted, self._is_first_rank = True, dist.get_rank() == 0
             meter.start(structure.mesh.device)
             patches.around_backward(self._noting_loss)
         if meter.is_paused:
@@ -134,7 +136,7 @@ class Reporter:
         """After the step of an optimizer that holds these models. The first speaks for all."""
         if meter.is_paused:
             return
-        speaks = dist.get_rank() == 0
+        speaks = self._is_first_rank
         for structure in structures:
             if (steps := self._steps.get(structure.root)) and steps.inputs is not None:
                 inputs, steps.inputs = steps.inputs, None
@@ -143,10 +145,10 @@ class Reporter:
                 meter.gathered.clear()
                 speaks = False
 
-    def _take_loss(self) -> Tensor | None:
+    def _take_loss(self) -> Any:
         """In host memory, where it is by the time of the next reading."""
         loss, self._loss = self._loss, None
-        if loss is None or loss.is_cpu:
+        if not isinstance(loss, Tensor):
             return loss
         on_host = torch.empty((), dtype=loss.dtype, device="cpu", pin_memory=True)
         return on_host.copy_(loss, non_blocking=True)
@@ -155,10 +157,11 @@ class Reporter:
         """Around autograd's engine. A loss is one number on which the script calls `backward`."""
         root = roots[0] if len(roots) == 1 and kwargs.get("accumulate_grad") else None
         is_nested = internals.graph_task() is not None or in_custom_forward()
-        if type(root) is Tensor and root.numel() == 1 and not (is_nested or meter.is_paused):
+        is_loss = type(root) is Tensor and root.numel() == 1 and root.is_floating_point()
+        if root is not None and is_loss and not (is_nested or meter.is_paused):
             with internals.bookkeeping():
-                loss = root.detach().real.reshape(()).to(torch.float32, copy=True)
-                self._loss = loss if self._loss is None else loss.add_(self._loss.to(loss.device))
+                loss = root.item() if root.is_cpu else root.sum(dtype=torch.float32)
+                self._loss = loss if self._loss is None else self._loss + loss
         return run(roots, *args, **kwargs)
 
 
