@@ -4,7 +4,9 @@ import copy
 import gc
 import io
 import itertools
+import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -141,6 +143,24 @@ def test_no_bit_depends_on_offload_or_on_what_stays(ranks, world):
             torch.testing.assert_close(train(sync, keep_gathered=keep), expected, rtol=0, atol=0)
 
     ranks(world, body)
+
+
+def test_the_host_casts_and_adds_large_tensors_on_several_threads(ranks):
+    def gradients(**options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(WIDTH, 20_001), nn.Linear(20_001, 1))
+        fsdp_impl.fully_shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16), **options)
+        accumulate(model, 2)
+        return shards(param.grad for param in model.parameters())
+
+    def body():
+        torch.set_num_threads(1)
+        with mock.patch("os.cpu_count", lambda: 4):
+            found = gradients(offload_policy=CPUOffloadPolicy())
+        assert any("offload" in thread.name for thread in threading.enumerate())
+        torch.testing.assert_close(found, gradients(), rtol=0, atol=0)
+
+    ranks(1, body)
 
 
 def saved_and_loaded(value):
