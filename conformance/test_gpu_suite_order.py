@@ -56,11 +56,12 @@ def test_the_core_has_one_of_each_kind_first_and_no_test_is_lost_or_run_twice(tm
 
     core, rest = listed("core"), listed("conformance")
     files = [name.partition("::")[0].rpartition("/")[2] for name in core]
-    assert [file for file, _ in groupby(files)][:6] == [
+    assert [file for file, _ in groupby(files)][:7] == [
         "test_gradient_equivalence.py",
         "test_partial_sum.py",
         "test_streams.py",
         "test_host_waits.py",
+        "test_offload_traffic.py",
         "test_compile.py",
         "test_data_parallel.py",
     ]

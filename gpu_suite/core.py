@@ -6,8 +6,8 @@ CORE = [
     ("conformance/test_partial_sum.py", ""),
     ("conformance/device/test_streams.py", ""),
     ("conformance/device/test_host_waits.py", "host_wait"),
-    ("conformance/device/test_offload_traffic.py", "no_bit_depends"),
     ("conformance/device/test_host_waits.py", "captured"),
+    ("conformance/device/test_offload_traffic.py", "no_bit_depends"),
     ("conformance/test_compile.py", "inductor"),
     ("conformance/test_data_parallel.py", "inductor"),
 ]

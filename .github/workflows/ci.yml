@@ -54,7 +54,7 @@ jobs:
           python-version: "3.12"
           cache: pip
       - run: pip install tox
-      - run: tox -e clients,clients-torchtitan
+      - run: tox -e clients,clients-torchtitan,clients-verl-axolotl
 
   gpu:
     # Without a runner the job would wait for a day, so it is opt-in. Pull requests never reach it:

@@ -60,14 +60,14 @@ class Columns:
             return self.held[bucket].source.is_current()
         return bool(bucket.column_nbytes)
 
-    def cross(self, bucket: Bucket, shards_of: gather.ShardsOf) -> Stages[None] | None:
+    def cross(self, bucket: Bucket, upload: gather.Upload) -> Stages[None] | None:
         """The first stage, unless the column is here or on its way."""
         is_here = bucket in self.held or bucket in self._in_passing
-        return None if is_here else self._cross(bucket, shards_of)
+        return None if is_here else self._cross(bucket, upload)
 
-    def _cross(self, bucket: Bucket, shards_of: gather.ShardsOf) -> Stages[None]:
+    def _cross(self, bucket: Bucket, upload: gather.Upload) -> Stages[None]:
         wire, dtype = cast(HostTier, bucket.tier).across, bucket.kind.compute
-        shards, source = shards_of(bucket, dtype), gather.Gathering(bucket)
+        shards, source = gather.shards_of(bucket, dtype, upload), gather.Gathering(bucket)
         messages = gather.pack(bucket, bucket.contents, shards, wire, dtype)
         stages = bucket.transport.gather(wire, messages)
         works = next(stages)

@@ -22,7 +22,7 @@ SPLIT = "split"  # leave each group of near ranks a copy between them
 NEAR = "near"  # from that copy, if the forward left one
 COLUMN = "column"  # across hosts and then within them; see `columns.py`
 
-ShardsOf = Callable[[Bucket, torch.dtype], list[Tensor]]  # of its plain parameters, for that dtype
+Upload = Callable[[Bucket, torch.dtype], list[Tensor]]  # brings offloaded shards to the device
 
 
 class Gathered(NamedTuple):
@@ -40,13 +40,13 @@ class Gathered(NamedTuple):
 
 
 def gather(
-    bucket: Bucket, variant: str, near_pieces: dict[Bucket, list[Tensor]], shards_of: ShardsOf
+    bucket: Bucket, variant: str, near_pieces: dict[Bucket, list[Tensor]], upload: Upload
 ) -> Stages[Gathered]:
     """SPLIT leaves this rank's part of the near ranks' copy in `near_pieces`, for NEAR."""
     dtype = bucket.kind.stored if variant == STORED else bucket.kind.compute
     wire, near = bucket.shard_wire, bucket.near_wire
     is_near = near and variant == NEAR and bucket in near_pieces
-    shards, gathering = [] if is_near else shards_of(bucket, dtype), Gathering(bucket)
+    shards, gathering = [] if is_near else shards_of(bucket, dtype, upload), Gathering(bucket)
     extensions = [Extension(param, dtype) for param in bucket.extended]
     if wire is None:
         wholes = [shard.to(bucket.device, dtype, non_blocking=True) for shard in shards]
@@ -64,11 +64,18 @@ def gather(
     return gathering.result(unpack(bucket.contents, messages), extensions)
 
 
-def gather_pair(first: Bucket, second: Bucket, shards_of: ShardsOf) -> Stages[list[Gathered]]:
+def shards_of(bucket: Bucket, dtype: torch.dtype, upload: Upload) -> list[Tensor]:
+    """Those of its plain parameters, for a gather in `dtype`."""
+    if bucket.bus:
+        return upload(bucket, dtype)
+    return list(map(internals.local_of, bucket.contents.dtensors))
+
+
+def gather_pair(first: Bucket, second: Bucket, upload: Upload) -> Stages[list[Gathered]]:
     """Two buckets of one kind, as one. That saves a trip round the ring."""
     wire, contents = cast(Wire, first.shard_wire), first.joined_with(second)
     dtype = first.kind.compute
-    shards = shards_of(first, dtype) + shards_of(second, dtype)
+    shards = shards_of(first, dtype, upload) + shards_of(second, dtype, upload)
     one, other, count = Gathering(first), Gathering(second), len(first.plain)
     messages = pack(first, contents, shards, wire, dtype)
     yield from first.transport.gather(wire, messages)

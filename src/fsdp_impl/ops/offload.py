@@ -110,8 +110,7 @@ class OffloadedGradients:
         self, bucket: Bucket, gradients: list[Tensor], then: Callable[[list[Tensor]], None]
     ) -> None:
         """Start `gradients` on their way, and call `then` with them on arrival, in order."""
-        if (bus := bucket.bus) is None:
-            return then([gradient.cpu() for gradient in gradients])
+        bus = cast(HostBus, bucket.bus)
         copies = list(map(bus.room_for, gradients))
         self._queue.append(_Download(bucket, bus.download(copies, gradients), copies, then))
         self._nbytes += sum(each.read(copies, "nbytes"))

@@ -92,7 +92,8 @@ class Backward:
         self._masks = [bucket.trainable for bucket in structure.buckets]
         self._used = [0] * len(structure.buckets)
         self._held: Finished = {}  # reduced, but not for `.grad`, or not yet
-        self._offloaded = OffloadedGradients(structure.settings.sizes.downloading)
+        downloading = structure.settings.sizes.downloading
+        self._offloaded = OffloadedGradients(downloading) if structure.has_bus else None
         self._done = self._failed = False
         self._hooked = [0] * len(structure.buckets)  # on any replica
         self._leftovers: dict[Bucket, Pending] = {}  # the least reduced of each
@@ -218,7 +219,8 @@ class Backward:
             self.flush(bucket)
         reports = self.schedule.close(tuple(self._used))
         del self.schedule  # it refers back to this, and may hold weights that nobody claimed
-        self._offloaded.hand_over_all()
+        if self._offloaded:
+            self._offloaded.hand_over_all()
         for bucket in self._structure.buckets if reports else ():
             if not bucket.kind.per_rank:
                 theirs = (reports[rank][bucket.index] for rank in bucket.kind.mesh.ranks)
@@ -239,7 +241,8 @@ class Backward:
         self._failed = self._done = True
         each.call(take_gradients, self._structure.buckets)
         self._fresh, self._held = {}, {}
-        self._offloaded.abandon()
+        if self._offloaded:
+            self._offloaded.abandon()
         for bucket in self._structure.buckets:
             if bucket.replica_wires and not (self.solo or self._returning):
                 each.call(gradients.keep_first_replica, bucket.params)
@@ -362,15 +365,16 @@ class Backward:
         self, bucket: Bucket, gradients: list[Tensor], then: Callable[[list[Tensor]], None]
     ) -> None:
         """Call `then` with `gradients`, once they are where the shards are."""
-        if not bucket.kind.offload:
-            return then(gradients)
-        self._offloaded.send(bucket, gradients, then)
+        if bucket.bus and self._offloaded:
+            return self._offloaded.send(bucket, gradients, then)
+        then(list(map(Tensor.cpu, gradients)) if bucket.kind.offload else gradients)
 
     def _deliver(self, reducer: Reducer, shards: list[Tensor]) -> None:
         if self._failed:
             return
         bucket = reducer.bucket
-        if bucket.bus and not self._targets[bucket.index] and self._all_go_to_grad(reducer):
+        is_finished = bucket.bus and not self._targets[bucket.index]
+        if self._offloaded and is_finished and self._all_go_to_grad(reducer):
             stays = bucket in self._on_device
             if self._offloaded.add_on_device(bucket, reducer.params, shards, stays=stays):
                 return

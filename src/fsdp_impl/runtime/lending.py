@@ -78,6 +78,8 @@ class Lender:
 
     def __init__(self, passes: Root) -> None:
         self.passes: Root = weakref.proxy(passes)
+        # A loop over the running models holds only this, and needs the rest to stay too.
+        self._root = passes.structure.root
         self.serial = passes.structure.root.serial
         self.last_forward: object | None = None
         self.awaits_backward = False

@@ -234,7 +234,8 @@ class Passes:
             keeper.end_allowance()
             keeper.drop_columns(stepping=True)
         self.residency.invalidate(keeper.outlasts_step if keeper.is_active else None)
-        self._uploads.drop(spare=lambda bucket: not bucket.trainable)
+        if self.structure.has_bus:
+            self._uploads.drop(spare=lambda bucket: not bucket.trainable)
         self.lender.close()
 
     def note_write(self, param: ShardedParam) -> None:
@@ -715,7 +716,8 @@ class Passes:
         self._end_uploads()
 
     def _end_uploads(self) -> None:
-        self._uploads.end_pass(self.home.stream)
+        if self.structure.has_bus:
+            self._uploads.end_pass(self.home.stream)
 
     def _explain(self, steps: int, backward: Backward | None) -> list[str]:
         return [
@@ -730,7 +732,8 @@ class Passes:
             self.abandon()
         self._refresh_trainable()
         self.home.move_here()
-        self._uploads.begin_pass()
+        if self.structure.has_bus:
+            self._uploads.begin_pass()
 
     def _refresh_trainable(self) -> None:
         if self.structure.refresh_trainable():

@@ -85,8 +85,6 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
         for holder in holders:
             holder.table.read = partial(borrowing.read, passes)
     vars(root.modules[0])[_PASSES] = passes
-    # A loop over the running models holds only their lenders, which need the rest to stay too.
-    vars(passes.lender)["root"] = root
     running_roots.add(passes)
     watch_passes_on(passes.channel)
     for replaced in [p for p in running_roots if passes_of(p.structure.root) is not p]:

@@ -72,9 +72,7 @@ class Uploads:
         self._copies[bucket] = copies
 
     def shards_of(self, bucket: Bucket, dtype: torch.dtype) -> list[Tensor]:
-        """Those of any bucket's plain parameters, for a gather in `dtype` on the current stream."""
-        if bucket.bus is None:
-            return list(map(internals.local_of, bucket.contents.dtensors))
+        """Those of its plain parameters, for a gather in `dtype` on the current stream."""
         if dtype != bucket.kind.compute and bucket.is_staged:
             return [param.local.to(bucket.device) for param in bucket.plain]
         self.start(bucket)
