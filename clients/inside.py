@@ -20,6 +20,10 @@ from support.hosts import bytes_sent
 def prepare(output):
     if not torch.accelerator.is_available():
         _pass_the_cpu_for_a_gpu()
+    watch(output)
+
+
+def watch(output):
     _record_engines(Path(output))
     if os.environ.get("CLIENTS_COUNT_BYTES") and os.environ["LOCAL_RANK"] == "0":
         _record_bytes_sent(Path(output))

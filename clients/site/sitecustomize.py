@@ -1,8 +1,8 @@
-"""Prepares the ranks of a real launch, as `Job.run` prepares its own."""
+"""Watches the ranks of a real launch. There `run` itself has accelerate shard on the CPU."""
 
 import os
 
 if "FSDP_IMPL_RUN_PREFIX" in os.environ:  # not the launcher
     from clients import inside
 
-    inside.prepare(os.environ["CLIENTS_OUTPUT"])
+    inside.watch(os.environ["CLIENTS_OUTPUT"])

@@ -51,6 +51,14 @@ def _install() -> None:
     importlib.import_module("fsdp_impl").install(**arguments)
 
 
+def _let_cpus_shard() -> None:
+    """By its path, since importing the package would import torch."""
+    file = os.path.join(_FOLDER, "huggingface.py")
+    spec: Any = importlib.util.spec_from_file_location("fsdp_impl.startup.huggingface", file)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module.shard_on_the_cpu(always=False)
+
+
 def _give_way() -> None:
     """Leave `sys.path` as it would have been, and import the `sitecustomize` that this one hid."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
@@ -68,6 +76,7 @@ if __name__ == "sitecustomize":
     finally:
         # Another environment's Python, such as a tool's, may have another torch.
         if os.environ.get("FSDP_IMPL_RUN_PREFIX") == sys.prefix:
+            _let_cpus_shard()
             if "torch" in sys.modules:
                 _install()
             else:

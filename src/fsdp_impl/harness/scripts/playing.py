@@ -15,11 +15,11 @@ import torch.multiprocessing
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launch.server import report
-from fsdp_impl.harness.scripts.huggingface import shard_on_the_cpu
 from fsdp_impl.harness.scripts.messages import UNCOMPILED, Done, RunRequest
 from fsdp_impl.harness.scripts.probe import Probe
 from fsdp_impl.harness.scripts.switching import switch
 from fsdp_impl.harness.training.trainer import seed_all
+from fsdp_impl.startup.huggingface import shard_on_the_cpu
 
 _FIRST_SEED = 0x5EED_0000  # unlike any that a script would choose
 
@@ -60,7 +60,7 @@ class _Rank:
         vars(torch.multiprocessing).update(spawn=_refuse_spawn, start_processes=_refuse_spawn)
         if self.request.device == "cpu":
             torch.Tensor.pin_memory = lambda tensor: tensor  # type: ignore  # FSDP2's offloading
-            shard_on_the_cpu()
+            shard_on_the_cpu(always=True)
         switch(self.request, self.probe)
         self.probe.install()
 

@@ -11,36 +11,59 @@ from collections.abc import Callable
 from typing import Any
 
 
-def shard_on_the_cpu() -> None:
-    """For the rest of the process."""
-    _after_import("accelerate.state", _adapt_accelerate)
-    _after_import("transformers.training_args", _adapt_trainer)
+def shard_on_the_cpu(*, always: bool) -> None:
+    """For the rest of the process.
+
+    Unless `always`, it changes only a launched rank that asks for FSDP and has no accelerator.
+    """
+
+    def applies(asks: Any) -> bool:
+        return always or (bool(asks) and _is_a_cpu_rank())
+
+    _after_import("accelerate.state", functools.partial(_adapt_accelerate, applies))
+    _after_import("transformers.training_args", functools.partial(_adapt_trainer, applies))
 
 
-def _adapt_accelerate(module: Any) -> None:
+def _is_a_cpu_rank() -> bool:
+    launched = os.getenv("LOCAL_RANK", "-1") != "-1"
+    on_xla = "torch_xla" in sys.modules  # which torch does not count as an accelerator
+    return launched and not on_xla and not sys.modules["torch"].accelerator.is_available()
+
+
+def _is_configured() -> bool:
+    return os.getenv("ACCELERATE_USE_FSDP", "").lower() == "true"
+
+
+def _adapt_accelerate(applies: Callable[[Any], bool], module: Any) -> None:
     start_process, start_state = module.PartialState.__init__, module.AcceleratorState.__init__
+    kinds = module.DistributedType
 
     @functools.wraps(start_process)
     def on_the_cpu(state: Any, cpu: bool = False, **options: Any) -> None:
-        start_process(state, True, **options | {"backend": None})
+        if applies(_is_configured()):
+            cpu, options["backend"] = True, None
+        start_process(state, cpu, **options)
 
     @functools.wraps(start_state)
     def as_on_gpus(state: Any, *args: Any, **options: Any) -> None:
-        if options.get("fsdp_plugin") or os.getenv("ACCELERATE_USE_FSDP", "").lower() == "true":
-            process = module.PartialState()
-            if process.distributed_type == module.DistributedType.MULTI_CPU:
-                process.distributed_type = module.DistributedType.MULTI_GPU
+        if (options.get("fsdp_plugin") or _is_configured()) and applies(True):
+            if module.PartialState(True).distributed_type == kinds.NO:
+                module.PartialState._reset_state()  # made before the script asked
+            process = module.PartialState(True)
+            if process.distributed_type == kinds.MULTI_CPU:
+                process.distributed_type = kinds.MULTI_GPU
         start_state(state, *args, **options)
 
     module.PartialState.__init__, module.AcceleratorState.__init__ = on_the_cpu, as_on_gpus
 
 
-def _adapt_trainer(module: Any) -> None:
+def _adapt_trainer(applies: Callable[[Any], bool], module: Any) -> None:
     validate = module.TrainingArguments.__post_init__
 
     @functools.wraps(validate)
     def on_the_cpu(arguments: Any) -> None:
-        arguments.use_cpu, arguments.tf32 = True, None
+        if applies(arguments.fsdp or _is_configured()):
+            arguments.use_cpu, arguments.tf32 = True, None
         validate(arguments)
 
     module.TrainingArguments.__post_init__ = on_the_cpu
