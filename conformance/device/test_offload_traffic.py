@@ -237,6 +237,9 @@ WRITES = {
     "data": lambda param: lambda: param.data.mul_(0.5),
     "local": lambda param: lambda: param.to_local().mul_(0.5),
     "local data": lambda param: lambda: param._local_tensor.data.mul_(0.5),
+    "from the device": lambda p: (
+        lambda: p._local_tensor.data.copy_(p._local_tensor.to(rows(0)) / 2)
+    ),
     "kept alias": lambda param: lambda alias=param._local_tensor.data: alias.mul_(0.5),
     "numpy": through_numpy,
 }
@@ -350,3 +353,29 @@ def test_a_pass_that_outlasts_its_exception_ends_its_uploads(ranks):
                 param.mul_(0.5)  # a race, if an upload may still be reading it
 
     ranks(2, body)
+
+
+@pytest.mark.quick
+def test_reshard_frees_the_shards_that_were_kept(ranks):
+    def body():
+        model = sharded(keep_gathered=PARAMETERS)  # room for this rank's shards, and no more
+        with torch.no_grad():
+            model(rows(0))
+        kept = torch.accelerator.memory_allocated()
+        for unit in *model, model:
+            unit.reshard()
+        assert kept - torch.accelerator.memory_allocated() >= PARAMETERS
+
+    ranks(2, body)
+
+
+def test_inputs_on_the_host_are_moved_for_a_submodule_too(ranks):
+    """transformers' `generate` puts them where the parameters are, and peft then skips the root."""
+
+    def body():
+        model = nn.Sequential(nn.Sequential(nn.Linear(WIDTH, WIDTH)))
+        fsdp_impl.fully_shard(model, offload_policy=CPUOffloadPolicy())
+        with torch.no_grad():
+            assert torch.equal(model[0](rows(0).cpu()), model(rows(0)))
+
+    ranks(1, body)

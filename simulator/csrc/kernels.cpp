@@ -90,6 +90,7 @@ Tensor on_storage(c10::Storage storage, const Tensor& model) {
 Tensor copy(const Tensor& from, const Tensor& to, bool non_blocking) {
   c10::Stream stream = current_stream((to.is_cpu() ? from : to).get_device());
   if (!to.numel()) return to;
+  if (to.is_cpu()) to.mutable_data_ptr();  // as CUDA's copy does, which ends copy-on-write
   finish_transfers(clock_of(stream));
   if (from.is_cpu() || to.is_cpu()) {
     const Tensor& host = to.is_cpu() ? to : from;

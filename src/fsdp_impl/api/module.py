@@ -149,13 +149,13 @@ class FSDPModule(fsdp.FSDPModule):
         return None
 
     def reshard(self) -> None:
-        """Undo `unshard`, and free this unit's gathered weights."""
+        """Undo `unshard`, and free this unit's gathered and kept weights."""
         if (passes := passes_of(unit := _unit(self))) and unit in passes.structure.parts_of:
             for view in list(passes.views.open):
                 if not view.scoped and unit in view.units:
                     passes.views.end(view, compare=True)
             for part in passes.structure.parts_of[unit]:
-                passes.residency.release(part.bucket)
+                passes.release(part.bucket)
 
     def finalize_backward(self, *, async_op: bool = False) -> _Finished | None:
         """Reduce what unsynced backwards left, as far as gradient sync is on now."""

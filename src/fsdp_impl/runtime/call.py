@@ -121,7 +121,9 @@ class UnitCall:
                 self._show(self._gather())
             unit.active = True
         self._push_hooks()
-        if passes.home.stream is not None and unit.parent is None and self._module in unit.modules:
+        is_root = unit.parent is None and self._module in unit.modules
+        # A caller that goes by an offloaded parameter's device has put them on the host.
+        if passes.home.stream is not None and (is_root or (self._opens_pass and unit.offload)):
             device = passes.structure.device
             args, kwargs = replace_tensors(
                 (args, kwargs), lambda t: t.device != device, lambda t: t.to(device), self._copied

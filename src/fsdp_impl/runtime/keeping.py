@@ -195,6 +195,14 @@ class Keeper:
             held = {b: c for b, c in self.columns.held.items() if not (stepping and b.trainable)}
             self.columns = Columns(self._lasting.columns, held)
 
+    def release(self, bucket: Bucket) -> None:
+        """Drop its column and its uploaded shards, until they are needed again."""
+        if self.columns:
+            held = {other: c for other, c in self.columns.held.items() if other is not bucket}
+            self.columns = Columns(self.columns.kept, held)
+        if bucket.bus:
+            self._uploads.free(bucket)
+
     def outlasts_step(self, bucket: Bucket) -> bool:
         """Whether a whole stays when the optimizer steps, as frozen ones do within the budget."""
         return bucket in self._lasting.wholes and not bucket.trainable

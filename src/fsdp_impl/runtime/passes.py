@@ -247,6 +247,12 @@ class Passes:
             if not self.awaits_backward:
                 self.residency.release(bucket)
 
+    def release(self, bucket: Bucket) -> None:
+        """Let go of its weights. Between steps, that is in whatever form they were kept."""
+        self.residency.release(bucket)
+        if self.at_rest and not self.awaits_backward:
+            self._keeper.release(bucket)
+
     def drop_copies(self) -> None:
         """Let go of all gathered weights."""
         self._keeper.columns = self._whole = None

@@ -115,6 +115,12 @@ class Uploads:
         theirs._kept = ()
         return theirs
 
+    def free(self, bucket: Bucket) -> None:
+        """Take its shards off the device."""
+        if copies := self._copies.get(bucket):
+            copies.wait()
+            copies.on_device = None
+
     def free_device(self) -> None:
         """Free all that is there, until the next forward."""
         self.keep((), ())
