@@ -5,16 +5,14 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy
-import peft
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.device_mesh import init_device_mesh
-from torch.utils.checkpoint import checkpoint
 
 import fsdp_impl
 from fsdp_impl._torch.distributed import all_gather_flat
 from fsdp_impl.harness.plan.lines import lines_between
+from fsdp_impl.harness.plan.logits import Logits
 from fsdp_impl.harness.plan.workload import Workload
 from support.allocations import peak_in
 from support.long_context import flash_attention_everywhere
@@ -58,21 +56,17 @@ def messages_in_numpy():
 
 def peak_with_its_lines(folder, run, more_inputs=lambda tokens: {}):
     """Two steps of a plain script, to which the lines that lead to `run` are added."""
-    setup, microbatch = lines_between(Workload(run.mesh, seq_len=run.seq_len), run)
+    setup, microbatch = lines_between(Workload(run.mesh, seq_len=run.seq_len), run, Logits())
     passes = "\n".join(microbatch or ["loss = ...", "loss.backward()"])
     config = transformers.AutoConfig.from_pretrained(folder)
     config.use_cache = config.get_text_config().use_cache = False
     auto = "AutoModelForImageTextToText" if run.images else "AutoModelForCausalLM"
     names = {
-        "F": torch.nn.functional,
-        "BitsAndBytesConfig": transformers.BitsAndBytesConfig,
+        "torch": torch,
         "model_class": getattr(transformers, auto),
         "name": folder,
         "device": "cpu",
         "count": run.batch * run.seq_len,
-    }
-    names |= {
-        each.__name__: each for each in (torch, peft, fsdp_impl, checkpoint, init_device_mesh)
     }
     with ExitStack() as stack:
         stack.enter_context(patch.object(torch.autograd.graph, "save_on_cpu", save_in_numpy))

@@ -1,7 +1,9 @@
 """`fsdp-impl plan` finds a way to fit, and the lines that it prints give the peak that it says."""
 
 import json
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import pytest
 import torch
@@ -11,8 +13,11 @@ from conformance.harness.test_plan import LLAMA, flags, planned, saved
 from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.plan.language import job_by_name
+from fsdp_impl.harness.plan.lines import lines_between
+from fsdp_impl.harness.plan.planning import make_plan
 from fsdp_impl.harness.plan.rehearsal import apart, rehearse_here
 from fsdp_impl.harness.plan.workload import Workload, batch_of
+from fsdp_impl.harness.timeline.hardware import H100S
 from perf.test_plan import LLAMA_8B
 from support.planned import peak_with_its_lines
 
@@ -79,6 +84,35 @@ def assert_is_real(ranks, monkeypatch, folder, run, *more):
 def test_the_printed_lines_give_the_planned_peak(ranks, monkeypatch, tmp_path, options):
     run = Workload((2,), batch=2, seq_len=512, **options)
     assert_is_real(ranks, monkeypatch, saved(tmp_path, "llama", LLAMA), run)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "is_complete"),
+    [
+        ("gemma2", {"final_logit_softcapping": 0.5}, True),
+        slow("llama", {}, True),
+        slow("cohere", {}, True),
+        slow("granite", {"logits_scaling": 8.0}, True),
+        slow("opt", {"word_embed_proj_dim": 128}, True),
+        slow("mixtral", {"output_router_logits": True, "router_aux_loss_coef": 0.1}, False),
+        slow("bert", {"is_decoder": True, "architectures": ["BertLMHeadModel"]}, False),
+    ],
+)
+def test_the_printed_loss_is_the_models_own_or_says_so(tmp_path, kind, config, is_complete):
+    folder = saved(tmp_path, kind, LLAMA | config)
+    plain = Workload((2,), batch=2, seq_len=8)
+    run = replace(plain, loss_chunks=2)
+    step = make_plan(job_by_name(folder), run, H100S, judge_fit=False).step
+    lines = "\n".join(chain(*lines_between(plain, run, step.logits)))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    tokens = torch.randint(2, 100, (2, 8))
+    targets = torch.nn.functional.pad(tokens[:, 1:], (0, 1), value=-100)
+    names = {"model": model, "inputs": {"input_ids": tokens}, "targets": targets, "count": 14}
+    exec(lines, names)
+    own = model(tokens, labels=tokens).loss
+    assert (names["loss"].item() == pytest.approx(own.item(), rel=1e-6)) == is_complete
+    assert ("does more" not in lines) == is_complete
 
 
 def with_two_images(kind, tokens):

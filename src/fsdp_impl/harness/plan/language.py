@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.pretrained import empty_model, load_config, model_class, pretrained_job
+from fsdp_impl.harness.plan.logits import Logits
 
 _PREDICTS_NEXT = ("CausalLM", "LMHeadModel", "ConditionalGeneration")
 
@@ -64,12 +65,14 @@ def check_full_attention(model: Any, length: int) -> None:
         raise UsageError("--context-parallel needs full attention by SDPA in every layer")
 
 
-def loss_in_chunks(chunks: int | None, model: Any, batch: dict[str, Tensor]) -> Tensor:
+def loss_in_chunks(
+    chunks: int | None, logits: Logits, model: Any, batch: dict[str, Tensor]
+) -> Tensor:
     """The body and the head, called in turn. `lines.py` gives the user the same."""
     head = model.get_output_embeddings()
 
     def part(hidden: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(head(hidden).float(), targets, reduction="sum")
+        return F.cross_entropy(logits.apply(head(hidden)).float(), targets, reduction="sum")
 
     hidden = model.base_model(**batch).last_hidden_state.flatten(0, 1)
     targets = batch["input_ids"].flatten()

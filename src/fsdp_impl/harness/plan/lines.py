@@ -3,9 +3,20 @@
 import math
 from typing import NamedTuple
 
+from fsdp_impl.harness.plan.logits import Logits
 from fsdp_impl.harness.plan.workload import Workload
 
 _INDENT = "    "
+_DOES_MORE = "# This model's forward does more than these lines. Add that, or the loss will differ."
+_IMPORTS = {  # by a use of the name
+    "F.cross_entropy(": "import torch.nn.functional as F",
+    "checkpoint(part": "from torch.utils.checkpoint import checkpoint",
+    "init_device_mesh(": "from torch.distributed.device_mesh import init_device_mesh",
+    "context_parallel(": "from torch.distributed.tensor.experimental import context_parallel",
+    "BitsAndBytesConfig(": "from transformers import BitsAndBytesConfig",
+    "peft.": "import peft",
+    "fsdp_impl.": "import fsdp_impl",
+}
 
 
 class Lines(NamedTuple):
@@ -15,7 +26,7 @@ class Lines(NamedTuple):
     microbatch: list[str]
 
 
-def lines_between(old: Workload, new: Workload) -> Lines:
+def lines_between(old: Workload, new: Workload, logits: Logits) -> Lines:
     """Only for what has changed. Sizes, such as that of the batch, need no line."""
     changed = {name for name, value in vars(new).items() if value != getattr(old, name)}
     in_passes = changed & {"loss_chunks", "offload_activations", "context_parallel"}
@@ -36,11 +47,12 @@ def lines_between(old: Workload, new: Workload) -> Lines:
     if in_passes and (ranks := new.context_parallel):
         shape = math.prod(new.mesh) // ranks, ranks
         setup += [
-            "from torch.distributed.tensor.experimental import context_parallel",
             f'grid = init_device_mesh(device, {shape}, mesh_dim_names=("rows", "tokens"))',
             '# Choose each batch by grid["rows"].get_local_rank().',
         ]
-    return Lines(setup, _passes(new, is_split) if in_passes else [])
+    microbatch = _passes(new, is_split, logits) if in_passes else []
+    code = "\n".join(setup + microbatch)
+    return Lines([line for use, line in _IMPORTS.items() if use in code] + setup, microbatch)
 
 
 def _quantised(run: Workload) -> list[str]:
@@ -63,8 +75,8 @@ def _sharding_options(run: Workload, changed: set[str]) -> list[str]:
     return [text for name, text in options.items() if name in changed and text]
 
 
-def _passes(run: Workload, is_split: bool) -> list[str]:
-    lines = _loss(run.loss_chunks) if is_split else ["loss = ...  # your forward and loss"]
+def _passes(run: Workload, is_split: bool, logits: Logits) -> list[str]:
+    lines = _loss(run.loss_chunks, logits) if is_split else ["loss = ...  # your forward and loss"]
     if run.offload_activations:
         lines = _inside("torch.autograd.graph.save_on_cpu(pin_memory=True)", lines)
     lines.append("loss.backward()")
@@ -80,9 +92,11 @@ def _passes(run: Workload, is_split: bool) -> list[str]:
     return [legend, *lines] if is_split else lines
 
 
-def _loss(chunks: int | None) -> list[str]:
-    lines = [
-        'part = lambda x, y: F.cross_entropy(head(x).float(), y, reduction="sum") / count',
+def _loss(chunks: int | None, logits: Logits) -> list[str]:
+    scores = logits.as_code("head(x)")
+    lines = [] if logits.is_complete else [_DOES_MORE]
+    lines += [
+        f'part = lambda x, y: F.cross_entropy({scores}.float(), y, reduction="sum") / count',
         "hidden = body(**inputs, use_cache=False).last_hidden_state.flatten(0, 1)",
     ]
     if chunks is None:

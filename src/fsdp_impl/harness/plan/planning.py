@@ -10,6 +10,7 @@ from typing import NamedTuple
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.plan.advice import USABLE, Advisor
 from fsdp_impl.harness.plan.idle import Idle
+from fsdp_impl.harness.plan.logits import Logits
 from fsdp_impl.harness.plan.rehearsal import (
     Costs,
     Rehearsal,
@@ -46,6 +47,7 @@ class StepEstimate:
     waiting: float  # the part of it in which the GPU does not compute
     on_host: int
     pinned: int
+    logits: Logits
 
 
 @dataclass(frozen=True)
@@ -139,7 +141,9 @@ def _step(rehearsal: Rehearsal, cluster: Cluster) -> StepEstimate:
         seconds += further * (timeline.ends[second.stop] - timeline.ends[second.start])
         computing += further * replay(entries[second], cluster).computing
     host = rehearsal.costs.on_host, rehearsal.costs.pinned
-    return StepEstimate(run, rehearsal.memory, seconds, seconds - computing, *host)
+    return StepEstimate(
+        run, rehearsal.memory, seconds, seconds - computing, *host, rehearsal.logits
+    )
 
 
 def _curve(rehearsal: Rehearsal, cluster: Cluster) -> MemoryCurve:

@@ -32,6 +32,7 @@ from fsdp_impl.harness.jobs.images import images_for, takes_images
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.plan.idle import Idle, idle_parts, watching_calls
 from fsdp_impl.harness.plan.language import loss_in_chunks, tokens_shared_out
+from fsdp_impl.harness.plan.logits import Logits, logits_of
 from fsdp_impl.harness.plan.workload import OPTIMIZERS, Workload, batch_of, build
 from fsdp_impl.harness.ranks import RankError, run_ranks
 from fsdp_impl.harness.timeline import trace
@@ -107,6 +108,7 @@ class Rehearsal(NamedTuple):
     entries: list[trace.Entry]
     memory: trace.Memory
     idle: Idle | None = None
+    logits: Logits = Logits()
 
     def with_microbatches(self, count: int, cluster: Cluster) -> "Rehearsal":
         """The same with more, which are like the second."""
@@ -145,8 +147,10 @@ def rehearse_here(job: Job, run: Workload, cluster: Cluster = H100S) -> Rehearsa
     model, setup = build(job, run), Setup(fake_mesh(run.mesh), run.compute_dtype)
     if run.optimizer is not None:
         job = replace(job, optimizer=OPTIMIZERS[run.optimizer])
+    logits = Logits()
     if run.loss_chunks or run.context_parallel:
-        job = replace(job, loss=partial(loss_in_chunks, run.loss_chunks))
+        logits = logits_of(model)
+        job = replace(job, loss=partial(loss_in_chunks, run.loss_chunks, logits))
     microbatch = _Microbatch(run, model)
     with recording(cluster) as recorder:
         recorder.make_dataless(model)
@@ -171,7 +175,7 @@ def rehearse_here(job: Job, run: Workload, cluster: Cluster = H100S) -> Rehearsa
         _step(engine, recorder, microbatch, run)
         recorder.start()
         costs = _costs(engine, run, entries, cluster)
-        return Rehearsal(run, costs, entries, trace.memory(entries), idle)
+        return Rehearsal(run, costs, entries, trace.memory(entries), idle, logits)
 
 
 def second_microbatch(entries: list[trace.Entry]) -> slice:

@@ -38,7 +38,7 @@ def as_json(plan: Estimate, run: Workload) -> dict[str, Any]:
 def _step_as_json(step: StepEstimate, asked: Workload) -> dict[str, Any]:
     return {
         "options": _options(step.run),
-        "lines": lines_between(asked, step.run)._asdict(),
+        "lines": lines_between(asked, step.run, step.logits)._asdict(),
         "peak": step.memory.peak,
         "at_peak": {kind.replace(" ", "_"): size for kind, size in step.memory.at_peak.items()},
         "on_host": step.on_host,
@@ -209,7 +209,7 @@ def _verdict(step: StepEstimate, fit: Fit, gpu: str, *, is_whole: bool) -> str:
 def _offer(title: str, asked: Workload, step: StepEstimate) -> list[str]:
     lines = [f"{title}: {flags_between(asked, step.run)} ({_outcome(step)})."]
     places = "In your script:", "For each microbatch:"
-    for place, code in zip(places, lines_between(asked, step.run), strict=True):
+    for place, code in zip(places, lines_between(asked, step.run, step.logits), strict=True):
         lines += [f"  {place}", *(f"    {line}" for line in code)] if code else []
     return lines
 
