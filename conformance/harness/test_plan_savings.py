@@ -180,6 +180,14 @@ def test_a_long_sequence_keeps_its_length_and_its_ranks(
 
 
 @pytest.mark.slow
+def test_the_ring_is_offered_to_offloaded_activations_only_with_checkpointing(tmp_path, capsys):
+    folder = saved(tmp_path, "llama", {**LLAMA, "vocab_size": 200, "num_hidden_layers": 2})
+    asked = "--world 4 --seq-len 65536 --precision bf16 --offload-activations --gpu 260MiB"
+    options = planned(capsys, folder, asked)["fit"]["change"]["options"]
+    assert options["context_parallel"] and options["checkpointing"]
+
+
+@pytest.mark.slow
 def test_llama_8b_fits_eight_h100s_at_131072_tokens(tmp_path, capsys):
     LLAMA_8B.save_pretrained(tmp_path)
     asked = "--world 8 --precision bf16 --seq-len 131072 --gpu H100"
@@ -206,6 +214,7 @@ def test_four_bits_are_offered_beside_offloading(tmp_path, capsys, lora):
     [
         ("bert", {}, "--loss-chunks 2", "is for a causal language model"),
         ("llama", {}, "--context-parallel 4", "must divide the ranks"),
+        ("llama", {}, "--context-parallel 2 --offload-activations", "needs --checkpointing"),
         slow("llama", {}, "--images 1", "text and vision"),
         slow("llama", {}, "--lora 1 --qlora 1", "not allowed with"),
         slow("mistral", {"sliding_window": 8}, "--context-parallel 2", "needs full attention"),

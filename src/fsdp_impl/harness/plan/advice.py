@@ -98,7 +98,8 @@ class Advisor:
                 return None
         for saving in sorted(savings, key=lambda each: _COSTLIEST_FIRST.index(next(iter(each)))):
             others = [each for each in savings if each is not saving]
-            savings = others if self.fits(_saving(run, others)) else savings
+            fewer = _saving(run, others)
+            savings = others if self._tried(fewer) and self.fits(fewer) else savings
         frugal = _saving(run, savings)
         if frugal.batch == run.batch:
             return frugal

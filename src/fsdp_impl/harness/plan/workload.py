@@ -155,6 +155,11 @@ def _check_savings(job: Job, model: nn.Module, run: Workload) -> None:
             raise UsageError("--context-parallel cannot cut a row with --images")
         if math.prod(run.mesh) % ranks or run.seq_len % (2 * ranks):
             raise UsageError("--context-parallel must divide the ranks, and half of --seq-len")
+        if run.offload_activations and not run.checkpointing:
+            raise UsageError(
+                "--context-parallel with --offload-activations needs --checkpointing: "
+                "save_on_cpu cannot pin the DTensors that the ring's attention saves"
+            )
 
 
 def _checkpoint_blocks(job: Job, model: Any) -> None:
