@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,6 +22,7 @@ from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.api.fsdp2_state import FSDP2State
+from fsdp_impl.api.save_pretrained import guard_save_pretrained
 from fsdp_impl.comm.custom import Collectives
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import ParameterTable
@@ -337,6 +337,7 @@ def make_unit_module(module: nn.Module, unit: Unit) -> None:
         vars(module)[internals.COMPILED_CALL] = compiled.replaces
     composable.mark_as_sharded(module, FSDP2State(module))
     module.register_state_dict_pre_hook(_conclude_audit)
+    guard_save_pretrained()
     module.__class__ = _sharded_class(cast(type, type(module)))
 
 
@@ -354,8 +355,6 @@ def _sharded_class(cls: Any) -> type:
         "__qualname__": cls.__qualname__,  # transformers keeps tables by `str(type(model))`
         "forward": _entering_unit(cls.forward),
     }
-    if hasattr(cls, "save_pretrained") and hasattr(cls, "config_class"):
-        namespace["save_pretrained"] = _needing_whole_weights(cls.save_pretrained)
     return type(cls)(f"FSDP{cls.__name__}", (FSDPModule, cls), namespace)
 
 
@@ -368,33 +367,6 @@ def _entering_unit(function: Callable[..., Any]) -> Callable[..., Any]:
         return run_unit(unit, self, MethodType(function, self), args, kwargs)
 
     return method
-
-
-def _needing_whole_weights(save: Callable[..., Any]) -> Callable[..., Any]:
-    """transformers deletes a folder's old weights before it finds that it cannot write shards."""
-
-    @functools.wraps(save)
-    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        given = inspect.signature(save).bind(self, *args, **kwargs).arguments
-        if _would_write_shards(self, given | kwargs):
-            raise FSDPError(
-                "save_pretrained needs whole weights. Call fsdp_impl.export_safetensors(model, "
-                "path) on every rank, or save inside fsdp_impl.unsharded(model)."
-            )
-        return save(self, *args, **kwargs)
-
-    return method
-
-
-def _would_write_shards(model: Any, arguments: dict[str, Any]) -> bool:
-    if getattr(getattr(model.config, "distributed_config", None), "dp_size", 1) > 1:
-        return False  # transformers sharded it, and gathers it too
-    if (state := arguments.get("state_dict")) is None:
-        writes = arguments.get("is_main_process", True) and torch.distributed.get_rank() == 0
-        if "state_dict" in arguments and not writes:  # the first rank may have been given one
-            return False
-        state = model.state_dict()
-    return any(isinstance(value, DTensor) for value in state.values())
 
 
 def _blank(cls: type) -> nn.Module:

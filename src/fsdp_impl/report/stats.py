@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fsdp_impl.comm.meter import Reading
 
+_FIRST_PACED = 3  # the first step at which a slow rank can be told from a slow link
 _WORTH_A_HINT = 0.2  # of a step
 _WORTH_KEEPING = 0.1  # of the bytes on the slowest link
 
@@ -72,7 +73,7 @@ def summarise(samples: Sequence[Sample]) -> StepStats:
         slowest_rank=rank,
         slowest_host=host,
         slowest_by=lag,
-        hint=None if last.step == 1 else _hint(spent, paces, rank, last.may_keep),
+        hint=None if last.step < _FIRST_PACED else _hint(spent, paces, rank, last.may_keep),
     )
 
 
