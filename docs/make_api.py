@@ -75,14 +75,21 @@ def _methods(cls: type) -> Iterator[str]:
         if inspect.isfunction(method) and not name.startswith("_") and name not in skipped:
             groups.setdefault(method.__doc__ or name, {})[name] = method
     for methods in groups.values():
-        heads = (f"`{_signature(name, method, width=None)}`" for name, method in methods.items())
+        heads = (f"`{_call(name, method)}`" for name, method in methods.items())
         if len(methods) > 2:
             heads = (f"`{name}`" for name in methods)
         prose = _prose(next(iter(methods.values())))
         yield f"- {', '.join(heads)}: {' '.join(prose.split())}"
 
 
-def _signature(name: str, function: Any, returns: bool = True, width: int | None = _WIDTH) -> str:
+def _call(name: str, method: Any) -> str:
+    """A method's signature without annotations."""
+    _, *parameters = inspect.signature(method).parameters.values()
+    bare = [each.replace(annotation=each.empty) for each in parameters]
+    return f"{name}{inspect.Signature(bare)}".replace("'", '"')
+
+
+def _signature(name: str, function: Any, returns: bool = True) -> str:
     signature = inspect.signature(function)
     parameters = [
         each.replace(annotation=_annotation(each.annotation), default=_default(each.default))
@@ -94,8 +101,7 @@ def _signature(name: str, function: Any, returns: bool = True, width: int | None
         result = _Text(result.replace("Iterator", "ContextManager"))  # it is a @contextmanager
     arrow = f" -> {result}" if returns and result not in (signature.empty, "None") else ""
     listed = str(inspect.Signature(parameters))[1:-1]
-    line = f"{name}({listed}){arrow}"
-    if width is None or len(line) <= width:
+    if len(line := f"{name}({listed}){arrow}") <= _WIDTH:
         return line
     lines = re.split(r", (?=[*/]|\w+(?::| =|=))", listed)
     return f"{name}(\n" + "".join(f"    {each},\n" for each in lines) + f"){arrow}"
