@@ -163,7 +163,7 @@ class _Player:
 
     def hears_of_an_exception(self, in_backward):
         def run_out(*_):
-            if is_last:
+            if fails:
                 raise torch.OutOfMemoryError
 
         def on_exit(block, args, output):
@@ -171,8 +171,12 @@ class _Player:
                 run_out()
             output.register_hook(run_out)
 
-        is_last = self.run.rank == self.run.world - 1
-        expected = torch.OutOfMemoryError if is_last else fsdp_impl.FSDPError
+        # While all weights stay whole, a forward talks to no other rank, as on FSDP2.
+        may_be_solo = not in_backward and (
+            self.program.reshard is False or self.program.mesh[-1] == 1
+        )
+        fails = may_be_solo or self.run.rank == self.run.world - 1
+        expected = torch.OutOfMemoryError if fails else fsdp_impl.FSDPError
         try:
             with self.model.blocks[1].register_forward_hook(on_exit):
                 kit.error(self.output(self.run.rank, None)).backward()
