@@ -257,7 +257,7 @@ class _OptimizerStep:
             if not (self.is_left_alone or self._sharding):  # torch's skip those with no gradient
                 with internals.without_subclass_functions():
                     params = [param for param in params if grad_of(param) is not None]
-            note_writes([*params, *self._state()])
+            note_writes([*params, *self._state()] if copied_shards else params)
         if reporter.is_wanted:
             reporter.note_step(each.read(found, "structure"))
 

@@ -1,7 +1,7 @@
 """What a tensor at rest may ask of the model that it belongs to. `runtime/lending.py` answers."""
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Iterable, KeysView
 from typing import Protocol
 
 from torch import Tensor, nn
@@ -58,6 +58,10 @@ class RunningModel(Protocol):
     def put_to_rest(self, modules: set[nn.Module]) -> bool:
         """Have those of `modules` that are its own hold their shards. False if a pass is open."""
 
+    @property
+    def memories(self) -> KeysView[Memory]:
+        """Where its shards lie."""
+
     def find(self, memory: Memory) -> RunningParam | None:
         """Its parameter whose shard lies in `memory`."""
 
@@ -76,7 +80,8 @@ in_step: dict[object, list[Tensor]] = {}  # the parameters of each optimizer tha
 
 
 def memory_of(tensor: Tensor) -> Memory:
-    local = holder_of_values(internals.local_of(tensor))
+    if type(local := internals.local_of(tensor)) is not Tensor:
+        local = holder_of_values(local)
     return internals.storage_key(local), int(local.storage_offset())
 
 
@@ -100,7 +105,15 @@ def make_way(*_: object) -> None:
         model.make_way()
 
 
-def note_writes(memories: Collection[Memory]) -> None:
+def note_writes(memories: set[Memory]) -> None:
     for model in list(with_wholes):
-        for param in filter(None, map(model.find, memories)):
+        for param in filter(None, map(model.find, model.memories & memories)):
             param.note_write()
+
+
+def any_has_a_whole(tensors: Iterable[Tensor]) -> bool:
+    """Whether one of them is the shard of a model that has wholes, as a teacher has."""
+    if not with_wholes:
+        return False
+    memories = set(map(memory_of, tensors))
+    return any(not model.memories.isdisjoint(memories) for model in list(with_wholes))

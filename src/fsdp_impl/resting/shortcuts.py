@@ -109,8 +109,10 @@ def _write(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any])
 
 
 def _compute(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if running.with_wholes or (shards := _shards(cls, args, kwargs)) is None:
-        return NotImplemented  # with wholes at hand, the result needs a formula
+    if (shards := _shards(cls, args, kwargs)) is None:
+        return NotImplemented
+    if running.any_has_a_whole(value for value in args if type(value) is cls):
+        return NotImplemented  # the result needs a formula
     result, spec = function(*shards, **kwargs), spec_of(args[0])
     if result is shards[0] or type(result) is not Tensor or result.shape != shards[0].shape:
         return NotImplemented
@@ -168,7 +170,7 @@ def norms_of(cls: Any, tensors: Sequence[Any], order: float) -> Tensor | None:
     """Each tensor's norm, stacked and left for the ranks to join, as DTensor would have them."""
     if torch_internals.REDUCES_AT_ONCE or order not in (1, 2) or not _are_ordinary(cls, tensors):
         return None
-    if running.with_wholes and any(map(running.param_in, map(running.memory_of, tensors))):
+    if running.any_has_a_whole(tensors):
         return None  # the norm of a weight needs a formula
     specs, shards = list(map(spec_of, tensors)), list(map(local_of, tensors))
     meshes, placements = set(map(id, each.read(specs, "mesh"))), set(each.read(specs, "placements"))

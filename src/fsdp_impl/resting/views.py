@@ -123,12 +123,14 @@ def share_whole(view: View, whole: Tensor) -> None:
 def note_writes(tensors: Iterable[Any]) -> None:
     """Make gathered copies of these stale, the model's own included."""
     if copied_shards or running.with_wholes:
-        bases = [view_of(each).base for each in tensors if isinstance(each, DTensor)]
-        memories = list(map(running.memory_of, bases))
-        for copied in filter(None, map(copied_shards.get, memories)):
+        sharded = (each for each in tensors if isinstance(each, DTensor))
+        bases = [view.base if (view := vars(each).get(VIEW)) else each for each in sharded]
+        memories = set(map(running.memory_of, bases))
+        for copied in filter(None, map(copied_shards.get, memories if copied_shards else ())):
             copied.writes, copied.whole = copied.writes + 1, None
-        for base in filter(Tensor.is_inference, bases):  # which has no version to tell
-            vars(base).pop(FORMULA, None)
+        for base in bases:
+            if FORMULA in vars(base) and base.is_inference():  # which has no version to tell
+                del vars(base)[FORMULA]
         running.note_writes(memories)
 
 

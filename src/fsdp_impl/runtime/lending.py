@@ -18,6 +18,7 @@ meets data, `resting/gathering.py` borrows the forward's whole through a `_Param
 from __future__ import annotations
 
 import weakref
+from collections.abc import KeysView
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -182,6 +183,11 @@ class Lender:
         param = self._by_memory.get(memory)
         found = param is not None and running.memory_of(param.dtensor) == memory
         return _Param(self, param) if param and found else None
+
+    @property
+    def memories(self) -> KeysView[running.Memory]:
+        """Where its shards lie."""
+        return self._by_memory.keys()
 
     @cached_property
     def _by_memory(self) -> dict[running.Memory, ShardedParam]:
