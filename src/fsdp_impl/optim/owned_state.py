@@ -168,11 +168,17 @@ def own_share(owners: Owners, optimizer: Optimizer, saved: dict[str, Any]) -> di
         held = {keys[at] for at in saved.pop(OWNED)}
         lacking = {key for key, each in pairs if each.is_mine and key not in held}
         for ranks, group in owners.groups().items():
-            group.insist_alike(doing := "load the optimizer's state_dict()", [])
-            wanted = {key for key, each in pairs if each.ranks == ranks and each.owner is None}
-            for rank in ranks if wanted else ():  # it was saved by owners, and has none now
+            # Owners may have been dealt out otherwise, as when a weight was frozen at the time.
+            own = [
+                str(at)
+                for at, (key, each) in enumerate(pairs)
+                if each.ranks == ranks and key in lacking
+            ]
+            notes = group.compare(doing := "load the optimizer's state_dict()", own).values()
+            wanted = {keys[int(at)] for note in notes or [own] for at in note if at}
+            for rank in ranks if wanted else ():
                 theirs = group.broadcast({key: states.get(key) for key in wanted & held}, rank)
-                states.update({key: state for key, state in theirs.items() if state})
+                states.update({key: theirs[key] for key in lacking & theirs.keys() if theirs[key]})
                 lacking -= theirs.keys()
         is_lacking = bool(lacking)
         for group in owners.groups().values():
