@@ -22,14 +22,18 @@ def pin_shards(params: Iterable[Tensor]) -> None:
             local.data = local.pin_memory()
 
 
+def shows_writes(shard: Tensor) -> bool:
+    """Not in memory that is pinned, or that `torch.load` made or NumPy saw, which cannot grow."""
+    return shard.untyped_storage().resizable() and not shard.is_pinned()
+
+
 def move_to_plain_memory(params: Iterable[Tensor]) -> None:
-    """Shards in memory that is pinned, or that `torch.load` made or NumPy saw, show no write.
+    """Give shards memory that `shows_writes`.
 
     Those with an alias stay, such as a state dict's or another process's, which must follow them.
     """
     for local in _on_host(params):
-        is_plain = local.untyped_storage().resizable() and not local.is_pinned()
-        if not (is_plain or local.is_shared() or internals.has_aliases(local, but=None)):
+        if not (shows_writes(local) or local.is_shared() or internals.has_aliases(local, but=None)):
             local.data = local.clone()
 
 

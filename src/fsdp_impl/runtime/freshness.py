@@ -18,6 +18,7 @@ from torch import Tensor
 from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.bucket import Bucket
+from fsdp_impl.ops.offload import shows_writes
 
 
 class ShardWatch:
@@ -50,11 +51,9 @@ class ShardWatch:
 
 
 def _mark_suffices(bucket: Bucket, shards: list[Tensor]) -> bool:
-    """NumPy keeps an address on the host, and leaves its storage unable to grow."""
     if bucket.extended or not bucket.kind.offload:
         return not bucket.extended and bucket.device.type not in ("cpu", "meta")
-    are_safe = (t.untyped_storage().resizable() and not t.is_pinned() for t in shards if t.numel())
-    return bucket.device.type != "cpu" and all(are_safe)
+    return bucket.device.type != "cpu" and all(map(shows_writes, filter(Tensor.numel, shards)))
 
 
 def own_rows(bucket: Bucket, wholes: Sequence[Tensor]) -> list[Tensor]:
