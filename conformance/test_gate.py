@@ -179,3 +179,11 @@ def test_the_docs_have_a_place_for_every_table():
     tables = set(re.findall(r'(?:figures\.add|tabulate)\(\s*"([^"]+)"', sources))
     places = set(re.findall(r"<!-- figures: (\S+) -->", figures.PAGE.read_text(encoding="utf-8")))
     assert tables == places - {"plot", "hardware"}
+
+
+def test_one_everyday_job_that_takes_half_as_long_again_trips_its_group():
+    groups = dict.fromkeys("abcdef", "state") | {"g": "passes"}
+    speed_ups = {name: [2.0] * 6 for name in groups}
+    before = gate.grouped_ratios(speed_ups, groups)
+    after = gate.grouped_ratios(speed_ups | {"a": [2 / 1.5] * 9}, groups)
+    assert [group for group in after if gate.objections(after[group], before[group])] == ["state"]

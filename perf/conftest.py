@@ -29,6 +29,11 @@ def pytest_addoption(parser):
         default=1.0,
         help="scale how long each benchmark measures: 0 is the least, 4 halves the noise",
     )
+    group.addoption(
+        "--job",
+        action="append",
+        help="measure only the everyday jobs whose names contain this; it may be repeated",
+    )
 
 
 def pytest_configure(config):

@@ -1,9 +1,10 @@
-"""The regression gate: step time and peak memory, as ratios to FSDP2's in the same run."""
+"""The regression gate: times and peak memory, as ratios to FSDP2's in the same run."""
 
 import json
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import geometric_mean
 
 import torch
 
@@ -48,6 +49,16 @@ def time_ratio(rig, job, ours, rival, seconds):
 def memory_ratio(rig, job, ours, rival):
     peaks = rig.peak_memory(job, {OURS: ours, RIVAL: rival}, launches=2)
     return Ratio.of(peaks[OURS], peaks[RIVAL])
+
+
+def grouped_ratios(speed_ups, groups):
+    """By group, the geometric mean in each round of its jobs' times over FSDP2's."""
+    found = {}
+    for group in dict.fromkeys(groups.values()):
+        jobs = [speed_ups[name] for name in groups if groups[name] == group]
+        means = list(map(geometric_mean, zip(*jobs, strict=False)))
+        found[group] = Ratio.of([1] * len(means), means)
+    return found
 
 
 def objections(ratio, baseline=None):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fsdp_impl.harness.launch import devices
-from perf import gate
+from perf import everyday, gate
 from perf.contenders import OURS, RIVAL, line_up
 from perf.figures import device_model
 from perf.workloads import MLPS_OF_32_MIB, SHAPES, transformer
@@ -22,14 +22,16 @@ TIMED = {
 def pytest_generate_tests(metafunc):
     device = metafunc.config.getoption("--device")
     cards = devices.count(device) if device == "cuda" else min(2, devices.count(device))
-    timed = "shape" in metafunc.fixturenames
+    timed = metafunc.function is not test_gate_on_memory
     rigs = gate.rigs(device, cards, timed=timed)
+    if metafunc.function is test_gate_on_everyday_jobs:
+        rigs = dict([max(rigs.items(), key=lambda each: (not each[1].fake, each[1].world))])
     effort = metafunc.config.getoption("--effort")
     metafunc.parametrize(
         ("mode", "rig"),
         [pytest.param(name, replace(rig, effort=effort), id=name) for name, rig in rigs.items()],
     )
-    if timed:
+    if "shape" in metafunc.fixturenames:
         metafunc.parametrize("shape", list(TIMED) if device == "cuda" else ["deep", "wide"])
 
 
@@ -43,7 +45,7 @@ def judge(pytestconfig, figures, mode, rig):
         cells = {"against FSDP2": f"{ratio}", "baseline": f"{baselines.get(name) or 'none'}"}
         cells["aim"] = f"{aim:.2f}, {'met' if ratio.median <= aim else 'missed'}"
         figures.add("gate", name, {**cells, "verdict": "fails" if found else "passes"})
-        assert not found, f"{name}: {'; '.join(found)}"
+        return [f"{name}: {objection}" for objection in found]
 
     return run
 
@@ -52,9 +54,18 @@ def test_gate_on_time(judge, rig, shape):
     job, dtype = TIMED[shape]
     contenders = line_up(dtype)
     ratio = gate.time_ratio(rig, job, contenders[OURS], contenders[RIVAL], seconds=12)
-    judge(f"time of {shape}", ratio, aim=1 if shape == "large-bf16" else gate.AIM)
+    assert not judge(f"time of {shape}", ratio, aim=1 if shape == "large-bf16" else gate.AIM)
 
 
 def test_gate_on_memory(judge, rig):
     contenders = line_up(same_malloc=False)
-    judge("memory", gate.memory_ratio(rig, MLPS_OF_32_MIB, contenders[OURS], contenders[RIVAL]))
+    ratio = gate.memory_ratio(rig, MLPS_OF_32_MIB, contenders[OURS], contenders[RIVAL])
+    assert not judge("memory", ratio)
+
+
+def test_gate_on_everyday_jobs(judge, rig, tmp_path):
+    pytest.importorskip("transformers")
+    groups = {name: job.group for name, job in everyday.JOBS.items() if job.group}
+    speed_ups = everyday.measure(rig, everyday.SMALL, list(groups), tmp_path, ends_early=False)
+    ratios = gate.grouped_ratios(speed_ups, groups)
+    assert not [each for group in ratios for each in judge(f"everyday {group}", ratios[group])]

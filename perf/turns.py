@@ -11,6 +11,7 @@ import time
 from collections import deque
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Client, Connection
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -25,6 +26,7 @@ WARM_UP_STEPS = 2  # an engine learns its order in the first, and prefetches fro
 FEWEST_ROUNDS = 6  # for a 95% interval
 LAUNCHES = 3  # each lays memory out anew, which can favour an engine for as long as it lasts
 TURN_SECONDS = 0.25  # a short step is repeated, since the first finds the caches cold
+SHORT_TURN_SECONDS = 0.02
 TIGHT = 1.12  # from one end of an interval to the other
 OVERTIME = 2  # how many times as long a later launch may go on, to get that tight
 
@@ -55,6 +57,34 @@ def take_turns(rig, preparations, seconds, tight=TIGHT, launches=LAUNCHES):
     return times
 
 
+class OneAtATime(dict):
+    """Jobs by name, each a function that prepares a step. Only the latest one's objects exist.
+
+    A step may have an attribute `before`, a function that is not timed, and one `warm_ups`.
+    """
+
+    _name = _step = None
+
+    def __getitem__(self, name):
+        if name != self._name:
+            self._name, self._step = name, None
+            gc.collect()
+            self._step = step = super().__getitem__(name)()
+            for _ in range(getattr(step, "warm_ups", WARM_UP_STEPS)):
+                getattr(step, "before", tuple)()
+                step()
+            gc.collect()
+        return self._step
+
+
+@contextmanager
+def job_by_job(rig, preparations):
+    """For teams whose preparations return a `OneAtATime`: by team, a function that times a job."""
+    with ExitStack() as stack:
+        teams = [stack.enter_context(_team(rig, prepare)) for prepare in preparations]
+        yield [partial(team.turn, seconds=SHORT_TURN_SECONDS) for team in teams]
+
+
 def _spread(one, other):
     ratio = Ratio.of(one, other)
     return ratio.high / ratio.low
@@ -67,8 +97,11 @@ class _Team:
 
     def turn(self, name, seconds):
         """The median of a turn's steps. A step lasts as long as the slowest rank takes."""
-        steps = []
-        while not steps or sum(steps) < seconds:
+        steps, end = (
+            [],
+            time.monotonic() + 4 * seconds,
+        )  # for a step that is short beside its set-up
+        while not steps or (sum(steps) < seconds and time.monotonic() < end):
             for rank in self._ranks:
                 rank.send(name)
             steps.append(max(self._answers()))
@@ -118,9 +151,10 @@ def _in_background(function, *args):
 
 def _serve(address, prepare, rig):
     steps = prepare()
-    for step in [*steps.values()] * WARM_UP_STEPS:
-        step()
-        report("warming up")
+    if not isinstance(steps, OneAtATime):
+        for step in [*steps.values()] * WARM_UP_STEPS:
+            step()
+            report("warming up")
     # Else a rare full collection, over all of torch's objects, lands in some step.
     gc.collect()
     gc.freeze()
@@ -133,6 +167,7 @@ def _serve(address, prepare, rig):
 
 
 def _time(step, rig):
+    getattr(step, "before", tuple)()
     if not rig.fake:
         dist.all_reduce(torch.zeros(1, device=rig.device))
     synchronize = torch.get_device_module(rig.device).synchronize
