@@ -151,7 +151,7 @@ class Writes:
         if not due and watched.shows_no_sign():
             return
         with internals.without_subclass_functions():  # a weight that lingers would gather
-            touched = [watched.marked and not internals.is_untouched(w) for w in watched.weights]
+            touched = [watched.marked and not _is_untouched(w) for w in watched.weights]
             unwritten = [self._look_at(bucket, watched, at) for at in range(len(touched))]
             if any(touched):
                 self._ever_touched.add(bucket)
@@ -201,6 +201,11 @@ class Writes:
                 internals.data_of(param.local).copy_(rows, non_blocking=not bucket.bus)
         watched.rows.pop(param, None)
         bucket.write_backs += 1
+
+
+def _is_untouched(weight: Tensor) -> bool:
+    """A weight of another class cannot tell, and from torch 2.16 raises if it is asked."""
+    return isinstance(weight, Weight) and internals.is_untouched(weight)
 
 
 def _can_keep(bucket: Bucket, param: ShardedParam, weight: Tensor, gathered: Gathered) -> bool:
