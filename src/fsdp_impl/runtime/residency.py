@@ -252,6 +252,8 @@ class Residency:
 
     def release_after_backward(self, bucket: Bucket) -> None:
         """Let go of a bucket whose gradients are in, unless the user wants it kept."""
+        if self._lingering:  # autograd still held the last bucket's last weight, in its hook
+            self._free_lingering()
         # A recomputation in the first half of a unit would gather the second again. What a root
         # with inner units recomputes is its head, in a chunked loss, and that is over by now.
         needed_again = bucket.is_tail and bucket in self._ever_recomputed
