@@ -56,6 +56,18 @@ def test_the_first_rank_says_once_what_was_sharded(ranks):
     ]
 
 
+def test_a_job_that_logs_at_info_gets_each_line_once(ranks):
+    def body():
+        lines = shown_from_now()
+        logging.getLogger("fsdp_impl").setLevel(logging.INFO)
+        train(shard_blocks(Stack(depth=1)))
+        fsdp_impl.install()
+        train(shard_blocks(Stack(depth=2)))
+        return sum("fsdp_impl" in line for line in lines)
+
+    assert ranks(2, body) == [3, 0]
+
+
 def fsdp1(model):
     return fsdp.FullyShardedDataParallel(model, device_id=torch.device("cpu"))
 

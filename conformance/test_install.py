@@ -50,7 +50,7 @@ def test_every_reference_leads_here_and_one_line_says_so(ranks):
         logger.addFilter(lambda record: lines.append(record.levelname))
         fsdp_impl.install()
         fsdp_impl.install()
-        assert lines == ["INFO" if torch.distributed.get_rank() else "WARNING"]
+        assert lines == ([] if torch.distributed.get_rank() else ["WARNING"])
 
         from torch.distributed._composable.fsdp import fully_shard as composable
         from torch.distributed.fsdp._fully_shard import fully_shard as private

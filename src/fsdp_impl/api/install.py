@@ -51,12 +51,12 @@ def _install_once() -> None:
     patches.redirect("share_comm_ctx", _share_comm_ctx)
     patches.before_optimizer_steps(unswitched.before_any_step)
     opening.show_openings()
-    level = logging.WARNING if _speaks_for_the_job() else logging.INFO
+    level = logging.WARNING if _speaks_for_the_job() else logging.DEBUG
     log.log(level, "torch's fully_shard is now fsdp_impl's.")
 
 
 def _speaks_for_the_job() -> bool:
-    """Only warnings show by default, and other ranks and data loaders' workers would repeat it."""
+    """Other ranks and data loaders' workers would repeat it."""
     first = all(os.environ.get(name, "0") in ("0", "-1") for name in ("RANK", "LOCAL_RANK"))
     return first and "--multiprocessing-fork" not in sys.orig_argv
 

@@ -28,8 +28,9 @@ def announce(structure: Structure, survey: Survey) -> None:
     layout = _count(mesh.shards, "shard")
     if mesh.size > mesh.shards:
         layout = f"{mesh.size // mesh.shards} replicas of {layout}"
+    level = logging.WARNING if _is_shown else logging.INFO
     _say_once(
-        logging.WARNING if _is_shown and dist.get_rank() == 0 else logging.INFO,
+        level if dist.get_rank() == 0 else logging.DEBUG,
         f"fsdp_impl runs {structure.name}: {size} in {_count(len(structure.number_of), 'unit')}, "
         f"as {layout}, on {_count(mesh.size, f'{mesh.device.type} rank')} and "
         f"{_count(len(set(survey.host_of.values())), 'host')}.",
