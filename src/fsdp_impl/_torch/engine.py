@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses import FakeTensor as FakeTensor
 from torch.autograd.function import BackwardCFunction
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -143,6 +144,10 @@ def without_memory(like: Tensor, message: str) -> Tensor:
     Only torch's builds for GPUs can refuse every read, with `message`. In the others, taking the
     address raises, and an operator finds one NaN in every place.
     """
+    if type(like) is FakeTensor:
+        tensor = data_of(like.new_empty(()).expand(like.shape))
+        tensor.untyped_storage().resize_(0)
+        return tensor
     refuse_reads = getattr(torch._C, "_set_storage_data_ptr_access_error_msg", None)
     with torch._C._DisableTorchDispatch():  # no mode is to count or trace it
         element = torch.empty((), dtype=like.dtype, device=like.device)
@@ -181,7 +186,8 @@ def record_stream(tensor: Tensor, stream: Any) -> None:
 
 def has_plain_memory(tensor: Tensor) -> bool:
     """Whether a subclass has its values in its own storage, and not in tensors inside it."""
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    cls = type(tensor)
+    return cls.__torch_dispatch__ is Tensor.__torch_dispatch__ or cls is FakeTensor
 
 
 def leaves(tensor: Any) -> list[Tensor]:

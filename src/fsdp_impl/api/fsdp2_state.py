@@ -1,8 +1,10 @@
 """FSDP2's private state, as far as torch's helpers and other libraries use it, with true values.
 
-Transformer Engine, axolotl, verl and NeMo Automodel use these names.
+Transformer Engine, axolotl, verl and NeMo Automodel use these names. torch's memory tracker uses
+more, which `mem_tracker.py` answers for it alone.
 """
 
+import sys
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NoReturn, cast
@@ -13,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import fsdp2
 from fsdp_impl._torch.fsdp2 import TrainingState
 from fsdp_impl._torch.modules import stored_parameters
+from fsdp_impl.api.mem_tracker import is_set_by_tracker, read_by_tracker
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.index import walk
 from fsdp_impl.model.unit import Unit, unit_of
@@ -46,15 +49,15 @@ class _StandIn:
     def __init__(self, module: nn.Module) -> None:
         vars(self)["_module"] = module
 
-    def __getattr__(self, name: str) -> NoReturn:
-        _refuse(name)
+    def __getattr__(self, name: str) -> Any:
+        return read_by_tracker(sys._getframe(1)) or _refuse(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("comm_ctx", "_comm_ctx"):  # streams, which roots here always share
             vars(self)[name] = value
         elif getattr(getattr(type(self), name, None), "fset", None):
             super().__setattr__(name, value)
-        else:
+        elif not is_set_by_tracker(sys._getframe(1), value):
             _refuse(name)
 
     @property

@@ -270,8 +270,9 @@ class WeightSlot:
             in_graph = internals.has_holders_beside_its_accumulator(weight)
         self.lingers = in_graph or self.is_operand
         if not isinstance(weight, Weight):
+            is_fake = type(weight) is internals.FakeTensor  # it stands for a `Weight`
             del weight
-            self.lingers = self.lingers or are_held([self])
+            self.lingers = self.lingers or (not is_fake and are_held([self]))
             return None if self.lingers else self._free_subclass()
         weight.__class__ = FreedWeight
         if self.owns_memory and not self.lingers:

@@ -30,6 +30,8 @@ from fsdp_impl.runtime import lockstep, outputs, roots
 from fsdp_impl.runtime.passes import Passes
 from fsdp_impl.runtime.saved import SavedWeights
 
+watched: dict[Unit, Callable[..., UnitCall]] = {}  # what makes their calls under a memory tracker
+
 
 @internals.frame_outside_compiler
 def run_unit(
@@ -47,7 +49,7 @@ def run_unit(
     # Threads take turns with a root. A backward's thread is working for the one whose turn it is.
     takes_turn = called and unit.parent is None and internals.graph_task() is None
     with unit.turn if takes_turn else nullcontext():
-        call = UnitCall(unit, module, called, (args, kwargs))
+        call = watched.get(unit, UnitCall)(unit, module, called, (args, kwargs))
         try:
             args, kwargs = call.enter(args, kwargs)
             output = function(*args, **kwargs)

@@ -101,7 +101,7 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
     def _handle(self, tensor: Tensor) -> _Handle | _Wrapper | None:
         if type(tensor) is FreedWeight:
             tensor.slot.source.fill()
-        if type(tensor) not in (Tensor, Weight):
+        if type(tensor) not in (Tensor, Weight, internals.FakeTensor):
             return self._wrapper_handle(tensor) if internals.is_wrapper(tensor) else None
         if not internals.has_storage(tensor):
             return None
