@@ -19,6 +19,8 @@ from fsdp_impl import (
     fully_shard,
     register_fsdp_forward_method,
 )
+from fsdp_impl.model.unit import unit_of
+from fsdp_impl.runtime.roots import passes_of
 from support.engine import (
     WIDTH,
     Stack,
@@ -310,6 +312,21 @@ def test_another_model_is_sharded_between_a_forward_and_its_backward(ranks):
         (sum(squared(plain, rank) for rank in range(2)) / 2).backward()
         expected = nn.utils.get_total_norm([param.grad for param in plain.parameters()])
         assert torch.allclose(clip_grad_norm_(model.parameters(), 1e9), expected)
+
+    ranks(2, body)
+
+
+def test_sharding_another_model_leaves_a_running_one_as_it_is(ranks):
+    def body():
+        model, plain = sharded_twins()
+        model(batch(0))
+        passes = passes_of(unit_of(model))
+        sharded_twins()
+        model(batch(0))
+        assert passes_of(unit_of(model)) is passes
+        fully_shard(model.first)  # a unit that joins the model changes none of its tables
+        assert torch.allclose(model(x := batch(0)), plain(x))
+        assert unit_of(model.first) in passes_of(unit_of(model)).structure.number_of
 
     ranks(2, body)
 

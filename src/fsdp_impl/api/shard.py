@@ -235,7 +235,7 @@ class UnitDraft(Draft):
         for module in unit.modules:
             make_unit_module(module, unit)
         add_submodule_entries(unit, self._own)
-        roots.outdate_all()
+        roots.outdate_around(unit)
         for module in self._own:
             internals.announce_collective_forward(module, True)
         if dtype := unit.precision.param_dtype:

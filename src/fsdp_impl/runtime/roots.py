@@ -37,10 +37,12 @@ def holding(dtensors: Iterable[Tensor]) -> list[Passes]:
     return sorted(found, key=lambda passes: passes.structure.root.serial)
 
 
-def outdate_all() -> None:
-    """Have every root look at its model again, since a new unit may have joined it."""
-    for passes in running_roots:
-        passes.structure.index.outdate()
+def outdate_around(unit: Unit) -> None:
+    """Have the roots that share a module with a new unit look at their models again."""
+    modules = {inner for module in unit.modules for inner in module.modules()}
+    for index in [passes.structure.index for passes in running_roots]:
+        if not all(map(modules.isdisjoint, index.modules.values())):
+            index.outdate()
 
 
 def _holds(passes: Passes, ids: set[int]) -> bool:
@@ -73,9 +75,10 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
         old.drop_copies()
     slots = {key: param.slot for key, param in old.structure.index.params.items()} if old else {}
     with internals.bookkeeping():
-        passes = Passes(Structure(root, slots), old.history if old else History())
+        with internals.without_subclass_functions():
+            structure = Structure(root, slots)
+        passes = Passes(structure, old.history if old else History())
         if old is None:
-            structure = passes.structure
             announce(structure, passes.channel.survey(structure.mesh, structure.settings))
     for param in passes.structure.params:
         arrive = partial(passes.arrivals.arrive, passes.structure.part_of[param].bucket, param)
