@@ -255,13 +255,17 @@ class _Edges(torch.autograd.Function):
         return torch.empty(0, dtype=torch.float32, device="cpu")
 
 
-def count_reached(leaves: Sequence[Tensor]) -> int:
-    """How many of `leaves` the running backward call gives a gradient, or has given one."""
+def accumulators_of(leaves: Sequence[Tensor]) -> list[Any]:
+    """The nodes that fill `.grad` of those that are trainable."""
     with without_subclass_functions(), bookkeeping(grad=True):
         output = _Edges.apply(*leaves)
     edges = output.grad_fn.next_functions if output.grad_fn else ()
-    nodes = [node for node, _ in edges if node is not None]
-    return sum(map(_will_run_or_is_asked_for, nodes))
+    return [node for node, _ in edges if node is not None]
+
+
+def count_reached(leaves: Sequence[Tensor]) -> int:
+    """How many of `leaves` the running backward call gives a gradient, or has given one."""
+    return sum(map(_will_run_or_is_asked_for, accumulators_of(leaves)))
 
 
 def _will_run_or_is_asked_for(node: Any) -> bool:
@@ -320,8 +324,9 @@ def move_gradient_hooks(source: Tensor, target: Tensor) -> None:
 
 def needs_autograd(param: Tensor) -> bool:
     """Whether writing `.grad` directly would skip something."""
-    hooked = param._backward_hooks or param._post_accumulate_grad_hooks
-    return param.requires_grad if hooked else not param.is_leaf
+    with without_subclass_functions():
+        hooked = param._backward_hooks or param._post_accumulate_grad_hooks
+        return param.requires_grad if hooked else not param.is_leaf
 
 
 def any_needs_autograd(params: Sequence[Tensor]) -> bool:

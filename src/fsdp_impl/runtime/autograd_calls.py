@@ -14,14 +14,17 @@ need not: reduced gradients are put straight into their `.grad`. Two things do n
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import repeat
 from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.autograd.graph import GradientEdge
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
+from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import with_subclass_functions
 from fsdp_impl._torch.tracing import MISJUDGES_UNEVEN_STRIDES
@@ -77,7 +80,7 @@ def _with_freed_weights_guarded(run: Callable[..., Any], *args: Any) -> Any:
 
 
 def _asked_for(models: list[Passes], inputs: Sequence[Any]) -> dict[ShardedParam, Passes]:
-    ids = [id(_tensor_of(each)) for each in inputs]
+    ids = [id(_tensor_of(target)) for target in inputs]
     found = ((m.structure.index.params.get(key), m) for m in models for key in ids)
     return {param: passes for param, passes in found if param is not None}
 
@@ -91,10 +94,9 @@ def _hooked(models: list[Passes]) -> list[Tensor]:
     if internals.graph_task() is not None:
         return []
     shards = (passes.structure.index.dtensors for passes in models)
-    some = (
-        each for of_model in shards if internals.any_needs_autograd(of_model) for each in of_model
-    )
-    return list({id(t): t for t in some if t.is_leaf and internals.needs_autograd(t)}.values())
+    some = (t for of_model in shards if internals.any_needs_autograd(of_model) for t in of_model)
+    with internals.without_subclass_functions():
+        return list({id(t): t for t in some if t.is_leaf and internals.needs_autograd(t)}.values())
 
 
 class _Handover:
@@ -110,12 +112,12 @@ class _Handover:
         with ExitStack() as undo:
             for passes in self._models:
                 undo.enter_context(passes.handing_over_to(self._take_reduced))
-            for shard in self._hooked:
-                self._hold_back(shard, undo)
+            if self._hooked:
+                self._hold_back(undo)
             results = run(*self._with_weights(call, undo))
         if call.accumulate_grad:
             return self._hand_to_autograd(run, call, list(self._totals))
-        keys = [id(_tensor_of(each)) for each in call.inputs]
+        keys = [id(_tensor_of(target)) for target in call.inputs]
         from_graph = dict(zip(keys, results, strict=False))
         for shard in {id(param.dtensor): param.dtensor for param in self._asked}.values():
             if (part := from_graph[id(shard)]) is not None:
@@ -124,7 +126,7 @@ class _Handover:
         found = {key: total for key, (_, total) in self._totals.items()}
         found.update(zip(hooked, self._hand_to_autograd(run, call, hooked) or (), strict=True))
         results = tuple(map(found.get, keys, results))
-        if not call.allow_unreachable and any(each is None for each in results):
+        if not call.allow_unreachable and any(result is None for result in results):
             raise RuntimeError(
                 "One of the differentiated Tensors appears to not have been used in the graph. "
                 "Set allow_unused=True if this is the desired behavior."
@@ -141,23 +143,22 @@ class _Handover:
         for param, gradient in finished.items():
             self._add(param.dtensor, gradient)
 
-    def _hold_back(self, shard: Tensor, undo: ExitStack) -> None:
-        """Mute its hooks, and take what reaches it from the graph."""
-        for hooks in internals.gradient_hooks([shard]):
-            undo.enter_context(_ShardHook.muting(hooks, _ShardGradientHook))
-        for after in filter(None, internals.accumulation_hooks([shard])):
-            undo.enter_context(_ShardHook.muting(after, _ShardHook))
+    def _hold_back(self, undo: ExitStack) -> None:
+        """Mute the shards' hooks, and take what reaches them from the graph."""
+        shards = self._hooked
+        _ShardGradientHook.mute(internals.gradient_hooks(shards), undo)
+        _ShardHook.mute(filter(None, internals.accumulation_hooks(shards)), undo)
+        nodes = internals.accumulators_of(shards)
+        undo.callback(nodes.clear)  # a leaf does not keep its accumulator alive
+        handles: list[RemovableHandle] = []
+        undo.callback(each.call, RemovableHandle.remove, handles)
+        for shard, node in zip(shards, nodes, strict=True):
+            handles.append(node.register_prehook(partial(self._take_from_graph, shard)))
 
-        def take(gradients: Sequence[Tensor | None]) -> tuple[None]:
-            if gradients[0] is not None:
-                self._add(shard, gradients[0])
-            return (None,)
-
-        with internals.without_subclass_functions(), torch.enable_grad():
-            node = get_gradient_edge(shard).node
-        undo.callback(
-            lambda handle, _kept_alive: handle.remove(), node.register_prehook(take), node
-        )
+    def _take_from_graph(self, shard: Tensor, gradients: Sequence[Tensor | None]) -> tuple[None]:
+        if gradients[0] is not None:
+            self._add(shard, gradients[0])
+        return (None,)
 
     def _with_weights(self, call: BackwardCall, undo: ExitStack) -> BackwardCall:
         """The same call, with the weights of the sharded inputs after the inputs."""
@@ -166,7 +167,7 @@ class _Handover:
         slots = (param.slot for param in self._asked if param.slot.weight is not None)
         weights = [slot.weight for slot in slots if internals.requires_grad_of(slot.weight)]
         for weight in [] if call.accumulate_grad else weights:
-            is_wanted_too = any(weight is each for each in call.inputs)
+            is_wanted_too = any(weight is target for target in call.inputs)
             hook = partial(_accumulate_by_hand, weight, is_wanted_too)
             undo.enter_context(weight.register_hook(hook))
         # Every rank must open the pass, also one whose own path has none of these weights.
@@ -246,15 +247,15 @@ class _ShardHook:
     def __init__(self, hook: Callable[[Tensor], Any]) -> None:
         self._hook, self._muted = hook, False
 
-    @staticmethod
-    def muting(hooks: dict[int, Any], cls: type) -> ExitStack:
-        """Make each of `hooks` one of `cls`, and mute it until the result is closed."""
-        hooks.update({key: cls(hook) for key, hook in hooks.items() if type(hook) is not cls})
-        undo = ExitStack()
-        for hook in hooks.values():
-            undo.callback(setattr, hook, "_muted", hook._muted)
-            hook._muted = True
-        return undo
+    @classmethod
+    def mute(cls, tables: Iterable[dict[int, Any]], undo: ExitStack) -> None:
+        """Make each hook in `tables` one of this class, and mute it until `undo` is closed."""
+        hooks: list[_ShardHook] = []
+        for table in tables:
+            table.update({key: cls(hook) for key, hook in table.items() if type(hook) is not cls})
+            hooks += table.values()
+        undo.callback(each.assign, hooks, "_muted", each.read(hooks, "_muted"))
+        each.assign(hooks, "_muted", repeat(True))
 
     def __call__(self, tensor: Tensor) -> Any:
         return None if self._muted else self._hook(tensor)
