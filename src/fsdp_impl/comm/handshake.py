@@ -1,6 +1,6 @@
 """What ranks do together to shard a model: check that they hold one, and start from one copy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -61,6 +61,26 @@ def copy_first_rank(tensor: Tensor, mesh: DataMesh, what: str, *, dims: int | No
             message = team.broadcast_tensor(target.contiguous())
         if message is not target:
             target.copy_(message)
+
+
+def copy_first_ranks(tensors: Mapping[str, Tensor], mesh: DataMesh) -> None:
+    """`copy_first_rank` for small tensors by name. Ordinary ones of a dtype share a message."""
+    alike: dict[object, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        alike.setdefault(tensor.dtype if _can_share(tensor) else name, {})[name] = tensor
+    for group in () if mesh.team.is_alone else alike.values():
+        name, members = next(iter(group)), list(group.values())
+        if len(members) == 1:
+            copy_first_rank(members[0], mesh, name)
+            continue
+        copy_first_rank(message := internals.concatenate_flat(members), mesh, name)
+        pieces = message.split(list(map(Tensor.numel, members)))
+        internals.copy_each(members, list(map(Tensor.view_as, pieces, members)))
+
+
+def _can_share(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.is_floating_point() and tensor.itemsize > 1
+    return is_plain and not (tensor.is_meta or tensor.is_inference() or 0 in tensor.stride())
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import methodcaller
@@ -16,10 +17,10 @@ from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import patches
 from fsdp_impl._torch.modules import stored_parameters
-from fsdp_impl.comm.handshake import copy_first_rank
+from fsdp_impl.comm.handshake import copy_first_ranks
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.layout import ShardLayout
+from fsdp_impl.layout import ShardLayout, merge_neighbours
 from fsdp_impl.model.loading import shard_loaded_tensors
 from fsdp_impl.model.placement import ModelParallel, Storage
 from fsdp_impl.model.table import Origin, ParameterTable
@@ -66,13 +67,9 @@ class Sharding:
         spec = internals.make_spec(mesh, placements, (split or param).shape, param.dtype)
         return cls(name, param, dim, spec, origin)
 
-    def cut(self, unit: Unit, *, from_first_rank: bool) -> nn.Parameter:
-        """A new parameter with this rank's shard, of the first rank's values or of its own."""
-        mesh, whole = self.origin.data_mesh, internals.local_or_plain(self.param).detach()
-        if from_first_rank:
-            whole = whole.to(mesh.device)
-            copy_first_rank(whole, mesh, self.name)
-        layout = ShardLayout(self.origin.shape, 1)
+    def cut(self, unit: Unit, whole: Tensor) -> nn.Parameter:
+        """A new parameter with this rank's shard of `whole`."""
+        mesh, layout = self.origin.data_mesh, ShardLayout(self.origin.shape, 1)
         if self.dim is not None:
             layout = ShardLayout(self.origin.shape, mesh.shards, self.dim)
         local = quantised.shard(whole, layout, mesh.shard_rank)
@@ -95,6 +92,26 @@ class Sharding:
         if has_own_grad_dtype(self.param):
             sharded.grad_dtype = self.param.grad_dtype
         vars(self.param)[SUCCESSOR] = (self.name, sharded, self.origin)
+
+
+def cut_all(
+    shardings: Iterable[Sharding], unit: Unit, *, from_first_rank: bool
+) -> dict[Sharding, nn.Parameter]:
+    """Shards of the first rank's values, or of this one's. Large wholes are moved one at a time."""
+    by_mesh: dict[DataMesh, list[Sharding]] = {}
+    for sharding in shardings:
+        by_mesh.setdefault(sharding.origin.data_mesh, []).append(sharding)
+    shards = {}
+    for mesh, of_mesh in by_mesh.items():
+        sizes = [math.prod(each.origin.shape) * each.param.dtype.itemsize for each in of_mesh]
+        for run in merge_neighbours(sizes, unit.settings.sizes.alone):
+            some = of_mesh[run.start : run.stop]
+            wholes = {each.name: internals.local_or_plain(each.param).detach() for each in some}
+            if from_first_rank:
+                wholes = {name: whole.to(mesh.device) for name, whole in wholes.items()}
+                copy_first_ranks(wholes, mesh)
+            shards.update({each: each.cut(unit, wholes[each.name]) for each in some})
+    return shards
 
 
 def refuse_unplaced_experts(params: Iterable[Tensor], task: str) -> None:

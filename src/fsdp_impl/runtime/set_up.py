@@ -19,7 +19,7 @@ from fsdp_impl.comm.handshake import agreeing, copy_first_rank, waiting
 from fsdp_impl.comm.links import link_up
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.model.sharding import Sharding
+from fsdp_impl.model.sharding import Sharding, cut_all
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.precision import cast_floats
 from fsdp_impl.resting import old_aliases
@@ -98,10 +98,9 @@ class Draft(ABC):
 
     def apply(self, *, on_meta: bool) -> None:
         """Cut the shards and put them in the model. What can fail, such as memory, comes first."""
-        unit, shardings = self.unit, self.shardings.values()
-        shards = [sharding.cut(unit, from_first_rank=not on_meta) for sharding in shardings]
+        unit = self.unit
+        pairs = cut_all(self.shardings.values(), unit, from_first_rank=not on_meta).items()
         placed = {id(site.tensor): self._place(site, on_meta) for site in self.buffers}
-        pairs = list(zip(shardings, shards, strict=True))
         old_aliases.watch([(sharding.name, sharding.param, shard) for sharding, shard in pairs])
         for sharding, shard in pairs:
             sharding.succeed(shard)
