@@ -1,4 +1,4 @@
-"""Train on sequences too long for one device, with every saving of docs/long-context.md at once.
+"""Train on sequences too long for one device, with all five savings of docs/tuning.md at once.
 
 torchrun --standalone --nproc-per-node 2 examples/long_context.py
 """

@@ -1,4 +1,4 @@
-"""The savings of docs/long-context.md give one process's gradients, in FSDP2's memory or less."""
+"""The savings for long sequences give one process's gradients, in FSDP2's memory or less."""
 
 from contextlib import ExitStack
 from functools import partial
