@@ -1,4 +1,4 @@
-"""The tables of docs/models.md. `python -m sweep.page` writes them."""
+"""The tables of docs/huggingface.md. `python -m sweep.page` writes them."""
 
 import re
 from collections import Counter
@@ -9,7 +9,7 @@ import transformers
 
 from sweep.expected import BY_NAME, CASES, EXCEPTIONS
 
-PAGE = Path(__file__).parents[1] / "docs" / "models.md"
+PAGE = Path(__file__).parents[1] / "docs" / "huggingface.md"
 _FAMILIES = {
     "causal": "Causal language models",
     "masked": "Masked language models",
@@ -35,7 +35,6 @@ def _tables():
     return [
         f"With {' and '.join(versions)}, on the CPU:",
         _table(("Kind", "Tried", "Right"), [*totals, ("All", tried.total(), right.total())]),
-        "## Exceptions",
         _table(("Name", "Verdict", "Reason"), exceptions),
     ]
 
