@@ -52,7 +52,7 @@ _get_grad, _set_grad, _delete_grad = _GRAD.__get__, _GRAD.__set__, _GRAD.__delet
 
 
 class Resting(DTensor):
-    """A DTensor that gives what one process's tensor gives. docs/at-rest.md has the rules."""
+    """A DTensor that gives what one process's tensor gives. docs/weights.md has the rules."""
 
     __slots__ = ()
 
