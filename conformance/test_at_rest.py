@@ -15,11 +15,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.fsdp import CPUOffloadPolicy
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, _redistribute, distribute_tensor
 from torch.nn.utils import prune
 from torch.overrides import TorchFunctionMode
 
 from fsdp_impl import FSDPError, fully_shard, unsharded
+from fsdp_impl.resting.tensor import put_to_rest
 from support.allocations import Allocations
 from support.checks import Checks
 from support.engine import (
@@ -199,6 +200,38 @@ def a_number_is_the_wholes(mesh):
     for read, layer in itertools.product(reads, ("first", "head")):  # some ranks have no head
         ours, theirs = (getattr(each, layer).weight.grad for each in (model, plain))
         assert read(ours) == pytest.approx(read(theirs), rel=1e-9)
+
+
+@check
+def a_whole_is_dtensors_whole(mesh):
+    model, _ = sharded_twins(mesh, small)
+    kinds = torch.float64, torch.bfloat16, torch.complex64, torch.int64, torch.bool
+    for rows, dtype in itertools.product((0, 1, 3, 12), kinds):
+        values = torch.arange(rows * 6.0).view(rows, 2, 3).sub(5).to(dtype)
+        theirs = distribute_tensor(values, mesh, model.first.weight.placements, src_data_rank=None)
+        ours = put_to_rest(theirs.clone())
+        makes = [torch.clone, torch.conj, lambda t: t.transpose(1, 2), lambda t: t.sum(0)]
+        if rows == 12 and dtype.is_floating_point:
+            makes += torch.max, torch.min, torch.mean, torch.norm, lambda t: t.norm(1, dim=0)
+        for make in makes:
+            expected, everywhere = make(theirs).full_tensor(), [Replicate()] * mesh.ndim
+            if expected.is_complex():
+                expected = make(values)  # DTensor sends a conjugate's memory as it is
+            torch.testing.assert_close(make(ours).full_tensor(), expected, rtol=0, atol=0)
+            found = make(ours).redistribute(placements=everywhere).to_local()
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+@check
+def libraries_can_call_dtensors_redistribution_by_its_names(mesh):
+    model, plain = sharded_twins(mesh, small)
+    shard = model.first.weight.detach()
+    found = _redistribute.redistribute_local_tensor(
+        shard.to_local(),
+        current_spec=shard._spec,
+        target_spec=shard.redistribute(placements=[Replicate()] * mesh.ndim)._spec,
+    )
+    assert torch.equal(found, plain.first.weight)
 
 
 @check

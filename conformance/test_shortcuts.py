@@ -7,7 +7,6 @@ import torch
 from torch.distributed import fsdp
 
 import fsdp_impl
-from fsdp_impl._torch.resting import REDUCES_AT_ONCE
 from fsdp_impl.resting import tensor
 from support.engine import Stack, batch, meshes, on_mesh
 
@@ -35,7 +34,7 @@ def test_they_take_no_other_way_and_equal_fsdp2s(ranks, shape):
         theirs, _ = everyday_calls(fsdp, mesh)
         with patch.object(tensor, "route", wraps=tensor.route) as route:
             norms = [torch.nn.utils.clip_grad_norm_(m.parameters(), 0.5) for m in (ours, theirs)]
-        assert route.call_count < 6 or REDUCES_AT_ONCE
+        assert route.call_count < 6
         assert norms[0].full_tensor() == norms[1].full_tensor() > 0.5
         for one, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             for pair in (one, other), (one.grad, other.grad):

@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import groupby
-from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 
@@ -39,8 +40,13 @@ def some(names: Iterable[Any], limit: int = 6) -> str:
 
 def users_line() -> str:
     """'train.py:12': the innermost caller that is neither torch nor the engine."""
-    for frame, line in walk_stack(sys._getframe()):
-        package, _, inside = frame.f_globals.get("__name__", "").partition(".")
-        if package not in ("torch", "fsdp_impl") or inside.startswith("harness."):
-            return f"{frame.f_code.co_filename}:{line}"
-    return ""
+    frame: FrameType | None = sys._getframe()
+    while frame and _is_library(frame.f_globals.get("__name__", "")):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+@cache
+def _is_library(module: str) -> bool:
+    package, _, inside = module.partition(".")
+    return package in ("torch", "fsdp_impl") and not inside.startswith("harness.")

@@ -152,20 +152,25 @@ def _offer_truncated_normal(cls: Any) -> None:
 
 
 def _offer_total_norm(cls: Any) -> None:
-    """Have torch's clipping ask `cls.norms_of`, and so make no DTensor for each gradient."""
+    """Have torch's clipping ask `cls.total_norm`, and so make no DTensor for each gradient."""
     original = clip_grad._get_total_norm
 
     @functools.wraps(original)
-    def total_norm(tensors: Any, norm_type: Any = 2.0, *args: Any, **kwargs: Any) -> Any:
+    def total_norm(
+        tensors: Any,
+        norm_type: Any = 2.0,
+        error_if_nonfinite: bool = False,
+        foreach: bool | None = None,
+        *args: Any,  # from torch 2.16, a dtype
+        **kwargs: Any,
+    ) -> Any:
         is_usual = type(tensors) is list and tensors and type(tensors[0]) is cls
-        if is_usual and not torch.compiler.is_compiling():
+        if is_usual and not (any((*args, *kwargs.values())) or torch.compiler.is_compiling()):
             with torch.no_grad():
-                norms = cls.norms_of(tensors, float(norm_type))
-            if norms is not None:
-                total = torch.linalg.vector_norm(norms, float(norm_type))
-                if not (args[0] if args else kwargs.get("error_if_nonfinite")) or total.isfinite():
-                    return total
-        return original(tensors, norm_type, *args, **kwargs)
+                total = cls.total_norm(tensors, float(norm_type))
+            if total is not None and (not error_if_nonfinite or total.isfinite()):
+                return total
+        return original(tensors, norm_type, error_if_nonfinite, foreach, *args, **kwargs)
 
     clip_grad._get_total_norm = torch.nn.utils.get_total_norm = total_norm
 
@@ -181,17 +186,12 @@ def _offer_transform_inputs(cls: Any) -> None:
 
 
 def _announce_redistributions(cls: Any) -> None:
-    """Have DTensor change placements inside `cls.redistributing(source, target)`.
+    """Have DTensor change placements through `cls.redistribute_shard(original, *arguments)`.
 
     Nothing else tells whether an operation is about to communicate.
     """
     original = _redistribute.redistribute_local_tensor
-
-    @outside_compiler
-    def redistribute(local: Tensor, source: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
-        with cls.redistributing(source, target):
-            return original(local, source, target, *args, **kwargs)
-
+    redistribute = outside_compiler(partial(cls.redistribute_shard, original))
     for module in _dispatch, _redistribute:
         vars(module)["redistribute_local_tensor"] = redistribute
 

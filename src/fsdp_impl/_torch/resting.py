@@ -9,7 +9,8 @@ from torch import Tensor
 from torch._functorch import pyfunctorch
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedOperatorException
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor._ops._math_ops import _NormPartial
 from torch.utils import _pytree
 
 from fsdp_impl._torch.engine import Spec, has_plain_memory, leaves, make_spec
@@ -20,6 +21,7 @@ replicates_implicitly: Callable[[], bool] = torch._C._get_dtensor_allow_implicit
 with_subclass_functions: Callable[[], AbstractContextManager[Any]] = torch._C._EnableTorchFunction
 flatten_call, unflatten_call = _pytree.tree_flatten, _pytree.tree_unflatten
 REDUCES_AT_ONCE = torch.__version__ >= "2.16"  # DTensor, for norms and others that it left pending
+PENDING = {Partial, _NormPartial}  # the placements of terms that one all-reduce joins
 increment_versions = torch._C._increment_version
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
 FOREACH = "_foreach_"
@@ -41,10 +43,13 @@ def detached(tensor: DTensor) -> DTensor:
 
 def spec_of_norms(spec: Spec, order: float, norms: Tensor) -> Spec:
     """That of `norms`, which each rank has taken of its shards of tensors cut as `spec`."""
-    from torch.distributed.tensor._ops._math_ops import _NormPartial  # unless `REDUCES_AT_ONCE`
-
     pending = [place if place.is_replicate() else _NormPartial(order) for place in spec.placements]
     return make_spec(spec.mesh, pending, norms.shape, norms.dtype)
+
+
+def is_watched() -> bool:
+    """Whether a mode or a transform sees the operators that run, and so expects DTensor's."""
+    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._are_functorch_transforms_active()
 
 
 def allows_shortcuts() -> bool:

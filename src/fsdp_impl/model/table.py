@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +39,16 @@ class Origin:
         return self
 
 
+class Reader(Protocol):
+    """The model that has run with a table's parameters. `runtime/borrowing.py` has it."""
+
+    def read(self, dtensor: Any, by_name: bool) -> Any:
+        """What a module gives for a parameter while its unit is not running."""
+
+    def lists_shards(self) -> bool:
+        """Whether a loop over the parameters may take them as they are."""
+
+
 class _Listing(dict[str, Any]):
     """A module's parameters, for as long as a loop runs over them."""
 
@@ -59,7 +68,7 @@ class ParameterTable(dict[str, Any]):
         self.ignored: set[str] = set()
         self.origins: dict[str, Origin] = {}
         self.residents: dict[str, Tensor] = {}  # the sharded parameters, also while swapped out
-        self.read: Callable[[Any, bool], Any] | None = None
+        self.reader: Reader | None = None
         self._seen: dict[str, tuple[weakref.ref[Tensor], Any]] = {}
 
     @classmethod
@@ -72,7 +81,7 @@ class ParameterTable(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         param = super().__getitem__(name)
-        return param if self.read is None else self.read(param, True)
+        return param if self.reader is None else self.reader.read(param, True)
 
     def __setitem__(self, name: str, value: Any) -> None:
         """Code that swaps a parameter back in may have read it in an unsharded form."""
@@ -81,14 +90,15 @@ class ParameterTable(dict[str, Any]):
         super().__setitem__(name, resident if is_same else value)
 
     def items(self) -> Any:
-        return self._as_read().items()
+        return dict.items(self._as_read())
 
     def values(self) -> Any:
-        return self._as_read().values()
+        return dict.values(self._as_read())
 
     def _as_read(self) -> dict[str, Any]:
-        read = self.read or (lambda param, by_name: param)
-        found = {name: read(param, False) for name, param in super().items()}
+        found: dict[str, Any] = self
+        if (reader := self.reader) is not None and not reader.lists_shards():
+            found = {name: reader.read(param, False) for name, param in super().items()}
         if not torch.compiler.is_dynamo_compiling() and running.with_wholes:
             found = _Listing(found)
             listings[id(found)] = found

@@ -11,13 +11,20 @@ since the replicas would drift apart, and there the whole mesh meets.
 """
 
 import threading
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement, Shard
 
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.distributed import ranks_along
+from fsdp_impl._torch.distributed import all_gather_flat, ranks_along
+from fsdp_impl._torch.engine import Spec
+from fsdp_impl._torch.resting import PENDING, is_watched
 from fsdp_impl.comm.channel import Channel, turns
 from fsdp_impl.errors import users_line
 from fsdp_impl.protocol import recovery
@@ -28,6 +35,7 @@ from fsdp_impl.resting import running
 from fsdp_impl.resting.calls import is_tracked, tensors_in
 
 _DOING = "exchange parts of a sharded tensor"
+_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
 
 class _Operations(threading.local):
@@ -50,26 +58,76 @@ class _Operations(threading.local):
 operation = _Operations()
 
 
-def redistributing(source: internals.Spec, target: internals.Spec) -> AbstractContextManager[None]:
-    """Meet the ranks that a change of placements needs. Returns the context to make it in."""
-    ranks = _ranks_needed(source, target) if operation.running else ()
+def redistribute_shard(
+    original: Callable[..., Tensor],
+    local_tensor: Tensor,
+    current_spec: Spec,
+    target_spec: Spec,
+    **options: Any,
+) -> Tensor:
+    """Stands in for DTensor's `original`, which libraries call with these names."""
+    if not operation.running:
+        return original(local_tensor, current_spec, target_spec, **options)
+    old, new = current_spec.placements, target_spec.placements
+    wants_whole = not (_cut_axes(new) or options.get("async_op"))
+    if wants_whole and (whole := joined(local_tensor, current_spec)) is not None:
+        return whole
+    with _meeting(current_spec.mesh, [axis for axis in _cut_axes(old) if old[axis] != new[axis]]):
+        return original(local_tensor, current_spec, target_spec, **options)
+
+
+def joined(local: Tensor, spec: Spec) -> Tensor | None:
+    """The whole, if one collective on rows or on terms gives it. That takes half DTensor's time."""
+    mesh, axes = spec.mesh, _cut_axes(spec.placements)
+    if len(axes) != 1 or type(local) is not Tensor or is_tracked(local) or is_watched():
+        return None
+    if local.device.type != mesh.device_type or len(ranks_along(mesh, axes)) < 2:
+        return None
+    place: Any = spec.placements[axes[0]]
+    if type(place) is Shard and place.dim == 0 and spec.shape.numel():
+        with _meeting(mesh, axes):
+            return _all_gather(local, spec.shape, mesh.get_group(axes[0]))
+    if type(place) in PENDING and place.reduce_op in _OPS and local.is_floating_point():
+        with _meeting(mesh, axes):
+            return _all_reduce(local, place, mesh.get_group(axes[0]))
+    return None
+
+
+def _cut_axes(placements: Sequence[Placement]) -> list[int]:
+    return [axis for axis, place in enumerate(placements) if not place.is_replicate()]
+
+
+def _all_gather(local: Tensor, shape: torch.Size, group: dist.ProcessGroup) -> Tensor:
+    rows, rest = -(-shape[0] // group.size()), shape[1:]
+    if len(local) < rows:
+        local = torch.cat([local, local.new_zeros(rows - len(local), *rest)])
+    whole = local.new_empty(rows * group.size(), *rest)
+    piece = local.resolve_conj().resolve_neg().contiguous()
+    all_gather_flat(internals.as_bytes(whole), internals.as_bytes(piece), group)
+    return whole.resize_(shape)  # shrinking drops the padding, and moves nothing
+
+
+def _all_reduce(local: Tensor, place: Any, group: dist.ProcessGroup) -> Tensor:
+    order = getattr(place, "norm_type", 1)
+    total = (local.clone() if order == 1 else local**order).contiguous()
+    dist.all_reduce(total, _OPS[place.reduce_op], group)
+    return total if order == 1 else total.pow_(1.0 / order)
+
+
+def _meeting(mesh: DeviceMesh, axes: list[int]) -> AbstractContextManager[None]:
+    """Meet the ranks of a collective along `axes`. Returns the context to make it in."""
+    ranks = ranks_along(mesh, axes) if operation.running else ()
     if len(ranks) < 2 or not _is_between_passes():
         return nullcontext()
     line, channel = users_line(), Channel.of_ranks(ranks)
     if channel is None and _is_for_a_loss():
-        channel = Channel.of_ranks(ranks_along(source.mesh, range(source.mesh.ndim)))
+        channel = Channel.of_ranks(ranks_along(mesh, range(mesh.ndim)))
     waiting = warning_of_a_long_wait(dist.get_rank(), f"{_DOING}, at {line}")
     if not (channel and channel.is_connected):
         return waiting
     with waiting:
         compare(channel, ControlMessage((), _DOING, line=line))
     return nullcontext()
-
-
-def _ranks_needed(source: internals.Spec, target: internals.Spec) -> tuple[int, ...]:
-    pairs = enumerate(zip(source.placements, target.placements, strict=True))
-    axes = [axis for axis, (old, new) in pairs if old != new and not old.is_replicate()]
-    return ranks_along(source.mesh, axes)
 
 
 def _is_for_a_loss() -> bool:

@@ -7,13 +7,13 @@ applies only where no rank needs another and autograd records nothing. Otherwise
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import chain, repeat
 from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import Replicate, Shard
 
 from fsdp_impl import each, quantised
 from fsdp_impl._torch import engine as internals
@@ -26,6 +26,7 @@ Shortcut = Callable[[Any, Any, Sequence[Any], dict[str, Any]], Any]  # the class
 
 _NUMBERS = {int, float, bool, type(None)}
 _MARKS = {views.VIEW, views.FORMULA, quantised.SPANS}
+_FINISHED = {Replicate, Shard, internals.StridedShard}
 
 
 def shortcut_for(function: Any) -> Shortcut | None:
@@ -41,13 +42,15 @@ def shortcut_for(function: Any) -> Shortcut | None:
     return _write if writes_in_place(name) else _compute
 
 
-def _is_ordinary(cls: Any, tensor: Any) -> bool:
-    """Whether its shard is all there is to it, and holds finished values."""
-    if type(tensor) is not cls or type(local_of(tensor)) is not Tensor:
-        return False
-    if (attributes := vars(tensor)) and not _MARKS.isdisjoint(attributes):
-        return False
-    return not (attributes and scratch.is_own(tensor)) and _is_finished(spec_of(tensor).placements)
+def _ordinary_shard(cls: Any, tensor: Any) -> Tensor | None:
+    """Its shard, if that is all there is to it and holds finished values."""
+    if type(tensor) is not cls or type(shard := local_of(tensor)) is not Tensor:
+        return None
+    if (marks := vars(tensor)) and (
+        not _MARKS.isdisjoint(marks) or (scratch.SCRATCH in marks and scratch.is_own(tensor))
+    ):
+        return None
+    return shard if _FINISHED.issuperset(map(type, spec_of(tensor).placements)) else None
 
 
 def _are_ordinary(cls: Any, tensors: Sequence[Any]) -> bool:
@@ -58,27 +61,31 @@ def _are_ordinary(cls: Any, tensors: Sequence[Any]) -> bool:
     if marks & _MARKS or (scratch.SCRATCH in marks and any(map(scratch.is_own, tensors))):
         return False
     is_tracked = torch.is_grad_enabled() and any(map(internals.requires_grad_of, tensors))
-    placements = set(each.read(map(spec_of, tensors), "placements"))
-    return not is_tracked and all(map(_is_finished, placements))
+    placements = chain.from_iterable(each.read(map(spec_of, tensors), "placements"))
+    return not is_tracked and _FINISHED.issuperset(map(type, placements))
 
 
-@lru_cache(maxsize=64)
-def _is_finished(placements: tuple[Any, ...]) -> bool:
-    return not any(place.is_partial() for place in placements)
+def _shards_like(cls: Any, values: Sequence[Any], spec: internals.Spec) -> list[Any] | None:
+    """What stands for operands beside a shard of `spec`. None if nothing does for one of them."""
+    shards, tracks = [], torch.is_grad_enabled()
+    for value in values:
+        if type(value) is cls:
+            if (shard := _ordinary_shard(cls, value)) is None or (tracks and value.requires_grad):
+                return None
+            if (own := spec_of(value)) is not spec and not _is_alike(own, spec):
+                return None
+            shards.append(shard)
+        elif type(value) in _NUMBERS or (
+            type(value) is Tensor and not (value.ndim or value.requires_grad)
+        ):
+            shards.append(value)
+        else:
+            return None
+    return shards
 
 
-def _shard_like(cls: Any, value: Any, spec: internals.Spec) -> Any:
-    """What stands for an operand beside a shard of `spec`. `NotImplemented` if nothing does."""
-    if type(value) in _NUMBERS:
-        return value
-    if type(value) is Tensor:
-        return NotImplemented if value.ndim or value.requires_grad else value
-    if not _is_ordinary(cls, value) or (value.requires_grad and torch.is_grad_enabled()):
-        return NotImplemented
-    own = spec_of(value)
-    if own is spec or (own.mesh == spec.mesh and (_layout(own) == _layout(spec) or not own.shape)):
-        return local_of(value)
-    return NotImplemented
+def _is_alike(own: internals.Spec, spec: internals.Spec) -> bool:
+    return own.mesh == spec.mesh and (_layout(own) == _layout(spec) or not own.shape)
 
 
 def _layout(spec: Any) -> tuple[Any, ...]:
@@ -87,17 +94,13 @@ def _layout(spec: Any) -> tuple[Any, ...]:
 
 def _shards(cls: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any] | None:
     """The operands of an element-wise call, if they are all cut as the first is."""
-    if not args or type(args[0]) is not cls or not _has_only_numbers(kwargs):
+    if not args or type(args[0]) is not cls or (kwargs and not _has_only_numbers(kwargs)):
         return None
-    spec = spec_of(args[0])
-    shards = [_shard_like(cls, value, spec) for value in args]
-    return None if any(map(is_, shards, repeat(NotImplemented))) else shards
+    return _shards_like(cls, args, spec_of(args[0]))
 
 
 def _has_only_numbers(kwargs: dict[str, Any]) -> bool:
-    return not kwargs or (
-        _NUMBERS.issuperset(map(type, kwargs.values())) and "inplace" not in kwargs
-    )
+    return _NUMBERS.issuperset(map(type, kwargs.values())) and "inplace" not in kwargs
 
 
 def _write(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -129,7 +132,7 @@ def _write_each(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, 
     if not (args and _has_only_numbers(kwargs) and _are_ordinary(cls, targets := args[0])):
         return NotImplemented
     specs = list(map(spec_of, targets))
-    others = [_shards_like(cls, value, specs) for value in args[1:]]
+    others = [_batched_shards(cls, value, specs) for value in args[1:]]
     if any(map(is_, others, repeat(NotImplemented))):
         return NotImplemented
     function(list(map(local_of, targets)), *others, **kwargs)
@@ -137,10 +140,11 @@ def _write_each(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, 
     return targets
 
 
-def _shards_like(cls: Any, value: Any, specs: list[internals.Spec]) -> Any:
-    """`_shard_like` for an operand of a batched call: a list, or one number for all."""
+def _batched_shards(cls: Any, value: Any, specs: list[internals.Spec]) -> Any:
+    """What stands for an operand of a batched call: a list, or one number for all."""
     if not isinstance(value, list | tuple):
-        return NotImplemented if getattr(value, "ndim", 0) else _shard_like(cls, value, specs[0])
+        shards = None if getattr(value, "ndim", 0) else _shards_like(cls, [value], specs[0])
+        return NotImplemented if shards is None else shards[0]
     if _NUMBERS.issuperset(map(type, value)):
         return value
     is_alike = _are_ordinary(cls, value) and list(map(spec_of, value)) == specs
@@ -153,29 +157,33 @@ def _note_writes(tensors: Sequence[Tensor]) -> None:
 
 
 def _data(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not _is_ordinary(cls, tensor := args[0]):
+    if (shard := _ordinary_shard(cls, tensor := args[0])) is None:
         return NotImplemented
     scratch.note_write(tensor)
-    return internals.wrap(local_of(tensor).detach(), spec_of(tensor), cls)
+    return internals.wrap(shard.detach(), spec_of(tensor), cls)
 
 
 def _detach(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not (args and _is_ordinary(cls, args[0])):
+    if not args or _ordinary_shard(cls, args[0]) is None:
         return NotImplemented
     scratch.note_write(args[0])
     return torch_internals.detached(args[0])
 
 
-def norms_of(cls: Any, tensors: Sequence[Any], order: float) -> Tensor | None:
-    """Each tensor's norm, stacked and left for the ranks to join, as DTensor would have them."""
-    if torch_internals.REDUCES_AT_ONCE or order not in (1, 2) or not _are_ordinary(cls, tensors):
+def norms_of(cls: Any, tensors: Sequence[Any], order: float) -> Any:
+    """Each tensor's norm, stacked and left for the ranks to join. None if they are not alike."""
+    if order not in (1, 2) or not _are_ordinary(cls, tensors):
         return None
     if running.any_has_a_whole(tensors):
         return None  # the norm of a weight needs a formula
     specs, shards = list(map(spec_of, tensors)), list(map(local_of, tensors))
-    meshes, placements = set(map(id, each.read(specs, "mesh"))), set(each.read(specs, "placements"))
-    if len(meshes) > 1 or len(placements) > 1 or len(set(each.read(shards, "dtype"))) > 1:
-        return None
+    for alike in (
+        each.read(specs, "mesh"),
+        each.read(specs, "placements"),
+        each.read(shards, "dtype"),
+    ):
+        if alike.count(alike[0]) < len(alike):
+            return None
     norms = torch.stack(internals.norm_each(shards, order))
     return internals.wrap(norms, torch_internals.spec_of_norms(specs[0], order, norms), cls)
 

@@ -1,7 +1,7 @@
 """`Resting`: the class of a sharded parameter, its gradient, and what is computed from them."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import repeat
@@ -14,7 +14,12 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.resting import allows_shortcuts, call_directly, in_custom_forward, is_fake
+from fsdp_impl._torch.resting import (
+    allows_shortcuts,
+    call_directly,
+    in_custom_forward,
+    is_fake,
+)
 from fsdp_impl.each import assign
 from fsdp_impl.nested import replace_tensors
 from fsdp_impl.resting import (
@@ -40,7 +45,7 @@ from fsdp_impl.resting.mixing import whole_for_a_transform
 from fsdp_impl.resting.numbers import reading
 from fsdp_impl.resting.routing import route
 from fsdp_impl.resting.shortcuts import Shortcut, norms_of, shortcut_for
-from fsdp_impl.resting.wholes import is_offloaded, is_whole
+from fsdp_impl.resting.wholes import is_offloaded, is_whole, replicated
 from fsdp_impl.resting.writes import as_gradient_of, assign_data
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -49,6 +54,15 @@ _READ_NO_VALUE = """
 _MARKS = (views.VIEW, scratch.SCRATCH, views.FORMULA, old_aliases.NUMBER)
 _GRAD: Any = Tensor.grad
 _get_grad, _set_grad, _delete_grad = _GRAD.__get__, _GRAD.__set__, _GRAD.__delete__
+
+
+def _directly(function: Callable[[Tensor], Any]) -> Any:
+    return lambda tensor: call_directly(function, (), (tensor,))
+
+
+def _attribute(name: str) -> Any:
+    original = getattr(Tensor, name)
+    return property(_directly(original.__get__), original.__set__, doc=original.__doc__)
 
 
 class Resting(DTensor):
@@ -122,14 +136,23 @@ class Resting(DTensor):
             return Tensor.data_ptr(whole if fits else self)  # type: ignore[arg-type]
 
     @classmethod
-    def norms_of(cls, tensors: list[Tensor], order: float) -> Tensor | None:
+    def total_norm(cls, tensors: list[Tensor], order: float) -> Tensor | None:
         """For torch's clipping. None if it must take them one by one."""
         running.settle()
         with internals.without_subclass_functions():
-            return norms_of(cls, tensors, order) if allows_shortcuts() else None
+            if not allows_shortcuts() or (norms := norms_of(cls, tensors, order)) is None:
+                return None
+            total = torch.linalg.vector_norm(_full_tensor(norms, None), order)
+            return put_to_rest(replicated(total, norms))
 
     for_transform = internals.outside_compiler(whole_for_a_transform)
-    redistributing = staticmethod(collectives.redistributing)
+    redistribute_shard = staticmethod(collectives.redistribute_shard)
+
+    # What describes a tensor is read often, and `__torch_function__` would take ten times as long.
+    device, dtype = _attribute("device"), _attribute("dtype")
+    ndim, shape = _attribute("ndim"), _attribute("shape")
+    requires_grad = _attribute("requires_grad")
+    numel, dim = _directly(Tensor.numel), _directly(Tensor.dim)
 
     numpy = reading(Tensor.numpy)
     item = reading(Tensor.item)
@@ -323,4 +346,8 @@ def _full_tensor(tensor: Resting, grad_placements: Any) -> Tensor:
         if grad_placements is None and (is_tracked(tensor) or is_offloaded(tensor)):
             whole = gathering.gather(tensor, counts_once=gathering.is_penalty(tensor))
             return whole if gathering.is_for_a_loss(tensor) else whole.to(tensor.device)
+        if not is_tracked(tensor):
+            local, spec = internals.local_of(tensor), internals.spec_of(tensor)
+            if (joined := collectives.joined(local, spec)) is not None:
+                return joined
         return DTensor.full_tensor(tensor, grad_placements=grad_placements)

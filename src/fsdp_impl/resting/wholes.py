@@ -1,7 +1,6 @@
 """Between a DTensor and its whole."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -116,10 +115,9 @@ def replicated(result: Any, like: DTensor) -> Any:
     def wrap(tensor: Tensor) -> DTensor:
         if tensor.requires_grad:
             return DTensor.from_local(tensor, like.device_mesh)
-        everywhere = [Replicate()] * like.device_mesh.ndim
-        spec = internals.make_spec(like.device_mesh, everywhere, tensor.shape, tensor.dtype)
-        meta = spec.tensor_meta._replace(stride=tensor.stride())  # type: ignore[union-attr]
-        return internals.wrap(tensor, replace(spec, tensor_meta=meta))
+        everywhere = (Replicate(),) * like.device_mesh.ndim
+        meta = internals.TensorMeta(tensor.shape, tensor.stride(), tensor.dtype)
+        return internals.wrap(tensor, internals.Spec(like.device_mesh, everywhere, meta))
 
     if isinstance(result, tuple):  # also torch's named ones, such as that of `sort`
         return type(result)([wrap(each) if isinstance(each, Tensor) else each for each in result])

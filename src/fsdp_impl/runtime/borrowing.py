@@ -17,20 +17,35 @@ from fsdp_impl.runtime.passes import Passes, running_roots
 from fsdp_impl.runtime.rounded import Rounded
 
 
-def read(passes: Passes, dtensor: Any, by_name: bool) -> Any:
-    """What a module gives for a parameter while its unit is not running."""
-    param = passes.structure.index.params.get(id(dtensor))
-    if param is None:
-        return dtensor
-    if passes.depth or (internals.in_gradient_formula() and (by_name or torch.is_grad_enabled())):
-        return cast(WeightSource, param.slot.source).lend()
-    if passes.lender.loss_may_follow and param not in passes.views.shown:
-        if by_name:
-            return _for_loss(passes, param)
-        running.settle()
-    if passes.views.shown and not torch.compiler.is_compiling():
-        passes.views.use_on_current_stream()
-    return passes.views.shown.get(param, dtensor)
+class ParameterReader:
+    """Answers for the `ParameterTable`s of one root."""
+
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+
+    def read(self, dtensor: Any, by_name: bool) -> Any:
+        """What a module gives for a parameter while its unit is not running."""
+        passes = self._passes
+        param = passes.structure.index.params.get(id(dtensor))
+        if param is None:
+            return dtensor
+        if passes.depth or (
+            internals.in_gradient_formula() and (by_name or torch.is_grad_enabled())
+        ):
+            return cast(WeightSource, param.slot.source).lend()
+        if passes.lender.loss_may_follow and param not in passes.views.shown:
+            if by_name:
+                return _for_loss(passes, param)
+            running.settle()
+        if passes.views.shown and not torch.compiler.is_compiling():
+            passes.views.use_on_current_stream()
+        return passes.views.shown.get(param, dtensor)
+
+    def lists_shards(self) -> bool:
+        """Whether a loop over the parameters may take them as they are."""
+        passes = self._passes
+        is_busy = passes.depth or passes.views.shown or running.unsettled
+        return not (is_busy or internals.in_gradient_formula())
 
 
 def _for_loss(passes: Passes, param: ShardedParam) -> Tensor:

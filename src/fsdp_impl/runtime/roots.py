@@ -83,10 +83,11 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
     for param in passes.structure.params:
         arrive = partial(passes.arrivals.arrive, passes.structure.part_of[param].bucket, param)
         param.slot.take_over(param.name, borrowing.WeightSource(passes, param), arrive)
+    reader = borrowing.ParameterReader(passes)
     for unit, holders in passes.structure.index.holders.items():
         vars(unit.modules[0]).pop(_PASSES, None)  # it may have been a root itself
         for holder in holders:
-            holder.table.read = partial(borrowing.read, passes)
+            holder.table.reader = reader
     vars(root.modules[0])[_PASSES] = passes
     running_roots.add(passes)
     watch_passes_on(passes.channel)
