@@ -1,12 +1,15 @@
 """Calls at rest that skip DTensor give what DTensor gives."""
 
+from itertools import product
 from unittest.mock import patch
 
 import pytest
 import torch
+from torch import Tensor
 from torch.distributed import fsdp
 
 import fsdp_impl
+from fsdp_impl._torch.resting import REDUCES_AT_ONCE
 from fsdp_impl.resting import tensor
 from support.engine import Stack, batch, meshes, on_mesh
 
@@ -40,6 +43,25 @@ def test_they_take_no_other_way_and_equal_fsdp2s(ranks, shape):
             for pair in (one, other), (one.grad, other.grad):
                 assert pair[0].placements == pair[1].placements
                 assert torch.equal(*(each.to_local() for each in pair))
+
+    on_mesh(ranks, shape, body)
+
+
+@meshes
+def test_casts_and_reductions_are_dtensors(ranks, shape):
+    calls = [Tensor.sum, Tensor.float, Tensor.double, lambda t: t.to(torch.bfloat16).half()]
+    calls += [] if REDUCES_AT_ONCE else [Tensor.norm, torch.norm]
+
+    @torch.no_grad()
+    def body(mesh):
+        ours, theirs = (everyday_calls(engine, mesh)[0] for engine in (fsdp_impl, fsdp))
+        pairs = zip(ours.parameters(), theirs.parameters(), strict=True)
+        for call, (one, other) in product(calls, pairs):
+            with patch.object(tensor, "route", side_effect=AssertionError("it took the long way")):
+                found, expected = call(one), call(other)
+            assert (found is one) == (expected is other)
+            assert found._spec == expected._spec
+            assert torch.equal(found.to_local(), expected.to_local())
 
     on_mesh(ranks, shape, body)
 

@@ -44,24 +44,28 @@ def is_faking() -> bool:
 
 
 def ranks_of(mesh: DeviceMesh) -> list[int]:
-    """Its global ranks, row by row. It keeps them in a tensor, which no mode is to see."""
-    with torch._C._DisableTorchDispatch():
-        return mesh.mesh.flatten().tolist()
+    """Its global ranks, row by row."""
+    return list(_ranks_at(mesh, (None,) * mesh.ndim))
 
 
 def ranks_along(mesh: DeviceMesh, axes: Collection[int]) -> tuple[int, ...]:
     """In rising order, the global ranks whose coordinates differ from this one's only on `axes`."""
     if (own := mesh.get_coordinate()) is None:
         return ()
-    known, key = _ranks_along.setdefault(mesh, {}), (tuple(own), tuple(axes))
-    if key not in known:
-        index = tuple(slice(None) if axis in axes else at for axis, at in enumerate(own))
-        with torch._C._DisableTorchDispatch():
-            known[key] = tuple(sorted(mesh.mesh[index].flatten().tolist()))
-    return known[key]
+    place = tuple(None if axis in axes else at for axis, at in enumerate(own))
+    return tuple(sorted(_ranks_at(mesh, place)))
 
 
-_ranks_along: WeakKeyDictionary[DeviceMesh, dict[object, tuple[int, ...]]] = WeakKeyDictionary()
+def _ranks_at(mesh: DeviceMesh, place: tuple[int | None, ...]) -> list[int]:
+    """None stands for a whole axis. A mesh makes a tensor of its ranks each time it is asked."""
+    if place not in (known := _known_ranks.setdefault(mesh, {})):
+        index = tuple(slice(None) if at is None else at for at in place)
+        with torch._C._DisableTorchDispatch():  # no mode is to see it
+            known[place] = mesh.mesh[index].flatten().tolist()
+    return known[place]
+
+
+_known_ranks: WeakKeyDictionary[DeviceMesh, dict[object, list[int]]] = WeakKeyDictionary()
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:

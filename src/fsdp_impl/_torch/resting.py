@@ -41,10 +41,11 @@ def detached(tensor: DTensor) -> DTensor:
     return alias
 
 
-def spec_of_norms(spec: Spec, order: float, norms: Tensor) -> Spec:
-    """That of `norms`, which each rank has taken of its shards of tensors cut as `spec`."""
-    pending = [place if place.is_replicate() else _NormPartial(order) for place in spec.placements]
-    return make_spec(spec.mesh, pending, norms.shape, norms.dtype)
+def pending_spec(spec: Spec, order: float | None, shape: Sequence[int], dtype: torch.dtype) -> Spec:
+    """That of norms, or with no `order` of sums, which each rank has of shards cut as `spec`."""
+    term = Partial() if order is None else _NormPartial(order)
+    pending = [place if place.is_replicate() else term for place in spec.placements]
+    return make_spec(spec.mesh, pending, shape, dtype)
 
 
 def is_watched() -> bool:

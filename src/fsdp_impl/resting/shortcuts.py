@@ -7,6 +7,7 @@ applies only where no rank needs another and autograd records nothing. Otherwise
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, repeat
 from operator import is_
 from typing import Any
@@ -24,8 +25,9 @@ from fsdp_impl.resting.calls import Kind, kind_of, name_of, writes_in_place
 
 Shortcut = Callable[[Any, Any, Sequence[Any], dict[str, Any]], Any]  # the class, and the call
 
-_NUMBERS = {int, float, bool, type(None)}
+_NUMBERS = {int, float, bool, type(None), torch.dtype}
 _MARKS = {views.VIEW, views.FORMULA, quantised.SPANS}
+_DEFAULTS = {"p": "fro", "keepdim": False}  # which `norm` passes on, beside those that are None
 _FINISHED = {Replicate, Shard, internals.StridedShard}
 
 
@@ -117,15 +119,40 @@ def _compute(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any
     if running.any_has_a_whole(value for value in args if type(value) is cls):
         return NotImplemented  # the result needs a formula
     result, spec = function(*shards, **kwargs), spec_of(args[0])
-    if result is shards[0] or type(result) is not Tensor or result.shape != shards[0].shape:
+    if result is shards[0]:
+        return args[0]
+    if type(result) is not Tensor or result.shape != shards[0].shape:
         return NotImplemented
-    return internals.wrap(
-        result, spec if result.dtype is shards[0].dtype else _as(spec, result), cls
-    )
+    if result.dtype is not shards[0].dtype:
+        spec = _cast_spec(spec, id(spec.mesh), result.dtype)
+    return internals.wrap(result, spec, cls)
 
 
-def _as(spec: Any, like: Tensor) -> internals.Spec:
-    return replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=like.dtype))
+@lru_cache(maxsize=1024)
+def _cast_spec(spec: Any, mesh_id: int, dtype: torch.dtype) -> internals.Spec:
+    """A spec takes long to make. Meshes of one shape are equal, whatever their process groups."""
+    return replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=dtype))
+
+
+@lru_cache(maxsize=1024)
+def _pending_spec(spec: internals.Spec, mesh_id: int, *details: Any) -> internals.Spec:
+    return torch_internals.pending_spec(spec, *details)
+
+
+def _pending(cls: Any, terms: Tensor, spec: internals.Spec, order: float | None) -> Any:
+    pending = _pending_spec(spec, id(spec.mesh), order, terms.shape, terms.dtype)
+    return internals.wrap(terms, pending, cls)
+
+
+def _reduce(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The sum or the norm of all elements, left for the ranks to join."""
+    if len(args) != 1 or any(value is not _DEFAULTS.get(name) for name, value in kwargs.items()):
+        return NotImplemented
+    shards = _shards(cls, args, {})
+    if shards is None or not shards[0].is_floating_point() or running.any_has_a_whole(args):
+        return NotImplemented
+    order = None if function.__name__ == "sum" else 2
+    return _pending(cls, function(shards[0]), spec_of(args[0]), order)
 
 
 def _write_each(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -184,8 +211,10 @@ def norms_of(cls: Any, tensors: Sequence[Any], order: float) -> Any:
     ):
         if alike.count(alike[0]) < len(alike):
             return None
-    norms = torch.stack(internals.norm_each(shards, order))
-    return internals.wrap(norms, torch_internals.spec_of_norms(specs[0], order, norms), cls)
+    return _pending(cls, torch.stack(internals.norm_each(shards, order)), specs[0], order)
 
 
-_BY_NAME: dict[str, Shortcut] = {"data": _data, "detach": _detach, "clone": _compute}
+_BY_NAME: dict[str, Shortcut] = {"data": _data, "detach": _detach, "sum": _reduce}
+_BY_NAME |= dict.fromkeys(("bfloat16", "clone", "double", "float", "half", "to"), _compute)
+if not torch_internals.REDUCES_AT_ONCE:
+    _BY_NAME["norm"] = _reduce

@@ -16,6 +16,7 @@ from fsdp_impl._torch.resting import inner_tensors
 from fsdp_impl.boxes import box_at, box_on, is_box
 from fsdp_impl.nested import replace_tensors
 from fsdp_impl.resting.calls import Call, is_distributed, is_tracked
+from fsdp_impl.resting.collectives import joined
 
 
 def is_partial(tensor: DTensor) -> bool:
@@ -92,8 +93,10 @@ def whole_of(tensor: DTensor) -> Tensor:
         return blank_whole(tensor)
     if quantised.is_wrapped(tensor):
         return quantised.whole_of(tensor, whole_of)
+    if (whole := joined(local := local.to(spec.mesh.device_type), spec)) is not None:
+        return whole
     with torch.no_grad():
-        return internals.wrap(local.to(spec.mesh.device_type), spec).full_tensor()
+        return internals.wrap(local, spec).full_tensor()
 
 
 def run_on_replicas(call: Call) -> Any:
