@@ -55,16 +55,23 @@ def _ordinary_shard(cls: Any, tensor: Any) -> Tensor | None:
     return shard if _FINISHED.issuperset(map(type, spec_of(tensor).placements)) else None
 
 
-def _are_ordinary(cls: Any, tensors: Sequence[Any]) -> bool:
-    """The same of many, and that autograd would record nothing. The loops run in C."""
-    if set(map(type, tensors)) != {cls} or set(map(type, map(local_of, tensors))) != {Tensor}:
-        return False
-    marks = set(chain.from_iterable(map(vars, tensors)))
+def _ordinary_shards(cls: Any, tensors: Sequence[Any]) -> list[Tensor] | None:
+    """The same of many, if autograd would record nothing. Their placements are not looked at."""
+    if set(map(type, tensors)) != {cls}:
+        return None
+    shards, marks = list(map(local_of, tensors)), set[str]().union(*map(vars, tensors))
     if marks & _MARKS or (scratch.SCRATCH in marks and any(map(scratch.is_own, tensors))):
-        return False
+        return None
     is_tracked = torch.is_grad_enabled() and any(map(internals.requires_grad_of, tensors))
-    placements = chain.from_iterable(each.read(map(spec_of, tensors), "placements"))
-    return not is_tracked and _FINISHED.issuperset(map(type, placements))
+    return None if is_tracked or set(map(type, shards)) != {Tensor} else shards
+
+
+def _are_finished(specs: list[internals.Spec]) -> bool:
+    return _FINISHED.issuperset(map(type, chain.from_iterable(each.read(specs, "placements"))))
+
+
+def _are_equal(values: list[Any]) -> bool:
+    return values.count(values[0]) == len(values)
 
 
 def _shards_like(cls: Any, values: Sequence[Any], spec: internals.Spec) -> list[Any] | None:
@@ -156,13 +163,14 @@ def _reduce(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def _write_each(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not (args and _has_only_numbers(kwargs) and _are_ordinary(cls, targets := args[0])):
+    if not (args and _has_only_numbers(kwargs) and (shards := _ordinary_shards(cls, args[0]))):
         return NotImplemented
-    specs = list(map(spec_of, targets))
+    if not _are_finished(specs := list(map(spec_of, targets := args[0]))):
+        return NotImplemented
     others = [_batched_shards(cls, value, specs) for value in args[1:]]
     if any(map(is_, others, repeat(NotImplemented))):
         return NotImplemented
-    function(list(map(local_of, targets)), *others, **kwargs)
+    function(shards, *others, **kwargs)
     _note_writes(targets)
     return targets
 
@@ -174,8 +182,8 @@ def _batched_shards(cls: Any, value: Any, specs: list[internals.Spec]) -> Any:
         return NotImplemented if shards is None else shards[0]
     if _NUMBERS.issuperset(map(type, value)):
         return value
-    is_alike = _are_ordinary(cls, value) and list(map(spec_of, value)) == specs
-    return list(map(local_of, value)) if is_alike else NotImplemented
+    shards = _ordinary_shards(cls, value)
+    return shards if shards and list(map(spec_of, value)) == specs else NotImplemented
 
 
 def _note_writes(tensors: Sequence[Tensor]) -> None:
@@ -199,18 +207,14 @@ def _detach(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 def norms_of(cls: Any, tensors: Sequence[Any], order: float) -> Any:
     """Each tensor's norm, stacked and left for the ranks to join. None if they are not alike."""
-    if order not in (1, 2) or not _are_ordinary(cls, tensors):
+    if order not in (1, 2) or not (shards := _ordinary_shards(cls, tensors)):
         return None
     if running.any_has_a_whole(tensors):
         return None  # the norm of a weight needs a formula
-    specs, shards = list(map(spec_of, tensors)), list(map(local_of, tensors))
-    for alike in (
-        each.read(specs, "mesh"),
-        each.read(specs, "placements"),
-        each.read(shards, "dtype"),
-    ):
-        if alike.count(alike[0]) < len(alike):
-            return None
+    specs = list(map(spec_of, tensors))
+    columns = each.read(specs, "mesh"), each.read(specs, "placements"), each.read(shards, "dtype")
+    if not (all(map(_are_equal, columns)) and _are_finished(specs[:1])):
+        return None
     return _pending(cls, torch.stack(internals.norm_each(shards, order)), specs[0], order)
 
 
