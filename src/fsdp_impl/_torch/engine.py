@@ -5,7 +5,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import partial, wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -43,6 +43,7 @@ data_of = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 set_data = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 grad_of_weight = torch._C.TensorBase.grad.__get__  # type: ignore[union-attr]
 set_grad = torch._C.TensorBase.grad.__set__  # type: ignore[union-attr]
+increment_versions = torch._C._increment_version
 set_requires_grad = torch._C.TensorBase.requires_grad_
 is_wrapper = _python_dispatch.is_traceable_wrapper_subclass
 concatenate_flat = torch._C._nn.flatten_dense_tensors
@@ -101,11 +102,8 @@ def flattened(mesh: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
     return mesh[names]._flatten("_".join(names)) if names[1:] else mesh[names[0]]
 
 
-def storage_key(tensor: Tensor) -> int:
-    """Identifies a storage while it lives, also one with no memory behind it."""
-    return tensor.untyped_storage()._cdata
-
-
+# Identifies a storage while it lives, also one with no memory behind it.
+storage_key: Callable[[Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]
 has_storage = torch._C._has_storage
 
 
@@ -134,8 +132,11 @@ def has_holders_beside_its_accumulator(leaf: Tensor) -> bool:
 
 def has_aliases(tensor: Tensor, *, but: Tensor | None) -> bool:
     """Whether another tensor is on its storage, apart from `but`."""
-    known = but is not None and but.untyped_storage() is tensor.untyped_storage()
-    return _storage_holders(tensor) > _ONE_TENSOR + known
+    key = storage_key(tensor)
+    known = but is not None and storage_key(but) == key
+    if torch._C._storage_Use_Count(key) == 1 + known:
+        return False
+    return _storage_holders(tensor) > _ONE_TENSOR + known  # its Python object may be the other
 
 
 def without_memory(like: Tensor, message: str) -> Tensor:
@@ -251,16 +252,18 @@ class _Edges(torch.autograd.Function):
     """A node with an edge to each input: the cheapest way to the accumulators of many leaves."""
 
     @staticmethod
-    def forward(ctx: Any, *leaves: Tensor) -> Tensor:
-        return torch.empty(0, dtype=torch.float32, device="cpu")
+    def forward(ctx: Any, *leaves: Tensor) -> list[Any]:
+        return [node for node, _ in ctx.next_functions if node is not None]
+
+
+# Past the Python of `apply`, which looks at each input for the sake of `torch.func`.
+_follow_edges = super(torch.autograd.Function, _Edges).apply
 
 
 def accumulators_of(leaves: Sequence[Tensor]) -> list[Any]:
     """The nodes that fill `.grad` of those that are trainable."""
     with without_subclass_functions(), bookkeeping(grad=True):
-        output = _Edges.apply(*leaves)
-    edges = output.grad_fn.next_functions if output.grad_fn else ()
-    return [node for node, _ in edges if node is not None]
+        return _follow_edges(*leaves)
 
 
 def count_reached(leaves: Sequence[Tensor]) -> int:
@@ -373,8 +376,18 @@ def unseen_by_checkpoints(pack: Callable[[Tensor], Any]) -> Callable[[Tensor], A
 
 
 def outside_compiler(function: F) -> F:
-    """`torch.compiler.disable`, without importing the compiler until the first call."""
-    return cast(F, torch._disable_dynamo(function))
+    """`torch.compiler.disable`, which costs an import and its own calls only in compiled code."""
+    disabled = torch._disable_dynamo(function)
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (function if _compiler_in_force() is None else disabled)(*args, **kwargs)
+
+    vars(frame_outside_compiler(call)).update(_torchdynamo_disable_recursive=True)
+    return cast(F, call)
+
+
+_compiler_in_force = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 def frame_outside_compiler(function: F) -> F:
@@ -444,7 +457,9 @@ def profiled(action: str, subject: str) -> AbstractContextManager[Any]:
 
 
 def current_stream(device: torch.device) -> torch.Stream | None:
-    if device.type in ("cpu", "meta") or torch._guards.active_fake_mode():
+    if device.type in ("cpu", "meta"):
+        return None
+    if torch._C._len_torch_dispatch_stack() and torch._guards.active_fake_mode():
         return None
     return torch.accelerator.current_stream(device.index)
 

@@ -55,7 +55,8 @@ class Wire:
 
     def piece(self, whole: Tensor) -> Tensor:
         """This rank's share of a tensor that divides evenly."""
-        return whole.view(self.size, whole.numel() // self.size)[self.rank]
+        numel = whole.numel() // self.size
+        return whole.narrow(0, self.rank * numel, numel)
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> list[Work]:
         """Send and receive. Two ranks' calls pair up, and so do their messages, in order."""
@@ -71,7 +72,7 @@ class Wire:
         """Fill each tensor around this rank's piece, which is already in place."""
         if meter.is_on:
             meter.count_ring(self.group, _nbytes(wholes))
-        pairs = [(as_bytes(t), as_bytes(self.piece(t))) for t in wholes if t.numel()]
+        pairs = [(t, self.piece(t)) for t in map(as_bytes, wholes) if t.numel()]
         return self._issue(c10d.all_gather, self._coalesce(pairs), HIGH_PRIORITY)
 
     def reduce_scatter(self, pieces: Sequence[Tensor], wholes: Sequence[Tensor]) -> list[Work]:

@@ -99,6 +99,9 @@ class Contents(NamedTuple):
     layouts: list[ShardLayout]
     packing: Packing
     cuts: list[int]  # of this rank's row of the packed message
+    columns: list[tuple[int, int]]  # the shapes of all ranks' pieces in it, and of its padding
+    wire_shapes: list[tuple[int, ...]]
+    is_turned: bool  # whether any has another shape on the wire
 
 
 class Bucket:
@@ -199,7 +202,11 @@ class Bucket:
         layouts = each.read(params, "layout")
         packing = self.transport.packing(layouts, self.kind.compute.itemsize, casts=False)
         cuts = packing.cuts(layouts, self.params[0].rank)
-        return Contents(each.read(params, "dtensor"), layouts, packing, cuts)
+        widths = [*packing.piece_sizes, *filter(None, [packing.padding])]
+        columns = [(self.params[0].layout.world, width) for width in widths]
+        shapes, dtensors = each.read(layouts, "wire_shape"), each.read(params, "dtensor")
+        is_turned = any(layout.dim or not layout.shape for layout in layouts)
+        return Contents(dtensors, layouts, packing, cuts, columns, shapes, is_turned)
 
     @property
     def transport(self) -> Transport:
@@ -248,7 +255,7 @@ class Bucket:
 
     def weights(self) -> list[torch.Tensor]:
         """Those that have been made, whether they are filled or freed."""
-        return [weight for weight in each.read(self.slots, "weight") if weight is not None]
+        return [slot.weight for slot in self.slots if slot.weight is not None]
 
     def refresh_trainable(self) -> None:
         """Read `requires_grad` again."""

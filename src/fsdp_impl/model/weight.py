@@ -204,6 +204,10 @@ class FreedWeight(Weight):
         return f"FreedWeight({self.slot.name}, size={tuple(self.shape)}, dtype={self.dtype})"
 
 
+# `isinstance` would run Python, in the metaclass of `nn.Parameter`.
+WEIGHT_CLASSES = frozenset({Weight, FreedWeight})
+
+
 def _needs_values(function: Any) -> bool:
     name = getattr(function, "__name__", "")
     if name in ("__get__", "__set__", "__delete__"):
@@ -242,7 +246,7 @@ class WeightSlot:
     def fill(self, values: Tensor, shard_version: int) -> None:
         """Give the weight the memory of `values`. Its version moves if the shard's has."""
         weight = self.weight
-        if type(values) is Tensor and isinstance(weight, Weight):
+        if type(values) is Tensor and type(weight) in WEIGHT_CLASSES:
             internals.set_data(weight, values)
             weight.__class__ = Weight
         elif type(values) is type(weight) and _form(values) == _form(weight):
@@ -251,7 +255,7 @@ class WeightSlot:
             weight = self.weight = self._make(values)
         self.follow_requires_grad()
         if shard_version != self._shard_version:
-            torch.autograd.graph.increment_version(weight)
+            internals.increment_versions((weight,))
         self._shard_version, self.lingers = shard_version, False
 
     def follow_requires_grad(self) -> None:
@@ -269,7 +273,7 @@ class WeightSlot:
             # Under `no_grad` it may have no accumulator, while a transform's graph holds it.
             in_graph = internals.has_holders_beside_its_accumulator(weight)
         self.lingers = in_graph or self.is_operand
-        if not isinstance(weight, Weight):
+        if type(weight) not in WEIGHT_CLASSES:
             is_fake = type(weight) is internals.FakeTensor  # it stands for a `Weight`
             del weight
             self.lingers = self.lingers or (not is_fake and are_held([self]))

@@ -20,7 +20,7 @@ class Column(NamedTuple):
 
     def own_rows(self, bucket: Bucket) -> list[Tensor]:
         """For each parameter, the view of it that was copied from this rank's shard."""
-        tier, (_, layouts, packing, _) = cast(HostTier, bucket.tier), bucket.contents
+        tier, (_, layouts, packing, *_) = cast(HostTier, bucket.tier), bucket.contents
         rows = [tier.by_host(message)[tier.host] for message in self.messages]
         pieces = packing.split(rows)
         rank = bucket.params[0].rank

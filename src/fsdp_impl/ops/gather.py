@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import repeat
 from typing import NamedTuple, cast
 
 import torch
@@ -130,7 +129,7 @@ def pack(
     bucket: Bucket, contents: Contents, shards: list[Tensor], wire: Wire, dtype: torch.dtype
 ) -> list[Tensor]:
     """The messages, with this rank's pieces in place. It empties `shards`, which may be copies."""
-    _, layouts, packing, cuts = contents
+    layouts, packing, cuts = contents.layouts, contents.packing, contents.cuts
     if bucket.kind.offload and not bucket.bus and bucket.device.type != "cpu" and packing.packed:
         _bring_to_device(shards, packing.packed, bucket.device)
     messages, copied = allocate(bucket, contents, wire, wire.size, dtype), packing.alone
@@ -142,11 +141,14 @@ def pack(
             _stack_into(run.shards(row, bucket.params[0].rank), each.pick(shards, run.members))
         if not packing.runs:
             if any(cuts[1::2]):  # a custom collective may compute with the padding
-                row.zero_()
-            rooms += row.unsafe_split_with_sizes(cuts)[::2]
+                rooms += row.zero_().unsafe_split_with_sizes(cuts)[::2]
+            else:
+                rooms += row.unsafe_split_with_sizes(cuts[::2])
             copied += packing.packed
     if rooms:  # one kernel casts and copies them all
-        turned = (layouts[i].to_wire(shards[i]) if layouts[i].dim else shards[i] for i in copied)
+        turned = each.pick(shards, copied)
+        if contents.is_turned:
+            turned = list(map(ShardLayout.to_wire, each.pick(layouts, copied), turned))
         internals.copy_each(rooms, list(map(Tensor.flatten, turned)), non_blocking=True)
     shards.clear()
     return messages
@@ -181,15 +183,14 @@ def unpack(contents: Contents, messages: list[Tensor]) -> list[Tensor]:
         return each.pick(wholes, range(len(layouts)))
     if packing.packed:
         rows = messages[-1].view(-1, packing.row_numel)
-        widths = [*packing.piece_sizes, *filter(None, [packing.padding])]
-        columns = list(map(rows.new_empty, zip(repeat(len(rows)), widths)))
+        columns = list(map(rows.new_empty, contents.columns))
+        widths = [width for _, width in contents.columns]
         torch.split_with_sizes_copy(rows, widths, dim=1, out=columns)
         padded.update(zip(packing.packed, columns, strict=False))
     # Shrinking drops the padding, and moves nothing.
     in_order = each.pick(padded, range(len(layouts)))
-    shrunk = list(map(Tensor.resize_, in_order, each.read(layouts, "wire_shape")))
-    turned = any(each.read(layouts, "dim")) or not all(each.read(layouts, "shape"))
-    return list(map(ShardLayout.from_wire, layouts, shrunk)) if turned else shrunk
+    shrunk = list(map(Tensor.resize_, in_order, contents.wire_shapes))
+    return list(map(ShardLayout.from_wire, layouts, shrunk)) if contents.is_turned else shrunk
 
 
 def _in_memory_format(param: ShardedParam, whole: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ class Reducer:
             (len(param.layout.rows(param.rank)), *param.layout.wire_shape[1:])
             for param in self.params
         ]
-        self._cuts = packing.cuts(self._layouts, bucket.params[0].rank)
+        self._is_turned = any(layout.dim or not layout.shape for layout in self._layouts)
 
     def sum(
         self,
@@ -216,12 +216,16 @@ class Reducer:
         packing, shapes = self._packing, self._shapes
         pieces = [piece.to(dtype) for piece in pieces]
         flat = {i: p[: math.prod(shapes[i])] for i, p in zip(packing.alone, pieces, strict=False)}
+        shards = {index: piece.view(shapes[index]) for index, piece in flat.items()}
         if packing.packed and not packing.runs:
-            cuts = pieces[-1].unsafe_split_with_sizes(self._cuts)
-            flat.update(zip(packing.packed, cuts[::2], strict=True))
-        if self._packed_by_user:
-            return list(map(self._shard_in, self.params, each.pick(flat, range(len(shapes)))))
-        shards = {i: self._layouts[i].from_wire(piece.view(shapes[i])) for i, piece in flat.items()}
+            cuts = pieces[-1].unsafe_split_with_sizes([*packing.piece_sizes, packing.padding])
+            if self._packed_by_user:
+                return list(map(self._shard_in, self.params, cuts))
+            # Shrinking drops the padding, and makes no second tensor as a view would.
+            shrunk = map(Tensor.resize_, cuts, each.pick(shapes, packing.packed))
+            shards.update(zip(packing.packed, shrunk, strict=True))
+        if self._is_turned:
+            shards = {i: self._layouts[i].from_wire(shard) for i, shard in shards.items()}
         for run in packing.runs:
             stack = run.shards(pieces[-1], self.params[0].rank).contiguous()
             cuts = stack.flatten(0, 1).unsafe_split_with_sizes([stack.size(1)] * len(stack))

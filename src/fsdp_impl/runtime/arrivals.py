@@ -115,7 +115,9 @@ class Arrivals:
     def arrive(self, bucket: Bucket, param: ShardedParam) -> None:
         """Count the gradient of `param`, which is in its weight's `.grad` unless there is none."""
         key = internals.graph_task(), bucket
-        if self._missing.get(key, 0) > 1 and not self._stale and self._home.stream is None:
+        if self._home.stream is not None:
+            self._home.catch_up([internals.grad_of_weight(param.slot.weight)])
+        if self._missing.get(key, 0) > 1 and not self._stale:
             self._missing[key] -= 1  # neither the first nor the last, and nothing to look at
             return
         try:
@@ -130,8 +132,6 @@ class Arrivals:
         except BaseException:
             param.slot.weight.grad = None
             raise
-        if self._home.stream is not None:
-            self._home.catch_up([internals.grad_of_weight(param.slot.weight)])
         self._missing[key] -= 1
         if not self._missing[key]:
             del self._missing[key]

@@ -16,8 +16,8 @@ of its own backward. A sum depends on its order, so nothing that only this rank 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial, reduce
-from itertools import compress, repeat
-from operator import is_not, or_
+from itertools import repeat
+from operator import or_
 from typing import Any, NamedTuple
 
 import torch
@@ -512,14 +512,15 @@ def divisor_of(param: ShardedParam, factors: dict[Unit, float]) -> float:
 
 def take_gradients(bucket: Bucket) -> tuple[list[ShardedParam], list[Tensor]]:
     """Remove what is in the `.grad` of a bucket's weights. Returns it with their parameters."""
-    weights = each.read(bucket.slots, "weight")
-    exists = list(map(is_not, weights, repeat(None)))
-    weights, params = list(compress(weights, exists)), compress(bucket.params, exists)
+    params, found = [], []
     with internals.without_subclass_functions():
-        found: list[Any] = list(map(internals.grad_of_weight, weights))
-        given = list(map(is_not, found, repeat(None)))
-        each.call(internals.set_grad, compress(weights, given), repeat(None))
-    return list(compress(params, given)), list(compress(found, given))
+        for param in bucket.params:
+            weight = param.slot.weight
+            if weight is not None and (gradient := internals.grad_of_weight(weight)) is not None:
+                internals.set_grad(weight, None)
+                params.append(param)
+                found.append(gradient)
+    return params, found
 
 
 def _has_own_all_reduce(bucket: Bucket) -> bool:

@@ -318,7 +318,7 @@ def _enter_from_output(
     with internals.bookkeeping():
         passes.enter_in_backward(unit)
         # What a rank holds may depend on its garbage collector.
-        if not passes.structure.options.static_graph():
+        if not passes.is_static:
             passes.residency.fill_held(buckets, *clocks)
 
 

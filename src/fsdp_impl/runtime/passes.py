@@ -179,6 +179,7 @@ class Passes:
         self._schedule: Schedule | None = None  # unless IDLE
         self._launcher: _Launcher | None = None  # likewise
         self._ran_solo = False  # whether the last pass to open did
+        self.is_static = False  # whether it had the promise of a static graph
         self._backward: Backward | None = None  # in BACKWARD
         self._forward: _Forward | None = None
         self._suspended: dict[Backward, Finished] = {}  # with what they have yet to hand over
@@ -305,7 +306,8 @@ class Passes:
                 backward=backward is not None,
             ),
         )
-        trusting = solo or self.channel.is_alone or structure.options.static_graph()
+        self.is_static = structure.options.static_graph()
+        trusting = solo or self.channel.is_alone or self.is_static
         plans = PlanBook() if solo else self.history.plans
         schedule = Schedule(info, self.channel, plans, trusting=trusting)
         schedule.reduces_early = all(each.read(schedule.hints, "has_spare"))
@@ -380,7 +382,7 @@ class Passes:
             self.arrivals.begin_forward(grad_enabled)
             schedule.prefetch()
             # What a rank still holds may depend on its garbage collector.
-            if not self.structure.options.static_graph():
+            if not self.is_static:
                 self.residency.renew_lingering(grad_enabled)
 
     def _propose(self, inputs: Any, grad_enabled: bool, overlaps: bool) -> Proposal | None:

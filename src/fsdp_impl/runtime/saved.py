@@ -13,7 +13,7 @@ from torch import Tensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.model.weight import FreedWeight, Weight
+from fsdp_impl.model.weight import WEIGHT_CLASSES, FreedWeight, Weight
 from fsdp_impl.runtime.arrivals import modified_before_backward
 from fsdp_impl.runtime.passes import Passes
 
@@ -116,7 +116,8 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
         version = copy.gathered.versions[param.position]
         # Under hooks of the user's, autograd would not check either.
         checked = not (self._enclosing or copy.gathered.shown or param.extended)
-        seen = _version_of_weight(param) if checked else None
+        with internals.without_subclass_functions():
+            seen = _version_of_weight(param) if checked else None
         when = copy.since, self._residency.clock
         return _Handle(
             copy.bucket, param, leaf, version, seen, type(tensor) is Weight, *when, geometry
@@ -134,11 +135,13 @@ class SavedWeights(torch.autograd.graph.saved_tensors_hooks):
     def _restore(self, handle: Any) -> Any:
         if isinstance(handle, _Handle):
             param = handle.param
-            if internals.version_of(param.dtensor) != handle.version:
-                raise modified_before_backward(param)
+            with internals.without_subclass_functions():
+                if internals.version_of(param.dtensor) != handle.version:
+                    raise modified_before_backward(param)
             gathered = self._residency.gathered_again(handle.bucket, handle.since, handle.clock)
-            if handle.seen not in (None, _version_of_weight(param)):
-                raise _modified(param.slot.weight, handle.seen)
+            with internals.without_subclass_functions():
+                if handle.seen not in (None, _version_of_weight(param)):
+                    raise _modified(param.slot.weight, handle.seen)
             values = internals.leaves(gathered.wholes[param.position])[handle.leaf]
             if handle.is_weight and internals.in_custom_function():
                 _unpacked.weights[internals.storage_key(values)] = handle
@@ -176,8 +179,9 @@ def with_weights(saved: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _version_of_weight(param: ShardedParam) -> int | None:
+    """A freed one must be asked with `__torch_function__` turned off."""
     weight = param.slot.weight
-    return internals.versions_of([weight])[0] if isinstance(weight, Weight) else None
+    return internals.version_of(weight) if type(weight) in WEIGHT_CLASSES else None
 
 
 def _modified(tensor: Tensor, version: int | None) -> RuntimeError:

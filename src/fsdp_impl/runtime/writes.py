@@ -14,7 +14,7 @@ the same. If the weight is rounded, or not the only copy, the write cannot be ke
 """
 
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, filterfalse
 from operator import and_
 
 from torch import Tensor
@@ -23,7 +23,7 @@ from fsdp_impl import each
 from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.parameter import ShardedParam
-from fsdp_impl.model.weight import FreedWeight, Weight
+from fsdp_impl.model.weight import WEIGHT_CLASSES, Weight
 from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.runtime.audit import Audit, written_in_forward
 from fsdp_impl.runtime.streams import HomeStream
@@ -42,17 +42,20 @@ class _Watched:
     rows: dict[ShardedParam, Tensor]  # copies to compare with, if the shards are far away
     marked: bool = False  # whether a touch will show
 
-    def mark(self) -> None:
+    def mark(self, *, again: bool) -> None:
         """Have the next touch show. A write to a shard's own memory needs no finding."""
-        wholes = each.pick(self.gathered.wholes, each.read(self.params, "position"))
+        wholes = self.gathered.wholes
+        if len(self.params) < len(wholes):
+            wholes = each.pick(wholes, each.read(self.params, "position"))
         own = all(each.read(self.params, "slot.owns_memory")) and set(map(type, wholes)) == {Tensor}
-        self.marked = own and not wholes[0].is_meta and internals.mark_untouched(wholes)
+        unmarked = filterfalse(internals.is_untouched, wholes) if again else wholes
+        self.marked = own and not wholes[0].is_meta and internals.mark_untouched(unmarked)
 
     def shows_no_sign(self) -> bool:
         """Whether nothing suggests a write to any of them."""
         with internals.without_subclass_functions():
             return (
-                set(map(type, self.weights)) <= {Weight, FreedWeight}
+                set(map(type, self.weights)) <= WEIGHT_CLASSES
                 and internals.versions_of(self.weights) == self.versions
                 and each.read(self.params, "slot.gave_data") == self.gave_data
                 and (not self.marked or all(map(internals.is_untouched, self.weights)))
@@ -89,7 +92,7 @@ class Writes:
                     rows[param] = param.layout.shard(whole, param.rank).clone()
         versions = internals.versions_of(given)
         new = _Watched(list(weights), given, versions, [0] * len(given), gathered, sampled, rows)
-        new.mark()
+        new.mark(again=not sampled)
         self._watched.setdefault(bucket, []).append(new)
         return new
 
@@ -108,7 +111,7 @@ class Writes:
         for watched in self._watched.pop(bucket, []):
             self._look_at_all(bucket, watched)
             # A reference from here would make a weight of another class linger.
-            plain = watched.only([isinstance(weight, Weight) for weight in watched.weights])
+            plain = watched.only([type(weight) in WEIGHT_CLASSES for weight in watched.weights])
             if plain is not None:
                 self._outliving.setdefault(bucket, []).append(plain)
 
@@ -160,7 +163,7 @@ class Writes:
             if self._audit.looks_at(suspected=True):
                 params = list(compress(watched.params, map(and_, suspects, unwritten)))
                 self._audit.compare(params, watched.gathered, watched.rows, exactly=due)
-            watched.mark()
+            watched.mark(again=True)
 
     def _look_at(self, bucket: Bucket, watched: _Watched, index: int) -> bool:
         """Keep or refuse a write that shows. True if the weight should still equal its shard."""
