@@ -1,5 +1,6 @@
 """The engines that are measured, each set up as its own documentation advises."""
 
+import os
 import warnings
 from dataclasses import dataclass
 
@@ -49,6 +50,14 @@ class KeepingGathered(FsdpImpl):
         options = {"mesh": self.setup.mesh, "mp_policy": policy}
         for unit in [*self.units(), self.model]:
             fully_shard(unit, keep_gathered="auto", **options)
+
+
+class OverCollectives(FsdpImpl):
+    """On the transport that GPUs take. Its ranks run nothing else."""
+
+    def shard(self):
+        os.environ["FSDP_IMPL_TRANSPORT"] = "collective"
+        super().shard()
 
 
 class Inductor(Compiled):

@@ -15,6 +15,7 @@ from perf.contenders import (
     BucketingInductor,
     Contender,
     Inductor,
+    OverCollectives,
     line_up,
     line_up_with_keeping,
 )
@@ -22,7 +23,8 @@ from perf.ratios import Ratio
 from perf.workloads import SHAPES, distilgpt2
 
 # The speed-up over FSDP2 that is needed on two CPU ranks. Anywhere else it is 1.
-GOALS = {"deep": 2.7, "wide": 1.7, "busy": 1.2, "uneven": 1.7}
+GOALS = {"deep": 2.8, "wide": 2.0, "uneven": 1.9}  # busy must be no slower than DDP
+GOALS_OVER_COLLECTIVES = {"deep": 2.7, "wide": 1.35, "uneven": 1.35}
 GOAL_ON_A_SLOW_LINK = 2.1
 SECONDS = {"deep": 15, "busy": 45}
 MODES = {
@@ -54,7 +56,19 @@ def tabulate(figures, record):
 def test_shape(rig, tabulate, shape):
     times = rig.step_times(SHAPES[shape], line_up(), SECONDS.get(shape, 21))
     speed_up = tabulate("step-time", shape, times)
-    assert speed_up.high >= (GOALS[shape] if rig.device == "cpu" else 1), f"{speed_up}"
+    assert speed_up.high >= (GOALS.get(shape, 1) if rig.device == "cpu" else 1), f"{speed_up}"
+    if shape == "busy" and rig.device == "cpu":
+        over_ddp = Ratio.of(times["DDP"], times[OURS])
+        assert over_ddp.high >= 1, f"{over_ddp} times DDP's speed"
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("shape", GOALS_OVER_COLLECTIVES)
+def test_shape_over_collectives(rig, tabulate, shape):
+    contenders = {OURS: Contender(OverCollectives, same_malloc=True), RIVAL: line_up()[RIVAL]}
+    times = rig.step_times(SHAPES[shape], contenders, seconds=12)
+    speed_up = tabulate("collective", shape, times)
+    assert speed_up.high >= GOALS_OVER_COLLECTIVES[shape], f"{speed_up}"
 
 
 def test_keep_gathered(rig, tabulate):
