@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_replicated
 from fsdp_impl._torch.modules import stored_parameters
+from fsdp_impl.each import are_same, values_of
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import masters
 from fsdp_impl.model.parameter import ShardedParam
@@ -94,8 +94,7 @@ class ModelIndex:
         modules = [module for module in modules if not isinstance(module, internals.ScriptModule)]
         self._containers = [*map(internals.own_parameters, modules)]
         self._containers += map(internals.own_children, modules)
-        self._contents = self._list_contents()  # held, so that no id is used again
-        self._ids = list(map(id, self._contents))
+        self._contents = values_of(self._containers)
         self.dtensors = [param.dtensor for param in self.params.values()]
         self.has_masters = any(masters.DTYPES in vars(each) for each in self.dtensors)
         self._storages_and_grad_dtypes = self._list_storages_and_grad_dtypes()
@@ -108,7 +107,7 @@ class ModelIndex:
 
     def restructured(self) -> bool:
         """Whether a module or a parameter has been added, removed or replaced."""
-        return list(map(id, self._list_contents())) != self._ids
+        return not are_same(values_of(self._containers), self._contents)
 
     def put_weights_to_rest(self) -> None:
         """Turn each weight that a forward has assigned to a module into a tie to its parameter."""
@@ -131,9 +130,6 @@ class ModelIndex:
                 *map(Tensor.untyped_storage, self.dtensors),
                 *map(internals.grad_dtype_of, leaves),
             ]
-
-    def _list_contents(self) -> list[Any]:
-        return list(chain.from_iterable(map(dict.values, self._containers)))
 
     def _add(self, unit: Unit, prefix: str, name: str) -> None:
         self.names[unit], self.modules[unit], self.holders[unit] = name, [], []

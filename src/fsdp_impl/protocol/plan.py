@@ -46,6 +46,7 @@ class Plan:
         self.steps: list[int] = []
         self.order: list[int] = []
         self._gathers: list[list[Op]] = []  # of each step
+        self._nbytes: list[int] = []  # likewise
         self._depths, self._lookahead = dict(lookahead.depths), lookahead
         self._append(ops)
         # A unit that was kept has no step here, so what it asks for holds from the start.
@@ -100,11 +101,8 @@ class Plan:
         return horizon + (horizon in self._paired_steps)
 
     def _is_negligible(self, step: int) -> bool:
-        nbytes, steps = self._lookahead.nbytes, self._gathers[step : step + 2]
-        if not nbytes or len(steps) < 2:
-            return False
-        near, far = (sum(nbytes[op.bucket] for op in ops) for ops in steps)
-        return _NEGLIGIBLE * near < far
+        nbytes = self._nbytes
+        return step + 1 < len(nbytes) and _NEGLIGIBLE * nbytes[step] < nbytes[step + 1]
 
     def _pair_up(self) -> dict[int, int]:
         """Neighbouring gathers, but not a forward's last, after which the network is idle.
@@ -131,12 +129,15 @@ class Plan:
         return partners
 
     def _append(self, ops: Iterable[Op]) -> None:
+        nbytes = self._lookahead.nbytes
         for op in ops:
             if op.action == GATHER:
                 last = self._gathers[-1] if self._gathers else []
                 if not last or last[0].unit != op.unit or op in last:
                     self._gathers.append([])
+                    self._nbytes.append(0)
                 self._gathers[-1].append(op)
+                self._nbytes[-1] += nbytes[op.bucket] if nbytes else 0
             self.ops.append(op)
             self.steps.append(len(self._gathers) - 1)
 

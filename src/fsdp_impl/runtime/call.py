@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain
-from operator import itemgetter
 from typing import Any, cast
 
 import torch
@@ -94,12 +93,11 @@ class UnitCall:
         self._opens_pass = is_outside and not self._is_in_loss
         self._passes = passes = passes if passes and not self._opens_pass else current_passes(unit)
         self._hooks: SavedWeights | None = None
-        # For each holder: its attributes, and its parameters at rest, now, and as they were shown.
         self._holders: list[Holder] = []
+        self._shown: list[dict[str, Any]] = []  # the parameters that each of them has now
+        self._as_shown = self._shown  # and as they were given
         self._recurrent: list[Any] = []
-        self._states: list[dict[str, Any]] = []
-        self._resting = self._shown = self._as_shown = self._states
-        self._entries: list[tuple[dict[str, Any], str, SubmoduleEntry]] = []
+        self._at_rest: list[tuple[dict[str, Any], str, Any]] = []  # modules' attributes to put back
         self._buckets: list[Bucket] = []
         self._copied: list[Copied] = []  # containers among the arguments
         self._was_active, self._began = unit.active, passes.residency.clock + 1
@@ -215,22 +213,23 @@ class UnitCall:
     def _show(self, weights: dict[ShardedParam, Tensor]) -> None:
         index = self._passes.structure.index
         self._holders = holders = index.holders[self._unit]
-        self._states = states = each.read(holders, "module.__dict__")
-        self._resting = list(map(itemgetter(internals.PARAMETERS), states))
-        self._shown = list(map(dict.copy, each.read(holders, "table")))
-        for holder, state, shown in zip(holders, states, self._shown, strict=True):
+        self._shown = [dict.copy(holder.table) for holder in holders]
+        for holder, shown in zip(holders, self._shown, strict=True):
             for name, param in holder.params.items():
                 if shown.get(name) is param.dtensor:  # or a caller has swapped it for this call
                     shown[name] = weights[param]
+            state = holder.module.__dict__
+            self._at_rest.append((state, internals.PARAMETERS, state[internals.PARAMETERS]))
             state[internals.PARAMETERS] = shown
         self._as_shown = list(map(dict.copy, self._shown))
         self._recurrent = index.recurrent_layers.get(self._unit, [])
-        each.call(internals.refresh_rnn, self._recurrent)
-        for state in each.read(index.modules[self._unit], "__dict__"):
+        for layer in self._recurrent:
+            internals.refresh_rnn(layer)
+        for state in map(vars, index.modules[self._unit]):
             if type(state.get(internals.CALL)) is SubmoduleEntry:
-                self._entries.append((state, internals.CALL, state.pop(internals.CALL)))
+                self._at_rest.append((state, internals.CALL, state.pop(internals.CALL)))
                 if type(entry := state.get(internals.COMPILED_CALL)) is SubmoduleEntry:
-                    self._entries.append((state, internals.COMPILED_CALL, entry))
+                    self._at_rest.append((state, internals.COMPILED_CALL, entry))
                     state[internals.COMPILED_CALL] = entry.replaces
 
     def _push_hooks(self) -> None:
@@ -260,10 +259,10 @@ class UnitCall:
 
     def _keep_assignments(self) -> None:
         """A forward may give its weights other names, and frozen ones new values, but no more."""
-        if _ids(self._shown) == _ids(self._as_shown):
+        if _hold_the_same(self._shown, self._as_shown):
             return
         for holder, shown, before in zip(self._holders, self._shown, self._as_shown, strict=True):
-            if _ids([shown]) == _ids([before]):
+            if _hold_the_same([shown], [before]):
                 continue
             for name, old in before.items():
                 if _renews(shown.get(name), old):
@@ -285,17 +284,16 @@ class UnitCall:
         """Put the modules back at rest, once. Returns the buckets that they were using."""
         if self._hooks is not None:
             self._hooks.__exit__()
-        for state, parameters in zip(self._states, self._resting, strict=False):
-            state[internals.PARAMETERS] = parameters
-        each.call(internals.refresh_rnn, self._recurrent)
-        for state, name, entry in self._entries:
-            state[name] = entry
+        for state, name, value in self._at_rest:
+            state[name] = value
+        for layer in self._recurrent:
+            internals.refresh_rnn(layer)
         buckets = self._buckets
         self._passes.residency.leave(buckets)
         self._unit.active = self._was_active
         self._passes.count_call(-self._counted)
-        self._hooks, self._holders, self._entries, self._buckets = None, [], [], []
-        self._states = self._resting = self._shown = self._as_shown = self._recurrent = []
+        self._hooks, self._holders, self._at_rest, self._buckets = None, [], [], []
+        self._shown = self._as_shown = self._recurrent = []
         self._counted = False
         return buckets
 
@@ -322,8 +320,8 @@ def _enter_from_output(
             passes.residency.fill_held(buckets, *clocks)
 
 
-def _ids(tables: list[dict[str, Any]]) -> list[int]:
-    return list(map(id, chain.from_iterable(map(dict.values, tables))))
+def _hold_the_same(tables: list[dict[str, Any]], others: list[dict[str, Any]]) -> bool:
+    return each.are_same(each.values_of(tables), each.values_of(others))
 
 
 def _renews(new: Any, old: Any) -> bool:
