@@ -20,7 +20,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.index import walk
 from fsdp_impl.model.unit import Unit, unit_of
 from fsdp_impl.precision import torch_policy
-from fsdp_impl.runtime.passes import Phase
+from fsdp_impl.runtime.records import Phase
 from fsdp_impl.runtime.roots import passes_of
 
 

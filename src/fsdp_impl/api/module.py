@@ -32,6 +32,7 @@ from fsdp_impl.precision import has_own_grad_dtype
 from fsdp_impl.resting import running
 from fsdp_impl.runtime.call import SubmoduleEntry, current_passes, run_unit
 from fsdp_impl.runtime.roots import passes_of
+from fsdp_impl.runtime.unsharding import unshard
 from fsdp_impl.state.unfilled import rebuilding_buffers
 from fsdp_impl.traceable.boundary import register_forward_method
 
@@ -287,7 +288,7 @@ class _UnshardHandle(fsdp.UnshardHandle):
         passes = passes_of(unit) if unit else None
         # During a pass, the plan prefetches and every read gathers.
         if unit and not (passes and (passes.computing or passes.views.solo_units)):
-            current_passes(unit).unshard([unit], scoped=False)
+            unshard(current_passes(unit), [unit], scoped=False)
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:

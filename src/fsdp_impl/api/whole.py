@@ -14,6 +14,7 @@ from fsdp_impl.protocol.meeting import meet
 from fsdp_impl.runtime import roots
 from fsdp_impl.runtime.call import current_passes, enclosing_unit
 from fsdp_impl.runtime.passes import Passes
+from fsdp_impl.runtime.unsharding import unshard
 
 
 @contextmanager
@@ -34,7 +35,7 @@ def unsharded(model: nn.Module, *, writeback: bool = False) -> Iterator[None]:
                 passes.views.end(earlier)
             if not passes.views.open:
                 stack.enter_context(_generating_alone(passes, units))
-            views[passes] = passes.unshard(units, scoped=True)
+            views[passes] = unshard(passes, units, scoped=True)
             stack.callback(passes.drop_copies)
             stack.callback(passes.views.end, views[passes])
         yield

@@ -5,11 +5,10 @@ docs/architecture.md has the diagram.
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from enum import Enum, auto
+from dataclasses import dataclass
 from functools import cache, partial
 from operator import attrgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
@@ -27,14 +26,14 @@ from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.ops import gather, gradients
-from fsdp_impl.ops.columns import Columns, Stock
+from fsdp_impl.ops.columns import Columns
 from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.ops.reduce import Reducer
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.plan import GATHER, Lookahead, Op, PlanBook
 from fsdp_impl.protocol.schedule import PassInfo, Schedule
 from fsdp_impl.runtime import outputs
-from fsdp_impl.runtime.arrivals import Arrivals, Versions
+from fsdp_impl.runtime.arrivals import Arrivals
 from fsdp_impl.runtime.audit import Audit
 from fsdp_impl.runtime.backward import (
     Backward,
@@ -44,75 +43,14 @@ from fsdp_impl.runtime.backward import (
     divisor_of,
     take_gradients,
 )
-from fsdp_impl.runtime.headroom import Headroom
 from fsdp_impl.runtime.keeping import Keeper, Proposal
 from fsdp_impl.runtime.lending import Lender
+from fsdp_impl.runtime.records import Forward, Graph, Hint, History, Phase, Report
 from fsdp_impl.runtime.residency import Residency
 from fsdp_impl.runtime.solo import WholeModel
 from fsdp_impl.runtime.streams import HomeStream
 from fsdp_impl.runtime.uploads import Uploads
-from fsdp_impl.runtime.views import UnshardedView, Views
-
-
-class Phase(Enum):
-    """The kind of pass whose schedule is open. The way from one to another leads through IDLE."""
-
-    IDLE = auto()  # none, though a forward and backwards may be suspended
-    FORWARD = auto()
-    BACKWARD = auto()  # also of no graph at all, to reduce what `no_sync` left
-    UNSHARDING = auto()  # gathers that no forward or backward asked for
-
-
-@dataclass
-class History:
-    """What outlives a `Structure`, which one rank alone may have to make anew."""
-
-    plans: PlanBook = field(default_factory=PlanBook)
-    steps: int = 0  # of optimizers, since the last pass
-    has_unreduced: bool = False  # whether a backward has left a gradient unreduced
-    accumulating: bool = False  # whether the last backward ran under `no_sync`, with no step since
-    skipped_sync: tuple[bool, bool] = (False, False)  # whether any did, last step and this one
-    backwards: tuple[int, int] = (0, 0)  # that filled `.grad`, last step and this one
-    headroom: Headroom = field(default_factory=Headroom)
-
-
-@dataclass
-class _Forward:
-    """A forward in progress, open or suspended."""
-
-    entry: int  # the number of the unit that was called
-    grad_enabled: bool
-    solo: bool
-    task: int | None  # the backward call that it runs in, if any
-    proposal: Proposal | None
-    turns: int = 0  # how often it has opened a schedule
-
-
-@dataclass(eq=False)
-class _Graph:
-    """That of one forward. The hooks on its output hold this."""
-
-    versions: Versions
-
-
-class _Report(NamedTuple):
-    """What a rank tells the others when it closes a forward's schedule."""
-
-    last: bool = False  # the forward ends, and is not just suspended
-    differentiable: bool = False
-    large_activations: bool = False
-    audited: bool = False
-    large_output: bool = False
-    whole: bool = False  # it has every weight, and leaves them so
-
-
-class _Hint(NamedTuple):
-    """What a rank tells the others when it opens a pass. It may differ, and picks the plan."""
-
-    of_pass: Any
-    per_host: tuple[int, ...]
-    columns: Stock | None
-    has_spare: bool  # memory for one more reduction
+from fsdp_impl.runtime.views import Views
 
 
 @dataclass
@@ -181,7 +119,7 @@ class Passes:
         self._ran_solo = False  # whether the last pass to open did
         self.is_static = False  # whether it had the promise of a static graph
         self._backward: Backward | None = None  # in BACKWARD
-        self._forward: _Forward | None = None
+        self._forward: Forward | None = None
         self._suspended: dict[Backward, Finished] = {}  # with what they have yet to hand over
         # Forwards whose backward is to come, and the last one's plan. They pick a backward's plan;
         # counting only to 3 keeps the plans few.
@@ -292,7 +230,7 @@ class Passes:
             settings=(structure.signature, trainable, backward.settings if backward else ()),
             steps=steps,
             explain=partial(self._explain, steps, backward),
-            hint=_Hint(hint, structure.per_host, columns.stock() if columns else None, has_spare),
+            hint=Hint(hint, structure.per_host, columns.stock() if columns else None, has_spare),
             launch=launcher.launch,
             launch_pair=launcher.launch_pair,
             subject=launcher.subject,
@@ -327,7 +265,7 @@ class Passes:
         self.phase, self._schedule, self._backward, self._launcher = Phase.IDLE, None, None, None
         return schedule
 
-    def _close(self, report: _Report | None = None) -> dict[int, Any]:
+    def _close(self, report: Report | None = None) -> dict[int, Any]:
         try:
             return self._schedule.close(report) if self._schedule else {}
         except BaseException as error:
@@ -343,7 +281,7 @@ class Passes:
             return
         if (backward := self._backward) is None:
             with self.home.entered():
-                self._close(_Report())
+                self._close(Report())
         elif internals.graph_task() is None:
             self._abandon_backward()
         else:
@@ -363,7 +301,7 @@ class Passes:
         solo, keeper = is_shown or self._whole is not None, self._keeper
         proposal = None if solo else self._propose(inputs, grad_enabled, graphs_alive)
         number = self.structure.number_of[entry]
-        forward = _Forward(number, grad_enabled, solo, internals.graph_task(), proposal)
+        forward = Forward(number, grad_enabled, solo, internals.graph_task(), proposal)
         self._forward = None
         schedule, self._forward = self._open_forward(forward), forward
         if not solo and (proposal or keeper.is_active):
@@ -418,7 +356,7 @@ class Passes:
         trains = grad_enabled and any(each.read(self.structure.buckets, "trainable"))
         # A rank whose output owes nothing to any parameter must still serve the others' backward.
         nodes = outputs.nodes_of(output) if grad_enabled else set()
-        report = _Report(True, bool(nodes), self.residency.has_large_activations(), audited)
+        report = Report(True, bool(nodes), self.residency.has_large_activations(), audited)
         is_whole = leaves_whole and all(map(self.residency.current_copy, structure.sharded))
         report = report._replace(
             large_output=self.residency.is_large_output(output), whole=is_whole
@@ -427,8 +365,7 @@ class Passes:
             reports = self._close(report).values() or [report]
         finally:
             self._end_uploads()
-        is_whole = all(each.read(reports, "whole"))
-        self._whole = WholeModel(structure, self.residency, self.views) if is_whole else None
+        self.allow_solo(all(each.read(reports, "whole")))
         if self._keeper.is_active and not solo:
             self._keeper.end_forward()
         if trains and not solo:
@@ -440,7 +377,7 @@ class Passes:
             output = outputs.depending_on(self.arrivals.token, output)
             nodes = outputs.nodes_of(output)
         if nodes:
-            live_graphs.add(graph := _Graph(self.arrivals.versions))
+            live_graphs.add(graph := Graph(self.arrivals.versions))
             for node in nodes:
                 node.register_prehook(partial(self._join_from_output, graph))
                 node.metadata[outputs.OUTPUT] = True
@@ -454,7 +391,7 @@ class Passes:
         self.lender.open(differentiable=differentiable, hooked=bool(nodes))
         return output
 
-    def _open_forward(self, forward: _Forward) -> Schedule:
+    def _open_forward(self, forward: Forward) -> Schedule:
         forward.turns += 1
         proposal = forward.proposal
         if proposal and forward.turns == 1 and self.structure.options.static_graph():
@@ -464,6 +401,10 @@ class Passes:
             proposal = forward.proposal = Proposal.least([proposal, *theirs])
         hint = (forward.entry, forward.grad_enabled, forward.turns, proposal)
         return self._open(Phase.FORWARD, "a forward", hint, forward.solo)
+
+    def allow_solo(self, is_whole: bool) -> None:
+        """Say whether every rank has all weights now. See [Note: Solo passes]."""
+        self._whole = WholeModel(self.structure, self.residency, self.views) if is_whole else None
 
     def _stop_going_solo(self) -> None:
         self._whole = None
@@ -490,7 +431,7 @@ class Passes:
                 self.current_backward()
 
     @internals.outside_compiler
-    def _join_from_output(self, graph: _Graph, gradients: Any) -> None:
+    def _join_from_output(self, graph: Graph, gradients: Any) -> None:
         if not internals.backward_keeps_graph():
             live_graphs.discard(graph)
         self.join_backward()
@@ -587,7 +528,7 @@ class Passes:
             self._note_sync(skipped=backward.skips_sync)
             if self._whole and backward.task is not None and backward.sends_nothing:
                 solo = backward.solo = True
-        self._close(_Report())  # suspends the forward that this backward was called in
+        self._close(Report())  # suspends the forward that this backward was called in
         large = self.residency.large_activations, self.residency.large_output
         hint = (self._forwards_pending, backward.hint, len(self._suspended), large)
         backward.begin(self._open(Phase.BACKWARD, title, hint, solo, backward))
@@ -675,7 +616,7 @@ class Passes:
                 self._stop_going_solo()
                 self._close()
             self._resume_forward()
-            with self._unsharding() if self.phase is Phase.IDLE else nullcontext():
+            with self.unsharding() if self.phase is Phase.IDLE else nullcontext():
                 assert self._schedule is not None
                 unit = self.structure.number_of[bucket.units[0]]
                 variant = self._variant_for(bucket) if variant is None else variant
@@ -690,31 +631,9 @@ class Passes:
             return gather.COLUMN
         return ""
 
-    def unshard(self, units: list[Unit], *, scoped: bool) -> UnshardedView:
-        """Show the user the whole parameters of `units`. Every rank must call it."""
-        view = UnshardedView(self.structure, units, scoped)
-        missing = {param for param in view.params if param not in self.views.shown}
-        wholes: dict[ShardedParam, Tensor] = {}
-        with internals.bookkeeping():
-            self.lender.settle()
-            self.residency.invalidate()
-            with self._unsharding() if missing else nullcontext():
-                for bucket in (b for b in view.buckets if not missing.isdisjoint(b.params)):
-                    gathered = self.gather(bucket, gather.STORED if scoped else "").wholes
-                    wholes.update((p, gathered[p.position]) for p in bucket.params if p in missing)
-            self.views.show(view, wholes, self._take_gradient)
-            may_go_solo = not (scoped or self.channel.is_alone)
-            self._whole = (
-                WholeModel(self.structure, self.residency, self.views) if may_go_solo else None
-            )
-        return view
-
-    def _take_gradient(self, param: ShardedParam, gradient: Tensor) -> None:
-        bucket = self.structure.part_of[param].bucket
-        self.current_backward().receive(bucket, [param], [gradient.to(bucket.kind.compute)])
-
     @contextmanager
-    def _unsharding(self) -> Iterator[None]:
+    def unsharding(self) -> Iterator[None]:
+        """A pass for gathers that no forward or backward has asked for."""
         self._start_afresh()
         self._open(Phase.UNSHARDING, "an unsharding", None, False)
         with self._abandoning_on_error():
@@ -802,7 +721,7 @@ class Passes:
 
 
 running_roots: WeakSet[Passes] = WeakSet()  # those of each root that has run
-live_graphs: WeakSet[_Graph] = WeakSet()  # that a backward may yet run through
+live_graphs: WeakSet[Graph] = WeakSet()  # that a backward may yet run through
 _last_to_run: WeakValueDictionary[Channel, Passes] = WeakValueDictionary()
 
 

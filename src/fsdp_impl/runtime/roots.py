@@ -19,7 +19,8 @@ from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
 from fsdp_impl.report.opening import announce
 from fsdp_impl.resting import old_aliases, running
 from fsdp_impl.runtime import autograd_calls, borrowing, saved
-from fsdp_impl.runtime.passes import History, Passes, running_roots
+from fsdp_impl.runtime.passes import Passes, running_roots
+from fsdp_impl.runtime.records import History
 from fsdp_impl.runtime.split_backward import backward_to_inputs, backward_to_weights
 
 _PASSES = "_fsdp_impl_passes"  # on a root's first module, so that they live as long as the model
