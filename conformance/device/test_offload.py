@@ -1,9 +1,11 @@
 """Shards in host memory: right, pinned, and with no more waiting than under FSDP2."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.distributed import fsdp
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
 import fsdp_impl
 from fsdp_impl import CPUOffloadPolicy, MixedPrecisionPolicy, auto_shard
@@ -23,6 +25,7 @@ from support.engine import (
     on_mesh,
     shard_blocks,
     sharded_twins,
+    squared,
     train_both,
 )
 
@@ -149,3 +152,26 @@ def test_shards_are_pinned_however_they_got_their_memory(ranks, tmp_path, way):
         assert all(shard.is_pinned() for shard in shards if shard.numel())
 
     ranks(2, body)
+
+
+@pytest.mark.parametrize("shape", [(2,), pytest.param((2, 2), marks=pytest.mark.slow)], ids=str)
+def test_a_penalty_on_all_shards_has_one_processs_gradient(ranks, shape):
+    def local(param):
+        return param.to_local() if isinstance(param, DTensor) else param
+
+    penalties = [
+        lambda params: sum(param.square().sum() for param in params),
+        lambda params: torch.stack([param.norm() for param in params]).sum(),
+        lambda params: sum(local(param).square().sum() for param in params),
+    ]
+
+    def loss(penalty, model, index):
+        of_data = squared(model, index)
+        return of_data + penalty(list(model.parameters())).to(of_data.device)
+
+    def body(mesh):
+        for penalty in penalties:
+            model, plain = sharded_twins(mesh, **OFFLOAD)
+            train_both(model, plain, 2, partial(loss, penalty))
+
+    on_mesh(ranks, shape, body)

@@ -66,6 +66,9 @@ def redistribute_shard(
     **options: Any,
 ) -> Tensor:
     """Stands in for DTensor's `original`, which libraries call with these names."""
+    if local_tensor.is_cpu and _has_no_host_backend(current_spec.mesh):  # it is offloaded
+        on_device = local_tensor.to(current_spec.mesh.device_type)
+        return redistribute_shard(original, on_device, current_spec, target_spec, **options).cpu()
     if not operation.running:
         return original(local_tensor, current_spec, target_spec, **options)
     old, new = current_spec.placements, target_spec.placements
@@ -74,6 +77,10 @@ def redistribute_shard(
         return whole
     with _meeting(current_spec.mesh, [axis for axis in _cut_axes(old) if old[axis] != new[axis]]):
         return original(local_tensor, current_spec, target_spec, **options)
+
+
+def _has_no_host_backend(mesh: DeviceMesh) -> bool:
+    return mesh.device_type != "cpu" and "cpu:" not in dist.get_backend_config(mesh.get_group(0))
 
 
 def joined(local: Tensor, spec: Spec) -> Tensor | None:

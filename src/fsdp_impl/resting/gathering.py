@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.autograd.function import once_differentiable
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
@@ -258,3 +259,20 @@ class _Gather(Function):
     @internals.outside_compiler
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         return None if gradient is None else ctx.reduction.apply(gradient), None, None
+
+
+class OffloadedShard(Function):
+    """`to_local()`, whose own backward would move the gradient to the mesh's device."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor) -> Tensor:
+        """The shard."""
+        ctx.spec = internals.spec_of(tensor)
+        return internals.local_of(tensor).view_as(internals.local_of(tensor))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> DTensor:
+        """Its gradient, in host memory too."""
+        mesh, placements = ctx.spec.mesh, reduced(ctx.spec.placements)
+        return internals.as_dtensor(gradient.contiguous(), mesh, placements, ctx.spec.shape)

@@ -77,6 +77,9 @@ models: weakref.WeakSet[RunningModel] = weakref.WeakSet()
 with_wholes: weakref.WeakSet[RunningModel] = weakref.WeakSet()
 unsettled: set[weakref.ref[RunningModel]] = set()  # a plain set, since every `.grad` looks at it
 in_step: dict[object, list[Tensor]] = {}  # the parameters of each optimizer that is updating now
+# Whether offloaded shards have been in a graph. Autograd would run their nodes on a thread beside
+# the device's, and the collectives of the two would cross.
+offloaded_in_graph = False
 
 
 def memory_of(tensor: Tensor) -> Memory:

@@ -121,6 +121,8 @@ class Resting(DTensor):
         with _reading(self):
             if grad_placements is None and is_tracked(self) and not self.is_leaf and is_whole(self):
                 return _full_tensor(self, None)
+            if grad_placements is None and is_tracked(self) and is_offloaded(self):
+                return gathering.OffloadedShard.apply(self)
             return super().to_local(grad_placements=grad_placements)
 
     def data_ptr(self) -> int:
@@ -252,6 +254,8 @@ def _prepare_backward(operands: list[Tensor], results: list[Tensor]) -> None:
     nodes = [each.grad_fn for each in results if isinstance(each, DTensor) and each.grad_fn]
     if not nodes or any(map(tracing.is_stand_in, operands)):
         return
+    if any(map(is_offloaded, operands)):
+        running.offloaded_in_graph = True
     if all(model.at_rest for model in running.models):
         for node in nodes:
             node.register_prehook(running.make_way)
@@ -330,6 +334,8 @@ def _reading(tensor: Resting) -> Iterator[None]:
     with internals.without_subclass_functions(), collectives.operation.on(tensor):
         running.settle()
         views.bring_up_to_date([tensor])
+        if is_tracked(tensor) and is_offloaded(tensor):
+            running.offloaded_in_graph = True
         if in_custom_forward():
             gathering.expect_whole_gradient(tensor)
         yield

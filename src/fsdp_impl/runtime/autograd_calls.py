@@ -55,6 +55,8 @@ def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for the engine's method. See [Note: Sharded parameters are not in the graph]."""
     for name in kwargs.keys() - BackwardCall._fields:  # options that a newer torch has added
         run = partial(run, **{name: kwargs.pop(name)})
+    if running.offloaded_in_graph:
+        run = partial(_on_this_thread, run)
     try:
         call = BackwardCall(*args, **kwargs)
         if FreedWeight in map(type, call.inputs):  # its class has turned the guards off
@@ -72,6 +74,11 @@ def run_backward(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     except BaseException:
         abandon_failed_backwards()
         raise
+
+
+def _on_this_thread(run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with torch.autograd.set_multithreading_enabled(False):
+        return run(*args, **kwargs)
 
 
 def _with_freed_weights_guarded(run: Callable[..., Any], *args: Any) -> Any:
