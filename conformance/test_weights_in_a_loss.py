@@ -732,6 +732,23 @@ def one_rank_alone_logs_the_roots_weight_after_an_evaluation(mesh):
 
 
 @check
+def under_mixed_precision_it_logs_the_rounded_weight_and_edits_stay_exact(mesh):
+    policy = MixedPrecision(param_dtype=torch.bfloat16)
+    model, plain = sharded_twins(mesh, Headless, torch.float32, mp_policy=policy)
+    rounded = plain.head.weight.bfloat16().float()
+    with torch.no_grad():
+        model(batch(0, torch.float32))
+    reads = Tensor.norm, Tensor.std, lambda w: (w * w).mean(), lambda w: w.data.abs().sum()
+    reads = reads if dist.get_rank() == 0 and mesh.size() > 1 else ()
+    logged = [read(model.head.weight).item() for read in reads]
+    assert model.head.weight.tolist() == plain.head.weight.tolist()
+    for weight in model.head.weight, plain.head.weight:
+        weight.data.div_(weight.data.std())
+    torch.testing.assert_close(whole(sharded(model)), plain.head.weight)
+    torch.testing.assert_close(logged, [read(rounded).item() for read in reads])
+
+
+@check
 def an_inner_units_weight_meets_a_ranks_own_numbers(mesh):
     def times(count):
         return torch.tensor(count, dtype=torch.float64)

@@ -71,13 +71,18 @@ def borrow(tensor: DTensor) -> Tensor | None:
         return _from_last_forward(formula)
 
 
-def whole_at_hand(tensor: DTensor) -> Tensor | None:
-    """The whole, to be logged, if this rank has all that it is made of, and up to date."""
+def whole_at_hand(tensor: DTensor, *, may_round: bool = False) -> Tensor | None:
+    """The whole, to be logged, if this rank has all that it is made of, and up to date.
+
+    After an evaluation a rounded copy would spoil edits. It serves only if `may_round`, and only
+    for one weight, since the difference of two may be no more than their rounding.
+    """
     formula = Formula(tensor)
     params = formula.params() if running.with_wholes else None
     if params is None or not all(param.is_gathered for param in params):
         return None
-    if any(param.is_rounded and not param.model.awaits_backward for param in params):
+    is_rounded = any(param.is_rounded and not param.model.awaits_backward for param in params)
+    if is_rounded and not (may_round and len({id(param.parameter) for param in params}) == 1):
         return None
     if is_tracked(tensor) and not is_averaged(tensor):
         return None  # its gradient would count once for each rank

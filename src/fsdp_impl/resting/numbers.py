@@ -31,19 +31,21 @@ def reading(method: Callable[..., Any]) -> Callable[..., Any]:
                     "An array shares its tensor's memory, and this rank holds only a part of that. "
                     "Call full_tensor() first, on every rank."
                 )
+            may_round = torch.is_grad_enabled() and self.numel() == 1
             with torch.no_grad(), with_subclass_dispatch():
-                values = _values(self)
+                values = _values(self, may_round)
             return method(values, *args, **kwargs)
 
     return read
 
 
-def _values(tensor: DTensor) -> Tensor:
+def _values(tensor: DTensor, may_round: bool) -> Tensor:
     if scratch.is_own(tensor):
         return scratch.values_of(tensor)
     views.bring_up_to_date([tensor])
     if is_whole(tensor) or (running.in_step and not turns.is_guest):  # where all ranks ask
         return whole_of(tensor)
-    if (whole := whole_at_hand(tensor)) is None:
+    may_round = may_round and not Formula(tensor).only_rearranges
+    if (whole := whole_at_hand(tensor, may_round=may_round)) is None:
         whole = Formula(tensor).own_value("read a number from a sharded tensor", whole_of)
     return whole_of(tensor) if whole is None else whole

@@ -107,8 +107,9 @@ def _compute(call: Call) -> Any:
     views.bring_up_to_date(call.tensors)
     first = call.tensors[0]
     if call.name in _STATISTICS and len(call.tensors) == 1:
-        whole = gathering.whole_at_hand(first)  # type: ignore[arg-type]
+        whole = gathering.whole_at_hand(first, may_round=is_tracked(first))  # type: ignore[arg-type]
         if whole is not None:
+            whole = whole.to(first.dtype)
             return replicated(call.with_tensor(first, whole).run(), first)  # type: ignore[arg-type]
     if call.name == "dequantize" and quantised.is_wrapped(first):  # a method that DTensor lacks
         return engine.wrap(quantised.dequantised(engine.local_of(first)), engine.spec_of(first))
