@@ -17,6 +17,7 @@ from support.engine import Stack, backward_both, batch, on_mesh, sharded_twins, 
 check = Checks()
 
 COMMUNICATING = [
+    lambda w: w.grad.isnan().any().logical_not(),
     lambda w: w.full_tensor(),
     lambda w: w.detach().full_tensor(),
     lambda w: w.grad.redistribute(placements=[Replicate()]),

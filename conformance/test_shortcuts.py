@@ -1,6 +1,8 @@
 """Calls at rest that skip DTensor give what DTensor gives."""
 
+from functools import partial
 from itertools import product
+from math import inf
 from unittest.mock import patch
 
 import pytest
@@ -9,7 +11,6 @@ from torch import Tensor
 from torch.distributed import fsdp
 
 import fsdp_impl
-from fsdp_impl._torch.resting import REDUCES_AT_ONCE
 from fsdp_impl.resting import tensor
 from support.engine import Stack, batch, meshes, on_mesh
 
@@ -47,21 +48,42 @@ def test_they_take_no_other_way_and_equal_fsdp2s(ranks, shape):
     on_mesh(ranks, shape, body)
 
 
-@meshes
-def test_casts_and_reductions_are_dtensors(ranks, shape):
-    calls = [Tensor.sum, Tensor.float, Tensor.double, lambda t: t.to(torch.bfloat16).half()]
-    calls += [] if REDUCES_AT_ONCE else [Tensor.norm, torch.norm]
+ALWAYS_SHORT = [
+    Tensor.float,
+    Tensor.double,
+    Tensor.contiguous,
+    Tensor.sum,
+    lambda t: t.to(torch.bfloat16).half().to("cpu", copy=True),
+    lambda t: torch._foreach_add(torch._foreach_mul([t, t], 2), [t, t])[1],
+]
+MAY_COMMUNICATE = [
+    *(Tensor.norm, Tensor.mean, Tensor.max, Tensor.amin, Tensor.any, Tensor.all),
+    *(partial(torch.linalg.vector_norm, ord=order) for order in (0, 1, 2.0, 3, inf)),
+    *(partial(Tensor.sum, dim=dim, keepdim=True) for dim in (0, -1)),
+    *(partial(Tensor.mean, dim=dim, dtype=torch.float32) for dim in (0, -1)),
+    lambda t: t.max(0).values,
+    lambda t: torch._foreach_pow(2.0, [t])[0],
+]
 
+
+@meshes
+def test_casts_and_reductions_are_those_of_the_long_way(ranks, shape):
     @torch.no_grad()
     def body(mesh):
-        ours, theirs = (everyday_calls(engine, mesh)[0] for engine in (fsdp_impl, fsdp))
-        pairs = zip(ours.parameters(), theirs.parameters(), strict=True)
-        for call, (one, other) in product(calls, pairs):
-            with patch.object(tensor, "route", side_effect=AssertionError("it took the long way")):
-                found, expected = call(one), call(other)
-            assert (found is one) == (expected is other)
-            assert found._spec == expected._spec
-            assert torch.equal(found.to_local(), expected.to_local())
+        model, _ = everyday_calls(fsdp_impl, mesh)
+        params = model.first.weight, model.head.weight  # some ranks have no head
+        for call, param in product((*ALWAYS_SHORT, *MAY_COMMUNICATE), params):
+            with patch.object(tensor, "allows_shortcuts", return_value=False):
+                expected = call(param)
+            with patch.object(tensor, "route", wraps=tensor.route) as route:
+                first, again = call(param), call(param)
+            assert not (route.called and call in ALWAYS_SHORT)
+            for found in first, again:
+                assert (found is param) == (expected is param)
+                assert found._spec == expected._spec
+                torch.testing.assert_close(
+                    found.to_local(), expected.to_local(), rtol=0, atol=0, equal_nan=True
+                )
 
     on_mesh(ranks, shape, body)
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch._functorch import eager_transforms
 from torch.autograd.function import BackwardCFunction
 from torch.distributed import fsdp
-from torch.distributed.tensor import _dispatch, _redistribute
+from torch.distributed.tensor import _redistribute
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -35,6 +35,7 @@ from fsdp_impl._torch.resting import TRUNCATED_NORMAL
 
 _HOOKED = Optimizer.profile_hook_step(print).__code__
 _BODY = "_fsdp_impl_body"
+_REDISTRIBUTE = "redistribute_local_tensor"
 
 
 # Autograd
@@ -192,8 +193,12 @@ def _announce_redistributions(cls: Any) -> None:
     """
     original = _redistribute.redistribute_local_tensor
     redistribute = outside_compiler(partial(cls.redistribute_shard, original))
-    for module in _dispatch, _redistribute:
-        vars(module)["redistribute_local_tensor"] = redistribute
+    for name, module in list(sys.modules.items()):  # several have imported it by name
+        if (
+            name.startswith("torch.distributed.tensor.")
+            and vars(module).get(_REDISTRIBUTE) is original
+        ):
+            vars(module)[_REDISTRIBUTE] = redistribute
 
 
 # Optimizers

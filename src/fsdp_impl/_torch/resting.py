@@ -41,11 +41,10 @@ def detached(tensor: DTensor) -> DTensor:
     return alias
 
 
-def pending_spec(spec: Spec, order: float | None, shape: Sequence[int], dtype: torch.dtype) -> Spec:
-    """That of norms, or with no `order` of sums, which each rank has of shards cut as `spec`."""
-    term = Partial() if order is None else _NormPartial(order)
-    pending = [place if place.is_replicate() else term for place in spec.placements]
-    return make_spec(spec.mesh, pending, shape, dtype)
+def spec_of_norms(spec: Spec, order: float, norms: Tensor) -> Spec:
+    """That of `norms`, which each rank has taken of its shards of tensors cut as `spec`."""
+    pending = [place if place.is_replicate() else _NormPartial(order) for place in spec.placements]
+    return make_spec(spec.mesh, pending, norms.shape, norms.dtype)
 
 
 def is_watched() -> bool:
@@ -73,7 +72,8 @@ def holder_of_values(tensor: Tensor) -> Tensor:
 
 def is_fake(tensor: Tensor) -> bool:
     """Whether it has no values, because a compiler or `FakeTensorMode` has made it."""
-    return isinstance(holder_of_values(tensor), FakeTensor | FunctionalTensor)
+    is_plain = type(tensor) is Tensor
+    return not is_plain and isinstance(holder_of_values(tensor), FakeTensor | FunctionalTensor)
 
 
 def reconnect_hooks(param: Tensor) -> None:

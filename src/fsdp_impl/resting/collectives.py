@@ -56,6 +56,7 @@ class _Operations(threading.local):
 
 
 operation = _Operations()
+ALONE = object()  # in place of the operands of one that is only tried, and so may not communicate
 
 
 def redistribute_shard(
@@ -71,11 +72,13 @@ def redistribute_shard(
         return redistribute_shard(original, on_device, current_spec, target_spec, **options).cpu()
     if not operation.running:
         return original(local_tensor, current_spec, target_spec, **options)
+    if operation.running[-1] is ALONE:
+        raise RuntimeError("It would communicate.")
     old, new = current_spec.placements, target_spec.placements
-    wants_whole = not (_cut_axes(new) or options.get("async_op"))
+    wants_whole = not (cut_axes(new) or options.get("async_op"))
     if wants_whole and (whole := joined(local_tensor, current_spec)) is not None:
         return whole
-    with _meeting(current_spec.mesh, [axis for axis in _cut_axes(old) if old[axis] != new[axis]]):
+    with _meeting(current_spec.mesh, [axis for axis in cut_axes(old) if old[axis] != new[axis]]):
         return original(local_tensor, current_spec, target_spec, **options)
 
 
@@ -85,7 +88,7 @@ def _has_no_host_backend(mesh: DeviceMesh) -> bool:
 
 def joined(local: Tensor, spec: Spec) -> Tensor | None:
     """The whole, if one collective on rows or on terms gives it. That takes half DTensor's time."""
-    mesh, axes = spec.mesh, _cut_axes(spec.placements)
+    mesh, axes = spec.mesh, cut_axes(spec.placements)
     if len(axes) != 1 or type(local) is not Tensor or is_tracked(local) or is_watched():
         return None
     if local.device.type != mesh.device_type or len(ranks_along(mesh, axes)) < 2:
@@ -100,7 +103,7 @@ def joined(local: Tensor, spec: Spec) -> Tensor | None:
     return None
 
 
-def _cut_axes(placements: Sequence[Placement]) -> list[int]:
+def cut_axes(placements: Sequence[Placement]) -> list[int]:
     return [axis for axis, place in enumerate(placements) if not place.is_replicate()]
 
 

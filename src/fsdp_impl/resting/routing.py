@@ -195,7 +195,9 @@ def _run_batched(call: Call) -> Any:
         except (RuntimeError, ValueError) as error:
             if method is None or not internals.lacks_sharding_rule(error):
                 raise
-    count = len(call.args[0])
+    count = len(next(each for each in call.args if isinstance(each, list | tuple)))
     columns = [each if isinstance(each, list | tuple) else [each] * count for each in call.args]
+    if not isinstance(call.args[0], list | tuple):  # a number to the power of each
+        method = getattr(torch, method.__name__)
     calls = [Call(method, row, call.kwargs) for row in zip(*columns, strict=True)]
     return [route(each) if any(map(is_distributed, each.tensors)) else each.run() for each in calls]

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fsdp_impl import each, quantised
 from fsdp_impl._torch import engine as internals
@@ -22,12 +22,19 @@ from fsdp_impl._torch import resting as torch_internals
 from fsdp_impl._torch.engine import local_of, spec_of
 from fsdp_impl.resting import running, scratch, views
 from fsdp_impl.resting.calls import Kind, kind_of, name_of, writes_in_place
+from fsdp_impl.resting.collectives import ALONE, cut_axes, operation
 
 Shortcut = Callable[[Any, Any, Sequence[Any], dict[str, Any]], Any]  # the class, and the call
 
 _NUMBERS = {int, float, bool, type(None), torch.dtype}
 _MARKS = {views.VIEW, views.FORMULA, quantised.SPANS}
-_DEFAULTS = {"p": "fro", "keepdim": False}  # which `norm` passes on, beside those that are None
+_OPTIONS = {*_NUMBERS, str, torch.device, torch.memory_format}
+_CASTS_AND_REDUCTIONS = """
+    all amax amin any bfloat16 clone contiguous cpu double float half linalg_vector_norm mean norm
+    sum to"""
+_MOST_SPECS = 4096
+_ITSELF = object()
+_results: dict[tuple[Any, ...], Any] = {}  # of `_as_before`
 _FINISHED = {Replicate, Shard, internals.StridedShard}
 
 
@@ -39,9 +46,7 @@ def shortcut_for(function: Any) -> Shortcut | None:
         return _BY_NAME[name] if getattr(function, "__name__", "") != "__set__" else None
     if kind_of(single) is not Kind.POINTWISE:
         return None
-    if single != name:
-        return _write_each if writes_in_place(name) else None
-    return _write if writes_in_place(name) else _compute
+    return _call_each if single != name else _write if writes_in_place(name) else _compute
 
 
 def _ordinary_shard(cls: Any, tensor: Any) -> Tensor | None:
@@ -57,7 +62,7 @@ def _ordinary_shard(cls: Any, tensor: Any) -> Tensor | None:
 
 def _ordinary_shards(cls: Any, tensors: Sequence[Any]) -> list[Tensor] | None:
     """The same of many, if autograd would record nothing. Their placements are not looked at."""
-    if set(map(type, tensors)) != {cls}:
+    if not isinstance(tensors, list | tuple) or set(map(type, tensors)) != {cls}:
         return None
     shards, marks = list(map(local_of, tensors)), set[str]().union(*map(vars, tensors))
     if marks & _MARKS or (scratch.SCRATCH in marks and any(map(scratch.is_own, tensors))):
@@ -135,44 +140,70 @@ def _compute(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any
     return internals.wrap(result, spec, cls)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=_MOST_SPECS)
 def _cast_spec(spec: Any, mesh_id: int, dtype: torch.dtype) -> internals.Spec:
     """A spec takes long to make. Meshes of one shape are equal, whatever their process groups."""
     return replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=dtype))
 
 
-@lru_cache(maxsize=1024)
-def _pending_spec(spec: internals.Spec, mesh_id: int, *details: Any) -> internals.Spec:
-    return torch_internals.pending_spec(spec, *details)
-
-
-def _pending(cls: Any, terms: Tensor, spec: internals.Spec, order: float | None) -> Any:
-    pending = _pending_spec(spec, id(spec.mesh), order, terms.shape, terms.dtype)
-    return internals.wrap(terms, pending, cls)
-
-
-def _reduce(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The sum or the norm of all elements, left for the ranks to join."""
-    if len(args) != 1 or any(value is not _DEFAULTS.get(name) for name, value in kwargs.items()):
+def _as_before(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A cast or a reduction. DTensor makes the same call on the shard, and its spec is kept."""
+    if not _OPTIONS.issuperset(map(type, options := (*args[1:], *kwargs.values()))):
         return NotImplemented
-    shards = _shards(cls, args, {})
-    if shards is None or not shards[0].is_floating_point() or running.any_has_a_whole(args):
+    if (shards := _shards(cls, args[:1], {})) is None or running.any_has_a_whole(args[:1]):
         return NotImplemented
-    order = None if function.__name__ == "sum" else 2
-    return _pending(cls, function(shards[0]), spec_of(args[0]), order)
+    [shard], spec = shards, spec_of(args[0])
+    key = function, spec, id(spec.mesh), shard.device, *options, *map(type, options), *kwargs
+    if (known := _results.get(key)) is None:
+        if len(_results) >= _MOST_SPECS:
+            _results.clear()
+        plain = internals.wrap(shard, spec)
+        known = _results[key] = _ask_dtensor(function, (plain, *args[1:]), kwargs)
+    if known is NotImplemented:
+        return known
+    result = function(shard, *args[1:], **kwargs)
+    if result is shard or known is _ITSELF:
+        return args[0] if result is shard and known is _ITSELF else NotImplemented
+    is_as_before = result.dtype is known.tensor_meta.dtype  # autocast may differ
+    return internals.wrap(result, known, cls) if is_as_before else NotImplemented
 
 
-def _write_each(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def _extreme(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Along a dimension, DTensor has collectives of its own for the indices."""
+    return NotImplemented if kwargs or args[1:] else _as_before(cls, function, args, kwargs)
+
+
+def _ask_dtensor(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The spec of its result. `NotImplemented` if it would communicate, or raises."""
+    try:
+        with operation.on(ALONE):
+            result = function(*args, **kwargs)
+    except (RuntimeError, IndexError, TypeError, ValueError):
+        return NotImplemented
+    if result is args[0]:
+        return _ITSELF
+    if type(result) is not DTensor or type(local_of(result)) is not Tensor:
+        return NotImplemented
+    is_cut_alike = cut_axes(result.placements) == cut_axes(args[0].placements)
+    return spec_of(result) if is_cut_alike else NotImplemented
+
+
+def _call_each(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """An element-wise call on lists, as optimizers make."""
     if not (args and _has_only_numbers(kwargs) and (shards := _ordinary_shards(cls, args[0]))):
         return NotImplemented
-    if not _are_finished(specs := list(map(spec_of, targets := args[0]))):
+    if not _are_finished(specs := list(map(spec_of, args[0]))):
         return NotImplemented
     others = [_batched_shards(cls, value, specs) for value in args[1:]]
     if any(map(is_, others, repeat(NotImplemented))):
         return NotImplemented
-    function(shards, *others, **kwargs)
-    _note_writes(targets)
-    return targets
+    results = function(shards, *others, **kwargs)
+    if writes_in_place(name_of(function)):
+        _note_writes(args[0])
+        return args[0]
+    if each.read(results, "dtype") != each.read(shards, "dtype"):
+        return NotImplemented
+    return type(results)(internals.wrap_each(results, specs, cls))
 
 
 def _batched_shards(cls: Any, value: Any, specs: list[internals.Spec]) -> Any:
@@ -215,10 +246,14 @@ def norms_of(cls: Any, tensors: Sequence[Any], order: float) -> Any:
     columns = each.read(specs, "mesh"), each.read(specs, "placements"), each.read(shards, "dtype")
     if not (all(map(_are_equal, columns)) and _are_finished(specs[:1])):
         return None
-    return _pending(cls, torch.stack(internals.norm_each(shards, order)), specs[0], order)
+    norms = torch.stack(internals.norm_each(shards, order))
+    return internals.wrap(norms, torch_internals.spec_of_norms(specs[0], order, norms), cls)
 
 
-_BY_NAME: dict[str, Shortcut] = {"data": _data, "detach": _detach, "sum": _reduce}
-_BY_NAME |= dict.fromkeys(("bfloat16", "clone", "double", "float", "half", "to"), _compute)
-if not torch_internals.REDUCES_AT_ONCE:
-    _BY_NAME["norm"] = _reduce
+def _call(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return function(*args, **kwargs)
+
+
+_BY_NAME: dict[str, Shortcut] = {"data": _data, "detach": _detach, "requires_grad_": _call}
+_BY_NAME |= dict.fromkeys(_CASTS_AND_REDUCTIONS.split(), _as_before)
+_BY_NAME |= dict.fromkeys(("max", "min"), _extreme)

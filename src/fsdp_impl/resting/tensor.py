@@ -1,7 +1,7 @@
 """`Resting`: the class of a sharded parameter, its gradient, and what is computed from them."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import repeat
@@ -49,20 +49,12 @@ from fsdp_impl.resting.wholes import is_offloaded, is_whole, replicated
 from fsdp_impl.resting.writes import as_gradient_of, assign_data
 
 _BACKWARDS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_ATTRIBUTES = "device dtype is_cpu is_cuda is_meta is_sparse layout ndim requires_grad shape"
 _READ_NO_VALUE = """
     __len__ dim element_size is_complex is_contiguous is_floating_point numel size stride"""
 _MARKS = (views.VIEW, scratch.SCRATCH, views.FORMULA, old_aliases.NUMBER)
 _GRAD: Any = Tensor.grad
 _get_grad, _set_grad, _delete_grad = _GRAD.__get__, _GRAD.__set__, _GRAD.__delete__
-
-
-def _directly(function: Callable[[Tensor], Any]) -> Any:
-    return lambda tensor: call_directly(function, (), (tensor,))
-
-
-def _attribute(name: str) -> Any:
-    original = getattr(Tensor, name)
-    return property(_directly(original.__get__), original.__set__, doc=original.__doc__)
 
 
 class Resting(DTensor):
@@ -150,12 +142,6 @@ class Resting(DTensor):
     for_transform = internals.outside_compiler(whole_for_a_transform)
     redistribute_shard = staticmethod(collectives.redistribute_shard)
 
-    # What describes a tensor is read often, and `__torch_function__` would take ten times as long.
-    device, dtype = _attribute("device"), _attribute("dtype")
-    ndim, shape = _attribute("ndim"), _attribute("shape")
-    requires_grad = _attribute("requires_grad")
-    numel, dim = _directly(Tensor.numel), _directly(Tensor.dim)
-
     numpy = reading(Tensor.numpy)
     item = reading(Tensor.item)
     tolist = reading(Tensor.tolist)
@@ -182,6 +168,24 @@ class Resting(DTensor):
         """As a DTensor, which `torch.load` accepts with or without this package."""
         with _as_stored(self):
             return self.__reduce_ex__(protocol)
+
+
+def _read_directly(name: str) -> Any:
+    """What describes a tensor is read often. `__torch_function__` would take ten times as long."""
+    original = getattr(Tensor, name)
+    if callable(original):
+        return lambda *args, **kwargs: call_directly(original, (), args, kwargs)
+    read = original.__get__
+
+    def write(tensor: Tensor, value: Any) -> None:
+        running.settle()
+        call_directly(original.__set__, (), (tensor, value))
+
+    return property(lambda tensor: call_directly(read, (), (tensor,)), write)
+
+
+for _name in (*_ATTRIBUTES.split(), *_READ_NO_VALUE.split()):
+    setattr(Resting, _name, _read_directly(_name))
 
 
 def can_rest(tensor: Any) -> bool:

@@ -126,7 +126,8 @@ def _was_written(param: ShardedParam, shown: Tensor, at_start: _AtStart, compare
     if not compare or updated or param.extended or param.local.is_meta:
         return False
     ours = param.layout.shard(param.whole_from(shown.detach()), param.rank)
-    return not torch.allclose(ours, param.local.to(ours), 0, 0, equal_nan=True)
+    stored = param.local.to(ours)
+    return not (torch.equal(ours, stored) or torch.allclose(ours, stored, 0, 0, equal_nan=True))
 
 
 def _as_parameter(param: ShardedParam, whole: Tensor, take: GradientTaker) -> Tensor:
