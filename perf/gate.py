@@ -61,14 +61,14 @@ def grouped_ratios(speed_ups, groups):
     return found
 
 
-def objections(ratio, baseline=None):
+def objections(ratio, baseline=None, most=TIE):
     """Why a ratio to FSDP2 fails the gate. Only what lies beyond the measured noise counts."""
     found = []
-    if ratio.low > TIE:
+    if ratio.low > most:
         found.append(f"{ratio} times FSDP2's, and must not exceed it")
     if baseline is not None and _rise_beyond_noise(ratio, baseline) > DRIFT:
         found.append(f"{ratio} times FSDP2's, up from the recorded {baseline}")
-    limit = TIE if baseline is None else min(TIE, baseline.high * DRIFT)
+    limit = most if baseline is None else min(most, baseline.high * DRIFT)
     if not found and ratio.high > max(limit, ratio.low * NOISIEST):
         found.append(f"{ratio} is too noisy to judge: use a quieter machine, or more --effort")
     return found
@@ -93,9 +93,9 @@ class Baselines:
         entry = self._read()["devices"].get(self.model, {}).get(name)
         return entry and Ratio(*(entry[field] for field in Ratio._fields))
 
-    def judge(self, name, ratio, *, record=False):
+    def judge(self, name, ratio, *, record=False, most=TIE):
         """The objections. With `record`, a ratio that FSDP2 alone allows becomes the baseline."""
-        found = objections(ratio, None if record else self.get(name))
+        found = objections(ratio, None if record else self.get(name), most)
         if record and not found:
             stored = self._read()
             entry = {field: round(value, 4) for field, value in ratio._asdict().items()}

@@ -1,5 +1,6 @@
 """Never slower or larger than FSDP2, nor than the ratios recorded for this device model."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -39,9 +40,10 @@ def pytest_generate_tests(metafunc):
 def judge(pytestconfig, figures, mode, rig):
     baselines = gate.Baselines(device_model(rig.device))
 
-    def run(quantity, ratio, aim=1):
+    def run(quantity, ratio, aim=1, **options):
         name = f"{mode}, {quantity}"
-        found = baselines.judge(name, ratio, record=pytestconfig.getoption("--record-baseline"))
+        record = pytestconfig.getoption("--record-baseline")
+        found = baselines.judge(name, ratio, record=record, **options)
         cells = {"against FSDP2": f"{ratio}", "baseline": f"{baselines.get(name) or 'none'}"}
         cells["aim"] = f"{aim:.2f}, {'met' if ratio.median <= aim else 'missed'}"
         figures.add("gate", name, {**cells, "verdict": "fails" if found else "passes"})
@@ -68,4 +70,6 @@ def test_gate_on_everyday_jobs(judge, rig, tmp_path):
     groups = {name: job.group for name, job in everyday.JOBS.items() if job.group}
     speed_ups = everyday.measure(rig, everyday.SMALL, list(groups), tmp_path, ends_early=False)
     ratios = gate.grouped_ratios(speed_ups, groups)
-    assert not [each for group in ratios for each in judge(f"everyday {group}", ratios[group])]
+    # test_everyday.py holds each job to its goal. Here a group must only not fall back.
+    found = [judge(f"everyday {group}", ratios[group], most=math.inf) for group in ratios]
+    assert not any(found)
