@@ -8,7 +8,6 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
-from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl._torch.resting import reconnect_hooks
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.table import is_offloaded
@@ -23,17 +22,17 @@ def shard_loaded_tensors(
     module: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
     """A pre-hook. Of a whole tensor, each rank keeps its part of its own copy."""
-    stored = stored_parameters(module)
-    for name, param in internals.own_parameters(module).items():
-        key, value = prefix + name, state.get(prefix + name)
-        if isinstance(value, Tensor) and param is not stored.get(name) and param is not None:
-            vars(param)[LOADED], metadata["assign_to_params_buffers"] = True, False
-        if not (isinstance(param, DTensor) and isinstance(value, Tensor)):
+    table, wants_assign = internals.own_parameters(module), metadata.get("assign_to_params_buffers")
+    for name, param in table.items():
+        if param is None or not isinstance(value := state.get(key := prefix + name), Tensor):
             continue
-        is_alike = isinstance(value, DTensor) and internals.spec_of(value) is internals.spec_of(
-            param
-        )
-        if is_alike and not metadata.get("assign_to_params_buffers"):
+        if isinstance(table, dict) and param is not dict.get(table, name):
+            vars(param)[LOADED], metadata["assign_to_params_buffers"] = True, False
+            wants_assign = False
+        if not isinstance(param, DTensor):
+            continue
+        spec = internals.spec_of(param)
+        if isinstance(value, DTensor) and internals.spec_of(value) is spec and not wants_assign:
             continue  # as from this model's own `state_dict()`
         if value.shape != param.shape:
             continue  # torch reports it
@@ -48,16 +47,17 @@ def shard_loaded_tensors(
             if param.is_meta and not value.is_meta:
                 device = "cpu" if is_offloaded(module, name) else param.device_mesh.device_type
             value = state[key] = shard_like(value, param, device)
-        assigns = metadata.get("assign_to_params_buffers") and param is stored[name]
-        alike = (value.device_mesh, value.placements) == (param.device_mesh, param.placements)
-        is_plain = type(internals.local_of(param)) is type(internals.local_of(value)) is Tensor
-        if assigns:
+        if wants_assign:
+            alike = (value.device_mesh, value.placements) == (param.device_mesh, param.placements)
+            is_plain = type(internals.local_of(param)) is type(internals.local_of(value)) is Tensor
             state[key] = _take_over(param, value) if alike and is_plain else put_to_rest(value)
 
 
 def refuse_foreign_shard(name: str, value: Any, param: DTensor) -> None:
     """A pickled DTensor's mesh remembers the place of the rank that saved it."""
-    if not isinstance(value, DTensor) or value.device_mesh.shape != param.device_mesh.shape:
+    if not isinstance(value, DTensor) or value.device_mesh is param.device_mesh:
+        return
+    if value.device_mesh.shape != param.device_mesh.shape:
         return
     theirs, ours = (each.device_mesh.get_coordinate() or () for each in (value, param))
     for place, saved, here in zip(value.placements, theirs, ours, strict=False):

@@ -200,4 +200,5 @@ def _check_gather_hooks(local: Any, name: str, shard_dim: int) -> None:
 def _refuse_lost_writes(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     if isinstance(table := internals.own_parameters(module), ParameterTable):
         table.refuse_lost_writes(prefix)
-        old_aliases.refuse_lost_writes(stored_parameters(module).values())
+        if old_aliases.watched:
+            old_aliases.refuse_lost_writes(stored_parameters(module).values())

@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.resting import call_directly
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.placement import ModelParallel
@@ -107,12 +108,13 @@ class ParameterTable(dict[str, Any]):
     def refuse_lost_writes(self, prefix: str) -> None:
         """Raise if `p.data = x` was used: a DTensor then has new storage and its old values."""
         lost = []
-        for name, param in super().items():
+        for name, param in dict.items(self):
             if isinstance(param, DTensor) and name not in self.ignored:
-                with internals.without_subclass_functions():
-                    local, storage = internals.local_of(param), param.untyped_storage()
-                seen_local, seen_storage = self._seen.get(name, (None, None))
-                if seen_local and seen_local() is local and seen_storage is not storage:
+                local = internals.local_of(param)
+                storage = call_directly(Tensor.untyped_storage, (), (param,))
+                if (seen := self._seen.get(name)) and seen[0]() is local:
+                    if seen[1] is storage:
+                        continue
                     lost.append(prefix + name)
                 self._seen[name] = (weakref.ref(local), storage)
         if lost:

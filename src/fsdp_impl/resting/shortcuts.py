@@ -232,7 +232,8 @@ def _data(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 def _detach(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if not args or _ordinary_shard(cls, args[0]) is None:
         return NotImplemented
-    scratch.note_write(args[0])
+    if scratch.SCRATCH in vars(args[0]):
+        scratch.note_write(args[0])
     return torch_internals.detached(args[0])
 
 

@@ -206,7 +206,8 @@ def _whole_to_write(call: Call, target: DTensor) -> Tensor:
     if not (alone and (by_position or _only_fills(call, target))):
         return views.gather_base(view)
     whole = wholes.blank_whole(base)
-    wholes.own_part(whole, base.device_mesh, base.placements).copy_(internals.local_of(base))
+    if not (call.kind is Kind.RANDOM and target is base and len(call.tensors) == 1):  # all is new
+        wholes.own_part(whole, base.device_mesh, base.placements).copy_(internals.local_of(base))
     return whole
 
 

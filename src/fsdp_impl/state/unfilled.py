@@ -1,6 +1,5 @@
 """Tensors that were built on the meta device and that no file holds: rebuild them, or refuse."""
 
-import copy
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +11,15 @@ from torch.distributed.tensor import DTensor
 
 from fsdp_impl import quantised
 from fsdp_impl._torch.checkpoint import detach_tables, unsaved_buffer_names
-from fsdp_impl._torch.engine import as_bytes, own_buffers, own_parameters
+from fsdp_impl._torch.engine import (
+    as_bytes,
+    local_or_plain,
+    own_buffers,
+    own_parameters,
+    spec_of,
+    wrap,
+)
+from fsdp_impl._torch.resting import reconnect_hooks
 from fsdp_impl.boxes import own_box, same_bits
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.model.table import is_offloaded
@@ -91,9 +98,9 @@ def _try_rebuild(
     if not wanted:
         return {}, None
     # A value counts as set if it comes out the same whatever its memory held before.
-    targets = set(wanted.values())
-    first, failure = _initialise_copy(model, targets, seed, 0)
-    second, _ = _initialise_copy(model, targets, seed, 1)
+    targets, tensors = set(wanted.values()), {s: tensor_in(s) for s in slots(model).values()}
+    first, failure = _initialise_copy(model, tensors, targets, seed, 0)
+    second, _ = _initialise_copy(model, tensors, targets, seed, 1)
     return {
         slot: value
         for slot, value in first.items()
@@ -107,21 +114,23 @@ def shallow_copies(model: nn.Module) -> dict[nn.Module, nn.Module]:
     """For each module a twin with the same tensors, which can be given others."""
     copies = {module: object.__new__(type(module)) for module in model.modules()}
     for module, twin in copies.items():
+        vars(twin).update(vars(module))
         for name, value in vars(module).items():
-            shallow = copy.copy(value) if type(value) in (dict, list, set) else value
-            vars(twin)[name] = copies.get(value, value) if isinstance(value, nn.Module) else shallow
+            if type(value) in (dict, list, set):
+                vars(twin)[name] = value.copy()
+            elif isinstance(value, nn.Module):
+                vars(twin)[name] = copies.get(value, value)
         detach_tables(twin, copies)
     return copies
 
 
 def _initialise_copy(
-    model: nn.Module, targets: set[Slot], seed: int, before: int
+    model: nn.Module, tensors: dict[Slot, Tensor], targets: set[Slot], seed: int, before: int
 ) -> tuple[dict[Slot, Tensor], Exception | None]:
     """Run the initialisers on a copy of the model in which only `targets` have memory."""
     copies = shallow_copies(model)
     real = {id(tensor_in(slot)) for slot in targets}
-    for module, name in slots(model).values():
-        tensor = tensor_in((module, name))
+    for (module, name), tensor in tensors.items():
         device = "cpu" if id(tensor) in real else "meta"
         value = torch.full(tensor.shape, before, dtype=tensor.dtype, device=device)
         is_parameter = isinstance(tensor, nn.Parameter)
@@ -189,17 +198,20 @@ def _device_of(tensors: list[Tensor]) -> torch.device | str:
 
 
 def _give_memory(parameter: nn.Parameter, device: torch.device | str) -> None:
-    empty = torch.empty_like(parameter.detach(), device=device)
-    real = nn.Parameter(empty, parameter.requires_grad)
+    local = local_or_plain(parameter)
+    if isinstance(parameter, DTensor) and type(local) is Tensor and local.is_contiguous():
+        shard = torch.empty(local.shape, dtype=local.dtype, device=device)  # `empty_like` is slow
+        real: Any = wrap(shard, spec_of(parameter))
+        real.requires_grad, real.__class__ = parameter.requires_grad, type(parameter)
+    else:
+        empty = torch.empty_like(parameter.detach(), device=device)
+        real = nn.Parameter(empty, parameter.requires_grad)
     for name, value in vars(parameter).items():
         vars(real).setdefault(name, value)
     if not isinstance(parameter, DTensor) and type(real) is nn.Parameter:
         real.__class__ = type(parameter)
     torch.utils.swap_tensors(parameter, real)
-    # Hooks belong to the Python object, but autograd learns of them only when they are assigned.
-    for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if getattr(parameter, hooks) is not None:
-            setattr(parameter, hooks, getattr(parameter, hooks))
+    reconnect_hooks(parameter)
 
 
 @contextmanager
