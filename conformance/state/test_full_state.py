@@ -1,5 +1,7 @@
 """Whole state dicts in and out, for every layout that a parameter can have."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,6 +21,7 @@ from fsdp_impl import (
     optim_state_dict,
     save_checkpoint,
 )
+from fsdp_impl.checkpoint import whole
 from support.state import (
     adamw,
     assert_same,
@@ -199,3 +202,35 @@ def test_the_device_holds_one_whole_tensor_once(ranks, tmp_path):
         assert all(each.untyped_storage().nbytes() == each.nbytes for each in state.values())
 
     ranks(2, run)
+
+
+def odd_buffers(seed):
+    """Of sizes that leave the next one unaligned, and on memory that is not theirs alone."""
+    torch.manual_seed(seed)
+    values = [torch.rand(3) > 0.5, torch.rand(()).double(), torch.rand(0, 2), torch.rand(40)]
+    values += [torch.rand(5).bfloat16(), torch.rand(9)[2:5], torch.rand(2, 3).T]
+    values += [torch.rand(2, dtype=torch.complex64).conj(), torch.randint(9, (3,))]
+    model = nn.Linear(3, 5)
+    for number, value in enumerate(values):
+        model.register_buffer(f"buffer{number}", value)
+    return model
+
+
+def test_tensors_of_any_kind_share_messages_and_files(ranks, tmp_path):
+    def body():
+        expected = odd_buffers(1).state_dict()
+        for limit in 64, 1 << 20:
+            with mock.patch.object(whole, "AT_A_TIME", limit):
+                load_full_state_dict(model := sharded(), expected)
+                assert_same(full_state_dict(model), expected)
+        save_checkpoint(tmp_path, model)
+        load_checkpoint(tmp_path, model := sharded())
+        assert_same(full_state_dict(model), expected)
+
+    def sharded():
+        model, buffers = fully_shard(nn.Linear(3, 5)), odd_buffers(0).named_buffers()
+        for name, buffer in buffers:
+            model.register_buffer(name, buffer)
+        return model
+
+    ranks(2, body)

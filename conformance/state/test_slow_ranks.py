@@ -89,7 +89,7 @@ def optimizer_state_from_a_slow_owner(_):
 
 def a_state_dict_that_is_mapped_from_a_slow_disk(_):
     model = shard(net())
-    with stalling(model, 0, whole, "plain_copy"):
+    with stalling(model, 0, whole, "local_tensor"):
         load_full_state_dict(model, net(seed=1).state_dict())
     assert_same(full_state_dict(model), net(seed=1).state_dict())
 

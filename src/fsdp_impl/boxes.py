@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -131,11 +133,16 @@ def is_box(mesh: DeviceMesh, placements: Sequence[Placement]) -> bool:
 
 def box_on(mesh: DeviceMesh, shape: Sequence[int], placements: Sequence[Placement]) -> Box:
     """This rank's part of a tensor with the given shape and placements."""
-    if mesh.get_coordinate() is None:
+    return _box_at(tuple(shape), tuple(placements), *_place_on(weakref.ref(mesh), id(mesh)))
+
+
+@functools.lru_cache(maxsize=64)  # by identity, since an equal mesh may have other groups
+def _place_on(reference: Callable[[], Any], _: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """A mesh's shape, and this rank's coordinate."""
+    if (mesh := reference()).get_coordinate() is None:
         raise FSDPError(f"this rank is not part of {mesh}, which holds the model")
     # A group may sort the ranks of a permuted mesh, and collectives go by the group.
-    coordinate = [mesh.get_local_rank(axis) for axis in range(mesh.ndim)]
-    return box_at(shape, placements, mesh.shape, coordinate)
+    return tuple(mesh.shape), tuple(map(mesh.get_local_rank, range(mesh.ndim)))
 
 
 def own_box(tensor: Tensor) -> Box:

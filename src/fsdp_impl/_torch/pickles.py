@@ -9,12 +9,15 @@ and it does not read the protocol of `.metadata`.
 import _compat_pickle
 import io
 import pickle
+import sys
 from collections import defaultdict, deque
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 from torch import _weights_only_unpickler as weights_only
+
+from fsdp_impl._torch.engine import as_bytes
 
 _BUILTINS = bool, bytes, dict, float, frozenset, int, list, range, slice, str, tuple
 _PLAIN = {f"{cls.__module__}.{cls.__name__}": cls for cls in (*_BUILTINS, defaultdict, deque)}
@@ -26,6 +29,17 @@ def load_object(data: bytes) -> Any:
     """What `torch.save` wrote. `torch.load` would also take a TorchScript program."""
     archive = torch._C.PyTorchFileReader(io.BytesIO(data))
     return torch.serialization._load(archive, "cpu", SimpleNamespace(Unpickler=_Objects))
+
+
+def load_compact_tensor(data: bytes, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """What `torch.save` wrote of a tensor that was all of its storage. It needs no unpickling."""
+    archive = torch._C.PyTorchFileReader(io.BytesIO(data))
+    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+    start = archive.get_record_offset("data/0")  # type: ignore[attr-defined]
+    as_bytes(tensor).numpy().data[:] = memoryview(data)[start : start + tensor.nbytes]
+    if archive.get_record("byteorder") != sys.byteorder.encode():
+        tensor.untyped_storage().byteswap(dtype)
+    return tensor
 
 
 def load_metadata(data: bytes) -> Any:

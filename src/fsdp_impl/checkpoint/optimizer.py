@@ -75,6 +75,26 @@ class _Part:
     digest: int = field(compare=False)
 
 
+@dataclass(frozen=True)
+class _Values:
+    """A tensor that travels with a report, such as a step. A tensor itself is slow to pickle."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    data: bytes
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_Values | Tensor":
+        if (own := plain_copy(tensor)).layout != torch.strided or own.is_quantized:
+            return own
+        return _Values(tuple(own.shape), own.dtype, as_bytes(own).numpy().tobytes())
+
+    def as_tensor(self) -> Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        as_bytes(tensor).numpy().data[:] = self.data
+        return tensor
+
+
 @dataclass
 class _Report:
     """One owner's state of one parameter."""
@@ -189,7 +209,7 @@ def _report_whole(
         form = LIKE_PARAMETER if leaf.ndim and leaf.shape == parameter.shape else None
         forms[path] = (form, (), leaf.dtype != parameter.dtype)
         if path not in alone or leaf.numel() <= 1 or leaf.layout != torch.strided:
-            return plain_copy(leaf)
+            return _Values.of(leaf)
         parts[path] = leaf
         return Held(rank, tuple(leaf.shape), leaf.dtype)
 
@@ -219,7 +239,7 @@ def _report_shards(
         dims = tuple(dim for dim in map(sharded_dim, placements) if dim is not None)
         forms[path] = (form, dims, leaf.dtype != parameter.dtype)
         if form == PLAIN or (form == DISTRIBUTED and not dims):
-            return plain_copy(leaf)
+            return _Values.of(leaf)
         parts[path] = leaf
         replicated = form != DISTRIBUTED and len(dims) < mesh.ndim
         return _Part(tuple(leaf.shape), leaf.dtype, placements, _digest(leaf) if replicated else 0)
@@ -287,12 +307,15 @@ def _insist_equal(what: str, trees: dict[int, Any]) -> None:
 def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) or isinstance(b, Tensor):
         return isinstance(a, Tensor) and isinstance(b, Tensor) and same_bits(a, b)
+    if isinstance(a, _Part | _Values):
+        return a == b
     return pickle.dumps(a) == pickle.dumps(b) or (type(a) is type(b) and (a == b) is True)
 
 
 def _show(value: Any) -> str:
     if isinstance(value, _Part):
         return f"shards of a {value.dtype} tensor of shape {value.shape}"
+    value = value.as_tensor() if isinstance(value, _Values) else value
     if isinstance(value, Tensor):
         return str(value.tolist() if value.numel() <= 4 else f"{value.flatten()[:3].tolist()}...")
     return "nothing" if value is ... else str(value)
@@ -305,7 +328,7 @@ def _with_parts(team: Team, name: str, parameter: Any, state: Any, parts: dict[P
         if isinstance(leaf, Held):
             return leaf.as_tensor(parts[path] if leaf.rank == team.rank else None)
         if not isinstance(leaf, _Part):
-            return leaf
+            return leaf.as_tensor() if isinstance(leaf, _Values) else leaf
         box = box_on(parameter.device_mesh, leaf.shape, leaf.placements)
         if box.numel and path not in parts:
             raise FSDPError(f"a shard of the optimizer's {dotted(path)!r} is missing")

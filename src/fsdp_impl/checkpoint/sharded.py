@@ -247,7 +247,7 @@ def _load(
         find = _our_parts if reader.manifest else _foreign_parts
         saved_model, saved_optim, notes = find(reader.tree, state, model, optim)
         left_out = [*skipped, *(reader.manifest or {}).get("left_out", ())]
-        model_load = ModelLoad(model, unpickled(saved_model), left_out)
+        model_load = ModelLoad(model, state, unpickled(saved_model), left_out)
         optim_load = None if optim is None else OptimizerLoad(model, optim, saved_optim, notes)
         if reader.manifest:
             extra, random_state = _own_state(team, reader.tree, reader.manifest)

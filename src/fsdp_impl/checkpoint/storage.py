@@ -33,13 +33,13 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch.checkpoint import Entry, Record, decode_metadata, encode_metadata
-from fsdp_impl._torch.pickles import load_object
+from fsdp_impl._torch.pickles import load_compact_tensor, load_object
 from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import tree
 from fsdp_impl.state.disk import durable_file, shows_up
 from fsdp_impl.state.folder import DraftFolder, unpublished
-from fsdp_impl.state.shards import plain_copy
+from fsdp_impl.state.shards import compact, plain_copy
 from fsdp_impl.state.snapshot import Snapshot
 
 FORMAT_VERSION = 2
@@ -117,9 +117,7 @@ def write_data(path: Path, items: list[Item]) -> Receipt:
     with durable_file(path) as file:
         while items:
             item = items.pop()
-            data = (
-                item.value if isinstance(item.value, bytes) else serialise(plain_copy(item.value))
-            )
+            data = item.value if isinstance(item.value, bytes) else serialise(compact(item.value))
             file.write(data)
             record = Record(path.name, receipt.size, len(data), item.box.offsets, item.box.sizes)
             receipt.entries.append(replace(item.entry, records=[record]))
@@ -265,6 +263,8 @@ class Reader:
         try:
             if entry.shape is None:
                 return load_object(data)
+            if self.manifest and entry.dtype:
+                return load_compact_tensor(data, record.sizes, entry.dtype)
             return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
         except Exception as error:
             raise FSDPError(f"{entry.key!r} in {path} cannot be read: {_reason(error)}") from error
@@ -287,6 +287,9 @@ class Reader:
             return False
 
     def _read(self, entry: Entry, box: Box) -> Tensor:
+        for record in entry.records if self.manifest else ():
+            if (record.offsets, record.sizes) == (box.offsets, box.sizes):
+                return self.load(entry, record)
         result = torch.empty(box.sizes, dtype=entry.dtype, device="cpu")
         for record in entry.records:
             held = Box(record.offsets, record.sizes)

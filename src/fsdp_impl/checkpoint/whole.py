@@ -1,10 +1,12 @@
-"""State dicts of whole tensors, in and out. They travel one tensor at a time."""
+"""State dicts of whole tensors, in and out. They travel a few MiB, or one tensor, at a time."""
 
 import copy
+import math
 import pickle
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +14,15 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl import quantised
+from fsdp_impl._torch.checkpoint import local_tensor
 from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.checkpoint.optimizer import Optimizers, collect
 from fsdp_impl.checkpoint.optimizer_load import OptimizerLoad
 from fsdp_impl.comm.team import Team
 from fsdp_impl.errors import FSDPError
+from fsdp_impl.layout import merge_neighbours
 from fsdp_impl.state.entry import assemble, state_call
-from fsdp_impl.state.gather import gather_each
+from fsdp_impl.state.gather import AT_A_TIME, aligned, gather_each
 from fsdp_impl.state.model import ModelLoad, agreed_state, clean, unwrap
 from fsdp_impl.state.optimizer_owners import fetch, holder_of, join_subclasses, split_subclasses
 from fsdp_impl.state.shards import plain_copy
@@ -36,7 +40,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
     state = agreed_state(team, task, model, filled=True)
     whole: Any = OrderedDict(_collect_whole(team, task, quantised.taken_apart(state), rank0_only))
     whole.update(quantised.put_together(whole, state))
-    versions = getattr(unwrap(model).state_dict(), "_metadata", {})
+    versions = getattr(unwrap(model).state_dict(keep_vars=True), "_metadata", {})
     whole._metadata = OrderedDict((clean(name), value) for name, value in versions.items())
     return whole
 
@@ -63,12 +67,12 @@ def load_full_state_dict(model: nn.Module, state: Mapping[str, Any] | None) -> N
     If it does not fit, every rank raises FSDPError and the model stays as it was.
     """
     team = assemble(model, task := "load the model's state", loads=True)
-    agreed_state(team, task, model, filled=False)
+    live = agreed_state(team, task, model, filled=False)
     with team.together(task):
         state = quantised.taken_apart(state) if team.leads and isinstance(state, Mapping) else state
     saved = _offer(team, task, state)
     with team.together(task):
-        load = ModelLoad(model, saved)
+        load = ModelLoad(model, live, saved)
     carry_out(team, task, load, None)
 
 
@@ -117,6 +121,10 @@ class _Outline:
     dtype: torch.dtype
     sharded: bool
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 def _share_outline(team: Team, task: str, tree: Any) -> Any:
     known: dict[Any, _Outline] = {}
@@ -136,13 +144,37 @@ def _share_outline(team: Team, task: str, tree: Any) -> Any:
     return team.broadcast(outlines)
 
 
-def _from_leader(team: Team, outline: _Outline, tensors: dict[Path, Any]) -> Tensor:
-    if team.leads:
-        tensor = plain_copy(tensors[outline.path], team.device)  # it may be mapped from a file
-    else:
-        tensor = torch.empty(outline.shape, dtype=outline.dtype, device=team.device)
-    team.wait_for_all()
-    return team.broadcast_tensor(tensor)
+class _FromLeader:
+    """Broadcasts the leader's `tensors` as all ranks ask for them. Neighbours share a message."""
+
+    def __init__(self, team: Team, wanted: list[_Outline], tensors: dict[Path, Any]) -> None:
+        self._team, self._tensors = team, tensors
+        runs = merge_neighbours([each.nbytes for each in wanted], AT_A_TIME)
+        batches = (wanted[run.start : run.stop] for run in runs)
+        self._batch_of = {each.path: batch for batch in batches for each in batch}
+        self._arrived: dict[Path, Tensor] = {}
+
+    def part(self, path: Path, box: Box) -> Tensor:
+        """A part of one of them, in new host memory."""
+        if path not in self._arrived:
+            self._receive(self._batch_of[path])
+        return plain_copy(self._arrived.pop(path)[box.index])
+
+    def _receive(self, batch: list[_Outline]) -> None:
+        team, rooms = self._team, [aligned(each.nbytes) for each in batch]
+        self._arrived.clear()
+        message = torch.empty(sum(rooms), dtype=torch.uint8, device=team.device)
+        for each, room in zip(batch, message.split(rooms), strict=True):
+            tensor = room[: each.nbytes].view(each.dtype).view(each.shape)
+            if team.leads:  # before the wait, since it may be mapped from a slow file
+                tensor.copy_(quantised.dequantised(local_tensor(self._tensors[each.path])))
+            self._arrived[each.path] = tensor
+        team.wait_for_all()
+        team.broadcast_tensor(message)
+
+
+def _first_outlines(tree: Any) -> list[_Outline]:
+    return [leaf for path, leaf in leaves(tree) if isinstance(leaf, _Outline) and leaf.path == path]
 
 
 def _collect_whole(team: Team, task: str, tree: Any, rank0_only: bool) -> Any:
@@ -158,14 +190,15 @@ def _collect_whole(team: Team, task: str, tree: Any, rank0_only: bool) -> Any:
             elif rank0_only:
                 done[leaf.path] = plain_copy(tensors[leaf.path]) if keep else None
             else:
-                done[leaf.path] = _from_leader(team, leaf, tensors).cpu()
+                done[leaf.path] = from_leader.part(leaf.path, Box.whole(leaf.shape))
         return done[leaf.path]
 
     outlines = _share_outline(team, task, tree)
     with team.together(task):
-        sharded = [
-            p for p, o in leaves(outlines) if isinstance(o, _Outline) and o.sharded and o.path == p
-        ]
+        first = _first_outlines(outlines)
+        sharded = [each.path for each in first if each.sharded]
+        plain = [o for o in first if not o.sharded and holder_of(tensors.get(o.path)) is None]
+        from_leader = _FromLeader(team, plain, tensors)
         wholes = gather_each(team, map(tensors.__getitem__, sharded), keep=keep)
         done.update(zip(sharded, wholes, strict=True))
         result = map_leaves(whole, outlines)
@@ -185,15 +218,9 @@ def _offer(team: Team, task: str, state: Any) -> Any:
             if isinstance(leaf, DTensor) or (isinstance(leaf, Tensor) and leaf.is_meta):
                 kind = "on the meta device" if leaf.is_meta else "sharded"
                 raise FSDPError(f"{dotted(path)!r} is {kind}; whole tensors with values are needed")
-    offered: dict[Path, Stored] = {}
-
-    def offer(_: Path, leaf: Any) -> Any:
-        if not isinstance(leaf, _Outline):
-            return leaf
-
-        def read(box: Box) -> Tensor:
-            return plain_copy(_from_leader(team, leaf, tensors)[box.index])
-
-        return offered.setdefault(leaf.path, Stored(leaf.shape, leaf.dtype, read))
-
-    return map_leaves(offer, _share_outline(team, task, state))
+    first = _first_outlines(outlines := _share_outline(team, task, state))
+    read = _FromLeader(team, first, tensors).part
+    offered = {
+        each.path: Stored(each.shape, each.dtype, partial(read, each.path)) for each in first
+    }
+    return map_leaves(lambda _, x: offered[x.path] if isinstance(x, _Outline) else x, outlines)

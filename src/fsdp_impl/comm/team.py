@@ -243,9 +243,10 @@ class Team(Peers):
             except Exception as error:
                 failure = error
             with _losing_contact(task, failure):
-                barrier.wait_for_all(leaving=True)
-        with _losing_contact(task, failure):
-            self.agree(task, failure)
+                barrier.wait_for_all(leaving=True, has_failed=failure is not None)
+        if barrier.is_troubled:
+            with _losing_contact(task, failure):
+                self.agree(task, failure)
         if failure is not None:
             raise FSDPError(f"Cannot {task}: {_reason(failure)}") from failure
 
@@ -283,6 +284,7 @@ class _Barrier:
     def __init__(self, team: Team) -> None:
         self._team, self._host = team, None if team.is_alone else team._on_host()
         self._turn, self._over = threading.Lock(), threading.Event()
+        self.is_troubled = False  # once it is over: whether a rank has failed, or expected more
 
     @classmethod
     @contextmanager
@@ -302,12 +304,13 @@ class _Barrier:
             if thread.is_alive():
                 thread.join()
 
-    def wait_for_all(self, *, leaving: bool) -> bool:
+    def wait_for_all(self, *, leaving: bool, has_failed: bool = False) -> bool:
         """Wait until no rank is busy. Returns whether any has left, which ends it for all."""
         with self._turn:
             busy = not self._over.is_set()
             while busy:
-                busy, left = map(bool, self._round(busy=False, leaving=leaving))
+                heard = self._round(False, leaving, has_failed or not leaving)
+                busy, left, self.is_troubled = map(bool, heard)
                 if left and not busy:
                     self._over.set()
         return self._over.is_set()
@@ -317,14 +320,16 @@ class _Barrier:
             while not self._over.wait(min(self._team.timeout.total_seconds() / 8, 1)):
                 with self._turn:
                     if not self._over.is_set():
-                        self._round(busy=True, leaving=False)
+                        self._round(busy=True, leaving=False, troubled=False)
 
-    def _round(self, *, busy: bool, leaving: bool) -> list[int]:
+    def _round(self, busy: bool, leaving: bool, troubled: bool) -> list[int]:
         if not isinstance(self._host, Team):
-            return self._team.largest(busy, leaving)
+            return self._team.largest(busy, leaving, troubled)
         tag = int(self._host is self._team)  # a save in the background runs beside other calls
         with noticing_loss():
-            return Hops(self._host.groups[0], self._team.timeout, tag).largest([busy, leaving])
+            return Hops(self._host.groups[0], self._team.timeout, tag).largest(
+                [busy, leaving, troubled]
+            )
 
 
 @contextmanager

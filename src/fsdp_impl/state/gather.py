@@ -29,7 +29,7 @@ from fsdp_impl.state.shards import plain_copy
 
 _ALIGNMENT = 16  # bytes; every dtype can be viewed from a multiple of it
 _ALONE = Sizes().alone
-_GATHERED_AT_A_TIME = 4 << 20  # bytes; a larger tensor comes by itself
+AT_A_TIME = 4 << 20  # bytes; a larger tensor comes by itself
 
 
 class GatherInput(NamedTuple):
@@ -52,7 +52,7 @@ class GatherInput(NamedTuple):
     @property
     def room(self) -> int:
         """The bytes that gathering it takes: its message, and the whole unless that is the same."""
-        message = _aligned(self.piece_bytes) * self.pieces
+        message = aligned(self.piece_bytes) * self.pieces
         return message + self.nbytes * (self.is_packed or not self.is_in_order)
 
 
@@ -129,7 +129,7 @@ def join(gather_input: GatherInput, pieces: Tensor, device: torch.device) -> Ten
 def gather_each(team: Team, tensors: Iterable[Tensor], *, keep: bool) -> Iterator[Tensor | None]:
     """Each DTensor whole in host memory. Ranks may take their time between one and the next."""
     inputs = [gather_input_of(tensor, tensor.dtype) for tensor in tensors]
-    for batch in merge_neighbours([each.nbytes for each in inputs], _GATHERED_AT_A_TIME):
+    for batch in merge_neighbours([each.nbytes for each in inputs], AT_A_TIME):
         team.wait_for_all()
         wholes = _to_host([inputs[index] for index in batch], keep)
         while wholes:
@@ -188,12 +188,12 @@ def _lay_out(gather_inputs: list[GatherInput]) -> tuple[list[tuple[int, int]], l
     for gather_input in gather_inputs:
         if gather_input.is_packed:
             places.append((0, widths[0]))
-            widths[0] += _aligned(gather_input.piece_bytes)
+            widths[0] += aligned(gather_input.piece_bytes)
         else:
             places.append((len(widths), 0))
             widths.append(gather_input.piece_bytes)
     return places, widths
 
 
-def _aligned(nbytes: int) -> int:
+def aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT

@@ -80,10 +80,14 @@ class ModelLoad:
     """Loading in steps, so that everything that can fail comes before the first change."""
 
     def __init__(
-        self, model: nn.Module, saved: Mapping[str, Any], left_out: Collection[str] = ()
+        self,
+        model: nn.Module,
+        state: dict[str, Any],
+        saved: Mapping[str, Any],
+        left_out: Collection[str] = (),
     ) -> None:
-        """Check `saved`, whose tensors are `Stored`, against the model less what is `left_out`."""
-        self._model, state = unwrap(model), named_state(model)
+        """Check `saved`, whose tensors are `Stored`, against `state` less what is `left_out`."""
+        self._model = unwrap(model)
         saved = quantised.as_stored({clean(str(name)): value for name, value in saved.items()})
         left_out = {*left_out, *_unsaved_scales(state, saved)}
         self._state = {name: value for name, value in state.items() if name not in left_out}
@@ -105,7 +109,7 @@ class ModelLoad:
         weights = {name for group in self._groups for name in group}
         wanted = self._groups + [[name] for name in self._state if name not in weights]
         problems = []
-        if missing := [names[0] for names in wanted if not self._saved.keys() & names]:
+        if missing := [names[0] for names in wanted if self._saved.keys().isdisjoint(names)]:
             problems.append(f"nothing was saved for {some(missing)}")
         if unexpected := [name for name in self._saved if name not in self._state]:
             problems.append(f"the model has no {some(unexpected)}")
@@ -118,9 +122,9 @@ class ModelLoad:
             raise FSDPError("; ".join(problems[:6]))
 
     def read(self) -> None:
-        """Bring this rank's parts into host memory. All ranks read in the same order."""
-        untied = []
-        for names in sorted(self._groups):
+        """Bring this rank's parts into host memory. All ranks read in the order of the save."""
+        untied, place = [], {name: index for index, name in enumerate(self._saved)}
+        for names in sorted(self._groups, key=lambda ns: min(place[n] for n in ns if n in place)):
             target = self._state[names[0]]
             sources = dict.fromkeys(self._saved[name] for name in names if name in self._saved)
             first, *others = [
@@ -150,7 +154,7 @@ class ModelLoad:
     def apply(self) -> None:
         """Write the values that were read into the model."""
         unfilled.materialise(self._model, self._rebuilt)
-        state = self._model.state_dict(keep_vars=False)
+        state = self._model.state_dict()
         for name in list(state):
             if clean(name) in self._parts:
                 fill(state[name], self._parts.pop(clean(name)))

@@ -19,6 +19,15 @@ def plain_copy(tensor: Tensor, device: Any = "cpu") -> Tensor:
     return copy
 
 
+def compact(tensor: Tensor) -> Tensor:
+    """As `plain_copy`, but a part that is all of its host memory, in order, is not copied."""
+    local = local_tensor(tensor)
+    is_plain = type(local) is Tensor and local.is_cpu and not (local.is_conj() or local.is_neg())
+    if is_plain and local.is_contiguous() and local.untyped_storage().nbytes() == local.nbytes:
+        return local
+    return plain_copy(local)
+
+
 def fill(tensor: Tensor, part: Tensor) -> None:
     """Write this rank's part of `tensor`."""
     if part.numel() or quantised.is_wrapped(part):  # it has parts that are not cut
