@@ -11,9 +11,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from fsdp_impl.harness import CheckFailed, Job, UsageError, check
+from fsdp_impl.harness.checking.store import Store, temporary_store
 from fsdp_impl.harness.engines import DDP
 from fsdp_impl.harness.reports.results import Measure, Result
-from fsdp_impl.harness.tensors import distance, size_of
+from fsdp_impl.harness.tensors import Rows, distance, size_of
 from support import sample_jobs
 from support.sample_jobs import tied
 
@@ -112,7 +113,7 @@ def test_a_right_run_is_replayed_once_and_each_verdict_told_when_it_is_known(tmp
 
     told, job = [], replace(tied, loss=loss, optimizer=torch.optim.SGD)
     report = check(job, world=2, steps=1, on_progress=told.append, on_result=told.append)
-    trial, two_steps, with_sum = 2, 2 + 4, 2
+    trial, two_steps, with_sum = 2, 2 + 4, 0  # its passes are identical to the mean's
     assert len((tmp_path / "forwards").read_text()) == trial + two_steps + with_sum
 
     results = [each for each in told if isinstance(each, Result)]
@@ -150,6 +151,52 @@ def test_every_element_of_a_large_tensor_counts():
     assert (size_of(ones), distance(other, ones)) == pytest.approx((400, 5), rel=1e-12)
     other[200, 0] = torch.nan
     assert (distance(other, ones), distance(other, other)) == (torch.inf, 0)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("value", [1e-45, 1e-30, 1e-10, 1.0, 1e25, 3e38])
+def test_a_distance_neither_vanishes_nor_overflows_in_float32(value):
+    tensor = torch.zeros(4, 2)
+    tensor[3, 1] = value
+    exact = tensor.double().sum().item()
+    for form in tensor, Rows(tensor.split(3)):
+        found = size_of(form), distance(form, -tensor), distance(Rows((-tensor).split(1)), form)
+        assert found == pytest.approx((exact, 2 * exact, 2 * exact), rel=1e-6, abs=0)
+        assert (distance(form, tensor), distance(form, tensor[:3])) == (0, torch.inf)
+
+
+@pytest.mark.cpu_only
+def test_a_record_is_written_over_only_when_nothing_reads_it(tmp_path):
+    (files := tmp_path / "files").mkdir()
+    store = Store(files)
+
+    def stored(value, **options):
+        store.write(tmp_path / str(value), {"weight": {"w": torch.full((100,), value)}})
+        return store.read(tmp_path / str(value), **options)["weight"]["w"]
+
+    view = stored(1)[50:]
+    stored(2, keep=["weight"])
+    assert [stored(value).sum() for value in (3, 4, 5)] == [300, 400, 500]
+    assert view.sum() == 50 and store.read(tmp_path / "2")["weight"]["w"].sum() == 200
+    assert len(list(files.iterdir())) == 3
+
+
+@pytest.mark.cpu_only
+def test_a_record_keeps_any_tensor_and_its_ties(tmp_path):
+    grid = torch.arange(6.0).view(2, 3)
+    values = [grid, grid, grid.t(), grid[1:, 1:2], grid[:0], grid.sum(), grid > 2, grid.bfloat16()]
+    values += [grid.to_sparse(), (grid * 1j).conj()]
+    Store(tmp_path).write(tmp_path / "record", {"kind": {"values": values}})
+    found = Store(tmp_path).read(tmp_path / "record")["kind"]["values"]
+    torch.testing.assert_close(found, values, rtol=0, atol=0)
+    assert found[0] is found[1]
+
+
+@pytest.mark.cpu_only
+def test_records_stay_in_a_temporary_folder_that_the_user_chose(monkeypatch, tmp_path):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    with temporary_store() as store:
+        assert store.folders == [store.disk]
 
 
 @pytest.mark.cpu_only

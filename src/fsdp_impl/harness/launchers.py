@@ -1,6 +1,6 @@
 """Where a command's work runs: on ranks that it starts here, or on torchrun's hosts.
 
-Each piece of work gets fresh processes. So under torchrun, its own processes never compute or touch
+All work runs in processes of its own. So under torchrun, its own processes never compute or touch
 a GPU. The first of them runs the command, and the first on each host starts that host's ranks.
 """
 
@@ -10,10 +10,12 @@ import pickle
 import re
 import socket
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -23,6 +25,7 @@ from fsdp_impl.harness.launch import devices
 from fsdp_impl.harness.launch.heap import reuse_freed_memory
 from fsdp_impl.harness.launch.server import Overseer, Pickler
 from fsdp_impl.harness.ranks import Outcome, RankError, run_ranks, start_ranks, values_of
+from fsdp_impl.harness.workers import Workers, serve_calls
 
 T = TypeVar("T")
 OnReport = Callable[[int, Any], None]
@@ -111,14 +114,12 @@ def _new_store(address: str) -> dist.TCPStore:
 
 @dataclass
 class Launcher:
-    """Starts ranks on this machine, over loopback. `timeout` is in seconds without progress.
-
-    `reuses_memory` makes work on large tensors much quicker, and its timings unlike a user's.
-    """
+    """Starts ranks on this machine, over loopback. `timeout` is in seconds without progress."""
 
     device: str
     timeout: float | None = None
-    reuses_memory: bool = False
+    _one: Workers | None = field(default=None, init=False)
+    _ranks: Workers | None = field(default=None, init=False)
 
     def on_hosts(
         self,
@@ -144,32 +145,56 @@ class Launcher:
         self, world: int, function: Callable[..., T], *args: Any, on_report: OnReport
     ) -> list[T]:
         """What `function(*args)` returns on each of `world` ranks, which have a process group."""
-        call, timeout = self._prepared(function, args), self.timeout or _FIRST_TIMEOUT
-        return run_ranks(call, world, device=self.device, timeout=timeout, on_report=on_report)
+        call, timeout = partial(function, *args), self.timeout or _FIRST_TIMEOUT
+        return self._run(self._ranks, world, call, timeout=timeout, on_report=on_report)
 
     def alone(self, function: Callable[..., T], *args: Any, **options: Any) -> T:
         """Run on one process, where what goes wrong is the job's fault and no engine's."""
         # It does the work of every rank, and in float64.
         timeout = 10 * self.timeout if self.timeout else _FIRST_TIMEOUT
-        call = self._prepared(function, args)
         try:
-            return run_ranks(call, 1, device=self.device, timeout=timeout, **options)[0]
+            return self._run(self._one, 1, partial(function, *args), timeout=timeout, **options)[0]
         except RankError as error:
             if isinstance(error.first.error, UsageError):
                 raise error.first.error from None
             raise UsageError(f"in one plain process the job {error.first.how}") from error
 
-    def _prepared(self, function: Callable[..., T], args: Any) -> Callable[[], T]:
-        return partial(_prepare_and_call, self.device, self.reuses_memory, partial(function, *args))
+    @contextmanager
+    def keeping_processes(self, scratch: Sequence[Path]) -> Iterator[None]:
+        """A context in which later work runs in the same processes, and reuses their memory.
+
+        That is much quicker on large tensors, and its timings are unlike a user's. The `scratch`
+        folders are removed with the process of `alone`.
+        """
+        serve = partial(_prepare_and_call, self.device, _serve_in_one_heap)
+        self._one, self._ranks = Workers(serve, self.device, scratch), Workers(serve, self.device)
+        with closing(self._one), closing(self._ranks):
+            yield
+
+    def end_ranks(self) -> None:
+        """Give the next work new ranks."""
+        if self._ranks is not None:
+            self._ranks.close()
+
+    def _run(
+        self, kept: Workers | None, world: int, call: Callable[[], T], **options: Any
+    ) -> list[T]:
+        if kept is not None:
+            return kept.run(call, world, **options)
+        call = partial(_prepare_and_call, self.device, call)
+        return run_ranks(call, world, device=self.device, **options)
 
 
-def _prepare_and_call(device: str, reuses_memory: bool, call: Callable[[], T]) -> T:
+def _serve_in_one_heap() -> None:
+    reuse_freed_memory()
+    serve_calls()
+
+
+def _prepare_and_call(device: str, call: Callable[[], T]) -> T:
     # Every rank of every run would repeat the same warnings over the verdict.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     devices.make_deterministic(device)
-    if reuses_memory:
-        reuse_freed_memory()
     if not dist.is_initialized():
         devices.take_card(device, int(os.environ["LOCAL_RANK"]))
         dist.init_process_group(devices.backend(device), timeout=_FOR_EVER)
@@ -201,7 +226,7 @@ class _Torchrun(Launcher):
     def on_ranks(
         self, world: int, function: Callable[..., T], *args: Any, on_report: OnReport
     ) -> list[T]:
-        call = self._prepared(function, args)
+        call = partial(_prepare_and_call, self.device, partial(function, *args))
         timeout = self.timeout or _FIRST_TIMEOUT
 
         def work(host: Host) -> dict[int, Outcome]:

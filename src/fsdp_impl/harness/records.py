@@ -6,7 +6,7 @@ collective that a broken engine could leave hanging, and replicas that disagree 
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fsdp_impl.errors import name_ranks
-from fsdp_impl.harness.tensors import distance, map_tensors, size_of
+from fsdp_impl.harness.tensors import Rows, distance, map_tensors, size_of
 from fsdp_impl.quantised import dequantised
 
 Snapshots = dict[str, Any]  # by name
@@ -143,21 +143,40 @@ def piece_of(tensor: Tensor, copy: bool = True) -> Piece | str:
 
 
 class _OnDemand(Mapping[str, Any]):
-    """Computes a name's value each time that it is read, and keeps none."""
+    """Joins the ranks' values of a name each time that it is read, and keeps none."""
 
-    def __init__(self, names: Iterable[str], compute: Callable[[str], Any]) -> None:
-        self._names, self._compute = dict.fromkeys(names), compute
+    def __init__(self, by_rank: list[Snapshots]) -> None:
+        names = dict.fromkeys(name for values in by_rank for name in values)
+        self.parts: dict[str, list[Any]] = {
+            name: [values.get(name) for values in by_rank] for name in names
+        }
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._compute(name)
+        return _join(self.parts[name])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
+        return iter(self.parts)
 
     def __len__(self) -> int:
-        return len(self._names)
+        return len(self.parts)
+
+
+def to_measure(values: Mapping[str, Any], name: str) -> Any:
+    """`values[name]`, but shards that only need laying end to end are left as `Rows`."""
+    if not isinstance(values, _OnDemand):
+        return values[name]
+    pieces = values.parts[name]
+    first, in_order = pieces[0], list(range(len(pieces)))
+    fit = all(
+        isinstance(piece, Piece)
+        and (piece.ranks, piece.dims, piece.local.layout) == (in_order, (0,), torch.strided)
+        and piece.local.ndim
+        and (piece.local.shape[1:], piece.local.dtype) == (first.shape[1:], first.local.dtype)
+        for piece in pieces
+    )
+    if fit and (sum(len(piece.local) for piece in pieces),) == first.shape[:1]:
+        return Rows(tuple(piece.local for piece in pieces))
+    return values[name]
 
 
 def join(records: Sequence[Record]) -> Record:
@@ -167,23 +186,15 @@ def join(records: Sequence[Record]) -> Record:
 
 def join_on_demand(records: Sequence[Record]) -> Record:
     """As `join`, but a tensor takes memory only while its reader holds it."""
-
-    def parts(kind: str, name: str) -> list[Any]:
-        return [record[kind].get(name) for record in records]
-
-    def joined(kind: str, name: str) -> Any:
-        return _join(parts(kind, name))
-
     whole: dict[str, Any] = {}
     for kind in records[0]:
         if kind in _PER_RANK:
             held = {name: value for record in records for name, value in record[kind].items()}
             whole[kind] = {k: v.local if isinstance(v, Piece) else v for k, v in held.items()}
         else:
-            names = (name for record in records for name in record[kind])
-            whole[kind] = _OnDemand(names, partial(joined, kind))
-    cut = WEIGHT if WEIGHT in whole else GRADIENT
-    whole[SLICES] = {name: _slices(parts(cut, name)) for name in whole.get(cut, ())}
+            whole[kind] = _OnDemand([record[kind] for record in records])
+    cut = whole.get(WEIGHT, whole.get(GRADIENT, _OnDemand([])))
+    whole[SLICES] = {name: _slices(parts) for name, parts in cut.parts.items()}
     return whole
 
 

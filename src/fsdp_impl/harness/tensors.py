@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-_PIECE = 1 << 15  # elements
+_PIECE = 1 << 16  # elements
+# Squares that vanish in float32 add up to at most 1e-33 in a piece, which is nothing beside this.
+_LEAST_SQUARES = 1e-26
 
 
 def _children(value: Any) -> dict[Any, Any]:
@@ -70,17 +73,38 @@ def widen(tensor: Tensor) -> Tensor:
     return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
 
 
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Stands for `torch.cat(parts)` in `size_of`, `distance` and `rounding_of`, with no copy."""
+
+    parts: tuple[Tensor, ...]
+
+    @property
+    def lengths(self) -> list[int]:
+        """The number of rows in each part."""
+        return [len(part) for part in self.parts]
+
+
 def _in_pieces(tensor: Tensor) -> Iterator[Tensor]:
-    """Widened a little at a time: a whole float64 copy costs more than the arithmetic on it."""
-    return (widen(piece).flatten() for piece in tensor.to_dense().flatten().split(_PIECE))
+    """Float32 or float64 pieces that fit the cache: a whole copy costs more than the arithmetic."""
+    pieces = tensor.to_dense().flatten().split(_PIECE)
+    if tensor.dtype == torch.float32:
+        return iter(pieces)
+    return (widen(piece).flatten() for piece in pieces)
 
 
 def _norm(piece: Tensor) -> float:
-    return math.sqrt(piece.dot(piece))  # several times as fast as `norm`
+    """Where float32's squares could overflow or vanish, they are taken again in float64."""
+    squares = piece.dot(piece).item()  # several times as fast as `norm`
+    if piece.dtype == torch.float32 and not _LEAST_SQUARES < squares < math.inf:
+        return _norm(piece.double())
+    return math.sqrt(squares)
 
 
 def size_of(value: Any) -> float:
     """The L2 norm of a tensor's finite elements. Anything else has none."""
+    if isinstance(value, Rows):
+        return math.hypot(*map(size_of, value.parts))
     if not isinstance(value, Tensor):
         return 0.0
     return math.hypot(*map(_size, _in_pieces(value)))
@@ -97,29 +121,52 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def distance(actual: Any, expected: Any) -> float:
-    """The L2 norm of the difference, in float64.
+    """The L2 norm of the difference. It is zero only if all elements are equal.
 
     It is infinite if only one is a tensor, if shapes differ, or if they are not finite in the
     same places and the same way.
     """
+    if isinstance(actual, Rows):
+        return _distance_by_rows(actual, expected)
+    if isinstance(expected, Rows):
+        return _distance_by_rows(expected, actual)
     if not isinstance(actual, Tensor) or not isinstance(expected, Tensor):
         return 0.0 if actual is None and expected is None else math.inf
     if actual.shape != expected.shape or actual.is_complex() != expected.is_complex():
         return math.inf
-    if actual.dtype == expected.dtype and torch.equal(actual.to_dense(), expected.to_dense()):
+    if actual.dtype == expected.dtype and _have_the_same_bits(actual, expected):
         return 0.0
     return math.hypot(*map(_distance, _in_pieces(actual), _in_pieces(expected)))
+
+
+def _have_the_same_bits(a: Tensor, b: Tensor) -> bool:
+    a, b = a.to_dense(), b.to_dense()
+    if a.dtype == torch.float32 and a.is_contiguous() and b.is_contiguous():
+        with suppress(RuntimeError):  # an odd length or offset
+            a, b = a.view(-1).view(torch.int64), b.view(-1).view(torch.int64)  # twice as quick
+    return torch.equal(a, b)
+
+
+def _distance_by_rows(rows: Rows, other: Any) -> float:
+    if isinstance(other, Rows) and other.lengths == rows.lengths:
+        return math.hypot(*map(distance, rows.parts, other.parts))
+    other = torch.cat(other.parts) if isinstance(other, Rows) else other
+    if not isinstance(other, Tensor) or other.shape[:1] != (sum(rows.lengths),):
+        return math.inf
+    return math.hypot(*map(distance, rows.parts, other.to_dense().split(rows.lengths)))
 
 
 def _distance(a: Tensor, b: Tensor) -> float:
     norm = _norm(a - b)
     if not math.isfinite(norm):
+        a, b = a.double(), b.double()
         norm = _norm((a - b).masked_fill((a == b) | (a.isnan() & b.isnan()), 0.0))
     return norm if math.isfinite(norm) else math.inf
 
 
 def rounding_of(value: Any) -> float:
     """The relative spacing of a tensor's dtype; zero where values are exact."""
+    value = value.parts[0] if isinstance(value, Rows) else value
     inexact = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
     return torch.finfo(value.dtype).eps if inexact else 0.0
 

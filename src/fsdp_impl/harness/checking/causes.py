@@ -46,7 +46,7 @@ class Evidence:
     """What was compared, and what else is known.
 
     Attributes:
-        weights: The reference's first weights.
+        weights: The reference's weights, for their shapes.
         ties: The groups of names that are one parameter in the reference.
         before, earlier: The states that this step and the last one began with.
         replayer, step: For a job, the process that can repeat this step.

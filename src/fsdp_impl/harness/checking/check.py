@@ -1,6 +1,6 @@
 """`check`: record an engine on each mesh, and have the records judged in another process."""
 
-import tempfile
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from fsdp_impl.harness.checking.recording import (
     record_run,
     schedule,
 )
+from fsdp_impl.harness.checking.store import temporary_store
 from fsdp_impl.harness.engines import DDP, Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
@@ -97,23 +98,26 @@ def check(
     tell("trying the job in one process")
     largest = max(configs, key=lambda config: config.world)
     last_index = schedule(largest.world, steps + 1)[-1].indices(largest.world)[-1]
-    launcher = Launcher(device, timeout, reuses_memory=True)
-    launcher.timeout = try_out(launcher, job, largest, last_index, engine)
     found = Report(job_name, name, precision, device, seed, str(torch.__version__))
-    runs = [
-        Recording(engine, config, schedule(config.world, steps), Path("engine"))
-        for config in configs
-    ]
-    checker = _MeshCheck(job, launcher, Progress(tell), found.notes)
-    for number, run in enumerate(runs):
-        checker.progress.expect(sum(_MeshRecordings.around(later).work for later in runs[number:]))
-        results = []
-        with tempfile.TemporaryDirectory(prefix="fsdp-impl-check-") as scratch:
-            for result in checker.check(replace(run, folder=scratch / run.folder)):
+    launcher = Launcher(device, timeout)
+    with temporary_store() as store, launcher.keeping_processes(store.folders):
+        launcher.timeout = try_out(launcher, job, largest, last_index, engine)
+        own, patience = store.disk / "mesh" / "engine", launcher.timeout / 2
+        runs = [
+            Recording(engine, config, schedule(config.world, steps), own, store, patience)
+            for config in configs
+        ]
+        checker = _MeshCheck(job, launcher, Progress(tell), found.notes)
+        for number, run in enumerate(runs):
+            checker.progress.expect(sum(_MeshRecordings.around(r).work for r in runs[number:]))
+            results = []
+            for result in checker.check(run):
                 results.append(result)
                 if on_result is not None:
                     on_result(result)
-        found.results += sorted(results, key=lambda result: _IN_REPORTS.index(result.comparison))
+            found.results += sorted(results, key=lambda each: _IN_REPORTS.index(each.comparison))
+            shutil.rmtree(own.parent, ignore_errors=True)
+            store.forget_records()
     if folder is not None:
         files.write_check(found, folder)
     if found.failures:
@@ -131,7 +135,8 @@ class _MeshRecordings:
 
     @classmethod
     def around(cls, run: Recording) -> "_MeshRecordings":
-        ddp = replace(run.variant("ddp", DDP, "mean"), steps=run.steps[:1], gradients_only=True)
+        ddp = run.variant("ddp", DDP, "mean")
+        ddp = replace(ddp, steps=run.steps[:1], gradients_only=True, patience=0)
         other = run.variant("other", run.engine, run.engine.reductions[-1])
         return cls(
             run.resuming() if run.engine.checkpoints else run,
@@ -161,7 +166,9 @@ class _MeshCheck:
         def skipped(comparison: str, why: str) -> Result:
             return Result(run.config.mesh_name, comparison, "skipped", remark=why)
 
-        judged = self._examine(runs.own, "training", runs.baseline, record_baseline=True)
+        # DDP goes first, so that the judge can forget the first step as soon as it is past it.
+        ddp_failure = self._record(runs.baseline, "DDP") if runs.baseline else None
+        judged = self._examine(runs.own, "training", runs.baseline)
         training = replace(judged.training, comparison=TRAINING)
         if training.failed and run.engine is not DDP:
             self._ask_ddp(run.variant("opinion", DDP, "mean"), training)
@@ -169,7 +176,9 @@ class _MeshCheck:
         if training.failed:
             return
 
-        if judged.against_baseline is not None:
+        if ddp_failure is not None:
+            yield skipped(AGAINST_DDP, f"DDP cannot run this job. {ddp_failure.remark}")
+        elif judged.against_baseline is not None:
             yield replace(judged.against_baseline, comparison=AGAINST_DDP)
         if judged.resuming is None:
             yield skipped(RESUMING, "The engine has no checkpoints.")
@@ -185,6 +194,7 @@ class _MeshCheck:
 
     def _ask_ddp(self, ddp: Recording, result: Result) -> None:
         """Some jobs change when their batch is split, whatever the engine."""
+        self.launcher.end_ranks()  # the engine may have spoilt them
         own = self._examine(ddp, "a second opinion from DDP").training
         if own.verdict != result.verdict:
             return
@@ -206,13 +216,13 @@ class _MeshCheck:
     def _record(self, run: Recording, label: str) -> Result | None:
         """Returns the verdict if the run hung or crashed."""
 
-        def on_report(rank: int, value: TrainingStep | str) -> None:
+        def on_report(rank: int, value: TrainingStep | str | None) -> None:
             if isinstance(value, str):
                 self._tell(run, label, value)
-            elif rank == 0:
+            elif rank == 0 and value is not None:
                 self.progress.advance(work_of(run, value))
 
-        run.folder.mkdir()
+        run.folder.mkdir(parents=True, exist_ok=True)
         try:
             self.launcher.on_ranks(run.config.world, record_run, self.job, run, on_report=on_report)
         except RankError as error:
@@ -221,29 +231,18 @@ class _MeshCheck:
             run.end()
         return None
 
-    def _examine(
-        self,
-        run: Recording,
-        label: str,
-        baseline: Recording | None = None,
-        record_baseline: bool = False,
-    ) -> Judgement:
-        """Record a run, and then DDP's if asked, while another process judges them."""
-        failure = ddp_failure = None
+    def _examine(self, run: Recording, label: str, baseline: Recording | None = None) -> Judgement:
+        """Record a run, while another process judges it."""
+        failure = None
 
         def record() -> None:
-            nonlocal failure, ddp_failure
+            nonlocal failure
             failure = self._record(run, label)
-            if baseline is not None and record_baseline:
-                ddp_failure = self._record(baseline, "DDP")
             self._tell(run, label, "comparing with one process")
 
+        run.folder.mkdir(parents=True)
         judged = self.launcher.alone(judge_run, self.job, run, baseline, meanwhile=record)
-        run.keep_first_step()
         self.notes.extend(note for note in judged.notes if note not in self.notes)
-        if ddp_failure is not None:
-            remark = f"DDP cannot run this job. {ddp_failure.remark}"
-            judged.against_baseline = Result(ddp_failure.mesh, verdict="skipped", remark=remark)
         # A difference comes before the hang or crash that it may have led to.
         last = judged.resuming or judged.training
         if failure is not None and not last.failed:

@@ -6,6 +6,7 @@ replays each half-step (`replaying.py`). A script is run again (`scripts/rerunni
 
 import math
 import statistics
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,9 +15,9 @@ import torch
 from fsdp_impl.harness.bounds import MARGIN
 from fsdp_impl.harness.checking import causes
 from fsdp_impl.harness.errors import UsageError
-from fsdp_impl.harness.records import GRADIENT, Record
+from fsdp_impl.harness.records import GRADIENT, Record, to_measure
 from fsdp_impl.harness.reports.results import Finding, Measure, Result, nearest_to_bound
-from fsdp_impl.harness.tensors import distance, named_tensors, rounding_of, size_of
+from fsdp_impl.harness.tensors import Rows, distance, named_tensors, rounding_of, size_of
 
 # Gradients that are further than this from the reference are not called right, whatever the noise.
 _MOST_NOISE = 0.25
@@ -30,7 +31,7 @@ def _tensors(record: Record, kinds: Sequence[str]) -> Iterator[tuple[Key, Any]]:
     for kind in kinds:
         names = list(record.get(kind, {}))
         for name in reversed(names) if kind == GRADIENT else names:
-            value = record[kind][name]
+            value = to_measure(record[kind], name)
             if isinstance(value, int | float):
                 yield (kind, name), torch.tensor(float(value))
             elif isinstance(value, list | tuple | dict):
@@ -39,22 +40,39 @@ def _tensors(record: Record, kinds: Sequence[str]) -> Iterator[tuple[Key, Any]]:
                 yield (kind, name), value
 
 
+def _once_for_ties(measure: Callable[..., float]) -> Callable[..., float]:
+    """`measure`, which is not taken again of the same tensors under their other names."""
+    found: dict[tuple[int, ...], tuple[float, Any]] = {}
+
+    def remembered(*values: Any) -> float:
+        parts = [part for v in values for part in (v.parts if isinstance(v, Rows) else [v])]
+        key = tuple(map(id, parts))
+        if key not in found or any(each() is None for each in found[key][1]):  # ids are reused
+            found[key] = (
+                measure(*values),
+                [weakref.ref(p) for p in parts if isinstance(p, torch.Tensor)],
+            )
+        return found[key][0]
+
+    return remembered
+
+
 class Expected:
     """A reference's tensors of some kinds in one step, and how far its controls have moved each."""
 
     def __init__(self, step: int, record: Record, kinds: Sequence[str]) -> None:
         self.step, self.record, self.kinds = step, record, kinds
         self.tensors = dict(_tensors(record, kinds))
-        self.sizes = {key: size_of(value) for key, value in self.tensors.items()}
+        size = _once_for_ties(size_of)
+        self.sizes = {key: size(value) for key, value in self.tensors.items()}
         self._noise = dict.fromkeys(self.tensors, 0.0)
 
     def distances(self, seen: Record, other: Record | None = None) -> Distances:
         """How far each tensor of `seen` is from the reference's, or from that of `other`."""
         theirs = self.tensors if other is None else dict(_tensors(other, self.kinds))
         missing = {key: distance(None, value) for key, value in theirs.items()}
-        return missing | {
-            key: distance(v, theirs.get(key)) for key, v in _tensors(seen, self.kinds)
-        }
+        apart = _once_for_ties(distance)
+        return missing | {key: apart(v, theirs.get(key)) for key, v in _tensors(seen, self.kinds)}
 
     def add_control(self, apart: Distances) -> None:
         """Widen the bounds by a control's distances."""
@@ -109,15 +127,14 @@ def judge(
         first = next((measure for measure in measures if not measure.holds), None)
         if first is None or add_control is None or not add_control(first):
             break
-    if not _conclude(result, measures, evidence):
+    if not conclude(result, measures, evidence):
         return False
     _refuse_loose_bounds(expected, apart)
-    return not sums_in_float32 or _conclude(
-        result, _added_in_bfloat16(measures, evidence), evidence
-    )
+    return not sums_in_float32 or conclude(result, _added_in_bfloat16(measures, evidence), evidence)
 
 
-def _conclude(result: Result, measures: list[Measure], evidence: causes.Evidence) -> bool:
+def conclude(result: Result, measures: list[Measure], evidence: causes.Evidence) -> bool:
+    """Add the measures to `result`, up to the first kind that differs. Returns whether all hold."""
     by_kind: dict[str, list[Measure]] = {}
     for measure in measures:
         by_kind.setdefault(measure.kind, []).append(measure)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from fsdp_impl.harness.checking.causes import Evidence
-from fsdp_impl.harness.checking.judge import Expected, judge
+from fsdp_impl.harness.checking.judge import Expected, conclude, judge
 from fsdp_impl.harness.errors import UsageError, brief
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.launch.server import report
@@ -20,6 +20,8 @@ from fsdp_impl.harness.reports.results import Measure, Result
 from fsdp_impl.harness.tensors import is_finite
 from fsdp_impl.harness.training.reference import EXACT, REORDERED, Control, Replayer, controls_for
 from fsdp_impl.harness.training.trainer import RunConfig, TrainingStep
+
+PASSES = (OUTPUT, BUFFER, GRADIENT)
 
 
 class _HalfStep(Expected):
@@ -45,13 +47,26 @@ class AgainstOneProcess(Replayer):
         super().__init__(job, config)
         self.notes: dict[str, None] = {}
         self._controls = controls_for(config, nudges=8)
+        self.initial = self.process.state()
         self._first_passes: dict[TrainingStep, _HalfStep] = {}  # each baseline needs them again
+
+    def leave_first_step(self) -> None:
+        """Free what only comparisons of the first step need."""
+        self.initial, self._first_passes = {}, {}
 
     def exactly(
         self, result: Result, step: int, seen: Record, expected: Record, kinds: Sequence[str]
     ) -> bool:
         """Compare the tensors of these kinds, with no difference allowed."""
         return judge(result, Expected(step, expected, kinds), self._evidence(seen, expected), None)
+
+    def repeats(self, result: Result, step: TrainingStep, seen: Record, proved: Record) -> bool:
+        """Whether the passes are identical to some that hold. If not, `result` is left as it is."""
+        expected = Expected(step.number, proved, PASSES)
+        apart = expected.distances(seen)
+        if any(apart.values()):
+            return False
+        return conclude(result, expected.measures(apart, {}), self._evidence(seen, proved))
 
     def passes(
         self,
@@ -67,7 +82,7 @@ class AgainstOneProcess(Replayer):
         kept = self._first_passes if before is self.initial else {}
         if step not in kept:
             replay = partial(self.replay_passes, step, before)
-            kept[step] = _HalfStep(step.number, (OUTPUT, BUFFER, GRADIENT), replay)
+            kept[step] = _HalfStep(step.number, PASSES, replay)
         half = kept[step]
         evidence = self._evidence(
             seen, baseline or half.record, before=before, earlier=earlier, step=step
@@ -98,9 +113,10 @@ class AgainstOneProcess(Replayer):
 
     def _evidence(self, seen: Record, expected: Record, **history: Any) -> Evidence:
         names: dict[int, list[str]] = {}
-        for name, weight in self.process.parameters().items():
+        weights = self.process.parameters()
+        for name, weight in weights.items():
             names.setdefault(id(weight), []).append(name)
-        ties, weights = list(names.values()), self.initial[WEIGHT]
+        ties = list(names.values())
         return Evidence(seen, expected, self.config.world, weights, ties, replayer=self, **history)
 
     def _judge(

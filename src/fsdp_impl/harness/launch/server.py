@@ -96,6 +96,12 @@ def report(value: Any) -> None:
         _append_report(_reports, value)
 
 
+def launch_folder() -> Path:
+    """In a rank, the folder that it shares with the caller."""
+    assert _reports is not None
+    return _reports.parent
+
+
 def _append_report(path: Path, value: Any) -> None:
     data = _HostPickler.dumps(value)
     with path.open("ab") as file:

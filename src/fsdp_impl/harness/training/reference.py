@@ -1,5 +1,7 @@
 """One plain process that does the work of every rank, and the controls that measure its noise."""
 
+from collections import ChainMap
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,8 +12,16 @@ from torch import Tensor
 from fsdp_impl.harness import records
 from fsdp_impl.harness.engines import Unsharded
 from fsdp_impl.harness.jobs.job import Job, Optimizers, build_optimizer
-from fsdp_impl.harness.records import BUFFER, CLIPPED, GRADIENT, WEIGHT, Record, snapshot
-from fsdp_impl.harness.tensors import NudgedSums, map_tensors, rounding_of
+from fsdp_impl.harness.records import (
+    BUFFER,
+    CLIPPED,
+    GRADIENT,
+    WEIGHT,
+    Record,
+    snapshot,
+    to_measure,
+)
+from fsdp_impl.harness.tensors import NudgedSums, distance, map_tensors, rounding_of
 from fsdp_impl.harness.training.trainer import JobTrainer, RunConfig, TrainingStep
 
 
@@ -75,7 +85,7 @@ class OneProcess(JobTrainer):
                 setattr(self.engine.model.get_submodule(owner), attribute, buffer)
             losses[index] = self._microbatch(step, index, keep_outputs)
             self._rank_buffers[rank] = self._buffers()
-        if self.config.reduction == "mean":
+        if self.config.reduction == "mean" or self.config.divides_gradients:
             for weight in self.engine.model.parameters():
                 if weight.grad is not None:
                     weight.grad = weight.grad / world
@@ -96,7 +106,7 @@ class OneProcess(JobTrainer):
         return map_tensors(adopt, value)
 
     @torch.no_grad()
-    def load_weights(self, weights: dict[str, Tensor]) -> None:
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Take on recorded weights."""
         for name, weight in self.engine.model.named_parameters():
             weight.copy_(weights[name])
@@ -163,14 +173,16 @@ def _clone(buffers: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class Replayer:
-    """Repeats half-steps from recorded states, in one process or under a control."""
+    """Repeats half-steps from recorded states, in one process or under a control.
+
+    Each replay has new gradients and a new optimizer, so its record need not copy those.
+    """
 
     def __init__(self, job: Job, config: RunConfig) -> None:
         self.job, self.config = job, config
         self.process = OneProcess(job, config)
-        self.initial = self.process.state()
         self._float64: OneProcess | None = None
-        self._weights_after_passes: dict[str, Tensor] = {}
+        self._written_by_passes: dict[str, Tensor] = {}
 
     def _process_for(self, control: Control) -> OneProcess:
         process = self.process
@@ -186,9 +198,13 @@ class Replayer:
         process.load_weights(before[WEIGHT])
         process.load_buffers(before[BUFFER])
         process.nudge()
-        record = process.passes(step)
+        record = process.passes(step, copy=False)
         if control is EXACT:  # a forward may write to its weights
-            self._weights_after_passes = process.weights()
+            self._written_by_passes = {
+                name: snapshot(weight)
+                for name, weight in process.engine.model.named_parameters()
+                if distance(to_measure(before[WEIGHT], name), snapshot(weight, copy=False))
+            }
         return record
 
     def replay_clipping(self, step: TrainingStep, seen: Record, control: Control = EXACT) -> Record:
@@ -196,18 +212,20 @@ class Replayer:
         process = self._process_for(control)
         process.load_gradients(seen[GRADIENT])
         process.nudge(gradients=True)
-        return process.clip(step)
+        return process.clip(step, copy=False)
 
     def replay_update(
         self, step: TrainingStep, before: Record, seen: Record, control: Control = EXACT
     ) -> Record:
         """What one process's optimizer gives from the gradients in `seen`, as they were clipped."""
         process = self._process_for(control)
-        process.load_weights(self._weights_after_passes)
+        process.engine.zero_grad()
+        process.load_weights(ChainMap(self._written_by_passes, before[WEIGHT]))
         process.load_optimizer(before)
         process.load_gradients(seen[GRADIENT if step.max_norm is None else CLIPPED])
         process.nudge(gradients=True)
         process.step()
         process.engine.zero_grad()
-        # The next replay has a new optimizer, so this one's state need not be copied.
-        return {**process.optimizer_record(copy=False), WEIGHT: process.weights()}
+        record = {**process.optimizer_record(copy=False), WEIGHT: process.weights()}
+        del process.engine.optimizer
+        return record

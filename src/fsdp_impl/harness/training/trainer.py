@@ -25,7 +25,11 @@ PRECISIONS = ("fp32", "bf16", "fp64")
 
 @dataclass(frozen=True)
 class RunConfig:
-    """How a job is run. `mesh` is (shards,) or (replicas, shards); "fp32" is the model as built."""
+    """How a job is run. `mesh` is (shards,) or (replicas, shards); "fp32" is the model as built.
+
+    Under the reduction "sum", the loss is divided by the number of ranks, or with
+    `divides_gradients`, the summed gradients are.
+    """
 
     mesh: tuple[int, ...] = (2,)
     precision: str = "fp32"
@@ -33,6 +37,7 @@ class RunConfig:
     reproducible: bool = False
     seed: int = 0
     device: str = "cpu"
+    divides_gradients: bool = False
 
     @property
     def world(self) -> int:
@@ -122,6 +127,10 @@ class JobTrainer:
         for index in mine:
             with self.engine.no_sync() if step.no_sync and index != mine[-1] else nullcontext():
                 losses[index] = self._microbatch(step, index, keep_outputs)
+        if self.config.divides_gradients:
+            for weight in self.engine.model.parameters():
+                if weight.grad is not None:
+                    weight.grad.detach().div_(self.config.world)
         return losses
 
     def _microbatch(self, step: TrainingStep, index: int, keep_outputs: bool) -> float:
@@ -137,7 +146,8 @@ class JobTrainer:
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss)
                 raise UsageError(f"the job's loss() must return a scalar tensor, not {found}")
-            ranks_added = self.config.world if self.config.reduction == "sum" else 1
+            scaled = self.config.reduction == "sum" and not self.config.divides_gradients
+            ranks_added = self.config.world if scaled else 1
             self.engine.backward(loss / (step.per_rank * ranks_added))
         if returned is not None:
             for call, tensors in enumerate(returned):
@@ -151,9 +161,9 @@ class JobTrainer:
         """Take an optimizer step."""
         self.engine.step()
 
-    def gradients(self) -> dict[str, Any]:
+    def gradients(self, copy: bool = True) -> dict[str, Any]:
         """A snapshot of each parameter's gradient."""
-        return snapshot({name: weight.grad for name, weight in self.parameters().items()})
+        return snapshot({name: weight.grad for name, weight in self.parameters().items()}, copy)
 
     def weights(self, copy: bool = True) -> dict[str, Any]:
         """A snapshot of each parameter."""
@@ -193,22 +203,22 @@ class JobTrainer:
             **self.optimizer_record(copy),
         }
 
-    def passes(self, step: TrainingStep) -> Record:
+    def passes(self, step: TrainingStep, copy: bool = True) -> Record:
         """Run a step's forwards and backwards, and record them."""
         self.backward(step, keep_outputs=True)
-        return self.last_passes()
+        return self.last_passes(copy)
 
-    def last_passes(self) -> Record:
+    def last_passes(self, copy: bool = True) -> Record:
         """The outputs, buffers and gradients that `backward` left."""
         return {
             records.OUTPUT: self.outputs,
             records.BUFFER: self.buffers(),
-            records.GRADIENT: self.gradients(),
+            records.GRADIENT: self.gradients(copy),
         }
 
-    def clip(self, step: TrainingStep) -> Record:
+    def clip(self, step: TrainingStep, copy: bool = True) -> Record:
         """Clip if the step says so, and record the norm and the clipped gradients."""
         if step.max_norm is None:
             return {}
         norm = snapshot(torch.as_tensor(self.engine.clip(step.max_norm)))
-        return {records.NORM: {"of all parameters": norm}, records.CLIPPED: self.gradients()}
+        return {records.NORM: {"of all parameters": norm}, records.CLIPPED: self.gradients(copy)}
