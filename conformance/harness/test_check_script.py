@@ -65,6 +65,20 @@ def test_a_script_with_two_models_accumulation_dropout_and_shuffling_holds(folde
     assert switch in (folder / "fsdp-impl-check/report.html").read_text()
 
 
+def test_the_trained_model_keeps_its_names_though_another_is_sharded_first(folder):
+    body = """
+        teacher, student = shard(Net()), shard(Net())
+        optimizer = sgd(student)
+        with torch.no_grad():
+            teacher(torch.ones(1, 5))
+        train(student, optimizer)
+    """
+    report = judge(write(folder, body), steps=1)
+    assert_all_hold(report)
+    names = [each.name for each in report.results[0].measures if each.kind == "gradient"]
+    assert names and "#" not in names[0]
+
+
 def test_a_script_may_give_install_options(folder):
     body = """
         import fsdp_impl

@@ -192,18 +192,19 @@ PLANTING = """
             running.engine.clip(step.max_norm)
         running.engine.step()
 """
-# The planting script shards a layer first, to find out what it runs on.
-NAME = f"Tied#2.{WEIGHT}"
 SAID = {
-    "Doubled": (f"step 1: gradient {NAME}", "a constant factor of 2", "a sum where a mean"),
-    "OffByAHundredthOfAPercent": (f"step 1: gradient {NAME} differs by 1.0e-04", "constant factor"),
-    "OneShardZeroed": (f"step 1: gradient {NAME}", "only the shard of rank 1", "rows 9 to 16"),
-    "ReadBeforeWritten": (f"step 1: gradient {NAME}", "NaN"),
-    "GradientDropped": (f"step 1: gradient {NAME}", "the gradient is missing"),
-    "GradientOnOneRank": (f"step 1: gradient {NAME}", "exists only on rank 0"),
+    "Doubled": (f"step 1: gradient {WEIGHT}", "a constant factor of 2", "a sum where a mean"),
+    "OffByAHundredthOfAPercent": (
+        f"step 1: gradient {WEIGHT} differs by 1.0e-04",
+        "constant factor",
+    ),
+    "OneShardZeroed": (f"step 1: gradient {WEIGHT}", "only the shard of rank 1", "rows 9 to 16"),
+    "ReadBeforeWritten": (f"step 1: gradient {WEIGHT}", "NaN"),
+    "GradientDropped": (f"step 1: gradient {WEIGHT}", "the gradient is missing"),
+    "GradientOnOneRank": (f"step 1: gradient {WEIGHT}", "exists only on rank 0"),
     "MeanForSum": ("step 1: gradient", "a mean where a sum was asked for"),
     "ReplicasNotReduced": ("step 1: gradient", "were not reduced"),
-    "ShardOffByOneRow": (f"after sharding: weight {NAME}", "shard of rank 1 is off by one row"),
+    "ShardOffByOneRow": (f"after sharding: weight {WEIGHT}", "shard of rank 1 is off by one row"),
     "PaddingInTheNorm": ("step 3: clipped gradient", "a constant factor"),
     "StaleWeights": ("step 2: starting weight",),
     "MicrobatchLost": ("step 2: ",),
@@ -211,10 +212,10 @@ SAID = {
     "SummedInBfloat16": ("step 1: gradient", "added in bfloat16"),
     "Untied": ("step 1: gradient", "a tie came apart", "A tie came apart"),
     "OptimizerStateLost": ("step 2: optimizer state",),
-    "LaterSumsSpoiled": (f"step 2: gradient {NAME}", "only the shard of rank 1", "factor of 0.5"),
-    "UpdateLost": (f"step 2: starting weight {NAME}",),
-    "WeightDecayForgotten": ("step 1: weight Tied#2.embed.weight differs by 1.0e-05",),
-    "StatisticsFrozen": ("step 1: buffer Sequential#2.0.1.running_mean on rank 0",),
+    "LaterSumsSpoiled": (f"step 2: gradient {WEIGHT}", "only the shard of rank 1", "factor of 0.5"),
+    "UpdateLost": (f"step 2: starting weight {WEIGHT}",),
+    "WeightDecayForgotten": ("step 1: weight embed.weight differs by 1.0e-05",),
+    "StatisticsFrozen": ("step 1: buffer 0.1.running_mean on rank 0",),
     "ZerosForUnused": ("zeros where one process has None",),
     "Aborts": ("rank 1 died (Abort", "in spoil_gradient"),
     "Hangs": ("No rank made progress", "rank 1 stalled in", "in barrier"),

@@ -1,6 +1,7 @@
 """The models that a script has sharded, and names for their tensors that are alike in every run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
+from weakref import WeakSet
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -18,6 +19,7 @@ class Models:
         self._at_rest: dict[_Site, Tensor] = {}
         self._ties: list[list[_Site]] = []
         self._left_alone: list[_Site] = []
+        self._trained: WeakSet[nn.Module] = WeakSet()
 
     def note(self, modules: list[nn.Module], left_alone: Iterable[Tensor] = ()) -> None:
         """Before `modules` change: note their ties, and parameters that stay out of a unit."""
@@ -35,6 +37,16 @@ class Models:
             self.roots = [*(root for root in self.roots if root not in inside), module]
         for holder in module.modules():
             self._stored(holder)
+
+    def note_trained(self, modules: Iterable[nn.Module], held: Container[int]) -> None:
+        """Note the parts of `modules` that have a parameter whose id an optimizer has `held`."""
+        for holder in (inner for module in modules for inner in module.modules()):
+            if any(id(parameter) in held for parameter in stored_parameters(holder).values()):
+                self._trained.add(holder)
+
+    def put_trained_first(self) -> None:
+        """A user knows its tensors by their plain names, though a teacher was sharded earlier."""
+        self.roots.sort(key=lambda root: self._trained.isdisjoint(root.modules()))
 
     def root_of(self, module: nn.Module) -> nn.Module | None:
         """The model that `module` is a part of."""

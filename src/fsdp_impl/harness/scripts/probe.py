@@ -101,6 +101,7 @@ class Probe:
     ) -> Iterator[None]:
         """Around each call that shards `modules`."""
         self.models.note(modules, left_alone)
+        self.models.note_trained(modules, self._held())  # sharding may replace the parameters
         if dtype := getattr(policy, "param_dtype", None):
             self._computes_in(dtype)
         if dtype := getattr(policy, "reduce_dtype", None) or dtype:
@@ -193,6 +194,9 @@ class Probe:
         self._send(f"step {self._update.step}, {doing}")
 
     def _note_start(self, root: nn.Module) -> None:
+        if not (self._used or self.updates):  # no name has been recorded yet
+            self.models.note_trained(self.models.roots, self._held())
+            self.models.put_trained_first()
         parameters = self.models.parameters(root)
         if root not in self._used:
             self._used.add(root)
@@ -312,8 +316,12 @@ class Probe:
         self.facts.learning |= any(group.get("lr") != 0 for group in optimizer.param_groups)
         undo.enter_context(self._steering.updating())
 
+    def _held(self) -> set[int]:
+        """The ids of all optimizers' parameters."""
+        return {id(parameter) for each in list(self._steps_of) for parameter in _held_by(each)}
+
     def _note_untrained(self) -> None:
-        held = {id(parameter) for each in list(self._steps_of) for parameter in _held_by(each)}
+        held = self._held()
         self.facts.untrained = [
             name
             for name, parameter in self.models.parameters().items()
