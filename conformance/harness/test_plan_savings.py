@@ -14,6 +14,7 @@ from fsdp_impl.harness.cli import main
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.plan.language import job_by_name
 from fsdp_impl.harness.plan.lines import lines_between
+from fsdp_impl.harness.plan.logits import Logits
 from fsdp_impl.harness.plan.planning import make_plan
 from fsdp_impl.harness.plan.rehearsal import apart, rehearse_here
 from fsdp_impl.harness.plan.workload import Workload, batch_of
@@ -113,6 +114,14 @@ def test_the_printed_loss_is_the_models_own_or_says_so(tmp_path, kind, config, i
     own = model(tokens, labels=tokens).loss
     assert (names["loss"].item() == pytest.approx(own.item(), rel=1e-6)) == is_complete
     assert ("does more" not in lines) == is_complete
+
+
+def test_the_printed_lines_explain_each_name_that_they_leave_to_the_user():
+    plain = Workload((4,), batch=2, seq_len=8)
+    run = replace(plain, mesh=(2, 2), qlora=8, context_parallel=2)
+    lines = "\n".join(chain(*lines_between(plain, run, Logits())))
+    for name in "device", "model_class", "name", "inputs", "targets", "count":
+        assert f"`{name}`" in lines
 
 
 def with_two_images(kind, tokens):

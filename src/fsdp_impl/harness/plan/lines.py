@@ -17,6 +17,10 @@ _IMPORTS = {  # by a use of the name
     "peft.": "import peft",
     "fsdp_impl.": "import fsdp_impl",
 }
+_LEGENDS = {  # by a use of the name
+    "init_device_mesh(device": '# `device` is the type of your devices, such as "cuda".',
+    "model_class.": "# `model_class` and `name` are those of your call of `from_pretrained`.",
+}
 
 
 class Lines(NamedTuple):
@@ -52,7 +56,8 @@ def lines_between(old: Workload, new: Workload, logits: Logits) -> Lines:
         ]
     microbatch = _passes(new, is_split, logits) if in_passes else []
     code = "\n".join(setup + microbatch)
-    return Lines([line for use, line in _IMPORTS.items() if use in code] + setup, microbatch)
+    preamble = [line for use, line in (_IMPORTS | _LEGENDS).items() if use in code]
+    return Lines(preamble + setup, microbatch)
 
 
 def _quantised(run: Workload) -> list[str]:
@@ -88,8 +93,11 @@ def _passes(run: Workload, is_split: bool, logits: Logits) -> list[str]:
             "cut = [targets, *inputs.values()]",
             *_inside(ring, lines),
         ]
-    legend = "# `targets` are the next tokens, and `count` is their mean number in a rank's step."
-    return [legend, *lines] if is_split else lines
+    legend = [
+        "# `inputs` is the dict of tensors that you give the model, without `labels`.",
+        "# `targets` are the next tokens, and `count` is their mean number in a rank's step.",
+    ]
+    return [*legend, *lines] if is_split else lines
 
 
 def _loss(chunks: int | None, logits: Logits) -> list[str]:
