@@ -22,11 +22,11 @@ from typing import Any, Literal
 from fsdp_impl.harness.launch import devices, sharing
 from fsdp_impl.harness.launch.server import (
     DUMP_STACK,
-    POLL_SECONDS,
     Launch,
     Overseer,
     Pickler,
     kill_rank,
+    pause_since,
     report,
 )
 
@@ -280,9 +280,9 @@ def _import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path]
 
 
-def start_server(device: str) -> _Server:
-    """The server for this device. One that is new does its imports while the caller goes on."""
-    environ = _environ_for(device)
+def start_server(device: str, **variables: str) -> _Server:
+    """The device's server. A new one gets `variables`, and imports while the caller goes on."""
+    environ = _environ_for(device) | variables
     key = (os.getpid(), device, environ.get("CUDA_VISIBLE_DEVICES"))
     with _servers_lock:
         if key not in _servers or _servers[key].process.poll() is not None:
@@ -334,8 +334,7 @@ class Ranks:
                     return "stopped" if failed else "stalled"
                 if until():
                     return "stopped"
-                # In a long run, looking often would only take a core from the ranks.
-                time.sleep(min(POLL_SECONDS + (time.monotonic() - start) / 100, 0.25))
+                time.sleep(pause_since(start))
 
     @contextmanager
     def _supervised(self) -> Iterator[None]:

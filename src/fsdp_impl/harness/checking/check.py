@@ -22,6 +22,7 @@ from fsdp_impl.harness.engines import DDP, Engine, find_engine
 from fsdp_impl.harness.errors import UsageError
 from fsdp_impl.harness.jobs.job import Job
 from fsdp_impl.harness.jobs.loading import load_job, names_a_file
+from fsdp_impl.harness.launch.heap import compact_heap
 from fsdp_impl.harness.launchers import Launcher
 from fsdp_impl.harness.ranks import RankError, start_server
 from fsdp_impl.harness.reports import files
@@ -81,7 +82,7 @@ def check(
     job_name = job if isinstance(job, str) else "the job"
     if isinstance(job, str):
         if not names_a_file(job):  # a file may set variables that the server must start with
-            start_server(device)  # it imports torch while this process imports transformers
+            start_server(device, **compact_heap())  # it imports torch while this one does the rest
         job = load_job(job)
     if not isinstance(job, Job):
         raise UsageError(f"check needs a fsdp_impl.harness.Job, not a {type(job).__name__}")
@@ -99,6 +100,7 @@ def check(
     largest = max(configs, key=lambda config: config.world)
     last_index = schedule(largest.world, steps + 1)[-1].indices(largest.world)[-1]
     found = Report(job_name, name, precision, device, seed, str(torch.__version__))
+    start_server(device, **compact_heap())
     launcher = Launcher(device, timeout)
     with temporary_store() as store, launcher.keeping_processes(store.folders):
         launcher.timeout = try_out(launcher, job, largest, last_index, engine)

@@ -102,6 +102,11 @@ def launch_folder() -> Path:
     return _reports.parent
 
 
+def pause_since(start: float) -> float:
+    """The seconds between two looks. In a long wait, looking often takes a core from the ranks."""
+    return min(POLL_SECONDS + (time.monotonic() - start) / 100, 0.25)
+
+
 def _append_report(path: Path, value: Any) -> None:
     data = _HostPickler.dumps(value)
     with path.open("ab") as file:
@@ -177,9 +182,10 @@ def _supervise(launch: Launch, channel: Connection) -> None:
             overseer.start(lambda rank, value: _append_report(launch.file("reports", rank), value))
         with suppress(ConnectionError):
             channel.send(pids)
-            while not channel.poll(POLL_SECONDS):
-                pid, status = os.waitpid(-1, os.WNOHANG) if running else (0, 0)
-                if pid:
+            start = time.monotonic()
+            while not channel.poll(pause_since(start)):
+                while running and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    pid, status = ended
                     kill_rank(pid)
                     channel.send((running.pop(pid), os.waitstatus_to_exitcode(status)))
     finally:
