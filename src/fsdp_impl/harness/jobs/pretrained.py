@@ -81,7 +81,10 @@ def pretrained_job(name: str) -> Job:
 
         logging.disable_progress_bar()
         logging.set_verbosity_error()
-        return cls.from_pretrained(name, config=config, dtype=torch.float32).train()
+        loaded = cls.from_pretrained(name, config=config, dtype=torch.float32)
+        for weight in loaded.parameters():
+            weight.data = weight.data.clone()  # a write to the file's mapping faults page by page
+        return loaded.train()
 
     return Job(model=model, batch=partial(_random_inputs, cls, config), loss=_random_target_loss)
 
