@@ -85,9 +85,11 @@ def test_a_script_cannot_tell_it_from_python(tmp_path, flags, target, ending, st
     assert python(*flags, *RUN, *arguments, **where) == expected
 
 
-def test_it_imports_torch_only_when_the_script_does(tmp_path):
+@pytest.mark.parametrize("run", [RUN, ["fsdp-impl", "run"]], ids=["module", "command"])
+def test_it_imports_torch_only_when_the_script_does(tmp_path, run):
+    (tmp_path / "fsdp-impl").write_text("from fsdp_impl.harness.cli import main\nmain()")
     (tmp_path / "train.py").write_text("import json")
-    status, _, imports = python("-X", "importtime", *RUN, "train.py", cwd=tmp_path)
+    status, _, imports = python("-X", "importtime", *run, "train.py", cwd=tmp_path)
     assert status == 0 and " json\n" in imports and "torch" not in imports
 
 

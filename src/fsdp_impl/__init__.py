@@ -2,7 +2,7 @@
 
 from fsdp_impl.startup.hand_over import hand_over_early
 
-hand_over_early()  # only `python -m fsdp_impl run`, which would otherwise import torch twice
+hand_over_early()  # only the command `run`, which would otherwise import torch twice
 
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 

@@ -31,9 +31,10 @@ def hand_over(
 
 
 def hand_over_early() -> None:
-    """Do so now if this is `python -m fsdp_impl run ...`, which need not wait for torch."""
+    """Do so now if this is the command `run`, which need not wait for torch."""
     argv, options = getattr(sys, "argv", []), {}
-    if argv[:2] != ["-m", "run"]:  # its first is "-m" while Python looks for the module
+    # The first is "-m" while Python looks for the module.
+    if argv[1:2] != ["run"] or os.path.basename(argv[0]) not in ("-m", "fsdp-impl"):
         return
     program = argv[2:]
     while program[1:] and program[0].partition("=")[0] in OPTIONS:
@@ -43,6 +44,8 @@ def hand_over_early() -> None:
         return  # the command's own parser deals with it
     match sys.orig_argv[1 : 1 - len(sys.argv)]:
         case [*flags, "-m", "fsdp_impl"] | [*flags, "-mfsdp_impl"]:
+            hand_over(program, options, flags)
+        case [*flags, script] if script == argv[0] != "-m":
             hand_over(program, options, flags)
 
 
