@@ -2,15 +2,18 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.tensor import Replicate
 
 from fsdp_impl import FSDPError, stream_weights
 from fsdp_impl.protocol import long_waits
+from fsdp_impl.resting import collectives
 from support.checks import Checks
 from support.engine import Stack, backward_both, batch, on_mesh, sharded_twins, train_both
 
@@ -54,6 +57,24 @@ def so_is_a_penalty_between_a_forward_and_its_backward(mesh):
         loss = model(batch(0)).sum()
         with pytest.raises(FSDPError, match=r"(?s)test_lone_collectives\.py:\d+.*on every rank"):
             (loss + penalty(weight) if dist.get_rank() == 0 else loss).backward()
+
+
+@check
+def ranks_meet_once_for_a_whole_state_dict_if_all_take_one(mesh):
+    model, plain, _, _ = after_a_backward(mesh)
+    whole = partial(get_model_state_dict, model, options=StateDictOptions(full_state_dict=True))
+    with mock.patch.object(collectives, "compare", wraps=collectives.compare) as compare:
+        together = whole()
+    assert compare.call_count == 1
+    if dist.get_rank() == 0:
+        mixed = whole()
+    else:
+        mixed = {name: value.full_tensor() for name, value in model.state_dict().items()}
+    for name, value in plain.state_dict().items():
+        assert torch.equal(together[name], value) and torch.equal(mixed[name], value)
+    with pytest.raises(FSDPError, match=r"(?s)test_lone_collectives\.py:\d+.*on every rank"):
+        whole() if dist.get_rank() == 0 else model(batch(0))
+    train_both(model, plain, 1)
 
 
 @check

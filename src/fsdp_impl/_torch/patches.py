@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch._functorch import eager_transforms
 from torch.autograd.function import BackwardCFunction
-from torch.distributed import fsdp
+from torch.distributed import _state_dict_utils, fsdp
 from torch.distributed.tensor import _redistribute
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
@@ -133,6 +133,7 @@ def introduce_tensor_class(cls: Any) -> None:
     _offer_transform_inputs(cls)
     _offer_total_norm(cls)
     _announce_redistributions(cls)
+    _announce_whole_state_dicts(cls)
 
 
 def _offer_truncated_normal(cls: Any) -> None:
@@ -193,12 +194,29 @@ def _announce_redistributions(cls: Any) -> None:
     """
     original = _redistribute.redistribute_local_tensor
     redistribute = outside_compiler(partial(cls.redistribute_shard, original))
-    for name, module in list(sys.modules.items()):  # several have imported it by name
-        if (
-            name.startswith("torch.distributed.tensor.")
-            and vars(module).get(_REDISTRIBUTE) is original
-        ):
-            vars(module)[_REDISTRIBUTE] = redistribute
+    _replace_imported(_REDISTRIBUTE, original, redistribute)
+
+
+def _announce_whole_state_dicts(cls: Any) -> None:
+    """Have torch gather a state dict inside `cls.gathering_all(state)`.
+
+    Nothing else tells that the next tensors' collectives belong together.
+    """
+    original = _state_dict_utils._gather_state_dict
+
+    @functools.wraps(original)
+    def gather(state_dict: Any, **kwargs: Any) -> Any:
+        with cls.gathering_all(state_dict):
+            return original(state_dict, **kwargs)
+
+    _replace_imported(original.__name__, original, gather)
+
+
+def _replace_imported(name: str, original: Any, replacement: Any) -> None:
+    """In its own module, and in those that have imported it by name."""
+    for path, module in list(sys.modules.items()):
+        if path.startswith("torch.distributed.") and vars(module).get(name) is original:
+            vars(module)[name] = replacement
 
 
 # Optimizers

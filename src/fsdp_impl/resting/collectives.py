@@ -11,8 +11,8 @@ since the replicas would drift apart, and there the whole mesh meets.
 """
 
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from torch.distributed.tensor import Placement, Shard
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.distributed import all_gather_flat, ranks_along
 from fsdp_impl._torch.engine import Spec
-from fsdp_impl._torch.resting import PENDING, is_watched
+from fsdp_impl._torch.resting import PENDING, flatten_call, is_watched
 from fsdp_impl.comm.channel import Channel, turns
 from fsdp_impl.errors import users_line
 from fsdp_impl.protocol import recovery
@@ -32,7 +32,7 @@ from fsdp_impl.protocol.long_waits import warning_of_a_long_wait
 from fsdp_impl.protocol.meeting import compare
 from fsdp_impl.protocol.schedule import ControlMessage
 from fsdp_impl.resting import running
-from fsdp_impl.resting.calls import is_tracked, tensors_in
+from fsdp_impl.resting.calls import is_distributed, is_tracked, tensors_in
 
 _DOING = "exchange parts of a sharded tensor"
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
@@ -43,6 +43,8 @@ class _Operations(threading.local):
 
     def __init__(self) -> None:
         self.running: list[Any] = []
+        self.series: list[Any] | None = None  # the shapes of all that `gathering_all` will gather
+        self.met: set[tuple[int, ...]] = set()  # the ranks that are known to gather the same
 
     def on(self, operands: Any) -> "_Operations":
         self.running.append(operands)
@@ -57,6 +59,18 @@ class _Operations(threading.local):
 
 operation = _Operations()
 ALONE = object()  # in place of the operands of one that is only tried, and so may not communicate
+
+
+@contextmanager
+def gathering_all(state: Any) -> Iterator[None]:
+    """Around the gathers of a state dict. If all ranks do so, they meet only for the first."""
+    before, values = (operation.series, operation.met), flatten_call(state)[0]
+    operation.series = [tuple(each.shape) for each in values if is_distributed(each)]
+    operation.met = set()
+    try:
+        yield
+    finally:
+        operation.series, operation.met = before
 
 
 def redistribute_shard(
@@ -127,7 +141,7 @@ def _all_reduce(local: Tensor, place: Any, group: dist.ProcessGroup) -> Tensor:
 def _meeting(mesh: DeviceMesh, axes: list[int]) -> AbstractContextManager[None]:
     """Meet the ranks of a collective along `axes`. Returns the context to make it in."""
     ranks = ranks_along(mesh, axes) if operation.running else ()
-    if len(ranks) < 2 or not _is_between_passes():
+    if len(ranks) < 2 or ranks in operation.met or not _is_between_passes():
         return nullcontext()
     line, channel = users_line(), Channel.of_ranks(ranks)
     if channel is None and _is_for_a_loss():
@@ -136,7 +150,9 @@ def _meeting(mesh: DeviceMesh, axes: list[int]) -> AbstractContextManager[None]:
     if not (channel and channel.is_connected):
         return waiting
     with waiting:
-        compare(channel, ControlMessage((), _DOING, line=line))
+        differing = compare(channel, ControlMessage((), _DOING, operation.series, line))
+    if operation.series and not differing:
+        operation.met.add(ranks)
     return nullcontext()
 
 

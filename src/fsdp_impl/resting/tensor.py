@@ -141,6 +141,7 @@ class Resting(DTensor):
 
     for_transform = internals.outside_compiler(whole_for_a_transform)
     redistribute_shard = staticmethod(collectives.redistribute_shard)
+    gathering_all = staticmethod(collectives.gathering_all)
 
     numpy = reading(Tensor.numpy)
     item = reading(Tensor.item)
