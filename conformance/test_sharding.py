@@ -241,6 +241,24 @@ def test_import_is_light():
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 
 
+def test_small_parameters_of_every_kind_start_as_the_first_ranks(ranks):
+    def build(seed):
+        torch.manual_seed(seed)
+        with torch.inference_mode():
+            loaded = nn.Parameter(torch.randn(3), requires_grad=False)
+        values = [torch.randn(shape) for shape in [(4, 3), (), (0, 2), (5,)]]
+        values += [torch.randn(3, 4).T, torch.randn(1).expand(3), torch.randn(1 << 19)]
+        values += [torch.randn(2, 3).to(dtype) for dtype in [torch.bfloat16, torch.float32] * 2]
+        return nn.ParameterList([*values, loaded])
+
+    def body():
+        model = fully_shard(build(dist.get_rank()))
+        for ours, first in zip(model.parameters(), build(0).parameters(), strict=True):
+            assert torch.equal(whole(ours), first)
+
+    ranks(2, body)
+
+
 def test_single_elements_with_stride_zero(ranks):
     class Odd(nn.Module):
         def __init__(self):
