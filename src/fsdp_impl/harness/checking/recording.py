@@ -17,7 +17,7 @@ from fsdp_impl.harness.checking.replaying import PASSES, AgainstOneProcess
 from fsdp_impl.harness.checking.store import Store
 from fsdp_impl.harness.engines import Engine
 from fsdp_impl.harness.jobs.job import Job
-from fsdp_impl.harness.launch.server import POLL_SECONDS, report
+from fsdp_impl.harness.launch.server import pause_since, report
 from fsdp_impl.harness.records import BUFFER, GRADIENT, STATE, WEIGHT, Record, Snapshots
 from fsdp_impl.harness.reports.results import Result
 from fsdp_impl.harness.reports.wording import listed
@@ -79,11 +79,11 @@ class Recording:
         """That only saves room. So a judge that is slow, or dead, is waited for only once."""
         marks = self.folder / f"{moment}-wanted", self.folder / _JUDGED
         report(None)
-        deadline = time.monotonic() + self.patience
+        start = time.monotonic()
         while not any(mark.exists() for mark in marks):
-            if time.monotonic() > deadline:
+            if time.monotonic() > start + self.patience:
                 self.want_all()
-            time.sleep(POLL_SECONDS / 2)
+            time.sleep(pause_since(start))
         report(None)
 
     def want_all(self) -> None:
@@ -102,11 +102,12 @@ class Recording:
     def reached(self, moment: int | str) -> bool:
         """Whether every rank writes its record. It waits until they have, or the run has ended."""
         (self.folder / f"{moment}-wanted").touch()
+        start = time.monotonic()
         while True:
             ended = (self.folder / _ENDED).exists()
             if (written := all(file.exists() for file in self._files(moment))) or ended:
                 return written
-            time.sleep(POLL_SECONDS / 2)
+            time.sleep(pause_since(start))
 
     def read(
         self, moment: int | str, only: Container[str] | None = None, keep: Container[str] = ()

@@ -129,6 +129,11 @@ class OneProcess(JobTrainer):
             gradient = gradients[name]
             weight.grad = None if gradient is None else gradient.to(weight, copy=True)
 
+    def drop_gradients(self) -> None:
+        """Leave them to whoever holds them. A model's own `zero_grad` might write to them."""
+        for weight in self.engine.model.parameters():
+            weight.grad = None
+
     def load_optimizer(self, record: Record) -> None:
         """Build a new optimizer with the recorded state and groups."""
         optimizer = self.engine.optimizer = build_optimizer(self.job, self.engine.model)
@@ -175,7 +180,7 @@ def _clone(buffers: dict[str, Tensor]) -> dict[str, Tensor]:
 class Replayer:
     """Repeats half-steps from recorded states, in one process or under a control.
 
-    Each replay has new gradients and a new optimizer, so its record need not copy those.
+    A replay hands its gradients and its optimizer's state over to its record, with no copy.
     """
 
     def __init__(self, job: Job, config: RunConfig) -> None:
@@ -199,6 +204,7 @@ class Replayer:
         process.load_buffers(before[BUFFER])
         process.nudge()
         record = process.passes(step, copy=False)
+        process.drop_gradients()
         if control is EXACT:  # a forward may write to its weights
             self._written_by_passes = {
                 name: snapshot(weight)
@@ -212,20 +218,21 @@ class Replayer:
         process = self._process_for(control)
         process.load_gradients(seen[GRADIENT])
         process.nudge(gradients=True)
-        return process.clip(step, copy=False)
+        record = process.clip(step, copy=False)
+        process.drop_gradients()
+        return record
 
     def replay_update(
         self, step: TrainingStep, before: Record, seen: Record, control: Control = EXACT
     ) -> Record:
         """What one process's optimizer gives from the gradients in `seen`, as they were clipped."""
         process = self._process_for(control)
-        process.engine.zero_grad()
         process.load_weights(ChainMap(self._written_by_passes, before[WEIGHT]))
         process.load_optimizer(before)
         process.load_gradients(seen[GRADIENT if step.max_norm is None else CLIPPED])
         process.nudge(gradients=True)
         process.step()
-        process.engine.zero_grad()
+        process.drop_gradients()
         record = {**process.optimizer_record(copy=False), WEIGHT: process.weights()}
         del process.engine.optimizer
         return record
