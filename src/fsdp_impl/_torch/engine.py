@@ -375,9 +375,14 @@ def unseen_by_checkpoints(pack: Callable[[Tensor], Any]) -> Callable[[Tensor], A
 # Modes
 
 
+def disable_compiler(function: F) -> F:
+    """`torch.compiler.disable`, without importing the compiler until the first call."""
+    return cast(F, torch._disable_dynamo(function))
+
+
 def outside_compiler(function: F) -> F:
-    """`torch.compiler.disable`, which costs an import and its own calls only in compiled code."""
-    disabled = torch._disable_dynamo(function)
+    """The same, for a function that passes call often: torch's wrapper runs only if it must."""
+    disabled = disable_compiler(function)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -119,7 +119,7 @@ def take_over_step(optimizer: Optimizer) -> Body | None:
     return patches.wrap_step(type(optimizer), _around_step)
 
 
-@internals.outside_compiler
+@internals.disable_compiler
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     """Every optimizer in the process calls this, so a plain model's must get through quickly."""
     params = list(chain.from_iterable(map(itemgetter("params"), optimizer.param_groups)))
