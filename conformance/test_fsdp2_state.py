@@ -34,8 +34,9 @@ check = Checks()
 OF_A_STATE = ["_is_root", "_auto_reshard_after_forward", "_training_state", "_mp_policy", "_device"]
 OF_A_GROUP = [
     *("reshard_after_backward", "_reshard_after_forward", "reduce_grads", "all_reduce_grads"),
-    *("_training_state", "mp_policy", "mesh_info", "post_forward_mesh_info"),
+    *("_training_state", "mesh_info", "post_forward_mesh_info"),
 ]
+OF_A_GROUP += ["mp_policy"] if torch.__version__ < "2.16" else []
 
 
 def values_of(module):

@@ -24,6 +24,7 @@ REDUCES_AT_ONCE = torch.__version__ >= "2.16"  # DTensor, for norms and others t
 PENDING = {Partial, _NormPartial}  # the placements of terms that one all-reduce joins
 increment_versions = torch._C._increment_version
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
+SAME_KIND = "_has_compatible_shallow_copy_type"  # which `Module.to` asks of each parameter
 FOREACH = "_foreach_"
 BATCHED_PREFIXES = (FOREACH, "_fused_", "_amp_")
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import (
+    SAME_KIND,
     allows_shortcuts,
     call_directly,
     in_custom_forward,
@@ -232,7 +233,8 @@ def _as_stored(tensor: Resting) -> Iterator[None]:
 def _facts(function: Any) -> tuple[bool, Shortcut | None]:
     """Whether it reads no value, and its shortcut."""
     name, is_attribute = name_of(function), getattr(function, "__name__", "") == "__get__"
-    no_value = kind_of(name) is Kind.OTHER if is_attribute else name in _READ_NO_VALUE.split()
+    names = SAME_KIND, *_READ_NO_VALUE.split()
+    no_value = kind_of(name) is Kind.OTHER if is_attribute else name in names
     return no_value, shortcut_for(function)
 
 
