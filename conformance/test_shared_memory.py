@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from fsdp_impl import FSDPError
-from fsdp_impl.comm import links, peer_memory
 from fsdp_impl.comm.agreement import Hops
 from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.cpu import links, peer_memory
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.wire import Wire
 from perf.instruments import bytes_written_by

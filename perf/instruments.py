@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from fsdp_impl.comm import links
+from fsdp_impl.comm.cpu import links
 from fsdp_impl.harness._torch.rehearsal import join_fake_group
 from fsdp_impl.harness.ranks import run_ranks
 from perf import malloc

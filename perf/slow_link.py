@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fsdp_impl.comm import links
+from fsdp_impl.comm.cpu import links
 from perf.contenders import line_up_with_keeping
 from perf.instruments import Rig
 from perf.workloads import SHAPES

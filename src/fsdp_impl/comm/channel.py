@@ -21,8 +21,8 @@ from fsdp_impl._torch.engine import graph_task
 from fsdp_impl.comm.agreement import Hops, Peers, digest
 from fsdp_impl.comm.board import FINISHED, SILENT, WAITS, Board
 from fsdp_impl.comm.connecting import anyone_waits, cannot_connect, connect, meet
+from fsdp_impl.comm.cpu.links import connect_on_host
 from fsdp_impl.comm.hosts import Survey
-from fsdp_impl.comm.links import connect_on_host
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.comm.settings import Settings
 from fsdp_impl.errors import FSDPError, by_rank

@@ -26,7 +26,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fsdp_impl import process
-from fsdp_impl.comm.links import link_up
+from fsdp_impl.comm.cpu.links import link_up
 from fsdp_impl.comm.mesh import DataMesh, own_group
 from fsdp_impl.comm.settings import Settings
 from fsdp_impl.comm.wire import Wire

@@ -14,7 +14,7 @@ from torch import Tensor
 from fsdp_impl._torch import distributed as c10d
 from fsdp_impl._torch.engine import as_bytes, current_stream
 from fsdp_impl.comm import buffers
-from fsdp_impl.comm.links import Link, Swap, linked
+from fsdp_impl.comm.cpu.links import Link, Swap, linked
 from fsdp_impl.comm.meter import meter
 from fsdp_impl.comm.side_streams import HIGH_PRIORITY, NORMAL_PRIORITY, SideWork, side_stream
 

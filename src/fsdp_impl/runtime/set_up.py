@@ -15,8 +15,8 @@ from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl._torch.patches import shield_loader_workers
 from fsdp_impl.comm.agreement import describe
 from fsdp_impl.comm.channel import Channel
+from fsdp_impl.comm.cpu.links import link_up
 from fsdp_impl.comm.handshake import agreeing, copy_first_rank, waiting
-from fsdp_impl.comm.links import link_up
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.sharding import Sharding, cut_all

@@ -24,10 +24,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fsdp_impl import process
-from fsdp_impl.comm import peer_memory
 from fsdp_impl.comm.agreement import Peers
+from fsdp_impl.comm.cpu import peer_memory
+from fsdp_impl.comm.cpu.peer_memory import Span
 from fsdp_impl.comm.mesh import DataMesh
-from fsdp_impl.comm.peer_memory import Span
 from fsdp_impl.comm.team import Team
 
 SWITCH = "FSDP_IMPL_SHARED_MEMORY"

@@ -1,0 +1,1 @@
+"""Faster messages between CPU ranks on one host. Devices never use them."""
