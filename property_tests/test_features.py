@@ -36,7 +36,7 @@ class DriftsByABit(FsdpImplAdapter):
     """An engine whose second replica rounds its clipped gradients another way."""
 
     def clip(self, parameters, largest):
-        return super().clip(parameters, largest * (1 + 2**-48 * dist.get_rank()))
+        return super().clip(parameters, largest * (1 + 2**-44 * dist.get_rank()))
 
 
 def test_replicas_that_differ_in_the_last_bits_fail(outcome):

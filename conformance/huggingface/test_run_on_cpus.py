@@ -36,7 +36,7 @@ def not_launched():
 
 def with_an_accelerator():
     torch.accelerator.is_available = lambda: True
-    return TrainingArguments("out", fsdp=True).use_cpu
+    return TrainingArguments("out", fsdp=True, ddp_backend="gloo").use_cpu
 
 for case in sys.argv[1:]:
     if not os.fork():
