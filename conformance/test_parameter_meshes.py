@@ -35,7 +35,7 @@ try:
     from torch.distributed.fsdp._fully_shard._fsdp_common import ShardPlacementResult
     from torch.distributed.fsdp._fully_shard._fsdp_init import _get_mesh_info
 except ImportError:
-    pytest.skip("this torch has neither option", allow_module_level=True)
+    pytestmark = pytest.mark.skip("this torch has neither option")
 
 EXPERTS = 4
 
