@@ -144,6 +144,17 @@ def test_paired_gathers_gain_3_percent_on_a_long_ring():
     assert single.seconds["fast", 16] >= 1.03 * paired.seconds["fast", 16]
 
 
+def test_between_two_ranks_smaller_weights_repay_a_trip_of_their_own():
+    def body():
+        timeline.WIDTH, timeline.HIDDEN = 2048, 8192
+        row = Row((2,), blocks=4, tokens=512, reduce_dtype=torch.bfloat16)
+        return [timeline.model(row, each) for each in (OURS, Engine(True, sizes=Sizes(8 * MIB)))]
+
+    [(alone, packed)] = run_ranks(body, 1)
+    assert packed.seconds["fast", 16] >= 1.01 * alone.seconds["fast", 16]
+    assert alone.memory <= packed.memory
+
+
 def test_cutting_the_root_saves_3_percent_of_memory():
     row = Row((8,), blocks=4, checkpointing=True, apart=())
     cut, whole = model((row, OURS), (row, Engine(ours=True, sizes=Sizes(split=1 << 40))))

@@ -2,7 +2,8 @@
 
 A tensor that travels alone is received in place, and one that is packed must be copied. But each
 further tensor of a call can cost NCCL another trip round the ring. The copy and the trip both take
-longer with every rank, so the choice depends on one number: the bytes of a rank's piece.
+longer with every rank, so the choice depends on the bytes of a rank's piece. Only between two ranks
+is the trip a single hop, which smaller pieces repay.
 
 Sends and receives are never used. torch's NCCL backend calls `record_stream` on their tensors, so
 their memory could not be used again for as long as the host is ahead of the device.
@@ -30,12 +31,15 @@ class Collective(Transport):
     name = "collective"
     adds_wide = False
 
-    def __init__(self, alone_piece: float) -> None:
-        """A tensor travels alone if a rank's piece of it has `alone_piece` bytes or more."""
-        self._alone_piece = alone_piece
+    def __init__(self, alone_piece: float, alone_half: float = math.inf) -> None:
+        """A tensor travels alone from pieces of `alone_piece` bytes, or two of `alone_half`."""
+        self._alone_piece, self._alone_half = alone_piece, min(alone_half, alone_piece)
+
+    def _alone_from(self, ranks: int) -> float:
+        return self._alone_half if ranks == 2 else self._alone_piece
 
     def packing(self, layouts: Sequence[ShardLayout], itemsize: int, *, casts: bool) -> Packing:
-        alone_from = math.inf if casts else self._alone_piece
+        alone_from = math.inf if casts or not layouts else self._alone_from(layouts[0].world)
         if sum(each.numel > 0 for each in layouts) == 1 and not (casts or self.packs_a_lone_tensor):
             alone_from = 0
         pieces = [each.piece_numel * itemsize for each in layouts]
@@ -47,7 +51,7 @@ class Collective(Transport):
 
     def gather(self, wire: Wire, wholes: Sequence[Tensor]) -> Stages[None]:
         """Small ones are joined here if no `Packing` covers them, as those of extensions are."""
-        limit = self._alone_piece * wire.size
+        limit = self._alone_from(wire.size) * wire.size
         small = [whole for whole in wholes if 0 < whole.nbytes < limit]
         if len(small) < 2:
             return (yield from self._all_gather(wire, wholes))

@@ -29,7 +29,8 @@ class Sizes(NamedTuple):
 
     # A parameter this large is its own message, received in place; smaller ones are packed.
     alone: int = 1 << 20
-    # The same on the collective transport, for one rank's piece of the parameter.
+    # The same on the collective transport, for one rank's piece of the parameter. Between two
+    # ranks, a piece of `alone` is enough.
     alone_piece: int = 8 << 20
     # Neighbouring units share their messages while together they are no larger than this.
     merge: int = 8 << 20
@@ -75,7 +76,9 @@ class Settings:
         name = os.environ.get("FSDP_IMPL_TRANSPORT") or default
         if name not in ("direct", "collective"):
             raise FSDPError(f'FSDP_IMPL_TRANSPORT must be "direct" or "collective", not {name!r}.')
-        return Direct(self.sizes.alone) if name == "direct" else Collective(self.sizes.alone_piece)
+        if name == "direct":
+            return Direct(self.sizes.alone)
+        return Collective(self.sizes.alone_piece, alone_half=self.sizes.alone)
 
 
 _in_force = ContextVar("fsdp_impl settings", default=Settings())  # noqa: B039 (frozen)
