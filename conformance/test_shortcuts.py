@@ -53,6 +53,9 @@ ALWAYS_SHORT = [
     Tensor.double,
     Tensor.contiguous,
     Tensor.sum,
+    torch.zeros_like,
+    partial(torch.full_like, fill_value=3, dtype=torch.int32),
+    lambda t: torch.empty_like(t, device="cpu").copy_(t),
     lambda t: t.to(torch.bfloat16).half().to("cpu", copy=True),
     lambda t: torch._foreach_add(torch._foreach_mul([t, t], 2), [t, t])[1],
 ]

@@ -22,7 +22,6 @@ with_subclass_functions: Callable[[], AbstractContextManager[Any]] = torch._C._E
 flatten_call, unflatten_call = _pytree.tree_flatten, _pytree.tree_unflatten
 REDUCES_AT_ONCE = torch.__version__ >= "2.16"  # DTensor, for norms and others that it left pending
 PENDING = {Partial, _NormPartial}  # the placements of terms that one all-reduce joins
-increment_versions = torch._C._increment_version
 TRUNCATED_NORMAL = "_no_grad_trunc_normal_"
 SAME_KIND = "_has_compatible_shallow_copy_type"  # which `Module.to` asks of each parameter
 FOREACH = "_foreach_"

@@ -28,7 +28,8 @@ def _version() -> str:
         return "unknown: it runs from a checkout"
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(first_word: str) -> argparse.ArgumentParser:
+    """If the first word names a command, no other is imported."""
     parser = _Parser(
         prog="fsdp-impl",
         description="Find out whether sharding changes a model's training.",
@@ -36,21 +37,22 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=_version())
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for found in pkgutil.iter_modules(commands.__path__):
-        if not found.name.startswith("_"):
-            module = importlib.import_module(f"{commands.__name__}.{found.name}")
-            summary, _, description = (module.__doc__ or "").partition(".\n\n")
-            command = subparsers.add_parser(
-                found.name, help=summary[:1].lower() + summary[1:], description=description
-            )
-            module.add_arguments(command)
-            command.set_defaults(run=module.run)
+    names = [each.name for each in pkgutil.iter_modules(commands.__path__) if each.name[0] != "_"]
+    for name in [first_word] if first_word in names else names:
+        module = importlib.import_module(f"{commands.__name__}.{name}")
+        summary, _, description = (module.__doc__ or "").partition(".\n\n")
+        command = subparsers.add_parser(
+            name, help=summary[:1].lower() + summary[1:], description=description
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
     try:
-        args = _parser().parse_args(argv)
+        args = _parser(words[0] if words else "").parse_args(words)
         return args.run(args)
     except UsageError as error:
         print("fsdp-impl: error:", *map(printable, str(error).splitlines()), file=sys.stderr)

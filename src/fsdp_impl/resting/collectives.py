@@ -81,13 +81,13 @@ def redistribute_shard(
     **options: Any,
 ) -> Tensor:
     """Stands in for DTensor's `original`, which libraries call with these names."""
+    if operation.running and operation.running[-1] is ALONE:
+        raise RuntimeError("It would communicate.")
     if local_tensor.is_cpu and _has_no_host_backend(current_spec.mesh):  # it is offloaded
         on_device = local_tensor.to(current_spec.mesh.device_type)
         return redistribute_shard(original, on_device, current_spec, target_spec, **options).cpu()
     if not operation.running:
         return original(local_tensor, current_spec, target_spec, **options)
-    if operation.running[-1] is ALONE:
-        raise RuntimeError("It would communicate.")
     old, new = current_spec.placements, target_spec.placements
     wants_whole = not (cut_axes(new) or options.get("async_op"))
     if wants_whole and (whole := joined(local_tensor, current_spec)) is not None:

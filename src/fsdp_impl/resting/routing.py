@@ -70,7 +70,7 @@ def route(call: Call) -> Any:
         return writes.sample(call, first)
     result = call.run() if kind is Kind.FRESH else _compute(call)
     if kind is Kind.FRESH:
-        scratch.offer(call, result)
+        scratch.offer(call.name, result)
     elif kind is Kind.CAST and first.dtype is torch.bool and result is not first:
         _keep_as_any(result)
     return result

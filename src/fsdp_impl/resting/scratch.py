@@ -26,9 +26,9 @@ class _Scratch:
     is_own: bool = False
 
 
-def offer(call: Call, result: Any) -> None:
+def offer(made_by: str, result: Any) -> None:
     if isinstance(result, DTensor):
-        vars(result)[SCRATCH] = _Scratch(call.name in ("zeros_like", "empty_like"))
+        vars(result)[SCRATCH] = _Scratch(made_by in ("zeros_like", "empty_like"))
 
 
 def note_write(tensor: Tensor) -> None:

@@ -7,7 +7,7 @@ applies only where no rank needs another and autograd records nothing. Otherwise
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import partial
 from itertools import chain, repeat
 from operator import is_
 from typing import Any
@@ -34,7 +34,7 @@ _CASTS_AND_REDUCTIONS = """
     sum to"""
 _MOST_SPECS = 4096
 _ITSELF = object()
-_results: dict[tuple[Any, ...], Any] = {}  # of `_as_before`
+_specs: dict[tuple[Any, ...], Any] = {}  # see `_spec_of_result`
 _FINISHED = {Replicate, Shard, internals.StridedShard}
 
 
@@ -136,29 +136,37 @@ def _compute(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any
     if type(result) is not Tensor or result.shape != shards[0].shape:
         return NotImplemented
     if result.dtype is not shards[0].dtype:
-        spec = _cast_spec(spec, id(spec.mesh), result.dtype)
+        spec = _spec_of_result(spec, result.dtype, partial(_with_dtype, spec, result.dtype))
     return internals.wrap(result, spec, cls)
 
 
-@lru_cache(maxsize=_MOST_SPECS)
-def _cast_spec(spec: Any, mesh_id: int, dtype: torch.dtype) -> internals.Spec:
-    """A spec takes long to make. Meshes of one shape are equal, whatever their process groups."""
+def _spec_of_result(spec: internals.Spec, call: Any, make: Callable[[], Any]) -> Any:
+    """What `make` gave for the first such `call` on a tensor of `spec`. Making one takes long."""
+    key = spec, id(spec.mesh), call  # meshes of one shape are equal, whatever their process groups
+    if (known := _specs.get(key)) is None:
+        if len(_specs) >= _MOST_SPECS:
+            _specs.clear()
+        known = _specs[key] = make()
+    return known
+
+
+def _with_dtype(spec: Any, dtype: torch.dtype) -> internals.Spec:
     return replace(spec, tensor_meta=spec.tensor_meta._replace(dtype=dtype))
 
 
-def _as_before(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """A cast or a reduction. DTensor makes the same call on the shard, and its spec is kept."""
+def _cast_or_reduce(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if _shards(cls, args[:1], {}) is None or running.any_has_a_whole(args[:1]):
+        return NotImplemented
+    return _on_shard(cls, function, args, kwargs)
+
+
+def _on_shard(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A call on one tensor that DTensor would repeat on the shard. Only the first asks it."""
     if not _OPTIONS.issuperset(map(type, options := (*args[1:], *kwargs.values()))):
         return NotImplemented
-    if (shards := _shards(cls, args[:1], {})) is None or running.any_has_a_whole(args[:1]):
-        return NotImplemented
-    [shard], spec = shards, spec_of(args[0])
-    key = function, spec, id(spec.mesh), shard.device, *options, *map(type, options), *kwargs
-    if (known := _results.get(key)) is None:
-        if len(_results) >= _MOST_SPECS:
-            _results.clear()
-        plain = internals.wrap(shard, spec)
-        known = _results[key] = _ask_dtensor(function, (plain, *args[1:]), kwargs)
+    shard, ask = local_of(args[0]), partial(_ask_dtensor, function, args, kwargs)
+    call = function, shard.device, *options, *map(type, options), *kwargs
+    known = _spec_of_result(spec_of(args[0]), call, ask)
     if known is NotImplemented:
         return known
     result = function(shard, *args[1:], **kwargs)
@@ -168,13 +176,23 @@ def _as_before(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, A
     return internals.wrap(result, known, cls) if is_as_before else NotImplemented
 
 
+def _fresh(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """A new tensor of the same shape, such as an optimizer's state. It reads no value."""
+    if not args or _ordinary_shard(cls, args[0]) is None or kwargs.get("requires_grad"):
+        return NotImplemented
+    if (result := _on_shard(cls, function, args, kwargs)) is not NotImplemented:
+        scratch.offer(name_of(function), result)
+    return result
+
+
 def _extreme(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Along a dimension, DTensor has collectives of its own for the indices."""
-    return NotImplemented if kwargs or args[1:] else _as_before(cls, function, args, kwargs)
+    return NotImplemented if kwargs or args[1:] else _cast_or_reduce(cls, function, args, kwargs)
 
 
 def _ask_dtensor(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The spec of its result. `NotImplemented` if it would communicate, or raises."""
+    args = internals.wrap(local_of(args[0]), spec_of(args[0])), *args[1:]
     try:
         with operation.on(ALONE):
             result = function(*args, **kwargs)
@@ -218,7 +236,7 @@ def _batched_shards(cls: Any, value: Any, specs: list[internals.Spec]) -> Any:
 
 
 def _note_writes(tensors: Sequence[Tensor]) -> None:
-    torch_internals.increment_versions(tensors)
+    internals.increment_versions(tensors)
     views.note_writes(tensors)
 
 
@@ -256,5 +274,6 @@ def _call(cls: Any, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) 
 
 
 _BY_NAME: dict[str, Shortcut] = {"data": _data, "detach": _detach, "requires_grad_": _call}
-_BY_NAME |= dict.fromkeys(_CASTS_AND_REDUCTIONS.split(), _as_before)
+_BY_NAME |= dict.fromkeys(_CASTS_AND_REDUCTIONS.split(), _cast_or_reduce)
 _BY_NAME |= dict.fromkeys(("max", "min"), _extreme)
+_BY_NAME |= dict.fromkeys(("empty_like", "full_like", "ones_like", "zeros_like"), _fresh)
