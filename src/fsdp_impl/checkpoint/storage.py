@@ -26,7 +26,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ from fsdp_impl._torch.pickles import load_compact_tensor, load_object
 from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.state import tree
-from fsdp_impl.state.disk import durable_file, shows_up
+from fsdp_impl.state.disk import durable_file, shows_up, start_writing_back
 from fsdp_impl.state.folder import DraftFolder, unpublished
 from fsdp_impl.state.shards import compact, plain_copy
 from fsdp_impl.state.snapshot import Snapshot
@@ -110,6 +110,31 @@ class Receipt:
     checksums: dict[int, int] = field(default_factory=dict)
 
 
+class _RecordWriter:
+    """Writes one record. A tensor goes from its own memory to the file, with no copy between."""
+
+    def __init__(self, file: BinaryIO, value: Tensor | bytes) -> None:
+        self._file, self.size, self.checksum = file, 0, 0
+        self._error: OSError | None = None
+        if isinstance(value, bytes):
+            self.write(value)
+        else:
+            torch.save(compact(value), cast(BinaryIO, self))
+        if self._error:
+            raise self._error
+
+    def write(self, data: Any) -> None:
+        """An error is raised later, since torch's writer would hide it behind one of its own."""
+        self.size, self.checksum = self.size + len(data), zlib.crc32(data, self.checksum)
+        try:
+            self._file.write(data)
+        except OSError as error:
+            self._error = self._error or error
+
+    def flush(self) -> None:
+        pass
+
+
 def write_data(path: Path, items: list[Item]) -> Receipt:
     """Write one rank's file, letting go of each item on the way."""
     receipt = Receipt(path.name)
@@ -117,12 +142,12 @@ def write_data(path: Path, items: list[Item]) -> Receipt:
     with durable_file(path) as file:
         while items:
             item = items.pop()
-            data = item.value if isinstance(item.value, bytes) else serialise(compact(item.value))
-            file.write(data)
-            record = Record(path.name, receipt.size, len(data), item.box.offsets, item.box.sizes)
+            written, box = _RecordWriter(file, item.value), item.box
+            record = Record(path.name, receipt.size, written.size, box.offsets, box.sizes)
             receipt.entries.append(replace(item.entry, records=[record]))
-            receipt.checksums[receipt.size] = zlib.crc32(data)
-            receipt.size += len(data)
+            receipt.checksums[receipt.size] = written.checksum
+            start_writing_back(file, receipt.size, written.size)
+            receipt.size += written.size
     return receipt
 
 

@@ -18,7 +18,7 @@ from fsdp_impl._torch.engine import as_bytes
 from fsdp_impl.boxes import Box, Stored
 from fsdp_impl.errors import FSDPError, some
 from fsdp_impl.layout import merge_neighbours
-from fsdp_impl.state.disk import durable_file
+from fsdp_impl.state.disk import durable_file, start_writing_back
 from fsdp_impl.state.folder import DraftFolder, half_published
 from fsdp_impl.state.snapshot import Snapshot
 
@@ -182,8 +182,9 @@ def write_file(
     with durable_file(path) as file:
         start = file.write(_HEADER_LENGTH.pack(len(text)) + text)
         for name in outline:
-            file.seek(start + header[name]["data_offsets"][0])
-            file.write(as_bytes(next(values).contiguous()).numpy().data)
+            at = file.seek(start + header[name]["data_offsets"][0])
+            length = file.write(as_bytes(next(values).contiguous()).numpy().data)
+            start_writing_back(file, at, length)
 
 
 def publish(

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from fsdp_impl.errors import FSDPError
 
 SHOWS_WITHIN_SECONDS = 15.0
+_WORTH_A_REQUEST = 1 << 20  # bytes
 
 
 @contextmanager
@@ -23,6 +24,13 @@ def durable_file(path: Path) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
     except OSError as error:
         raise FSDPError(f"writing {path} failed: {error.strerror or error}") from error
+
+
+def start_writing_back(file: BinaryIO, start: int, length: int) -> None:
+    """Have the disk begin on bytes that were just written, so that less is left for `fsync`."""
+    if length >= _WORTH_A_REQUEST:
+        with suppress(AttributeError, OSError):  # only advice, which not every system takes
+            os.posix_fadvise(file.fileno(), start, length, os.POSIX_FADV_DONTNEED)
 
 
 def sync(folder: Path) -> None:
