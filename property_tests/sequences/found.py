@@ -20,6 +20,9 @@ FOUND = {
     "a diagonal is made contiguous, which copies it": Sequence(
         (Step("diagonal"), Step("contiguous"), Step("zero_")), mesh=(3,)
     ),
+    "ones are made like an unreduced gradient": Sequence(
+        (Step("new_ones", x=1),), mesh=(2, 2), synced=False
+    ),
     "argmax where a shard is empty": Sequence((Step("argmax"),), shape=(1, 3), mesh=(3,)),
     "any() of several ranks becomes a number": Sequence((Step("any"),), mesh=(3,)),
     "tensors of two shapes are compared": Sequence(

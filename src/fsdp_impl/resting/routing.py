@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Placement
 
 from fsdp_impl import quantised
 from fsdp_impl._torch import engine
@@ -26,7 +26,13 @@ from fsdp_impl.resting.calls import (
     writes_in_place,
 )
 from fsdp_impl.resting.mixing import mix
-from fsdp_impl.resting.wholes import has_empty_shard, is_offloaded, replicated, run_on_replicas
+from fsdp_impl.resting.wholes import (
+    has_empty_shard,
+    is_offloaded,
+    reduced,
+    replicated,
+    run_on_replicas,
+)
 
 # Reductions that raise on an empty shard, with a value that cannot win them.
 _EXTREMES = {"max": -math.inf, "amax": -math.inf, "min": math.inf, "amin": math.inf}
@@ -68,11 +74,19 @@ def route(call: Call) -> Any:
         return writes.draw_like(call, first)
     if kind is Kind.SAMPLED and not call.plain:
         return writes.sample(call, first)
-    result = call.run() if kind is Kind.FRESH else _compute(call)
     if kind is Kind.FRESH:
-        scratch.offer(call.name, result)
-    elif kind is Kind.CAST and first.dtype is torch.bool and result is not first:
+        return _make_fresh(call)
+    result = _compute(call)
+    if kind is Kind.CAST and first.dtype is torch.bool and result is not first:
         _keep_as_any(result)
+    return result
+
+
+def _make_fresh(call: Call) -> Any:
+    """DTensor would take each rank's `new_ones` of a pending sum for a term of another sum."""
+    if isinstance(result := call.run(), DTensor):
+        _relabel(result, reduced(result.placements))
+        scratch.offer(call.name, result)
     return result
 
 
@@ -139,11 +153,15 @@ def _compute(call: Call) -> Any:
 
 def _keep_as_any(tensor: Tensor) -> None:
     """The sum of the ranks' truth values is their maximum, but no longer once they are numbers."""
-    if not isinstance(tensor, DTensor):
-        return
-    places = [Partial("max") if each == Partial("sum") else each for each in tensor.placements]
-    spec = replace(engine.spec_of(tensor), placements=tuple(places))
-    internals.set_local(tensor, engine.local_of(tensor), spec)
+    if isinstance(tensor, DTensor):
+        _relabel(tensor, [Partial("max") if p == Partial("sum") else p for p in tensor.placements])
+
+
+def _relabel(tensor: DTensor, placements: list[Placement]) -> None:
+    """Say that the ranks' parts, which stay as they are, make up the whole in another way."""
+    if tuple(placements) != tensor.placements:
+        spec = replace(engine.spec_of(tensor), placements=tuple(placements))
+        internals.set_local(tensor, engine.local_of(tensor), spec)
 
 
 def _reduce_empty_shard(call: Call, tensor: Tensor) -> Any:

@@ -5,7 +5,6 @@ of it, so at the first such write the tensor becomes this rank's own whole.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,9 +25,8 @@ class _Scratch:
     is_own: bool = False
 
 
-def offer(made_by: str, result: Any) -> None:
-    if isinstance(result, DTensor):
-        vars(result)[SCRATCH] = _Scratch(made_by in ("zeros_like", "empty_like"))
+def offer(made_by: str, result: DTensor) -> None:
+    vars(result)[SCRATCH] = _Scratch(made_by in ("zeros_like", "empty_like"))
 
 
 def note_write(tensor: Tensor) -> None:
