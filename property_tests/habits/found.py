@@ -59,6 +59,18 @@ FOUND = {
         (Step(forwards=2),),
         sizes=(1000, 300, 0),
     ),
+    "an extension holds a weight that a checkpoint gathers again": Program(
+        (
+            Layer(("linear",)),
+            Layer(
+                ("function_keeps_it", "extension_keeps_it", "function_fills_a_shared_buffer"),
+                around="checkpoint",
+                inside="by_hand_saving",
+            ),
+        ),
+        (Step(syncs_early=False), Step(syncs_early=False)),
+        sizes=(0, 0, 0),
+    ),
     "one gradient is copied and another is asked for": Program(
         (Layer(("linear", "function_fills_a_shared_buffer"), inside="by_hand_saving"),),
         (Step(microbatches=2), Step()),

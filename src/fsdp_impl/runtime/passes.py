@@ -442,6 +442,7 @@ class Passes:
         """Note that a backward, if one is running, has come to `unit`."""
         self.join_backward()
         if self._backward is not None:
+            self.residency.unit_in_backward = unit
             self.arrivals.move_on(unit, is_outermost=internals.graph_task() == self._backward.task)
 
     def current_backward(self) -> Backward:

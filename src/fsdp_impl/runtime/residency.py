@@ -13,6 +13,7 @@ from fsdp_impl._torch import engine as internals
 from fsdp_impl.model.bucket import Bucket, Part
 from fsdp_impl.model.parameter import ShardedParam
 from fsdp_impl.model.structure import Structure
+from fsdp_impl.model.unit import Unit
 from fsdp_impl.model.weight import WeightSlot, are_held
 from fsdp_impl.ops.gather import Gathered
 from fsdp_impl.runtime.arrivals import Arrivals
@@ -76,6 +77,8 @@ class Residency:
         self._bytes_before_head = 0  # the part of them until an inner unit last returned
         self._in_use: Counter[Bucket] = Counter()
         self._ever_recomputed: set[Bucket] = set()
+        # The unit that the backward is in. Its code may run again there, as a tiled layer's does.
+        self.unit_in_backward: Unit | None = None
         self._lingering = {b: None for b in self._buckets if any(each.read(b.slots, "lingers"))}
         self._copies: dict[Bucket, Copy] = {}
         self.kept: frozenset[Bucket] = frozenset()  # see `keeping.py`
@@ -160,7 +163,7 @@ class Residency:
         copy = self._copies.get(bucket)
         if copy is None:
             with internals.bookkeeping():
-                for later in [b for b in self._evictable if self._copies[b].since > clock]:
+                for later in [b for b in self._idle() if self._copies[b].since > clock]:
                     self.release(later)
                 copy = self._fetch(bucket, since)
         if copy.shared:
@@ -266,6 +269,7 @@ class Residency:
 
     def end_pass(self, *, keep: bool, for_loss: bool = False) -> None:
         """Let copies go. With `keep` a backward may follow, and with `for_loss` a loss."""
+        self.unit_in_backward = None
         self._writes.end_pass()
         for bucket, copy in list(self._copies.items()):
             self._detach(copy)
@@ -361,6 +365,7 @@ class Residency:
 
         Those that it is to `spare` will be checked before they are used again.
         """
+        self.unit_in_backward = None
         self._writes.forget()
         for copy in (copies := list(self._copies.values())):
             self._detach(copy)
@@ -396,11 +401,14 @@ class Residency:
 
     def _make_room(self) -> None:
         spare = 0 if self.large_activations else self._keep_bytes
-        for bucket in reversed(list(self._evictable)):
-            if not self._in_use[bucket] and (
-                bucket.reshard or (spare := spare - bucket.nbytes) < 0
-            ):
+        for bucket in reversed(self._idle()):
+            if bucket.reshard or (spare := spare - bucket.nbytes) < 0:
                 self.release(bucket)
+
+    def _idle(self) -> list[Bucket]:
+        """Those that may make room for another, the least recently used first."""
+        busy = self.unit_in_backward
+        return [b for b in self._evictable if not (self._in_use[b] or busy in b.units)]
 
     def _index(self, bucket: Bucket, copy: Copy) -> None:
         for param, whole in zip(bucket.params, copy.gathered.wholes, strict=True):
