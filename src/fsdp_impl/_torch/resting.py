@@ -92,6 +92,8 @@ def lacks_sharding_rule(error: Exception) -> bool:
     """Whether DTensor gave up before it computed anything, and so on every rank."""
     if isinstance(error, ValueError):  # 2.11 cannot gather tensor parallelism's cut alone
         return "shard_order" in str(error)
+    if "got mixed torch.Tensor and DTensor" in str(error):  # the operator has made a plain tensor
+        return True
     return isinstance(error, NotImplementedError) or error.__cause__ is not None
 
 

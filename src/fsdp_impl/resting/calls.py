@@ -53,7 +53,7 @@ _NAMES = {
         randint_like randn_like random_ uniform_ {internals.TRUNCATED_NORMAL}""",
     Kind.SAMPLED: """
         alpha_dropout bernoulli dropout dropout1d dropout2d dropout_ gumbel_softmax multinomial
-        normal poisson""",
+        normal poisson rrelu rrelu_""",
     Kind.PRODUCT: """
         __matmul__ __rmatmul__ addmm addmv baddbmm bmm conv1d conv2d einsum embedding inner linear
         linear_cross_entropy matmul mm mv tensordot""",

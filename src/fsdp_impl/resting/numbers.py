@@ -1,6 +1,7 @@
 """Reading values on the host, as `item()` does. They are the whole's, so all ranks must ask."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from fsdp_impl.resting.gathering import whole_at_hand
 from fsdp_impl.resting.wholes import is_whole, whole_of
 
 
-def reading(method: Callable[..., Any]) -> Callable[..., Any]:
+def _reading(method: Callable[..., Any]) -> Callable[..., Any]:
     """A method like `Tensor.item`, for tensors at rest."""
 
     def read(self: DTensor, *args: Any, **kwargs: Any) -> Any:
@@ -37,6 +38,10 @@ def reading(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(values, *args, **kwargs)
 
     return read
+
+
+_NAMES = "numpy item tolist __bool__ __float__ __int__ __index__ __format__"
+READERS = {method: _reading(method) for method in attrgetter(*_NAMES.split())(Tensor)}
 
 
 def _values(tensor: DTensor, may_round: bool) -> Tensor:

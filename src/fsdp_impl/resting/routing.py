@@ -29,6 +29,7 @@ from fsdp_impl.resting.mixing import mix
 from fsdp_impl.resting.wholes import (
     has_empty_shard,
     is_offloaded,
+    is_uneven,
     reduced,
     replicated,
     run_on_replicas,
@@ -41,6 +42,12 @@ _EXTREMES |= dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), 0)
 _STATISTICS = {"histc", "mean", "median", "quantile", "std", "std_mean", "var", "var_mean"}
 if internals.REDUCES_AT_ONCE:
     _STATISTICS |= {"all", "any", "linalg_norm", "linalg_vector_norm", "max", "min", "norm"}
+
+# What DTensor computes wrongly, or on some ranks only. A test of all torch's operators finds them.
+_WRONG_ON_SHARDS = """
+    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d corrcoef
+    cosine_embedding_loss cov nanquantile one_hot squeeze_copy"""
+_ON_REPLICAS = set(_WRONG_ON_SHARDS.split())
 
 
 def route(call: Call) -> Any:
@@ -133,8 +140,11 @@ def _compute(call: Call) -> Any:
         is_number = first.ndim < 2 or (len(call.args) < 2 and call.kwargs.get("dim") is None)
         if is_number or has_empty_shard(first):  # torch 2.11 raises for one, and all for the other
             return run_on_replicas(call)
+    fails_if_empty = call.name == "linalg_matrix_norm" and has_empty_shard(first)
+    if call.name in _ON_REPLICAS or fails_if_empty:
+        return mix(call) if call.plain else run_on_replicas(call)
     try:
-        return call.run()
+        result = call.run()
     except FSDPError:
         raise
     except (RuntimeError, IndexError, ValueError) as error:
@@ -149,6 +159,16 @@ def _compute(call: Call) -> Any:
         if call.target is None and (lacks_rule or is_offloaded(first)):
             return run_on_replicas(call)
         raise
+    return run_on_replicas(call) if _averages_unequal_shards(call, result) else result
+
+
+def _averages_unequal_shards(call: Call, result: Any) -> bool:
+    """As DTensor's losses do. The mean of the shards' means is then not the whole's."""
+    if not isinstance(result, DTensor) or Partial("avg") not in result.placements:
+        return False
+    axes = [axis for axis, place in enumerate(result.placements) if place == Partial("avg")]
+    operands = (each for each in call.tensors if isinstance(each, DTensor))
+    return any(is_uneven(each, axis) for each in operands for axis in axes)
 
 
 def _keep_as_any(tensor: Tensor) -> None:

@@ -43,7 +43,7 @@ from fsdp_impl.resting.calls import (
     tensors_in,
 )
 from fsdp_impl.resting.mixing import whole_for_a_transform
-from fsdp_impl.resting.numbers import reading
+from fsdp_impl.resting.numbers import READERS
 from fsdp_impl.resting.routing import route
 from fsdp_impl.resting.shortcuts import Shortcut, norms_of, shortcut_for
 from fsdp_impl.resting.wholes import is_offloaded, is_whole, replicated
@@ -144,15 +144,6 @@ class Resting(DTensor):
     redistribute_shard = staticmethod(collectives.redistribute_shard)
     gathering_all = staticmethod(collectives.gathering_all)
 
-    numpy = reading(Tensor.numpy)
-    item = reading(Tensor.item)
-    tolist = reading(Tensor.tolist)
-    __bool__ = reading(Tensor.__bool__)
-    __float__ = reading(Tensor.__float__)
-    __int__ = reading(Tensor.__int__)
-    __index__ = reading(Tensor.__index__)
-    __format__ = reading(Tensor.__format__)
-
     def __contains__(self, value: Any) -> bool:
         return bool((self == value).any())
 
@@ -188,6 +179,8 @@ def _read_directly(name: str) -> Any:
 
 for _name in (*_ATTRIBUTES.split(), *_READ_NO_VALUE.split()):
     setattr(Resting, _name, _read_directly(_name))
+for _method, _reader in READERS.items():
+    setattr(Resting, _method.__name__, _reader)
 
 
 def can_rest(tensor: Any) -> bool:
@@ -275,6 +268,8 @@ def _compute(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     call = Call(function, args, kwargs)
     if function in _BACKWARDS:
         return _run_backward(call)
+    if function in READERS:  # called as in `map(Tensor.item, norms)`
+        return READERS[function](*args, **kwargs)
     others = [each for each in types if not (each is Tensor or issubclass(each, Resting))]
     if others and not any(map(quantised.is_wrapped, call.plain)):
         with as_dtensors(call.tensors):  # the other subclass has its say, as it has on a DTensor

@@ -1,5 +1,6 @@
 """Between a DTensor and its whole."""
 
+import math
 from collections.abc import Sequence
 from itertools import product
 from typing import Any
@@ -13,7 +14,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 from fsdp_impl import quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import inner_tensors
-from fsdp_impl.boxes import box_at, box_on, is_box
+from fsdp_impl.boxes import box_at, box_on, is_box, sharded_dim
 from fsdp_impl.nested import replace_tensors
 from fsdp_impl.resting.calls import Call, is_distributed, is_tracked
 from fsdp_impl.resting.collectives import joined
@@ -40,6 +41,14 @@ def has_empty_shard(tensor: Any) -> bool:
     mesh, placements = tensor.device_mesh, reduced(tensor.placements)
     last = [size - 1 for size in mesh.shape]
     return is_box(mesh, placements) and not box_at(tensor.shape, placements, mesh.shape, last).numel
+
+
+def is_uneven(tensor: DTensor, axis: int) -> bool:
+    """Whether the ranks along an axis of its mesh may hold different numbers of rows."""
+    if (dim := sharded_dim(tensor.placements[axis])) is None:
+        return False
+    cuts = zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+    return tensor.size(dim) % math.prod(n for place, n in cuts if sharded_dim(place) == dim) > 0
 
 
 def _across_ranks(tensor: DTensor) -> list[Placement]:
