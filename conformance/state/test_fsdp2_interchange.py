@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from accelerate.utils import merge_fsdp_weights
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard as fsdp2
 
@@ -149,3 +150,27 @@ def test_torchs_helpers_work_on_our_modules(ranks):
             assert_same(shards(*other), shards(model, optim))
 
     ranks(2, run)
+
+
+@pytest.mark.parametrize("stages", [False, True], ids=["by default", "with torch's stager"])
+def test_torch_saves_in_the_background_while_training_goes_on(
+    ranks, tmp_path, after_four_steps, stages
+):
+    def body():
+        model, optim = job(0)
+        train(model, optim, range(2))
+        state = LAYOUTS["usual"][0](*get_state_dict(model, optim))
+        stager = DefaultStager(StagingOptions(False, False, False, False)) if stages else None
+        group = dist.new_group(backend="gloo")
+        saving = dcp.async_save(
+            state, checkpoint_id=tmp_path, process_group=group, async_stager=stager
+        )
+        train(model, optim, range(2, 5))
+        saving.result()
+        dist.barrier()
+        model, optim = job(1)
+        load_checkpoint(tmp_path, model, optim)
+        train(model, optim, range(2, 4))
+        assert_same(full_state_dict(model), after_four_steps, 1e-12)
+
+    ranks(2, body)

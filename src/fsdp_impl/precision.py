@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch import fsdp2
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.nested import Copied, replace_tensors
@@ -120,3 +121,10 @@ def cast_floats(value: Any, dtype: torch.dtype, copied: list[Copied] | None = No
 def narrowest_exact(gradient: torch.dtype, reduce: torch.dtype) -> torch.dtype:
     """What a gradient travels as if its receiver adds it. Widening on arrival loses nothing."""
     return gradient if torch.promote_types(gradient, reduce) == reduce else reduce
+
+
+def may_be_cast(module: torch.nn.Module, dtype: torch.dtype | None) -> bool:
+    """Whether its weights may. A normalisation's kernel wants them as its running statistics."""
+    if not internals.keeps_running_statistics(module):
+        return True
+    return getattr(getattr(module, "running_mean", None), "dtype", False) == dtype

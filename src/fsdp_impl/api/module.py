@@ -350,11 +350,15 @@ def _conclude_audit(module: nn.Module, prefix: str, keep_vars: bool) -> None:
 
 @functools.cache
 def _sharded_class(cls: Any) -> type:
+    @functools.wraps(cls.forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return cls.forward(self, *args, **kwargs)  # which may be replaced after sharding
+
     namespace: dict[str, Any] = {
         "_unsharded_class": cls,
         "__module__": cls.__module__,
         "__qualname__": cls.__qualname__,  # transformers keeps tables by `str(type(model))`
-        "forward": _entering_unit(cls.forward),
+        "forward": _entering_unit(forward),
     }
     return type(cls)(f"FSDP{cls.__name__}", (FSDPModule, cls), namespace)
 

@@ -87,6 +87,7 @@ class ModelIndex:
         self.recurrent_layers: dict[Unit, list[nn.RNNBase]] = {}  # among those
         self.params: dict[int, ShardedParam] = {}  # by the parameter's id
         self._outsiders: dict[str, Tensor] = {}
+        self._under_ddp: set[nn.Module] = set()  # which reduces their gradients
         self._outdated = False
         self._add(root, "", type(root.modules[0]).__name__.removeprefix("FSDP"))
 
@@ -139,6 +140,8 @@ class ModelIndex:
         for path, module, inner in walk(modules, prefix):
             if inner is None:
                 self.modules[unit].append(module)
+                if isinstance(module, nn.parallel.DistributedDataParallel):
+                    self._under_ddp.update(module.modules())
                 if stored_parameters(module):
                     self._add_holder(unit, module, path)
                 continue
@@ -164,7 +167,7 @@ class ModelIndex:
                 _check_device(prefix + name, param, unit)
                 sharded = ShardedParam(prefix + name, param, unit, origin, module)
                 holder.params[name] = self.params[id(param)] = sharded
-            else:
+            elif module not in self._under_ddp:
                 self._outsiders[prefix + name] = param
         holder.table.residents = {name: each.dtensor for name, each in holder.params.items()}
         if holder.params:

@@ -15,6 +15,7 @@ from fsdp_impl.model import masters
 from fsdp_impl.model.table import Origin
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.model.weight import WeightSlot
+from fsdp_impl.precision import may_be_cast
 
 
 class ShardedParam:
@@ -70,10 +71,8 @@ class ShardedParam:
         own = masters.model_dtype(self.dtensor)
         if not own.is_floating_point or self.packed or quantised.keeps_dtype(self.dtensor):
             return own
-        # Normalisation kernels want the weight in the dtype of the running statistics.
-        if self._keeps_dtype or internals.keeps_running_statistics(self.module):
-            return own
-        return self.unit.precision.param_dtype or own
+        wanted = self.unit.precision.param_dtype or own
+        return wanted if may_be_cast(self.module, wanted) and not self._keeps_dtype else own
 
     @cached_property
     def specs(self) -> tuple[internals.Spec, ...]:

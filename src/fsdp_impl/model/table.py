@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from fsdp_impl._torch import engine as internals
+from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl._torch.resting import call_directly
 from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
@@ -132,6 +133,14 @@ class ParameterTable(dict[str, Any]):
 
     def __reduce__(self) -> Any:
         return dict, (dict(self),)
+
+
+def holds_shards(module: nn.Module) -> bool:
+    """Whether any parameter of its own is sharded, and so neither ignored nor added later."""
+    table = internals.own_parameters(module)
+    ignored = table.ignored if isinstance(table, ParameterTable) else ()
+    stored = stored_parameters(module).items()
+    return any(isinstance(at_rest(p), DTensor) and name not in ignored for name, p in stored)
 
 
 def is_offloaded(module: nn.Module, name: str) -> bool:

@@ -60,6 +60,10 @@ class WeightSource(Protocol):
         """Whether the model is being called."""
 
     @property
+    def is_shard_on_fsdp2(self) -> bool:
+        """Whether a forward reads it from outside its unit, where FSDP2 would give the DTensor."""
+
+    @property
     def is_between_passes(self) -> bool:
         """Whether the caller is outside the model, any backward and any autograd Function."""
 
@@ -142,10 +146,18 @@ class Weight(nn.Parameter):
 
     @property
     def full_tensor(self) -> Callable[..., Tensor]:
-        """For a loss that was written for a DTensor. A layer must not take the weight for one."""
-        if not torch.compiler.is_compiling() and self.slot.source.in_forward:
+        """For code that was written for a DTensor. Its layer must not take the weight for one."""
+        source = None if torch.compiler.is_compiling() else self.slot.source
+        if source and source.in_forward and not source.is_shard_on_fsdp2:
             raise AttributeError("full_tensor")
         return self._full_tensor
+
+    @property
+    def to_local(self) -> Callable[..., Tensor]:
+        """The shard's, for a forward that reads the weight of a unit which is not running."""
+        if torch.compiler.is_compiling() or not self.slot.source.is_shard_on_fsdp2:
+            raise AttributeError("to_local")
+        return self.slot.dtensor.to_local  # type: ignore[attr-defined]
 
     def _full_tensor(self, *, grad_placements: Any = None) -> Tensor:
         shard: Any = self.slot.dtensor

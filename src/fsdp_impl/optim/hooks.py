@@ -103,6 +103,7 @@ def prepare_to_read_gradients(params: list[Tensor], reader: str) -> list[Passes]
     found = roots.holding(params)
     for passes in found:
         passes.lender.settle()
+        passes.lender.make_way()  # called from a hook, it must find the gradients so far reduced
         if passes.views.solo_units:
             raise FSDPError(
                 f"{reader} was called inside unsharded(), where gradients are not reduced yet and "

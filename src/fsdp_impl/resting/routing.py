@@ -118,7 +118,8 @@ def _copy(call: Call, source: DTensor) -> Any:
 
 def _compute(call: Call) -> Any:
     plain = [each for each in call.tensors if not isinstance(each, DTensor)]
-    if plain and call.kind is not Kind.CAST and not internals.replicates_implicitly():
+    dtensor_takes_them = internals.replicates_implicitly() and call.target is None
+    if plain and call.kind is not Kind.CAST and not dtensor_takes_them:
         # DTensor takes a single number, but would hand a plain tensor a DTensor as its gradient.
         refused = any(each.numel() != 1 or is_tracked(each) for each in plain)
         refused = refused or all(each.shape == plain[0].shape != () for each in call.tensors)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.resting import holder_of_values
+from fsdp_impl.comm.channel import turns
 
 Memory = tuple[int, int]  # where a shard begins: its storage, and its offset in that
 
@@ -76,6 +77,7 @@ models: weakref.WeakSet[RunningModel] = weakref.WeakSet()
 # Those that have a `last_forward`, or have kept wholes after a backward.
 with_wholes: weakref.WeakSet[RunningModel] = weakref.WeakSet()
 unsettled: set[weakref.ref[RunningModel]] = set()  # a plain set, since every `.grad` looks at it
+in_forward: set[weakref.ref[RunningModel]] = set()  # likewise, for every write
 in_step: dict[object, list[Tensor]] = {}  # the parameters of each optimizer that is updating now
 # Whether offloaded shards have been in a graph. Autograd would run their nodes on a thread beside
 # the device's, and the collectives of the two would cross.
@@ -95,8 +97,8 @@ def param_in(memory: Memory) -> RunningParam | None:
 
 
 def settle() -> None:
-    """Call it before shards or their gradients are looked at."""
-    while unsettled and internals.graph_task() is None:
+    """Call it before shards or their gradients are looked at. It is for the thread that trains."""
+    while unsettled and internals.graph_task() is None and not turns.may_meet_a_pass:
         if model := unsettled.pop()():
             model.settle()
 
@@ -109,7 +111,7 @@ def make_way(*_: object) -> None:
 
 
 def note_writes(memories: set[Memory]) -> None:
-    for model in list(with_wholes):
+    for model in {*with_wholes, *filter(None, (each() for each in in_forward))}:
         for param in filter(None, map(model.find, model.memories & memories)):
             param.note_write()
 

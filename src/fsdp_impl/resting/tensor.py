@@ -177,6 +177,8 @@ def _read_directly(name: str) -> Any:
     return property(lambda tensor: call_directly(read, (), (tensor,)), write)
 
 
+# torch's asynchronous saves copy the slots that a tensor's class names, and not those it inherits.
+Resting.__slots__ = DTensor.__slots__  # type: ignore[assignment]
 for _name in (*_ATTRIBUTES.split(), *_READ_NO_VALUE.split()):
     setattr(Resting, _name, _read_directly(_name))
 for _method, _reader in READERS.items():

@@ -122,7 +122,7 @@ def share_whole(view: View, whole: Tensor) -> None:
 
 def note_writes(tensors: Iterable[Any]) -> None:
     """Make gathered copies of these stale, the model's own included."""
-    if copied_shards or running.with_wholes:
+    if copied_shards or running.with_wholes or running.in_forward:
         sharded = (each for each in tensors if isinstance(each, DTensor))
         bases = [view.base if (view := vars(each).get(VIEW)) else each for each in sharded]
         memories = set(map(running.memory_of, bases))

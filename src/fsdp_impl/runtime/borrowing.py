@@ -91,6 +91,11 @@ class WeightSource:
         return self._passes.depth > 0
 
     @property
+    def is_shard_on_fsdp2(self) -> bool:
+        """Whether a forward reads it from outside its unit, where FSDP2 would give the DTensor."""
+        return self.in_forward and not (self._param.unit.active or self._param.unit.stays_whole)
+
+    @property
     def is_between_passes(self) -> bool:
         """Whether the caller is outside the model, any backward and any autograd Function."""
         return not (self._passes.depth or in_custom_forward()) and internals.graph_task() is None

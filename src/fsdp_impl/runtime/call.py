@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from fsdp_impl import each, quantised
 from fsdp_impl._torch import engine as internals
 from fsdp_impl._torch.composable import is_checkpointed
-from fsdp_impl._torch.modules import stored_parameters
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.bucket import Bucket
 from fsdp_impl.model.index import Holder
 from fsdp_impl.model.parameter import ShardedParam
+from fsdp_impl.model.table import holds_shards
 from fsdp_impl.model.unit import Unit, copied_along, unit_of, units_in
 from fsdp_impl.model.weight import FreedWeight, Weight, at_rest
 from fsdp_impl.nested import Copied, replace_tensors, write_back
@@ -366,7 +366,7 @@ def enclosing_unit(module: nn.Module) -> Unit | None:
 
 def add_submodule_entries(unit: Unit, modules: Iterable[nn.Module]) -> None:
     for module in modules:
-        if unit_of(module) is None and any(map(stored_parameters, module.modules())):
+        if unit_of(module) is None and any(map(holds_shards, module.modules())):
             state = vars(module)
             state[internals.CALL] = SubmoduleEntry(module, unit)
             if compiled := state.get(internals.COMPILED_CALL):

@@ -91,8 +91,13 @@ class Lender:
         self._read_by_compiled: set[ShardedParam] = set()
         running.models.add(self)
 
+    def note_forward(self, *, is_running: bool) -> None:
+        """While one is, the model hears of the writes that it makes to shards."""
+        (running.in_forward.add if is_running else running.in_forward.discard)(weakref.ref(self))
+
     def open(self, *, differentiable: bool, hooked: bool) -> None:
         """A forward has ended. One with no graph leaves an earlier one waiting for its backward."""
+        self.note_forward(is_running=False)
         self.last_forward = object()
         if differentiable:
             self.awaits_backward, self._hears_of_backward = True, hooked
@@ -106,7 +111,7 @@ class Lender:
     def close(self) -> None:
         """Take the last forward's wholes for out of date."""
         self.last_forward, self.awaits_backward, self._lent = None, False, set()
-        if not self.passes.residency.has_copies():
+        if not (self.passes.residency.has_copies() or self.passes.awaits_backward):
             running.with_wholes.discard(self)
 
     @property

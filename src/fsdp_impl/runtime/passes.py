@@ -183,13 +183,19 @@ class Passes:
         bucket.write_backs += 1
         if self.at_rest:
             self._whole = None
-            if not self.awaits_backward:
+            if self.awaits_backward:
+                self.residency.outdated.add(bucket)
+            else:
                 self.residency.release(bucket)
+        elif self.depth and not param.unit.active:
+            self.residency.note_write(bucket, param)
 
     def release(self, bucket: Bucket) -> None:
         """Let go of its weights. Between steps, that is in whatever form they were kept."""
         self.residency.release(bucket)
-        if self.at_rest and not self.awaits_backward:
+        if self.at_rest and self.awaits_backward:
+            self.residency.outdated.add(bucket)  # the script may write to the shards next, unseen
+        elif self.at_rest:
             self._keeper.release(bucket)
 
     def drop_copies(self) -> None:
@@ -312,6 +318,7 @@ class Passes:
         checked = self._whole is not None
         self.residency.begin_forward(grad_enabled, graphs_alive=graphs_alive, checked=checked)
         self.audit.begin_forward(may_wait=is_shown)
+        self.lender.note_forward(is_running=True)
         if grad_enabled and not is_shown:
             self._forwards_pending = (min(self._forwards_pending[0] + 1, 3), schedule.key)
         with self._abandoning_on_error():
@@ -426,7 +433,8 @@ class Passes:
         """
         if self.phase is not Phase.IDLE or internals.graph_task() is None:
             return
-        if self.residency.saving or internals.backward_fills_every_grad():
+        residency = self.residency
+        if residency.saving or residency.outdated or internals.backward_fills_every_grad():
             with internals.bookkeeping():
                 self.current_backward()
 
@@ -456,6 +464,9 @@ class Passes:
             ends = (partial(end, backward) for end in (self._after_autograd, self._after_failure))
             after_backward(structure.device, *ends)
             backward.schedule.prefetch()
+        if self.residency.outdated and not backward.solo:
+            with internals.bookkeeping():
+                self.residency.renew_outdated()
         return backward
 
     def finish_with(self, bucket: Bucket, *, even_if_empty: bool = False) -> None:
@@ -672,6 +683,7 @@ class Passes:
     def abandon(self) -> None:
         """Leave the pass that an exception has cut short."""
         self._forward = self.unfinished = None
+        self.lender.note_forward(is_running=False)
         self.audit.forget()
         self.structure.index.put_weights_to_rest()
         self._abandon_backward()

@@ -48,10 +48,14 @@ class Copy:
     filled: bool = False  # whether the weights have its memory. Saved handles need no weights.
     weights: dict[ShardedParam, Tensor] = field(default_factory=dict)  # once used in this pass
     keys: list[int] = field(default_factory=list)
+    overwritten: set[int] = field(default_factory=set)  # positions of shards, unseen by versions
 
     def is_stale(self, span: slice = slice(None)) -> bool:
         """Whether a shard at these positions has been written to since."""
-        return internals.versions_of(self.bucket.dtensors[span]) != self.gathered.versions[span]
+        bucket = self.bucket
+        if self.overwritten and not self.overwritten.isdisjoint(range(len(bucket.params))[span]):
+            return True
+        return internals.versions_of(bucket.dtensors[span]) != self.gathered.versions[span]
 
 
 class Residency:
@@ -81,6 +85,8 @@ class Residency:
         self.unit_in_backward: Unit | None = None
         self._lingering = {b: None for b in self._buckets if any(each.read(b.slots, "lingers"))}
         self._copies: dict[Bucket, Copy] = {}
+        self._in_graph: set[Bucket] = set()  # whose memory autograd has saved, with no handle
+        self.outdated: set[Bucket] = set()  # since a forward whose backward is still to come
         self.kept: frozenset[Bucket] = frozenset()  # see `keeping.py`
         self._evictable: dict[Bucket, None] = {}  # the least recently used first
 
@@ -123,7 +129,9 @@ class Residency:
             self._writes.watch(bucket, copy.gathered, copy.weights, sampled=not recomputing)
         if not copy.keys and (self.saving or internals.current_saved_tensor_hooks()):
             self._index(bucket, copy)
-        copy.saved_directly |= grad_enabled and not copy.keys
+        if grad_enabled and not copy.keys:
+            copy.saved_directly = True
+            self._in_graph.add(bucket)
         if copy.shared:
             copy.shared.use_on_current_stream()
         return copy.weights
@@ -133,6 +141,20 @@ class Residency:
         for bucket in [bucket for bucket in self._buckets if bucket in self._lingering]:
             if any(slot.lingers and slot.owns_memory for slot in bucket.slots):
                 self.weights(bucket.entire, grad_enabled)
+
+    def note_write(self, bucket: Bucket, param: ShardedParam) -> None:
+        """A forward has written to the shard of a unit that is not running."""
+        if copy := self._copies.get(bucket):
+            copy.overwritten.add(param.position)
+            self._writes.stop_watching(bucket, param)
+
+    def renew_outdated(self) -> None:
+        """Have the backward compute with the shards as they are now, as one process would."""
+        outdated, self.outdated = self.outdated, set()
+        for bucket in filter(outdated.__contains__, reversed(self._buckets)):
+            self.release(bucket)
+            if bucket in self._in_graph:
+                self.gathered_again(bucket, 0, self.clock)
 
     def fill_held(self, buckets: list[Bucket], since: int, clock: int) -> None:
         """Gather those of which Python holds a weight, which it may hand straight to C++."""
@@ -305,6 +327,8 @@ class Residency:
     def begin_forward(self, grad_enabled: bool, *, graphs_alive: bool, checked: bool) -> None:
         """Let old copies go unless they are kept or `checked`: not every write to a shard shows."""
         self._activation_bytes = self._bytes_before_head = 0
+        if not graphs_alive:
+            self._in_graph, self.outdated = set(), set()
         for bucket, copy in list(self._copies.items()):
             if (
                 not (self._is_retained(bucket) or (checked and bucket.shard_wire))

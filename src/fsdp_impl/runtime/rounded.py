@@ -68,10 +68,9 @@ class Rounded(Tensor):
         vars(twin).update(vars(self), _values=lambda: Tensor.detach(self._values()))
         return twin if self._rows is None else self
 
-    @property
-    def full_tensor(self) -> Callable[..., Tensor]:
-        """The weight's own, if it has one."""
-        return self._values().full_tensor  # type: ignore[attr-defined]
+    # The weight's own, if it has them.
+    full_tensor = property(lambda self: self._values().full_tensor)
+    to_local = property(lambda self: self._values().to_local)
 
     def _exact_rows(self) -> Tensor | None:
         if self._rows is None:

@@ -21,7 +21,7 @@ from fsdp_impl.comm.mesh import DataMesh
 from fsdp_impl.errors import FSDPError
 from fsdp_impl.model.sharding import Sharding, cut_all
 from fsdp_impl.model.unit import Unit
-from fsdp_impl.precision import cast_floats
+from fsdp_impl.precision import cast_floats, may_be_cast
 from fsdp_impl.resting import old_aliases
 from fsdp_impl.resting.replaced import refuse_writes
 from fsdp_impl.runtime import roots
@@ -136,7 +136,7 @@ class Draft(ABC):
 
 def bridge_precision(module: nn.Module, dtype: torch.dtype) -> None:
     """Cast around a normalisation whose kernel cannot mix its statistics' dtype with `dtype`."""
-    if internals.keeps_running_statistics(module):
+    if not may_be_cast(module, dtype):
         tensors = (*stored_parameters(module).values(), *internals.own_buffers(module).values())
         stored = next((t.dtype for t in tensors if t is not None and t.is_floating_point()), dtype)
         if stored != dtype and not (stored == torch.float32 and dtype.itemsize == 2):

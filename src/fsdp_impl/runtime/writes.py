@@ -115,6 +115,13 @@ class Writes:
             if plain is not None:
                 self._outliving.setdefault(bucket, []).append(plain)
 
+    def stop_watching(self, bucket: Bucket, param: ShardedParam) -> None:
+        """Its shard has changed, so its weight is no longer expected to equal that."""
+        for records in self._watched, self._outliving:
+            if bucket in records:
+                rest = (w.only([each is not param for each in w.params]) for w in records[bucket])
+                records[bucket] = list(filter(None, rest))
+
     def note_freed(self, bucket: Bucket) -> None:
         """Go on watching only those of its weights that linger."""
         batches = self._outliving.pop(bucket, ())

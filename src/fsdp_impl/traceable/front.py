@@ -17,7 +17,7 @@ from fsdp_impl.model.loading import shard_loaded_tensors
 from fsdp_impl.model.sharding import SUCCESSOR, Sharding
 from fsdp_impl.model.unit import Unit
 from fsdp_impl.optim.hooks import watch_optimizers
-from fsdp_impl.precision import MixedPrecision, reduce_dtype, resolve
+from fsdp_impl.precision import MixedPrecision, may_be_cast, reduce_dtype, resolve
 from fsdp_impl.resting.tensor import Resting, put_to_rest
 from fsdp_impl.runtime.set_up import Draft, Site, bridge_precision, set_up
 from fsdp_impl.traceable.boundary import Boundary, boundary_of
@@ -158,8 +158,7 @@ def _route(index: int, site: Site, sharding: Sharding, unit: Unit, guard: Guard)
     groups, cut = list(mesh.groups), None
     if sharding.dim is not None and mesh.shards > 1:
         cut = Cut(sharding.dim, origin.shape[sharding.dim], mesh.shards, groups.pop().group_name)
-    # Normalisation kernels want weights in the dtype of the statistics, which bf16 would stall.
-    cast = param.is_floating_point() and not internals.keeps_running_statistics(site.module)
+    cast = param.is_floating_point() and may_be_cast(site.module, unit.precision.param_dtype)
     split = isinstance(param, DTensor) and TensorParallel(param.device_mesh, param.placements)
     return Route(
         index,
