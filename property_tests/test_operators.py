@@ -31,6 +31,7 @@ FOUND = """
 LEFT_OUT = re.compile(
     "empty|jiterator|sparse|resize|as_strided|^_|^torch.ops"  # no values, or about memory itself
     "|^short$"  # gloo cannot send it
+    "|^bfloat16$|^half$|lowrank"  # results that are rounded, or not unique
     "|pool|interpolate|upsample|grid_sample|attention"  # slow, and for activations
 )
 
@@ -47,7 +48,7 @@ def in_terms(tensor, mesh):
     """They add up to `tensor` exactly."""
     if not tensor.is_floating_point():
         return as_dtensor(tensor, mesh, [Replicate()], tensor.shape)
-    return as_dtensor(tensor * (1, -2, 2)[dist.get_rank()], mesh, [Partial()], tensor.shape)
+    return as_dtensor(tensor * (1, 1, -1)[dist.get_rank()], mesh, [Partial()], tensor.shape)
 
 
 FORMS = {

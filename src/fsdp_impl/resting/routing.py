@@ -46,7 +46,9 @@ if internals.REDUCES_AT_ONCE:
 # What DTensor computes wrongly, or on some ranks only. A test of all torch's operators finds them.
 _WRONG_ON_SHARDS = """
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d corrcoef
-    cosine_embedding_loss cov nanquantile one_hot squeeze_copy"""
+    cosine_embedding_loss cov linalg_matrix_rank linalg_pinv nanquantile one_hot squeeze_copy
+    trapezoid trapz"""
+_POSITIONS = ("argmax", "argmin")
 _ON_REPLICAS = set(_WRONG_ON_SHARDS.split())
 
 
@@ -61,6 +63,11 @@ def route(call: Call) -> Any:
         raise FSDPError(
             f"{call.name} was given a sharded tensor, whose ranks hold different rows. Gradients "
             "are reduced already, and full_tensor() gives the whole of any other."
+        )
+    if call.name.startswith("embedding") and call.kwargs.get("max_norm") is not None:
+        raise FSDPError(
+            f"With max_norm, {call.name} would write to a gathered copy of its weight, and the "
+            "write would be lost. Call weight.renorm_(2, 0, max_norm) between steps instead."
         )
     if kind is Kind.ALIAS:
         scratch.note_write(first)
@@ -137,12 +144,11 @@ def _compute(call: Call) -> Any:
         return engine.wrap(quantised.dequantised(engine.local_of(first)), engine.spec_of(first))
     if call.name == "equal" and first.shape != call.tensors[1].shape:
         return False  # DTensor would try to shard them alike
-    if call.name in ("argmax", "argmin"):
-        is_number = first.ndim < 2 or (len(call.args) < 2 and call.kwargs.get("dim") is None)
-        if is_number or has_empty_shard(first):  # torch 2.11 raises for one, and all for the other
-            return run_on_replicas(call)
-    fails_if_empty = call.name == "linalg_matrix_norm" and has_empty_shard(first)
-    if call.name in _ON_REPLICAS or fails_if_empty:
+    if call.name in _POSITIONS:
+        if first.ndim < 2 or (len(call.args) < 2 and call.kwargs.get("dim") is None):
+            return run_on_replicas(call)  # torch 2.11 raises if the result is one number
+    is_wrong = call.name in _ON_REPLICAS or call.name.startswith("fft_")
+    if is_wrong or (_fails_on_empty_shards(call) and has_empty_shard(first)):
         return mix(call) if call.plain else run_on_replicas(call)
     try:
         result = call.run()
@@ -161,6 +167,19 @@ def _compute(call: Call) -> Any:
             return run_on_replicas(call)
         raise
     return run_on_replicas(call) if _averages_unequal_shards(call, result) else result
+
+
+def _fails_on_empty_shards(call: Call) -> bool:
+    """In a way that `_reduce_empty_shard` cannot mend."""
+    is_norm = _EXTREMES.get(call.name) == 0
+    has_backward = is_norm and _has_negative_order(call) and is_tracked(call.tensors[0])
+    return has_backward or call.name in (*_POSITIONS, "linalg_matrix_norm")
+
+
+def _has_negative_order(norm: Call) -> bool:
+    """Such a norm is ruled by the smallest element."""
+    orders = (*norm.args[1:2], norm.kwargs.get("p"), norm.kwargs.get("ord"))
+    return any(isinstance(order, int | float) and order < 0 for order in orders)
 
 
 def _averages_unequal_shards(call: Call, result: Any) -> bool:
@@ -187,9 +206,8 @@ def _relabel(tensor: DTensor, placements: list[Placement]) -> None:
 
 def _reduce_empty_shard(call: Call, tensor: Tensor) -> Any:
     local, loser = engine.local_of(tensor), _EXTREMES[call.name]
-    orders = (*call.args[1:2], call.kwargs.get("p"), call.kwargs.get("ord"))
-    if not loser and any(isinstance(order, int | float) and order < 0 for order in orders):
-        loser = math.inf  # such a norm is ruled by the smallest element
+    if not loser and _has_negative_order(call):
+        loser = math.inf
     if not tensor.numel() or not tensor.is_floating_point():
         return call.run()
     shape = [max(size, 1) for size in local.shape]
