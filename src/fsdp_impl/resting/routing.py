@@ -14,7 +14,7 @@ from fsdp_impl._torch import engine
 from fsdp_impl._torch import resting as internals
 from fsdp_impl.boxes import is_box, sharded_dim
 from fsdp_impl.errors import FSDPError
-from fsdp_impl.resting import gathering, scratch, views, writes
+from fsdp_impl.resting import dtensor_faults, gathering, scratch, views, writes
 from fsdp_impl.resting.calls import (
     RESHAPE_IN_PLACE,
     Call,
@@ -27,9 +27,7 @@ from fsdp_impl.resting.calls import (
 )
 from fsdp_impl.resting.mixing import mix
 from fsdp_impl.resting.wholes import (
-    has_empty_shard,
     is_offloaded,
-    is_uneven,
     reduced,
     replicated,
     run_on_replicas,
@@ -37,19 +35,11 @@ from fsdp_impl.resting.wholes import (
 
 # Reductions that raise on an empty shard, with a value that cannot win them.
 _EXTREMES = {"max": -math.inf, "amax": -math.inf, "min": math.inf, "amin": math.inf}
-_EXTREMES |= dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), 0)
+_EXTREMES |= dict.fromkeys(dtensor_faults.NORMS, 0)
 # Reductions for which DTensor may communicate, though one rank alone often logs them.
 _STATISTICS = {"histc", "mean", "median", "quantile", "std", "std_mean", "var", "var_mean"}
 if internals.REDUCES_AT_ONCE:
     _STATISTICS |= {"all", "any", "linalg_norm", "linalg_vector_norm", "max", "min", "norm"}
-
-# What DTensor computes wrongly, or on some ranks only. A test of all torch's operators finds them.
-_WRONG_ON_SHARDS = """
-    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d corrcoef
-    cosine_embedding_loss cov linalg_matrix_rank linalg_pinv nanquantile one_hot squeeze_copy
-    trapezoid trapz"""
-_POSITIONS = ("argmax", "argmin")
-_ON_REPLICAS = set(_WRONG_ON_SHARDS.split())
 
 
 def route(call: Call) -> Any:
@@ -144,11 +134,7 @@ def _compute(call: Call) -> Any:
         return engine.wrap(quantised.dequantised(engine.local_of(first)), engine.spec_of(first))
     if call.name == "equal" and first.shape != call.tensors[1].shape:
         return False  # DTensor would try to shard them alike
-    if call.name in _POSITIONS:
-        if first.ndim < 2 or (len(call.args) < 2 and call.kwargs.get("dim") is None):
-            return run_on_replicas(call)  # torch 2.11 raises if the result is one number
-    is_wrong = call.name in _ON_REPLICAS or call.name.startswith("fft_")
-    if is_wrong or (_fails_on_empty_shards(call) and has_empty_shard(first)):
+    if dtensor_faults.needs_wholes(call):
         return mix(call) if call.plain else run_on_replicas(call)
     try:
         result = call.run()
@@ -166,29 +152,7 @@ def _compute(call: Call) -> Any:
         if call.target is None and (lacks_rule or is_offloaded(first)):
             return run_on_replicas(call)
         raise
-    return run_on_replicas(call) if _averages_unequal_shards(call, result) else result
-
-
-def _fails_on_empty_shards(call: Call) -> bool:
-    """In a way that `_reduce_empty_shard` cannot mend."""
-    is_norm = _EXTREMES.get(call.name) == 0
-    has_backward = is_norm and _has_negative_order(call) and is_tracked(call.tensors[0])
-    return has_backward or call.name in (*_POSITIONS, "linalg_matrix_norm")
-
-
-def _has_negative_order(norm: Call) -> bool:
-    """Such a norm is ruled by the smallest element."""
-    orders = (*norm.args[1:2], norm.kwargs.get("p"), norm.kwargs.get("ord"))
-    return any(isinstance(order, int | float) and order < 0 for order in orders)
-
-
-def _averages_unequal_shards(call: Call, result: Any) -> bool:
-    """As DTensor's losses do. The mean of the shards' means is then not the whole's."""
-    if not isinstance(result, DTensor) or Partial("avg") not in result.placements:
-        return False
-    axes = [axis for axis, place in enumerate(result.placements) if place == Partial("avg")]
-    operands = (each for each in call.tensors if isinstance(each, DTensor))
-    return any(is_uneven(each, axis) for each in operands for axis in axes)
+    return run_on_replicas(call) if dtensor_faults.averages_unequal_shards(call, result) else result
 
 
 def _keep_as_any(tensor: Tensor) -> None:
@@ -206,7 +170,7 @@ def _relabel(tensor: DTensor, placements: list[Placement]) -> None:
 
 def _reduce_empty_shard(call: Call, tensor: Tensor) -> Any:
     local, loser = engine.local_of(tensor), _EXTREMES[call.name]
-    if not loser and _has_negative_order(call):
+    if not loser and dtensor_faults.has_negative_order(call):
         loser = math.inf
     if not tensor.numel() or not tensor.is_floating_point():
         return call.run()
