@@ -150,6 +150,26 @@ def a_class_gets_another_forward_after_sharding(mesh):
 
 
 @check
+def the_third_class_of_a_unit_is_the_one_that_it_had(mesh):
+    model, _ = sharded_twins(mesh)
+    assert type(model).__mro__[2] is Stack and isinstance(model, torch.distributed.fsdp.FSDPModule)
+
+
+class MakesAParameterOfItsWeight(Block):
+    def forward(self, x):
+        frozen = nn.Parameter(self.up.weight, requires_grad=False)
+        return super().forward(x) * frozen.mean()
+
+
+@check
+def a_weight_becomes_another_parameter(mesh):
+    def loss(model, index):
+        return squared(model, index) * nn.Parameter(model.head.weight, requires_grad=False).sum()
+
+    train_both(*sharded_twins(mesh, lambda: Stack(block=MakesAParameterOfItsWeight)), loss=loss)
+
+
+@check
 def one_rank_calls_a_module_that_is_not_sharded(mesh):
     model, plain = twins()
     model.ignored = nn.Linear(WIDTH, WIDTH).double().requires_grad_(False)

@@ -38,6 +38,8 @@ def is_ours(value, depth=3):
     kind = type(value)  # some of torch's objects answer every attribute, or raise
     if kind in (property, partial, partialmethod):
         return is_ours(value.fget if kind is property else value.func)
+    if kind is staticmethod:
+        return is_ours(value.__func__)
     inside = []
     if kind is FunctionType:
         if "/fsdp_impl/" in value.__code__.co_filename:

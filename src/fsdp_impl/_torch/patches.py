@@ -111,6 +111,21 @@ def set_hooks_aside_for_transforms(are_ours: Callable[[SavedTensorHooks], bool])
     autograd._saved_tensors_hooks_enable = enabling
 
 
+@cache
+def take_for_plain_parameters(classes: frozenset[type]) -> None:
+    """From now on, `nn.Parameter(tensor)` treats a tensor of `classes` as a plain parameter.
+
+    It goes by the exact class, and refuses any other whose `detach()` gives a plain tensor.
+    """
+    original = torch.nn.Parameter.__new__
+
+    @functools.wraps(original)
+    def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        return original(cls, Tensor.detach(data) if type(data) in classes else data, requires_grad)
+
+    torch.nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign]
+
+
 def split_pipeline_backwards(to_inputs: Callable[..., Any], to_weights: Callable[..., Any]) -> None:
     """Have pipeline stages call these for the halves of a backward, with torch's own to fall to."""
     stages: Any = sys.modules.get("torch.distributed.pipelining.stage")

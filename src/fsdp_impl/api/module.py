@@ -256,7 +256,7 @@ class FSDPModule(fsdp.FSDPModule):
         # The swap would round the gradient of a parameter that has a `grad_dtype`, and lose that.
         chosen = [(p, p.grad_dtype, p.grad) for p in params if has_own_grad_dtype(p)]
         each.assign((param for param, _, _ in chosen), "grad", repeat(None))
-        result = super(fsdp.FSDPModule, self)._apply(fn, recurse)  # type: ignore[misc]
+        result = super()._apply(fn, recurse)
         for param, kept in zip(params, attributes, strict=True):
             vars(param).update(kept)
         for param, dtype, grad in chosen:
@@ -360,7 +360,8 @@ def _sharded_class(cls: Any) -> type:
         "__qualname__": cls.__qualname__,  # transformers keeps tables by `str(type(model))`
         "forward": _entering_unit(forward),
     }
-    return type(cls)(f"FSDP{cls.__name__}", (FSDPModule, cls), namespace)
+    # Naming torch's class last puts `cls` third in the MRO, where code for FSDP2 looks for it.
+    return type(cls)(f"FSDP{cls.__name__}", (FSDPModule, cls, fsdp.FSDPModule), namespace)
 
 
 def _entering_unit(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ from fsdp_impl.errors import FSDPError
 from fsdp_impl.model import masters
 from fsdp_impl.model.structure import Structure
 from fsdp_impl.model.unit import Unit
+from fsdp_impl.model.weight import WEIGHT_CLASSES
 from fsdp_impl.protocol import recovery
 from fsdp_impl.protocol.long_waits import watch_passes_on
 from fsdp_impl.protocol.schedule import REFUSE, ControlMessage
@@ -99,6 +100,7 @@ def _rebuild(root: Unit, old: Passes | None) -> Passes:
     patches.around_backward(autograd_calls.run_backward)
     patches.filter_saved_tensors(saved.with_weights)
     patches.set_hooks_aside_for_transforms(saved.are_ours)
+    patches.take_for_plain_parameters(WEIGHT_CLASSES)
     patches.split_pipeline_backwards(backward_to_inputs, backward_to_weights)
     return passes
 
