@@ -158,7 +158,8 @@ def the_third_class_of_a_unit_is_the_one_that_it_had(mesh):
 class MakesAParameterOfItsWeight(Block):
     def forward(self, x):
         frozen = nn.Parameter(self.up.weight, requires_grad=False)
-        return super().forward(x) * frozen.mean()
+        doubled = type(self.up.weight)(2 * frozen.data, requires_grad=False)
+        return super().forward(x) * doubled.data.mean()
 
 
 @check

@@ -87,6 +87,10 @@ class Weight(nn.Parameter):
     __slots__ = ("slot",)
     slot: WeightSlot
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(weight)(values)` makes a plain parameter. Only a slot makes a weight."""
+        return nn.Parameter(*args, **kwargs)
+
     @property
     def data(self) -> Tensor:
         """The values, with no version counter. They count as written to from now on."""
