@@ -83,6 +83,17 @@ def noise_is_taken_off_the_weights_before_the_backward(mesh):
         train_both(model, plain, 2, loss)
 
 
+@check
+def the_weights_change_between_two_backwards_of_one_graph(mesh):
+    for model, plain in each_twins(mesh):
+        for each in model, plain:
+            (loss := squared(each, 0)).backward(retain_graph=True)
+            for param in each.parameters():
+                param.data.mul_(1.5)
+            loss.backward()
+        assert_same_gradients(model, plain)
+
+
 class Follows(Stack):
     """Its last block is a moving average of its first, through parameters that it has listed."""
 

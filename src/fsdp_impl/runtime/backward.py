@@ -77,6 +77,7 @@ class Backward:
         on_device: Collection[Bucket],
     ) -> None:
         self.task = internals.graph_task()
+        self.keeps_graph = False  # as with `retain_graph`
         self.lingering: list[Tensor] = []  # weights that must outlast autograd's last kernel
         self._structure, self._home, self._reducer, self.solo = structure, home, reducer, solo
         self._parks = parks  # whether columns of gradients wait in host memory

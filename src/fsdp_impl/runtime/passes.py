@@ -440,10 +440,11 @@ class Passes:
 
     @internals.outside_compiler
     def _join_from_output(self, graph: Graph, gradients: Any) -> None:
-        if not internals.backward_keeps_graph():
+        if not (keeps_graph := internals.backward_keeps_graph()):
             live_graphs.discard(graph)
         self.join_backward()
-        if self.backward_is_open:
+        if self._backward is not None:
+            self._backward.keeps_graph |= keeps_graph
             self.arrivals.join(graph.versions)
 
     def enter_in_backward(self, unit: Unit) -> None:
@@ -584,6 +585,8 @@ class Passes:
         self._forwards_pending = (0, None)
         self.arrivals.end_backward(suspended=suspended)
         self.residency.drop_near_copies()
+        if backward.keeps_graph and not suspended:
+            self.residency.outdate_retained_graph()
         if (
             self._keeper.columns
             and backward.skips_sync is False

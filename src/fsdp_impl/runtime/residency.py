@@ -148,6 +148,10 @@ class Residency:
             copy.overwritten.add(param.position)
             self._writes.stop_watching(bucket, param)
 
+    def outdate_retained_graph(self) -> None:
+        """After a backward: the shards may change unseen before the graph has another."""
+        self.outdated |= self._in_graph - self._copies.keys()
+
     def renew_outdated(self) -> None:
         """Have the backward compute with the shards as they are now, as one process would."""
         outdated, self.outdated = self.outdated, set()
