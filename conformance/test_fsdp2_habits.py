@@ -164,6 +164,7 @@ def a_class_gets_another_forward_after_sharding(mesh):
 def the_third_class_of_a_unit_is_the_one_that_it_had(mesh):
     model, _ = sharded_twins(mesh)
     assert type(model).__mro__[2] is Stack and isinstance(model, torch.distributed.fsdp.FSDPModule)
+    assert model.float().head.weight.dtype == torch.float32
 
 
 class MakesAParameterOfItsWeight(Block):

@@ -360,8 +360,10 @@ def _sharded_class(cls: Any) -> type:
         "__qualname__": cls.__qualname__,  # transformers keeps tables by `str(type(model))`
         "forward": _entering_unit(forward),
     }
-    # Naming torch's class last puts `cls` third in the MRO, where code for FSDP2 looks for it.
-    return type(cls)(f"FSDP{cls.__name__}", (FSDPModule, cls, fsdp.FSDPModule), namespace)
+    # Code for FSDP2 looks for `cls` third in the MRO. torch's class goes behind `nn.Module`, so
+    # that `super()` never reaches its methods.
+    bases = tuple(dict.fromkeys((FSDPModule, cls, nn.Module, fsdp.FSDPModule)))
+    return type(cls)(f"FSDP{cls.__name__}", bases, namespace)
 
 
 def _entering_unit(function: Callable[..., Any]) -> Callable[..., Any]:
