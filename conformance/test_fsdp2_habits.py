@@ -1,8 +1,11 @@
 """What programs do because FSDP2 lets them. Each gives one process's result here too."""
 
+import weakref
+
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint._state_dict_stager import StateDictStager
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
@@ -216,6 +219,53 @@ def torch_clips_ignored_parameters_too_under_implicit_replication(mesh):
             assert whole(nn.utils.clip_grad_norm_(each.parameters(), 0.01)) > 0.01
     assert not isinstance(model.first.bias.grad, DTensor)
     assert_same_gradients(model, plain)
+
+
+@torch.no_grad()
+def evaluate(model):
+    squared(model, 0)
+    return model.state_dict()["first.weight"]
+
+
+@check
+def a_copy_of_a_weight_follows_its_own_writes(mesh):
+    model, _ = sharded_twins(mesh)
+    for write in lambda t: torch._foreach_zero_([t]), lambda t: t.to_local().zero_():
+        write(copy := evaluate(model).clone())
+        assert whole(copy.mean()) == copy.max().item() == 0
+
+
+@check
+def what_is_computed_from_weights_holds_them_only_until_the_next_forward(mesh):
+    model, _ = sharded_twins(mesh)
+    first = weakref.ref(weight := evaluate(model))
+    average = weight.clone()
+    for _ in range(2):
+        weight = evaluate(model)
+        average = 0.9 * average + 0.1 * weight
+    last = weakref.ref(weight)
+    del weight
+    assert first() is None
+    model.float()
+    assert last() is None
+
+
+@check
+def torch_stages_views_and_results_of_weights(mesh):
+    model, plain = sharded_twins(mesh)
+    ours, theirs = ([(w := evaluate(m)).t(), w[:4], w.float(), 2 * w] for m in (model, plain))
+    staged = StateDictStager().stage(ours)
+    torch.testing.assert_close([whole(each + 0) for each in staged], theirs)
+
+
+@check
+def a_whole_tensor_in_an_optimizers_sharded_state_stays_whole(mesh):
+    model, _ = sharded_twins(mesh)
+    optimizer, weight = torch.optim.AdamW(model.parameters()), model.first.weight
+    squared(model, 0).backward(), optimizer.step()
+    optimizer.state[weight]["mask"] = torch.ones(weight.shape)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert type(optimizer.state[weight]["mask"]) is torch.Tensor
 
 
 @check

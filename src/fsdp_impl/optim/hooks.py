@@ -289,10 +289,11 @@ def _before_load(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     for key, param in zip(keys, params, strict=False):
         if isinstance(param, DTensor) and isinstance(state.get(key), dict):
             entries = state[key] = dict(state[key])
+            is_sharded = any(isinstance(value, DTensor) for value in entries.values())
             for name, value in entries.items():
                 refuse_foreign_shard(f"The optimizer's {name}", value, param)
                 is_whole = type(value) is Tensor and value.shape == param.shape
-                if cuts and is_whole and name not in SCALAR_STATE:
+                if cuts and is_whole and not is_sharded and name not in SCALAR_STATE:
                     value = shard_like(value, param)
                 entries[name] = put_to_rest(value)
     return {**saved, "state": state}

@@ -11,7 +11,8 @@ ranks compare those calls' numbers. If they differ, each rank repeats the calls,
 first difference on. That gives it the value that it would have in one process.
 
 The same record saves messages. What is computed from weights that a forward has left gathered can
-be computed from those, by one rank alone.
+be computed from those, by one rank alone. Outside autograd that is its only use, so there it is
+forgotten with those weights. A moving average would otherwise hold all its history.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ class Source:
     """An operand that has no formula, such as a parameter."""
 
     tensor: DTensor
-    after: object | None  # the forward that its model had last run
+    after: running.LastForward | None  # the forward that its model had last run
 
     @classmethod
     def of(cls, tensor: DTensor) -> Source:
@@ -79,6 +80,21 @@ class Step:
         return ", ".join(map(repr, found))
 
 
+@dataclass(eq=False)
+class _Record:
+    """What a result has among its attributes."""
+
+    step: Step | None  # None once it is forgotten
+    versions: tuple[int, int]  # of the result, when it was made
+    forwards: set[running.LastForward]  # of the step's sources
+
+    def forget(self) -> None:
+        self.step, self.forwards = None, set()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A copy of the result has none."""
+
+
 def recording(call: Call, run: Callable[[Call], Any]) -> Any:
     """`run(call)`, whose results remember the call if they may need it."""
     sharded, target = [each for each in call.tensors if isinstance(each, DTensor)], call.target
@@ -91,13 +107,17 @@ def recording(call: Call, run: Callable[[Call], Any]) -> Any:
         is_view_of_parameter = sources and call.kind in (Kind.ALIAS, Kind.VIEW)
         if is_view_of_parameter or not all(source.after for source in sources):
             return run(call)
+    forwards = set().union(*(_forwards_of(each, formulas[id(each)]) for each in sharded))
     result = run(call)
     given, nesting = flatten_call((call.args, call.kwargs))
     arguments = [formulas.get(id(each), each) for each in given]
     for output, made in enumerate(tensors_in(result)):
         if isinstance(made, DTensor) and (made is target or id(made) not in formulas):
             what = call.function, call.name, call.kind, arguments, nesting
-            vars(made)[FORMULA] = Step(*what, output, made is target, tracked), _version(made)
+            step = Step(*what, output, made is target, tracked)
+            record = vars(made)[FORMULA] = _Record(step, _versions(made), forwards)
+            for forward in () if tracked else forwards:
+                forward.records.add(record)
     if call.name == "data":  # a write through it would move no version
         vars(call.tensors[0]).pop(FORMULA, None)
     return result
@@ -174,13 +194,23 @@ class Formula:
         return self.compute(lambda source: source, gathered)
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else internals.version_of(tensor)
+def _versions(tensor: Tensor) -> tuple[int, int]:
+    """A write through `to_local()` moves only the shard's."""
+    pair = tensor, internals.local_of(tensor)
+    outer, inner = (0 if each.is_inference() else internals.version_of(each) for each in pair)
+    return outer, inner
 
 
 def _formula_of(tensor: DTensor) -> Step | Source:
-    step, version = vars(tensor).get(FORMULA, (None, None))
-    return step if version == _version(tensor) else Source.of(tensor)
+    record = vars(tensor).get(FORMULA)
+    is_current = record and record.step and record.versions == _versions(tensor)
+    return record.step if is_current else Source.of(tensor)  # type: ignore[union-attr]
+
+
+def _forwards_of(tensor: DTensor, formula: Step | Source) -> set[running.LastForward]:
+    if isinstance(formula, Step):
+        return vars(tensor)[FORMULA].forwards
+    return {formula.after} if formula.after else set()
 
 
 def _param_of(tensor: DTensor) -> running.RunningParam | None:

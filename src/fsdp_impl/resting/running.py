@@ -13,6 +13,19 @@ from fsdp_impl.comm.channel import turns
 Memory = tuple[int, int]  # where a shard begins: its storage, and its offset in that
 
 
+class Forgettable(Protocol):
+    """The record of a formula. See [Note: Formulas]."""
+
+    def forget(self) -> None:
+        """Let go of the weights."""
+
+
+class LastForward(Protocol):
+    """Stands for a model's last forward, for as long as its wholes have the shards' values."""
+
+    records: weakref.WeakSet[Forgettable]  # to be forgotten with those wholes
+
+
 class RunningParam(Protocol):
     """One parameter of a model that has run."""
 
@@ -49,7 +62,7 @@ class RunningModel(Protocol):
     """A root that has run."""
 
     serial: tuple[int, ...]  # the same on every rank
-    last_forward: object | None  # a token of it, until a backward or a write makes it out of date
+    last_forward: LastForward | None  # until a backward or a write makes it out of date
     awaits_backward: bool
 
     @property

@@ -55,7 +55,7 @@ def is_own(tensor: Tensor) -> bool:
 
 def _state_of(tensor: Tensor) -> _Scratch | None:
     attributes = vars(tensor)
-    return (vars(attributes[VIEW].base) if VIEW in attributes else attributes).get(SCRATCH)
+    return (vars(view.base) if (view := attributes.get(VIEW)) else attributes).get(SCRATCH)
 
 
 def values_of(tensor: Tensor) -> Tensor:

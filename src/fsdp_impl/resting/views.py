@@ -59,6 +59,9 @@ class View:
     copied: _Copied | None = None  # None if it lies in the shard's memory
     copied_at: tuple[int, int] | None = None
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A copy of a view is no view."""
+
     def cut(self, whole: Tensor) -> Tensor:
         """The same view of a plain tensor that stands for `base`."""
         for step in self.steps:
@@ -129,8 +132,7 @@ def note_writes(tensors: Iterable[Any]) -> None:
         for copied in filter(None, map(copied_shards.get, memories if copied_shards else ())):
             copied.writes, copied.whole = copied.writes + 1, None
         for base in bases:
-            if FORMULA in vars(base) and base.is_inference():  # which has no version to tell
-                del vars(base)[FORMULA]
+            vars(base).pop(FORMULA, None)  # not every write moves a version
         running.note_writes(memories)
 
 

@@ -74,6 +74,13 @@ class Root(Protocol):
         """Do so with what is in the weights' `.grad`."""
 
 
+class _LastForward:
+    """A `LastForward`."""
+
+    def __init__(self) -> None:
+        self.records: weakref.WeakSet[running.Forgettable] = weakref.WeakSet()
+
+
 class Lender:
     """A `RunningModel`. See [Note: Weights in a loss]."""
 
@@ -82,7 +89,7 @@ class Lender:
         # A loop over the running models holds only this, and needs the rest to stay too.
         self._root = passes.structure.root
         self.serial = passes.structure.root.serial
-        self.last_forward: object | None = None
+        self.last_forward: running.LastForward | None = None
         self.awaits_backward = False
         self._hears_of_backward = False  # whether a hook on the forward's output will open it
         self._lent: set[ShardedParam] = set()
@@ -98,7 +105,8 @@ class Lender:
     def open(self, *, differentiable: bool, hooked: bool) -> None:
         """A forward has ended. One with no graph leaves an earlier one waiting for its backward."""
         self.note_forward(is_running=False)
-        self.last_forward = object()
+        self.forget_formulas()
+        self.last_forward = _LastForward()
         if differentiable:
             self.awaits_backward, self._hears_of_backward = True, hooked
         params = [] if self.awaits_backward else self.passes.structure.params
@@ -110,9 +118,15 @@ class Lender:
 
     def close(self) -> None:
         """Take the last forward's wholes for out of date."""
+        self.forget_formulas()
         self.last_forward, self.awaits_backward, self._lent = None, False, set()
         if not (self.passes.residency.has_copies() or self.passes.awaits_backward):
             running.with_wholes.discard(self)
+
+    def forget_formulas(self) -> None:
+        """Those that only the last forward's wholes were of use to."""
+        while self.last_forward and self.last_forward.records:
+            self.last_forward.records.pop().forget()
 
     @property
     def loss_may_follow(self) -> bool:

@@ -202,6 +202,7 @@ class Passes:
         """Let go of all gathered weights."""
         self._keeper.columns = self._whole = None
         self.residency.invalidate()
+        self.lender.forget_formulas()
         self._uploads.free_device()
 
     def count_optimizer_step(self) -> None:
