@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from fsdp_impl import FSDPError, clip_grad_norm_
+from fsdp_impl import FSDPError, clip_grad_norm_, fully_shard
 from support.engine import (
     Stack,
     assert_same_gradients,
@@ -86,3 +86,17 @@ def test_an_ignored_parameter_gives_every_rank_the_same_norm(ranks):
         return clip_grad_norm_(model.parameters(), 0.01).item()
 
     assert len(set(ranks(3, body))) == 1
+
+
+@pytest.mark.cpu_only
+def test_the_norm_of_a_large_gradient_has_all_its_digits(ranks):
+    def body():
+        torch.manual_seed(0)
+        model, whole = fully_shard(nn.Linear(1001, 2001)), torch.rand(2001, 1001)
+        model.weight.grad = whole
+        for order in 1, 2, 3:
+            expected = torch.linalg.vector_norm(whole.double(), order).item()
+            found = clip_grad_norm_(model.parameters(), math.inf, order).item()
+            assert found == pytest.approx(expected, rel=2e-7)
+
+    ranks(2, body)

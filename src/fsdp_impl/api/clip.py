@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from operator import attrgetter
@@ -27,6 +27,7 @@ from fsdp_impl.resting.views import note_writes
 _LIMB_BITS, _LIMBS = 22, 3  # a sum of 2**40 such limbs fits an int64
 _CHUNK = 1 << 22  # elements that are held in float64 at a time
 _CACHED = 1 << 17  # the same, where the CPU's cache is to hold them
+_RUN = 256  # elements whose squares the CPU adds in float32
 
 
 @torch.no_grad()
@@ -118,7 +119,7 @@ class _Group:
             # The CPU's float32 sums lose digits on large tensors, and half precision overflows.
             wide = torch.promote_types(dtype, torch.float64 if shards[0].is_cpu else torch.float32)
             if shards[0].is_cpu and max(map(Tensor.numel, shards)) > _CACHED:  # it copies to widen
-                shards = [chunk for shard in shards for chunk in shard.reshape(-1).split(_CACHED)]
+                shards = [part for shard in shards for part in _in_short_parts(shard, order)]
             norms.append(torch.stack(internals.norm_each(shards, order, wide)).to(norms[0]))
         return torch.cat(norms)
 
@@ -146,6 +147,15 @@ class _Group:
     def nonzero_tensors(self) -> Tensor:
         flags = torch.stack([shard.any().to(self.device, torch.int64) for shard in self.counted])
         return self.reduce(flags, dist.ReduceOp.MAX).sum()
+
+
+def _in_short_parts(shard: Tensor, order: float) -> Sequence[Tensor]:
+    """Tensors with the same joint norm. Float32 will do for the squares of a short run."""
+    flat = shard.reshape(-1)
+    if order != 2 or flat.dtype != torch.float32 or len(flat) <= _CACHED:
+        return flat.split(_CACHED)
+    runs, rest = flat.tensor_split([len(flat) - len(flat) % _RUN])
+    return [torch.linalg.vector_norm(runs.view(-1, _RUN), dim=1), rest]
 
 
 def _added(values: Iterable[Tensor]) -> Tensor:
