@@ -12,9 +12,9 @@ from fsdp_impl.resting.wholes import has_empty_shard, is_uneven
 
 NORMS = ("norm", "linalg_norm", "linalg_vector_norm")
 _NAMES = """
-    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d corrcoef
-    cosine_embedding_loss cov linalg_matrix_rank linalg_pinv nanquantile one_hot squeeze_copy
-    trapezoid trapz"""
+    binary_cross_entropy conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    corrcoef cosine_embedding_loss cov linalg_matrix_rank linalg_pinv nanquantile one_hot
+    squeeze_copy trapezoid trapz"""
 _ALWAYS = set(_NAMES.split())
 
 
