@@ -26,12 +26,7 @@ from fsdp_impl.resting.calls import (
     writes_in_place,
 )
 from fsdp_impl.resting.mixing import mix
-from fsdp_impl.resting.wholes import (
-    is_offloaded,
-    reduced,
-    replicated,
-    run_on_replicas,
-)
+from fsdp_impl.resting.wholes import is_offloaded, reduced, replicated, run_on_replicas
 
 # Reductions that raise on an empty shard, with a value that cannot win them.
 _EXTREMES = {"max": -math.inf, "amax": -math.inf, "min": math.inf, "amin": math.inf}
