@@ -32,7 +32,7 @@ def is_model(module: nn.Module) -> bool:
 
 def architecture(model: nn.Module) -> str:
     """The name of the model's class, as it was before sharding gave it a subclass."""
-    kinds = type(model).__mro__
+    kinds = type(model).__mro__[: type(model).__mro__.index(nn.Module) + 1]
     # Sharding puts its mixin in front of the original class, in a class made at run time.
     mixins = [
         index
