@@ -27,7 +27,7 @@ WORLD, SAMPLES = 3, 6  # three ranks cut most samples unevenly, and leave some s
 FOUND = """
     cov item linalg.matrix_norm nn.functional.binary_cross_entropy nn.functional.conv1d
     nn.functional.cosine_embedding_loss nn.functional.mse_loss nn.functional.one_hot
-    nn.functional.rrelu nanquantile new_ones quantile squeeze_copy"""
+    nn.functional.rrelu nanquantile new_ones norm.inf quantile squeeze_copy"""
 LEFT_OUT = re.compile(
     "empty|jiterator|sparse|resize|as_strided|^_|^torch.ops"  # no values, or about memory itself
     "|^short$"  # gloo cannot send it
@@ -154,5 +154,5 @@ def test_operators_that_dtensor_gets_wrong(ranks):
 def test_all_operators(ranks):
     """DTensor lacks rules for some backwards, and says so."""
     cases = ranks(WORLD, cases_by_verdict, lambda name: not LEFT_OUT.search(name))[0]
-    assert cases["wrong"] == []
+    assert not cases["wrong"], "\n".join(cases["wrong"])
     assert len(cases["refused"]) < 0.05 * len(cases["right"])

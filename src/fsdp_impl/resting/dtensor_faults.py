@@ -3,6 +3,7 @@
 `property_tests/test_operators.py` finds them, in torch's own catalogue of operators.
 """
 
+import math
 from typing import Any
 
 from torch.distributed.tensor import DTensor, Partial
@@ -24,16 +25,17 @@ def needs_wholes(call: Call) -> bool:
     if name in ("argmax", "argmin"):
         is_number = first.ndim < 2 or (len(call.args) < 2 and call.kwargs.get("dim") is None)
         return is_number or has_empty_shard(first)  # torch 2.11 raises for one, all for the other
-    is_smallest = name in NORMS and has_negative_order(call)
-    if name == "linalg_matrix_norm" or (is_smallest and is_tracked(first)):
+    if name == "linalg_matrix_norm":
         return has_empty_shard(first)
+    if name in NORMS:  # the backward would look for the extreme element in each shard
+        return is_tracked(first) and not 0 <= order_of(call) < math.inf
     return name in _ALWAYS or name.startswith("fft_")
 
 
-def has_negative_order(norm: Call) -> bool:
-    """Such a norm is ruled by the smallest element."""
+def order_of(norm: Call) -> float:
+    """2 if it is not given as a number."""
     orders = (*norm.args[1:2], norm.kwargs.get("p"), norm.kwargs.get("ord"))
-    return any(isinstance(order, int | float) and order < 0 for order in orders)
+    return next((order for order in orders if isinstance(order, int | float)), 2)
 
 
 def averages_unequal_shards(call: Call, result: Any) -> bool:

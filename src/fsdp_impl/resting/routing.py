@@ -165,8 +165,8 @@ def _relabel(tensor: DTensor, placements: list[Placement]) -> None:
 
 def _reduce_empty_shard(call: Call, tensor: Tensor) -> Any:
     local, loser = engine.local_of(tensor), _EXTREMES[call.name]
-    if not loser and dtensor_faults.has_negative_order(call):
-        loser = math.inf
+    if not loser and dtensor_faults.order_of(call) < 0:
+        loser = math.inf  # such a norm is ruled by the smallest element
     if not tensor.numel() or not tensor.is_floating_point():
         return call.run()
     shape = [max(size, 1) for size in local.shape]
