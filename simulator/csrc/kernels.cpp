@@ -302,6 +302,15 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   }
 }
 
+// torch would resolve these bits by a copy, and so come here again without end.
+TORCH_LIBRARY_IMPL(aten, Conjugate, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+
+TORCH_LIBRARY_IMPL(aten, Negative, library) {
+  library.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+
 TORCH_LIBRARY_IMPL(aten, AutogradPrivateUse1, library) {
   library.impl("_has_compatible_shallow_copy_type", can_swap_data);
 }
