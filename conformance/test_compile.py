@@ -7,14 +7,17 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from conformance.test_data_parallel import COMPILER, INDUCTOR, SLOW_INDUCTOR
+from fsdp_impl import fully_shard
 from fsdp_impl.model.weight import Weight
 from support import wires
 from support.engine import (
     LIKE_A_LARGE_MODEL,
+    WIDTH,
     Block,
     Stack,
     assert_same_gradients,
     backward_both,
+    batch,
     shard_blocks,
     train_both,
     twins,
@@ -85,3 +88,26 @@ def test_a_compiled_part_is_checkpointed_inside_its_unit(ranks, compiler):
         train_both(shard_blocks(model, reshard_after_forward=True), plain, steps=2)
 
     ranks(2, body, timeout=500, preload=COMPILER)
+
+
+class AsksAboutItsWeight(torch.nn.Linear):
+    def forward(self, x):
+        weight = self.weight
+        assert weight.requires_grad and not self.bias.requires_grad
+        assert weight.is_leaf and not weight.is_meta and weight.layout is torch.strided
+        y = x.to(weight.device, weight.dtype) @ weight.T
+        return y * weight.shape[0] / weight.ndim + x @ weight.data.mT
+
+
+def test_a_compiled_layer_reads_its_weights_attributes_under_a_default_device(ranks):
+    def body():
+        model, plain = twins(lambda: torch.nn.Sequential(AsksAboutItsWeight(WIDTH, 3)))
+        for each in model, plain:
+            each[0].bias.requires_grad_(False)
+        fully_shard(model)[0].compile(backend="aot_eager", fullgraph=True)
+        with torch.get_default_device():
+            train_both(model, plain, 2)
+            with torch.no_grad():
+                torch.testing.assert_close(model(batch(0)), plain(batch(0)))
+
+    ranks(2, body)

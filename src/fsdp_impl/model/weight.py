@@ -47,6 +47,7 @@ _NEED_NO_VALUES = {
     *("register_hook", "register_post_accumulate_grad_hook"),
 }
 _VIEW_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+_COMMON_ATTRIBUTES = "T mT shape ndim dtype device layout is_cpu is_cuda is_leaf is_meta is_sparse"
 
 
 class WeightSource(Protocol):
@@ -78,6 +79,18 @@ class WeightSource(Protocol):
         """Freeze or unfreeze the sharded parameter."""
 
 
+def _traceable_getter(name: str) -> Callable[[Tensor], Any]:
+    """Under a default device, the compiler cannot trace what a subclass inherits from C++."""
+    inherited = getattr(Tensor, name).__get__
+
+    def read(weight: Tensor) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return name == "is_leaf" or getattr(weight.view_as(weight), name)
+        return inherited(weight)
+
+    return read
+
+
 class Weight(nn.Parameter):
     """An unsharded parameter. It shares its attributes with the sharded one.
 
@@ -95,7 +108,7 @@ class Weight(nn.Parameter):
     def data(self) -> Tensor:
         """The values, with no version counter. They count as written to from now on."""
         if torch.compiler.is_compiling():
-            return super().data
+            return self.view_as(self).data
         if (exact := self.slot.source.exact_data()) is not None:
             return exact
         self.slot.gave_data += 1
@@ -134,7 +147,7 @@ class Weight(nn.Parameter):
         return super().detach() if exact is None else exact
 
     requires_grad: Any = property(
-        internals.requires_grad_of, lambda self, mode: self.requires_grad_(mode)
+        _traceable_getter("requires_grad"), lambda self, mode: self.requires_grad_(mode)
     )
 
     grad_dtype: Any = property(
@@ -185,6 +198,10 @@ class Weight(nn.Parameter):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return nn.Parameter(Tensor.detach(self), self.requires_grad).__reduce_ex__(protocol)
+
+
+for _name in _COMMON_ATTRIBUTES.split():
+    setattr(Weight, _name, property(_traceable_getter(_name)))
 
 
 class FreedWeight(Weight):
