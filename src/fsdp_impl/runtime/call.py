@@ -336,16 +336,15 @@ class SubmoduleEntry:
     """Stands in for the call of a submodule while its unit rests, and enters the unit first.
 
     That makes `model.encoder(x)` work on a sharded model. It is taken away while the unit runs,
-    so it costs nothing there and the compiler never meets it.
+    so it costs nothing there.
     """
 
     def __init__(self, module: nn.Module, unit: Unit | None, replaces: Any = None) -> None:
         """`replaces` is the module's compiled call, if this stands in for that."""
         self._module, self._unit, self.replaces = module, unit, replaces
 
-    @internals.frame_outside_compiler
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Call the submodule, inside its unit."""
+        """Call the submodule, inside its unit. `compile()` after sharding traces this."""
         call = self.replaces or partial(internals.call_with_hooks, self._module)
         if self._unit is None or self._unit.active:
             return call(*args, **kwargs)
