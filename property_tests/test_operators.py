@@ -96,7 +96,10 @@ def outcome(function, sample, shard, differentiates):
 
 
 def whole(value):
-    return value.full_tensor() if isinstance(value, DTensor) else value
+    """A shard's gradient is dense, also where one process's is sparse."""
+    if isinstance(value, DTensor):
+        return value.full_tensor()
+    return value.to_dense() if isinstance(value, Tensor) else value
 
 
 def verdicts_on(op, mesh):
