@@ -10,10 +10,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
 from fsdp_impl import MixedPrecision, fully_shard
-from support import wires
 from support.checks import Checks
 from support.engine import (
-    LIKE_A_LARGE_MODEL,
     WIDTH,
     Block,
     Stack,
@@ -21,6 +19,7 @@ from support.engine import (
     assert_same_weights,
     backward_both,
     batch,
+    each_size,
     sgd,
     shard_blocks,
     sharded_twins,
@@ -34,8 +33,7 @@ check = Checks()
 
 
 def each_twins(mesh, make=Stack):
-    for sizes in None, LIKE_A_LARGE_MODEL:
-        wires.use_sizes(sizes)
+    for _ in each_size():
         for reshard in None, False, True:
             yield sharded_twins(mesh, make, reshard_after_forward=reshard)
 

@@ -24,6 +24,7 @@ from support.engine import (
     assert_same_gradients,
     backward_both,
     batch,
+    each_size,
     shard_blocks,
     sharded_twins,
     squared,
@@ -31,12 +32,6 @@ from support.engine import (
 )
 
 check = Checks()
-
-
-def each_size():
-    for sizes in None, LIKE_A_LARGE_MODEL:
-        wires.use_sizes(sizes)
-        yield sizes
 
 
 def require_right(mesh, make, loss=squared, **options):

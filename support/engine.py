@@ -79,6 +79,12 @@ def each_path():
             assert wires.outstanding() == 0
 
 
+def each_size():
+    for sizes in None, LIKE_A_LARGE_MODEL:
+        wires.use_sizes(sizes)
+        yield sizes
+
+
 def seeded(make, seed=0):
     """`make()` with the same weights on every device, whose own generators would differ."""
     torch.manual_seed(seed)

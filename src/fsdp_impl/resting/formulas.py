@@ -203,8 +203,9 @@ def _versions(tensor: Tensor) -> tuple[int, int]:
 
 def _formula_of(tensor: DTensor) -> Step | Source:
     record = vars(tensor).get(FORMULA)
-    is_current = record and record.step and record.versions == _versions(tensor)
-    return record.step if is_current else Source.of(tensor)  # type: ignore[union-attr]
+    if record and record.step and record.versions == _versions(tensor):
+        return record.step
+    return Source.of(tensor)
 
 
 def _forwards_of(tensor: DTensor, formula: Step | Source) -> set[running.LastForward]:
