@@ -32,7 +32,7 @@ LEFT_OUT = re.compile(
     "empty|jiterator|sparse|resize|as_strided|^_|^torch.ops"  # no values, or about memory itself
     "|^short$"  # gloo cannot send it
     "|^bfloat16$|^half$|lowrank"  # results that are rounded, or not unique
-    "|pool|interpolate|upsample|grid_sample|attention"  # slow, and for activations
+    "|pool|interpolate|upsample|grid_sample|attention"  # slow; some pooling fails (docs/testing.md)
 )
 
 
